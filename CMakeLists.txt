@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+project(tenon VERSION 0.1.0 LANGUAGES C)
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+
+option(TENON_SANITIZE "Build with ASan and UBSan" OFF)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Werror)
+if(TENON_SANITIZE)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+    add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER sources EXCLUDE REGEX "/src/cli/|/templates/")
+file(GLOB templates CONFIGURE_DEPENDS src/backend/*/templates/*)
+string(REPLACE ";" "|" template_list "${templates}")
+add_custom_command(
+    OUTPUT embedded_files.c
+    COMMAND ${CMAKE_COMMAND} -DOUTPUT=embedded_files.c "-DFILES=${template_list}"
+            -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+    DEPENDS ${templates} cmake/embed.cmake
+    VERBATIM)
+
+# The unit tests link the archive, to reach what the shared library hides.
+add_library(tenon_objects OBJECT ${sources} embedded_files.c)
+target_include_directories(tenon_objects PUBLIC include src)
+target_link_libraries(tenon_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
+add_library(tenon_internal STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(tenon_internal PUBLIC tenon_objects)
+
+add_library(tenon SHARED $<TARGET_OBJECTS:tenon_objects>)
+target_link_libraries(tenon PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+target_include_directories(tenon PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -1,0 +1,15 @@
+# Writes OUTPUT, a C file that holds each of FILES (separated by "|") as text.
+string(REPLACE "|" ";" FILES "${FILES}")
+set(arrays "")
+set(rows "")
+set(number 0)
+foreach(path IN LISTS FILES)
+    file(READ "${path}" hex HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes "${hex}")
+    get_filename_component(name "${path}" NAME)
+    string(APPEND arrays "static const unsigned char file${number}[] = {${bytes}0};\n")
+    string(APPEND rows "    {\"${name}\", (const char *)file${number}},\n")
+    math(EXPR number "${number} + 1")
+endforeach()
+file(WRITE "${OUTPUT}" "#include \"base/embedded.h\"\n${arrays}"
+     "const tn_embedded_file tn_embedded_files[] = {\n${rows}    {0, 0},\n};\n")
