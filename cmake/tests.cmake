@@ -1,0 +1,25 @@
+# The tests' programs, none of which is in the default target:
+#   test_NAME   build/unit/test_NAME, from tests/unit/test_NAME.c
+#   unit_tests  all of those
+#   tenon_twin  build/libtenon_twin.so, the host twin of CUDA
+
+add_custom_target(unit_tests)
+find_library(CMOCKA_LIBRARY cmocka)
+if(CMOCKA_LIBRARY)
+    file(GLOB unit_sources CONFIGURE_DEPENDS tests/unit/test_*.c)
+    foreach(source IN LISTS unit_sources)
+        get_filename_component(name ${source} NAME_WE)
+        add_executable(${name} EXCLUDE_FROM_ALL ${source})
+        target_link_libraries(${name} PRIVATE tenon_internal ${CMOCKA_LIBRARY})
+        target_compile_definitions(${name} PRIVATE
+            TENON_TESTS_FOLDER="${PROJECT_SOURCE_DIR}/tests"
+            TENON_BUILD_FOLDER="${PROJECT_BINARY_DIR}")
+        set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY unit)
+        add_dependencies(unit_tests ${name})
+    endforeach()
+endif()
+
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests/twin/CMakeLists.txt)
+    set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+    add_subdirectory(tests/twin EXCLUDE_FROM_ALL)
+endif()
