@@ -1,0 +1,61 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import Device, find_nvrtc, has_gpu  # noqa: E402
+from support.command import TWIN  # noqa: E402
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        if os.environ.get("TENON_REQUIRE_GPU"):
+            pytest.fail("there is no GPU")
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps the tests out of the user's disk cache. $TENON_TEST_CACHE names one that lasts."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["TENON_CACHE"] = os.environ.get("TENON_TEST_CACHE", str(shared / "cache"))
+
+
+def make_device(name, folder):
+    if name == "twin" and not TWIN.exists():
+        pytest.skip("the host twin is not built (its target is tenon_twin)")
+    return Device(name, folder)
+
+
+@pytest.fixture(params=["reference", "cpu", "twin", GPU])
+def device(request, tmp_path):
+    """Every back end. For some of them: @pytest.mark.parametrize("device", [...], indirect=True)"""
+    return make_device(request.param, tmp_path)
+
+
+@pytest.fixture(params=["twin", GPU])
+def cuda(request, tmp_path):
+    """The cuda back end, on the host twin and on a GPU."""
+    return make_device(request.param, tmp_path)
+
+
+@pytest.fixture
+def cpu(tmp_path):
+    return make_device("cpu", tmp_path)
+
+
+@pytest.fixture
+def reference(tmp_path):
+    return make_device("reference", tmp_path)
+
+
+@pytest.fixture
+def nvrtc():
+    """The environment in which the command finds NVRTC; skips the test where there is none."""
+    if not find_nvrtc():
+        pytest.skip("NVRTC is not installed")
+    return {"TENON_NVRTC": find_nvrtc()}
