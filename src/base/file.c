@@ -1,0 +1,126 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+static _Noreturn void fail(const char *action, const char *path, int code) {
+    char buffer[128];
+    tn_raise(code == ENOMEM ? TN_OUT_OF_MEMORY : TN_IO_ERROR, "cannot %s %s: %s", action, path,
+             strerror_r(code, buffer, sizeof(buffer)));
+}
+
+static void unmap(void *argument) {
+    tn_bytes *mapping = argument;
+    munmap((void *)mapping->data, mapping->size);
+}
+
+tn_bytes tn_map_file(tn_arena *arena, const char *path) {
+    tn_bytes *mapping = TN_NEW(arena, tn_bytes, 1);
+    // Without O_NONBLOCK, opening a pipe would wait for a writer.
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0) fail("open", path, errno);
+    struct stat status = {0};
+    if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
+        close(descriptor);
+        tn_raise(TN_IO_ERROR, "cannot read %s: it is %s", path,
+                 S_ISDIR(status.st_mode) ? "a folder, not a file" : "not a regular file");
+    }
+    size_t size = (size_t)status.st_size;
+    void *data = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : "";
+    int code = errno;
+    close(descriptor);
+    if (data == MAP_FAILED) fail("map", path, code);
+    *mapping = (tn_bytes){data, size};
+    if (size) tn_defer(arena, unmap, mapping);
+    return *mapping;
+}
+
+void tn_evict_mapped(const void *data, size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t skipped = (page - (uintptr_t)data % page) % page;
+    if (size >= skipped + page)
+        madvise((char *)data + skipped, (size - skipped) / page * page, MADV_DONTNEED);
+}
+
+struct tn_output_file {
+    const char *path;      // as the caller spelt it
+    const char *target;    // past any symbolic link
+    const char *folder;    // the target's
+    const char *temporary; // NULL once committed, and for a device or pipe
+    FILE *stream;
+};
+
+static void abandon(void *argument) {
+    tn_output_file *file = argument;
+    if (file->stream) (void)fclose(file->stream);
+    if (file->temporary) unlink(file->temporary);
+}
+
+static void open_temporary(tn_arena *arena, tn_output_file *file) {
+    static atomic_uint serial;
+    char resolved[PATH_MAX];
+    file->target = realpath(file->path, resolved) ? tn_format(arena, "%s", resolved) : file->path;
+    const char *slash = strrchr(file->target, '/');
+    file->folder =
+        slash ? tn_format(arena, "%.*s", (int)(slash + 1 - file->target), file->target) : "./";
+    while (!file->stream) {
+        const char *name = tn_format(arena, "%s.tenon-%d-%u.partial", file->folder, (int)getpid(),
+                                     atomic_fetch_add(&serial, 1));
+        file->stream = fopen(name, "wbxe");
+        if (file->stream)
+            file->temporary = name;
+        else if (errno != EEXIST)
+            fail("write", file->path, errno);
+    }
+}
+
+tn_output_file *tn_create_file(tn_arena *arena, const char *path) {
+    tn_output_file *file = TN_NEW(arena, tn_output_file, 1);
+    file->path = tn_format(arena, "%s", path);
+    tn_defer(arena, abandon, file);
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    if (exists && !S_ISREG(old.st_mode)) {
+        // Something like /dev/null is written to, never replaced.
+        file->stream = fopen(path, "wbe");
+        if (!file->stream) fail("write", path, errno);
+        return file;
+    }
+    open_temporary(arena, file);
+    if (exists) fchmod(fileno(file->stream), old.st_mode & 0777);
+    return file;
+}
+
+void tn_write_file(tn_output_file *file, const void *data, size_t size) {
+    if (size && fwrite(data, 1, size, file->stream) != size) fail("write", file->path, errno);
+}
+
+// Makes a rename last. Some file systems cannot, and the data is safe either way.
+static void sync_folder(const char *folder) {
+    int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0) return;
+    fsync(descriptor);
+    close(descriptor);
+}
+
+void tn_commit_file(tn_output_file *file, bool durable) {
+    FILE *stream = file->stream;
+    if (fflush(stream) != 0 || (durable && file->temporary && fsync(fileno(stream)) != 0))
+        fail("write", file->path, errno);
+    file->stream = NULL;
+    if (fclose(stream) != 0) fail("write", file->path, errno);
+    if (!file->temporary) return;
+    if (rename(file->temporary, file->target) != 0) fail("write", file->path, errno);
+    file->temporary = NULL;
+    if (durable) sync_folder(file->folder);
+}
