@@ -1,0 +1,195 @@
+// A unit of work is a block of one batch's queries. It packs a block of keys and of values, and
+// takes a strip of queries at a time through the scores, a running softmax and the weighted sum, so
+// that the strip's scores never leave the first-level cache.
+#include "backend/cpu/attention.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    BLOCK_QUERIES = 264,
+    BLOCK_KEYS = 256,
+    STRIP = 24,
+    SCORES_STRIDE = BLOCK_KEYS + 16,
+};
+
+typedef struct scratch {
+    float scores[STRIP * SCORES_STRIDE];
+    float maxima[BLOCK_QUERIES], sums[BLOCK_QUERIES];
+    float sized[]; // holds the arrays of `unit`
+} scratch;
+
+typedef struct job {
+    const tn_workers *workers;
+    const tn_cpu_attention *attention;
+    int64_t block_queries, query_blocks, units, tasks;
+} job;
+
+typedef struct unit {
+    const tn_isa *isa;
+    const tn_cpu_attention *attention;
+    int64_t batch, first_query, queries, first_key, keys;
+    const tn_loose_float *q, *k, *v; // at the first query and key
+    int64_t q_stride, weighted_stride;
+    bool keys_in_place, values_in_place;
+    scratch *memory;
+    float *packed_keys, *packed_values, *weighted, *gathered_queries;
+} unit;
+
+static const float zeros[TN_MAX_PANEL];
+
+size_t tn_attention_scratch_size(int64_t depth, int64_t width) {
+    int64_t floats = (BLOCK_KEYS + BLOCK_QUERIES) * (depth + tn_whole_pieces(width, TN_MAX_PANEL));
+    return (size_t)tn_whole_pieces((int64_t)sizeof(scratch) + floats * 4, 64);
+}
+
+static void pack_keys_and_values(const unit *u) {
+    const tn_cpu_attention *a = u->attention;
+    int64_t panel = u->isa->panel;
+    for (int64_t key = 0; key < u->keys && !u->keys_in_place; key += panel)
+        u->isa->pack(u->packed_keys + key * a->depth, u->k + key * a->k.row_stride,
+                     a->k.column_stride, a->k.row_stride, a->depth, tn_least(panel, u->keys - key));
+    for (int64_t column = 0; column < a->width && !u->values_in_place; column += panel)
+        u->isa->pack(u->packed_values + column * u->keys, u->v + column * a->v.column_stride,
+                     a->v.row_stride, a->v.column_stride, u->keys,
+                     tn_least(panel, a->width - column));
+}
+
+static void score_strip(const unit *u, int64_t first, int64_t count) {
+    const tn_cpu_attention *a = u->attention;
+    const tn_loose_float *rows[STRIP];
+    for (int64_t i = 0; i < count; i++) rows[i] = u->q + (first + i) * u->q_stride;
+    float *scores = u->memory->scores;
+    for (int64_t i = 0; i < count && u->keys_in_place; i++) {
+        memset(scores + i * SCORES_STRIDE, 0, (size_t)u->keys * sizeof(float));
+        u->isa->add_dots(scores + i * SCORES_STRIDE, rows[i], u->k, a->k.row_stride, u->keys,
+                         a->depth);
+    }
+    for (int64_t key = 0; key < u->keys && !u->keys_in_place; key += u->isa->panel) {
+        tn_tile tile = {.a = rows,
+                        .segments = 1,
+                        .depth = a->depth,
+                        .b = u->packed_keys + key * a->depth,
+                        .b_stride = u->isa->panel,
+                        .start = zeros,
+                        .c = scores + key,
+                        .c_stride = SCORES_STRIDE,
+                        .ahead = (uintptr_t)scores};
+        tn_multiply_panel(u->isa, tile, count, tn_least(u->isa->panel, u->keys - key));
+    }
+    if (a->score)
+        a->score(a->arguments, u->batch, u->first_query + first, count, u->first_key, u->keys,
+                 scores, SCORES_STRIDE);
+}
+
+static void weigh_strip(const unit *u, int64_t first, int64_t count) {
+    const tn_cpu_attention *a = u->attention;
+    const tn_loose_float *rows[STRIP];
+    float *weighted = u->weighted + first * u->weighted_stride;
+    for (int64_t i = 0; i < count; i++) {
+        float *scores = u->memory->scores + i * SCORES_STRIDE;
+        u->isa->soften(scores, u->keys, &u->memory->maxima[first + i], &u->memory->sums[first + i],
+                       weighted + i * u->weighted_stride, a->width);
+        rows[i] = scores;
+    }
+    for (int64_t column = 0; column < a->width; column += u->isa->panel) {
+        tn_tile tile = {.a = rows,
+                        .segments = 1,
+                        .depth = u->keys,
+                        .b = u->values_in_place ? u->v + column
+                                                : u->packed_values + column * u->keys,
+                        .b_stride = u->values_in_place ? a->v.row_stride : u->isa->panel,
+                        .start = u->first_key ? weighted + column : zeros,
+                        .start_stride = u->first_key ? u->weighted_stride : 0,
+                        .c = weighted + column,
+                        .c_stride = u->weighted_stride,
+                        .ahead = (uintptr_t)weighted};
+        tn_multiply_panel(u->isa, tile, count, tn_least(u->isa->panel, a->width - column));
+    }
+}
+
+static void store_output(const unit *u) {
+    const tn_cpu_attention *a = u->attention;
+    tn_loose_float *output = (tn_loose_float *)tn_matrix_at(&a->output, a->arguments, u->batch);
+    for (int64_t query = 0; query < u->queries; query++) {
+        tn_loose_float *row = output + (u->first_query + query) * a->output.row_stride;
+        const float *weighted = u->weighted + query * u->weighted_stride;
+        float sum = u->memory->sums[query], scale = 1 / sum;
+        bool empty = sum == 0 && (a->zero_masked_rows || a->keys == 0);
+        int64_t column = 0;
+        if (!empty && a->output.column_stride == 1) {
+            typedef float four __attribute__((vector_size(16), aligned(1), may_alias));
+            for (; column + 4 <= a->width; column += 4)
+                *(four *)(row + column) = *(const four *)(weighted + column) * scale;
+        }
+        for (; column < a->width; column++)
+            row[column * a->output.column_stride] = empty ? 0 : weighted[column] * scale;
+    }
+}
+
+static void run_unit(unit *u) {
+    const tn_cpu_attention *a = u->attention;
+    u->q = tn_matrix_at(&a->q, a->arguments, u->batch) + u->first_query * a->q.row_stride;
+    u->q_stride = a->q.row_stride;
+    if (a->q.column_stride != 1) {
+        for (int64_t query = 0; query < u->queries; query++)
+            for (int64_t i = 0; i < a->depth; i++)
+                u->gathered_queries[query * a->depth + i] =
+                    u->q[query * u->q_stride + i * a->q.column_stride];
+        u->q = u->gathered_queries;
+        u->q_stride = a->depth;
+    }
+    for (int64_t query = 0; query < u->queries; query++) {
+        u->memory->maxima[query] = -INFINITY;
+        u->memory->sums[query] = 0;
+    }
+    for (u->first_key = 0; u->first_key < a->keys; u->first_key += BLOCK_KEYS) {
+        u->keys = tn_least(BLOCK_KEYS, a->keys - u->first_key);
+        u->k = tn_matrix_at(&a->k, a->arguments, u->batch) + u->first_key * a->k.row_stride;
+        u->v = tn_matrix_at(&a->v, a->arguments, u->batch) + u->first_key * a->v.row_stride;
+        pack_keys_and_values(u);
+        for (int64_t first = 0; first < u->queries; first += STRIP) {
+            score_strip(u, first, tn_least(STRIP, u->queries - first));
+            weigh_strip(u, first, tn_least(STRIP, u->queries - first));
+        }
+    }
+    store_output(u);
+}
+
+static void run_task(void *argument, int64_t task, int worker) {
+    const job *j = argument;
+    const tn_cpu_attention *a = j->attention;
+    unit u = {.isa = j->workers->isa, .attention = a};
+    // Packing does not pay for the few queries of a decoding step.
+    u.keys_in_place = a->queries <= 2 && a->k.column_stride == 1;
+    u.values_in_place =
+        a->queries <= TN_TILE_ROWS && a->v.column_stride == 1 && a->width % u.isa->lanes == 0;
+    u.weighted_stride = tn_whole_pieces(a->width, u.isa->panel);
+    u.memory = (scratch *)(j->workers->scratch + (size_t)worker * j->workers->scratch_size);
+    u.packed_keys = u.memory->sized;
+    u.packed_values = u.packed_keys + BLOCK_KEYS * a->depth;
+    u.weighted = u.packed_values + BLOCK_KEYS * u.weighted_stride;
+    u.gathered_queries = u.weighted + BLOCK_QUERIES * u.weighted_stride;
+    for (int64_t i = j->units * task / j->tasks; i < j->units * (task + 1) / j->tasks; i++) {
+        u.batch = i / j->query_blocks;
+        u.first_query = i % j->query_blocks * j->block_queries;
+        u.queries = tn_least(j->block_queries, a->queries - u.first_query);
+        run_unit(&u);
+    }
+}
+
+void tn_run_attention(const tn_workers *workers, const tn_cpu_attention *attention) {
+    const tn_cpu_attention *a = attention;
+    if (a->batches == 0 || a->queries == 0 || a->width == 0) return;
+    int64_t blocks = tn_pieces(a->queries, BLOCK_QUERIES), threads = tn_pool_size(workers->pool);
+    while (a->batches * blocks % threads && a->batches * blocks < 6 * threads &&
+           a->queries > blocks * 2 * STRIP)
+        blocks++;
+    job j = {.workers = workers, .attention = a};
+    j.block_queries = tn_whole_pieces(tn_pieces(a->queries, blocks), TN_TILE_ROWS);
+    j.query_blocks = tn_pieces(a->queries, j.block_queries);
+    j.units = a->batches * j.query_blocks;
+    double scores = (double)a->batches * (double)(a->queries + 4) * (double)a->keys;
+    j.tasks = tn_task_count(workers, j.units, scores * (double)(a->depth + a->width + 32));
+    tn_parallel(workers->pool, j.tasks, run_task, &j);
+}

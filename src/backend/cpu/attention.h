@@ -1,0 +1,24 @@
+// Float32 attention that never holds more than a small block of scores. It neither allocates nor
+// raises.
+#pragma once
+
+#include "backend/cpu/matmul.h"
+
+// Maps a block of raw scores, in place, to what the softmax takes.
+typedef void tn_score_map(const void *arguments, int64_t batch, int64_t first_query,
+                          int64_t queries, int64_t first_key, int64_t keys, float *block,
+                          int64_t stride);
+
+// output[queries, width] = softmax(score(q[queries, depth] x k[keys, depth]')) x v[keys, width].
+typedef struct tn_cpu_attention {
+    int64_t batches, queries, keys, depth, width;
+    tn_matrices q, k, v, output;
+    tn_score_map *score;   // or NULL
+    bool zero_masked_rows; // a row of scores that is wholly -inf gives zeros, not NaN
+    const void *arguments; // for the callbacks
+} tn_cpu_attention;
+
+// The scratch that each worker needs.
+size_t tn_attention_scratch_size(int64_t depth, int64_t width);
+
+void tn_run_attention(const tn_workers *workers, const tn_cpu_attention *attention);

@@ -1,0 +1,29 @@
+#include "backend/cpu/isa.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+extern const tn_isa tn_isa_avx512, tn_isa_avx2, tn_isa_neon, tn_isa_portable;
+
+const tn_isa *const tn_isas[] = {
+#if defined(__x86_64__)
+    &tn_isa_avx512,
+    &tn_isa_avx2,
+#elif defined(__aarch64__)
+    &tn_isa_neon,
+#endif
+    &tn_isa_portable,
+    NULL,
+};
+
+const tn_isa *tn_choose_isa(void) {
+    const char *wanted = getenv("TENON_CPU_ISA");
+    for (const tn_isa *const *isa = tn_isas; *isa; isa++) {
+        bool allowed = !wanted || !*wanted || strcmp(wanted, (*isa)->name) == 0;
+        if (allowed && (*isa)->present()) return *isa;
+    }
+    tn_error(TN_INVALID_ARGUMENT, "TENON_CPU_ISA is '%s', which this processor lacks", wanted);
+    for (const tn_isa *const *isa = tn_isas; *isa; isa++)
+        if ((*isa)->present()) tn_error_note("it has '%s'", (*isa)->name);
+    tn_reraise(TN_INVALID_ARGUMENT);
+}

@@ -1,0 +1,70 @@
+// The instruction sets that the float32 kernels are compiled for, and the innermost loops of each.
+#pragma once
+
+#include "base/error.h"
+
+// A float at any address: weights lie wherever a mapped file has them.
+typedef float tn_loose_float __attribute__((aligned(1)));
+
+enum { TN_TILE_ROWS = 6, TN_TILE_VECTORS = 4, TN_MAX_PANEL = 64 };
+
+// c = start + a x b, for a few rows and a few vectors of columns. Strides count floats. Each sum
+// runs in the order of its terms, so a result does not depend on how the work was divided.
+typedef struct tn_tile {
+    // A row of `a` comes in `segments` runs of `depth` floats, at a[segment * a_stride + row].
+    const tn_loose_float *const *a;
+    int64_t a_stride, segments, depth;
+    const tn_loose_float *b;
+    int64_t b_stride;
+    const tn_loose_float *start;
+    int64_t start_stride;
+    tn_loose_float *c;
+    int64_t c_stride;
+    // Memory wanted soon. Every second term prefetches this address and advances it by the step.
+    uintptr_t ahead, ahead_step;
+} tn_tile;
+
+typedef struct tn_isa {
+    const char *name;
+    const char *const *flags; // have a C compiler use this set; ends with NULL
+    bool (*present)(void);
+    int lanes; // floats in a vector
+    int panel; // columns in a panel of a packed matrix
+
+    // By rows - 1 and vectors - 1.
+    void (*multiply[TN_TILE_ROWS][TN_TILE_VECTORS])(tn_tile *tile);
+
+    // Copies `depth` rows of at most `panel` columns to packed[depth][panel], with zeros up to a
+    // whole vector.
+    void (*pack)(float *packed, const tn_loose_float *source, int64_t row_stride,
+                 int64_t column_stride, int64_t depth, int64_t columns);
+
+    // sums[i] += the dot product of `x` with the `depth` floats at rows + i * stride.
+    void (*add_dots)(float *sums, const tn_loose_float *x, const tn_loose_float *rows,
+                     int64_t stride, int64_t count, int64_t depth);
+
+    // One step of a running softmax. Raises *maximum to cover the row, replaces each score with
+    // exp(score - *maximum), adds those to *sum, and rescales *sum and the `width` floats of
+    // `weighted` to the new maximum. Both arrays have room up to a whole vector. exp is within 2
+    // ulp, and is zero below 2^-125.
+    void (*soften)(float *scores, int64_t count, float *maximum, float *sum, float *weighted,
+                   int64_t width);
+} tn_isa;
+
+// Every set in this build, best first, whether or not the processor has it. Ends with NULL.
+extern const tn_isa *const tn_isas[];
+
+// The best set present, or the one that TENON_CPU_ISA names. Raises if that one is not present.
+const tn_isa *tn_choose_isa(void);
+
+static inline int64_t tn_least(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t tn_pieces(int64_t total, int64_t piece) {
+    return (total + piece - 1) / piece;
+}
+
+static inline int64_t tn_whole_pieces(int64_t total, int64_t piece) {
+    return tn_pieces(total, piece) * piece;
+}

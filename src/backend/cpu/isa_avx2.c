@@ -1,0 +1,20 @@
+#include "backend/cpu/isa.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+static bool present(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+#define ISA avx2
+#define FLAGS "-mavx2", "-mfma", "-mf16c", NULL
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 8
+#define VECTORS 2
+#define SPLAT _mm256_set1_ps
+#define MULTIPLY_ADD _mm256_fmadd_ps
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#include "backend/cpu/isa_kernels.inc"
+#endif

@@ -1,0 +1,241 @@
+// The loops of tn_isa, written once over the compiler's vector types. Each isa_*.c includes this after
+// defining:
+//   ISA, FLAGS, present      its name, compiler flags and test
+//   TARGET                   the attribute that lets a function use it
+//   LANES, VECTORS           floats in a vector, and vectors in a panel's row
+//   SPLAT, MULTIPLY_ADD      a float in every lane, and a * b + c
+//   LOW_HALVES, HIGH_HALVES  the lanes that interleave two vectors' first and second halves
+
+#include <math.h>
+#include <string.h>
+
+enum { PANEL = LANES * VECTORS };
+
+typedef float vector __attribute__((vector_size(LANES * 4)));
+typedef float loose_vector __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
+typedef int32_t lane_mask __attribute__((vector_size(LANES * 4)));
+typedef uint32_t lane_bits __attribute__((vector_size(LANES * 4)));
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define UNROLLED _Pragma("GCC unroll 16")
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (lane_mask){lanes})
+#endif
+
+INLINE vector load(const tn_loose_float *address) {
+    return *(const loose_vector *)address;
+}
+
+INLINE void store(tn_loose_float *address, vector value) {
+    *(loose_vector *)address = value;
+}
+
+INLINE vector choose(lane_mask condition, vector yes, vector no) {
+    return (vector)((condition & (lane_mask)yes) | (~condition & (lane_mask)no));
+}
+
+// These two leave their answer in every lane.
+INLINE vector sum_lanes(vector x) {
+    UNROLLED for (int width = 1; width < LANES; width *= 2) {
+        x = SHUFFLE(x, x, LOW_HALVES) + SHUFFLE(x, x, HIGH_HALVES);
+    }
+    return x;
+}
+
+INLINE vector greatest_lane(vector x) {
+    UNROLLED for (int width = 1; width < LANES; width *= 2) {
+        vector low = SHUFFLE(x, x, LOW_HALVES), high = SHUFFLE(x, x, HIGH_HALVES);
+        x = choose(low > high, low, high);
+    }
+    return x;
+}
+
+INLINE void add_term(vector sums[TN_TILE_ROWS][TN_TILE_VECTORS], const tn_loose_float *const *a,
+                     int64_t term, const tn_loose_float *b, int rows, int vectors) {
+    vector right[TN_TILE_VECTORS];
+    UNROLLED for (int64_t v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        vector left = SPLAT(a[row][term]);
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            sums[row][v] = MULTIPLY_ADD(left, right[v], sums[row][v]);
+        }
+    }
+}
+
+// `rows` and `vectors` are constants in each caller, so the sums live in registers.
+INLINE void multiply(tn_tile *tile, int rows, int vectors) {
+    vector sums[TN_TILE_ROWS][TN_TILE_VECTORS];
+    UNROLLED for (int row = 0; row < rows; row++) {
+        const tn_loose_float *start = tile->start + row * tile->start_stride;
+        UNROLLED for (int64_t v = 0; v < vectors; v++) sums[row][v] = load(start + v * LANES);
+    }
+    const tn_loose_float *b = tile->b;
+    int64_t b_stride = tile->b_stride, depth = tile->depth;
+    uintptr_t ahead = tile->ahead, ahead_step = tile->ahead_step;
+    for (int64_t segment = 0; segment < tile->segments; segment++) {
+        const tn_loose_float *a[TN_TILE_ROWS];
+        UNROLLED for (int row = 0; row < rows; row++) {
+            a[row] = tile->a[segment * tile->a_stride + row];
+        }
+        int64_t term = 0;
+        for (; term + 1 < depth; term += 2, b += 2 * b_stride, ahead += ahead_step) {
+            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
+            add_term(sums, a, term, b, rows, vectors);
+            add_term(sums, a, term + 1, b + b_stride, rows, vectors);
+        }
+        if (term < depth) {
+            add_term(sums, a, term, b, rows, vectors);
+            b += b_stride;
+        }
+    }
+    tile->ahead = ahead;
+    tn_loose_float *c = tile->c;
+    int64_t c_stride = tile->c_stride;
+    UNROLLED for (int row = 0; row < rows; row++) {
+        UNROLLED for (int64_t v = 0; v < vectors; v++) {
+            store(c + row * c_stride + v * LANES, sums[row][v]);
+        }
+    }
+}
+
+#if VECTORS == 4
+#define TILE_WIDTHS(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
+#else
+#define TILE_WIDTHS(X, rows) X(rows, 1) X(rows, 2)
+#endif
+#define TILE_SHAPES(X)                                                                             \
+    TILE_WIDTHS(X, 1)                                                                              \
+    TILE_WIDTHS(X, 2) TILE_WIDTHS(X, 3) TILE_WIDTHS(X, 4) TILE_WIDTHS(X, 5) TILE_WIDTHS(X, 6)
+
+#define DEFINE_MULTIPLY(rows, vectors)                                                             \
+    static TARGET void multiply_##rows##x##vectors(tn_tile *tile) {                                \
+        multiply(tile, rows, vectors);                                                             \
+    }
+TILE_SHAPES(DEFINE_MULTIPLY)
+
+// Interleaving the two halves of a square, log2(LANES) times, transposes it.
+INLINE void transpose_square(float *packed, const tn_loose_float *source, int64_t stride,
+                             int64_t columns) {
+    vector square[LANES], next[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        square[i] = i < columns ? load(source + i * stride) : (vector){0};
+    }
+    UNROLLED for (int width = 1; width < LANES; width *= 2) {
+        UNROLLED for (int64_t i = 0; i < LANES / 2; i++) {
+            next[2 * i] = SHUFFLE(square[i], square[i + LANES / 2], LOW_HALVES);
+            next[2 * i + 1] = SHUFFLE(square[i], square[i + LANES / 2], HIGH_HALVES);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+    UNROLLED for (int64_t i = 0; i < LANES; i++) store(packed + i * PANEL, square[i]);
+}
+
+static TARGET void pack(float *packed, const tn_loose_float *source, int64_t row_stride,
+                        int64_t column_stride, int64_t depth, int64_t columns) {
+    int64_t row = 0;
+    if (row_stride == 1 && column_stride != 1) {
+        row = depth / LANES * LANES;
+        for (int64_t column = 0; column < columns; column += LANES)
+            for (int64_t first = 0; first < row; first += LANES)
+                transpose_square(packed + first * PANEL + column,
+                                 source + column * column_stride + first, column_stride,
+                                 columns - column);
+    }
+    for (; row < depth; row++) {
+        const tn_loose_float *from = source + row * row_stride;
+        float *to = packed + row * PANEL;
+        int64_t column = 0;
+        if (column_stride == 1)
+            for (; column + LANES <= columns; column += LANES)
+                store(to + column, load(from + column));
+        if (columns % LANES) store(to + columns / LANES * LANES, (vector){0});
+        for (; column < columns; column++) to[column] = from[column * column_stride];
+    }
+}
+
+INLINE void add_some_dots(float *sums, const tn_loose_float *x, const tn_loose_float *rows,
+                          int64_t stride, int count, int64_t depth) {
+    vector partial[4] = {{0}};
+    int64_t term = 0;
+    for (; term + LANES <= depth; term += LANES) {
+        UNROLLED for (int i = 0; i < count; i++) {
+            partial[i] = MULTIPLY_ADD(load(x + term), load(rows + i * stride + term), partial[i]);
+        }
+    }
+    UNROLLED for (int i = 0; i < count; i++) {
+        float sum = sum_lanes(partial[i])[0];
+        for (int64_t rest = term; rest < depth; rest++) sum += x[rest] * rows[i * stride + rest];
+        sums[i] += sum;
+    }
+}
+
+static TARGET void add_dots(float *sums, const tn_loose_float *x, const tn_loose_float *rows,
+                            int64_t stride, int64_t count, int64_t depth) {
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4) add_some_dots(sums + i, x, rows + i * stride, stride, 4, depth);
+    for (; i < count; i++) add_some_dots(sums + i, x, rows + i * stride, stride, 1, depth);
+}
+
+// For x <= 0 or NaN. With x = n ln 2 + r, it is 2^n times the Taylor series of exp(r). Adding
+// 1.5 * 2^23 rounds n into a float's low bits; the further 127 is the exponent's bias.
+INLINE vector exp_of_negative(vector x) {
+    const vector rounder = SPLAT(12582912.0F + 127.0F);
+    vector shifted = MULTIPLY_ADD(x, SPLAT(1.44269504F), rounder);
+    vector n = shifted - rounder;
+    vector r = MULTIPLY_ADD(n, SPLAT(-0.693359375F), x);
+    r = MULTIPLY_ADD(n, SPLAT(2.12194440e-4F), r);
+    static const float terms[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    vector series = SPLAT(1.0F / 5040);
+    UNROLLED for (int i = 0; i < TN_COUNT(terms); i++) {
+        series = MULTIPLY_ADD(series, r, SPLAT(terms[i]));
+    }
+    return choose(x < SPLAT(-86.6F), (vector){0}, series * (vector)((lane_bits)shifted << 23));
+}
+
+static TARGET void soften(float *scores, int64_t count, float *maximum, float *sum, float *weighted,
+                          int64_t width) {
+    static const int32_t lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    if (count % LANES) {
+        float *last = scores + count / LANES * LANES;
+        lane_mask real = (lane_mask)load((const float *)lane_numbers) < (int32_t)(count % LANES);
+        store(last, choose(real, load(last), SPLAT(-INFINITY)));
+    }
+    vector old = SPLAT(*maximum), top = old;
+    for (int64_t i = 0; i < count; i += LANES)
+        top = choose(load(scores + i) > top, load(scores + i), top);
+    top = greatest_lane(top);
+    *maximum = top[0];
+    // While every score is -inf, each weighs nothing, and a later block may still hold a real one.
+    top = choose(top == SPLAT(-INFINITY), (vector){0}, top);
+    vector total = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vector weight = exp_of_negative(load(scores + i) - top);
+        store(scores + i, weight);
+        total += weight;
+    }
+    if (*sum != 0) {
+        vector scale = exp_of_negative(old - top);
+        for (int64_t i = 0; i < width; i += LANES) store(weighted + i, load(weighted + i) * scale);
+        *sum *= scale[0];
+    }
+    *sum += sum_lanes(total)[0];
+}
+
+#define LIST_MULTIPLY(rows, vectors) [(rows) - 1][(vectors) - 1] = multiply_##rows##x##vectors,
+#define DEFINE_NAMED_ISA(isa)                                                                      \
+    const tn_isa tn_isa_##isa = {                                                                  \
+        .name = #isa,                                                                              \
+        .flags = (const char *const[]){FLAGS},                                                     \
+        .present = present,                                                                        \
+        .lanes = LANES,                                                                            \
+        .panel = PANEL,                                                                            \
+        .multiply = {TILE_SHAPES(LIST_MULTIPLY)},                                                  \
+        .pack = pack,                                                                              \
+        .add_dots = add_dots,                                                                      \
+        .soften = soften,                                                                          \
+    }
+#define DEFINE_ISA(isa) DEFINE_NAMED_ISA(isa)
+DEFINE_ISA(ISA);

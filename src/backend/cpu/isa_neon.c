@@ -1,0 +1,20 @@
+#include "backend/cpu/isa.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+
+static bool present(void) {
+    return true;
+}
+
+#define ISA neon
+#define FLAGS NULL
+#define TARGET
+#define LANES 4
+#define VECTORS 4
+#define SPLAT vdupq_n_f32
+#define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#include "backend/cpu/isa_kernels.inc"
+#endif

@@ -1,0 +1,76 @@
+// Float32 matrix products and convolutions on a thread pool. Nothing here allocates or raises.
+#pragma once
+
+#include "backend/cpu/isa.h"
+#include "base/threads.h"
+
+// What a kernel runs on.
+typedef struct tn_workers {
+    const tn_isa *isa;
+    tn_pool *pool;
+    char *scratch;       // `scratch_size` bytes for each of the pool's workers
+    size_t scratch_size; // this and the address are multiples of 64
+} tn_workers;
+
+// A batch of matrices. Offsets and strides count floats, and may be zero or negative.
+typedef struct tn_matrices {
+    const void *base;
+    int64_t (*offset)(const void *arguments, int64_t batch); // NULL for zero
+    int64_t row_stride, column_stride;
+} tn_matrices;
+
+static inline const tn_loose_float *tn_matrix_at(const tn_matrices *matrices, const void *arguments,
+                                                 int64_t batch) {
+    const tn_loose_float *base = matrices->base;
+    return matrices->offset ? base + matrices->offset(arguments, batch) : base;
+}
+
+// Computes and stores the real output from a finished block of a product.
+typedef void tn_tile_epilogue(const void *arguments, int64_t batch, int64_t first_row, int64_t rows,
+                              int64_t first_column, int64_t columns, const float *tile,
+                              int64_t tile_stride);
+
+// What becomes of a product.
+typedef struct tn_product_output {
+    const void *bias;           // a float for each column, or NULL
+    tn_tile_epilogue *epilogue; // or NULL, to store the product in `dense`
+    void *dense;
+} tn_product_output;
+
+// [batches, rows, depth] x [batches, depth, columns].
+typedef struct tn_cpu_matmul {
+    int64_t batches, rows, columns, depth;
+    tn_matrices a, b;
+    // Each b is [ceil(columns / panel)][depth][panel], padded with zeros, and its strides are
+    // unused.
+    bool packed;
+    tn_product_output output;
+    const void *arguments; // for the callbacks
+} tn_cpu_matmul;
+
+// One spatial axis of a convolution.
+typedef struct tn_conv_axis {
+    int64_t input, output, window, stride, dilation, padding; // the padding before the input
+} tn_conv_axis;
+
+// x[images, height, width, channels] gives a product with a row for each output pixel, in batch 0.
+typedef struct tn_cpu_conv {
+    int64_t images, channels, filters;
+    tn_conv_axis height, width;
+    const void *x;
+    const void *weights; // a packed b, whose depth is (window row, window column, channel)
+    tn_product_output output;
+    const void *arguments;
+} tn_cpu_conv;
+
+// The scratch that each worker needs for either.
+size_t tn_product_scratch_size(void);
+
+void tn_run_matmul(const tn_workers *workers, const tn_cpu_matmul *matmul);
+void tn_run_conv(const tn_workers *workers, const tn_cpu_conv *conv);
+
+// Runs `tile` down `rows` rows, for at most a panel of columns. It writes whole vectors.
+void tn_multiply_panel(const tn_isa *isa, tn_tile tile, int64_t rows, int64_t columns);
+
+// How many tasks to make of `units` equal pieces, which cost `work` multiply-adds in all.
+int64_t tn_task_count(const tn_workers *workers, int64_t units, double work);

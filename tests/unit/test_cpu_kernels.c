@@ -1,0 +1,325 @@
+// The SIMD kernels against plain loops, on every instruction set that this machine has. Operands
+// end at or within a byte of an unreadable page.
+#include <float.h>
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include "backend/cpu/attention.h"
+
+static tn_arena arena;
+static tn_workers workers;
+
+static void unmap(void *argument) {
+    size_t *mapping = argument;
+    munmap(mapping, *mapping);
+}
+
+// Multiples of 1/64, so that sums of their products are exact.
+static tn_loose_float *random_floats(int64_t count) {
+    static uint32_t state = 1, calls;
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), size = (size_t)count * 4 + calls++ % 2;
+    size_t usable = (size / page + 2) * page;
+    char *mapping =
+        mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(mapping != MAP_FAILED);
+    *(size_t *)mapping = usable + page;
+    tn_defer(&arena, unmap, mapping);
+    assert_int_equal(mprotect(mapping + usable, page, PROT_NONE), 0);
+    tn_loose_float *floats = (tn_loose_float *)(mapping + usable - size);
+    for (int64_t i = 0; i < count; i++) {
+        state = state * 1664525 + 1013904223;
+        floats[i] = (float)(state >> 25) / 64 - 1;
+    }
+    return floats;
+}
+
+static void on_every_isa(void (*check)(void)) {
+    for (const tn_isa *const *isa = tn_isas; *isa; isa++) {
+        for (int threads = 1; threads <= 3 && (*isa)->present(); threads += 2) {
+            size_t size = tn_product_scratch_size() + tn_attention_scratch_size(80, 80);
+            workers = (tn_workers){*isa, tn_pool_create(&arena, threads),
+                                   aligned_alloc(64, size * (size_t)threads), size};
+            tn_defer(&arena, free, workers.scratch);
+            memset(workers.scratch, 0xff, size * (size_t)threads);
+            check();
+            tn_arena_release(&arena);
+        }
+    }
+}
+
+static void expect_near(double actual, double expected, double tolerance) {
+    if (isnan(expected) ? !isnan(actual) : !(fabs(actual - expected) <= tolerance))
+        fail_msg("%s: %.9g should be %.9g", workers.isa->name, actual, expected);
+}
+
+typedef enum layout { ROW_MAJOR, COLUMN_MAJOR, SPACED, PACKED } layout;
+
+// What the callbacks are given. Operands keep their batches in reverse order.
+typedef struct arguments {
+    int64_t batches, sizes[4], rows, columns;
+    double *output;
+} arguments;
+
+#define DEFINE_OFFSET(operand)                                                                     \
+    static int64_t offset_##operand(const void *given, int64_t batch) {                            \
+        const arguments *a = given;                                                                \
+        return (a->batches - 1 - batch) * a->sizes[operand];                                       \
+    }
+DEFINE_OFFSET(0)
+DEFINE_OFFSET(1)
+DEFINE_OFFSET(2)
+DEFINE_OFFSET(3)
+
+static tn_matrices random_matrices(arguments *a, int operand, int64_t rows, int64_t columns,
+                                   layout order) {
+    int64_t (*offsets[])(const void *, int64_t) = {offset_0, offset_1, offset_2, offset_3};
+    int64_t spacing = order == SPACED ? 2 : 1;
+    a->sizes[operand] = rows * columns * spacing;
+    return (tn_matrices){random_floats(a->batches * a->sizes[operand]), offsets[operand],
+                         order == COLUMN_MAJOR ? 1 : columns * spacing,
+                         order == COLUMN_MAJOR ? rows : spacing};
+}
+
+static double element(const tn_matrices *m, const arguments *a, int64_t batch, int64_t row,
+                      int64_t column) {
+    return tn_matrix_at(m, a, batch)[row * m->row_stride + column * m->column_stride];
+}
+
+static const void *packed(const tn_loose_float *b, int64_t depth, int64_t columns) {
+    int64_t panel = workers.isa->panel;
+    tn_loose_float *result = random_floats(tn_whole_pieces(columns, panel) * depth);
+    for (int64_t k = 0; k < depth; k++)
+        for (int64_t n = 0; n < tn_whole_pieces(columns, panel); n++)
+            result[(n / panel * depth + k) * panel + n % panel] =
+                n < columns ? b[k * columns + n] : 0;
+    return result;
+}
+
+// It adds, so that a block which comes twice shows.
+static void widen(const void *given, int64_t batch, int64_t first_row, int64_t rows,
+                  int64_t first_column, int64_t columns, const float *tile, int64_t stride) {
+    const arguments *a = given;
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < columns; j++)
+            a->output[(batch * a->rows + first_row + i) * a->columns + first_column + j] +=
+                tile[i * stride + j];
+}
+
+// Successive calls go through every pairing of bias and epilogue.
+static tn_product_output next_output(arguments *a) {
+    static int calls;
+    calls = (calls + 1) % 5;
+    int64_t count = a->batches * a->rows * a->columns;
+    a->output = TN_NEW(&arena, double, count);
+    return (tn_product_output){calls & 1 ? random_floats(a->columns) : NULL,
+                               calls & 2 ? widen : NULL, random_floats(count)};
+}
+
+static void expect_product(const tn_product_output *output, const arguments *a, int64_t index,
+                           double sum) {
+    const tn_loose_float *bias = output->bias, *dense = output->dense;
+    expect_near(output->epilogue ? a->output[index] : dense[index],
+                sum + (bias ? bias[index % a->columns] : 0), 0);
+}
+
+static void check_matmul(const int64_t size[4], layout left, layout right) {
+    arguments a = {.batches = size[0], .rows = size[1], .columns = size[2]};
+    tn_cpu_matmul m = {size[0], size[1], size[2], size[3], .arguments = &a};
+    m.a = random_matrices(&a, 0, m.rows, m.depth, left);
+    tn_matrices b = m.b = random_matrices(&a, 1, m.depth, m.columns, right);
+    if (right == PACKED && m.batches) {
+        b.offset = NULL;
+        m.b = (tn_matrices){.base = packed(b.base, m.depth, m.columns)};
+        m.packed = true;
+    }
+    m.output = next_output(&a);
+    tn_run_matmul(&workers, &m);
+    for (int64_t i = 0; i < m.batches * m.rows * m.columns; i++) {
+        int64_t batch = i / m.columns / m.rows, row = i / m.columns % m.rows;
+        const tn_loose_float *x = tn_matrix_at(&m.a, &a, batch) + row * m.a.row_stride;
+        const tn_loose_float *y = tn_matrix_at(&b, &a, batch) + i % m.columns * b.column_stride;
+        double sum = 0;
+        for (int64_t k = 0; k < m.depth; k++)
+            sum += (double)x[k * m.a.column_stride] * y[k * b.row_stride];
+        expect_product(&m.output, &a, i, sum);
+    }
+}
+
+static void check_matmuls(void) {
+    static const int64_t sizes[][4] = {
+        {1, 1, 1, 1},   {2, 1, 300, 70},  {1, 2, 64, 801}, {3, 7, 17, 33}, {1, 230, 1, 50},
+        {1, 13, 48, 1}, {1, 223, 33, 40}, {2, 8, 270, 19}, {1, 5, 9, 0},   {0, 3, 3, 3},
+        {1, 0, 3, 3},   {1, 21, 70, 401}, {5, 10, 32, 16}, {1, 3, 0, 3},
+    };
+    for (int i = 0; i < TN_COUNT(sizes); i++)
+        for (layout left = ROW_MAJOR; left <= SPACED; left++)
+            for (layout right = ROW_MAJOR; right <= PACKED; right++)
+                check_matmul(sizes[i], left, right);
+    for (int64_t rows = 1; rows <= TN_TILE_ROWS; rows++)
+        for (int64_t columns = 3; columns < workers.isa->panel; columns += workers.isa->lanes)
+            check_matmul((int64_t[]){1, rows, columns, 5}, ROW_MAJOR, PACKED);
+}
+
+static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t dilation,
+                         int64_t before, int64_t after) {
+    int64_t output = (input + before + after - (window - 1) * dilation - 1) / stride + 1;
+    return (tn_conv_axis){input, output, window, stride, dilation, before};
+}
+
+static void check_conv(int64_t images, int64_t channels, int64_t filters, tn_conv_axis h,
+                       tn_conv_axis w) {
+    arguments a = {.batches = 1, .rows = images * h.output * w.output, .columns = filters};
+    int64_t taps = h.window * w.window;
+    const tn_loose_float *x = random_floats(images * h.input * w.input * channels);
+    const tn_loose_float *weights = random_floats(taps * channels * filters);
+    tn_cpu_conv conv = {images, channels, filters, h, w, x, .arguments = &a};
+    conv.weights = packed(weights, taps * channels, filters);
+    conv.output = next_output(&a);
+    tn_run_conv(&workers, &conv);
+    for (int64_t i = 0; i < a.rows * filters; i++) {
+        int64_t row = i / filters, image = row / w.output / h.output;
+        double sum = 0;
+        for (int64_t tap = 0; tap < taps; tap++) {
+            int64_t y = row / w.output % h.output * h.stride + tap / w.window * h.dilation;
+            int64_t z = row % w.output * w.stride + tap % w.window * w.dilation - w.padding;
+            y -= h.padding;
+            if (y < 0 || y >= h.input || z < 0 || z >= w.input) continue;
+            for (int64_t c = 0; c < channels; c++)
+                sum += (double)x[((image * h.input + y) * w.input + z) * channels + c] *
+                       weights[(tap * channels + c) * filters + i % filters];
+        }
+        expect_product(&conv.output, &a, i, sum);
+    }
+}
+
+static void check_convs(void) {
+    check_conv(2, 3, 20, axis(23, 7, 2, 1, 3, 3), axis(21, 7, 2, 1, 3, 3));
+    check_conv(1, 17, 70, axis(9, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
+    check_conv(3, 16, 5, axis(11, 5, 1, 2, 4, 0), axis(12, 5, 1, 1, 0, 7));
+    check_conv(1, 401, 16, axis(4, 2, 1, 1, 1, 0), axis(5, 3, 2, 1, 1, 1));
+    check_conv(1, 130, 9, axis(4, 3, 1, 1, 1, 1), axis(4, 3, 1, 1, 1, 1));
+    check_conv(2, 5, 7, axis(6, 2, 1, 3, 0, 0), axis(9, 3, 2, 2, 2, 1));
+    check_conv(1, 7, 3, axis(2, 2, 1, 1, 0, 1), axis(90, 61, 5, 1, 9, 9));
+    check_conv(1, 1, 3, axis(30, 19, 3, 1, 2, 2), axis(1, 1, 1, 1, 0, 0));
+    check_conv(1, 0, 3, axis(3, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 1, 1));
+}
+
+// Queries take turns at each kind of mask.
+static float masked(int64_t batch, int64_t query, int64_t key, float score) {
+    switch ((query + batch) % 7) {
+    case 1: return -FLT_MAX;
+    case 2: return -INFINITY;
+    case 3: return key < 260 ? -INFINITY : score;
+    case 4: return score + (float)key / 8;
+    case 5: return key == 2 ? NAN : score;
+    case 6: return key % 2 ? -FLT_MAX : score - 500;
+    default: return score / 2;
+    }
+}
+
+static void mask(const void *given, int64_t batch, int64_t first_query, int64_t queries,
+                 int64_t first_key, int64_t keys, float *block, int64_t stride) {
+    (void)given;
+    for (int64_t i = 0; i < queries; i++)
+        for (int64_t j = 0; j < keys; j++)
+            block[i * stride + j] =
+                masked(batch, first_query + i, first_key + j, block[i * stride + j]);
+}
+
+static void expect_attention_row(const tn_cpu_attention *t, int64_t batch, int64_t query) {
+    double weights[600], top = -INFINITY, total = 0;
+    for (int64_t key = 0; key < t->keys; key++) {
+        double score = 0;
+        for (int64_t d = 0; d < t->depth; d++)
+            score += element(&t->q, t->arguments, batch, query, d) *
+                     element(&t->k, t->arguments, batch, key, d);
+        weights[key] = t->score ? masked(batch, query, key, (float)score) : score;
+        top = fmax(top, weights[key]);
+    }
+    for (int64_t key = 0; key < t->keys; key++) total += weights[key] = exp(weights[key] - top);
+    for (int64_t e = 0; e < t->width; e++) {
+        double sum = 0;
+        for (int64_t key = 0; key < t->keys; key++)
+            sum += weights[key] / total * element(&t->v, t->arguments, batch, key, e);
+        expect_near(element(&t->output, t->arguments, batch, query, e),
+                    top == -INFINITY && t->zero_masked_rows ? 0 : sum, 5e-5);
+    }
+}
+
+static void check_attentions(void) {
+    static const int64_t sizes[][5] = {
+        {7, 1, 300, 33, 32}, {2, 31, 7, 64, 70}, {1, 271, 19, 5, 3}, {1, 8, 530, 17, 16},
+        {2, 3, 0, 4, 4},     {1, 7, 1, 1, 1},    {3, 5, 64, 0, 80},
+    };
+    for (int i = 0; i < TN_COUNT(sizes); i++) {
+        for (int form = 0; form < 4; form++) {
+            const int64_t *size = sizes[i];
+            arguments a = {.batches = size[0]};
+            tn_cpu_attention t = {size[0], size[1], size[2], size[3], size[4], .arguments = &a};
+            t.q = random_matrices(&a, 0, t.queries, t.depth, form % 3);
+            t.k = random_matrices(&a, 1, t.keys, t.depth, form % 3);
+            t.v = random_matrices(&a, 2, t.keys, t.width, form % 3);
+            t.output = random_matrices(&a, 3, t.queries, t.width, form % 3);
+            t.score = form == 2 ? NULL : mask;
+            t.zero_masked_rows = form == 3;
+            tn_run_attention(&workers, &t);
+            for (int64_t row = 0; row < t.batches * t.queries; row++)
+                expect_attention_row(&t, row / t.queries, row % t.queries);
+        }
+    }
+}
+
+static void check_exp(void) {
+    enum { COUNT = 86 * 256 };
+    static float x[COUNT];
+    for (int i = 0; i < COUNT; i++) x[i] = (float)-i / 255.7F;
+    float maximum = -INFINITY, sum = 0;
+    workers.isa->soften(x, COUNT, &maximum, &sum, NULL, 0);
+    for (int i = 0; i < COUNT; i++) {
+        double expected = exp((double)((float)-i / 255.7F));
+        expect_near(x[i], expected, 2 * ldexp(FLT_EPSILON, ilogb(expected)));
+    }
+}
+
+#define DEFINE_TEST(name, check)                                                                   \
+    static void name(void **state) {                                                               \
+        (void)state;                                                                               \
+        on_every_isa(check);                                                                       \
+    }
+DEFINE_TEST(matmul_matches_plain_loops, check_matmuls)
+DEFINE_TEST(conv_matches_plain_loops, check_convs)
+DEFINE_TEST(attention_matches_plain_loops, check_attentions)
+DEFINE_TEST(exp_is_within_two_ulp, check_exp)
+
+static void choose(void *chosen) {
+    *(const tn_isa **)chosen = tn_choose_isa();
+}
+
+static void the_environment_forces_a_set(void **state) {
+    (void)state;
+    const tn_isa *isa = NULL;
+    setenv("TENON_CPU_ISA", "portable", 1);
+    assert_int_equal(tn_protect(choose, (void *)&isa), TN_OK);
+    assert_string_equal(isa->name, "portable");
+    setenv("TENON_CPU_ISA", "mmx", 1);
+    assert_int_equal(tn_protect(choose, (void *)&isa), TN_INVALID_ARGUMENT);
+    assert_non_null(strstr(tn_last_error(), "it has 'portable'"));
+    unsetenv("TENON_CPU_ISA");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(matmul_matches_plain_loops),    cmocka_unit_test(conv_matches_plain_loops),
+        cmocka_unit_test(attention_matches_plain_loops), cmocka_unit_test(exp_is_within_two_ulp),
+        cmocka_unit_test(the_environment_forces_a_set),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
