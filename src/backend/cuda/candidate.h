@@ -1,0 +1,73 @@
+// Ways to run a step on the GPU. Each generator offers the candidates that suit a step; the back end
+// compiles them, times them where there is a choice, and keeps the fastest.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/source/printer.h"
+
+// What generators may assume of the GPU, whether or not one is present.
+typedef struct tn_gpu {
+    int architecture; // the forms to use: 80, 86, 89, 90, ...
+    bool has_wgmma;   // the code is compiled for sm_90a
+    int multiprocessors;
+    int shared_bytes; // the most that one block may have
+    bool deterministic;
+} tn_gpu;
+
+// A TMA descriptor that the back end encodes at each launch. Innermost dimension first.
+typedef struct tn_tensor_map {
+    const tn_value *value; // its storage is the element type
+    tn_dim offset;         // in elements, as the strides are
+    int rank;
+    tn_dim sizes[5];
+    tn_dim strides[5]; // strides[0] is 1
+    int box[5];
+    int steps[5];      // the traversal strides; 0 means 1
+    int swizzle_bytes; // 0, 32, 64 or 128
+    // With `im2col`, box[0] is the channels and box[1] the pixels of one copy.
+    bool im2col;
+    tn_dim lower_corner[3], upper_corner[3];
+} tn_tensor_map;
+
+// One launch of one NVRTC program, whose source is, in order:
+//   TN_ARCH and TN_NAME; #include "warp.cuh"; #include "scalar.h"; `tn_index`;
+//   struct tn_arguments { tn_tensor_map maps[]; tn_slot slot[]; }, each map 128 bytes aligned to 64;
+//   the printer's text, which may #include any embedded template and opens one TN_KERNEL.
+// Its caller's buffers are aligned to 16 bytes, and all others to 256. It must keep the rules of
+// programmatic dependent launch. A launch with an empty grid is skipped.
+typedef struct tn_kernel {
+    const char *name; // a C identifier, for profilers
+    tn_printer *printer;
+    tn_dim grid[3]; // NULL means 1
+    int threads;
+    int shared_bytes;
+    int cluster[3]; // all 0 for none
+    int map_count;
+    tn_tensor_map maps[4];
+    // Spare slots that the back end fills, or 0 for none: with the frame's workspace, and with the
+    // queue's TN_CUDA_COUNTERS unsigned counters, which are zero and must be left zero.
+    int workspace_slot;
+    int counters_slot;
+} tn_kernel;
+
+enum { TN_CUDA_COUNTERS = 1 << 16 };
+
+typedef struct tn_candidate {
+    const char *label; // for people, and to store the choice: unique among a step's candidates
+    // A call into one of NVIDIA's libraries, which runs before the kernels; or NULL.
+    const struct tn_library_call *library;
+    TN_VECTOR(tn_kernel) kernels;
+    tn_dim workspace; // bytes, or NULL
+} tn_candidate;
+
+// Likeliest first: the first runs where nothing can be timed. Each is right at every size.
+typedef TN_VECTOR(tn_candidate) tn_candidates;
+
+// Appends to `candidates`, in the IR's arena.
+typedef void tn_generator(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates);
+
+// The kernel for a MAP or SCATTER step.
+tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step);
+
+tn_generator tn_cuda_matmul_candidates;    // MATMUL and CONV; it may offer none
+tn_generator tn_cuda_attention_candidates; // at least one

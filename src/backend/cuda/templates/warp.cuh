@@ -1,0 +1,144 @@
+// Every operation between threads that a kernel may use. The tests hold a host twin of this file, so a
+// kernel that keeps to it and to plain C++ also runs without a GPU. TN_ARCH (80, 86, 89, 90, ...) says
+// which forms to use, and TN_NAME names the kernel. Shared memory is addressed by plain pointers.
+#pragma once
+
+#define TN_DEVICE static __device__ __forceinline__
+
+// Opens the one kernel of a program. Its body sees `const tn_arguments *args`.
+#define TN_KERNEL(threads, blocks_per_multiprocessor)                                              \
+    TN_DEVICE void tn_body(const tn_arguments *args);                                              \
+    extern "C" __global__ void __launch_bounds__(threads, blocks_per_multiprocessor)               \
+        TN_NAME(const __grid_constant__ tn_arguments arguments) {                                  \
+        tn_body(&arguments);                                                                       \
+    }                                                                                              \
+    TN_DEVICE void tn_body(const tn_arguments *args)
+
+// The block's dynamic shared memory: the only kind that kernels use.
+TN_DEVICE unsigned char *tn_shared() {
+    extern __shared__ __align__(1024) unsigned char tn_shared_memory[];
+    return tn_shared_memory;
+}
+
+TN_DEVICE unsigned tn_shared_address(const void *pointer) {
+    return (unsigned)__cvta_generic_to_shared(pointer);
+}
+
+// Programmatic dependent launch. Every thread waits before it reads what another kernel wrote, and
+// before it writes anything; fixed values may be read earlier. A block that has called
+// tn_release_next, or ended, lets the next kernel start early.
+TN_DEVICE void tn_wait_for_previous() {
+#if TN_ARCH >= 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+TN_DEVICE void tn_release_next() {
+#if TN_ARCH >= 90
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TN_DEVICE void tn_barrier() {
+    __syncthreads();
+}
+
+TN_DEVICE void tn_warp_barrier() {
+    __syncwarp();
+}
+
+// Makes this thread's writes visible to other blocks before its later ones.
+TN_DEVICE void tn_fence() {
+    __threadfence();
+}
+
+// All 32 lanes take part in a shuffle, a ballot, a matrix load and an mma.
+template <typename T> TN_DEVICE T tn_shuffle(T value, int lane) {
+    return (T)__shfl_sync(0xffffffffu, value, lane);
+}
+
+template <typename T> TN_DEVICE T tn_shuffle_xor(T value, int mask) {
+    return (T)__shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+TN_DEVICE unsigned tn_ballot(bool vote) {
+    return __ballot_sync(0xffffffffu, vote);
+}
+
+// For int, unsigned, unsigned long long, float and double. Each returns the old value.
+template <typename T> TN_DEVICE T tn_atomic_add(T *target, T value) {
+    return atomicAdd(target, value);
+}
+
+// For unsigned short, unsigned and unsigned long long.
+template <typename T> TN_DEVICE T tn_atomic_swap_if(T *target, T expected, T value) {
+    return atomicCAS(target, expected, value);
+}
+
+// Copies 16 aligned bytes from global to shared memory, or zeros if not `valid`, in the background.
+TN_DEVICE void tn_copy_async(void *shared, const void *global, bool valid) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tn_shared_address(shared)),
+                 "l"(global), "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+// Closes a group of this thread's copies.
+TN_DEVICE void tn_commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `pending` of this thread's groups are unfinished.
+template <int pending> TN_DEVICE void tn_wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+// ldmatrix: four 8x8 matrices of 16-bit elements, with lane i giving the address of row i % 8 of
+// matrix i / 8.
+TN_DEVICE void tn_load_matrices(unsigned (&r)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(tn_shared_address(row))
+                 : "memory");
+}
+
+TN_DEVICE void tn_load_matrices_transposed(unsigned (&r)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(tn_shared_address(row))
+                 : "memory");
+}
+
+// mma.m16n8k16, accumulating in float32.
+TN_DEVICE void tn_mma_float16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+TN_DEVICE void tn_mma_bfloat16(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Two floats rounded to nearest even, `low` in the low half.
+TN_DEVICE unsigned tn_pack_float16(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+TN_DEVICE unsigned tn_pack_bfloat16(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// 2^x to about two units in the last place, with subnormal results flushed to zero.
+TN_DEVICE float tn_fast_exp2(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}

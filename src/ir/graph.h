@@ -1,0 +1,258 @@
+// The IR: values, the primitives that make them, and blocks of those. Every value is dense and
+// row-major; a transpose or a slice is a map that only loads (a view), and loads look through it.
+// Everything lives in the IR's arena, and failure raises with the current origin.
+#pragma once
+
+#include "base/hash.h"
+#include "base/table.h"
+#include "ir/expr.h"
+
+typedef struct tn_node tn_node;
+typedef struct tn_block tn_block;
+typedef TN_VECTOR(tn_value *) tn_values;
+typedef TN_VECTOR(tn_expr *) tn_exprs;
+typedef TN_VECTOR(tn_node *) tn_nodes;
+
+// The ONNX node that something came from.
+struct tn_origin {
+    int id; // its place in tn_ir.origins
+    const char *name;
+    const char *type;
+    const char *source;      // a line of the user's program, or ""
+    const tn_origin *parent; // the node whose subgraph or function holds it
+};
+
+// An integer that the host knows at run time. An input symbol is an input's dimension. A late symbol
+// is defined by a node.
+struct tn_symbol {
+    int id; // its place in tn_ir.symbols, and in a run's table of values
+    const char *name;
+    int64_t low, high;
+    int64_t hint;
+    tn_node *definer; // NULL for an input symbol
+    tn_dim bound;     // a late symbol's upper bound, or NULL
+};
+
+struct tn_value {
+    tn_ir *ir;
+    int id;
+    tn_type type;    // as the model has it
+    tn_type storage; // as it lies in memory
+    tn_dims shape;   // for a sequence: its elements', with NULL where they differ
+    bool sequence;   // a host-side list of tensors, whose length is not known until the run
+    const char *name;
+    const tn_origin *origin;
+
+    tn_node *producer; // NULL for constants, inputs and a block's parameters
+    const void *data;  // a constant's elements, at any alignment
+    bool constant;
+    bool mapped; // `data` lies in a mapped file
+
+    // It depends only on weights and bound shapes, so the prepare plan can make it.
+    bool fixed;
+    // Equal for fixed values with equal contents, in any variant of one network.
+    tn_hash fingerprint;
+    // Every element, where the value is small and all are known from symbols. Else NULL.
+    tn_expr *const *elements;
+    int64_t low, high; // the range of an integer's elements
+    bool pinned;       // it must be stored as it is: loads do not look through it
+
+    int buffer; // set by the scheduler if it is stored: its place in a frame. Else -1
+};
+
+// X(primitive, name). Below, `in`, `out` and `sizes` are a node's inputs, outputs and sizes.
+//
+// MAP        out[0] is `body` at each index.
+// MATMUL     in: a [B, M, K], b [B, K, N], and optionally a float32 bias [N]. out: [B, M, N].
+//            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
+// CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a float32 bias [K].
+//            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0, the
+//            weights are packed as a matmul's b, of R * S * C rows.
+// ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over axes
+//            (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
+// SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
+// SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order. Stable,
+//            with NaN above everything.
+// SCATTER    out[0] is in[0], with `body` combined into the element at `offset` for each index of
+//            `domain`. A negative offset is skipped.
+// COMPACT    in: bool [n]. out: int64 [n] that starts with the true positions; their int64 count [].
+// SUPPRESS   in: float32 boxes [rows, n, 4] as low and high corners, best first; bool [rows, n], which
+//            may be taken; a float32 overlap threshold []. sizes: the most to take from a row.
+//            out: bool [rows, n], which were taken.
+// READ       in: int64 [n]. Waits for it, and defines `symbols` as its elements.
+// DECIDE     Checks that `sizes` equal `assumed`. If not, the run starts again in another variant.
+// CHECK      Fails the run with `message` unless sizes[0] is true.
+// IF, LOOP   Run `blocks`.
+// SEQUENCE   An operation on a list of tensors.
+// CALL       Runs `call` on the host.
+#define TN_PRIMITIVES(X)                                                                           \
+    X(MAP, map)                                                                                    \
+    X(MATMUL, matmul)                                                                              \
+    X(CONV, conv)                                                                                  \
+    X(ATTENTION, attention)                                                                        \
+    X(SCAN, scan)                                                                                  \
+    X(SORT, sort)                                                                                  \
+    X(SCATTER, scatter)                                                                            \
+    X(COMPACT, compact)                                                                            \
+    X(SUPPRESS, suppress)                                                                          \
+    X(READ, read)                                                                                  \
+    X(DECIDE, decide)                                                                              \
+    X(CHECK, check)                                                                                \
+    X(IF, if)                                                                                      \
+    X(LOOP, loop)                                                                                  \
+    X(SEQUENCE, sequence)                                                                          \
+    X(CALL, call)
+
+typedef enum tn_primitive {
+#define X(primitive, name) TN_##primitive##_NODE,
+    TN_PRIMITIVES(X)
+#undef X
+} tn_primitive;
+
+const char *tn_primitive_name(tn_primitive primitive);
+
+// Whether a back end runs it. The runtime itself runs the others.
+static inline bool tn_runs_on_device(tn_primitive primitive) {
+    return primitive < TN_READ_NODE;
+}
+
+typedef struct tn_window {
+    int64_t size[2];
+    int64_t stride[2];
+    int64_t dilation[2];
+    int64_t groups;
+} tn_window;
+
+// A function of host tensors. It sets each output's shape and data, in memory from `arena`, or raises.
+typedef struct tn_call {
+    void (*run)(const void *state, tn_arena *arena, const tn_tensor *inputs, tn_tensor *outputs);
+    const void *state;
+} tn_call;
+
+struct tn_node {
+    tn_primitive primitive;
+    const tn_origin *origin;
+    tn_block *block;  // that holds it
+    tn_values inputs; // besides what `body` and `offset` load
+    tn_values outputs;
+    tn_exprs sizes;                 // symbolic operands
+    TN_VECTOR(tn_symbol *) symbols; // that it defines
+    tn_expr *body;
+    tn_dim offset;
+    tn_dims domain;
+    tn_block *blocks[2];
+
+    tn_op combine;          // SCAN, SCATTER. For a scatter, TN_GIVEN means to overwrite
+    bool descending;        // SORT
+    bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
+    int panel;              // MATMUL, CONV
+    tn_window window;       // CONV
+    const int64_t *assumed; // DECIDE; NULL if this variant ends here, only to find the values out
+    const char *message;    // CHECK
+    tn_call call;           // CALL
+};
+
+// Nodes in the order they run. They may read the values of enclosing blocks.
+struct tn_block {
+    tn_block *parent;
+    tn_values parameters;
+    tn_nodes nodes;
+    tn_values results;
+};
+
+struct tn_ir {
+    tn_arena *arena;
+    tn_block *main;          // its parameters and results are the network's input and output tensors
+    tn_block *block;         // where new nodes go
+    const tn_origin *origin; // what they are said to come from; may be NULL
+    tn_values values;
+    TN_VECTOR(tn_symbol *) symbols;
+    TN_VECTOR(const tn_origin *) origins;
+    tn_exprs guards; // conditions on input symbols, under which this IR is the network
+    struct tn_assumptions *assumptions; // see guards.h
+
+    struct tn_interner *interner;
+    tn_table maps; // to find a map that was made before
+    int fresh_axis;
+};
+
+tn_ir *tn_ir_create(tn_arena *arena);
+
+// Raises TN_INVALID_MODEL, with the current origin.
+TN_PRINTF(2) _Noreturn void tn_fail(tn_ir *ir, const char *format, ...);
+
+// Adds "at node ..., from ..." to this thread's error message.
+void tn_note_origin(const tn_origin *origin);
+
+tn_origin *tn_new_origin(tn_ir *ir, const char *name, const char *type, const char *source);
+
+// A late symbol, which `definer` defines. `bound` may be NULL.
+tn_dim tn_new_symbol(tn_node *definer, tn_ir *ir, int64_t low, tn_dim bound);
+
+// ---- Making values ----
+
+// A value that nothing makes yet.
+tn_value *tn_new_value(tn_ir *ir, tn_type type, tn_dims shape);
+
+// A node at the end of the current block, with `count` inputs, of which NULLs are left out.
+tn_node *tn_new_node(tn_ir *ir, tn_primitive primitive, int count, tn_value *const *inputs);
+
+// Gives a node its next output. Set all else about the node first.
+tn_value *tn_new_output(tn_ir *ir, tn_node *node, tn_type type, tn_dims shape);
+
+// Works out again what follows from a node's operands, after they changed: which outputs are fixed,
+// their fingerprints and their ranges.
+void tn_update_node(tn_node *node);
+
+// A constant over `data`, which must outlive the IR. With `lasting`, it outlives every variant and
+// its address identifies it.
+tn_value *tn_new_constant(tn_ir *ir, tn_type type, int rank, const int64_t *shape, const void *data,
+                          bool lasting);
+
+// The value whose element at tn_axes(shape) is `body`. It may be one that exists already.
+//
+// A reduce in `body` is evaluated afresh for each element. Make one that many elements share, such as
+// a row's mean, a map of its own: the scheduler fuses it where that pays.
+tn_value *tn_map(tn_type type, tn_dims shape, tn_expr *body);
+
+// A new value with the same elements, pinned, and stored as `storage`.
+tn_value *tn_pinned_copy(tn_value *x, tn_type storage);
+
+// A small value from its elements, in row-major order.
+tn_value *tn_from_elements(tn_ir *ir, tn_type type, tn_dims shape, tn_expr *const *elements);
+
+// ---- Reading ----
+
+// The map's body at an index, whatever it costs: tn_load for a value that is fused into its reader.
+tn_expr *tn_inline(tn_value *value, tn_dims index);
+
+static inline bool tn_is_map(const tn_value *value) {
+    return value->producer && value->producer->primitive == TN_MAP_NODE;
+}
+
+// Whether loads look through it.
+bool tn_is_transparent(const tn_value *value);
+
+// The bytes that it takes in memory.
+tn_dim tn_stored_bytes(const tn_value *value);
+
+bool tn_same_dims(tn_dims a, tn_dims b);
+
+// Calls `visit` for each expression in a node: its body, its sizes, its outputs' dimensions and so
+// on. Its blocks are not entered.
+void tn_visit_node(const tn_node *node, void (*visit)(void *state, tn_expr *x), void *state);
+
+// The values that a node reads, each once, with those that its blocks take from outside.
+tn_values tn_node_reads(tn_ir *ir, const tn_node *node);
+
+// The distinct loads in an expression.
+tn_exprs tn_loads(tn_expr *x);
+
+// Raises TN_INTERNAL unless each value is made before it is read and every expression fits its place.
+void tn_verify(tn_ir *ir);
+
+// Dimensions for a message: numbers if the sizes at hand are real, else names.
+const char *tn_dim_text(tn_dim x);
+const char *tn_shape_text(tn_ir *ir, tn_dims shape);
+
+void tn_print_ir(tn_text *text, const tn_ir *ir);

@@ -1,0 +1,26 @@
+// What a back end can do and what it likes, which is all that the passes and the scheduler know of it.
+#pragma once
+
+#include "base/types.h"
+
+#define TN_TYPE_BIT(type) ((uint32_t)1 << (type))
+
+typedef struct tn_target {
+    // The storage types, as TN_TYPE_BITs, in which it takes each primitive. For a narrow float that it
+    // lacks, float32 serves; anything else is rewritten in simpler primitives.
+    uint32_t matmul_types;
+    uint32_t conv_types;
+    uint32_t attention_types;
+    // Attention's D and E are constants, multiples of `alignment` and at most this.
+    int attention_width;
+    // In elements: what attention's strides and a convolution's channels are made multiples of.
+    int alignment;
+    // The panel width for fixed weights; 0 to have a matmul's stored as [N, K].
+    int panel;
+    // How many elements it works on at once, all cores together.
+    int64_t parallelism;
+    // Whether maps are fused, into one another and into epilogues.
+    bool fuses;
+    // Whether 32-bit indices are worth a guard.
+    bool prefers_narrow_indices;
+} tn_target;

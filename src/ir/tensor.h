@@ -1,0 +1,65 @@
+// Whole-tensor building blocks over tn_map and the other primitives. Axes are not negative here, and
+// shapes are taken to fit: the caller has checked them and reported in ONNX's terms.
+#pragma once
+
+#include "ir/graph.h"
+
+// ---- Shapes and indices ----
+
+tn_dims tn_dims_insert(tn_dims dims, int position, tn_dim dim); // fails past TN_MAX_RANK
+tn_dims tn_dims_append(tn_dims dims, tn_dim dim);
+tn_dims tn_dims_remove(tn_dims dims, int position);
+tn_dims tn_dims_set(tn_dims dims, int position, tn_dim dim);
+tn_dims tn_dims_range(tn_dims dims, int first, int end);
+tn_dims tn_dims_join(tn_dims front, tn_dims back);
+
+// NumPy's broadcasting. False if the shapes do not broadcast.
+bool tn_broadcast_shapes(tn_dims a, tn_dims b, tn_dims *result);
+
+// The index into `shape` for an index into `whole`, a shape that it broadcasts to.
+tn_dims tn_broadcast_index(tn_dims shape, tn_dims whole, tn_dims index);
+
+// x's element for the map of shape `whole`.
+tn_expr *tn_load_broadcast(tn_value *x, tn_dims whole);
+
+// The element at a row-major position; and that of a value with one element.
+tn_expr *tn_load_flat(tn_value *x, tn_dim position);
+tn_expr *tn_load_scalar(tn_value *x);
+
+// ---- Views ----
+
+tn_value *tn_reshape(tn_value *x, tn_dims shape);
+// Output axis k is x's axis order[k].
+tn_value *tn_transpose(tn_value *x, const int *order);
+tn_value *tn_move_axis(tn_value *x, int from, int to);
+tn_value *tn_expand(tn_value *x, tn_dims shape);
+tn_value *tn_slice(tn_value *x, int axis, tn_dim start, tn_dim length);
+
+// ---- Maps ----
+
+tn_value *tn_concat(tn_value *const *parts, int count, int axis);
+tn_value *tn_convert_value(tn_value *x, tn_type type);
+
+// Combines x over the axes in `mask`, which stay with extent 1. A narrow float gives float32.
+tn_value *tn_reduce_axes(tn_value *x, tn_op combine, uint64_t mask);
+
+// x's element, or `outside` where the index is out of range.
+tn_expr *tn_load_padded(tn_value *x, tn_dims index, tn_expr *outside);
+
+// A float type of at least 32 bits for x's intermediate results; an integer type is left as it is.
+tn_type tn_wide_type(tn_type type);
+
+tn_value *tn_softmax(tn_value *x, uint64_t mask);
+
+// ---- Other primitives ----
+
+// [..., M, K] times [..., K, N], with equal leading dimensions or none on b.
+tn_value *tn_matmul(tn_value *a, tn_value *b);
+
+// A CONV node; `bias` may be NULL. `padding` is above and to the left, `size` the output's (OH, OW).
+tn_value *tn_conv(tn_value *x, tn_value *weights, tn_value *bias, tn_window window, tn_dims padding,
+                  tn_dims size);
+
+// A SCATTER node: `update` and `index` are over tn_axes(domain). `active` may be NULL.
+tn_value *tn_scatter(tn_value *base, tn_dims domain, tn_dims index, tn_expr *update, tn_op combine,
+                     tn_expr *active);

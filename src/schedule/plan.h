@@ -1,0 +1,115 @@
+// A plan: a block's work as steps over stored values. Each step is a node with all that was fused into
+// it, and its expressions load by offset (TN_LOAD_AT).
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/target.h"
+
+// A [B, rows, columns] operand inside a stored value. In elements, it lies at
+// offset + row * strides[0] + column * strides[1]. The offset is a function of axis 0, the batch, and
+// need not be affine: tn_stride tells. The strides are symbolic.
+typedef struct tn_view {
+    tn_value *value;
+    tn_dim offset;
+    tn_dim strides[2];
+} tn_view;
+
+typedef struct tn_plan tn_plan;
+
+// By primitive:
+//
+// MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
+//            neighbours are merged where possible, but the rank is at least 1.
+// SCATTER    The same domain and body, with `offset`. The runtime has put inputs[0] in the output.
+// MATMUL     `domain` is (B, M, N) and `depth` is K. views[0] is a, as [B, M, K], and views[1] is b, as
+//            [B, K, N]. They have one storage type, and each has a stride of 1. A packed b has only
+//            its value. The output is dense, and its storage may be another type.
+// CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] and views[1]
+//            have only their values, which are dense. Sizes are in the node's inputs' shapes and
+//            `node->outputs[0]->shape`.
+//            For both, `bias` is NULL or float32 and dense. `body` is NULL, or an epilogue over the
+//            axes of `domain`: a float32 function of tn_given, the sum with its bias.
+// ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v and the output, each
+//            with strides[1] = 1, and the rest multiples of the target's alignment. They have one
+//            storage type. `depth` is D, and `width` is E.
+// the rest   As their nodes, on dense `inputs` and `outputs`.
+typedef struct tn_step {
+    tn_primitive primitive;
+    const tn_node *node;
+    tn_values inputs;
+    tn_values outputs;
+    tn_dims domain;
+    tn_expr *body;
+    tn_dim offset;
+    tn_dim depth, width;
+    tn_view views[4];
+    tn_value *bias;
+    tn_plan *plans[2]; // for the node's blocks
+
+    tn_values reads; // every stored value that it reads
+    tn_values frees; // the late values that nothing needs after it
+    bool wide;       // its offsets may need more than 32 bits
+    TN_VECTOR(const tn_origin *) origins;
+
+    // Set by the back end.
+    const void *code;
+    const char *label; // what runs, for people
+    tn_dim workspace;  // bytes of temporary memory that it needs, or NULL
+} tn_step;
+
+typedef TN_VECTOR(tn_step *) tn_steps;
+
+struct tn_plan {
+    const tn_block *block;
+    tn_steps steps;
+};
+
+// Where a stored value's memory comes from.
+typedef enum tn_home {
+    TN_HOME_OUTSIDE,  // an input, or a block's parameter
+    TN_HOME_OUTPUT,   // the caller's or the context's buffer
+    TN_HOME_WEIGHT,   // the engine: a constant, or a result of the prepare plan
+    TN_HOME_SLOT,     // the context's scratch memory, at a place known when the run starts
+    TN_HOME_LATE,     // taken from a pool when its step runs
+} tn_home;
+
+typedef struct tn_buffer {
+    tn_value *value;
+    tn_home home;
+    tn_dim bytes;    // exactly; NULL for a sequence
+    tn_dim capacity; // a bound in input symbols, or NULL
+    int slot;        // TN_HOME_SLOT: values in one slot are never alive together
+} tn_buffer;
+
+typedef struct tn_program {
+    tn_ir *ir;
+    tn_plan prepare; // makes the fixed values, once
+    tn_plan main;
+    TN_VECTOR(tn_buffer) buffers; // indexed by tn_value.buffer
+    int slot_count;
+    tn_steps device_steps; // of every plan, nested ones too
+    bool waits;            // some step makes the host wait for the device
+} tn_program;
+
+// Where each stored value lies and what each symbol is, during a run.
+typedef struct tn_frame {
+    void **buffers;
+    int64_t *symbols;
+    void *workspace; // aligned to 256; at least what the step asked for, holding anything
+} tn_frame;
+
+tn_program *tn_schedule(tn_ir *ir, const tn_target *target);
+
+// A MAP step that computes what a MATMUL or CONV step does, epilogue included: slow, and always right.
+tn_step *tn_step_as_map(const tn_step *step);
+
+// A MAP step that applies `epilogue`, which is over the step's domain, to the step's output in place.
+tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue);
+
+// Floating-point operations, for a MATMUL, CONV or ATTENTION step; else 0.
+double tn_step_operations(const tn_step *step, const int64_t *symbols);
+
+// The ONNX nodes that a step computes, for people.
+const char *tn_step_nodes(tn_arena *arena, const tn_step *step);
+
+void tn_print_program(tn_text *text, const tn_program *program);
