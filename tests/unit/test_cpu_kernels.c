@@ -13,6 +13,7 @@
 #include <cmocka.h>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/winograd.h"
 
 static tn_arena arena;
 static tn_workers workers;
@@ -44,7 +45,7 @@ static tn_loose_float *random_floats(int64_t count) {
 static void on_every_isa(void (*check)(void)) {
     for (const tn_isa *const *isa = tn_isas; *isa; isa++) {
         for (int threads = 1; threads <= 3 && (*isa)->present(); threads += 2) {
-            size_t size = tn_product_scratch_size() + tn_attention_scratch_size(80, 80);
+            size_t size = tn_winograd_scratch_size(272) + tn_attention_scratch_size(80, 80);
             workers = (tn_workers){*isa, tn_pool_create(&arena, threads),
                                    aligned_alloc(64, size * (size_t)threads), size};
             tn_defer(&arena, free, workers.scratch);
@@ -124,10 +125,10 @@ static tn_product_output next_output(arguments *a) {
 }
 
 static void expect_product(const tn_product_output *output, const arguments *a, int64_t index,
-                           double sum) {
+                           double sum, double tolerance) {
     const tn_loose_float *bias = output->bias, *dense = output->dense;
     expect_near(output->epilogue ? a->output[index] : dense[index],
-                sum + (bias ? bias[index % a->columns] : 0), 0);
+                sum + (bias ? bias[index % a->columns] : 0), tolerance);
 }
 
 static void check_matmul(const int64_t size[4], layout left, layout right) {
@@ -149,7 +150,7 @@ static void check_matmul(const int64_t size[4], layout left, layout right) {
         double sum = 0;
         for (int64_t k = 0; k < m.depth; k++)
             sum += (double)x[k * m.a.column_stride] * y[k * b.row_stride];
-        expect_product(&m.output, &a, i, sum);
+        expect_product(&m.output, &a, i, sum, 0);
     }
 }
 
@@ -174,8 +175,8 @@ static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t 
     return (tn_conv_axis){input, output, window, stride, dilation, before};
 }
 
-static void check_conv(int64_t images, int64_t channels, int64_t filters, tn_conv_axis h,
-                       tn_conv_axis w) {
+static void check_conv(bool winograd, int64_t images, int64_t channels, int64_t filters,
+                       tn_conv_axis h, tn_conv_axis w) {
     arguments a = {.batches = 1, .rows = images * h.output * w.output, .columns = filters};
     int64_t taps = h.window * w.window;
     const tn_loose_float *x = random_floats(images * h.input * w.input * channels);
@@ -183,7 +184,12 @@ static void check_conv(int64_t images, int64_t channels, int64_t filters, tn_con
     tn_cpu_conv conv = {images, channels, filters, h, w, x, .arguments = &a};
     conv.weights = packed(weights, taps * channels, filters);
     conv.output = next_output(&a);
-    tn_run_conv(&workers, &conv);
+    if (winograd) {
+        void *spread = random_floats((int64_t)tn_winograd_weights_size(workers.isa, &conv) / 4);
+        tn_spread_weights(&workers, &conv, spread);
+        conv.weights = spread;
+    }
+    (winograd ? tn_run_winograd : tn_run_conv)(&workers, &conv);
     for (int64_t i = 0; i < a.rows * filters; i++) {
         int64_t row = i / filters, image = row / w.output / h.output;
         double sum = 0;
@@ -196,20 +202,29 @@ static void check_conv(int64_t images, int64_t channels, int64_t filters, tn_con
                 sum += (double)x[((image * h.input + y) * w.input + z) * channels + c] *
                        weights[(tap * channels + c) * filters + i % filters];
         }
-        expect_product(&conv.output, &a, i, sum);
+        expect_product(&conv.output, &a, i, sum,
+                       winograd ? 1e-5 * sqrt(9.0 * (double)channels) : 0);
     }
 }
 
 static void check_convs(void) {
-    check_conv(2, 3, 20, axis(23, 7, 2, 1, 3, 3), axis(21, 7, 2, 1, 3, 3));
-    check_conv(1, 17, 70, axis(9, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
-    check_conv(3, 16, 5, axis(11, 5, 1, 2, 4, 0), axis(12, 5, 1, 1, 0, 7));
-    check_conv(1, 401, 16, axis(4, 2, 1, 1, 1, 0), axis(5, 3, 2, 1, 1, 1));
-    check_conv(1, 130, 9, axis(4, 3, 1, 1, 1, 1), axis(4, 3, 1, 1, 1, 1));
-    check_conv(2, 5, 7, axis(6, 2, 1, 3, 0, 0), axis(9, 3, 2, 2, 2, 1));
-    check_conv(1, 7, 3, axis(2, 2, 1, 1, 0, 1), axis(90, 61, 5, 1, 9, 9));
-    check_conv(1, 1, 3, axis(30, 19, 3, 1, 2, 2), axis(1, 1, 1, 1, 0, 0));
-    check_conv(1, 0, 3, axis(3, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 1, 1));
+    check_conv(false, 2, 3, 20, axis(23, 7, 2, 1, 3, 3), axis(21, 7, 2, 1, 3, 3));
+    check_conv(false, 1, 17, 70, axis(9, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
+    check_conv(false, 3, 16, 5, axis(11, 5, 1, 2, 4, 0), axis(12, 5, 1, 1, 0, 7));
+    check_conv(false, 1, 401, 16, axis(4, 2, 1, 1, 1, 0), axis(5, 3, 2, 1, 1, 1));
+    check_conv(false, 1, 130, 9, axis(4, 3, 1, 1, 1, 1), axis(4, 3, 1, 1, 1, 1));
+    check_conv(false, 2, 5, 7, axis(6, 2, 1, 3, 0, 0), axis(9, 3, 2, 2, 2, 1));
+    check_conv(false, 1, 7, 3, axis(2, 2, 1, 1, 0, 1), axis(90, 61, 5, 1, 9, 9));
+    check_conv(false, 1, 1, 3, axis(30, 19, 3, 1, 2, 2), axis(1, 1, 1, 1, 0, 0));
+    check_conv(false, 1, 0, 3, axis(3, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 1, 1));
+}
+
+static void check_winograd_convs(void) {
+    check_conv(true, 2, 16, 70, axis(13, 3, 1, 1, 1, 1), axis(18, 3, 1, 1, 1, 1));
+    check_conv(true, 1, 48, 5, axis(7, 3, 1, 1, 0, 0), axis(140, 3, 1, 1, 2, 0));
+    check_conv(true, 1, 272, 33, axis(8, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
+    check_conv(true, 3, 32, 130, axis(1, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 0, 0));
+    check_conv(true, 1, 16, 16, axis(9, 3, 1, 1, 5, 5), axis(4, 3, 1, 1, 0, 1));
 }
 
 // Queries take turns at each kind of mask.
@@ -282,7 +297,7 @@ static void check_exp(void) {
     static float x[COUNT];
     for (int i = 0; i < COUNT; i++) x[i] = (float)-i / 255.7F;
     float maximum = -INFINITY, sum = 0;
-    workers.isa->soften(x, COUNT, &maximum, &sum, NULL, 0);
+    workers.isa->soften(&(tn_softmax_step){1, COUNT, x, x, .maxima = &maximum, .sums = &sum});
     for (int i = 0; i < COUNT; i++) {
         double expected = exp((double)((float)-i / 255.7F));
         expect_near(x[i], expected, 2 * ldexp(FLT_EPSILON, ilogb(expected)));
@@ -296,6 +311,7 @@ static void check_exp(void) {
     }
 DEFINE_TEST(matmul_matches_plain_loops, check_matmuls)
 DEFINE_TEST(conv_matches_plain_loops, check_convs)
+DEFINE_TEST(winograd_matches_plain_loops, check_winograd_convs)
 DEFINE_TEST(attention_matches_plain_loops, check_attentions)
 DEFINE_TEST(exp_is_within_two_ulp, check_exp)
 
@@ -317,8 +333,11 @@ static void the_environment_forces_a_set(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(matmul_matches_plain_loops),    cmocka_unit_test(conv_matches_plain_loops),
-        cmocka_unit_test(attention_matches_plain_loops), cmocka_unit_test(exp_is_within_two_ulp),
+        cmocka_unit_test(matmul_matches_plain_loops),
+        cmocka_unit_test(conv_matches_plain_loops),
+        cmocka_unit_test(winograd_matches_plain_loops),
+        cmocka_unit_test(attention_matches_plain_loops),
+        cmocka_unit_test(exp_is_within_two_ulp),
         cmocka_unit_test(the_environment_forces_a_set),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -9,7 +9,7 @@
 enum {
     BLOCK_QUERIES = 264,
     BLOCK_KEYS = 256,
-    STRIP = 24,
+    STRIP = TN_SOFTMAX_ROWS,
     SCORES_STRIDE = BLOCK_KEYS + 16,
 };
 
@@ -86,12 +86,10 @@ static void weigh_strip(const unit *u, int64_t first, int64_t count) {
     const tn_cpu_attention *a = u->attention;
     const tn_loose_float *rows[STRIP];
     float *weighted = u->weighted + first * u->weighted_stride;
-    for (int64_t i = 0; i < count; i++) {
-        float *scores = u->memory->scores + i * SCORES_STRIDE;
-        u->isa->soften(scores, u->keys, &u->memory->maxima[first + i], &u->memory->sums[first + i],
-                       weighted + i * u->weighted_stride, a->width);
-        rows[i] = scores;
-    }
+    u->isa->soften(&(tn_softmax_step){count, u->keys, u->memory->scores, weighted, SCORES_STRIDE,
+                                      u->weighted_stride, u->memory->maxima + first,
+                                      u->memory->sums + first});
+    for (int64_t i = 0; i < count; i++) rows[i] = u->memory->scores + i * SCORES_STRIDE;
     for (int64_t column = 0; column < a->width; column += u->isa->panel) {
         tn_tile tile = {.a = rows,
                         .segments = 1,

@@ -6,7 +6,11 @@
 // A float at any address: weights lie wherever a mapped file has them.
 typedef float tn_loose_float __attribute__((aligned(1)));
 
-enum { TN_TILE_ROWS = 6, TN_TILE_VECTORS = 4, TN_MAX_PANEL = 64 };
+enum { TN_TILE_ROWS = 6, TN_TILE_VECTORS = 4, TN_MAX_PANEL = 64, TN_SOFTMAX_ROWS = 24 };
+
+// Interpolation points that are exact in binary, and lose less to rounding than the usual 1 and 2.
+#define TN_WINOGRAD_NEAR 0.625F
+#define TN_WINOGRAD_FAR 1.5F
 
 // c = start + a x b, for a few rows and a few vectors of columns. Strides count floats. Each sum
 // runs in the order of its terms, so a result does not depend on how the work was divided.
@@ -23,6 +27,17 @@ typedef struct tn_tile {
     // Memory wanted soon. Every second term prefetches this address and advances it by the step.
     uintptr_t ahead, ahead_step;
 } tn_tile;
+
+// One step of a running softmax. For each row, it raises the maximum to cover `count` more scores,
+// replaces each with exp(score - maximum), rescales the sum and the weighted row to the new
+// maximum, and adds to the sum. Strides are whole vectors. exp is within 2 ulp, and is zero below
+// 2^-125.
+typedef struct tn_softmax_step {
+    int64_t rows, count; // at most TN_SOFTMAX_ROWS rows
+    float *scores, *weighted;
+    int64_t stride, weighted_stride;
+    float *maxima, *sums;
+} tn_softmax_step;
 
 typedef struct tn_isa {
     const char *name;
@@ -43,12 +58,14 @@ typedef struct tn_isa {
     void (*add_dots)(float *sums, const tn_loose_float *x, const tn_loose_float *rows,
                      int64_t stride, int64_t count, int64_t depth);
 
-    // One step of a running softmax. Raises *maximum to cover the row, replaces each score with
-    // exp(score - *maximum), adds those to *sum, and rescales *sum and the `width` floats of
-    // `weighted` to the new maximum. Both arrays have room up to a whole vector. exp is within 2
-    // ulp, and is zero below 2^-125.
-    void (*soften)(float *scores, int64_t count, float *maximum, float *sum, float *weighted,
-                   int64_t width);
+    void (*soften)(const tn_softmax_step *step);
+
+    // Winograd's transforms, for whole vectors of channels: from 6 x 6 pixels to 36 points,
+    // `stride` apart; and from those to 4 x 4 pixels, TN_MAX_PANEL apart within a line.
+    void (*spread_patch)(float *points, int64_t stride, const tn_loose_float *const *pixels,
+                         int64_t channels);
+    void (*collect_patch)(float *pixels, int64_t line_stride, const float *points, int64_t stride,
+                          const float *bias, int64_t columns);
 } tn_isa;
 
 // Every set in this build, best first, whether or not the processor has it. Ends with NULL.
@@ -67,4 +84,10 @@ static inline int64_t tn_pieces(int64_t total, int64_t piece) {
 
 static inline int64_t tn_whole_pieces(int64_t total, int64_t piece) {
     return tn_pieces(total, piece) * piece;
+}
+
+// The size of equal pieces of `total`, at most `limit`, which is a multiple of `multiple` as they
+// are.
+static inline int64_t tn_even_piece(int64_t total, int64_t limit, int64_t multiple) {
+    return total ? tn_whole_pieces(tn_pieces(total, tn_pieces(total, limit)), multiple) : multiple;
 }

@@ -14,6 +14,7 @@ static bool present(void) {
 #define VECTORS 2
 #define SPLAT _mm256_set1_ps
 #define MULTIPLY_ADD _mm256_fmadd_ps
+#define GREATER _mm256_max_ps
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #include "backend/cpu/isa_kernels.inc"

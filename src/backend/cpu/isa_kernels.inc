@@ -1,9 +1,10 @@
-// The loops of tn_isa, written once over the compiler's vector types. Each isa_*.c includes this after
-// defining:
+// The loops of tn_isa, written once over the compiler's vector types. Each isa_*.c includes this
+// after defining:
 //   ISA, FLAGS, present      its name, compiler flags and test
 //   TARGET                   the attribute that lets a function use it
 //   LANES, VECTORS           floats in a vector, and vectors in a panel's row
 //   SPLAT, MULTIPLY_ADD      a float in every lane, and a * b + c
+//   GREATER                  the greater of each pair of lanes; either one, if one is NaN
 //   LOW_HALVES, HIGH_HALVES  the lanes that interleave two vectors' first and second halves
 
 #include <math.h>
@@ -47,8 +48,7 @@ INLINE vector sum_lanes(vector x) {
 
 INLINE vector greatest_lane(vector x) {
     UNROLLED for (int width = 1; width < LANES; width *= 2) {
-        vector low = SHUFFLE(x, x, LOW_HALVES), high = SHUFFLE(x, x, HIGH_HALVES);
-        x = choose(low > high, low, high);
+        x = GREATER(SHUFFLE(x, x, LOW_HALVES), SHUFFLE(x, x, HIGH_HALVES));
     }
     return x;
 }
@@ -195,36 +195,111 @@ INLINE vector exp_of_negative(vector x) {
     return choose(x < SPLAT(-86.6F), (vector){0}, series * (vector)((lane_bits)shifted << 23));
 }
 
-static TARGET void soften(float *scores, int64_t count, float *maximum, float *sum, float *weighted,
-                          int64_t width) {
+INLINE float greatest_score(float *scores, int64_t count, float so_far) {
     static const int32_t lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     if (count % LANES) {
         float *last = scores + count / LANES * LANES;
         lane_mask real = (lane_mask)load((const float *)lane_numbers) < (int32_t)(count % LANES);
         store(last, choose(real, load(last), SPLAT(-INFINITY)));
     }
-    vector old = SPLAT(*maximum), top = old;
-    for (int64_t i = 0; i < count; i += LANES)
-        top = choose(load(scores + i) > top, load(scores + i), top);
-    top = greatest_lane(top);
-    *maximum = top[0];
-    // While every score is -inf, each weighs nothing, and a later block may still hold a real one.
-    top = choose(top == SPLAT(-INFINITY), (vector){0}, top);
-    vector total = {0};
-    for (int64_t i = 0; i < count; i += LANES) {
-        vector weight = exp_of_negative(load(scores + i) - top);
-        store(scores + i, weight);
-        total += weight;
-    }
-    if (*sum != 0) {
-        vector scale = exp_of_negative(old - top);
-        for (int64_t i = 0; i < width; i += LANES) store(weighted + i, load(weighted + i) * scale);
-        *sum *= scale[0];
-    }
-    *sum += sum_lanes(total)[0];
+    vector top = SPLAT(so_far);
+    for (int64_t i = 0; i < count; i += LANES) top = GREATER(load(scores + i), top);
+    return greatest_lane(top)[0];
 }
 
-#define LIST_MULTIPLY(rows, vectors) [(rows) - 1][(vectors) - 1] = multiply_##rows##x##vectors,
+// The maxima come first, for all rows, so that no exp waits on the reduction before it.
+static TARGET void soften(const tn_softmax_step *step) {
+    float tops[TN_SOFTMAX_ROWS];
+    int64_t count = step->count;
+    for (int64_t row = 0; row < step->rows; row++)
+        tops[row] = greatest_score(step->scores + row * step->stride, count, step->maxima[row]);
+    for (int64_t row = 0; row < step->rows; row++) {
+        // While every score is -inf, each weighs nothing; a later block may still hold a real one.
+        float shift = tops[row] == -INFINITY ? 0 : tops[row];
+        float *scores = step->scores + row * step->stride, sum = step->sums[row];
+        vector total = {0};
+        for (int64_t i = 0; i < count; i += LANES) {
+            vector weight = exp_of_negative(load(scores + i) - shift);
+            store(scores + i, weight);
+            total += weight;
+        }
+        if (sum != 0) {
+            vector scale = exp_of_negative(SPLAT(step->maxima[row] - shift));
+            float *weighted = step->weighted + row * step->weighted_stride;
+            for (int64_t i = 0; i < step->weighted_stride; i += LANES)
+                store(weighted + i, load(weighted + i) * scale);
+            sum *= scale[0];
+        }
+        step->maxima[row] = tops[row];
+        step->sums[row] = sum + sum_lanes(total)[0];
+    }
+}
+
+// Winograd's transforms along one axis, for the points 0, +-NEAR, +-FAR and infinity.
+#define NEAR TN_WINOGRAD_NEAR
+#define FAR TN_WINOGRAD_FAR
+
+INLINE void spread_line(vector out[6], const vector in[6]) {
+    UNROLLED for (int i = 0; i < 2; i++) {
+        vector rest = MULTIPLY_ADD(in[i + 2], SPLAT(-NEAR * NEAR - FAR * FAR), in[i + 4]);
+        out[i ? 5 : 0] = MULTIPLY_ADD(in[i], SPLAT(NEAR * NEAR * FAR * FAR), rest);
+        float point = i ? FAR : NEAR, other = i ? NEAR : FAR;
+        vector even = MULTIPLY_ADD(in[2], SPLAT(-other * other), in[4]);
+        vector odd = MULTIPLY_ADD(in[1], SPLAT(-other * other), in[3]);
+        out[2 * i + 1] = MULTIPLY_ADD(odd, SPLAT(point), even);
+        out[2 * i + 2] = MULTIPLY_ADD(odd, SPLAT(-point), even);
+    }
+}
+
+INLINE void collect_line(vector out[4], const vector in[6]) {
+    vector near_sum = in[1] + in[2], near_difference = in[1] - in[2];
+    vector far_sum = in[3] + in[4], far_difference = in[3] - in[4];
+    out[0] = in[0] + near_sum + far_sum;
+    out[1] = MULTIPLY_ADD(near_difference, SPLAT(NEAR), far_difference * FAR);
+    out[2] = MULTIPLY_ADD(near_sum, SPLAT(NEAR * NEAR), far_sum * (FAR * FAR));
+    out[3] = MULTIPLY_ADD(near_difference, SPLAT(NEAR * NEAR * NEAR),
+                          MULTIPLY_ADD(far_difference, SPLAT(FAR * FAR * FAR), in[5]));
+}
+
+static TARGET void spread_patch(float *points, int64_t stride, const tn_loose_float *const *pixels,
+                                int64_t channels) {
+    for (int64_t channel = 0; channel < channels; channel += LANES) {
+        vector lines[6][6], in[6], out[6];
+        UNROLLED for (int y = 0; y < 6; y++) {
+            UNROLLED for (int x = 0; x < 6; x++) in[x] = load(pixels[6 * y + x] + channel);
+            spread_line(lines[y], in);
+        }
+        UNROLLED for (int x = 0; x < 6; x++) {
+            UNROLLED for (int y = 0; y < 6; y++) in[y] = lines[y][x];
+            spread_line(out, in);
+            UNROLLED for (int y = 0; y < 6; y++) {
+                store(points + (6 * y + x) * stride + channel, out[y]);
+            }
+        }
+    }
+}
+
+static TARGET void collect_patch(float *pixels, int64_t line_stride, const float *points,
+                                 int64_t stride, const float *bias, int64_t columns) {
+    for (int64_t column = 0; column < columns; column += LANES) {
+        vector lines[6][4], in[6], out[4];
+        UNROLLED for (int y = 0; y < 6; y++) {
+            UNROLLED for (int x = 0; x < 6; x++) in[x] =
+                load(points + (6 * y + x) * stride + column);
+            collect_line(lines[y], in);
+        }
+        UNROLLED for (int64_t x = 0; x < 4; x++) {
+            UNROLLED for (int y = 0; y < 6; y++) in[y] = lines[y][x];
+            collect_line(out, in);
+            UNROLLED for (int y = 0; y < 4; y++) {
+                store(pixels + y * line_stride + x * TN_MAX_PANEL + column,
+                      out[y] + load(bias + column));
+            }
+        }
+    }
+}
+
+#define LIST_MULTIPLY(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##x##vectors,
 #define DEFINE_NAMED_ISA(isa)                                                                      \
     const tn_isa tn_isa_##isa = {                                                                  \
         .name = #isa,                                                                              \
@@ -235,6 +310,8 @@ static TARGET void soften(float *scores, int64_t count, float *maximum, float *s
         .multiply = {TILE_SHAPES(LIST_MULTIPLY)},                                                  \
         .pack = pack,                                                                              \
         .add_dots = add_dots,                                                                      \
+        .spread_patch = spread_patch,                                                              \
+        .collect_patch = collect_patch,                                                            \
         .soften = soften,                                                                          \
     }
 #define DEFINE_ISA(isa) DEFINE_NAMED_ISA(isa)

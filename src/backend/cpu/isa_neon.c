@@ -14,6 +14,7 @@ static bool present(void) {
 #define VECTORS 4
 #define SPLAT vdupq_n_f32
 #define MULTIPLY_ADD(a, b, c) vfmaq_f32(c, a, b)
+#define GREATER vmaxq_f32
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
 #include "backend/cpu/isa_kernels.inc"

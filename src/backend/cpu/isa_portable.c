@@ -11,6 +11,7 @@ static bool present(void) {
 #define VECTORS 2
 #define SPLAT(x) ((vector){x, x, x, x})
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#define GREATER(a, b) choose((a) > (b), a, b)
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
 #include "backend/cpu/isa_kernels.inc"

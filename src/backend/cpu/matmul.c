@@ -57,6 +57,24 @@ void tn_multiply_panel(const tn_isa *isa, tn_tile tile, int64_t rows, int64_t co
     }
 }
 
+uintptr_t tn_ahead_step(const tn_isa *isa, int64_t rows) {
+    int64_t two_terms = isa->panel * (int64_t)(2 * sizeof(float));
+    return (uintptr_t)tn_least(tn_pieces(two_terms, tn_pieces(rows, TN_TILE_ROWS)), CACHE_LINE);
+}
+
+void tn_copy_bias(float *bias, const tn_product_output *output, int64_t first, int64_t columns) {
+    memset(bias, 0, (size_t)tn_whole_pieces(columns, TN_MAX_PANEL) * sizeof(float));
+    if (output->bias)
+        memcpy(bias, (const char *)output->bias + first * 4, (size_t)columns * sizeof(float));
+}
+
+void tn_copy_rows(tn_loose_float *to, int64_t to_stride, const float *from, int64_t from_stride,
+                  int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++)
+        memcpy((void *)(to + row * to_stride), from + row * from_stride,
+               (size_t)columns * sizeof(float));
+}
+
 int64_t tn_task_count(const tn_workers *workers, int64_t units, double work) {
     int64_t threads = tn_pool_size(workers->pool);
     if (threads == 1 || work < 2.0 * TASK_WORK) return 1;
@@ -66,12 +84,6 @@ int64_t tn_task_count(const tn_workers *workers, int64_t units, double work) {
     return tn_least(units, spare ? 2 * threads : threads);
 }
 
-// The size of equal pieces of `total`, at most `limit`, which is a multiple of `multiple` as they
-// are.
-static int64_t even_piece(int64_t total, int64_t limit, int64_t multiple) {
-    return total ? tn_whole_pieces(tn_pieces(total, tn_pieces(total, limit)), multiple) : multiple;
-}
-
 // ---- The rows of a. Each of these fills in the tile's `segments` and `depth` for the slice that
 // starts at `first`, and the table of rows.
 
@@ -79,7 +91,7 @@ static void find_matrix_rows(const product *p, const block *at, int64_t first, s
                              tn_tile *tile) {
     const tn_cpu_matmul *m = &p->matmul;
     tile->segments = 1;
-    tile->depth = tn_least(even_piece(m->depth, BLOCK_DEPTH, 16), m->depth - first);
+    tile->depth = tn_least(tn_even_piece(m->depth, BLOCK_DEPTH, 16), m->depth - first);
     const tn_loose_float *a = tn_matrix_at(&m->a, m->arguments, at->batch) +
                               at->first_row * m->a.row_stride + first * m->a.column_stride;
     if (m->a.column_stride == 1) {
@@ -137,8 +149,8 @@ static void find_taps(const product *p, const block *at, int64_t first, scratch 
     int64_t channels = conv->channels, first_tap = first / channels, channel = first % channels;
     int64_t taps = conv->height.window * conv->width.window;
     int64_t most = channels > BLOCK_DEPTH ? 1 : tn_least(BLOCK_DEPTH / channels, BLOCK_TAPS);
-    tile->segments = tn_least(even_piece(taps, most, 1), taps - first_tap);
-    tile->depth = tn_least(even_piece(channels, BLOCK_DEPTH, 16), channels - channel);
+    tile->segments = tn_least(tn_even_piece(taps, most, 1), taps - first_tap);
+    tile->depth = tn_least(tn_even_piece(channels, BLOCK_DEPTH, 16), channels - channel);
     for (int64_t segment = 0; segment < tile->segments; segment++) {
         int64_t tap_y = (first_tap + segment) / conv->width.window;
         int64_t tap_x = (first_tap + segment) % conv->width.window;
@@ -197,8 +209,7 @@ static void find_panel(const product *p, const block *at, int64_t column, int64_
         }
         if (next_column >= m->columns) next_column = 0;
         tile->ahead = (uintptr_t)(b + next_column * m->depth + next_first * isa->panel);
-        int64_t step = tn_pieces(isa->panel * 8L, tn_pieces(at->rows, TN_TILE_ROWS));
-        tile->ahead_step = (uintptr_t)tn_least(step, CACHE_LINE);
+        tile->ahead_step = tn_ahead_step(isa, at->rows);
         // So few rows wait on memory whatever is done, and are best left to the hardware.
         if (at->rows <= TN_TILE_ROWS) tile->ahead = (uintptr_t)tile->b, tile->ahead_step = 0;
         return;
@@ -262,10 +273,7 @@ static void run_block(const product *p, const block *at, scratch *memory) {
     const tn_cpu_matmul *m = &p->matmul;
     const tn_product_output *output = &m->output;
     int64_t padded = tn_whole_pieces(at->columns, p->workers->isa->lanes);
-    size_t row_size = (size_t)at->columns * sizeof(float);
-    memset(memory->bias, 0, (size_t)padded * sizeof(float));
-    if (output->bias)
-        memcpy(memory->bias, (const char *)output->bias + at->first_column * 4, row_size);
+    tn_copy_bias(memory->bias, output, at->first_column, at->columns);
 
     int64_t corner = (at->batch * m->rows + at->first_row) * m->columns + at->first_column;
     if (suits_dots(p)) {
@@ -276,14 +284,12 @@ static void run_block(const product *p, const block *at, scratch *memory) {
     } else {
         sum_tiles(p, at, memory, memory->sums, SUMS_STRIDE);
     }
-    if (output->epilogue) {
+    if (output->epilogue)
         output->epilogue(m->arguments, at->batch, at->first_row, at->rows, at->first_column,
                          at->columns, memory->sums, SUMS_STRIDE);
-        return;
-    }
-    for (int64_t row = 0; row < at->rows; row++)
-        memcpy((char *)output->dense + (corner + row * m->columns) * 4,
-               memory->sums + row * SUMS_STRIDE, row_size);
+    else
+        tn_copy_rows((tn_loose_float *)output->dense + corner, m->columns, memory->sums,
+                     SUMS_STRIDE, at->rows, at->columns);
 }
 
 // ---- The whole product.
@@ -295,7 +301,7 @@ static void run_task(void *argument, int64_t task, int worker) {
     for (int64_t unit = p->units * task / p->tasks; unit < end;) {
         int64_t panel = unit % p->panels, row_block = unit / p->panels;
         int64_t panels =
-            even_piece(tn_least(p->panels - panel, end - unit), BLOCK_COLUMNS / width, 1);
+            tn_even_piece(tn_least(p->panels - panel, end - unit), BLOCK_COLUMNS / width, 1);
         block at = {.batch = row_block / p->row_blocks,
                     .first_row = row_block % p->row_blocks * p->block_rows,
                     .first_column = panel * width};
@@ -316,7 +322,7 @@ static void run_product(product *p) {
     int64_t threads = tn_least(wanted, tn_pool_size(p->workers->pool));
     // Blocks get shorter until the threads can have nearly equal shares.
     for (int64_t limit = BLOCK_ROWS;; limit = p->block_rows - TN_TILE_ROWS) {
-        p->block_rows = even_piece(m->rows, limit, TN_TILE_ROWS);
+        p->block_rows = tn_even_piece(m->rows, limit, TN_TILE_ROWS);
         p->row_blocks = tn_pieces(m->rows, p->block_rows);
         p->units = m->batches * p->row_blocks * p->panels;
         bool even = p->units % threads == 0 || p->units >= 12 * threads;

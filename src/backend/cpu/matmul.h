@@ -69,8 +69,19 @@ size_t tn_product_scratch_size(void);
 void tn_run_matmul(const tn_workers *workers, const tn_cpu_matmul *matmul);
 void tn_run_conv(const tn_workers *workers, const tn_cpu_conv *conv);
 
+// ---- Parts that the other kernels share.
+
 // Runs `tile` down `rows` rows, for at most a panel of columns. It writes whole vectors.
 void tn_multiply_panel(const tn_isa *isa, tn_tile tile, int64_t rows, int64_t columns);
+
+// The tile's `ahead_step` that prefetches as much as it reads of b, in the course of `rows` rows.
+uintptr_t tn_ahead_step(const tn_isa *isa, int64_t rows);
+
+// Copies some columns of the output's bias, or zeros, with zeros up to a multiple of TN_MAX_PANEL.
+void tn_copy_bias(float *bias, const tn_product_output *output, int64_t first, int64_t columns);
+
+void tn_copy_rows(tn_loose_float *to, int64_t to_stride, const float *from, int64_t from_stride,
+                  int64_t rows, int64_t columns);
 
 // How many tasks to make of `units` equal pieces, which cost `work` multiply-adds in all.
 int64_t tn_task_count(const tn_workers *workers, int64_t units, double work);
