@@ -175,14 +175,18 @@ static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t 
     return (tn_conv_axis){input, output, window, stride, dilation, before};
 }
 
-static void check_conv(bool winograd, int64_t images, int64_t channels, int64_t filters,
+// Any other form is a count of groups, with weights that are not packed.
+enum { WINOGRAD = -1, DIRECT = 0 };
+
+static void check_conv(int form, int64_t images, int64_t channels, int64_t filters,
                        tn_conv_axis h, tn_conv_axis w) {
     arguments a = {.batches = 1, .rows = images * h.output * w.output, .columns = filters};
-    int64_t taps = h.window * w.window;
+    bool winograd = form == WINOGRAD;
+    int64_t taps = h.window * w.window, groups = form > 0 ? form : 1, share = channels / groups;
     const tn_loose_float *x = random_floats(images * h.input * w.input * channels);
-    const tn_loose_float *weights = random_floats(taps * channels * filters);
-    tn_cpu_conv conv = {images, channels, filters, h, w, x, .arguments = &a};
-    conv.weights = packed(weights, taps * channels, filters);
+    const tn_loose_float *weights = random_floats(taps * share * filters);
+    tn_cpu_conv conv = {images, channels, filters, h, w, x, weights, form <= 0, groups, .arguments = &a};
+    if (conv.packed) conv.weights = packed(weights, taps * channels, filters);
     conv.output = next_output(&a);
     if (winograd) {
         void *spread = random_floats((int64_t)tn_winograd_weights_size(workers.isa, &conv) / 4);
@@ -198,9 +202,10 @@ static void check_conv(bool winograd, int64_t images, int64_t channels, int64_t 
             int64_t z = row % w.output * w.stride + tap % w.window * w.dilation - w.padding;
             y -= h.padding;
             if (y < 0 || y >= h.input || z < 0 || z >= w.input) continue;
-            for (int64_t c = 0; c < channels; c++)
-                sum += (double)x[((image * h.input + y) * w.input + z) * channels + c] *
-                       weights[(tap * channels + c) * filters + i % filters];
+            int64_t filter = i % filters, first = filter / (filters / groups) * share;
+            for (int64_t c = 0, k = tap * share; c < share; c++, k++)
+                sum += (double)x[((image * h.input + y) * w.input + z) * channels + first + c] *
+                       weights[conv.packed ? k * filters + filter : filter * taps * share + k];
         }
         expect_product(&conv.output, &a, i, sum,
                        winograd ? 1e-5 * sqrt(9.0 * (double)channels) : 0);
@@ -208,23 +213,26 @@ static void check_conv(bool winograd, int64_t images, int64_t channels, int64_t 
 }
 
 static void check_convs(void) {
-    check_conv(false, 2, 3, 20, axis(23, 7, 2, 1, 3, 3), axis(21, 7, 2, 1, 3, 3));
-    check_conv(false, 1, 17, 70, axis(9, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
-    check_conv(false, 3, 16, 5, axis(11, 5, 1, 2, 4, 0), axis(12, 5, 1, 1, 0, 7));
-    check_conv(false, 1, 401, 16, axis(4, 2, 1, 1, 1, 0), axis(5, 3, 2, 1, 1, 1));
-    check_conv(false, 1, 130, 9, axis(4, 3, 1, 1, 1, 1), axis(4, 3, 1, 1, 1, 1));
-    check_conv(false, 2, 5, 7, axis(6, 2, 1, 3, 0, 0), axis(9, 3, 2, 2, 2, 1));
-    check_conv(false, 1, 7, 3, axis(2, 2, 1, 1, 0, 1), axis(90, 61, 5, 1, 9, 9));
-    check_conv(false, 1, 1, 3, axis(30, 19, 3, 1, 2, 2), axis(1, 1, 1, 1, 0, 0));
-    check_conv(false, 1, 0, 3, axis(3, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 1, 1));
+    check_conv(1, 2, 19, 70, axis(5, 3, 1, 1, 1, 1), axis(6, 2, 1, 1, 1, 1));
+    check_conv(3, 2, 12, 48, axis(7, 3, 2, 1, 1, 1), axis(6, 3, 1, 1, 1, 1));
+    check_conv(2, 1, 34, 10, axis(5, 1, 1, 1, 0, 0), axis(6, 3, 1, 2, 1, 1));
+    check_conv(DIRECT, 2, 3, 20, axis(23, 7, 2, 1, 3, 3), axis(21, 7, 2, 1, 3, 3));
+    check_conv(DIRECT, 1, 17, 70, axis(9, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
+    check_conv(DIRECT, 3, 16, 5, axis(11, 5, 1, 2, 4, 0), axis(12, 5, 1, 1, 0, 7));
+    check_conv(DIRECT, 1, 401, 16, axis(4, 2, 1, 1, 1, 0), axis(5, 3, 2, 1, 1, 1));
+    check_conv(DIRECT, 1, 130, 9, axis(4, 3, 1, 1, 1, 1), axis(4, 3, 1, 1, 1, 1));
+    check_conv(DIRECT, 2, 5, 7, axis(6, 2, 1, 3, 0, 0), axis(9, 3, 2, 2, 2, 1));
+    check_conv(DIRECT, 1, 7, 3, axis(2, 2, 1, 1, 0, 1), axis(90, 61, 5, 1, 9, 9));
+    check_conv(DIRECT, 1, 1, 3, axis(30, 19, 3, 1, 2, 2), axis(1, 1, 1, 1, 0, 0));
+    check_conv(DIRECT, 1, 0, 3, axis(3, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 1, 1));
 }
 
 static void check_winograd_convs(void) {
-    check_conv(true, 2, 16, 70, axis(13, 3, 1, 1, 1, 1), axis(18, 3, 1, 1, 1, 1));
-    check_conv(true, 1, 48, 5, axis(7, 3, 1, 1, 0, 0), axis(140, 3, 1, 1, 2, 0));
-    check_conv(true, 1, 272, 33, axis(8, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
-    check_conv(true, 3, 32, 130, axis(1, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 0, 0));
-    check_conv(true, 1, 16, 16, axis(9, 3, 1, 1, 5, 5), axis(4, 3, 1, 1, 0, 1));
+    check_conv(WINOGRAD, 2, 16, 70, axis(13, 3, 1, 1, 1, 1), axis(18, 3, 1, 1, 1, 1));
+    check_conv(WINOGRAD, 1, 48, 5, axis(7, 3, 1, 1, 0, 0), axis(140, 3, 1, 1, 2, 0));
+    check_conv(WINOGRAD, 1, 272, 33, axis(8, 3, 1, 1, 1, 1), axis(8, 3, 1, 1, 1, 1));
+    check_conv(WINOGRAD, 3, 32, 130, axis(1, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 0, 0));
+    check_conv(WINOGRAD, 1, 16, 16, axis(9, 3, 1, 1, 5, 5), axis(4, 3, 1, 1, 0, 1));
 }
 
 // Queries take turns at each kind of mask.

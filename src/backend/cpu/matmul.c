@@ -115,13 +115,13 @@ static void find_matrix_rows(const product *p, const block *at, int64_t first, s
 }
 
 typedef struct pixel {
-    int64_t image, y, x;
+    int64_t image, y, x, channel; // the first channel of the group
 } pixel;
 
-static pixel pixel_of_row(const tn_cpu_conv *conv, int64_t row) {
-    int64_t line = row / conv->width.output;
+static pixel first_pixel(const tn_cpu_conv *conv, const block *at) {
+    int64_t line = at->first_row / conv->width.output;
     return (pixel){line / conv->height.output, line % conv->height.output,
-                   row % conv->width.output};
+                   at->first_row % conv->width.output, at->batch * (conv->channels / conv->groups)};
 }
 
 static void next_pixel(const tn_cpu_conv *conv, pixel *at) {
@@ -140,13 +140,13 @@ static inline const tn_loose_float *under_tap(const tn_cpu_conv *conv, pixel at,
     int64_t x = at.x * width->stride + tap_x * width->dilation - width->padding;
     if (y < 0 || y >= height->input || x < 0 || x >= width->input) return NULL;
     return (const tn_loose_float *)conv->x +
-           ((at.image * height->input + y) * width->input + x) * conv->channels;
+           ((at.image * height->input + y) * width->input + x) * conv->channels + at.channel;
 }
 
 static void find_taps(const product *p, const block *at, int64_t first, scratch *memory,
                       tn_tile *tile) {
     const tn_cpu_conv *conv = p->conv;
-    int64_t channels = conv->channels, first_tap = first / channels, channel = first % channels;
+    int64_t channels = conv->channels / conv->groups, first_tap = first / channels, channel = first % channels;
     int64_t taps = conv->height.window * conv->width.window;
     int64_t most = channels > BLOCK_DEPTH ? 1 : tn_least(BLOCK_DEPTH / channels, BLOCK_TAPS);
     tile->segments = tn_least(tn_even_piece(taps, most, 1), taps - first_tap);
@@ -154,7 +154,7 @@ static void find_taps(const product *p, const block *at, int64_t first, scratch 
     for (int64_t segment = 0; segment < tile->segments; segment++) {
         int64_t tap_y = (first_tap + segment) / conv->width.window;
         int64_t tap_x = (first_tap + segment) % conv->width.window;
-        pixel here = pixel_of_row(conv, at->first_row);
+        pixel here = first_pixel(conv, at);
         for (int64_t row = 0; row < at->rows; row++, next_pixel(conv, &here)) {
             const tn_loose_float *tap = under_tap(conv, here, tap_y, tap_x);
             memory->rows[segment * BLOCK_ROWS + row] = tap ? tap + channel : zeros;
@@ -167,7 +167,7 @@ static void find_taps(const product *p, const block *at, int64_t first, scratch 
 static void find_window_lines(const product *p, const block *at, int64_t first, scratch *memory,
                               tn_tile *tile) {
     const tn_cpu_conv *conv = p->conv;
-    int64_t channels = conv->channels, line = conv->width.window * channels;
+    int64_t channels = conv->channels / conv->groups, line = conv->width.window * channels;
     int64_t first_y = first / line, first_x = first % line / channels;
     int64_t taps = tn_least(BLOCK_DEPTH / channels, conv->width.window - first_x);
     int64_t most = line > BLOCK_DEPTH ? 1 : tn_least(BLOCK_DEPTH / line, BLOCK_TAPS);
@@ -175,10 +175,10 @@ static void find_window_lines(const product *p, const block *at, int64_t first, 
     tile->depth = taps * channels;
     float *spare = memory->a;
     for (int64_t segment = 0; segment < tile->segments; segment++) {
-        pixel here = pixel_of_row(conv, at->first_row);
+        pixel here = first_pixel(conv, at);
         for (int64_t row = 0; row < at->rows; row++, next_pixel(conv, &here)) {
             const tn_loose_float *run = under_tap(conv, here, first_y + segment, first_x);
-            if (!run || conv->width.dilation != 1 ||
+            if (!run || conv->width.dilation != 1 || conv->groups != 1 ||
                 !under_tap(conv, here, first_y + segment, first_x + taps - 1)) {
                 run = spare;
                 for (int64_t x = first_x; x < first_x + taps; x++) {
@@ -198,6 +198,7 @@ static void find_panel(const product *p, const block *at, int64_t column, int64_
     const tn_cpu_matmul *m = &p->matmul;
     const tn_isa *isa = p->workers->isa;
     const tn_loose_float *b = tn_matrix_at(&m->b, m->arguments, at->batch);
+    if (p->conv) b += at->batch * m->columns * m->depth;
     int64_t depth = tile->segments * tile->depth, end = at->first_column + at->columns;
     tile->b_stride = isa->panel;
     if (m->packed) {
@@ -233,7 +234,7 @@ static void sum_tiles(const product *p, const block *at, scratch *memory, tn_loo
     for (int64_t first = 0; first < p->matmul.depth; first += tile.segments * tile.depth) {
         if (!p->conv)
             find_matrix_rows(p, at, first, memory, &tile);
-        else if (p->conv->channels < FEW_CHANNELS)
+        else if (p->conv->channels / p->conv->groups < FEW_CHANNELS)
             find_window_lines(p, at, first, memory, &tile);
         else
             find_taps(p, at, first, memory, &tile);
@@ -273,22 +274,24 @@ static void run_block(const product *p, const block *at, scratch *memory) {
     const tn_cpu_matmul *m = &p->matmul;
     const tn_product_output *output = &m->output;
     int64_t padded = tn_whole_pieces(at->columns, p->workers->isa->lanes);
-    tn_copy_bias(memory->bias, output, at->first_column, at->columns);
-
-    int64_t corner = (at->batch * m->rows + at->first_row) * m->columns + at->first_column;
+    // A convolution's groups are worked as batches, but lie side by side in its output.
+    int64_t batch = p->conv ? 0 : at->batch, stride = p->conv ? p->conv->filters : m->columns;
+    int64_t column = at->first_column + (at->batch - batch) * m->columns;
+    int64_t corner = (batch * m->rows + at->first_row) * stride + column;
+    tn_copy_bias(memory->bias, output, column, at->columns);
     if (suits_dots(p)) {
         sum_dots(p, at, memory);
     } else if (!output->epilogue && padded == at->columns) {
-        sum_tiles(p, at, memory, (tn_loose_float *)output->dense + corner, m->columns);
+        sum_tiles(p, at, memory, (tn_loose_float *)output->dense + corner, stride);
         return;
     } else {
         sum_tiles(p, at, memory, memory->sums, SUMS_STRIDE);
     }
     if (output->epilogue)
-        output->epilogue(m->arguments, at->batch, at->first_row, at->rows, at->first_column,
+        output->epilogue(m->arguments, batch, at->first_row, at->rows, column,
                          at->columns, memory->sums, SUMS_STRIDE);
     else
-        tn_copy_rows((tn_loose_float *)output->dense + corner, m->columns, memory->sums,
+        tn_copy_rows((tn_loose_float *)output->dense + corner, stride, memory->sums,
                      SUMS_STRIDE, at->rows, at->columns);
 }
 
@@ -338,14 +341,14 @@ void tn_run_matmul(const tn_workers *workers, const tn_cpu_matmul *matmul) {
 
 void tn_run_conv(const tn_workers *workers, const tn_cpu_conv *conv) {
     tn_cpu_matmul matmul = {
-        .batches = 1,
+        .batches = conv->groups,
         .rows = conv->images * conv->height.output * conv->width.output,
-        .columns = conv->filters,
-        .depth = conv->height.window * conv->width.window * conv->channels,
-        .b = {.base = conv->weights},
-        .packed = true,
+        .columns = conv->filters / conv->groups,
+        .depth = conv->height.window * conv->width.window * conv->channels / conv->groups,
+        .packed = conv->packed,
         .output = conv->output,
         .arguments = conv->arguments,
     };
+    matmul.b = (tn_matrices){.base = conv->weights, .row_stride = 1, .column_stride = matmul.depth};
     run_product(&(product){.workers = workers, .matmul = matmul, .conv = conv});
 }

@@ -58,7 +58,10 @@ typedef struct tn_cpu_conv {
     int64_t images, channels, filters;
     tn_conv_axis height, width;
     const void *x;
-    const void *weights; // a packed b, whose depth is (window row, window column, channel)
+    // [filters][depth], or a packed b; the depth is (window row, window column, a group's channel).
+    const void *weights;
+    bool packed; // only with one group
+    int64_t groups;
     tn_product_output output;
     const void *arguments;
 } tn_cpu_conv;

@@ -43,7 +43,7 @@ bool tn_suits_winograd(const tn_cpu_conv *conv) {
     // With few patches, reading the larger weights takes longer than the direct sum.
     int64_t pixels = conv->height.output * conv->width.output;
     int64_t patches = tn_pieces(conv->height.output, 4) * tn_pieces(conv->width.output, 4);
-    return is_plain_three(&conv->height) && is_plain_three(&conv->width) &&
+    return conv->packed && is_plain_three(&conv->height) && is_plain_three(&conv->width) &&
            conv->channels % 16 == 0 && conv->channels >= 32 && conv->channels <= MOST_CHANNELS &&
            conv->filters >= 32 && conv->images * patches >= 12 && pixels >= 8 * patches;
 }

@@ -1,0 +1,76 @@
+#include "backend/cpu/callbacks.h"
+
+void tn_print_cpu_offset(tn_printer *p, const char *name, const tn_step *step, tn_dim offset) {
+    tn_begin_function(p, "int64_t %s(const tn_arguments *args, int64_t batch)", name);
+    tn_bind(p, tn_axis(0, step->domain.at[0]), "(tn_index)batch");
+    tn_line(p, "return %s;", tn_emit(p, offset));
+    tn_end_function(p);
+}
+
+// Begins a function over a block of a three-axis domain, and opens its loop over rows.
+static void open_rows(tn_printer *p, const char *name, const tn_step *step, tn_expr *body) {
+    tn_dims axes = tn_axes(step->domain);
+    tn_begin_function(p,
+                      "void %s(const tn_arguments *args, int64_t batch, int64_t first_row, "
+                      "int64_t rows, int64_t first_column, int64_t columns, float *block, "
+                      "int64_t stride)",
+                      name);
+    tn_bind(p, axes.at[0], "(tn_index)batch");
+    tn_hoist(p, body, TN_AXIS_BIT(1) | TN_AXIS_BIT(2) | TN_GIVEN_BIT);
+    tn_open(p, "for (tn_index row = first_row; row < first_row + rows; row++, block += stride)");
+    tn_bind(p, axes.at[1], "row");
+    tn_hoist(p, body, TN_AXIS_BIT(2) | TN_GIVEN_BIT);
+}
+
+// Opens the loop over a row, and returns the body's value at block[i].
+static const char *open_columns(tn_printer *p, const tn_step *step, tn_expr *body) {
+    tn_open(p, "TN_INDEPENDENT for (tn_index i = 0; i < (tn_index)columns; i++)");
+    tn_line(p, "const tn_index column = (tn_index)first_column + i;");
+    tn_line(p, "const float given = block[i];");
+    tn_bind(p, tn_axis(2, step->domain.at[2]), "column");
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32), "given");
+    return tn_emit(p, body);
+}
+
+static void close_block(tn_printer *p) {
+    tn_close(p);
+    tn_close(p);
+    tn_end_function(p);
+}
+
+void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step) {
+    const tn_value *output = step->outputs.items[0];
+    tn_expr *body = step->body ? step->body : tn_given(p->ir, TN_FLOAT32);
+    open_rows(p, name, step, body);
+    tn_line(p, "%s *target = %s + (batch * %s + row) * %s + first_column;", tn_c_storage(output->storage),
+            tn_buffer_name(p, output), tn_symbolic_text(p, step->domain.at[1]), tn_symbolic_text(p, step->domain.at[2]));
+    tn_line(p, "target[i] = %s;", tn_to_storage(p, output, open_columns(p, step, body)));
+    close_block(p);
+}
+
+void tn_print_cpu_score(tn_printer *p, const char *name, const tn_step *step) {
+    open_rows(p, name, step, step->body);
+    tn_line(p, "block[i] = %s;", open_columns(p, step, step->body));
+    close_block(p);
+}
+
+void tn_print_cpu_scatter(tn_printer *p, const char *name, const tn_step *step) {
+    const tn_value *output = step->outputs.items[0];
+    tn_begin_function(p, "void %s(const tn_arguments *args, int64_t first, int64_t end)", name);
+    const char *buffer = tn_buffer_name(p, output);
+    for (int axis = 0; axis < step->domain.rank; axis++) {
+        tn_hoist(p, step->offset, ~(TN_AXIS_BIT(axis) - 1));
+        const char *i = tn_new_name(p, "i");
+        tn_open(p, "for (tn_index %s = 0; %s < %s; %s++)", i, i, tn_symbolic_text(p, step->domain.at[axis]), i);
+        tn_bind(p, tn_axis(axis, step->domain.at[axis]), i);
+    }
+    const char *offset = tn_emit(p, step->offset);
+    const char *element = tn_format(p->ir->arena, "%s[%s]", buffer, offset);
+    tn_open(p, "if (%s >= 0)", offset);
+    const char *update = tn_emit(p, step->body);
+    if (step->node->combine != TN_GIVEN)
+        update = tn_combine_text(p, step->node->combine, step->body->type, tn_from_storage(p, output->storage, element), update);
+    tn_line(p, "%s = %s;", element, tn_to_storage(p, output, update));
+    for (int scope = 0; scope <= step->domain.rank; scope++) tn_close(p);
+    tn_end_function(p);
+}
