@@ -178,14 +178,15 @@ static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t 
 // Any other form is a count of groups, with weights that are not packed.
 enum { WINOGRAD = -1, DIRECT = 0 };
 
-static void check_conv(int form, int64_t images, int64_t channels, int64_t filters,
-                       tn_conv_axis h, tn_conv_axis w) {
+static void check_conv(int form, int64_t images, int64_t channels, int64_t filters, tn_conv_axis h,
+                       tn_conv_axis w) {
     arguments a = {.batches = 1, .rows = images * h.output * w.output, .columns = filters};
     bool winograd = form == WINOGRAD;
     int64_t taps = h.window * w.window, groups = form > 0 ? form : 1, share = channels / groups;
     const tn_loose_float *x = random_floats(images * h.input * w.input * channels);
     const tn_loose_float *weights = random_floats(taps * share * filters);
-    tn_cpu_conv conv = {images, channels, filters, h, w, x, weights, form <= 0, groups, .arguments = &a};
+    tn_cpu_conv conv = {images, channels, filters,   h,      w,
+                        x,      weights,  form <= 0, groups, .arguments = &a};
     if (conv.packed) conv.weights = packed(weights, taps * channels, filters);
     conv.output = next_output(&a);
     if (winograd) {

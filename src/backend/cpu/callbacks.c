@@ -42,8 +42,9 @@ void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step)
     const tn_value *output = step->outputs.items[0];
     tn_expr *body = step->body ? step->body : tn_given(p->ir, TN_FLOAT32);
     open_rows(p, name, step, body);
-    tn_line(p, "%s *target = %s + (batch * %s + row) * %s + first_column;", tn_c_storage(output->storage),
-            tn_buffer_name(p, output), tn_symbolic_text(p, step->domain.at[1]), tn_symbolic_text(p, step->domain.at[2]));
+    tn_line(p, "%s *target = %s + (batch * %s + row) * %s + first_column;",
+            tn_c_storage(output->storage), tn_buffer_name(p, output),
+            tn_symbolic_text(p, step->domain.at[1]), tn_symbolic_text(p, step->domain.at[2]));
     tn_line(p, "target[i] = %s;", tn_to_storage(p, output, open_columns(p, step, body)));
     close_block(p);
 }
@@ -61,7 +62,8 @@ void tn_print_cpu_scatter(tn_printer *p, const char *name, const tn_step *step) 
     for (int axis = 0; axis < step->domain.rank; axis++) {
         tn_hoist(p, step->offset, ~(TN_AXIS_BIT(axis) - 1));
         const char *i = tn_new_name(p, "i");
-        tn_open(p, "for (tn_index %s = 0; %s < %s; %s++)", i, i, tn_symbolic_text(p, step->domain.at[axis]), i);
+        tn_open(p, "for (tn_index %s = 0; %s < %s; %s++)", i, i,
+                tn_symbolic_text(p, step->domain.at[axis]), i);
         tn_bind(p, tn_axis(axis, step->domain.at[axis]), i);
     }
     const char *offset = tn_emit(p, step->offset);
@@ -69,7 +71,8 @@ void tn_print_cpu_scatter(tn_printer *p, const char *name, const tn_step *step) 
     tn_open(p, "if (%s >= 0)", offset);
     const char *update = tn_emit(p, step->body);
     if (step->node->combine != TN_GIVEN)
-        update = tn_combine_text(p, step->node->combine, step->body->type, tn_from_storage(p, output->storage, element), update);
+        update = tn_combine_text(p, step->node->combine, step->body->type,
+                                 tn_from_storage(p, output->storage, element), update);
     tn_line(p, "%s = %s;", element, tn_to_storage(p, output, update));
     for (int scope = 0; scope <= step->domain.rank; scope++) tn_close(p);
     tn_end_function(p);

@@ -146,7 +146,8 @@ static inline const tn_loose_float *under_tap(const tn_cpu_conv *conv, pixel at,
 static void find_taps(const product *p, const block *at, int64_t first, scratch *memory,
                       tn_tile *tile) {
     const tn_cpu_conv *conv = p->conv;
-    int64_t channels = conv->channels / conv->groups, first_tap = first / channels, channel = first % channels;
+    int64_t channels = conv->channels / conv->groups, first_tap = first / channels,
+            channel = first % channels;
     int64_t taps = conv->height.window * conv->width.window;
     int64_t most = channels > BLOCK_DEPTH ? 1 : tn_least(BLOCK_DEPTH / channels, BLOCK_TAPS);
     tile->segments = tn_least(tn_even_piece(taps, most, 1), taps - first_tap);
@@ -288,11 +289,11 @@ static void run_block(const product *p, const block *at, scratch *memory) {
         sum_tiles(p, at, memory, memory->sums, SUMS_STRIDE);
     }
     if (output->epilogue)
-        output->epilogue(m->arguments, batch, at->first_row, at->rows, column,
-                         at->columns, memory->sums, SUMS_STRIDE);
+        output->epilogue(m->arguments, batch, at->first_row, at->rows, column, at->columns,
+                         memory->sums, SUMS_STRIDE);
     else
-        tn_copy_rows((tn_loose_float *)output->dense + corner, stride, memory->sums,
-                     SUMS_STRIDE, at->rows, at->columns);
+        tn_copy_rows((tn_loose_float *)output->dense + corner, stride, memory->sums, SUMS_STRIDE,
+                     at->rows, at->columns);
 }
 
 // ---- The whole product.

@@ -12,10 +12,12 @@ typedef struct tn_workers {
     size_t scratch_size; // this and the address are multiples of 64
 } tn_workers;
 
+typedef int64_t tn_batch_offset(const void *arguments, int64_t batch);
+
 // A batch of matrices. Offsets and strides count floats, and may be zero or negative.
 typedef struct tn_matrices {
     const void *base;
-    int64_t (*offset)(const void *arguments, int64_t batch); // NULL for zero
+    tn_batch_offset *offset; // NULL for zero
     int64_t row_stride, column_stride;
 } tn_matrices;
 

@@ -27,8 +27,20 @@ typedef struct loading {
 
 // Arithmetic keeps its order and its roundings; only errno and floating-point traps are given up.
 static const char *const common_flags[] = {
-    "-std=gnu11", "-O2", "-ftree-vectorize", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno",
-    "-fno-trapping-math", "-fno-strict-aliasing", "-fPIC", "-shared", "-s", "-pipe", "-w", NULL,
+    "-std=gnu11",
+    "-O2",
+    "-ftree-vectorize",
+    "-fopenmp-simd",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fPIC",
+    "-shared",
+    "-s",
+    "-pipe",
+    "-w",
+    NULL,
 };
 
 static void remove_path(void *path) {
@@ -41,7 +53,10 @@ static const char *temporary_path(loading *l, const char *name) {
         if (!parent || !*parent) parent = "/tmp";
         char *folder = tn_format(l->arena, "%s/tenon-XXXXXX", parent);
         if (!mkdtemp(folder))
-            tn_raise(TN_IO_ERROR, "cannot make a folder in %s to compile kernels: %s\n  set TMPDIR to a folder that can be written", parent, strerror(errno));
+            tn_raise(TN_IO_ERROR,
+                     "cannot make a folder in %s to compile kernels: %s\n  set TMPDIR to a folder "
+                     "that can be written",
+                     parent, strerror(errno));
         tn_defer(l->arena, remove_path, folder);
         l->folder = folder;
     }
@@ -67,7 +82,8 @@ static int run_command(const char *const *command, const char *log) {
     sigset_t signals;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log, O_WRONLY | O_CREAT | O_TRUNC,
+                                     0600);
     posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
     // The compiler waits for children of its own, whatever this program does with signals.
     posix_spawnattr_init(&attributes);
@@ -77,7 +93,8 @@ static int run_command(const char *const *command, const char *log) {
     posix_spawnattr_setsigdefault(&attributes, &signals);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
     pid_t child;
-    int error = posix_spawnp(&child, command[0], &actions, &attributes, (char *const *)command, environ);
+    int error =
+        posix_spawnp(&child, command[0], &actions, &attributes, (char *const *)command, environ);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
     if (error) return -1;
@@ -91,9 +108,11 @@ static int run_command(const char *const *command, const char *log) {
 static words command_for(loading *l, const char *compiler, const char *source, const char *output) {
     words command = {0};
     char *rest = NULL;
-    for (char *word = strtok_r(tn_format(l->arena, "%s", compiler), " \t", &rest); word; word = strtok_r(NULL, " \t", &rest))
+    for (char *word = strtok_r(tn_format(l->arena, "%s", compiler), " \t", &rest); word;
+         word = strtok_r(NULL, " \t", &rest))
         TN_PUSH(l->arena, command, word);
-    const char *const *lists[] = {common_flags, l->isa->flags, (const char *[]){source, "-o", output, "-lm", NULL}};
+    const char *const *lists[] = {common_flags, l->isa->flags,
+                                  (const char *[]){source, "-o", output, "-lm", NULL}};
     for (int i = 0; i < TN_COUNT(lists); i++)
         for (const char *const *word = lists[i]; *word; word++) TN_PUSH(l->arena, command, *word);
     TN_PUSH(l->arena, command, NULL);
@@ -108,21 +127,29 @@ static const char *chosen_compiler(void) {
 static tn_bytes compile(loading *l) {
     const char *source = temporary_file(l, "kernels.c", l->source, strlen(l->source));
     const char *output = temporary_path(l, "kernels.so"), *log = temporary_path(l, "log");
-    const char *const chosen[] = {chosen_compiler(), NULL}, *const usual[] = {"cc", "gcc", "clang", NULL};
+    const char *const chosen[] = {chosen_compiler(), NULL}, *const usual[] = {"cc", "gcc", "clang",
+                                                                              NULL};
     for (const char *const *compiler = chosen[0] ? chosen : usual; *compiler; compiler++) {
         int status = run_command(command_for(l, *compiler, source, output).items, log);
         if (status == -1) continue;
         l->device->compiler_calls++;
         if (status == 0 && access(output, R_OK) == 0) return tn_map_file(l->arena, output);
         tn_bytes said = tn_map_file(l->arena, log);
-        tn_raise(TN_UNAVAILABLE, "the C compiler '%s' failed on the CPU's kernels\n%.*s\n  set CC to a working GCC or Clang, or use the reference device",
-                 *compiler, (int)tn_least((int64_t)said.size, 1500), said.size ? (const char *)said.data : "");
+        tn_raise(TN_UNAVAILABLE,
+                 "the C compiler '%s' failed on the CPU's kernels\n%.*s\n  set CC to a working GCC "
+                 "or Clang, or use the reference device",
+                 *compiler, (int)tn_least((int64_t)said.size, 1500),
+                 said.size ? (const char *)said.data : "");
     }
-    tn_raise(TN_UNAVAILABLE, "the cpu device needs a C compiler, and cannot run %s\n  install GCC or Clang, name one in CC, or use the reference device",
-             chosen[0] ? tn_format(l->arena, "'%s', which CC names", chosen[0]) : "cc, gcc or clang");
+    tn_raise(TN_UNAVAILABLE,
+             "the cpu device needs a C compiler, and cannot run %s\n  install GCC or Clang, name "
+             "one in CC, or use the reference device",
+             chosen[0] ? tn_format(l->arena, "'%s', which CC names", chosen[0])
+                       : "cc, gcc or clang");
 }
 
-// The compiler counts by the name that it is asked for under, as its version cannot be had without it.
+// The compiler counts by the name that it is asked for under, as its version cannot be had without
+// it.
 static tn_hash key_of(const loading *l) {
     struct utsname system = {0};
     uname(&system);
@@ -142,9 +169,11 @@ static void *open_from_memory(tn_bytes code) {
     if (descriptor < 0) return NULL;
     void *handle = NULL;
     struct stat status;
-    if (write(descriptor, code.data, code.size) == (ssize_t)code.size && fstat(descriptor, &status) == 0) {
+    if (write(descriptor, code.data, code.size) == (ssize_t)code.size &&
+        fstat(descriptor, &status) == 0) {
         char path[192] = "/proc/self/fd", *end = path + strlen(path);
-        for (uint64_t bits = status.st_ino; bits; bits >>= 1) end = stpcpy(end, bits & 1 ? "/." : "//");
+        for (uint64_t bits = status.st_ino; bits; bits >>= 1)
+            end = stpcpy(end, bits & 1 ? "/." : "//");
         (void)snprintf(end, (size_t)(path + sizeof(path) - end), "/%d", descriptor);
         handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     }
@@ -154,7 +183,9 @@ static void *open_from_memory(tn_bytes code) {
 
 static void *open_code(loading *l, tn_bytes code) {
     void *handle = open_from_memory(code);
-    return handle ? handle : dlopen(temporary_file(l, "loaded.so", code.data, code.size), RTLD_NOW | RTLD_LOCAL);
+    return handle ? handle
+                  : dlopen(temporary_file(l, "loaded.so", code.data, code.size),
+                           RTLD_NOW | RTLD_LOCAL);
 }
 
 static void load(tn_arena *arena, void *argument) {
@@ -167,7 +198,8 @@ static void load(tn_arena *arena, void *argument) {
     if (l->handle) return;
     code = compile(l);
     l->handle = open_code(l, code);
-    if (!l->handle) tn_raise(TN_UNAVAILABLE, "cannot load the CPU's compiled kernels: %s", dlerror());
+    if (!l->handle)
+        tn_raise(TN_UNAVAILABLE, "cannot load the CPU's compiled kernels: %s", dlerror());
     tn_store_put(l->device->store, (tn_blob){TN_BLOB_HOST_CODE, key, code});
 }
 
@@ -175,7 +207,8 @@ static void unload(void *handle) {
     dlclose(handle);
 }
 
-tn_module *tn_load_module(tn_arena *arena, tn_device *device, const tn_isa *isa, const char *source) {
+tn_module *tn_load_module(tn_arena *arena, tn_device *device, const tn_isa *isa,
+                          const char *source) {
     loading l = {.device = device, .isa = isa, .source = source};
     tn_check(tn_with_arena(load, &l));
     tn_defer(arena, unload, l.handle);

@@ -1,0 +1,119 @@
+// Each step prints its functions under the same names, so that like steps print the same text. Each
+// distinct text becomes a numbered section of one C file, in which TN_NAME adds the number to a
+// name.
+#include "backend/cpu/attention.h"
+#include "backend/cpu/callbacks.h"
+#include "backend/cpu/elementwise.h"
+#include "backend/cpu/module.h"
+#include "backend/cpu/step_code.h"
+#include "base/embedded.h"
+
+static const char *const function_names[TN_CPU_FUNCTIONS] = {"body", "offset0", "offset1",
+                                                             "offset2", "offset3"};
+
+typedef struct printed_step {
+    tn_cpu_code *code;
+    tn_printer *printer;
+    bool has[TN_CPU_FUNCTIONS];
+    int section;
+} printed_step;
+
+static const char *new_function(printed_step *s, int function) {
+    s->has[function] = true;
+    return tn_format(s->printer->ir->arena, "TN_NAME(%s)", function_names[function]);
+}
+
+static void print_offsets(printed_step *s, const tn_step *step, int views) {
+    for (int i = 0; i < views; i++) {
+        tn_dim offset = step->views[i].offset;
+        if (offset && !tn_is(offset, 0))
+            tn_print_cpu_offset(s->printer, new_function(s, TN_CPU_OFFSET + i), step, offset);
+    }
+}
+
+static void print_map(const tn_isa *isa, printed_step *s, const tn_step *step) {
+    s->code->units = tn_print_cpu_map(s->printer, new_function(s, TN_CPU_BODY), step, isa->lanes);
+    s->code->elements = tn_volume(s->printer->ir, step->domain);
+    s->code->cost = tn_cost(step->body);
+}
+
+// A group of a few filters would leave most of each vector idle.
+static bool is_nearly_depthwise(const tn_step *step) {
+    int64_t groups = step->node->window.groups;
+    return step->primitive == TN_CONV_NODE && groups > 1 &&
+           tn_hint(step->domain.at[2]) < 4 * groups;
+}
+
+static const char *print_product(const tn_isa *isa, printed_step *s, const tn_step *step) {
+    if (is_nearly_depthwise(step)) {
+        print_map(isa, s, tn_step_as_map(step));
+        return "fused kernel";
+    }
+    if (step->body || step->outputs.items[0]->storage != TN_FLOAT32)
+        tn_print_cpu_epilogue(s->printer, new_function(s, TN_CPU_BODY), step);
+    s->code->scratch_size = tn_product_scratch_size();
+    if (step->primitive == TN_CONV_NODE) return "direct convolution";
+    print_offsets(s, step, 2);
+    return step->node->panel ? "packed matmul" : "matmul";
+}
+
+// Returns the step's label.
+static const char *print_step(const tn_isa *isa, printed_step *s, const tn_step *step) {
+    switch (step->primitive) {
+    case TN_MAP_NODE: print_map(isa, s, step); return "fused kernel";
+    case TN_MATMUL_NODE:
+    case TN_CONV_NODE: return print_product(isa, s, step);
+    case TN_ATTENTION_NODE:
+        if (step->body && step->body->op != TN_GIVEN)
+            tn_print_cpu_score(s->printer, new_function(s, TN_CPU_BODY), step);
+        print_offsets(s, step, 4);
+        s->code->scratch_size =
+            tn_attention_scratch_size(tn_hint(step->depth), tn_hint(step->width));
+        return "attention";
+    case TN_SCATTER_NODE:
+        tn_print_cpu_scatter(s->printer, new_function(s, TN_CPU_BODY), step);
+        s->code->units = s->code->elements = tn_size(s->printer->ir, 1);
+        return "scatter";
+    default: return tn_primitive_name(step->primitive);
+    }
+}
+
+static int add_section(tn_text *source, tn_table *sections, const tn_printer *p) {
+    const char *text = tn_format(source->arena, "#define tn_index %s\n%s",
+                                 p->wide ? "int64_t" : "int32_t", tn_text_string(&p->text));
+    int *number = tn_name_get(sections, text);
+    if (number) return *number;
+    number = TN_NEW(source->arena, int, 1);
+    *number = (int)sections->count;
+    tn_name_set(sections, text, number);
+    tn_print(source, "\n#define TN_NAME(name) name##_%d\n%s#undef TN_NAME\n#undef tn_index\n",
+             *number, text);
+    return *number;
+}
+
+void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
+    const tn_isa *isa = ((tn_cpu_device *)device)->isa;
+    printed_step *printed = TN_NEW(ir->arena, printed_step, steps.count);
+    tn_table sections = {.arena = ir->arena};
+    tn_text source = {.arena = ir->arena};
+    tn_print(&source, "%s\n%s", tn_embedded("scalar.h"), tn_embedded("cpu_prelude.h"));
+    for (int i = 0; i < steps.count; i++) {
+        tn_step *step = steps.items[i];
+        printed_step *s = &printed[i];
+        step->code = s->code = TN_NEW(ir->arena, tn_cpu_code, 1);
+        s->printer = tn_printer_create(ir, TN_DIALECT_C, step->wide);
+        step->label = print_step(isa, s, step);
+        s->code->signature = s->printer->signature;
+        if (s->code->scratch_size)
+            step->workspace =
+                tn_size(ir, (int64_t)s->code->scratch_size * tn_pool_size(device->pool));
+        if (s->printer->text.length) s->section = add_section(&source, &sections, s->printer);
+    }
+    if (sections.count == 0) return;
+    tn_module *module = tn_load_module(ir->arena, device, isa, source.bytes);
+    for (const printed_step *s = printed; s < printed + steps.count; s++)
+        for (int i = 0; i < TN_CPU_FUNCTIONS; i++)
+            if (s->has[i])
+                s->code->functions[i] = tn_module_symbol(
+                    module, tn_format(ir->arena, "%s_%d", function_names[i], s->section));
+}

@@ -1,0 +1,36 @@
+#include "backend/cpu/step_code.h"
+
+static tn_device *open_device(tn_arena *arena, const tn_device *common) {
+    tn_cpu_device *device = TN_NEW(arena, tn_cpu_device, 1);
+    device->isa = tn_choose_isa();
+    device->common = *common;
+    device->common.name = tn_format(arena, "CPU (%s)", device->isa->name);
+    device->common.memory = TN_HOST_MEMORY;
+    // Nothing here depends on the count of threads, so that stored code serves any.
+    device->common.target = (tn_target){
+        .matmul_types = TN_TYPE_BIT(TN_FLOAT32),
+        .conv_types = TN_TYPE_BIT(TN_FLOAT32),
+        .attention_types = TN_TYPE_BIT(TN_FLOAT32),
+        .attention_width = 512,
+        .alignment = 1,
+        .panel = device->isa->panel,
+        .parallelism = 256,
+        .fuses = true,
+    };
+    return &device->common;
+}
+
+static tn_queue *open_queue(tn_arena *arena, tn_device *device) {
+    tn_queue *queue = TN_NEW(arena, tn_queue, 1);
+    queue->device = device;
+    queue->fault = TN_NEW(arena, tn_fault, 1);
+    return queue;
+}
+
+const tn_backend tn_cpu_backend = {
+    .name = "cpu",
+    .open = open_device,
+    .open_queue = open_queue,
+    .compile = tn_cpu_compile,
+    .launch = tn_cpu_launch,
+};

@@ -1,0 +1,145 @@
+// Turns a step, at a run's sizes and addresses, into a call of a generated kernel or of the
+// library's.
+#include "backend/cpu/attention.h"
+#include "backend/cpu/step_code.h"
+
+typedef struct launch {
+    const tn_step *step;
+    const tn_cpu_code *code;
+    const tn_frame *frame;
+    const tn_slot *slots;
+    tn_workers workers;
+} launch;
+
+static int64_t size_of(const launch *l, tn_dim x) {
+    return x ? tn_evaluate_size(x, l->frame->symbols) : 0;
+}
+
+static void *address_of(const launch *l, const tn_value *value) {
+    return value ? l->frame->buffers[value->buffer] : NULL;
+}
+
+typedef struct kernel_job {
+    tn_cpu_kernel *kernel;
+    const tn_slot *slots;
+    int64_t units, tasks;
+} kernel_job;
+
+static void run_kernel_task(void *argument, int64_t task, int worker) {
+    (void)worker;
+    const kernel_job *job = argument;
+    job->kernel(job->slots, job->units * task / job->tasks, job->units * (task + 1) / job->tasks);
+}
+
+static void launch_kernel(const launch *l) {
+    const tn_cpu_code *code = l->code;
+    kernel_job job = {(tn_cpu_kernel *)code->functions[TN_CPU_BODY], l->slots,
+                      size_of(l, code->units), 0};
+    // Moving an element takes about as long as a matmul's 16 multiply-adds, and an instruction
+    // as 2.
+    double work = (double)size_of(l, code->elements) * (16 + 2.0 * code->cost);
+    job.tasks = tn_task_count(&l->workers, job.units, work);
+    tn_parallel(l->workers.pool, job.tasks, run_kernel_task, &job);
+}
+
+static tn_matrices matrices_of(const launch *l, int number) {
+    const tn_view *view = &l->step->views[number];
+    return (tn_matrices){address_of(l, view->value),
+                         (tn_batch_offset *)l->code->functions[TN_CPU_OFFSET + number],
+                         size_of(l, view->strides[0]), size_of(l, view->strides[1])};
+}
+
+static tn_product_output output_of(const launch *l) {
+    return (tn_product_output){address_of(l, l->step->bias),
+                               (tn_tile_epilogue *)l->code->functions[TN_CPU_BODY],
+                               address_of(l, l->step->outputs.items[0])};
+}
+
+static void launch_matmul(const launch *l) {
+    const tn_step *step = l->step;
+    tn_cpu_matmul matmul = {
+        .batches = size_of(l, step->domain.at[0]),
+        .rows = size_of(l, step->domain.at[1]),
+        .columns = size_of(l, step->domain.at[2]),
+        .depth = size_of(l, step->depth),
+        .a = matrices_of(l, 0),
+        .b = matrices_of(l, 1),
+        .packed = step->node->panel != 0,
+        .output = output_of(l),
+        .arguments = l->slots,
+    };
+    tn_run_matmul(&l->workers, &matmul);
+}
+
+static tn_conv_axis conv_axis(const launch *l, int axis) {
+    const tn_node *node = l->step->node;
+    return (tn_conv_axis){
+        .input = size_of(l, node->inputs.items[0]->shape.at[1 + axis]),
+        .output = size_of(l, node->outputs.items[0]->shape.at[1 + axis]),
+        .window = node->window.size[axis],
+        .stride = node->window.stride[axis],
+        .dilation = node->window.dilation[axis],
+        .padding = size_of(l, node->sizes.items[axis]),
+    };
+}
+
+static void launch_conv(const launch *l) {
+    const tn_step *step = l->step;
+    const tn_dims *shape = &step->node->inputs.items[0]->shape;
+    tn_cpu_conv conv = {
+        .images = size_of(l, shape->at[0]),
+        .channels = size_of(l, shape->at[3]),
+        .filters = size_of(l, step->domain.at[2]),
+        .height = conv_axis(l, 0),
+        .width = conv_axis(l, 1),
+        .x = address_of(l, step->views[0].value),
+        .weights = address_of(l, step->views[1].value),
+        .packed = step->node->panel != 0,
+        .groups = step->node->window.groups,
+        .output = output_of(l),
+        .arguments = l->slots,
+    };
+    tn_run_conv(&l->workers, &conv);
+}
+
+static void launch_attention(const launch *l) {
+    const tn_step *step = l->step;
+    tn_cpu_attention attention = {
+        .batches = size_of(l, step->domain.at[0]),
+        .queries = size_of(l, step->domain.at[1]),
+        .keys = size_of(l, step->domain.at[2]),
+        .depth = size_of(l, step->depth),
+        .width = size_of(l, step->width),
+        .q = matrices_of(l, 0),
+        .k = matrices_of(l, 1),
+        .v = matrices_of(l, 2),
+        .output = matrices_of(l, 3),
+        .score = (tn_score_map *)l->code->functions[TN_CPU_BODY],
+        .zero_masked_rows = step->node->zero_empty_rows,
+        .arguments = l->slots,
+    };
+    tn_run_attention(&l->workers, &attention);
+}
+
+void tn_cpu_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
+    const tn_cpu_code *code = step->code;
+    const tn_cpu_device *device = (const tn_cpu_device *)queue->device;
+    tn_slot slots[code->signature.count];
+    tn_fill_slots(&code->signature, frame, queue->fault, slots);
+    launch l = {step,
+                code,
+                frame,
+                slots,
+                {device->isa, device->common.pool, frame->workspace, code->scratch_size}};
+    queue->launches++;
+    if (code->units) {
+        launch_kernel(&l);
+        return;
+    }
+    switch (step->primitive) {
+    case TN_MATMUL_NODE: launch_matmul(&l); break;
+    case TN_CONV_NODE: launch_conv(&l); break;
+    case TN_ATTENTION_NODE: launch_attention(&l); break;
+    default: TN_ASSERT(false);
+    }
+}

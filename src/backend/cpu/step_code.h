@@ -1,0 +1,30 @@
+// What the cpu back end keeps for each step: compile.c makes it, and launch.c runs it.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/isa.h"
+#include "backend/source/printer.h"
+
+typedef struct tn_cpu_device {
+    tn_device common;
+    const tn_isa *isa;
+} tn_cpu_device;
+
+// The generated functions that a step may have. A view's offset is TN_CPU_OFFSET + its number.
+enum { TN_CPU_BODY, TN_CPU_OFFSET, TN_CPU_FUNCTIONS = TN_CPU_OFFSET + 4 };
+
+typedef void tn_cpu_kernel(const void *arguments, int64_t first, int64_t end);
+
+typedef struct tn_cpu_code {
+    tn_signature signature;
+    // TN_CPU_BODY is a tn_cpu_kernel if there are `units`, and otherwise an epilogue or a score
+    // map.
+    void *functions[TN_CPU_FUNCTIONS];
+    tn_dim units;
+    tn_dim elements; // that a kernel computes, at about `cost` instructions each
+    int cost;
+    size_t scratch_size; // for each worker
+} tn_cpu_code;
+
+void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps);
+void tn_cpu_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame);

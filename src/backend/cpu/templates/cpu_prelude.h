@@ -1,0 +1,11 @@
+// What the CPU's printed kernels need besides scalar.h.
+
+typedef struct tn_arguments {
+    tn_slot slot[1 << 20]; // as many as the step has
+} tn_arguments;
+
+#if defined(__clang__)
+#define TN_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define TN_INDEPENDENT _Pragma("GCC ivdep")
+#endif
