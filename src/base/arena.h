@@ -17,8 +17,8 @@ __attribute__((returns_nonnull)) void *tn_duplicate(tn_arena *arena, const void 
 #define TN_COPY(arena, type, items, count)                                                         \
     ((type *)tn_duplicate(arena, items, (size_t)(count), sizeof(type)))
 
-// Has the arena call `cleanup` when it is released, last deferred first. If this call itself raises,
-// it has run `cleanup` already.
+// Has the arena call `cleanup` when it is released, last deferred first. If this call itself
+// raises, it has run `cleanup` already.
 void tn_defer(tn_arena *arena, void (*cleanup)(void *), void *argument);
 
 // Runs the cleanups and frees everything, leaving the arena empty.

@@ -113,10 +113,15 @@ static void sync_folder(const char *folder) {
     close(descriptor);
 }
 
-void tn_commit_file(tn_output_file *file, bool durable) {
+void tn_flush_file(tn_output_file *file, bool durable) {
     FILE *stream = file->stream;
     if (fflush(stream) != 0 || (durable && file->temporary && fsync(fileno(stream)) != 0))
         fail("write", file->path, errno);
+}
+
+void tn_commit_file(tn_output_file *file, bool durable) {
+    tn_flush_file(file, durable);
+    FILE *stream = file->stream;
     file->stream = NULL;
     if (fclose(stream) != 0) fail("write", file->path, errno);
     if (!file->temporary) return;

@@ -22,3 +22,5 @@ tn_output_file *tn_create_file(tn_arena *arena, const char *path);
 void tn_write_file(tn_output_file *file, const void *data, size_t size);
 // With `durable`, the data has reached the disk before it takes the old file's place.
 void tn_commit_file(tn_output_file *file, bool durable);
+// The part of committing that can run out of space, for files that must be committed together.
+void tn_flush_file(tn_output_file *file, bool durable);

@@ -1,7 +1,7 @@
 // Compiled code and tuning choices, keyed by a hash of all that they were made from. A store holds
-// what one engine has used, which its file keeps, in front of the user's disk cache. A disk cache that
-// is absent, damaged or read-only only costs time. Safe from any thread; nothing here raises but
-// tn_store_create.
+// what one engine has used, which its file keeps, in front of the user's disk cache. A disk cache
+// that is absent, damaged or read-only only costs time. Safe from any thread; nothing here raises
+// but tn_store_create.
 #pragma once
 
 #include "base/file.h"
@@ -22,7 +22,8 @@ typedef struct tn_blob {
 
 typedef struct tn_store tn_store;
 
-// `folder` is as tn_runtime_options.cache. The store, and every blob's bytes, last as the arena does.
+// `folder` is as tn_runtime_options.cache. The store, and every blob's bytes, last as the arena
+// does.
 tn_store *tn_store_create(tn_arena *arena, const char *folder);
 
 // The blob's bytes, aligned to 16; NULL data on a miss.
@@ -34,7 +35,8 @@ tn_bytes tn_store_put(tn_store *store, tn_blob blob);
 // Keeps a copy of a blob from an engine file, never on disk. False if memory ran out.
 bool tn_store_adopt(tn_store *store, tn_blob blob);
 
-// Leaves a blob out of the engine's file until it is next got or put: a candidate that lost a timing.
+// Leaves a blob out of the engine's file until it is next got or put: a candidate that lost a
+// timing.
 void tn_store_forget(tn_store *store, tn_blob_kind kind, tn_hash key);
 
 // The blobs for the engine's file, in the order of first use. False past the last.

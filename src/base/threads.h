@@ -13,9 +13,9 @@ typedef struct tn_pool tn_pool;
 tn_pool *tn_pool_create(tn_arena *arena, int threads);
 int tn_pool_size(const tn_pool *pool);
 
-// Calls `task` once for each index below `count`, in any order, and returns when all are done. Tasks
-// running at once in one call have different `worker`s, below tn_pool_size. A task must not raise.
-// If the pool is busy with another caller's work, the caller does its own alone.
+// Calls `task` once for each index below `count`, in any order, and returns when all are done.
+// Tasks running at once in one call have different `worker`s, below tn_pool_size. A task must not
+// raise. If the pool is busy with another caller's work, the caller does its own alone.
 typedef void tn_task(void *argument, int64_t index, int worker);
 void tn_parallel(tn_pool *pool, int64_t count, tn_task *task, void *argument);
 

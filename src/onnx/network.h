@@ -4,7 +4,11 @@
 #include <stdatomic.h>
 
 #include "base/file.h"
+#include "base/table.h"
 #include "base/types.h"
+
+// How deep subgraphs may nest, and how deep functions may call one another.
+#define TN_MAX_NESTING 100
 
 typedef TN_VECTOR(const char *) tn_names;
 
@@ -20,13 +24,18 @@ typedef struct tn_onnx_tensor {
 
 typedef struct tn_onnx_graph tn_onnx_graph;
 
-// Attribute kinds past the public ones.
-enum { TN_ATTRIBUTE_TYPE = 13 };
+// Attribute kinds past the public ones. No standard operator takes the three kinds of list.
+enum {
+    TN_ATTRIBUTE_TENSORS = 9,
+    TN_ATTRIBUTE_GRAPHS = 10,
+    TN_ATTRIBUTE_TYPE = 13,
+    TN_ATTRIBUTE_TYPES = 14,
+};
 
 // A single value is a list of one, in the field for its kind.
 typedef struct tn_onnx_attribute {
     const char *name;
-    int kind;              // a tn_attribute_kind, or TN_ATTRIBUTE_TYPE
+    int kind;              // a tn_attribute_kind, or one of those above
     const char *reference; // inside a function: the caller's attribute that stands here, or ""
     int count;
     const float *floats;
@@ -44,7 +53,8 @@ typedef struct tn_onnx_node {
     const char *type;
     const char *domain; // "" for ONNX's own, however the file spelt it
     const char *overload;
-    const char *source; // "modeling.py:212": the innermost line of the exporter's stack trace, or ""
+    const char
+        *source; // "modeling.py:212": the innermost line of the exporter's stack trace, or ""
     tn_names inputs;
     tn_names outputs;
     tn_onnx_attributes attributes;
@@ -86,6 +96,8 @@ struct tn_network {
     tn_onnx_opsets opsets;
     tn_onnx_graph graph;
     TN_VECTOR(tn_onnx_function) functions;
+    tn_table function_index; // filled by freezing
+    tn_bytes annotations;    // the model's doc string, version and metadata, still as protobuf
 };
 
 // An empty network with one reference, which tn_network_destroy drops.
@@ -96,8 +108,14 @@ tn_network *tn_network_retain(tn_network *network);
 // freezes the network. Does nothing to a frozen one; loading and parsing freeze.
 void tn_network_freeze(tn_network *network);
 
+// Sorts and checks as freezing does, and leaves the network open to change.
+void tn_network_validate(tn_network *network);
+
 // The version imported for a domain; 0 if there is none.
 int tn_opset_version(const tn_onnx_opsets *opsets, const char *domain);
 
 // The model-local function that a node calls, or NULL.
 const tn_onnx_function *tn_find_function(const tn_network *network, const tn_onnx_node *node);
+
+// Lets tn_find_function see the network's functions as they now are. Validating does this.
+void tn_index_functions(tn_network *network);
