@@ -293,6 +293,7 @@ class Benchmark:
     async def time_tenon(self, row: Row) -> None:
         figures = self.file(row, "json")
         flags = ["--json", str(figures), *shlex.split(self.options.bench_flags)]
+        start = time.monotonic()
         if self.options.profile:
             with self.charged_to([row]):
                 process = await self.tenon(
@@ -301,7 +302,9 @@ class Benchmark:
                 with self.options.profile.open("a") as listings:
                     listing = process.log.read_text(errors="replace")
                     print(f"== {row.workload} {row.exporter}\n{listing}", file=listings)
-        if not figures.exists():
+        if not figures.exists():  # a crash in profiling need not cost the timing
+            if time.monotonic() - start >= self.options.timeout:
+                return  # but a hang is not waited for twice
             await self.tenon("bench", row, flags, self.options.timeout)
         row.tenon = json.loads(figures.read_text())
 
