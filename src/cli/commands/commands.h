@@ -1,0 +1,6 @@
+// The commands, each defined in the file of its name.
+#pragma once
+
+#include "../arguments.h"
+
+extern const command build_command, run_command, check_command, bench_command, inspect_command;

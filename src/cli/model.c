@@ -1,0 +1,127 @@
+#include "model.h"
+
+#include "files.h"
+#include "report.h"
+
+#include <string.h>
+
+bool open_network(const char *path, model *opened) {
+    if (opened->network || tn_is_engine_file(path)) return true;
+    return succeeded(tn_network_load(path, &opened->network));
+}
+
+static tn_runtime_options runtime_options(const arguments *given) {
+    // An architecture means nothing to a CPU, so naming one picks the GPU.
+    bool implies_cuda = given->architecture && given->device == TN_DEVICE_BEST;
+    return (tn_runtime_options){
+        .size = sizeof(tn_runtime_options),
+        .device = implies_cuda ? TN_DEVICE_CUDA : (tn_device_kind)given->device,
+        .gpu = given->gpu,
+        .threads = given->threads,
+        .cache = given->cache,
+        .trust_host_code = given->trust_host_code,
+        .hooks = reporting_hooks(),
+    };
+}
+
+static tn_build_options build_options(const arguments *given) {
+    return (tn_build_options){
+        .size = sizeof(tn_build_options),
+        .precision = (tn_precision)given->precision,
+        .shapes = given->shapes.items,
+        .shape_count = given->shapes.count,
+        .architecture = given->architecture,
+        .deterministic = given->deterministic,
+        .unoptimized = given->unoptimized,
+        .sealed = given->sealed,
+        .min_shapes = given->min_shapes.items,
+        .min_shape_count = given->min_shapes.count,
+        .max_shapes = given->max_shapes.items,
+        .max_shape_count = given->max_shapes.count,
+    };
+}
+
+static void warn_of_unused_flags(const arguments *given, const char *path) {
+    const struct {
+        bool present;
+        const char *name;
+    } flags[] = {
+        {given->precision != 0, "precision"},
+        {given->architecture != 0, "arch"},
+        {given->deterministic, "deterministic"},
+        {given->unoptimized, "no-optimize"},
+        {given->sealed, "seal"},
+        {given->shapes.count && given->output, "shape"},
+    };
+    for (int i = 0; i < COUNT_OF(flags); i++)
+        if (flags[i].present)
+            warn("--%s has no effect: %s keeps the options it was built with", flags[i].name, path);
+}
+
+bool open_engine(const arguments *given, const char *path, model *opened) {
+    if (!given->sealed && (given->min_shapes.count || given->max_shapes.count))
+        return fail("--min-shape and --max-shape go with --seal; other engines serve every size");
+    double start = seconds_now();
+    tn_runtime_options runtime = runtime_options(given);
+    tn_build_options build = build_options(given);
+    if (!open_network(path, opened)) return false;
+    if (!opened->network) warn_of_unused_flags(given, path);
+
+    start_progress();
+    bool built = succeeded(opened->network
+                               ? tn_engine_build(opened->network, &build, &runtime, &opened->engine)
+                               : tn_engine_load(path, &runtime, &opened->engine));
+    end_progress();
+    opened->build_seconds = seconds_now() - start;
+    return built;
+}
+
+bool open_context(const arguments *given, const char *path, model *opened) {
+    return open_engine(given, path, opened) &&
+           succeeded(tn_context_create(opened->engine, NULL, &opened->context));
+}
+
+void close_model(model *opened) {
+    tn_context_destroy(opened->context);
+    tn_engine_destroy(opened->engine);
+    tn_network_destroy(opened->network);
+    *opened = (model){0};
+}
+
+bool check_output_path(const arguments *given, const char *path) {
+    if (!path) return true;
+    if (is_same_file(path, given->operands.items[0]))
+        return fail("writing %s would overwrite the model; choose another name", path);
+    for (int i = 0; i < given->inputs.count; i++)
+        if (is_same_file(path, given->inputs.items[i]))
+            return fail("writing %s would overwrite the inputs; choose another name", path);
+    return check_writable(given->memory, path);
+}
+
+port_list input_ports(pool *memory, const tn_engine *engine) {
+    port_list ports = {0};
+    for (int i = 0; i < tn_engine_input_count(engine); i++)
+        APPEND(memory, ports.items, ports.count, tn_engine_input(engine, i));
+    return ports;
+}
+
+port_list output_ports(pool *memory, const tn_engine *engine) {
+    port_list ports = {0};
+    for (int i = 0; i < tn_engine_output_count(engine); i++)
+        APPEND(memory, ports.items, ports.count, tn_engine_output(engine, i));
+    return ports;
+}
+
+int find_port(port_list ports, const char *name) {
+    for (int i = 0; i < ports.count; i++)
+        if (strcmp(ports.items[i]->name, name) == 0) return i;
+    return -1;
+}
+
+bool holds_sequence(const tn_port *port) {
+    return port->kind == TN_SEQUENCE || port->kind == TN_OPTIONAL_SEQUENCE;
+}
+
+bool is_optional(const tn_port *port) {
+    return port->kind == TN_OPTIONAL_TENSOR || port->kind == TN_OPTIONAL_SEQUENCE;
+}

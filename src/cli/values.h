@@ -1,0 +1,28 @@
+// Reads files of arrays, and works out which of an engine's ports each array is meant for.
+#pragma once
+
+#include "model.h"
+
+// What a port holds: one tensor, a sequence's elements, or TN_ABSENT.
+typedef struct value {
+    bool given;
+    int count;
+    tn_tensor *tensors;
+} value;
+
+// A value for each of some ports. Everything lives in `memory`.
+typedef struct value_set {
+    pool *memory;
+    const char *role; // "input" or "output"
+    port_list ports;
+    value *values;
+} value_set;
+
+value_set empty_values(pool *memory, const char *role, port_list ports);
+
+// Adds what `source` holds. It is FILE or NAME=FILE, with a file of .npz, .npy or .pb format, or a
+// folder of ROLE_N.pb files.
+bool read_values(value_set *set, const char *source);
+
+// Such as "'ids', 'mask'", of all the ports or of those that are required and have no value.
+const char *quoted_port_names(const value_set *set, bool only_missing);
