@@ -11,11 +11,16 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(TENON_SANITIZE "Build with ASan and UBSan" OFF)
+option(TENON_WERROR "Treat warnings as errors" ON)
 option(TENON_TESTS "Define the tests' targets, which the default target leaves out" ON)
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Werror)
+add_compile_options(-Wall -Wextra)
+if(TENON_WERROR)
+    add_compile_options(-Werror)
+endif()
 if(TENON_SANITIZE)
-    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
+                        -fno-omit-frame-pointer)
     add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -42,6 +47,23 @@ target_link_libraries(tenon_internal PUBLIC tenon_objects)
 add_library(tenon SHARED $<TARGET_OBJECTS:tenon_objects>)
 target_link_libraries(tenon PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
 target_include_directories(tenon PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+
+include(GNUInstallDirs)
+find_package(ZLIB REQUIRED)
+file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(tenon_command ${command_sources})
+target_link_libraries(tenon_command PRIVATE tenon ZLIB::ZLIB m)
+# The command finds the library beside itself, or in the same installation, wherever that is moved.
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(tenon_command PROPERTIES
+    OUTPUT_NAME tenon
+    BUILD_WITH_INSTALL_RPATH ON
+    INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/runtime/context.c)
+    set_target_properties(tenon_command PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
+include(cmake/install.cmake)
 
 if(TENON_TESTS)
     include(cmake/tests.cmake)

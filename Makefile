@@ -1,0 +1,106 @@
+# make                 build/tenon and build/libtenon.so
+# make demo            compile, run and time a small model, or MODEL=path, on the best device
+# make test            every test; those that need a GPU or NVRTC are skipped without it
+# make test-gpu        only the tests that need a GPU
+# make test-sanitized  the C tests and the command's, under ASan and UBSan
+# make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
+# make install         into PREFIX, under DESTDIR if that is set
+#
+# The tests make their own .venv, unless PYTHON names an interpreter that has the packages of
+# tests/requirements.txt. TESTS holds arguments for pytest, and CMAKE_FLAGS those for a new BUILD.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+MAKEFLAGS += --no-print-directory
+
+.PHONY: all demo test test-programs test-gpu test-sanitized lint lint-c lint-python format \
+	install clean
+.NOTPARALLEL:
+
+CONFIGURED = $(BUILD)/compile_commands.json
+GENERATOR = $(if $(wildcard $(BUILD)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja))
+
+all: $(CONFIGURED)
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+$(CONFIGURED):
+	cmake -B $(BUILD) $(GENERATOR) $(CMAKE_FLAGS)
+
+install: all
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitized
+
+# ---- The demo ----
+
+ifndef MODEL
+MODEL = examples/demo.onnx
+DEMO_FLAGS ?= --shape tokens:4x32
+endif
+
+demo: all
+	$(BUILD)/tenon build "$(MODEL)" -o $(BUILD)/demo.tenon $(DEMO_FLAGS)
+	$(BUILD)/tenon run $(BUILD)/demo.tenon
+	$(BUILD)/tenon bench $(BUILD)/demo.tenon
+
+# ---- Tests ----
+
+ifndef PYTHON
+PYTHON = .venv/bin/python
+PYTHON_READY = .venv/installed
+# A machine with a GPU often has the packages already, and may have no network.
+GPU_PYTHON = $(shell python3 -c 'import pytest, xdist, onnx, onnxruntime' 2>/dev/null && echo python3)
+endif
+
+.venv/installed: tests/requirements.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+PYTEST_FLAGS = -q -n $(JOBS) --maxprocesses 8 --dist worksteal
+
+test-programs: $(CONFIGURED)
+	@sh cmake/fetch_cmocka.sh $(BUILD)
+	cmake --build $(BUILD) --parallel $(JOBS) --target test_programs
+
+test: test-programs $(PYTHON_READY)
+	TENON_BUILD=$(BUILD) $(PYTHON) -m pytest $(PYTEST_FLAGS) --junitxml $(BUILD)/junit.xml $(TESTS)
+
+# Programs that were built elsewhere and copied here are tested as they are.
+BUILT_HERE = $(shell grep -sFx 'CMAKE_HOME_DIRECTORY:INTERNAL=$(CURDIR)' $(BUILD)/CMakeCache.txt)
+
+test-gpu:
+	$(if $(wildcard $(BUILD)/tenon),$(if $(BUILT_HERE),$(MAKE) all),$(MAKE) all)
+	$(if $(GPU_PYTHON),,$(if $(PYTHON_READY),$(MAKE) $(PYTHON_READY)))
+	TENON_BUILD=$(BUILD) TENON_REQUIRE_GPU=1 $(or $(GPU_PYTHON),$(PYTHON)) -m pytest \
+		$(PYTEST_FLAGS) -m gpu $(TESTS)
+
+SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli
+
+test-sanitized:
+	$(MAKE) test BUILD=$(BUILD)-sanitized TESTS='$(or $(TESTS),$(SANITIZED_TESTS))' \
+		CMAKE_FLAGS='-DTENON_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1'
+
+# ---- Linters ----
+
+C_FILES = $(shell find include src tests examples $(wildcard python bench) -type f \
+	-regex '.*\.\(c\|h\|cc\|cpp\|hpp\|cu\|cuh\)')
+TIDIED_FILES = $(shell find src -name '*.c' -not -path '*/templates/*')
+
+lint: lint-c lint-python
+
+lint-c: $(CONFIGURED)
+	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
+	@echo clang-tidy; echo $(TIDIED_FILES) | \
+		xargs -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
+
+lint-python: $(PYTHON_READY)
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy $(wildcard python) bench examples .ci/summary.py
+
+format: $(PYTHON_READY)
+	@echo clang-format; clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff format .
