@@ -1,0 +1,137 @@
+// What a warp does together, with the fragment layouts of the PTX manual.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "grid.h"
+
+enum { LANES = 32 };
+
+static float float_of_bits(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+static uint32_t bits_of_float(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+static float from_float16(unsigned bits) {
+    uint32_t sign = (bits & 0x8000) << 16, rest = (bits & 0x7fff) << 13;
+    if ((bits & 0x7c00) == 0x7c00) return float_of_bits(sign | 0x7f800000 | rest);
+    return float_of_bits(sign | rest) * 0x1p112f;
+}
+
+static float from_bfloat16(unsigned bits) {
+    return float_of_bits(bits << 16);
+}
+
+static uint32_t shift_to_even(uint32_t bits, int by) {
+    return (bits + (1u << (by - 1)) - 1 + (bits >> by & 1)) >> by;
+}
+
+static unsigned short to_float16(float x) {
+    uint32_t sign = bits_of_float(x) >> 16 & 0x8000;
+    float size = fabsf(x);
+    if (isnan(x)) return 0x7fff;
+    if (size >= 65520.0f) return (unsigned short)(sign | 0x7c00);
+    if (size < 0x1p-14f) return (unsigned short)(sign | (uint32_t)rintf(size * 0x1p24f));
+    return (unsigned short)(sign | shift_to_even(bits_of_float(size) - (112u << 23), 13));
+}
+
+static unsigned short to_bfloat16(float x) {
+    return isnan(x) ? 0x7fff : (unsigned short)shift_to_even(bits_of_float(x), 16);
+}
+
+static void shuffle(void *const *records) {
+    for (int lane = 0; lane < LANES; lane++) {
+        twin_shuffle *own = records[lane];
+        if (!own) continue;
+        const twin_shuffle *source = records[own->source];
+        own->result = source ? source->value : ~0ull;
+    }
+}
+
+static void ballot(void *const *records) {
+    unsigned votes = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        if (records[lane] && ((twin_shuffle *)records[lane])->value) votes |= 1u << lane;
+    for (int lane = 0; lane < LANES; lane++)
+        if (records[lane]) ((twin_shuffle *)records[lane])->result = votes;
+}
+
+static void require_whole_warp(void *const *records) {
+    for (int lane = 0; lane < LANES; lane++)
+        if (!records[lane]) twin.fault("lane %d is missing from a matrix operation", lane);
+}
+
+static void load(void *const *records, bool transposed) {
+    require_whole_warp(records);
+    uint16_t rows[LANES][8];
+    for (int lane = 0; lane < LANES; lane++) {
+        const void *row = ((const twin_matrix_load *)records[lane])->row;
+        twin_check_shared(row, sizeof rows[lane]);
+        memcpy(rows[lane], row, sizeof rows[lane]);
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        unsigned *result = ((twin_matrix_load *)records[lane])->result;
+        int row = lane / 4, column = lane % 4 * 2;
+        for (int first = 0; first < LANES; first += 8)
+            *result++ =
+                transposed
+                    ? rows[first + column][row] | (unsigned)rows[first + column + 1][row] << 16
+                    : rows[first + row][column] | (unsigned)rows[first + row][column + 1] << 16;
+    }
+}
+
+static void load_matrices(void *const *records) {
+    load(records, false);
+}
+
+static void load_matrices_transposed(void *const *records) {
+    load(records, true);
+}
+
+static inline void mma(void *const *records, float (*widen)(unsigned bits)) {
+    require_whole_warp(records);
+    float a[16][16], b[16][8], sums[16][8] = {0};
+    for (int lane = 0; lane < LANES; lane++) {
+        const twin_mma *own = records[lane];
+        for (int half = 0; half < 2; half++) {
+            int k = lane % 4 * 2 + half;
+            for (int i = 0; i < 4; i++)
+                a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = widen(own->a[i] >> 16 * half & 0xffff);
+            for (int i = 0; i < 2; i++)
+                b[k + i * 8][lane / 4] = widen(own->b[i] >> 16 * half & 0xffff);
+        }
+    }
+    for (int row = 0; row < 16; row++)
+        for (int k = 0; k < 16; k++)
+            for (int column = 0; column < 8; column++)
+                sums[row][column] += a[row][k] * b[k][column];
+    for (int lane = 0; lane < LANES; lane++)
+        for (int i = 0; i < 4; i++)
+            ((twin_mma *)records[lane])->d[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+}
+
+static void mma_float16(void *const *records) {
+    mma(records, from_float16);
+}
+
+static void mma_bfloat16(void *const *records) {
+    mma(records, from_bfloat16);
+}
+
+void twin_install_operations(void) {
+    twin.to_float16 = to_float16;
+    twin.to_bfloat16 = to_bfloat16;
+    twin.shuffle = shuffle;
+    twin.ballot = ballot;
+    twin.load_matrices = load_matrices;
+    twin.load_matrices_transposed = load_matrices_transposed;
+    twin.mma_float16 = mma_float16;
+    twin.mma_bfloat16 = mma_bfloat16;
+}
