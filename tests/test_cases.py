@@ -44,7 +44,9 @@ def test_transformer(device, name):
     device.check_cases(CASES / "core" / name)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformer_from_an_engine_file(device, name, tmp_path):
     case = tmp_path / name

@@ -61,7 +61,9 @@ def test_the_example_builds_through_cmake(prefix, tmp_path):
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 def test_the_header_is_valid_cxx(prefix):
     header = prefix / "include/tenon/tenon.h"
-    assert output_of("c++", "-std=c++11", "-Wall", "-Werror", "-fsyntax-only", "-xc++", header) == ""
+    assert (
+        output_of("c++", "-std=c++11", "-Wall", "-Werror", "-fsyntax-only", "-xc++", header) == ""
+    )
 
 
 def library_symbols(which):

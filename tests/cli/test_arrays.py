@@ -58,7 +58,9 @@ def test_scalars_and_empty_arrays(reference, shape):
 
 
 @pytest.mark.parametrize(
-    "strings", [["", "naïve", "日本語", "🙂 a\0b"], [b"\xff\xfe", b"", b"plain"]], ids=["text", "bytes"]
+    "strings",
+    [["", "naïve", "日本語", "🙂 a\0b"], [b"\xff\xfe", b"", b"plain"]],
+    ids=["text", "bytes"],
 )
 def test_strings(reference, strings):
     assert run(reference, identity("U", 1), npy(reference, strings))["y"].tolist() == strings
@@ -130,7 +132,9 @@ def test_an_array_for_no_input_is_pointed_out(reference):
 )
 def test_conversion_comes_with_a_note(reference, tmp_path, given, wanted):
     model, saved = reference.save(identity(wanted, 1)), tmp_path / "out.npz"
-    result = reference.tenon("run", model, "-i", npy(reference, np.array([1, 0], given)), "-o", saved)
+    result = reference.tenon(
+        "run", model, "-i", npy(reference, np.array([1, 0], given)), "-o", saved
+    )
     assert f"note: input 'x' was converted from {given} to {wanted}" in result.stderr
     np.testing.assert_array_equal(np.load(saved)["y"], np.array([1, 0], wanted), strict=True)
 

@@ -86,32 +86,32 @@ def test_cuda_with_no_gpu(command, tmp_path):
     assert "GPU" in message
 
 
-@pytest.mark.parametrize("device", ["cpu", "twin"], indirect=True)
-def test_no_text_from_a_model_enters_generated_code(device, tmp_path):
-    mark = 'ZQXJ */ "\n#error ZQXJ\n'
+def with_text_everywhere(text):
     model = as_model(
         "g (float[N, 4] x) => (float[N, 4] y) { a = Mul(x, w) b = Softmax(a) y = Add(b, x) }",
         constants={"w": np.float32([1, 2, 3, 4])},
     )
     graph = model.graph
-    graph.name = graph.doc_string = model.producer_name = mark
+    graph.name = graph.doc_string = model.producer_name = text
     for node in graph.node:
-        node.name = node.doc_string = mark + node.output[0]
-        node.input[:] = [mark + name for name in node.input]
-        node.output[:] = [mark + name for name in node.output]
+        node.name = node.doc_string = text + node.output[0]
+        node.input[:] = [text + name for name in node.input]
+        node.output[:] = [text + name for name in node.output]
     for named in (*graph.input, *graph.output, *graph.initializer):
-        named.name = mark + named.name
+        named.name = text + named.name
     for port in (*graph.input, *graph.output):
-        port.type.tensor_type.shape.dim[0].dim_param = mark
+        port.type.tensor_type.shape.dim[0].dim_param = text
     onnx.checker.check_model(model)
+    return model
 
-    sources, compiler = tmp_path / "sources", tmp_path / "compiler"
-    compiler.write_text(RECORDING_COMPILER.format(sources=sources))
-    compiler.chmod(0o755)
-    device.check(
-        model,
-        {mark + "x": np.ones((2, 4), np.float32)},
-        flags=["--cache="],
-        env=recording_environment(compiler),
-    )
-    assert "float" in sources.read_text() and "ZQXJ" not in sources.read_text()
+
+@pytest.mark.parametrize("device", ["cpu", "twin"], indirect=True)
+def test_no_text_from_a_model_enters_generated_code(device, tmp_path):
+    """The cache is keyed by source code, so a model that differs only in text adds nothing."""
+    cache = tmp_path / "cache"
+    entries = []
+    for text in ("plain", '*/ "\n#error from the model\n'):
+        inputs = {text + "x": np.ones((2, 4), np.float32)}
+        device.check(with_text_everywhere(text), inputs, flags=["--cache", cache])
+        entries.append({path for path in cache.rglob("*") if path.is_file()})
+    assert entries[0] and entries[0] == entries[1]
