@@ -49,19 +49,29 @@ static bool is_special(const char *path) {
     return stat(path, &status) == 0 && !S_ISREG(status.st_mode);
 }
 
+// Such as /dev/stdout. If that leads to a regular file, replacing it would lose what was printed.
+static bool is_standard_output(const char *path) {
+    return is_same_file(path, "/dev/stdout");
+}
+
 static char *folder_of(pool *memory, const char *path) {
     return dirname(pool_format(memory, "%s", path));
 }
 
 bool check_writable(pool *memory, const char *path) {
     if (is_folder(path)) return fail("cannot write %s: it is a folder", path);
+    if (is_standard_output(path)) return true;
     return access(is_special(path) ? path : folder_of(memory, path), W_OK) == 0 ||
            fail("cannot write %s: %s", path, strerror(errno));
 }
 
 bool create_file(pool *memory, const char *path, output_file *file) {
     *file = (output_file){.path = path};
-    if (is_special(path)) {
+    if (is_standard_output(path)) {
+        fflush(stdout);
+        int copy = dup(STDOUT_FILENO);
+        file->stream = copy < 0 ? NULL : fdopen(copy, "wb");
+    } else if (is_special(path)) {
         file->stream = fopen(path, "wbe");
     } else {
         char *target = realpath(path, NULL); // write through a symbolic link, and keep the link

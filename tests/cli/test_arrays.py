@@ -38,7 +38,10 @@ def npy(device, array, name="x.npy"):
     return device.folder / name
 
 
-@pytest.mark.parametrize("code", "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 U3".split())
+@pytest.mark.parametrize(
+    "code",
+    ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16", "U3"],
+)
 def test_every_numpy_type_in_any_layout(reference, code):
     array = np.arange(24).reshape(2, 3, 4).astype(code)
     if array.dtype.kind == "c":

@@ -99,6 +99,14 @@ def test_json_survives_any_node_name(reference, tmp_path):
     assert any('a "b" \\ é' in step["nodes"] for step in json.loads(path.read_text())["steps"])
 
 
+def test_json_to_a_redirected_standard_output_keeps_what_was_printed(tmp_path):
+    log = tmp_path / "log"
+    flags = ["--device=reference", "--duration=0", "--json=/dev/stdout"]
+    with log.open("w") as stream:
+        subprocess.run([BUILD / "tenon", "bench", DEMO, *flags], stdout=stream, check=True)
+    assert log.read_text().startswith("device") and '"median_ms"' in log.read_text()
+
+
 def test_inspect(cpu):
     text = cpu.inspect(DEMO)
     for word in ("tokens", "int64", "batch", "scores", "LayerNormalization", "cpu"):
