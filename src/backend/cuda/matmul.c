@@ -1,0 +1,187 @@
+// Decides whether the matmul templates can run a step, and which of their tilings are worth timing.
+#include "backend/cuda/matmul.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    CHUNK = 8, // elements in the 16 bytes that every copy moves
+    USUAL_CANDIDATES = 6,
+    MOST_STEPS = 1 << 20,
+};
+
+static bool is_half(tn_type type) {
+    return type == TN_FLOAT16 || type == TN_BFLOAT16;
+}
+
+static bool in_chunks(tn_dim x) {
+    return tn_is_multiple(x, CHUNK);
+}
+
+static bool read_matmul(tn_product *product) {
+    const tn_view *a = &product->step->views[0], *b = &product->step->views[1];
+    product->b_n_major = !tn_is(b->strides[0], 1);
+    // A lone row's stride means nothing, and may be anything.
+    product->a_stride = tn_is(product->m, 1) ? product->k : a->strides[0];
+    product->b_stride = product->b_n_major     ? b->strides[0]
+                        : tn_is(product->n, 1) ? product->k
+                                               : b->strides[1];
+    if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
+    return tn_is(a->strides[1], 1) && in_chunks(product->k) && in_chunks(product->a_stride) &&
+           in_chunks(product->b_stride) && in_chunks(a->offset) && in_chunks(b->offset);
+}
+
+static bool read_conv(tn_product *product) {
+    const tn_node *node = product->step->node;
+    tn_dims in = node->inputs.items[0]->shape, out = node->outputs.items[0]->shape;
+    tn_conv_geometry *conv = &product->conv;
+    *conv = (tn_conv_geometry){
+        .images = in.at[0],
+        .in = {in.at[1], in.at[2]},
+        .out = {out.at[1], out.at[2]},
+        .padding = {node->sizes.items[0], node->sizes.items[1]},
+        .window = node->window,
+        .strides = {in.at[3], tn_span(product->ir, in, 2, 4), tn_span(product->ir, in, 1, 4)},
+    };
+    product->b_stride = product->k;
+    return node->window.groups == 1 && tn_known(in.at[3], &conv->channels) && conv->channels > 0 &&
+           conv->channels % CHUNK == 0;
+}
+
+// Where no window leaves the image sideways, a row of its taps is one run in memory. Read as one
+// pixel of many channels, a run fills steps that few channels would leave mostly empty.
+static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
+    tn_window *window = &conv.window;
+    tn_dim reach = tn_plus(tn_times(tn_plus(conv.out[1], -1), window->stride[1]), window->size[1]);
+    if (conv.channels % TN_PRODUCT_STEP == 0 || window->dilation[1] != 1 ||
+        !tn_is(conv.padding[1], 0) || tn_subtract(conv.in[1], reach)->low < 0)
+        return conv;
+    conv.channels *= window->size[1];
+    conv.strides[0] = tn_times(conv.strides[0], window->stride[1]);
+    conv.in[1] = conv.out[1];
+    window->size[1] = window->stride[1] = 1;
+    return conv;
+}
+
+// An im2col map holds its corners and a tap's place in eight bits each, and steps by at most eight.
+// With the padding before it known, the far corner varies by less than a stride.
+static bool fits_im2col(const tn_conv_geometry *conv) {
+    for (int i = 0; i < 2; i++) {
+        int64_t padding, stride = conv->window.stride[i];
+        if (!tn_known(conv->padding[i], &padding)) return false;
+        int64_t corner = (tn_hint(conv->out[i]) - 1) * stride - padding - tn_hint(conv->in[i]) + 1;
+        if (stride > 8 || llabs(padding) > 100 || llabs(corner) > 100 ||
+            (conv->window.size[i] - 1) * conv->window.dilation[i] > 100)
+            return false;
+    }
+    return true;
+}
+
+static int64_t steps_of(int64_t depth) {
+    return (depth + TN_PRODUCT_STEP - 1) / TN_PRODUCT_STEP;
+}
+
+static int64_t copied_steps(tn_product *product) {
+    int64_t depth;
+    if (!tn_known(product->k, &depth)) return 0;
+    if (!product->is_conv) {
+        bool forwards = product->a_stride->low >= 0 && !tn_is(product->a_stride, 0) &&
+                        product->b_stride->low >= 0 && !tn_is(product->b_stride, 0);
+        return forwards ? steps_of(depth) : 0;
+    }
+    const tn_conv_geometry *conv = &product->copied_conv;
+    product->copied_conv = with_rows_as_pixels(product->conv);
+    if (!fits_im2col(conv)) return 0;
+    return conv->window.size[0] * conv->window.size[1] * steps_of(conv->channels);
+}
+
+static tn_expr *find_residual(const tn_product *product) {
+    const tn_step *step = product->step;
+    if (!step->body) return NULL;
+    tn_dim dense = tn_flatten(product->ir, tn_axes(step->domain), step->domain);
+    tn_exprs loads = tn_loads(step->body);
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        if (load->op == TN_LOAD_AT && load->args[0] == dense && is_half(load->value->storage) &&
+            tn_volume(product->ir, load->value->shape) == tn_volume(product->ir, step->domain))
+            return load;
+    }
+    return NULL;
+}
+
+static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product) {
+    tn_type output = step->outputs.items[0]->storage;
+    *product = (tn_product){
+        .step = step,
+        .ir = step->depth->ir,
+        .batch = step->domain.at[0],
+        .m = step->domain.at[1],
+        .n = step->domain.at[2],
+        .k = step->depth,
+        .is_conv = step->primitive == TN_CONV_NODE,
+        .epilogue_cost = step->body ? tn_cost(step->body) : 0,
+    };
+    if (gpu->architecture < 80 || step->node->panel || !is_half(step->views[0].value->storage) ||
+        !(is_half(output) || output == TN_FLOAT32))
+        return false;
+    if (!(product->is_conv ? read_conv(product) : read_matmul(product))) return false;
+    int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
+    product->steps = steps < MOST_STEPS ? (int)steps : 0;
+    product->copies_output = product->steps && is_half(output) && in_chunks(product->n);
+    if (product->copies_output) product->residual = find_residual(product);
+    return true;
+}
+
+// Estimates err alike for like tilings, so a short list holds few of each sort.
+static bool has_enough_like(const tn_tilings *chosen, const tn_tiling *tiling, int most) {
+    int alike = 0, same_tile = 0;
+    for (int i = 0; i < chosen->count; i++) {
+        const tn_tiling *other = &chosen->items[i];
+        if (other->form != tiling->form || other->teams != tiling->teams ||
+            other->split != tiling->split)
+            continue;
+        alike++;
+        same_tile += other->m == tiling->m && other->n == tiling->n;
+    }
+    return alike >= (most + 1) / 2 || same_tile >= (most + 2) / 3;
+}
+
+static bool has_tiling(tn_arena *arena, const tn_tilings *chosen, const tn_tiling *tiling) {
+    const char *label = tn_tiling_label(arena, tiling);
+    for (int i = 0; i < chosen->count; i++)
+        if (strcmp(label, tn_tiling_label(arena, &chosen->items[i])) == 0) return true;
+    return false;
+}
+
+// Adds those of the `most` likeliest tilings for this many rows that are new.
+static void choose(const tn_gpu *gpu, const tn_product *product, int64_t rows, int most,
+                   tn_tilings *chosen) {
+    tn_arena *arena = product->ir->arena;
+    tn_tilings ranked = tn_rank_tilings(gpu, product, rows), best = {0};
+    for (int i = 0; i < ranked.count && best.count < most; i++) {
+        const tn_tiling *tiling = &ranked.items[i];
+        if (has_enough_like(&best, tiling, most)) continue;
+        TN_PUSH(arena, best, *tiling);
+        if (!has_tiling(arena, chosen, tiling)) TN_PUSH(arena, *chosen, *tiling);
+    }
+}
+
+static int candidates_wanted(void) {
+    const char *setting = getenv("TENON_CUDA_TILINGS");
+    long count = setting ? strtol(setting, NULL, 10) : 0;
+    return count > 0 && count < 1000 ? (int)count : USUAL_CANDIDATES;
+}
+
+void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    tn_product product;
+    if (!read_product(gpu, step, &product)) return;
+    tn_tilings chosen = {0};
+    int most = candidates_wanted();
+    bool fixed_rows = tn_known(product.m, NULL);
+    choose(gpu, &product, tn_hint(product.m), fixed_rows ? most : (most + 2) / 3, &chosen);
+    for (int64_t rows = 64; !fixed_rows && rows <= 16384; rows *= 4)
+        if (rows / 4 < product.m->high) choose(gpu, &product, rows, 1, &chosen);
+    for (int i = 0; i < chosen.count; i++)
+        TN_PUSH(product.ir->arena, *candidates,
+                tn_tiled_candidate(gpu, &product, &chosen.items[i]));
+}

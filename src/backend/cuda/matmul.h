@@ -1,0 +1,66 @@
+// Tenon's own matmul and convolution kernels. matmul.c reads a step as a product and picks tilings
+// for it, matmul_tilings.c lists those and estimates their times, and matmul_kernel.c prints each
+// one.
+#pragma once
+
+#include "backend/cuda/candidate.h"
+
+enum { TN_PRODUCT_STEP = 64 }; // how much of the depth a template takes at a time
+
+// A convolution's input as the kernel sees it. Pairs are (height, width).
+typedef struct tn_conv_geometry {
+    tn_dim images, in[2], out[2], padding[2];
+    int64_t channels;
+    tn_window window;
+    // In elements, of pixels, lines and images.
+    tn_dim strides[3];
+} tn_conv_geometry;
+
+// A MATMUL or CONV step that the templates can run.
+typedef struct tn_product {
+    const tn_step *step;
+    tn_ir *ir;
+    tn_dim batch, m, n, k;
+    bool is_conv;
+    tn_conv_geometry conv;
+    bool b_n_major;
+    tn_dim a_stride, b_stride; // the strides that are not 1
+    int epilogue_cost;         // instructions for each result
+
+    // For the copy engine, if `steps` is not 0: the steps of the depth, and the convolution's form.
+    int steps;
+    tn_conv_geometry copied_conv;
+    // Results can leave through it.
+    bool copies_output;
+    // The epilogue's load of a 16-bit tensor that lies as the output does, or NULL.
+    tn_expr *residual;
+} tn_product;
+
+// The templates matmul_mma.cuh, matmul_persistent.cuh and matmul_prompt.cuh.
+typedef enum tn_matmul_form { TN_FORM_MMA, TN_FORM_PERSISTENT, TN_FORM_PROMPT } tn_matmul_form;
+
+// A template and its parameters, which it describes.
+typedef struct tn_tiling {
+    tn_matmul_form form;
+    int m, n;
+    int stages, a_stages;
+    int split;
+    int share_a, share_b;
+    int warps_m, warps_n;
+    int teams, groups, slots;
+    double cycles; // an estimate, for ranking
+} tn_tiling;
+
+typedef TN_VECTOR(tn_tiling) tn_tilings;
+
+// The tilings that fit the GPU, fastest first for a product of this many `rows`.
+tn_tilings tn_rank_tilings(const tn_gpu *gpu, const tn_product *product, int64_t rows);
+
+int tn_tiling_threads(const tn_tiling *tiling);
+int tn_tiling_shared_bytes(const tn_tiling *tiling);
+int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling);
+int tn_tiling_slab_columns(const tn_tiling *tiling);
+const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
+
+tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
+                                const tn_tiling *tiling);

@@ -1,0 +1,304 @@
+// Prints a matmul template's parameters and functions for one tiling, and describes its launch.
+#include "backend/cuda/matmul.h"
+
+enum {
+    COSTLY_EPILOGUE = 12, // instructions: beyond this, its code is not repeated for every result
+    STRIPE = 8,
+};
+
+typedef struct writer {
+    const tn_gpu *gpu;
+    const tn_product *product;
+    const tn_tiling *tiling;
+    tn_printer *printer;
+    tn_kernel kernel;
+} writer;
+
+static void define(writer *w, const char *name, int64_t value) {
+    tn_print(&w->printer->text, "#define TN_%s %lld\n", name, (long long)value);
+}
+
+static void define_size(writer *w, const char *name, tn_dim size) {
+    const char *text = tn_symbolic_text(w->printer, size);
+    tn_print(&w->printer->text, "#define TN_%s ((tn_index)%s)\n", name, text);
+}
+
+static void define_pointer(writer *w, const char *name, int slot) {
+    tn_print(&w->printer->text, "#define TN_%s args->slot[%d].pointer\n", name, slot);
+}
+
+static void define_value(writer *w, const char *name, const tn_value *value) {
+    define_pointer(w, name, tn_value_slot(w->printer, value));
+}
+
+static tn_dim size(const writer *w, int64_t value) {
+    return tn_size(w->product->ir, value);
+}
+
+// The residual, if the template fetches it, enters the epilogue as given bits.
+static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
+    const tn_step *step = w->product->step;
+    tn_printer *p = w->printer;
+    tn_begin_function(p, "TN_DEVICE void tn_epilogue(const tn_arguments *args, tn_index batch, "
+                         "tn_index row, tn_index column, float *values, "
+                         "const unsigned short *residual)");
+    if (step->body) {
+        tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
+        if (residual) body = tn_replace(body, residual, tn_decode(bits, residual->value->storage));
+        tn_dims axes = tn_axes(step->domain);
+        tn_bind(p, axes.at[0], "batch");
+        tn_bind(p, axes.at[1], "row");
+        tn_bind(p, tn_given(p->ir, TN_FLOAT32), "values[lane]");
+        tn_bind(p, bits, "residual[lane]");
+        tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "column", .width = lanes}, &body,
+                      1);
+        tn_line(p, "values[lane] = %s;", tn_emit(p, body));
+        tn_close(p);
+    }
+    tn_end_function(p);
+}
+
+static void print_conv(writer *w, const tn_conv_geometry *conv) {
+    define(w, "CHANNELS", conv->channels);
+    define(w, "TAPS_W", conv->window.size[1]);
+    for (int i = 0; i < 2; i++) {
+        define_size(w, i ? "IN_W" : "IN_H", conv->in[i]);
+        define_size(w, i ? "OUT_W" : "OUT_H", conv->out[i]);
+        define_size(w, i ? "PAD_W" : "PAD_H", conv->padding[i]);
+        define(w, i ? "STRIDE_W" : "STRIDE_H", conv->window.stride[i]);
+        define(w, i ? "DILATION_W" : "DILATION_H", conv->window.dilation[i]);
+    }
+}
+
+static void print_common(writer *w, int most_lanes, tn_expr *residual) {
+    const tn_product *product = w->product;
+    const tn_step *step = product->step;
+    const tn_tiling *t = w->tiling;
+    const tn_value *output = step->outputs.items[0];
+    int lanes = most_lanes;
+    while (lanes > 1 && !tn_is_multiple(product->n, lanes)) lanes /= 2;
+
+    define_size(w, "BATCH", product->batch);
+    define_size(w, "M", product->m);
+    define_size(w, "N", product->n);
+    define(w, "BATCHED", !tn_is(product->batch, 1));
+    define(w, "CONV", product->is_conv);
+    define(w, "BFLOAT", step->views[0].value->storage == TN_BFLOAT16);
+    define(w, "B_N_MAJOR", product->b_n_major);
+    define(w, "B_FIXED", step->views[1].value->fixed);
+    define(w, "TILE_M", t->m);
+    define(w, "TILE_N", t->n);
+    define(w, "STAGES", t->stages);
+    define(w, "WHOLE_ROWS", tn_is_multiple(product->m, (int64_t)t->m * t->share_b));
+    define(w, "WHOLE_COLUMNS", tn_is_multiple(product->n, (int64_t)t->n * t->share_a));
+    define(w, "LANES", lanes);
+    define(w, "COSTLY_EPILOGUE", product->epilogue_cost > COSTLY_EPILOGUE);
+    define(w, "OUTPUT_FLOAT32", output->storage == TN_FLOAT32);
+    define(w, "OUTPUT_BFLOAT", output->storage == TN_BFLOAT16);
+    define_value(w, "OUTPUT", output);
+    if (step->bias) define_value(w, "BIAS", step->bias);
+    if (residual) define_value(w, "RESIDUAL", residual->value);
+    for (int i = 0; i < 2; i++)
+        tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset",
+                                product->is_conv ? size(w, 0) : step->views[i].offset);
+    print_epilogue(w, lanes, residual);
+}
+
+// The blocks that cover the output, in whole clusters.
+static tn_dim tiles_of(const writer *w) {
+    const tn_tiling *t = w->tiling;
+    tn_dim down = tn_ceil_quotient(w->product->m, size(w, (int64_t)t->m * t->share_b));
+    tn_dim across = tn_ceil_quotient(w->product->n, size(w, (int64_t)t->n * t->share_a));
+    return tn_times(tn_multiply(w->product->batch, tn_multiply(down, across)),
+                    (int64_t)t->share_a * t->share_b);
+}
+
+// Returns the bytes of workspace that it needs.
+static tn_dim print_mma(writer *w) {
+    const tn_product *product = w->product;
+    const tn_tiling *t = w->tiling;
+    print_common(w, 8, NULL);
+    if (product->is_conv)
+        print_conv(w, &product->conv);
+    else
+        define_size(w, "A_STRIDE", product->a_stride);
+    define_size(w, "B_STRIDE", product->b_stride);
+    define_size(w, "K", product->k);
+    define_value(w, "A", product->step->views[0].value);
+    define_value(w, "B", product->step->views[1].value);
+    define(w, "WHOLE_STEPS", tn_is_multiple(product->k, TN_PRODUCT_STEP));
+    define(w, "WARPS_M", t->warps_m);
+    define(w, "WARPS_N", t->warps_n);
+    define(w, "SPLIT", t->split);
+    define(w, "RESIDENT_BLOCKS", tn_tiling_resident_blocks(w->gpu, t));
+    tn_dim tiles = w->kernel.grid[0] = tiles_of(w);
+    if (t->split == 1) return NULL;
+
+    w->kernel.workspace_slot = tn_spare_slot(w->printer);
+    w->kernel.counters_slot = tn_spare_slot(w->printer);
+    define_pointer(w, "WORKSPACE", w->kernel.workspace_slot);
+    define_pointer(w, "COUNTERS", w->kernel.counters_slot);
+    // Many tiles need no split, which bounds the workspace and the counters at any size.
+    tn_dim most = size(w, 4 * w->gpu->multiprocessors / t->split + 1);
+    w->kernel.grid[1] = tn_select(tn_less_equal(tiles, most), size(w, t->split), size(w, 1));
+    return tn_times(tn_min(tiles, most), (int64_t)t->split * t->m * t->n * 4);
+}
+
+// ---- Hopper ----
+
+// The third dimension counts chunks of eight elements, from the value's start to its end.
+static tn_tensor_map operand_map(const writer *w, const tn_view *view, tn_dim width, tn_dim lines,
+                                 tn_dim stride, int box_lines) {
+    int64_t offset;
+    tn_dim chunks =
+        tn_known(view->offset, &offset)
+            ? size(w, offset / 8 + 1)
+            : tn_ceil_quotient(tn_volume(w->product->ir, view->value->shape), size(w, 8));
+    return (tn_tensor_map){.value = view->value,
+                           .offset = size(w, 0),
+                           .rank = 3,
+                           .sizes = {width, lines, chunks},
+                           .strides = {size(w, 1), stride, size(w, 8)},
+                           .box = {TN_PRODUCT_STEP, box_lines, 1},
+                           .swizzle_bytes = 128};
+}
+
+static void add_matmul_maps(writer *w, int rows, int columns) {
+    const tn_product *p = w->product;
+    const tn_view *views = p->step->views;
+    w->kernel.maps[0] = operand_map(w, &views[0], p->k, p->m, p->a_stride, rows);
+    w->kernel.maps[1] = p->b_n_major
+                            ? operand_map(w, &views[1], p->n, p->k, p->b_stride, TN_PRODUCT_STEP)
+                            : operand_map(w, &views[1], p->k, p->n, p->b_stride, columns);
+}
+
+static void add_conv_maps(writer *w, int rows, int columns) {
+    const tn_product *product = w->product;
+    const tn_conv_geometry *conv = &product->copied_conv;
+    tn_dim channels = size(w, conv->channels);
+    int64_t taps = conv->window.size[0] * conv->window.size[1];
+    tn_tensor_map *image = &w->kernel.maps[0];
+    *image = (tn_tensor_map){
+        .value = product->step->views[0].value,
+        .offset = size(w, 0),
+        .rank = 4,
+        .sizes = {channels, conv->in[1], conv->in[0], conv->images},
+        .strides = {size(w, 1), conv->strides[0], conv->strides[1], conv->strides[2]},
+        .box = {TN_PRODUCT_STEP, rows},
+        .swizzle_bytes = 128,
+        .im2col = true,
+    };
+    // The corners are where the first and last windows start, from the first and last pixels.
+    for (int i = 0; i < 2; i++) {
+        int64_t stride = conv->window.stride[i];
+        tn_dim first = tn_times(conv->padding[i], -1);
+        tn_dim last = tn_add(first, tn_times(tn_plus(conv->out[i], -1), stride));
+        image->steps[2 - i] = (int)stride;
+        image->lower_corner[1 - i] = first;
+        image->upper_corner[1 - i] = tn_subtract(last, tn_plus(conv->in[i], -1));
+    }
+    w->kernel.maps[1] = (tn_tensor_map){.value = product->step->views[1].value,
+                                        .offset = size(w, 0),
+                                        .rank = 3,
+                                        .sizes = {channels, product->n, size(w, taps)},
+                                        .strides = {size(w, 1), product->k, channels},
+                                        .box = {TN_PRODUCT_STEP, columns, 1},
+                                        .swizzle_bytes = 128};
+    print_conv(w, conv);
+    define(w, "STEPS_PER_TAP", product->steps / taps);
+}
+
+// For a tensor that lies as the output does.
+static void add_slab_map(writer *w, const tn_value *value) {
+    const tn_product *p = w->product;
+    int columns = tn_tiling_slab_columns(w->tiling);
+    w->kernel.maps[w->kernel.map_count++] =
+        (tn_tensor_map){.value = value,
+                        .offset = size(w, 0),
+                        .rank = 3,
+                        .sizes = {p->n, p->m, p->batch},
+                        .strides = {size(w, 1), p->n, tn_multiply(p->m, p->n)},
+                        .box = {columns, 16, 1},
+                        .swizzle_bytes = 2 * columns};
+}
+
+static void print_wgmma(writer *w) {
+    tn_text *text = &w->printer->text;
+    const char *type = w->product->step->views[0].value->storage == TN_BFLOAT16 ? "bf16" : "f16";
+    int sums = w->tiling->n / 2;
+    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
+             w->tiling->n, type, type);
+    for (int i = 0; i < sums; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
+    tn_print(text, "}, %%%d, %%%d, 1, 1, 1, 0, %d;\"\n#define TN_WGMMA_SUMS(x) ", sums, sums + 1,
+             w->product->b_n_major);
+    for (int i = 0; i < sums; i++) tn_print(text, "%s\"+f\"(x[%d])", i ? "," : "", i);
+    tn_print(text, "\n");
+}
+
+// One copy fetches `rows` of a, or `columns` of b.
+static void print_hopper(writer *w, int rows, int columns) {
+    const tn_tiling *t = w->tiling;
+    print_common(w, 2, w->product->residual);
+    print_wgmma(w);
+    define(w, "STEPS", w->product->steps);
+    define(w, "SHARE_A", t->share_a);
+    (w->product->is_conv ? add_conv_maps : add_matmul_maps)(w, rows, columns);
+    w->kernel.map_count = 2;
+    int cluster = t->split * t->share_a * t->share_b;
+    if (cluster > 1) {
+        w->kernel.cluster[0] = cluster;
+        w->kernel.cluster[1] = w->kernel.cluster[2] = 1;
+    }
+}
+
+static void print_persistent(writer *w) {
+    const tn_product *product = w->product;
+    const tn_tiling *t = w->tiling;
+    print_hopper(w, t->m / t->share_a, t->n / t->share_b);
+    if (t->slots) add_slab_map(w, product->step->outputs.items[0]);
+    if (product->residual) add_slab_map(w, product->residual->value);
+    define(w, "MAPS", w->kernel.map_count);
+    define(w, "SHARE_B", t->share_b);
+    define(w, "TEAMS", t->teams);
+    define(w, "GROUPS", t->groups);
+    define(w, "SLOTS", t->slots);
+    define(w, "SLAB_COLUMNS", tn_tiling_slab_columns(t));
+    define(w, "STRIPE", tn_hint(product->n) > (int64_t)4 * STRIPE * t->n ? STRIPE : 1);
+    int cluster = t->share_a * t->share_b, clusters = w->gpu->multiprocessors / cluster;
+    w->kernel.grid[0] = tn_min(tiles_of(w), size(w, (int64_t)(clusters ? clusters : 1) * cluster));
+}
+
+static void print_prompt(writer *w) {
+    const tn_tiling *t = w->tiling;
+    const tn_value *bias = w->product->step->bias;
+    print_hopper(w, t->m, t->n);
+    define(w, "A_STAGES", t->a_stages);
+    define(w, "SPLIT", t->split);
+    define(w, "BIAS_FIXED", bias && bias->fixed);
+    define(w, "RESIDENT_BLOCKS", tn_tiling_resident_blocks(w->gpu, t));
+    w->kernel.grid[0] = tn_times(tiles_of(w), t->split);
+}
+
+tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
+                                const tn_tiling *tiling) {
+    static const char *const forms[] = {"mma", "persistent", "prompt"};
+    tn_arena *arena = product->ir->arena;
+    tn_printer *printer = tn_printer_create(product->ir, TN_DIALECT_CUDA, product->step->wide);
+    writer w = {gpu, product, tiling, printer,
+                .kernel = {
+                    .name = tn_format(arena, "%s_%s_%dx%d", product->is_conv ? "conv" : "matmul",
+                                      forms[tiling->form], tiling->m, tiling->n),
+                    .printer = printer,
+                    .threads = tn_tiling_threads(tiling),
+                    .shared_bytes = tn_tiling_shared_bytes(tiling),
+                }};
+    tn_candidate candidate = {.label = tn_tiling_label(arena, tiling)};
+    switch (tiling->form) {
+    case TN_FORM_MMA: candidate.workspace = print_mma(&w); break;
+    case TN_FORM_PERSISTENT: print_persistent(&w); break;
+    case TN_FORM_PROMPT: print_prompt(&w); break;
+    }
+    tn_print(&printer->text, "#include \"matmul_%s.cuh\"\n", forms[tiling->form]);
+    TN_PUSH(arena, candidate.kernels, w.kernel);
+    return candidate;
+}

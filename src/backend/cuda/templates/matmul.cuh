@@ -1,0 +1,128 @@
+// What the matmul templates share. matmul_kernel.c defines the TN_ macros, some of which read
+// `args`, and the functions tn_a_offset, tn_b_offset and tn_epilogue. A convolution is a matmul
+// whose rows are output pixels and whose depth runs over taps and channels.
+//
+// Every template walks the depth in steps of 64 elements, so a row of a tile is 128 bytes.
+#pragma once
+
+enum {
+    TN_STEP = 64,
+    TN_A_BYTES = TN_TILE_M * 128,
+    TN_B_BYTES = TN_TILE_N * 128,
+};
+
+template <typename T> TN_DEVICE T tn_lesser(T a, T b) {
+    return a < b ? a : b;
+}
+
+TN_DEVICE tn_index tn_tiles(tn_index size, int tile) {
+    return (size + tile - 1) / tile;
+}
+
+// Where a row's 16-byte chunk lies among rows of `chunks`, permuted so that eight rows of one
+// column fall in different banks. The copy engine and wgmma use the same pattern.
+template <int chunks> TN_DEVICE int tn_swizzled(int row, int chunk) {
+    return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
+}
+
+TN_DEVICE unsigned tn_pack_output(float low, float high) {
+    return TN_OUTPUT_BFLOAT ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
+}
+
+// Reads `count` floats, from an address aligned to that many or to four.
+template <int count> TN_DEVICE void tn_read_floats(float *to, const float *from) {
+    constexpr int width = count < 4 ? count : 4;
+#pragma unroll
+    for (int i = 0; i < count; i += width) {
+        tn_vector<float, width> part = *(const tn_vector<float, width> *)(from + i);
+#pragma unroll
+        for (int j = 0; j < width; j++) to[i + j] = part.at[j];
+    }
+}
+
+template <int count> TN_DEVICE void tn_write_floats(float *to, const float *from) {
+    constexpr int width = count < 4 ? count : 4;
+#pragma unroll
+    for (int i = 0; i < count; i += width) {
+        tn_vector<float, width> part;
+#pragma unroll
+        for (int j = 0; j < width; j++) part.at[j] = from[i + j];
+        *(tn_vector<float, width> *)(to + i) = part;
+    }
+}
+
+// The functions below take `count` consecutive columns, a multiple of TN_LANES, which divides N. A
+// place beyond the output is read as the nearest within it, and is not written.
+
+TN_DEVICE tn_index tn_column_within(const tn_arguments *args, tn_index column) {
+    return TN_WHOLE_COLUMNS ? column : tn_lesser<tn_index>(column, TN_N - TN_LANES);
+}
+
+TN_DEVICE tn_index tn_row_within(const tn_arguments *args, tn_index row) {
+    return TN_WHOLE_ROWS ? row : tn_lesser<tn_index>(row, TN_M - 1);
+}
+
+template <int count>
+TN_DEVICE void tn_read_bias(const tn_arguments *args, tn_index column, float *bias) {
+#pragma unroll
+    for (int i = 0; i < count; i += TN_LANES) {
+#ifdef TN_BIAS
+        tn_read_floats<TN_LANES>(bias + i,
+                                 (const float *)TN_BIAS + tn_column_within(args, column + i));
+#else
+#pragma unroll
+        for (int j = 0; j < TN_LANES; j++) bias[i + j] = 0;
+#endif
+    }
+}
+
+// `residual` holds the bits of the epilogue's input that the template fetched itself, if any.
+template <int count>
+TN_DEVICE void tn_finish(const tn_arguments *args, tn_index batch, tn_index row, tn_index column,
+                         float *values, const unsigned short *residual) {
+#pragma unroll
+    for (int i = 0; i < count; i += TN_LANES)
+        tn_epilogue(args, batch, tn_row_within(args, row), tn_column_within(args, column + i),
+                    values + i, residual + i);
+}
+
+TN_DEVICE void tn_finish_pair(const tn_arguments *args, tn_index batch, tn_index row,
+                              tn_index column, float *values, unsigned residual) {
+    unsigned short halves[2] = {(unsigned short)residual, (unsigned short)(residual >> 16)};
+    tn_finish<2>(args, batch, row, column, values, halves);
+}
+
+template <int count>
+TN_DEVICE void tn_write_output(const tn_arguments *args, tn_index batch, tn_index row,
+                               tn_index column, const float *values) {
+#pragma unroll
+    for (int i = 0; i < count; i += TN_LANES) {
+        if ((!TN_WHOLE_ROWS && row >= TN_M) || (!TN_WHOLE_COLUMNS && column + i >= TN_N)) return;
+        tn_index offset = (batch * TN_M + row) * TN_N + column + i;
+#if TN_OUTPUT_FLOAT32
+        tn_write_floats<TN_LANES>((float *)TN_OUTPUT + offset, values + i);
+#elif TN_LANES == 1
+        ((unsigned short *)TN_OUTPUT)[offset] = (unsigned short)tn_pack_output(values[i], 0);
+#else
+        tn_vector<unsigned, TN_LANES / 2> packed;
+#pragma unroll
+        for (int j = 0; j < TN_LANES / 2; j++)
+            packed.at[j] = tn_pack_output(values[i + 2 * j], values[i + 2 * j + 1]);
+        *(tn_vector<unsigned, TN_LANES / 2> *)((unsigned short *)TN_OUTPUT + offset) = packed;
+#endif
+    }
+}
+
+#if TN_CONV
+// The top left corner of an output pixel's window.
+struct tn_corner {
+    tn_index image;
+    int h, w;
+};
+
+TN_DEVICE tn_corner tn_corner_of(const tn_arguments *args, tn_index row) {
+    tn_index line = row / TN_OUT_W;
+    return {line / TN_OUT_H, (int)(line % TN_OUT_H * TN_STRIDE_H - TN_PAD_H),
+            (int)(row % TN_OUT_W * TN_STRIDE_W - TN_PAD_W)};
+}
+#endif

@@ -1,0 +1,303 @@
+// Matmul and convolution on Hopper, for throughput. Each multiprocessor keeps one block, which
+// walks many tiles. One thread fetches operands into a ring of TN_STAGES. A team of TN_GROUPS
+// warpgroups multiplies a tile; two teams take turns, so that one's epilogue hides behind the
+// other's products. Two blocks may form a cluster whose tiles are neighbours, and each then fetches
+// half of the operand that they share, for both.
+//
+// With TN_SLOTS, results leave through the copy engine. Each warp has that many slots of shared
+// memory, each for a slab of 16 rows, and the residual arrives in the slots that the results will
+// leave from.
+#pragma once
+
+#include "matmul_tma.cuh"
+
+enum {
+    TN_TEAM_WARPS = 4 * TN_GROUPS,
+    TN_WARPS = TN_TEAMS * TN_TEAM_WARPS, // that multiply
+    TN_THREADS = 32 * TN_WARPS + 128,
+    TN_BANDS = TN_TILE_M / TN_GROUPS / 64,
+    TN_CLUSTER = TN_SHARE_A * TN_SHARE_B,
+    TN_STAGE_BYTES = TN_A_BYTES + TN_B_BYTES,
+    TN_SLAB_BYTES = 16 * TN_SLAB_COLUMNS * 2,
+    TN_BAND_SLABS = TN_TILE_N / TN_SLAB_COLUMNS,
+    // The epilogue takes a piece of 32 columns at a time.
+    TN_BAND_PIECES = TN_TILE_N / 32,
+    TN_SLAB_PIECES = TN_SLAB_COLUMNS / 32,
+    TN_PIECES = TN_BANDS * TN_BAND_PIECES,
+};
+
+struct tn_barriers {
+    tn_mbarrier full[TN_STAGES], empty[TN_STAGES], turn[2], residual[TN_WARPS];
+};
+
+TN_DEVICE unsigned char *tn_slots_of(int warp) {
+    return tn_shared() + TN_STAGES * TN_STAGE_BYTES + warp * TN_SLOTS * TN_SLAB_BYTES;
+}
+
+TN_DEVICE tn_barriers *tn_block_barriers() {
+    return (tn_barriers *)tn_slots_of(TN_WARPS);
+}
+
+struct tn_ring {
+    int stage, phase;
+};
+
+TN_DEVICE void tn_advance(tn_ring &ring) {
+    if (++ring.stage == TN_STAGES) ring = {0, ring.phase ^ 1};
+}
+
+// A job is one tile for each block of a cluster.
+TN_DEVICE unsigned tn_jobs_down(const tn_arguments *args) {
+    return (unsigned)tn_tiles(TN_M, TN_TILE_M * TN_SHARE_B);
+}
+
+TN_DEVICE unsigned tn_jobs_across(const tn_arguments *args) {
+    return (unsigned)tn_tiles(TN_N, TN_TILE_N * TN_SHARE_A);
+}
+
+TN_DEVICE unsigned tn_jobs(const tn_arguments *args) {
+    return (unsigned)TN_BATCH * tn_jobs_down(args) * tn_jobs_across(args);
+}
+
+// Jobs run across stripes of TN_STRIPE rows of tiles, so that those that run together read little.
+TN_DEVICE tn_tile tn_tile_of(const tn_arguments *args, unsigned job) {
+    unsigned down = tn_jobs_down(args), across = tn_jobs_across(args);
+    unsigned batch = TN_BATCHED ? job / (down * across) : 0, rank = blockIdx.x % TN_CLUSTER;
+    job -= batch * down * across;
+    unsigned top = job / (TN_STRIPE * across) * TN_STRIPE, within = job - top * across;
+    unsigned height = TN_STRIPE == 1 ? 1 : tn_lesser<unsigned>(TN_STRIPE, down - top);
+    return {(tn_index)batch,
+            (tn_index)((top + within % height) * TN_SHARE_B + rank % TN_SHARE_B) * TN_TILE_M,
+            (tn_index)(within / height * TN_SHARE_A + rank % TN_SHARE_A) * TN_TILE_N};
+}
+
+TN_DEVICE void tn_produce(const tn_arguments *args) {
+    constexpr int rows = TN_TILE_M / TN_SHARE_A, columns = TN_TILE_N / TN_SHARE_B;
+    tn_barriers *barriers = tn_block_barriers();
+    int own_row = blockIdx.x % TN_SHARE_A * rows, own_column = blockIdx.x % TN_SHARE_B * columns;
+    unsigned char *a = tn_shared() + own_row * 128;
+    unsigned char *b = tn_shared() + TN_A_BYTES + own_column * 128;
+    tn_ring ring = {0, 1};
+    // How many stages get their weights before the previous kernel ends.
+    int early = TN_B_FIXED ? tn_lesser<int>(TN_STAGES, TN_STEPS) : 0;
+    bool waited = false;
+    for (unsigned job = blockIdx.x / TN_CLUSTER; job < tn_jobs(args);
+         job += gridDim.x / TN_CLUSTER) {
+        tn_tile tile = tn_tile_of(args, job);
+        tn_source source =
+            tn_source_of(args, tile.batch, tile.row + own_row, tile.column + own_column);
+        if (!waited) {
+#pragma unroll 1
+            for (int step = 0; step < early; step++) {
+                tn_mbarrier_expect(&barriers->full[step], TN_STAGE_BYTES);
+                tn_fetch_b<(TN_SHARE_B > 1), columns>(args, source, step, b + step * TN_STAGE_BYTES,
+                                                      &barriers->full[step], 3);
+            }
+            tn_wait_for_previous();
+            waited = true;
+        }
+#pragma unroll 1
+        for (int step = 0; step < TN_STEPS; step++, tn_advance(ring)) {
+            tn_mbarrier *full = &barriers->full[ring.stage];
+            int offset = ring.stage * TN_STAGE_BYTES;
+            if (step >= early) {
+                tn_mbarrier_wait(&barriers->empty[ring.stage], ring.phase);
+                tn_mbarrier_expect(full, TN_STAGE_BYTES);
+                tn_fetch_b<(TN_SHARE_B > 1), columns>(args, source, step, b + offset, full, 3);
+            }
+            tn_fetch_a<(TN_SHARE_A > 1)>(args, source, step, a + offset, full, 3);
+        }
+        early = 0;
+    }
+}
+
+TN_DEVICE void tn_release_stage(int stage) {
+    int lane = threadIdx.x % 32;
+    tn_mbarrier *empty = &tn_block_barriers()->empty[stage];
+    if (TN_CLUSTER == 1 && lane == 0) tn_mbarrier_arrive(empty);
+    if (TN_CLUSTER > 1 && lane < TN_CLUSTER) tn_mbarrier_arrive_at(empty, lane);
+}
+
+// Here and below, `tile` starts at the warp's first row.
+TN_DEVICE void tn_fetch_residual(const tn_arguments *args, const tn_tile &tile, int warp) {
+#ifdef TN_RESIDUAL
+    if (tn_elect()) {
+        tn_mbarrier *arrived = &tn_block_barriers()->residual[warp];
+        tn_wait_for_stores<0>();
+        tn_mbarrier_expect(arrived, TN_SLOTS * TN_SLAB_BYTES);
+#pragma unroll
+        for (int slab = 0; slab < TN_SLOTS; slab++)
+            tn_load_box<false>(tn_slots_of(warp) + slab * TN_SLAB_BYTES, &args->maps[3], arrived,
+                               (int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS,
+                               (int)tile.row + slab / TN_BAND_SLABS * 64, (int)tile.batch);
+    }
+    tn_warp_barrier();
+#endif
+}
+
+// Registers have no run-time index, so a loop over pieces that is not unrolled branches to a copy.
+template <int low, int high>
+TN_DEVICE void tn_take_piece(float (&values)[16], tn_sums (&sums)[TN_BANDS], int piece) {
+    if constexpr (high - low == 1) {
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            values[i] = sums[low / TN_BAND_PIECES][low % TN_BAND_PIECES * 16 + i];
+            if (TN_COSTLY_EPILOGUE) tn_pin(values[i]);
+        }
+    } else if (piece < (low + high) / 2) {
+        tn_take_piece<low, (low + high) / 2>(values, sums, piece);
+    } else {
+        tn_take_piece<(low + high) / 2, high>(values, sums, piece);
+    }
+}
+
+// `slot` is the next of the warp's slots.
+TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, int warp, int piece,
+                               float (&values)[16], int &slot) {
+    int lane = threadIdx.x % 32;
+    tn_index top = tile.row + piece / TN_BAND_PIECES * 64;
+    tn_index left = tile.column + piece % TN_BAND_PIECES * 32;
+    tn_index row = top + lane / 4, column = left + lane % 4 * 2;
+    unsigned bits[2][4] = {};
+#if TN_SLOTS
+    int part = piece % TN_SLAB_PIECES;
+    unsigned char *slab = tn_slots_of(warp) + slot * TN_SLAB_BYTES, *places[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        places[i] =
+            slab + tn_swizzled<TN_SLAB_COLUMNS / 8>(lane % 16, part * 4 + i * 2 + lane / 16);
+#ifdef TN_RESIDUAL
+        tn_load_matrices(bits[i], places[i]);
+#endif
+    }
+#endif
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        tn_finish_pair(args, tile.batch, row + i % 2 * 8, column + i / 2 * 8, values + 2 * i,
+                       bits[i / 4][i % 4]);
+#if TN_SLOTS
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        bits[i / 4][i % 4] = tn_pack_output(values[2 * i], values[2 * i + 1]);
+#ifndef TN_RESIDUAL
+    if (part == 0) {
+        tn_wait_for_stores<TN_SLOTS - 1>();
+        tn_warp_barrier();
+    }
+#endif
+    tn_store_matrices(places[0], bits[0]);
+    tn_store_matrices(places[1], bits[1]);
+    if (part == TN_SLAB_PIECES - 1) {
+        tn_fence_for_copy_engine();
+        tn_warp_barrier();
+        if (tn_elect())
+            tn_store_box(&args->maps[2], slab, (int)left - part * 32, (int)top, (int)tile.batch);
+        slot = slot + 1 == TN_SLOTS ? 0 : slot + 1;
+    }
+#else
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        tn_write_output<2>(args, tile.batch, row + i % 2 * 8, column + i / 2 * 8, values + 2 * i);
+#endif
+}
+
+TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
+    tn_barriers *barriers = tn_block_barriers();
+    int lane = threadIdx.x % 32, team = warp / TN_TEAM_WARPS;
+    int group_row = warp % TN_TEAM_WARPS / 4 * TN_BANDS * 64;
+    int slot = 0;
+    unsigned clusters = gridDim.x / TN_CLUSTER;
+    tn_wait_for_previous();
+    // `order` counts the block's tiles, those of both teams.
+    for (unsigned order = team, job = blockIdx.x / TN_CLUSTER + team * clusters;
+         job < tn_jobs(args); order += TN_TEAMS, job += TN_TEAMS * clusters) {
+        tn_tile tile = tn_tile_of(args, job);
+        tile.row += group_row + warp % 4 * 16;
+        int parity = order / TN_TEAMS % 2;
+
+        tn_sums sums[TN_BANDS];
+#pragma unroll
+        for (int j = 0; j < TN_TILE_N / 8; j++) {
+            float bias[2];
+            tn_read_bias<2>(args, tile.column + j * 8 + lane % 4 * 2, bias);
+#pragma unroll
+            for (int i = 0; i < 4 * TN_BANDS; i++) sums[i / 4][4 * j + i % 4] = bias[i % 2];
+        }
+        tn_pin_sums(sums);
+        if (TN_TEAMS > 1) {
+            tn_fetch_residual(args, tile, warp);
+            tn_mbarrier_wait(&barriers->turn[team], parity ^ team ^ 1);
+        }
+
+        unsigned position = order % (2 * TN_STAGES) * (TN_STEPS % (2 * TN_STAGES));
+        tn_ring ring = {(int)(position % TN_STAGES), (int)(position / TN_STAGES % 2)};
+        int previous = 0;
+#pragma unroll 1
+        for (int step = 0; step < TN_STEPS; step++, tn_advance(ring)) {
+            const unsigned char *stage = tn_shared() + ring.stage * TN_STAGE_BYTES;
+            tn_mbarrier_wait(&barriers->full[ring.stage], ring.phase);
+            tn_multiply_step(sums, stage + group_row * 128, stage + TN_A_BYTES);
+            if (TN_TEAMS == 1 && step == 0) tn_fetch_residual(args, tile, warp);
+            if (TN_TEAMS > 1 && step == TN_STEPS - 1 && lane == 0)
+                tn_mbarrier_arrive(&barriers->turn[team ^ 1]);
+            tn_wait_for_products<1>();
+            if (step > 0) tn_release_stage(previous);
+            previous = ring.stage;
+        }
+        tn_wait_for_products<0>();
+        tn_pin_sums(sums);
+        tn_release_stage(previous);
+
+#ifdef TN_RESIDUAL
+        tn_mbarrier_wait(&barriers->residual[warp], parity);
+#endif
+#if TN_COSTLY_EPILOGUE
+#pragma unroll 1
+#else
+#pragma unroll
+#endif
+        for (int piece = 0; piece < TN_PIECES; piece++) {
+            float values[16];
+            tn_take_piece<0, TN_PIECES>(values, sums, piece);
+            tn_finish_piece(args, tile, warp, piece, values, slot);
+        }
+    }
+    if (TN_SLOTS) tn_wait_for_stores<0>();
+}
+
+TN_KERNEL(TN_THREADS, 1) {
+    tn_release_next();
+    int warp = tn_warp_number();
+    if (threadIdx.x == 0) {
+        tn_barriers *barriers = tn_block_barriers();
+        for (int i = 0; i < TN_STAGES; i++) {
+            tn_mbarrier_init(&barriers->full[i], 1);
+            tn_mbarrier_init(&barriers->empty[i], TN_TEAM_WARPS * TN_CLUSTER);
+        }
+        for (int i = 0; i < 2; i++) tn_mbarrier_init(&barriers->turn[i], TN_TEAM_WARPS);
+        for (int i = 0; i < TN_WARPS; i++) tn_mbarrier_init(&barriers->residual[i], 1);
+        tn_publish_mbarriers();
+    }
+    if (warp == 1 && tn_elect())
+        for (int i = 0; i < TN_MAPS; i++) tn_prefetch_map(&args->maps[i]);
+    tn_barrier();
+    if (TN_CLUSTER > 1) {
+        tn_cluster_arrive();
+        tn_cluster_wait();
+    }
+
+    // The block starts with 168, 128 or 96 registers a thread, and cannot gain any in all.
+    if (warp >= TN_WARPS) {
+        tn_lower_registers<TN_WARPS == 8 ? 40 : 32>();
+        if (warp == TN_WARPS && tn_elect()) tn_produce(args);
+    } else {
+        tn_raise_registers<TN_WARPS == 8 ? 232 : TN_WARPS == 12 ? 160 : 112>();
+        tn_consume(args, warp);
+    }
+    // A block's barriers must outlive its neighbour's arrivals.
+    if (TN_CLUSTER > 1) {
+        tn_warp_barrier();
+        tn_cluster_arrive();
+        tn_cluster_wait();
+    }
+}

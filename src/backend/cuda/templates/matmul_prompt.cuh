@@ -1,0 +1,223 @@
+// Matmul and convolution on Hopper, for latency: when there is about one small tile for each
+// multiprocessor. A block fetches as much of the weights as TN_STAGES holds while the previous
+// kernel still runs, so that only a, in a ring of TN_A_STAGES, is left to wait for.
+//
+// In a cluster, TN_SPLIT blocks divide a tile's depth. Each sends its sums straight into the shared
+// memory of the block that finishes those rows, which adds them in a fixed order. TN_SHARE_A such
+// sets have neighbouring tiles and fetch each step of a once for all; a's ring then holds every
+// step.
+#pragma once
+
+#include "matmul_tma.cuh"
+
+enum {
+    TN_WARPS = TN_TILE_M / 16, // that multiply; one more fetches
+    TN_CLUSTER = TN_SPLIT * TN_SHARE_A,
+    TN_REUSES_STAGES =
+        TN_A_STAGES * TN_SPLIT<TN_STEPS,
+                               // Sums move in quads, as a thread holds them: two columns of two
+                               // rows that are eight apart.
+                               TN_QUADS_ACROSS = TN_TILE_N / 2,
+                               TN_QUAD_ROWS = TN_TILE_M / 2 / TN_SPLIT, // that one block finishes
+                               TN_QUADS = TN_QUAD_ROWS * TN_QUADS_ACROSS,
+                               TN_THREAD_QUADS = (TN_QUADS + 32 * TN_WARPS - 1) / (32 * TN_WARPS),
+                               TN_SUMS_BYTES = TN_TILE_M * TN_TILE_N * 4,
+                               TN_RINGS_BYTES = TN_A_STAGES * TN_A_BYTES + TN_STAGES * TN_B_BYTES,
+                               // Sums from other blocks may arrive while the rings are in use. A
+                               // block's own come after.
+                               TN_SUMS_START = TN_SPLIT> 1
+            ? TN_RINGS_BYTES
+            : 0,
+    TN_SUMS_END = TN_SUMS_START + TN_SUMS_BYTES,
+};
+
+struct tn_barriers {
+    tn_mbarrier full[TN_STAGES], empty[TN_STAGES], sums;
+};
+
+TN_DEVICE tn_barriers *tn_block_barriers() {
+    return (tn_barriers *)(tn_shared() +
+                           (TN_SUMS_END > TN_RINGS_BYTES ? TN_SUMS_END : TN_RINGS_BYTES));
+}
+
+TN_DEVICE unsigned char *tn_a_stage(unsigned step) {
+    return tn_shared() + step % TN_A_STAGES * TN_A_BYTES;
+}
+
+TN_DEVICE unsigned char *tn_b_stage(unsigned step) {
+    return tn_shared() + TN_A_STAGES * TN_A_BYTES + step % TN_STAGES * TN_B_BYTES;
+}
+
+// Laid out so that neither a warp that writes nor one that reads meets a bank twice.
+TN_DEVICE float *tn_quad(unsigned split, unsigned row, unsigned across) {
+    unsigned group = across / 4;
+    unsigned place = (group * TN_QUAD_ROWS + (row ^ group % 2)) * 4 + across % 4;
+    return (float *)(tn_shared() + TN_SUMS_START) + (split * TN_QUADS + place) * 4;
+}
+
+TN_DEVICE void tn_start_step(const tn_arguments *args, const tn_source &source, unsigned first,
+                             unsigned step) {
+    tn_mbarrier *full = &tn_block_barriers()->full[step % TN_STAGES];
+    tn_mbarrier_expect(full, TN_A_BYTES + TN_B_BYTES);
+    tn_fetch_b<false, TN_TILE_N>(args, source, first + step, tn_b_stage(step), full, 0);
+}
+
+TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, unsigned first,
+                          unsigned count) {
+    tn_barriers *barriers = tn_block_barriers();
+    tn_source source = tn_source_of(args, tile.batch, tile.row, tile.column);
+    unsigned short sharers = 0;
+    for (int i = 0; i < TN_SHARE_A; i++) sharers |= 1 << (i * TN_SPLIT + blockIdx.x % TN_SPLIT);
+    tn_prefetch_map(&args->maps[0]);
+    if (!TN_B_FIXED) tn_wait_for_previous();
+#pragma unroll 1
+    for (unsigned step = 0; step < tn_lesser<unsigned>(TN_STAGES, count); step++)
+        tn_start_step(args, source, first, step);
+    if (TN_B_FIXED) tn_wait_for_previous();
+#pragma unroll 1
+    for (unsigned step = blockIdx.x / TN_SPLIT % TN_SHARE_A; step < count; step += TN_SHARE_A) {
+        if (TN_REUSES_STAGES && step >= TN_A_STAGES) {
+            unsigned done = step - TN_A_STAGES;
+            tn_mbarrier_wait(&barriers->empty[done % TN_STAGES], done / TN_STAGES % 2);
+            if (done + TN_STAGES < count) tn_start_step(args, source, first, done + TN_STAGES);
+        }
+        tn_fetch_a<(TN_SHARE_A > 1)>(args, source, first + step, tn_a_stage(step),
+                                     &barriers->full[step % TN_STAGES], sharers);
+    }
+}
+
+// One of the quads that this thread finishes. Past the last, it is the last again.
+struct tn_place {
+    unsigned quad_row, across;
+    tn_index row, column;
+    bool own;
+};
+
+TN_DEVICE tn_place tn_place_of(const tn_tile &tile, int i) {
+    unsigned quad = threadIdx.x + i * 32 * TN_WARPS;
+    bool own = (i + 1) * 32 * TN_WARPS <= TN_QUADS || quad < TN_QUADS;
+    if (!own) quad = TN_QUADS - 1;
+    unsigned quad_row = quad / TN_QUADS_ACROSS, across = quad % TN_QUADS_ACROSS;
+    unsigned in_tile = blockIdx.x % TN_SPLIT * TN_QUAD_ROWS + quad_row;
+    return {quad_row, across, tile.row + (int)(in_tile / 8 * 16 + in_tile % 8),
+            tile.column + (int)across * 2, own};
+}
+
+TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, unsigned count, int warp) {
+    tn_barriers *barriers = tn_block_barriers();
+    unsigned lane = threadIdx.x % 32;
+    float bias[TN_THREAD_QUADS][2];
+    unsigned residual[TN_THREAD_QUADS][2] = {};
+    if (!TN_BIAS_FIXED) tn_wait_for_previous();
+#pragma unroll
+    for (int i = 0; i < TN_THREAD_QUADS; i++)
+        tn_read_bias<2>(args, tn_place_of(tile, i).column, bias[i]);
+    if (TN_BIAS_FIXED) tn_wait_for_previous();
+#ifdef TN_RESIDUAL
+#pragma unroll
+    for (int i = 0; i < 2 * TN_THREAD_QUADS; i++) {
+        tn_place place = tn_place_of(tile, i / 2);
+        tn_index row = tile.batch * TN_M + tn_row_within(args, place.row + i % 2 * 8);
+        residual[i / 2][i % 2] =
+            *(const unsigned *)((const unsigned short *)TN_RESIDUAL + row * TN_N +
+                                tn_column_within(args, place.column));
+    }
+#endif
+
+    tn_sums sums[1] = {};
+    tn_pin_sums(sums);
+#pragma unroll 1
+    for (unsigned step = 0; step < count; step++) {
+        tn_mbarrier_wait(&barriers->full[step % TN_STAGES], step / TN_STAGES % 2);
+        tn_multiply_step(sums, tn_a_stage(step) + warp / 4 * 64 * 128, tn_b_stage(step));
+        if (TN_REUSES_STAGES) {
+            tn_wait_for_products<1>();
+            if (step > 0 && lane == 0) tn_mbarrier_arrive(&barriers->empty[(step - 1) % TN_STAGES]);
+        }
+    }
+    tn_wait_for_products<0>();
+    tn_pin_sums(sums);
+    if (TN_SHARE_A > 1) tn_cluster_arrive();
+
+    unsigned quad_row = warp * 8 + lane / 4;
+    if (TN_SPLIT == 1) tn_barrier_among<32 * TN_WARPS>();
+#pragma unroll
+    for (int j = 0; j < TN_TILE_N / 8; j++) {
+        float *quad = tn_quad(blockIdx.x % TN_SPLIT, quad_row % TN_QUAD_ROWS, j * 4 + lane % 4);
+        if (TN_SPLIT == 1)
+            tn_write_floats<4>(quad, sums[0] + 4 * j);
+        else
+            tn_send(quad, &barriers->sums,
+                    blockIdx.x % TN_CLUSTER / TN_SPLIT * TN_SPLIT + quad_row / TN_QUAD_ROWS,
+                    sums[0] + 4 * j);
+    }
+    if (TN_SPLIT == 1)
+        tn_barrier_among<32 * TN_WARPS>();
+    else
+        tn_mbarrier_wait(&barriers->sums, 0);
+
+    float values[TN_THREAD_QUADS][4];
+#pragma unroll
+    for (int i = 0; i < TN_THREAD_QUADS; i++) {
+        tn_place place = tn_place_of(tile, i);
+#pragma unroll
+        for (int split = 0; split < TN_SPLIT; split++) {
+            float part[4];
+            tn_read_floats<4>(part, tn_quad(split, place.quad_row, place.across));
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                values[i][j] = (split ? values[i][j] : bias[i][j % 2]) + part[j];
+        }
+#pragma unroll
+        for (int h = 0; h < 2; h++)
+            tn_finish_pair(args, tile.batch, place.row + h * 8, place.column, values[i] + 2 * h,
+                           residual[i][h]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * TN_THREAD_QUADS; i++) {
+        tn_place place = tn_place_of(tile, i / 2);
+        if (place.own)
+            tn_write_output<2>(args, tile.batch, place.row + i % 2 * 8, place.column,
+                               values[i / 2] + i % 2 * 2);
+    }
+}
+
+TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
+    tn_release_next();
+    int warp = tn_warp_number();
+    if (warp == TN_WARPS && tn_elect()) tn_prefetch_map(&args->maps[1]);
+    tn_barriers *barriers = tn_block_barriers();
+    if (threadIdx.x < TN_STAGES) {
+        tn_mbarrier_init(&barriers->full[threadIdx.x], 1);
+        tn_mbarrier_init(&barriers->empty[threadIdx.x], TN_WARPS);
+        if (TN_SPLIT > 1 && threadIdx.x == 0) {
+            tn_mbarrier_init(&barriers->sums, 1);
+            tn_mbarrier_expect(&barriers->sums, TN_SUMS_BYTES);
+        }
+        tn_publish_mbarriers();
+    }
+    tn_barrier();
+    if (TN_CLUSTER > 1) {
+        tn_cluster_arrive();
+        tn_cluster_wait();
+    }
+
+    unsigned down = (unsigned)tn_tiles(TN_M, TN_TILE_M);
+    unsigned across = (unsigned)tn_tiles(TN_N, TN_TILE_N * TN_SHARE_A) * TN_SHARE_A;
+    unsigned number = blockIdx.x / TN_SPLIT, split = blockIdx.x % TN_SPLIT;
+    tn_tile tile = {(tn_index)(TN_BATCHED ? number / across / down : 0),
+                    (tn_index)(TN_BATCHED ? number / across % down : number / across) * TN_TILE_M,
+                    (tn_index)(number % across) * TN_TILE_N};
+    unsigned first = TN_STEPS * split / TN_SPLIT;
+    unsigned count =
+        TN_STEPS % TN_SPLIT ? TN_STEPS * (split + 1) / TN_SPLIT - first : TN_STEPS / TN_SPLIT;
+    if (warp == TN_WARPS) {
+        if (tn_elect()) tn_produce(args, tile, first, count);
+        tn_warp_barrier();
+        if (TN_SHARE_A > 1) tn_cluster_arrive();
+    } else {
+        tn_consume(args, tile, count, warp);
+    }
+    // A block stays until what it fetched for the others has reached them.
+    if (TN_SHARE_A > 1) tn_cluster_wait();
+}

@@ -1,0 +1,97 @@
+// What the two Hopper templates share: fetching a step's operands, and multiplying them.
+//
+// maps[0] is a and maps[1] is b. A matmul's maps have a third dimension with a stride of eight
+// elements, through which any function of the batch can be the offset. In a convolution's weights
+// the third dimension is the tap, so that channels beyond the last read as zero in both operands.
+#pragma once
+
+#include "hopper.cuh"
+#include "matmul.cuh"
+
+struct tn_tile {
+    tn_index batch, row, column;
+};
+
+// Where a tile's operands start, in their maps.
+struct tn_source {
+#if TN_CONV
+    tn_corner corner;
+#else
+    int row, a_offset, b_offset;
+#endif
+    int column;
+};
+
+TN_DEVICE tn_source tn_source_of(const tn_arguments *args, tn_index batch, tn_index row,
+                                 tn_index column) {
+#if TN_CONV
+    return {tn_corner_of(args, row), (int)column};
+#else
+    return {(int)row, (int)(tn_a_offset(args, batch) / 8), (int)(tn_b_offset(args, batch) / 8),
+            (int)column};
+#endif
+}
+
+template <bool multicast>
+TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int step,
+                          unsigned char *to, tn_mbarrier *full, unsigned short blocks) {
+#if TN_CONV
+    unsigned tap = (unsigned)step / TN_STEPS_PER_TAP;
+    tn_load_pixels<multicast>(to, &args->maps[0], full, (unsigned)step % TN_STEPS_PER_TAP * TN_STEP,
+                              source.corner.w, source.corner.h, (int)source.corner.image,
+                              tap % TN_TAPS_W * TN_DILATION_W, tap / TN_TAPS_W * TN_DILATION_H,
+                              blocks);
+#else
+    tn_load_box<multicast>(to, &args->maps[0], full, step * TN_STEP, source.row, source.a_offset,
+                           blocks);
+#endif
+}
+
+template <bool multicast, int columns>
+TN_DEVICE void tn_fetch_b(const tn_arguments *args, const tn_source &source, int step,
+                          unsigned char *to, tn_mbarrier *full, unsigned short blocks) {
+#if TN_CONV
+    tn_load_box<multicast>(to, &args->maps[1], full, (unsigned)step % TN_STEPS_PER_TAP * TN_STEP,
+                           source.column, (unsigned)step / TN_STEPS_PER_TAP, blocks);
+#elif TN_B_N_MAJOR
+#pragma unroll
+    for (int n = 0; n < columns; n += 64)
+        tn_load_box<multicast>(to + n * 128, &args->maps[1], full, source.column + n,
+                               step * TN_STEP, source.b_offset, blocks);
+#else
+    tn_load_box<multicast>(to, &args->maps[1], full, step * TN_STEP, source.column, source.b_offset,
+                           blocks);
+#endif
+}
+
+// A warpgroup's sums for 64 rows. With lane l of warp w, sums[4 * j + 2 * h + e] stands at row
+// 16 * w + 8 * h + l / 4 and column 8 * j + 2 * (l % 4) + e.
+typedef float tn_sums[TN_TILE_N / 2];
+
+// Starts one step's products, for `bands` of 64 rows.
+template <int bands>
+TN_DEVICE void tn_multiply_step(tn_sums (&sums)[bands], const unsigned char *a,
+                                const unsigned char *b) {
+    unsigned long long a_start = tn_describe(a), b_start = tn_describe(b);
+    tn_begin_products();
+#pragma unroll
+    for (int slice = 0; slice < 4; slice++) {
+#pragma unroll
+        for (int band = 0; band < bands; band++)
+            tn_wgmma<TN_TILE_N / 2, TN_BFLOAT, TN_B_N_MAJOR>(
+                sums[band], a_start + (band * 64 * 128 + slice * 32) / 16,
+                b_start + slice * (TN_B_N_MAJOR ? 16 * 128 : 32) / 16);
+    }
+    tn_commit_products();
+}
+
+template <int bands> TN_DEVICE void tn_pin_sums(tn_sums (&sums)[bands]) {
+#pragma unroll
+    for (int i = 0; i < bands * TN_TILE_N / 2; i++)
+        tn_pin(sums[i / (TN_TILE_N / 2)][i % (TN_TILE_N / 2)]);
+}
+
+// The warp's number, in a form that the compiler knows all lanes to share.
+TN_DEVICE int tn_warp_number() {
+    return tn_shuffle((int)threadIdx.x / 32, 0);
+}
