@@ -9,7 +9,7 @@ enum {
     ROW_BYTES = 2 * TN_PRODUCT_STEP,
     BARRIER_BYTES = 1024,
     RESERVED_BYTES = 1024, // of shared memory, that the system keeps for each block
-    MOST_STAGES = 32,
+    MOST_STAGES = 24,
     LARGEST_CLUSTER = 8,
 };
 
@@ -214,10 +214,14 @@ static double prompt_cycles(const search *s, const tn_tiling *t, int steps) {
 
 // Fills `room` bytes: with all of the weights if they leave enough for a, else evenly.
 static bool fit_prompt(tn_tiling *t, int steps, int room) {
-    for (t->stages = lesser(steps, MOST_STAGES); t->stages >= lesser(steps, 3); t->stages--)
-        for (t->a_stages = t->stages; t->a_stages >= lesser(t->stages, t->stages == steps ? 4 : 8);
-             t->a_stages--)
-            if (tn_tiling_shared_bytes(t) <= room) return true;
+    t->stages = steps;
+    for (t->a_stages = steps; steps <= MOST_STAGES && t->a_stages >= lesser(steps, 4);
+         t->a_stages--)
+        if (tn_tiling_shared_bytes(t) <= room) return true;
+    for (int stages = lesser(steps, MOST_STAGES / 2); stages >= 3; stages--) {
+        t->stages = t->a_stages = stages;
+        if (tn_tiling_shared_bytes(t) <= room) return true;
+    }
     return false;
 }
 

@@ -40,12 +40,12 @@ TN_DEVICE tn_barriers *tn_block_barriers() {
                            (TN_SUMS_END > TN_RINGS_BYTES ? TN_SUMS_END : TN_RINGS_BYTES));
 }
 
-TN_DEVICE unsigned char *tn_a_stage(unsigned step) {
-    return tn_shared() + step % TN_A_STAGES * TN_A_BYTES;
+TN_DEVICE unsigned char *tn_a_stage(int stage) {
+    return tn_shared() + stage % TN_A_STAGES * TN_A_BYTES;
 }
 
-TN_DEVICE unsigned char *tn_b_stage(unsigned step) {
-    return tn_shared() + TN_A_STAGES * TN_A_BYTES + step % TN_STAGES * TN_B_BYTES;
+TN_DEVICE unsigned char *tn_b_stage(int stage) {
+    return tn_shared() + TN_A_STAGES * TN_A_BYTES + stage * TN_B_BYTES;
 }
 
 // Laid out so that neither a warp that writes nor one that reads meets a bank twice.
@@ -55,15 +55,20 @@ TN_DEVICE float *tn_quad(unsigned split, unsigned row, unsigned across) {
     return (float *)(tn_shared() + TN_SUMS_START) + (split * TN_QUADS + place) * 4;
 }
 
-TN_DEVICE void tn_start_step(const tn_arguments *args, const tn_source &source, unsigned first,
-                             unsigned step) {
-    tn_mbarrier *full = &tn_block_barriers()->full[step % TN_STAGES];
-    tn_mbarrier_expect(full, TN_A_BYTES + TN_B_BYTES);
-    tn_fetch_b<false, TN_TILE_N>(args, source, first + step, tn_b_stage(step), full, 0);
+// Whether the block has this step. All but the last are known when compiling.
+TN_DEVICE bool tn_has_step(int step, int count) {
+    return step < TN_STEPS / TN_SPLIT || step < count;
 }
 
-TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, unsigned first,
-                          unsigned count) {
+TN_DEVICE void tn_start_step(const tn_arguments *args, const tn_source &source, int step,
+                             int stage) {
+    tn_mbarrier *full = &tn_block_barriers()->full[stage];
+    tn_mbarrier_expect(full, TN_A_BYTES + TN_B_BYTES);
+    tn_fetch_b<false, TN_TILE_N>(args, source, step, tn_b_stage(stage), full, 0);
+}
+
+// A step is over so soon that a loop's own arithmetic would show, so each round is unrolled.
+TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int first, int count) {
     tn_barriers *barriers = tn_block_barriers();
     tn_source source = tn_source_of(args, tile.batch, tile.row, tile.column);
     unsigned short sharers = 0;
@@ -71,19 +76,49 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, unsigne
     tn_prefetch_map(&args->maps[0]);
     if (!TN_B_FIXED) tn_wait_for_previous();
 #pragma unroll 1
-    for (unsigned step = 0; step < tn_lesser<unsigned>(TN_STAGES, count); step++)
-        tn_start_step(args, source, first, step);
+    for (int step = 0; step < tn_lesser<int>(TN_STAGES, count); step++)
+        tn_start_step(args, source, first + step, step);
     if (TN_B_FIXED) tn_wait_for_previous();
 #pragma unroll 1
-    for (unsigned step = blockIdx.x / TN_SPLIT % TN_SHARE_A; step < count; step += TN_SHARE_A) {
-        if (TN_REUSES_STAGES && step >= TN_A_STAGES) {
-            unsigned done = step - TN_A_STAGES;
-            tn_mbarrier_wait(&barriers->empty[done % TN_STAGES], done / TN_STAGES % 2);
-            if (done + TN_STAGES < count) tn_start_step(args, source, first, done + TN_STAGES);
+    for (int round = 0; round < TN_ROUNDS; round++) {
+#pragma unroll
+        for (int stage = 0; stage < TN_STAGES; stage++) {
+            int step = round * TN_STAGES + stage;
+            if (!tn_has_step(step, count)) break;
+            if (round > 0) {
+                tn_mbarrier_wait(&barriers->empty[stage], (round - 1) % 2);
+                tn_start_step(args, source, first + step, stage);
+            } else if (stage >= TN_A_STAGES) {
+                tn_mbarrier_wait(&barriers->empty[stage - TN_A_STAGES], 0);
+            }
+            if (stage % TN_SHARE_A == blockIdx.x / TN_SPLIT % TN_SHARE_A)
+                tn_fetch_a<(TN_SHARE_A > 1)>(args, source, first + step, tn_a_stage(stage),
+                                             &barriers->full[stage], sharers);
         }
-        tn_fetch_a<(TN_SHARE_A > 1)>(args, source, first + step, tn_a_stage(step),
-                                     &barriers->full[step % TN_STAGES], sharers);
     }
+}
+
+TN_DEVICE void tn_multiply_steps(tn_sums (&sums)[1], int count, int warp) {
+    tn_barriers *barriers = tn_block_barriers();
+    int band = TN_WARPS > 4 ? warp / 4 * 64 * 128 : 0;
+    tn_pin_sums(sums);
+#pragma unroll 1
+    for (int round = 0; round < TN_ROUNDS; round++) {
+#pragma unroll
+        for (int stage = 0; stage < TN_STAGES; stage++) {
+            int step = round * TN_STAGES + stage;
+            if (!tn_has_step(step, count)) break;
+            tn_mbarrier_wait(&barriers->full[stage], round % 2);
+            tn_multiply_step(sums, tn_a_stage(stage) + band, tn_b_stage(stage));
+            if (TN_REUSES_STAGES && step > 0 && step - 1 + TN_A_STAGES < TN_MOST_STEPS) {
+                tn_wait_for_products<1>();
+                if (threadIdx.x % 32 == 0)
+                    tn_mbarrier_arrive(&barriers->empty[(stage + TN_STAGES - 1) % TN_STAGES]);
+            }
+        }
+    }
+    tn_wait_for_products<0>();
+    tn_pin_sums(sums);
 }
 
 // One of the quads that this thread finishes. Past the last, it is the last again.
@@ -103,7 +138,7 @@ TN_DEVICE tn_place tn_place_of(const tn_tile &tile, int i) {
             tile.column + (int)across * 2, own};
 }
 
-TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, unsigned count, int warp) {
+TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int count, int warp) {
     tn_barriers *barriers = tn_block_barriers();
     unsigned lane = threadIdx.x % 32;
     float bias[TN_THREAD_QUADS][2];
@@ -125,18 +160,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, unsigne
 #endif
 
     tn_sums sums[1] = {};
-    tn_pin_sums(sums);
-#pragma unroll 1
-    for (unsigned step = 0; step < count; step++) {
-        tn_mbarrier_wait(&barriers->full[step % TN_STAGES], step / TN_STAGES % 2);
-        tn_multiply_step(sums, tn_a_stage(step) + warp / 4 * 64 * 128, tn_b_stage(step));
-        if (TN_REUSES_STAGES) {
-            tn_wait_for_products<1>();
-            if (step > 0 && lane == 0) tn_mbarrier_arrive(&barriers->empty[(step - 1) % TN_STAGES]);
-        }
-    }
-    tn_wait_for_products<0>();
-    tn_pin_sums(sums);
+    tn_multiply_steps(sums, count, warp);
     if (TN_SHARE_A > 1) tn_cluster_arrive();
 
     unsigned quad_row = warp * 8 + lane / 4;

@@ -1,0 +1,301 @@
+// The host twin of the cuda back end's hopper.cuh. To show a stage that is reused too soon, loads
+// land at once, while products and stores read their shared memory only when they are waited for.
+#pragma once
+
+#include "warp.cuh"
+
+enum { TWIN_MOST_PENDING = 512, TWIN_CLUSTER_THREADS = 8 * 1024 };
+
+struct tn_mbarrier {
+    unsigned short arrivals, awaited;
+    int bytes : 31;
+    unsigned phase : 1;
+};
+
+struct twin_product {
+    float *sums;
+    unsigned long long a, b;
+    unsigned group;
+    void (*run)(const twin_product &product);
+};
+
+struct twin_store {
+    const twin_tensor_map *map;
+    const unsigned char *shared;
+    int at[3];
+};
+
+// The barriers' counts only grow, from one cluster and launch to the next.
+struct twin_hopper_thread {
+    unsigned long long cluster_arrivals, among_arrivals;
+    unsigned product_count, open_group, store_count;
+    twin_product products[TWIN_MOST_PENDING];
+    twin_store stores[32];
+};
+
+static twin_hopper_thread twin_hopper_threads[TWIN_CLUSTER_THREADS];
+
+TN_DEVICE twin_hopper_thread &twin_self() {
+    return twin_hopper_threads[twin->thread->cluster_rank * blockDim.x + twin->thread->number];
+}
+
+TN_DEVICE bool tn_elect() {
+    tn_warp_barrier();
+    return twin->thread->number % 32 == 0;
+}
+
+template <int count> TN_DEVICE void tn_lower_registers() {
+    twin->meet(TWIN_WARPGROUP, nullptr, nullptr);
+}
+
+template <int count> TN_DEVICE void tn_raise_registers() {
+    twin->meet(TWIN_WARPGROUP, nullptr, nullptr);
+}
+
+TN_DEVICE void tn_pin(float &) {}
+
+TWIN_OUT_OF_LINE void twin_wait_for_count(const unsigned long long *count,
+                                          unsigned long long wanted) {
+    struct goal {
+        const unsigned long long *count;
+        unsigned long long wanted;
+    } own = {count, wanted};
+    twin->wait_until(
+        [](const void *state) -> int { return *((goal *)state)->count >= ((goal *)state)->wanted; },
+        &own);
+}
+
+template <int threads> TN_DEVICE void tn_barrier_among() {
+    static unsigned long long arrivals[8];
+    unsigned long long *count = &arrivals[twin->thread->cluster_rank];
+    ++*count;
+    twin_wait_for_count(count, ++twin_self().among_arrivals * threads);
+}
+
+// ---- Clusters ----
+
+static unsigned long long twin_cluster_arrivals;
+
+TN_DEVICE void tn_cluster_arrive() {
+    twin_cluster_arrivals++;
+    twin_self().cluster_arrivals++;
+}
+
+TN_DEVICE void tn_cluster_wait() {
+    twin_wait_for_count(&twin_cluster_arrivals,
+                        twin_self().cluster_arrivals * twin->cluster_blocks * blockDim.x);
+}
+
+// The same place in block `rank`.
+TWIN_OUT_OF_LINE unsigned char *twin_place(const void *own, unsigned rank, unsigned bytes,
+                                           unsigned alignment) {
+    unsigned long long offset = (const unsigned char *)own - tn_shared();
+    if (rank >= twin->cluster_blocks) twin->fault("block %u is outside the cluster", rank);
+    if (offset >= twin->shared_bytes || offset + bytes > twin->shared_bytes || offset % alignment)
+        twin->fault("offset %lld in shared memory is outside it or misaligned", offset);
+    return twin->cluster_shared[rank] + offset;
+}
+
+// ---- Mbarriers ----
+
+TWIN_OUT_OF_LINE void twin_count(tn_mbarrier *own, unsigned rank, int arrivals, int bytes) {
+    tn_mbarrier *barrier = (tn_mbarrier *)twin_place(own, rank, 8, 8);
+    if (barrier->awaited < arrivals || barrier->arrivals > 1024)
+        twin->fault("an mbarrier is not ready, or has too many arrivals");
+    barrier->awaited -= arrivals;
+    barrier->bytes += bytes;
+    if (barrier->awaited || barrier->bytes) return;
+    barrier->awaited = barrier->arrivals;
+    barrier->phase ^= 1;
+}
+
+TN_DEVICE void tn_mbarrier_init(tn_mbarrier *barrier, int arrivals) {
+    *barrier = {(unsigned short)arrivals, (unsigned short)arrivals, 0, 0};
+}
+
+TN_DEVICE void tn_publish_mbarriers() {}
+
+TN_DEVICE void tn_mbarrier_arrive(tn_mbarrier *barrier) {
+    twin_count(barrier, twin->thread->cluster_rank, 1, 0);
+}
+
+TN_DEVICE void tn_mbarrier_arrive_at(tn_mbarrier *barrier, int rank) {
+    twin_count(barrier, rank, 1, 0);
+}
+
+TN_DEVICE void tn_mbarrier_expect(tn_mbarrier *barrier, int bytes) {
+    twin_count(barrier, twin->thread->cluster_rank, 1, bytes);
+}
+
+TWIN_OUT_OF_LINE void tn_mbarrier_wait(tn_mbarrier *barrier, int parity) {
+    if (parity)
+        twin->wait_until([](const void *b) -> int { return !((tn_mbarrier *)b)->phase; }, barrier);
+    else
+        twin->wait_until([](const void *b) -> int { return ((tn_mbarrier *)b)->phase; }, barrier);
+}
+
+TWIN_OUT_OF_LINE void tn_send(void *shared, tn_mbarrier *barrier, int rank, const float *x) {
+    __builtin_memcpy(twin_place(shared, rank, 16, 16), x, 16);
+    twin_count(barrier, rank, 0, -16);
+}
+
+// ---- The copy engine ----
+
+TN_DEVICE unsigned twin_swizzle(unsigned address, unsigned swizzle_bytes) {
+    return swizzle_bytes ? address ^ (address >> 7 & (swizzle_bytes / 16 - 1)) << 4 : address;
+}
+
+// Moves one row of a box, of 16-bit elements, between block `rank` and the tensor.
+TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box, unsigned rank,
+                                    unsigned row, const int *at, bool store) {
+    unsigned bytes = map->box[0] * 2u;
+    if (map->strides[0] != 2 || at[0] % 8) twin->fault("a box is not of whole 16-byte chunks");
+    twin_place(box, rank, (row + 1) * bytes, 128);
+    bool inside = true;
+    unsigned long long offset = 0;
+    for (int i = 1; i < map->rank; i++) {
+        inside = inside && (unsigned)at[i] < map->sizes[i];
+        offset += at[i] * map->strides[i];
+    }
+    for (unsigned i = 0; i < map->box[0]; i++) {
+        unsigned address = tn_shared_address(box) + row * bytes + 2 * i, x = at[0] + i;
+        unsigned short *shared = (unsigned short *)(twin->cluster_shared[rank] +
+                                                    twin_swizzle(address, map->swizzle_bytes));
+        unsigned short *global =
+            inside && x < map->sizes[0] ? (unsigned short *)(map->address + offset) + x : nullptr;
+        if (!store) *shared = global ? *global : 0;
+        if (store && global) *global = *shared;
+    }
+}
+
+TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mbarrier *barrier,
+                                const int (&start)[4], int across, int down, unsigned blocks) {
+    if (map->rank != (map->im2col ? 4 : 3) || (!map->im2col && map->box[2] != 1))
+        twin->fault("a map does not suit its copy");
+    for (unsigned rank = 0; blocks >> rank; rank++) {
+        if (!(blocks >> rank & 1)) continue;
+        int at[4] = {start[0], start[1], start[2], start[3]};
+        for (unsigned row = 0; row < map->box[1]; row++) {
+            int tap[4] = {at[0], at[1] + across, at[2] + down, at[3]};
+            twin_move_row(map, shared, rank, row, tap, false);
+            at[1] += map->steps[1];
+            for (int i = 1; map->im2col && i < 3; i++) {
+                if (at[i] < (int)map->sizes[i] + map->upper_corner[i - 1]) break;
+                at[i] = map->lower_corner[i - 1];
+                at[i + 1] += map->steps[i + 1];
+            }
+        }
+        twin_count(barrier, rank, 0, -2 * map->box[0] * map->box[1]);
+    }
+}
+
+TN_DEVICE void tn_prefetch_map(const void *) {}
+
+template <bool multicast>
+TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
+                              int h, int n, unsigned short across, unsigned short down,
+                              unsigned short blocks = 0) {
+    twin_load(shared, (const twin_tensor_map *)map, barrier, {c, w, h, n}, across, down,
+              multicast ? blocks : 1u << twin->thread->cluster_rank);
+}
+
+template <bool multicast>
+TN_DEVICE void tn_load_box(void *shared, const void *map, tn_mbarrier *barrier, int x, int y, int z,
+                           unsigned short blocks = 0) {
+    tn_load_pixels<multicast>(shared, map, barrier, x, y, z, 0, 0, 0, blocks);
+}
+
+TN_DEVICE void tn_fence_for_copy_engine() {}
+
+TWIN_OUT_OF_LINE void tn_store_box(const void *map, const void *shared, int x, int y, int z) {
+    twin_hopper_thread &self = twin_self();
+    if (self.store_count == 32) twin->fault("too many stores are pending");
+    self.stores[self.store_count++] = {
+        (const twin_tensor_map *)map, (const unsigned char *)shared, {x, y, z}};
+}
+
+TWIN_OUT_OF_LINE void twin_finish_stores(unsigned pending) {
+    twin_hopper_thread &self = twin_self();
+    while (self.store_count > pending) {
+        twin_store store = self.stores[0];
+        for (unsigned row = 0; row < store.map->box[1]; row++, store.at[1]++)
+            twin_move_row(store.map, store.shared, twin->thread->cluster_rank, row, store.at, true);
+        __builtin_memmove(self.stores, self.stores + 1, --self.store_count * sizeof store);
+    }
+}
+
+template <int pending> TN_DEVICE void tn_wait_for_stores() {
+    twin_finish_stores(pending);
+}
+
+TWIN_OUT_OF_LINE void tn_store_matrices(void *row, const unsigned (&r)[4]) {
+    twin_matrix_load record = {twin_place(row, twin->thread->cluster_rank, 16, 16), (unsigned *)r};
+    twin_operation *store = [](void *const *records) {
+        twin_matrix_load *const *lanes = (twin_matrix_load *const *)records;
+        for (int lane = 0; lane < 32; lane++)
+            for (int i = 0; i < 4; i++)
+                ((unsigned *)lanes[8 * i + lane / 4]->row)[lane % 4] = lanes[lane]->result[i];
+    };
+    twin->meet(TWIN_WARP, store, &record);
+}
+
+// ---- wgmma ----
+
+TN_DEVICE unsigned long long tn_describe(const void *shared) {
+    return (twin_place(shared, twin->thread->cluster_rank, 1024, 1024) - tn_shared()) / 16;
+}
+
+template <bool bfloat> TN_DEVICE float twin_element(const unsigned char *shared, unsigned address) {
+    unsigned bits = *(const unsigned short *)(shared + (address ^ (address >> 3 & 0x70)));
+    if (bfloat) return __uint_as_float(bits << 16);
+    unsigned moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
+    return (bits & 0x7c00) == 0x7c00 ? __uint_as_float(moved | 0x7f800000)
+                                     : __uint_as_float(moved) * 0x1p112f;
+}
+
+// This thread's share of a product.
+template <int count, bool bfloat, bool n_major>
+static void twin_multiply(const twin_product &product) {
+    const unsigned char *shared = tn_shared();
+    unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
+    for (unsigned k = 0; k < 16; k++) {
+        unsigned a = (unsigned)product.a * 16 + row * 128 + k * 2;
+        float upper = twin_element<bfloat>(shared, a),
+              lower = twin_element<bfloat>(shared, a + 1024);
+        for (unsigned i = 0; i < count / 2; i++) {
+            unsigned n = i / 2 * 8 + lane % 4 * 2 + i % 2;
+            unsigned offset = n_major ? n / 64 * 8192 + k * 128 + n % 64 * 2 : n * 128 + k * 2;
+            float b = twin_element<bfloat>(shared, (unsigned)product.b * 16 + offset);
+            product.sums[i / 2 * 4 + i % 2] += upper * b;
+            product.sums[i / 2 * 4 + i % 2 + 2] += lower * b;
+        }
+    }
+}
+
+TN_DEVICE void tn_begin_products() {
+    tn_warp_barrier();
+}
+
+template <int count, bool bfloat, bool n_major>
+TWIN_OUT_OF_LINE void tn_wgmma(float (&sums)[count], unsigned long long a, unsigned long long b) {
+    twin_hopper_thread &self = twin_self();
+    if (self.product_count == TWIN_MOST_PENDING) twin->fault("too many products are pending");
+    self.products[self.product_count++] = {sums, a, b, self.open_group,
+                                           twin_multiply<count, bfloat, n_major>};
+}
+
+TN_DEVICE void tn_commit_products() {
+    twin_self().open_group++;
+}
+
+template <int pending> TN_DEVICE void tn_wait_for_products() {
+    twin_hopper_thread &self = twin_self();
+    unsigned done = 0;
+    for (; done < self.product_count && self.open_group - self.products[done].group > pending;
+         done++)
+        self.products[done].run(self.products[done]);
+    self.product_count -= done;
+    __builtin_memmove(self.products, self.products + done,
+                      self.product_count * sizeof(twin_product));
+    tn_warp_barrier();
+}
