@@ -196,10 +196,12 @@ TN_DEVICE void tn_begin_products() {
 
 // Starts sums += a b, of 64 x 16 by 16 x (2 * count). The program spells the instruction, whose
 // operands are too many to list for each width: TN_WGMMA is its text and TN_WGMMA_SUMS its outputs.
+#ifdef TN_WGMMA
 template <int count, bool bfloat, bool n_major>
 TN_DEVICE void tn_wgmma(float (&sums)[count], unsigned long long a, unsigned long long b) {
     asm volatile(TN_WGMMA : TN_WGMMA_SUMS(sums) : "l"(a), "l"(b) : "memory");
 }
+#endif
 
 TN_DEVICE void tn_commit_products() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

@@ -1,0 +1,299 @@
+// Candidates for attention: templates/attention.cuh in the tilings that suit the expected sizes.
+//
+// With few queries, the time is a block's latency, so blocks are small and their warps share out
+// the keys; with very few, as in decoding, so do several blocks. With many, it is the traffic of
+// keys and values, so a block takes as many rows as it can.
+#include "backend/cuda/attention.h"
+
+#include <string.h>
+
+#include "backend/cuda/candidate.h"
+
+enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536 };
+
+// As named in the templates.
+typedef struct tiling {
+    int row_tiles; // of 16 rows, in a warp
+    int row_warps, key_warps;
+    int groups; // of 32 keys, that a warp takes in a pass
+    int passes; // over a tile
+    int stages;
+    bool warpgroups; // it multiplies with wgmma
+    bool persistent;
+    bool splits_keys;
+    bool reorders; // gathers in the score
+} tiling;
+
+typedef struct problem {
+    const tn_gpu *gpu;
+    const tn_step *step;
+    tn_ir *ir;
+    tn_score scores[2]; // by tiling.reorders
+    int depth, width;
+    int heads; // in a stack
+    tn_dim stacks, rows, keys;
+    tn_candidates *candidates;
+} problem;
+
+static int64_t divide_up(int64_t x, int64_t divisor) {
+    return (x + divisor - 1) / divisor;
+}
+
+static int clamp(int64_t x, int low, int high) {
+    return x < low ? low : x > high ? high : (int)x;
+}
+
+static int64_t expected(tn_dim size) {
+    return clamp(tn_hint(size), 1, 1 << 24);
+}
+
+// How many consecutive batches read the same keys and values, as in grouped-query attention.
+static int heads_that_share(const tn_step *step) {
+    tn_ir *ir = step->depth->ir;
+    tn_dim batches = step->domain.at[0];
+    for (int heads = MOST_STACKED_HEADS; heads > 1; heads--) {
+        if (!tn_is_multiple(batches, heads)) continue;
+        tn_dim size = tn_size(ir, heads);
+        tn_dim first = tn_times(tn_axis(0, tn_quotient(batches, size)), heads);
+        tn_dims batch = TN_DIMS(tn_add(first, tn_axis(1, size)));
+        uint64_t axes = tn_substitute(step->views[1].offset, batch)->axes |
+                        tn_substitute(step->views[2].offset, batch)->axes;
+        if (!(axes & TN_AXIS_BIT(1))) return heads;
+    }
+    return 1;
+}
+
+// ---- What a tiling takes ----
+
+static int block_rows(tiling t) {
+    return 16 * t.row_tiles * t.row_warps;
+}
+
+static int tile_keys(tiling t) {
+    return 32 * t.groups * t.key_warps * t.passes;
+}
+
+static int threads(tiling t) {
+    return 32 * t.row_warps * t.key_warps;
+}
+
+static int pitch(int columns) {
+    return 16 * (int)divide_up(columns, 16) + 8;
+}
+
+static int part_bytes(const problem *a, tiling t) {
+    return block_rows(t) * pitch(a->width) * 4;
+}
+
+static int shared_bytes(const problem *a, tiling t) {
+    int query_rows = block_rows(t) * (t.persistent ? 2 : 1);
+    int queries = query_rows * pitch(a->depth > a->width ? a->depth : a->width) * 2;
+    int columns = t.warpgroups ? 64 * (int)(divide_up(a->depth, 64) + divide_up(a->width, 64))
+                               : pitch(a->depth) + pitch(a->width);
+    int ring = t.stages * tile_keys(t) * columns * 2;
+    int scratch = t.reorders ? t.key_warps * block_rows(t) * 36 * 4 : 0;
+    int parts = t.key_warps > 1 || t.splits_keys ? t.key_warps * part_bytes(a, t) : 0;
+    return queries + ring + scratch > parts ? queries + ring + scratch : parts;
+}
+
+// About what a thread needs: sums, queries, products, terms, and some for addresses.
+static int registers(const problem *a, tiling t) {
+    const tn_score *score = &a->scores[t.reorders];
+    int sums = t.warpgroups ? 32 * (int)divide_up(a->width, 64) : a->width / 2;
+    int queries = t.warpgroups || t.row_tiles * a->depth <= 128 ? a->depth / 4 : 4;
+    int terms = score->tile_terms < 2 ? score->tile_terms : 2; // further ones are masks, mostly
+    return t.row_tiles * (sums + queries + 16 * t.groups * (1 + terms)) +
+           8 * t.groups * (score->term_count > score->tile_terms) + 32;
+}
+
+// Registers are dealt out to a multiprocessor's four quarters, a warp at a time.
+static int blocks_that_fit(const problem *a, tiling t) {
+    int warps = REGISTERS / 4 / 32 / registers(a, t) * 4;
+    int by_registers = clamp(warps, 0, 48) / (threads(t) / 32);
+    int by_memory = (a->gpu->shared_bytes + 1024) / (shared_bytes(a, t) + 1024);
+    return clamp(by_registers, 0, clamp(by_memory, 0, 16));
+}
+
+// ---- Printing ----
+
+static void print_operands(tn_printer *p, const problem *a) {
+    static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
+                                           {"KEYS", "KEY", "key_offset"},
+                                           {"VALUES", "VALUE", "value_offset"},
+                                           {"RESULTS", "RESULT", "result_offset"}};
+    for (int i = 0; i < 4; i++) {
+        const tn_view *view = &a->step->views[i];
+        int slot = tn_value_slot(p, view->value);
+        const char *stride = tn_symbolic_text(p, view->strides[0]);
+        tn_print(&p->text,
+                 "#define %s ((unsigned short *)args->slot[%d].pointer)\n"
+                 "#define %s_STRIDE ((tn_index)(%s))\n",
+                 names[i][0], slot, names[i][1], stride);
+        tn_print_index_function(p, names[i][2], view->offset);
+    }
+    const char *stack_count = tn_symbolic_text(p, a->stacks);
+    const char *query_count = tn_symbolic_text(p, a->step->domain.at[1]);
+    const char *key_count = tn_symbolic_text(p, a->keys);
+    tn_print(&p->text,
+             "#define STACK_COUNT ((tn_index)(%s))\n"
+             "#define QUERY_COUNT ((tn_index)(%s))\n"
+             "#define KEY_COUNT ((tn_index)(%s))\n"
+             "constexpr int DEPTH = %d, WIDTH = %d, HEADS = %d;\n"
+             "constexpr bool BFLOAT16 = %d, ZERO_EMPTY_ROWS = %d;\n",
+             stack_count, query_count, key_count, a->depth, a->width, a->heads,
+             a->step->views[0].value->storage == TN_BFLOAT16, a->step->node->zero_empty_rows);
+}
+
+// Has enough blocks share the keys to give each multiprocessor two.
+static void split_keys(const problem *a, tiling t, tn_candidate *candidate, tn_kernel *kernel) {
+    int wanted = 2 * a->gpu->multiprocessors;
+    tn_dim one = tn_size(a->ir, 1);
+    tn_dim splits = tn_quotient(tn_size(a->ir, wanted), tn_max(kernel->grid[0], one));
+    tn_dim tiles = tn_ceil_quotient(a->keys, tn_size(a->ir, tile_keys(t)));
+    kernel->grid[1] = tn_clamp(tn_min(splits, tiles), one, tn_size(a->ir, MOST_SPLITS));
+    kernel->workspace_slot = tn_spare_slot(kernel->printer);
+    kernel->counters_slot = tn_spare_slot(kernel->printer);
+    candidate->workspace = tn_size(a->ir, (int64_t)wanted * part_bytes(a, t));
+}
+
+static tn_candidate make_candidate(const problem *a, tiling t, const char *label) {
+    tn_printer *p = tn_printer_create(a->ir, TN_DIALECT_CUDA, a->step->wide);
+    tn_dim row_blocks = tn_ceil_quotient(a->rows, tn_size(a->ir, block_rows(t)));
+    tn_candidate candidate = {.label = label};
+    tn_kernel kernel = {.name = "attention",
+                        .printer = p,
+                        .grid = {tn_multiply(a->stacks, row_blocks)},
+                        .threads = threads(t),
+                        .shared_bytes = shared_bytes(a, t)};
+    int multiprocessors = a->gpu->multiprocessors;
+    int64_t wanted = t.splits_keys ? 2 : divide_up(expected(kernel.grid[0]), multiprocessors);
+    int resident = clamp(wanted, 1, blocks_that_fit(a, t));
+    if (t.splits_keys) split_keys(a, t, &candidate, &kernel);
+    if (t.persistent)
+        kernel.grid[0] =
+            tn_min(kernel.grid[0], tn_size(a->ir, (int64_t)resident * multiprocessors));
+    print_operands(p, a);
+    tn_print_score(p, &a->scores[t.reorders]);
+    tn_print(
+        &p->text,
+        "constexpr int ROW_TILES = %d, ROW_WARPS = %d, KEY_WARPS = %d, GROUPS = %d;\n"
+        "constexpr int PASSES = %d, STAGES = %d, RESIDENT_BLOCKS = %d;\n"
+        "constexpr bool WARPGROUPS = %d, PERSISTENT = %d, SPLITS_KEYS = %d, WHOLE_TILES = %d;\n"
+        "#define WORKSPACE ((float *)args->slot[%d].pointer)\n"
+        "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
+        "#include \"attention_%s.cuh\"\n"
+        "#include \"attention.cuh\"\n",
+        t.row_tiles, t.row_warps, t.key_warps, t.groups, t.passes, t.stages, resident, t.warpgroups,
+        t.persistent, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)), kernel.workspace_slot,
+        kernel.counters_slot, t.warpgroups ? "wgmma" : "mma");
+    TN_PUSH(a->ir->arena, candidate.kernels, kernel);
+    return candidate;
+}
+
+// ---- Choosing ----
+
+// Makes a tiling smaller until the GPU can run it, if it ever can. A persistent one has two stages,
+// so that it copies no further ahead than the shortest job.
+static tiling fit(const problem *a, tiling t) {
+    t.reorders &= a->scores[1].gathers;
+    if (expected(a->keys) <= 32 || registers(a, t) > 240) t.groups = 1;
+    if (registers(a, t) > 240) t.row_tiles = 1;
+    int pass_keys = tile_keys(t) / t.passes;
+    t.passes =
+        clamp(divide_up(a->keys->high < 1024 ? a->keys->high : 1024, pass_keys), 1, t.passes);
+    t.stages = t.persistent ? 2 : expected(a->keys) <= tile_keys(t) ? 1 : t.stages;
+    while (!blocks_that_fit(a, t)) {
+        bool lacks_memory = shared_bytes(a, t) > a->gpu->shared_bytes;
+        if (lacks_memory && t.passes > 1)
+            t.passes = (t.passes + 1) / 2;
+        else if (lacks_memory && t.stages > 2)
+            t.stages--;
+        else if (t.groups > 1)
+            t.groups--;
+        else if (t.key_warps > 1)
+            t.key_warps = (t.key_warps + 1) / 2;
+        else if (t.row_warps > (t.warpgroups ? 4 : 1))
+            t.row_warps = t.warpgroups ? t.row_warps - 4 : (t.row_warps + 1) / 2;
+        else
+            break;
+    }
+    return t;
+}
+
+static void offer(const problem *a, tiling wanted) {
+    tiling t = fit(a, wanted);
+    if (!blocks_that_fit(a, t)) return;
+    const char *label = tn_format(a->ir->arena, "attention %s %dx%d, %dx%d warps, %dx%d keys%s%s%s",
+                                  t.warpgroups ? "wgmma" : "mma", block_rows(t),
+                                  tile_keys(t) / t.passes, t.row_warps, t.key_warps, t.stages,
+                                  tile_keys(t), t.persistent ? ", persistent" : "",
+                                  t.splits_keys ? ", split" : "", t.reorders ? ", reordered" : "");
+    for (int i = 0; i < a->candidates->count; i++)
+        if (!strcmp(a->candidates->items[i].label, label)) return;
+    TN_PUSH(a->ir->arena, *a->candidates, make_candidate(a, t, label));
+}
+
+// How many takers of `each`, at most `most`, cover `size` in equal rounds with least left over.
+static int even_share(tn_dim size, int each, int most) {
+    int64_t takers = divide_up(expected(size), each);
+    if (!tn_known(size, NULL)) return clamp(takers, most / 2, most);
+    return (int)divide_up(takers, divide_up(takers, most));
+}
+
+static tiling by_keys(int row_warps, int key_warps, int groups, bool reorders) {
+    return (tiling){1, row_warps, key_warps, groups, 1, 2, .reorders = reorders};
+}
+
+static void offer_for_latency(const problem *a, bool reorders) {
+    int key_warps = even_share(a->keys, 32, 8);
+    offer(a, by_keys(1, key_warps, 1, reorders));
+    if (expected(a->rows) <= 16) return;
+    offer(a, by_keys(2, key_warps, 1, reorders));
+    offer(a, by_keys(2, even_share(a->keys, 64, 4), 2, reorders));
+}
+
+static void offer_for_throughput(const problem *a, bool reorders) {
+    int groups = a->scores[reorders].tile_terms > 1 ? 1 : 2;
+    if (a->gpu->has_wgmma && expected(a->rows) > 32) {
+        tiling t = {1, 4 * even_share(a->rows, 64, 2), 1, groups, 2, 2, true, .reorders = reorders};
+        offer(a, t);
+        t.persistent = true;
+        offer(a, t);
+        t.row_warps = 4 * even_share(a->rows, 64, 4);
+        t.passes = 4;
+        offer(a, t);
+        offer(a, (tiling){1, 4, 1, groups, 2 / groups, 2, true, .reorders = reorders});
+    }
+    offer(a, (tiling){2, even_share(a->rows, 32, 4), 1, groups, 1, 3, .reorders = reorders});
+    offer(a,
+          (tiling){1, even_share(a->rows, 16, 8), 1, groups, 2 / groups, 2, .reorders = reorders});
+}
+
+void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
+                                  tn_candidates *candidates) {
+    problem a = {.gpu = gpu,
+                 .step = step,
+                 .ir = step->depth->ir,
+                 .scores = {tn_split_score(step, false), tn_split_score(step, true)},
+                 .depth = (int)tn_hint(step->depth),
+                 .width = (int)tn_hint(step->width),
+                 .heads = heads_that_share(step),
+                 .keys = step->domain.at[2],
+                 .candidates = candidates};
+    a.stacks = tn_quotient(step->domain.at[0], tn_size(a.ir, a.heads));
+    a.rows = tn_times(step->domain.at[1], a.heads);
+
+    // How many tiles of 16 rows there are for each multiprocessor.
+    double load =
+        (double)(expected(a.stacks) * divide_up(expected(a.rows), 16)) / gpu->multiprocessors;
+    bool many_rows = expected(a.rows) > 16;
+    for (int reorders = 1; reorders >= 0; reorders--) {
+        if (load <= 1 && expected(a.keys) > 256) {
+            offer(&a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = reorders});
+            offer(&a, (tiling){1, 1, 2, 1, 1, 3, .splits_keys = true, .reorders = reorders});
+        }
+        if (load <= 4 || !many_rows) offer_for_latency(&a, reorders);
+        if (load > 2 && many_rows) offer_for_throughput(&a, reorders);
+        if (load <= 8) offer_for_latency(&a, reorders);
+    }
+}

@@ -1,0 +1,133 @@
+// Finds the terms of attention's score, and prints them and the rest as functions.
+#include "backend/cuda/attention.h"
+
+#define ROW_BIT TN_AXIS_BIT(1)
+#define KEY_BIT TN_AXIS_BIT(2)
+
+static bool fits_a_float(tn_expr *x) {
+    return x->type == TN_FLOAT32 || x->type == TN_BOOL;
+}
+
+static bool spans_the_tile(tn_expr *x) {
+    return (x->axes & ROW_BIT) && (x->axes & KEY_BIT);
+}
+
+// A gather whose address, data aside, follows only the row reads within one row of its table as the
+// key varies; and the other way round.
+static tn_term_order order_of(tn_expr *x) {
+    if (x->op != TN_LOAD_AT || !spans_the_tile(x) || x->args[0]->op != TN_SUM) return TN_IN_PLACE;
+    tn_dim offset = x->args[0];
+    uint64_t plain = 0;
+    bool gathers = false;
+    for (int i = 0; i < offset->count; i++) {
+        if (spans_the_tile(offset->args[i]))
+            gathers = true;
+        else
+            plain |= offset->args[i]->axes & (ROW_BIT | KEY_BIT);
+    }
+    if (!gathers) return TN_IN_PLACE;
+    return plain == ROW_BIT ? TN_ALONG_KEYS : plain == KEY_BIT ? TN_ALONG_ROWS : TN_IN_PLACE;
+}
+
+// What lies under a choice's branches or a reduce may not be evaluated on its own.
+static int free_arguments(tn_expr *x) {
+    if (x->op == TN_REDUCE || x->op == TN_LOAD_AT) return 0;
+    return x->op == TN_CHOOSE ? 1 : x->count;
+}
+
+static bool note_gather(void *found, tn_expr *x) {
+    *(bool *)found |= fits_a_float(x) && order_of(x) != TN_IN_PLACE;
+    return x->holds & TN_HAS_LOAD && free_arguments(x) == x->count;
+}
+
+static bool holds_gather(tn_expr *x) {
+    bool found = false;
+    tn_visit(x, note_gather, &found);
+    return found;
+}
+
+typedef struct search {
+    tn_score *score;
+    bool reorders;
+} search;
+
+static bool find_terms(void *state, tn_expr *x) {
+    const search *s = state;
+    tn_score *score = s->score;
+    if (!(x->holds & TN_HAS_LOAD) || score->term_count == TN_MOST_TERMS) return false;
+    tn_term_order order = s->reorders ? order_of(x) : TN_IN_PLACE;
+    bool whole = order != TN_IN_PLACE || !s->reorders || !holds_gather(x);
+    if (!(x->axes & TN_GIVEN_BIT) && fits_a_float(x) && whole) {
+        for (int i = 0; i < score->term_count; i++)
+            if (score->terms[i] == x) return false;
+        score->orders[score->term_count] = order;
+        score->terms[score->term_count++] = x;
+        score->tile_terms += spans_the_tile(x);
+        score->gathers |= order != TN_IN_PLACE;
+        return false;
+    }
+    if (x->op == TN_CHOOSE) tn_visit(x->args[0], find_terms, state);
+    return free_arguments(x) == x->count;
+}
+
+// A moderate positive factor keeps the scores' order, so it can wait until the maximum is
+// subtracted.
+static void take_out_scale(tn_score *score) {
+    for (tn_expr *x = score->body; x->op == TN_MULTIPLY || x->op == TN_DIVIDE; x = score->body) {
+        int side = x->op == TN_MULTIPLY && x->args[0]->op == TN_CONSTANT ? 0 : 1;
+        if (x->args[side]->op != TN_CONSTANT) return;
+        double factor = x->args[side]->constant.real;
+        double scale = x->op == TN_MULTIPLY ? score->scale * factor : score->scale / factor;
+        if (!(scale > 1e-6 && scale <= 1)) return;
+        score->scale = scale;
+        score->body = x->args[1 - side];
+    }
+}
+
+tn_score tn_split_score(const tn_step *step, bool reorders) {
+    tn_score score = {.domain = step->domain, .body = step->body, .scale = 1};
+    if (!score.body) score.body = tn_given(step->depth->ir, TN_FLOAT32);
+    take_out_scale(&score);
+    tn_visit(score.body, find_terms, &(search){&score, reorders});
+    return score;
+}
+
+static void print_terms(tn_printer *p, const tn_score *score, int lanes) {
+    for (int i = 0; i < score->term_count; i++)
+        tn_print_lanes_function(p, tn_format(p->ir->arena, "term_%d", i), score->domain,
+                                tn_cast(score->terms[i], TN_FLOAT32),
+                                score->orders[i] == TN_ALONG_KEYS ? 1 : lanes);
+    tn_print(&p->text, "TN_DEVICE void term(const tn_arguments *args, int which, tn_index batch, "
+                       "tn_index row, tn_index column, float *values) {\n");
+    for (int i = 0; i < score->term_count; i++)
+        tn_print(&p->text, "    if (which == %d) term_%d(args, batch, row, column, values);\n", i,
+                 i);
+    tn_print(&p->text, "}\n");
+}
+
+void tn_print_score(tn_printer *p, const tn_score *score) {
+    int lanes = 8, orders = 0;
+    while (lanes > 1 && !tn_is_multiple(score->domain.at[2], lanes)) lanes /= 2;
+    for (int i = 0; i < score->term_count; i++) orders |= (int)score->orders[i] << 2 * i;
+    const double log2_e = 1.4426950408889634;
+    float exponent_scale = (float)(score->scale * log2_e);
+    tn_print(&p->text,
+             "constexpr int TERMS = %d, TERM_ORDERS = %d, LANES = %d;\n"
+             "#define EXPONENT_SCALE (%s)\n",
+             score->term_count, orders, lanes,
+             tn_symbolic_text(p, tn_number(p->ir, TN_FLOAT32, exponent_scale)));
+    print_terms(p, score, lanes);
+
+    tn_begin_function(p, "TN_DEVICE float score(const tn_arguments *args, tn_index batch, "
+                         "tn_index row, tn_index column, float product, const float *terms)");
+    static const char *const axis_names[] = {"batch", "row", "column"};
+    tn_dims axes = tn_axes(score->domain);
+    for (int i = 0; i < 3; i++) tn_bind(p, axes.at[i], axis_names[i]);
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32), "product");
+    for (int i = 0; i < score->term_count; i++) {
+        const char *test = score->terms[i]->type == TN_BOOL ? " != 0.0f" : "";
+        tn_bind(p, score->terms[i], tn_format(p->ir->arena, "(terms[%d]%s)", i, test));
+    }
+    tn_line(p, "return %s;", tn_emit(p, score->body));
+    tn_end_function(p);
+}

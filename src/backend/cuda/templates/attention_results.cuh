@@ -1,0 +1,110 @@
+// Writes attention's results, merging the softmaxes of those who shared a row's keys.
+#pragma once
+
+#include "attention_tiles.cuh"
+
+// A row's partial result: its weighted sums, then its maximum and its total weight.
+constexpr int PART_MOST = value_layout::PADDED;
+constexpr int PART_PITCH = PART_MOST + 8;
+
+TN_DEVICE element *result_row(const tn_arguments *args, tn_index stack, tn_index row) {
+    query_place place = locate(args, stack, row);
+    return RESULTS + (result_offset(args, place.batch) + place.row * RESULT_STRIDE);
+}
+
+// For a warp that has seen all of its rows' keys. `staging` is where its queries were.
+TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const warp_state &state,
+                                element *staging) {
+    int lane = threadIdx.x % 32;
+    tn_warp_barrier();
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        float scale = normaliser(args, state.total[r]);
+        unsigned *pairs = (unsigned *)(staging + (8 * r + lane / 4) * QUERY_PITCH) + lane % 4;
+        UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
+            const float *sums = state.sums[r / 2][n] + r % 2 * 2;
+            pairs[4 * n] = pack(sums[0] * scale, sums[1] * scale);
+        }
+    }
+    tn_warp_barrier();
+    typedef tn_vector<unsigned, 4> chunk;
+    constexpr int CHUNKS = WIDTH / 8;
+    UNROLLED for (int pass = 0; pass < WARP_ROWS * CHUNKS; pass += 32) {
+        int row = (pass + lane) / CHUNKS, column = (pass + lane) % CHUNKS * 8;
+        if (row < WARP_ROWS && first.row + row < HEADS * QUERY_COUNT)
+            *(chunk *)(result_row(args, first.stack, first.row + row) + column) =
+                *(const chunk *)(staging + row * QUERY_PITCH + column);
+    }
+}
+
+TN_DEVICE void write_part(const warp_state &state, float *part) {
+    typedef tn_vector<float, 2> two;
+    int lane = threadIdx.x % 32;
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        two *pairs = (two *)(part + (8 * r + lane / 4) * PART_PITCH);
+        UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
+            const float *sums = state.sums[r / 2][n] + r % 2 * 2;
+            pairs[4 * n + lane % 4] = two{{sums[0], sums[1]}};
+        }
+        if (lane % 4 == 0) pairs[PART_MOST / 2] = two{{state.most[r], state.total[r]}};
+    }
+}
+
+struct merged {
+    tn_vector<float, 4> sums;
+    float most, total;
+};
+
+// Four columns of one row, from `count` parts.
+TN_DEVICE merged merge(const float *row, int column, int count) {
+    constexpr int APART = BLOCK_ROWS * PART_PITCH;
+    merged all = {{}, minus_infinity(), 0.0f};
+    _Pragma("unroll 8") for (int i = 0; i < count; i++) {
+        all.most = fmaxf(all.most, row[i * APART + PART_MOST]);
+    }
+    _Pragma("unroll 8") for (int i = 0; i < count; i++) {
+        tn_vector<float, 2> head = *(const tn_vector<float, 2> *)(row + i * APART + PART_MOST);
+        tn_vector<float, 4> sums = *(const tn_vector<float, 4> *)(row + i * APART + column);
+        float share = weight(head.at[0], reference(all.most));
+        all.total += share * head.at[1];
+        UNROLLED for (int c = 0; c < 4; c++) all.sums.at[c] += share * sums.at[c];
+    }
+    return all;
+}
+
+// Merges `count` parts of the block's rows into the results or, if it is not null, into `larger`.
+TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index first_row,
+                           const float *parts, int count, float *larger) {
+    constexpr int CHUNKS = WIDTH / 4;
+    UNROLLED for (int first = 0; first < BLOCK_ROWS * CHUNKS; first += THREADS) {
+        int index = first + threadIdx.x, row = index / CHUNKS, column = index % CHUNKS * 4;
+        if (row >= BLOCK_ROWS || first_row + row >= HEADS * QUERY_COUNT) break;
+        merged all = merge(parts + row * PART_PITCH, column, count);
+        if (larger) {
+            float *part = larger + row * PART_PITCH;
+            *(tn_vector<float, 4> *)(part + column) = all.sums;
+            if (column == 0) *(tn_vector<float, 2> *)(part + PART_MOST) = {{all.most, all.total}};
+        } else {
+            float scale = normaliser(args, all.total);
+            const float(&sums)[4] = all.sums.at;
+            *(tn_vector<unsigned, 2> *)(result_row(args, stack, first_row + row) + column) = {
+                {pack(sums[0] * scale, sums[1] * scale), pack(sums[2] * scale, sums[3] * scale)}};
+        }
+    }
+}
+
+// Each block leaves its part in the workspace, and the last to do so merges them all.
+TN_DEVICE void merge_blocks(const tn_arguments *args, tn_index stack, tn_index first_row,
+                            float *parts) {
+    constexpr int PART = BLOCK_ROWS * PART_PITCH;
+    float *all = WORKSPACE + blockIdx.x * gridDim.y * PART;
+    merge_parts(args, stack, first_row, parts, KEY_WARPS, all + blockIdx.y * PART);
+    tn_fence();
+    tn_barrier();
+    unsigned *earlier = (unsigned *)parts;
+    if (threadIdx.x == 0) *earlier = tn_atomic_add(COUNTERS + blockIdx.x, 1u);
+    tn_barrier();
+    if (*earlier != gridDim.y - 1) return;
+    tn_fence();
+    if (threadIdx.x == 0) COUNTERS[blockIdx.x] = 0;
+    merge_parts(args, stack, first_row, all, gridDim.y, nullptr);
+}

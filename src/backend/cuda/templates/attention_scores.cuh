@@ -1,0 +1,220 @@
+// From q.k to the weights of an online softmax, for one warp's scores in the accumulators' layout.
+//
+// Keys come in groups of 32, permuted in shared memory so that the thread in column c of its quad
+// holds keys 8c to 8c + 7 of a group. Its loads from masks and biases are then whole vectors.
+//
+// The generator gives the constants and functions in attention.h. Heads that share their keys and
+// values are stacked, so a "row" here counts through the queries of HEADS heads.
+#pragma once
+
+#define UNROLLED _Pragma("unroll")
+
+typedef unsigned short element;
+
+constexpr int WARP_ROWS = 16 * ROW_TILES;
+constexpr int ROWS = 2 * ROW_TILES; // that one thread has a part of
+constexpr int WARP_KEYS = 32 * GROUPS;
+constexpr int SCRATCH_PITCH = 36;
+
+TN_DEVICE float minus_infinity() {
+    return __uint_as_float(0xff800000u);
+}
+
+TN_DEVICE unsigned pack(float low, float high) {
+    return BFLOAT16 ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
+}
+
+template <typename T> TN_DEVICE T lesser(T a, T b) {
+    return a < b ? a : b;
+}
+
+// Where a key lies among a tile's rows in shared memory. The permutation is its own inverse.
+TN_DEVICE int permuted(int key) {
+    return (key & ~30) | (key & 6) << 2 | (key >> 2 & 6);
+}
+
+// e^(score - most). The difference comes first: scaled on its own, -FLT_MAX would overflow.
+TN_DEVICE float weight(float score, float most) {
+    return tn_fast_exp2((score - most) * EXPONENT_SCALE);
+}
+
+// While a row has seen only -infinity, its weights are taken against 0 and so are all 0.
+TN_DEVICE float reference(float most) {
+    return most == minus_infinity() ? 0.0f : most;
+}
+
+// What turns a row's weighted sum into its result.
+TN_DEVICE float normaliser(const tn_arguments *args, float total) {
+    (void)args;
+    return total == 0.0f && (ZERO_EMPTY_ROWS || KEY_COUNT == 0) ? 0.0f : __fdividef(1.0f, total);
+}
+
+struct query_place {
+    tn_index batch, row;
+};
+
+// The query at a row of a stack of heads; past the end, the last one.
+TN_DEVICE query_place locate(const tn_arguments *args, tn_index stack, tn_index row) {
+    (void)args;
+    row = lesser<tn_index>(row, HEADS * QUERY_COUNT - 1);
+    if (HEADS == 1) return {stack, row};
+    return {stack * HEADS + row / QUERY_COUNT, row % QUERY_COUNT};
+}
+
+// A warp's first row and first key.
+struct corner {
+    tn_index stack, row, key;
+};
+
+// The parts of the score that only load, each in the order it is fetched in.
+struct score_terms {
+    float at[TERMS ? TERMS : 1][GROUPS][ROWS][8];
+};
+
+enum { IN_PLACE, ALONG_KEYS, ALONG_ROWS };
+
+TN_DEVICE int term_order(int which) {
+    return TERM_ORDERS >> 2 * which & 3;
+}
+
+// A term at 8 consecutive keys. Those past the end repeat earlier ones.
+TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place, tn_index key,
+                         float (&values)[8]) {
+    UNROLLED for (int i = 0; i < 8; i += LANES) {
+        tn_index column = WHOLE_TILES ? key + i : lesser<tn_index>(key + i, KEY_COUNT - LANES);
+        term(args, which, place.batch, place.row, column, values + i);
+    }
+}
+
+// Starts the loads early, so that they are under way while keys arrive and multiply. A gather is
+// fetched with the lanes along the axis in which its addresses lie close together.
+TN_DEVICE void fetch_terms(const tn_arguments *args, corner first, score_terms &terms) {
+    int lane = threadIdx.x % 32;
+    UNROLLED for (int t = 0; t < TERMS; t++) UNROLLED for (int g = 0; g < GROUPS; g++) {
+        tn_index key = first.key + 32 * g;
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            float(&values)[8] = terms.at[t][g][r];
+            UNROLLED for (int i = 0; i < 8; i++) values[i] = 0.0f;
+            if (term_order(t) == IN_PLACE) {
+                query_place place = locate(args, first.stack, first.row + 8 * r + lane / 4);
+                fetch_run(args, t, place, key + lane % 4 * 8, values);
+            } else if (term_order(t) == ALONG_ROWS) {
+                query_place place = locate(args, first.stack, first.row + lane % WARP_ROWS);
+                fetch_run(args, t, place, key + (lane / WARP_ROWS * ROWS + r) * 8, values);
+            } else {
+                tn_index column = lesser<tn_index>(key + lane, KEY_COUNT - 1);
+                UNROLLED for (int i = 0; i < 8; i++) {
+                    query_place place = locate(args, first.stack, first.row + 8 * r + i);
+                    term(args, t, place.batch, place.row, column, values + i);
+                }
+            }
+        }
+    }
+}
+
+// Moves one group of a term to the threads that hold its scores, through the warp's `scratch`.
+TN_DEVICE void arrange_term(int order, float (&values)[ROWS][8], float *scratch) {
+    typedef tn_vector<float, 4> four;
+    int lane = threadIdx.x % 32;
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        const float(&v)[8] = values[r];
+        if (order == ALONG_KEYS) {
+            UNROLLED for (int i = 0; i < 8; i++) scratch[(8 * r + i) * SCRATCH_PITCH + lane] = v[i];
+        } else {
+            four *run = (four *)(scratch + lane % WARP_ROWS * SCRATCH_PITCH +
+                                 (lane / WARP_ROWS * ROWS + r) * 8);
+            run[0] = four{{v[0], v[1], v[2], v[3]}};
+            run[1] = four{{v[4], v[5], v[6], v[7]}};
+        }
+    }
+    tn_warp_barrier();
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int half = 0; half < 2; half++) {
+        four run = ((four *)(scratch + (8 * r + lane / 4) * SCRATCH_PITCH))[lane % 4 * 2 + half];
+        UNROLLED for (int i = 0; i < 4; i++) values[r][4 * half + i] = run.at[i];
+    }
+    tn_warp_barrier();
+}
+
+// A thread's part of its rows' softmax so far.
+template <int COLUMN_TILES> struct softmax_state {
+    float most[ROWS];
+    float total[ROWS]; // of this thread's weights only, until finish_totals
+    float sums[ROW_TILES][COLUMN_TILES][4];
+};
+
+template <int COLUMN_TILES> TN_DEVICE void clear(softmax_state<COLUMN_TILES> &state) {
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        state.most[r] = minus_infinity();
+        state.total[r] = 0.0f;
+        UNROLLED for (int c = 0; c < 2 * COLUMN_TILES; c++) {
+            state.sums[r / 2][c / 2][r % 2 * 2 + c % 2] = 0.0f;
+        }
+    }
+}
+
+// The product at row r of a thread's rows and key i of its keys.
+#define PRODUCT(r, i) products[(r) / 2][(i) / 2][(r) % 2 * 2 + (i) % 2]
+
+// Turns the first `groups` groups of products into scores, with -infinity past the last key.
+template <int groups>
+TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &terms,
+                           float *scratch, float (&products)[ROW_TILES][4 * groups][4]) {
+    int lane = threadIdx.x % 32;
+    tn_index own_key = first.key + lane % 4 * 8;
+    UNROLLED for (int g = 0; g < groups; g++) {
+        UNROLLED for (int t = 0; t < TERMS; t++) {
+            if (term_order(t) != IN_PLACE) arrange_term(term_order(t), terms.at[t][g], scratch);
+        }
+        UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8; i++) {
+            query_place place = locate(args, first.stack, first.row + 8 * r + lane / 4);
+            tn_index column = own_key + 32 * g + i;
+            if (!WHOLE_TILES) column = lesser<tn_index>(column, KEY_COUNT - 1);
+            float values[TERMS ? TERMS : 1] = {};
+            UNROLLED for (int t = 0; t < TERMS; t++) values[t] = terms.at[t][g][r][i];
+            float &product = PRODUCT(r, 8 * g + i);
+            product = score(args, place.batch, place.row, column, product, values);
+        }
+    }
+    if (WHOLE_TILES || first.key + 32 * groups <= KEY_COUNT) return;
+    int left = (int)(KEY_COUNT - own_key) - 32 * (groups - 1);
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8; i++) {
+        if (i >= left) PRODUCT(r, 8 * (groups - 1) + i) = minus_infinity();
+    }
+}
+
+// Turns scores into weights, as the left operands of a product with the values, and brings the
+// state to the rows' new maxima.
+template <int groups, int COLUMN_TILES>
+TN_DEVICE void weigh(float (&products)[ROW_TILES][4 * groups][4],
+                     softmax_state<COLUMN_TILES> &state,
+                     unsigned (&weights)[ROW_TILES][2 * groups][4]) {
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        float most = state.most[r];
+        UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
+            most = fmaxf(most, fmaxf(PRODUCT(r, i), PRODUCT(r, i + 1)));
+        }
+        most = fmaxf(most, tn_shuffle_xor(most, 1));
+        most = fmaxf(most, tn_shuffle_xor(most, 2));
+        float against = reference(most), shrink = weight(state.most[r], against);
+        float total = state.total[r] * shrink;
+        UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
+            float low = weight(PRODUCT(r, i), against), high = weight(PRODUCT(r, i + 1), against);
+            total += low + high;
+            weights[r / 2][i / 4][i % 4 + r % 2] = pack(low, high);
+        }
+        state.most[r] = most;
+        state.total[r] = total;
+        UNROLLED for (int c = 0; c < 2 * COLUMN_TILES; c++) {
+            state.sums[r / 2][c / 2][r % 2 * 2 + c % 2] *= shrink;
+        }
+    }
+}
+
+#undef PRODUCT
+
+template <int COLUMN_TILES> TN_DEVICE void finish_totals(softmax_state<COLUMN_TILES> &state) {
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        state.total[r] += tn_shuffle_xor(state.total[r], 1);
+        state.total[r] += tn_shuffle_xor(state.total[r], 2);
+    }
+}

@@ -1,0 +1,86 @@
+// How a block of attention is laid out, and how its queries, keys and values reach shared memory.
+#pragma once
+
+#include "attention_scores.cuh"
+
+constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS;
+constexpr int BLOCK_ROWS = WARP_ROWS * ROW_WARPS;
+constexpr int PASS_KEYS = WARP_KEYS * KEY_WARPS;
+constexpr int TILE_KEYS = PASS_KEYS * PASSES;
+constexpr int DEPTH_STEPS = (DEPTH + 15) / 16;
+constexpr int WIDTH_STEPS = WARPGROUPS ? (WIDTH + 63) / 64 * 4 : (WIDTH + 15) / 16;
+
+// For ldmatrix, rows are padded by 16 bytes against bank conflicts. wgmma reads panels of 64
+// columns, whose rows are swizzled instead.
+template <int COLUMNS> struct tile_layout {
+    static constexpr int PADDED = (COLUMNS + 15) / 16 * 16;
+    static constexpr int PITCH = WARPGROUPS ? 64 : PADDED + 8;
+    static constexpr int ELEMENTS = TILE_KEYS * (WARPGROUPS ? (COLUMNS + 63) / 64 * 64 : PITCH);
+
+    TN_DEVICE int place(int row, int column) {
+        if (!WARPGROUPS) return row * PITCH + column;
+        return (column / 64 * TILE_KEYS + row) * 64 + (column % 64 ^ row % 8 * 8);
+    }
+};
+
+typedef tile_layout<DEPTH> key_layout;
+typedef tile_layout<WIDTH> value_layout;
+constexpr int TILE_ELEMENTS = key_layout::ELEMENTS + value_layout::ELEMENTS;
+
+// The queries' rows are wide enough to carry the results out.
+constexpr int QUERY_PITCH = (DEPTH > WIDTH ? key_layout::PADDED : value_layout::PADDED) + 8;
+constexpr bool KEEPS_QUERIES = WARPGROUPS || DEPTH_STEPS * ROW_TILES <= 8; // in registers
+
+typedef softmax_state<2 * WIDTH_STEPS> warp_state;
+typedef unsigned query_fragments[ROW_TILES][KEEPS_QUERIES ? DEPTH_STEPS : 1][4];
+
+// Where one warp's operands start.
+struct warp_memory {
+    const element *queries, *keys, *values;
+    float *scratch;
+};
+
+TN_DEVICE void copy_queries(const tn_arguments *args, tn_index stack, tn_index first_row,
+                            element *queries) {
+    constexpr int CHUNKS = 2 * DEPTH_STEPS, COUNT = BLOCK_ROWS * CHUNKS;
+    UNROLLED for (int first = 0; first < COUNT; first += THREADS) {
+        unsigned index = first + threadIdx.x, row = index / CHUNKS, column = index % CHUNKS * 8;
+        if (COUNT % THREADS && index >= COUNT) break;
+        query_place place = locate(args, stack, first_row + (tn_index)row);
+        tn_copy_async(queries + row * QUERY_PITCH + column,
+                      QUERIES + (query_offset(args, place.batch) + place.row * QUERY_STRIDE) +
+                          column,
+                      DEPTH % 16 == 0 || column < DEPTH);
+    }
+}
+
+// Copies a tile of keys or values, of which `left` exist, with zeros in the padding. A thread's
+// rows are whole groups apart where they can be, so that its addresses differ by constants.
+template <int COLUMNS>
+TN_DEVICE void copy_rows(element *tile, const element *source, tn_index stride, tn_index left) {
+    typedef tile_layout<COLUMNS> layout;
+    constexpr int CHUNKS = layout::PADDED / 8, MOST = THREADS / CHUNKS;
+    constexpr int SWEEP = MOST >= 32 ? MOST / 32 * 32 : MOST >= 8 ? 8 << MOST / 16 : MOST;
+    int row = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * 8;
+    if (THREADS != SWEEP * CHUNKS && row >= SWEEP) return;
+    source += row * stride + column;
+    UNROLLED for (int first = 0; first < TILE_KEYS; first += SWEEP) {
+        if (TILE_KEYS % SWEEP && first + row >= TILE_KEYS) break;
+        int groups = first / 32 * 32, place = layout::place(permuted(first % 32 + row), column);
+        bool valid = (WHOLE_TILES || first + row < left) && (COLUMNS % 16 == 0 || column < COLUMNS);
+        tn_copy_async(tile + place + groups * layout::PITCH, source + first * stride, valid);
+    }
+}
+
+TN_DEVICE void copy_tile(const tn_arguments *args, tn_index stack, tn_index key, element *tile) {
+    tn_index batch = stack * HEADS, left = KEY_COUNT - key;
+    copy_rows<DEPTH>(tile, KEYS + (key_offset(args, batch) + key * KEY_STRIDE), KEY_STRIDE, left);
+    copy_rows<WIDTH>(tile + key_layout::ELEMENTS,
+                     VALUES + (value_offset(args, batch) + key * VALUE_STRIDE), VALUE_STRIDE, left);
+}
+
+TN_DEVICE void load_query(unsigned (&fragment)[4], const element *queries, int row_tile, int step) {
+    int lane = threadIdx.x % 32;
+    tn_load_matrices(fragment, queries + (16 * row_tile + lane % 16) * QUERY_PITCH + 16 * step +
+                                   lane / 16 * 8);
+}

@@ -1,0 +1,184 @@
+"""The cuda back end's attention kernels at awkward sizes, against NumPy in float64."""
+
+import re
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+LOWEST = np.finfo(np.float32).min
+TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2}
+
+
+@dataclass
+class Score:
+    """ONNX nodes that make `score` of `product`, both float32, and the same in NumPy."""
+
+    nodes: str = "score = Mul(product, eighth)"
+    ports: str = ""
+    make_inputs: object = lambda random, shape: {}
+    apply: object = lambda product: product / 8
+    constants: dict = field(default_factory=lambda: {"eighth": np.float32(0.125)})
+
+
+def padding(random, shape):
+    """The first sample's rows are wholly masked, and the second's begin with -infinity."""
+    bias = np.where(random.random((shape[0], 1, 1, shape[3])) < 0.7, 0, LOWEST).astype(np.float32)
+    bias[0] = LOWEST
+    bias[1, ..., : shape[3] * 2 // 3] = -np.inf
+    bias[1, ..., -1] = 0
+    return {"bias": bias}
+
+
+def relative_positions(random, shape):
+    batch, heads, rows, keys = shape
+    return {
+        "by_row": random.standard_normal((batch, heads, rows, 10)).astype(np.float32),
+        "by_key": random.standard_normal((batch, heads, keys, 10)).astype(np.float32),
+        "row_places": random.integers(0, 10, shape),
+        "key_places": random.integers(0, 10, (batch, heads, keys, rows)),
+        "keep": (random.random((batch, 1, rows, keys)) < 0.8) & (np.arange(rows) != 2)[:, None],
+    }
+
+
+def add_gathered(product, by_row, by_key, row_places, key_places, keep):
+    biases = np.take_along_axis(by_row, row_places, 3)
+    biases = biases + np.take_along_axis(by_key, key_places, 3).swapaxes(2, 3)
+    return np.where(keep, (product + biases) / 8, LOWEST)
+
+
+SCALED = Score()
+PADDED = Score(
+    "scaled = Mul(product, eighth) score = Add(scaled, bias)",
+    ", float[B, 1, 1, N] bias",
+    padding,
+    lambda product, bias: product / 8 + bias,
+)
+CAUSAL = Score(
+    """size = Shape<start = 2>(product)
+    ones = Expand(true, size)
+    seen = Trilu<upper = 0>(ones)
+    scaled = Mul(product, eighth)
+    score = Where(seen, scaled, never)""",
+    apply=lambda product: np.where(np.tri(*product.shape[2:]), product / 8, -np.inf),
+    constants=SCALED.constants | {"true": np.True_, "never": np.float32(-np.inf)},
+)
+GATHERED = Score(
+    """first = GatherElements<axis = 3>(by_row, row_places)
+    across = GatherElements<axis = 3>(by_key, key_places)
+    second = Transpose<perm = [0, 1, 3, 2]>(across)
+    biases = Add(first, second)
+    biased = Add(product, biases)
+    scaled = Mul(biased, eighth)
+    score = Where(keep, scaled, lowest)""",
+    """, float[B, H, M, 10] by_row, float[B, H, N, 10] by_key, int64[B, H, M, N] row_places,
+    int64[B, H, N, M] key_places, bool[B, 1, M, N] keep""",
+    relative_positions,
+    add_gathered,
+    SCALED.constants | {"lowest": LOWEST},
+)
+
+
+def model_text(score, kind, heads, sharing, depth, width):
+    """Operands are [batch, length, heads, size], so each head is a strided view."""
+    narrow = 10 if kind == "float16" else 16
+    ports = re.sub(r"\bH\b", str(heads), score.ports)
+    return f"""g ({kind}[B, M, {heads}, {depth}] q, {kind}[B, N, {heads // sharing}, 1, {depth}] k,
+            {kind}[B, N, {heads // sharing}, 1, {width}] v {ports})
+            => ({kind}[B, M, {heads}, {width}] y) {{
+        repeats = Constant<value_ints = [1, 1, 1, {sharing}, 1]>()
+        key_shape = Constant<value_ints = [0, 0, {heads}, {depth}]>()
+        value_shape = Constant<value_ints = [0, 0, {heads}, {width}]>()
+        repeated_k = Expand(k, repeats)
+        repeated_v = Expand(v, repeats)
+        all_k = Reshape(repeated_k, key_shape)
+        all_v = Reshape(repeated_v, value_shape)
+        queries = Transpose<perm = [0, 2, 1, 3]>(q)
+        keys = Transpose<perm = [0, 2, 3, 1]>(all_k)
+        values = Transpose<perm = [0, 2, 1, 3]>(all_v)
+        narrow_product = MatMul(queries, keys)
+        product = Cast<to = 1>(narrow_product)
+        {score.nodes}
+        weights = Softmax(score)
+        narrow_weights = Cast<to = {narrow}>(weights)
+        mixed = MatMul(narrow_weights, values)
+        y = Transpose<perm = [0, 2, 1, 3]>(mixed)
+    }}"""
+
+
+def attend(score, q, k, v, **others):
+    sharing = q.shape[2] // k.shape[2]
+    k, v = (x[:, :, :, 0].astype(np.float64).repeat(sharing, 2) for x in (k, v))
+    scores = score.apply(np.einsum("bmhd,bnhd->bhmn", q.astype(np.float64), k), **others)
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(scores - scores.max(3, keepdims=True))
+    return np.einsum("bhmn,bnhe->bmhe", weights / weights.sum(3, keepdims=True), v).astype(q.dtype)
+
+
+def check(
+    cuda, form, score, *sizes, kind="float16", heads=3, sharing=1, depth=64, width=64, bind=False
+):
+    """Runs the candidate whose label has `form` in it, at each of `sizes`: (batch, rows, keys)."""
+    random = np.random.default_rng(0)
+    data_sets = []
+    for batch, rows, keys in sizes:
+        shapes = {
+            "q": (batch, rows, heads, depth),
+            "k": (batch, keys, heads // sharing, 1, depth),
+            "v": (batch, keys, heads // sharing, 1, width),
+        }
+        inputs = {name: random.standard_normal(s).astype(TYPES[kind]) for name, s in shapes.items()}
+        data_sets.append(inputs | score.make_inputs(random, (batch, heads, rows, keys)))
+    flags = ["--verbose"]
+    for name, value in data_sets[0].items() if bind else ():
+        flags += ["--shape", f"{name}:{'x'.join(map(str, value.shape))}"]
+    env = {"TENON_CUDA_ONLY": form}
+    if "wgmma" in form or "persistent" in form:
+        env["TENON_TWIN_ARCH"] = "90"
+    result = cuda.check(
+        model_text(score, kind, heads, sharing, depth, width),
+        *data_sets,
+        constants=score.constants,
+        expected=[[attend(score, **inputs)] for inputs in data_sets],
+        rtol=TOLERANCES[kind],
+        atol=TOLERANCES[kind],
+        flags=flags,
+        env=env,
+    )
+    if cuda.name == "twin":  # a GPU has its own multiprocessors, and so its own candidates
+        assert re.search(f"(?=attention).*{form}", result.stderr)
+
+
+@pytest.mark.parametrize("score", [SCALED, PADDED, CAUSAL, GATHERED])
+def test_one_engine_serves_every_length(cuda, score):
+    check(cuda, "attention", score, (2, 37, 70), (2, 1, 1), (3, 130, 33), (2, 3, 300))
+
+
+@pytest.mark.parametrize("form", ["mma 16x", "mma 32x", "2x2 warps"])
+def test_warps_share_the_keys(cuda, form):
+    check(cuda, form, PADDED, (2, 21, 100), heads=2, bind=True)
+
+
+@pytest.mark.parametrize("form", ["3x1 warps", "5x1 warps", "wgmma 128x", "persistent"])
+@pytest.mark.parametrize(("score", "keys"), [(PADDED, 197), (CAUSAL, 128)])
+def test_many_rows(cuda, form, score, keys):
+    check(cuda, form, score, (3, 75, keys), bind=True)
+
+
+@pytest.mark.parametrize("form", ["mma", "wgmma"])
+def test_gathered_biases(cuda, form):
+    check(cuda, f"attention {form}", GATHERED, (3, 72, 72), bind=True)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_decoding_splits_the_keys_among_blocks(cuda, rows):
+    check(cuda, "split", PADDED, (2, rows, 700), heads=4, sharing=4, depth=128, bind=True)
+
+
+@pytest.mark.parametrize(("depth", "width"), [(8, 8), (24, 72), (136, 40), (256, 256)])
+@pytest.mark.parametrize("form", ["mma", "wgmma"])
+def test_head_sizes(cuda, form, depth, width):
+    sizes = {"depth": depth, "width": width, "heads": 4, "sharing": 2}
+    check(cuda, f"attention {form}", SCALED, (2, 35, 67), kind="bfloat16", bind=True, **sizes)

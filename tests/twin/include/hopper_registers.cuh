@@ -1,0 +1,31 @@
+// The host twin of the cuda back end's hopper_registers.cuh. Its products are done at once.
+#pragma once
+
+#include "hopper.cuh"
+
+TN_DEVICE void tn_pin(unsigned &) {}
+
+// Element (k, n) of the operand at a descriptor's start, whose rows of 128 bytes are swizzled.
+TN_DEVICE unsigned twin_right_operand(unsigned long long descriptor, bool n_major, int k, int n) {
+    unsigned at = (descriptor & 0x3fff) * 16 + (n_major ? 128 * k + 2 * n : 128 * n + 2 * k);
+    at ^= (at >> 7 & 7) << 4;
+    if (at >= twin->shared_bytes) twin->fault("wgmma reads outside shared memory, at %u", at);
+    return *(const unsigned short *)(tn_shared() + at);
+}
+
+template <int tiles, bool bfloat, bool n_major>
+TWIN_OUT_OF_LINE void tn_wgmma_from_registers(float (*sums)[4], const unsigned (&a)[4],
+                                              unsigned long long b, bool adds) {
+    twin->meet(TWIN_WARPGROUP, nullptr, nullptr);
+    int lane = twin->thread->number % 32;
+    for (int tile = 0; tile < tiles; tile++) {
+        unsigned pairs[2];
+        for (int i = 0; i < 2; i++) {
+            int k = 8 * i + lane % 4 * 2, n = 8 * tile + lane / 4;
+            pairs[i] = twin_right_operand(b, n_major, k, n) |
+                       twin_right_operand(b, n_major, k + 1, n) << 16;
+        }
+        for (int i = 0; i < 4 && !adds; i++) sums[tile][i] = 0.0f;
+        (bfloat ? tn_mma_bfloat16 : tn_mma_float16)(sums[tile], a, pairs[0], pairs[1]);
+    }
+}
