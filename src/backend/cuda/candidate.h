@@ -54,7 +54,7 @@ enum { TN_CUDA_COUNTERS = 1 << 16 };
 
 typedef struct tn_candidate {
     const char *label; // for people, and to store the choice: unique among a step's candidates
-    // A call into one of NVIDIA's libraries, which runs before the kernels; or NULL.
+    // A call into one of NVIDIA's libraries, which says where among the kernels it runs; or NULL.
     const struct tn_library_call *library;
     TN_VECTOR(tn_kernel) kernels;
     tn_dim workspace; // bytes, or NULL

@@ -1,0 +1,194 @@
+// Finds the GPU, shares its primary context, and settles which forms of the kernels it gets.
+#include "backend/cuda/device.h"
+
+#include <string.h>
+
+enum { OLDEST_ARCHITECTURE = 80, HOPPER = 90, FIRST_VERSION_TO_CAPTURE_OVERLAP = 12030 };
+
+static const char *error_text(const tn_cuda_device *device, int result) {
+    const char *text = NULL;
+    return device->driver.cuGetErrorString(result, &text) == 0 && text ? text : "unknown error";
+}
+
+void tn_check_driver(const tn_cuda_device *device, const char *call, int result) {
+    if (result == 0) return;
+    tn_raise(result == TN_CUDA_ERROR_OUT_OF_MEMORY ? TN_OUT_OF_MEMORY : TN_DEVICE_ERROR,
+             "%s failed: %s (CUDA error %d)", call, error_text(device, result), result);
+}
+
+void tn_cuda_enter(tn_device *base) {
+    tn_cuda_device *device = (tn_cuda_device *)base;
+    if (device->context) TN_DRIVER(device, cuCtxPushCurrent_v2, device->context);
+}
+
+void tn_cuda_leave(tn_device *base) {
+    tn_cuda_device *device = (tn_cuda_device *)base;
+    void *popped;
+    if (device->context) device->driver.cuCtxPopCurrent_v2(&popped);
+}
+
+tn_status tn_in_context(tn_cuda_device *device, tn_work *body, void *argument) {
+    int result = device->context ? device->driver.cuCtxPushCurrent_v2(device->context) : 0;
+    if (result != 0)
+        return tn_error(TN_DEVICE_ERROR, "cuCtxPushCurrent failed: %s", error_text(device, result));
+    tn_status status = tn_protect(body, argument);
+    tn_cuda_leave(&device->base);
+    return status;
+}
+
+void *tn_cuda_allocate(tn_device *base, size_t bytes) {
+    const tn_hooks *hooks = base->hooks;
+    if (!bytes) bytes = 1;
+    if (hooks && hooks->allocate) return hooks->allocate(hooks->user, bytes);
+    tn_cuda_device *device = (tn_cuda_device *)base;
+    void *memory = NULL;
+    int result = device->driver.cuMemAlloc_v2(&memory, bytes);
+    if (result == TN_CUDA_ERROR_OUT_OF_MEMORY) return NULL;
+    tn_check_driver(device, "cuMemAlloc", result);
+    return memory;
+}
+
+void tn_cuda_release(tn_device *base, void *memory) {
+    const tn_hooks *hooks = base->hooks;
+    if (!memory) return;
+    if (hooks && hooks->allocate)
+        hooks->release(hooks->user, memory);
+    else
+        ((tn_cuda_device *)base)->driver.cuMemFree_v2(memory);
+}
+
+// The best-known GPU of an architecture.
+static tn_gpu typical_gpu(int architecture) {
+    static const struct {
+        int architecture, multiprocessors, shared_kibibytes;
+    } known[] = {{80, 108, 163}, {86, 84, 99},    {87, 16, 163}, {89, 128, 99},
+                 {90, 132, 227}, {100, 148, 227}, {120, 170, 99}};
+    int row = 0;
+    while (row + 1 < TN_COUNT(known) && known[row + 1].architecture <= architecture) row++;
+    return (tn_gpu){.architecture = architecture,
+                    .multiprocessors = known[row].multiprocessors,
+                    .shared_bytes = known[row].shared_kibibytes * 1024};
+}
+
+static void find_gpu(void *argument) {
+    tn_cuda_device *device = argument;
+    tn_load_driver(&device->driver);
+    int count = 0, result = device->driver.cuInit(0);
+    if (result != 0) tn_raise(TN_UNAVAILABLE, "cuInit failed: %s", error_text(device, result));
+    TN_DRIVER(device, cuDeviceGetCount, &count);
+    if (count == 0) tn_raise(TN_UNAVAILABLE, "NVIDIA's driver sees none");
+    if (device->base.gpu < 0 || device->base.gpu >= count)
+        tn_raise(TN_INVALID_ARGUMENT, "there is no GPU %d: they are numbered from 0 to %d",
+                 device->base.gpu, count - 1);
+    TN_DRIVER(device, cuDeviceGet, &device->handle, device->base.gpu);
+}
+
+static int attribute(const tn_cuda_device *device, int name) {
+    int value = 0;
+    TN_DRIVER(device, cuDeviceGetAttribute, &value, name, device->handle);
+    return value;
+}
+
+static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
+    char name[256] = "";
+    int version = 0;
+    TN_DRIVER(device, cuDeviceGetName, name, (int)sizeof(name) - 1, device->handle);
+    TN_DRIVER(device, cuDriverGetVersion, &version);
+    device->architecture = 10 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                           attribute(device, TN_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    if (device->architecture < OLDEST_ARCHITECTURE)
+        tn_raise(TN_UNAVAILABLE, "%s is sm_%d, and Tenon needs sm_%d or later; use the cpu device",
+                 name, device->architecture, OLDEST_ARCHITECTURE);
+    if (version / 1000 == TN_OLDEST_CUDA) device->cuda_major = TN_OLDEST_CUDA;
+    device->cache_bytes = attribute(device, TN_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    device->base.name = tn_format(arena, "%s (sm_%d)", name, device->architecture);
+
+    tn_gpu *gpu = &device->gpu;
+    gpu->architecture = device->architecture;
+    gpu->multiprocessors = attribute(device, TN_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    gpu->shared_bytes = attribute(device, TN_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    if (forced && forced < device->architecture) {
+        int limit = typical_gpu(forced).shared_bytes;
+        gpu->architecture = forced;
+        if (limit < gpu->shared_bytes) gpu->shared_bytes = limit;
+        device->base.name = tn_format(arena, "%s as sm_%d", device->base.name, forced);
+    }
+
+    const char *overlap = tn_cuda_setting("TENON_CUDA_PDL");
+    device->overlaps = gpu->architecture >= HOPPER && version >= FIRST_VERSION_TO_CAPTURE_OVERLAP &&
+                       !(overlap && strcmp(overlap, "0") == 0);
+}
+
+static void close_device(void *argument) {
+    tn_cuda_device *device = argument;
+    bool entered = device->context && device->driver.cuCtxPushCurrent_v2(device->context) == 0;
+    tn_arena_release(&device->arena);
+    if (entered) tn_cuda_leave(&device->base);
+    if (device->context) device->driver.cuDevicePrimaryCtxRelease_v2(device->handle);
+}
+
+static tn_target target_of(const tn_gpu *gpu) {
+    uint32_t narrow = TN_TYPE_BIT(TN_FLOAT16) | TN_TYPE_BIT(TN_BFLOAT16);
+    return (tn_target){
+        .matmul_types = narrow | TN_TYPE_BIT(TN_FLOAT32) | TN_TYPE_BIT(TN_FLOAT64),
+        .conv_types = narrow | TN_TYPE_BIT(TN_FLOAT32),
+        .attention_types = narrow,
+        .attention_width = 256,
+        .alignment = 8,
+        .parallelism = (int64_t)gpu->multiprocessors * 1024,
+        .fuses = true,
+        .prefers_narrow_indices = true,
+    };
+}
+
+static tn_device *open_device(tn_arena *arena, const tn_device *common) {
+    tn_cuda_device *device = TN_NEW(arena, tn_cuda_device, 1);
+    memcpy(&device->base, common, sizeof(*common));
+    device->cuda_major = TN_LATEST_CUDA;
+    tn_defer(arena, close_device, device);
+
+    int forced = common->build->architecture;
+    if (forced && forced < OLDEST_ARCHITECTURE)
+        tn_raise(TN_INVALID_ARGUMENT, "sm_%d is too old: Tenon needs sm_%d or later", forced,
+                 OLDEST_ARCHITECTURE);
+    tn_status status = tn_protect(find_gpu, device);
+    if (status == TN_UNAVAILABLE && forced) {
+        device->base.absent = true;
+        device->base.name = tn_format(arena, "no GPU (sm_%d)", forced);
+        device->architecture = forced;
+        device->gpu = typical_gpu(forced);
+    } else if (status == TN_UNAVAILABLE) {
+        tn_error(status, "there is no GPU to use: %s", tn_last_error());
+        tn_error_note("use the cpu device, or name an architecture to build for a GPU elsewhere");
+        tn_reraise(status);
+    } else {
+        tn_check(status);
+        describe_gpu(arena, device, forced);
+        void *context = NULL;
+        TN_DRIVER(device, cuDevicePrimaryCtxRetain, &context, device->handle);
+        device->context = context;
+    }
+    device->gpu.has_wgmma = device->architecture == HOPPER && device->gpu.architecture == HOPPER;
+    device->gpu.deterministic = common->build->deterministic;
+    device->base.target = target_of(&device->gpu);
+    device->base.memory = TN_DEVICE_MEMORY;
+    return &device->base;
+}
+
+const tn_backend tn_cuda_backend = {
+    .name = "cuda",
+    .open = open_device,
+    .open_queue = tn_cuda_open_queue,
+    .compile = tn_cuda_compile,
+    .launch = tn_cuda_launch,
+    .enter = tn_cuda_enter,
+    .leave = tn_cuda_leave,
+    .allocate = tn_cuda_allocate,
+    .release = tn_cuda_release,
+    .copy = tn_cuda_copy,
+    .wait = tn_cuda_wait,
+    .record = tn_cuda_record,
+    .replay = tn_cuda_replay,
+    .discard = tn_cuda_discard,
+    .time = tn_cuda_time,
+};

@@ -1,0 +1,172 @@
+// Queues a routine's kernels and its library call, at the sizes and addresses in a frame.
+#include <string.h>
+
+#include "backend/cuda/routine.h"
+
+// Elements are only moved, so their width is all that matters.
+static int map_type(size_t element_bytes) {
+    switch (element_bytes) {
+    case 1: return TN_CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2: return TN_CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4: return TN_CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    default: return TN_CU_TENSOR_MAP_DATA_TYPE_UINT64;
+    }
+}
+
+static int map_swizzle(int bytes) {
+    switch (bytes) {
+    case 32: return TN_CU_TENSOR_MAP_SWIZZLE_32B;
+    case 64: return TN_CU_TENSOR_MAP_SWIZZLE_64B;
+    case 128: return TN_CU_TENSOR_MAP_SWIZZLE_128B;
+    default: return TN_CU_TENSOR_MAP_SWIZZLE_NONE;
+    }
+}
+
+static int64_t evaluate_or(tn_dim x, const tn_frame *frame, int64_t otherwise) {
+    return x ? tn_evaluate_size(x, frame->symbols) : otherwise;
+}
+
+static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
+                       const tn_frame *frame, void *encoded) {
+    size_t element = tn_type_bytes(map->value->storage, 1);
+    char *address = frame->buffers[map->value->buffer];
+    address += evaluate_or(map->offset, frame, 0) * (int64_t)element;
+    uint64_t sizes[5], strides[5];
+    uint32_t box[5], steps[5];
+    for (int i = 0; i < map->rank; i++) {
+        // The driver refuses an empty dimension, along which no kernel copies anything.
+        int64_t size = tn_evaluate_size(map->sizes[i], frame->symbols);
+        sizes[i] = size > 0 ? (uint64_t)size : 1;
+        strides[i] = (uint64_t)evaluate_or(map->strides[i], frame, 1) * element;
+        box[i] = (uint32_t)map->box[i];
+        steps[i] = map->steps[i] ? (uint32_t)map->steps[i] : 1;
+    }
+    int type = map_type(element), swizzle = map_swizzle(map->swizzle_bytes);
+    if (!map->im2col) {
+        TN_DRIVER(device, cuTensorMapEncodeTiled, encoded, type, (uint32_t)map->rank, address,
+                  sizes, strides + 1, box, steps, TN_CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                  TN_CU_TENSOR_MAP_L2_PROMOTION_L2_128B, TN_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        return;
+    }
+    int lower[3], upper[3];
+    for (int i = 0; i < 3; i++) {
+        lower[i] = (int)evaluate_or(map->lower_corner[i], frame, 0);
+        upper[i] = (int)evaluate_or(map->upper_corner[i], frame, 0);
+    }
+    TN_DRIVER(device, cuTensorMapEncodeIm2col, encoded, type, (uint32_t)map->rank, address, sizes,
+              strides + 1, lower, upper, (uint32_t)map->box[0], (uint32_t)map->box[1], steps,
+              TN_CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, TN_CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              TN_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *linked,
+                           const tn_frame *frame, tn_slot *arguments) {
+    const tn_kernel *kernel = linked->kernel;
+    tn_slot *slots = arguments;
+    for (int i = 0; i < kernel->map_count; i++, slots += TN_TENSOR_MAP_BYTES / sizeof(tn_slot))
+        encode_map(queue->device, &kernel->maps[i], frame, slots);
+    tn_fill_slots(&linked->signature, frame, queue->base.fault, slots);
+    if (kernel->workspace_slot) slots[kernel->workspace_slot].pointer = frame->workspace;
+    if (kernel->counters_slot) slots[kernel->counters_slot].pointer = queue->counters;
+    for (int i = 0; linked->offsets && i < linked->signature.count; i++)
+        if (linked->offsets[i])
+            slots[i].pointer = (char *)frame->workspace + evaluate_or(linked->offsets[i], frame, 0);
+}
+
+static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
+                          const tn_frame *frame) {
+    const tn_kernel *kernel = linked->kernel;
+    tn_launch_attribute attributes[2] = {0};
+    tn_launch_config config = {.block = {(unsigned)kernel->threads, 1, 1},
+                               .shared_bytes = (unsigned)kernel->shared_bytes,
+                               .stream = queue->base.stream,
+                               .attributes = attributes};
+    for (int i = 0; i < 3; i++) {
+        int64_t blocks = evaluate_or(kernel->grid[i], frame, 1);
+        if (blocks <= 0) return;
+        if (blocks > INT32_MAX) tn_raise(TN_UNSUPPORTED, "%s needs too many blocks", kernel->name);
+        config.grid[i] = (unsigned)blocks;
+    }
+    if (kernel->cluster[0]) {
+        tn_launch_attribute *cluster = &attributes[config.attribute_count++];
+        cluster->id = TN_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        for (int i = 0; i < 3; i++)
+            cluster->value[i] = kernel->cluster[i] ? (unsigned)kernel->cluster[i] : 1;
+    }
+    if (queue->device->overlaps && !queue->wrote_fixed)
+        attributes[config.attribute_count++] = (tn_launch_attribute){
+            TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+
+    _Alignas(64) tn_slot arguments[TN_ARGUMENT_BYTES / sizeof(tn_slot)];
+    fill_arguments(queue, linked, frame, arguments);
+    TN_DRIVER(queue->device, cuLaunchKernelEx, &config, linked->module->function,
+              (void *[]){arguments}, NULL);
+    queue->base.launches++;
+}
+
+typedef struct launch {
+    tn_cuda_queue *queue;
+    const tn_routine *routine;
+    const tn_frame *frame;
+    tn_library_plan *plan;
+    bool borrowed; // the plan is to be released afterwards
+} launch;
+
+// False if the library declines these sizes.
+static bool find_plan(launch *job) {
+    const tn_library_call *call = job->routine->candidate.library;
+    const tn_call_plan *expected = &job->routine->call;
+    job->plan = expected->plan;
+    if (!expected->problem.varies) return job->plan != NULL;
+    tn_problem problem = tn_call_problem(call, job->frame->symbols);
+    if (job->plan && memcmp(&problem, &expected->problem, sizeof(problem)) == 0) return true;
+
+    problem.rank = TN_ANY_RANK;
+    problem.workspace_limit = expected->workspace;
+    job->plan = tn_acquire_plan(call->library, &problem);
+    if (!job->plan) return false;
+    // A graph needs its plans for as long as it lasts, and the caller's may last as the device
+    // does.
+    if (job->queue->recording_arena)
+        tn_defer(job->queue->recording_arena, tn_release_plan, job->plan);
+    else
+        job->borrowed = !tn_is_capturing(job->queue);
+    return true;
+}
+
+static void launch_parts(void *argument) {
+    launch *job = argument;
+    const tn_routine *routine = job->routine;
+    const tn_library_call *call = routine->candidate.library;
+    if (call && !find_plan(job)) {
+        TN_ASSERT(routine->fallback);
+        tn_launch_routine(job->queue, routine->fallback, job->frame);
+        return;
+    }
+    int next = 0;
+    if (call) {
+        while (next < call->leading)
+            launch_kernel(job->queue, &routine->kernels[next++], job->frame);
+        tn_operands operands = tn_call_operands(call, job->frame);
+        tn_run_plan(job->queue, job->plan, &operands);
+    }
+    while (next < routine->candidate.kernels.count)
+        launch_kernel(job->queue, &routine->kernels[next++], job->frame);
+}
+
+void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame) {
+    launch job = {queue, routine, .frame = frame};
+    bool writes_fixed = routine->step->outputs.items[0]->fixed;
+    queue->wrote_fixed |= writes_fixed;
+    tn_status status = tn_protect(launch_parts, &job);
+    if (job.borrowed) tn_release_plan(job.plan);
+    if (status != TN_OK) {
+        tn_error_note("while launching %s", routine->candidate.label);
+        tn_reraise(status);
+    }
+    queue->wrote_fixed = writes_fixed;
+}
+
+void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
+    tn_launch_routine((tn_cuda_queue *)queue, step->code, frame);
+}

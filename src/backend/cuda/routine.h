@@ -1,0 +1,53 @@
+// A routine is a candidate joined to its modules and its library's plan: what a step's `code` is.
+#pragma once
+
+#include "backend/cuda/library.h"
+#include "backend/cuda/module.h"
+
+typedef enum tn_readiness { TN_UNTRIED, TN_READY, TN_DROPPED } tn_readiness;
+
+typedef struct tn_linked_kernel {
+    const tn_kernel *kernel;
+    tn_module *module;
+    tn_signature signature; // less a library call's temporaries
+    tn_dim *offsets; // NULL, or for each slot that holds one of those, its place in the workspace
+} tn_linked_kernel;
+
+typedef struct tn_routine {
+    const tn_step *step;
+    tn_candidate candidate;
+    tn_linked_kernel *kernels; // one for each of the candidate's
+    tn_call_plan call;
+    const struct tn_routine *fallback; // for the sizes that the library declines
+    tn_readiness readiness;
+    tn_status failure; // if it was dropped
+    const char *reason;
+} tn_routine;
+
+typedef TN_VECTOR(tn_routine *) tn_routines;
+
+// In the IR's arena. `hints` holds the value that each symbol is expected to have.
+tn_routine *tn_new_routine(tn_cuda_device *device, const tn_step *step, tn_candidate candidate,
+                           const int64_t *hints);
+
+// Builds, in parallel, what the untried routines need, and leaves each ready or dropped.
+void tn_build_routines(tn_cuda_device *device, tn_routines routines, const int64_t *hints);
+
+// Drops a routine for the reason in this thread's message, and logs that.
+void tn_drop_routine(const tn_cuda_device *device, tn_routine *routine, tn_status status);
+
+// The bytes of workspace that a ready routine needs; NULL for none.
+tn_dim tn_routine_workspace(const tn_routine *routine);
+
+void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame);
+
+// Whether a step has no output elements at these sizes.
+bool tn_is_empty_step(const tn_step *step, const int64_t *symbols);
+
+// A step's primitive and expected sizes, for messages.
+const char *tn_step_title(const tn_step *step);
+
+// Checks ready routines for one step against one another, drops those that fail, and returns the
+// fastest; NULL if they could not be timed. `definition` is NULL, or the arbiter of what is right.
+tn_routine *tn_fastest_routine(tn_cuda_queue *queue, tn_routines routines, tn_routine *definition,
+                               const int64_t *hints);

@@ -1,0 +1,27 @@
+// Made-up operands for timing a step, and samples of its output for telling whether routines agree.
+#pragma once
+
+#include "backend/cuda/device.h"
+
+// Fills a value's `bytes` of device memory: floats at random up to `scale` in size, and integers at
+// random within their known range, or with 0 if they have none.
+void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_value *value, double scale,
+                        char *memory, size_t bytes);
+
+// Runs of elements from all over a value, its first and last among them.
+typedef struct tn_sample {
+    tn_type type;
+    int count;
+    float *elements;
+} tn_sample;
+
+// Waits for the queue.
+tn_sample tn_take_sample(tn_arena *arena, tn_queue *queue, tn_type type, const char *memory,
+                         size_t bytes);
+
+// The relative L2 distance between two samples of one value; infinite if they are finite in
+// different places.
+double tn_sample_distance(tn_sample a, tn_sample b);
+
+// The distance that rounding can explain.
+double tn_sample_tolerance(tn_type type);
