@@ -191,6 +191,8 @@ TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mba
 
 TN_DEVICE void tn_prefetch_map(const void *) {}
 
+TN_DEVICE void tn_prefetch_box(const void *, int, int, int) {}
+
 template <bool multicast>
 TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
                               int h, int n, unsigned short across, unsigned short down,

@@ -117,6 +117,13 @@ TN_DEVICE void tn_prefetch_map(const void *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+// Brings a box into L2.
+TN_DEVICE void tn_prefetch_box(const void *map, int x, int y, int z) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+                 "r"(x), "r"(y), "r"(z)
+                 : "memory");
+}
+
 // Copies a box of a three-dimensional map, and counts its bytes at `barrier`. With `multicast`, it
 // does so in each block of the cluster whose bit is set in `blocks`.
 template <bool multicast>

@@ -1,6 +1,7 @@
 // Matmul and convolution on Hopper, for latency: when there is about one small tile for each
 // multiprocessor. A block fetches as much of the weights as TN_STAGES holds while the previous
-// kernel still runs, so that only a, in a ring of TN_A_STAGES, is left to wait for.
+// kernel still runs, so that only a is left to wait for. If that is all of them, a may have a
+// shorter ring, of TN_A_STAGES.
 //
 // In a cluster, TN_SPLIT blocks divide a tile's depth. Each sends its sums straight into the shared
 // memory of the block that finishes those rows, which adds them in a fixed order. TN_SHARE_A such
@@ -13,21 +14,18 @@
 enum {
     TN_WARPS = TN_TILE_M / 16, // that multiply; one more fetches
     TN_CLUSTER = TN_SPLIT * TN_SHARE_A,
-    TN_REUSES_STAGES =
-        TN_A_STAGES * TN_SPLIT<TN_STEPS,
-                               // Sums move in quads, as a thread holds them: two columns of two
-                               // rows that are eight apart.
-                               TN_QUADS_ACROSS = TN_TILE_N / 2,
-                               TN_QUAD_ROWS = TN_TILE_M / 2 / TN_SPLIT, // that one block finishes
-                               TN_QUADS = TN_QUAD_ROWS * TN_QUADS_ACROSS,
-                               TN_THREAD_QUADS = (TN_QUADS + 32 * TN_WARPS - 1) / (32 * TN_WARPS),
-                               TN_SUMS_BYTES = TN_TILE_M * TN_TILE_N * 4,
-                               TN_RINGS_BYTES = TN_A_STAGES * TN_A_BYTES + TN_STAGES * TN_B_BYTES,
-                               // Sums from other blocks may arrive while the rings are in use. A
-                               // block's own come after.
-                               TN_SUMS_START = TN_SPLIT> 1
-            ? TN_RINGS_BYTES
-            : 0,
+    TN_MOST_STEPS = (TN_STEPS + TN_SPLIT - 1) / TN_SPLIT, // of one block
+    TN_ROUNDS = (TN_MOST_STEPS + TN_STAGES - 1) / TN_STAGES,
+    TN_REUSES_STAGES = TN_A_STAGES != TN_MOST_STEPS,
+    // Sums move in quads, as a thread holds them: two columns of two rows that are eight apart.
+    TN_QUADS_ACROSS = TN_TILE_N / 2,
+    TN_QUAD_ROWS = TN_TILE_M / 2 / TN_SPLIT, // that one block finishes
+    TN_QUADS = TN_QUAD_ROWS * TN_QUADS_ACROSS,
+    TN_THREAD_QUADS = (TN_QUADS + 32 * TN_WARPS - 1) / (32 * TN_WARPS),
+    TN_SUMS_BYTES = TN_TILE_M * TN_TILE_N * 4,
+    TN_RINGS_BYTES = TN_A_STAGES * TN_A_BYTES + TN_STAGES * TN_B_BYTES,
+    // Sums from other blocks may arrive while the rings are in use. A block's own come after.
+    TN_SUMS_START = TN_SPLIT == 1 ? 0 : TN_RINGS_BYTES,
     TN_SUMS_END = TN_SUMS_START + TN_SUMS_BYTES,
 };
 
@@ -78,6 +76,9 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int fir
 #pragma unroll 1
     for (int step = 0; step < tn_lesser<int>(TN_STAGES, count); step++)
         tn_start_step(args, source, first + step, step);
+#pragma unroll 1
+    for (int step = TN_STAGES; TN_B_FIXED && tile.row == 0 && step < count; step++)
+        tn_prefetch_b(args, source, first + step);
     if (TN_B_FIXED) tn_wait_for_previous();
 #pragma unroll 1
     for (int round = 0; round < TN_ROUNDS; round++) {

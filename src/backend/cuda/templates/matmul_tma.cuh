@@ -47,21 +47,33 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
 #endif
 }
 
+struct tn_coordinates {
+    int x, y, z;
+};
+
+TN_DEVICE tn_coordinates tn_b_box(const tn_source &source, unsigned step) {
+#if TN_CONV
+    return {(int)(step % TN_STEPS_PER_TAP * TN_STEP), source.column,
+            (int)(step / TN_STEPS_PER_TAP)};
+#elif TN_B_N_MAJOR
+    return {source.column, (int)step * TN_STEP, source.b_offset};
+#else
+    return {(int)step * TN_STEP, source.column, source.b_offset};
+#endif
+}
+
 template <bool multicast, int columns>
 TN_DEVICE void tn_fetch_b(const tn_arguments *args, const tn_source &source, int step,
                           unsigned char *to, tn_mbarrier *full, unsigned short blocks) {
-#if TN_CONV
-    tn_load_box<multicast>(to, &args->maps[1], full, (unsigned)step % TN_STEPS_PER_TAP * TN_STEP,
-                           source.column, (unsigned)step / TN_STEPS_PER_TAP, blocks);
-#elif TN_B_N_MAJOR
+    tn_coordinates at = tn_b_box(source, step);
 #pragma unroll
-    for (int n = 0; n < columns; n += 64)
-        tn_load_box<multicast>(to + n * 128, &args->maps[1], full, source.column + n,
-                               step * TN_STEP, source.b_offset, blocks);
-#else
-    tn_load_box<multicast>(to, &args->maps[1], full, step * TN_STEP, source.column, source.b_offset,
-                           blocks);
-#endif
+    for (int n = 0; n < columns; n += TN_B_N_MAJOR ? 64 : columns)
+        tn_load_box<multicast>(to + n * 128, &args->maps[1], full, at.x + n, at.y, at.z, blocks);
+}
+
+TN_DEVICE void tn_prefetch_b(const tn_arguments *args, const tn_source &source, int step) {
+    tn_coordinates at = tn_b_box(source, step);
+    tn_prefetch_box(&args->maps[1], at.x, at.y, at.z);
 }
 
 // A warpgroup's sums for 64 rows. With lane l of warp w, sums[4 * j + 2 * h + e] stands at row
