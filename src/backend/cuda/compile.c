@@ -1,5 +1,6 @@
-// Chooses each step's routine. Steps whose candidates and sizes are alike form a group, which makes
-// one choice: the stored one, else the fastest, else the first that can be built.
+// Chooses each step's routines. Steps whose candidates and sizes are alike form a group, which
+// makes one choice for each size that it is timed at: the stored one, else the fastest, else the
+// first that can be built.
 #include <string.h>
 
 #include "backend/cuda/routine.h"
@@ -30,8 +31,9 @@ typedef struct menu {
 typedef struct group {
     tn_hash key;
     TN_VECTOR(menu *) menus; // the first stands for all
-    int choice;              // an index into the routines; their count means the definition
-    bool open;               // the choice is to be made by timing
+    tn_sizes sizes;
+    int choices[TN_MOST_SIZES]; // indices into the routines, whose count means the definition
+    bool open;                  // the choices are to be made by timing
 } group;
 
 typedef struct compilation {
@@ -142,6 +144,7 @@ static void join_group(compilation *c, menu *m) {
     if (!g) {
         g = TN_NEW(c->arena, group, 1);
         g->key = key;
+        g->sizes = (tn_sizes){1, {c->hints}};
         tn_table_set(&c->groups_by_key, &key, sizeof(key), g);
         TN_PUSH(c->arena, c->groups, g);
     }
@@ -164,69 +167,128 @@ static bool build_wanted(compilation *c) {
     return wanted.count > 0;
 }
 
+static _Noreturn void fail(const tn_routine *routine) {
+    tn_error(routine->failure, "%s", routine->reason);
+    if (routine->step->node) tn_note_origin(routine->step->node->origin);
+    tn_reraise(routine->failure);
+}
+
 // What runs only once, when the engine is built, is not worth timing.
 static bool is_worth_timing(const compilation *c, const menu *m) {
     return c->tunes && m->routines.count > 1 && !m->step->outputs.items[0]->fixed &&
-           !tn_is_empty_step(m->step, c->hints);
+           tn_step_volume(m->step, c->hints) > 0;
 }
 
-static bool recall_choice(compilation *c, group *g) {
-    tn_bytes stored = tn_store_get(c->device->base.store, TN_BLOB_TUNING, g->key);
+static tn_hash key_at(const group *g, int size) {
+    double volume = tn_step_volume(g->menus.items[0]->step, g->sizes.symbols[size]);
+    return tn_hash_bytes(g->key, &volume, sizeof(volume));
+}
+
+// A stored choice is the routine's label. Returns -1 if there is none.
+static int recall_choice(const compilation *c, const group *g, int size) {
+    tn_bytes stored = tn_store_get(c->device->base.store, TN_BLOB_TUNING, key_at(g, size));
     const tn_routines *routines = &g->menus.items[0]->routines;
     for (int i = 0; stored.data && i < routines->count; i++) {
         const char *label = routines->items[i]->candidate.label;
-        if (strlen(label) != stored.size || memcmp(label, stored.data, stored.size) != 0) continue;
-        g->choice = i;
-        return true;
+        if (strlen(label) == stored.size && memcmp(label, stored.data, stored.size) == 0) return i;
     }
-    return false;
+    return -1;
 }
 
-static void open_choice(compilation *c, group *g) {
-    // Past this many operations the definition would take most of a second.
-    const double most_to_check = 1e11;
+static void store_choice(const compilation *c, const group *g, int size) {
+    const char *label = g->menus.items[0]->routines.items[g->choices[size]]->candidate.label;
+    tn_store_put(
+        c->device->base.store,
+        (tn_blob){TN_BLOB_TUNING, key_at(g, size), {(const uint8_t *)label, strlen(label)}});
+}
+
+// Past this many operations, the definition would take most of a second.
+static bool can_check(const menu *m, const int64_t *symbols) {
+    return tn_step_operations(m->step, symbols) <= 1e11;
+}
+
+static void open_choices(compilation *c, group *g) {
     menu *m = g->menus.items[0];
     g->open = true;
-    g->choice = 0;
+    memset(g->choices, 0, sizeof(g->choices));
     for (int i = 0; i < m->routines.count; i++) want(c, m->routines.items[i]);
-    if (tn_step_operations(m->step, c->hints) <= most_to_check) want(c, definition_of(c, m));
+    if (can_check(m, c->hints)) want(c, definition_of(c, m));
+}
+
+static void want_choices(compilation *c, const group *g, menu *m) {
+    for (int size = 0; size < g->sizes.count; size++) want(c, routine_at(c, m, g->choices[size]));
 }
 
 static void build_first_choices(compilation *c) {
     for (int i = 0; i < c->groups.count; i++) {
         group *g = c->groups.items[i];
         menu *m = g->menus.items[0];
-        if (is_worth_timing(c, m) && !recall_choice(c, g))
-            open_choice(c, g);
-        else
-            want(c, routine_at(c, m, g->choice));
+        if (is_worth_timing(c, m)) {
+            g->sizes = tn_sizes_to_time(c->arena, c->device, m->step, c->hints);
+            for (int size = 0; size < g->sizes.count && !g->open; size++)
+                if ((g->choices[size] = recall_choice(c, g, size)) < 0) open_choices(c, g);
+        }
+        want_choices(c, g, m);
     }
     build_wanted(c);
     for (int i = 0; i < c->groups.count; i++) {
         group *g = c->groups.items[i];
         menu *m = g->menus.items[0];
-        if (!g->open && is_worth_timing(c, m) && routine_at(c, m, g->choice)->readiness != TN_READY)
-            open_choice(c, g);
+        for (int size = 0; is_worth_timing(c, m) && size < g->sizes.count && !g->open; size++)
+            if (m->routines.items[g->choices[size]]->readiness != TN_READY) open_choices(c, g);
     }
     build_wanted(c);
 }
 
+// Away from the hints a library makes its own choice, so its ranks are alike. Convolutions take
+// long to plan, so there it runs again only if it won.
+static bool competes(const group *g, int index, int size) {
+    const tn_routine *routine = g->menus.items[0]->routines.items[index];
+    const tn_library_call *call = routine->candidate.library;
+    if (routine->readiness != TN_READY) return false;
+    if (size == 0 || !call || index == g->choices[0]) return true;
+    return call->rank == 0 && routine->step->primitive == TN_MATMUL_NODE;
+}
+
+// False if nothing could be timed.
+static bool time_size(compilation *c, tn_cuda_queue *queue, group *g, int size) {
+    const menu *m = g->menus.items[0];
+    const int64_t *symbols = g->sizes.symbols[size];
+    tn_routines field = {0};
+    for (int i = 0; i < m->routines.count; i++)
+        if (competes(g, i, size)) TN_PUSH(c->arena, field, m->routines.items[i]);
+    g->choices[size] = g->choices[0];
+    if (size > 0 && field.count == 1) return true;
+    bool checks = m->definition && can_check(m, symbols) &&
+                  tn_step_volume(m->step, symbols) <= tn_step_volume(m->step, c->hints);
+    const tn_routine *fastest =
+        tn_fastest_routine(queue, field, checks ? m->definition : NULL, symbols);
+    for (int i = 0; i < m->routines.count; i++)
+        if (m->routines.items[i] == fastest) g->choices[size] = i;
+    return fastest != NULL;
+}
+
+// Moves each choice on past the routines that were dropped.
+static void skip_dropped(compilation *c, group *g) {
+    menu *m = g->menus.items[0];
+    for (int size = 0; size < g->sizes.count; size++) {
+        int *choice = &g->choices[size];
+        if (routine_at(c, m, *choice)->readiness != TN_DROPPED) continue;
+        for (*choice = 0; routine_at(c, m, *choice)->readiness == TN_DROPPED; ++*choice)
+            if (!routine_at(c, m, *choice + 1)) fail(routine_at(c, m, *choice));
+    }
+}
+
 static void time_group(compilation *c, tn_cuda_queue *queue, group *g) {
     const menu *m = g->menus.items[0];
-    tn_routines ready = {0};
-    bool lasting = true; // no candidate is missing only for want of a compiler
-    for (int i = 0; i < m->routines.count; i++) {
-        tn_routine *routine = m->routines.items[i];
-        if (routine->readiness == TN_READY) TN_PUSH(c->arena, ready, routine);
-        if (routine->failure == TN_UNAVAILABLE) lasting = false;
-    }
-    bool arbitrates = m->definition && m->definition->readiness == TN_READY;
-    const tn_routine *fastest =
-        tn_fastest_routine(queue, ready, arbitrates ? m->definition : NULL, c->hints);
-    if (!fastest) return;
-    while (m->routines.items[g->choice] != fastest) g->choice++;
-    tn_bytes label = {(const uint8_t *)fastest->candidate.label, strlen(fastest->candidate.label)};
-    if (lasting) tn_store_put(c->device->base.store, (tn_blob){TN_BLOB_TUNING, g->key, label});
+    if (!time_size(c, queue, g, 0)) return;
+    for (int size = 1; size < g->sizes.count; size++) time_size(c, queue, g, size);
+    skip_dropped(c, g);
+    // What won for want of a compiler must not outlast that want.
+    for (int i = 0; i < m->routines.count; i++)
+        if (m->routines.items[i]->failure == TN_UNAVAILABLE) return;
+    for (int size = 0; size < g->sizes.count; size++)
+        if (g->choices[size] < m->routines.count) store_choice(c, g, size);
 }
 
 static void time_groups(compilation *c) {
@@ -243,54 +305,55 @@ static void time_groups(compilation *c) {
     tn_progress(c->device->base.hooks, "tuning", total, total);
 }
 
-static _Noreturn void fail(const tn_routine *routine) {
-    tn_error(routine->failure, "%s", routine->reason);
-    if (routine->step->node) tn_note_origin(routine->step->node->origin);
-    tn_reraise(routine->failure);
-}
-
-// Moves each choice on past the routines that were dropped.
 static void settle_choices(compilation *c) {
     do {
         for (int i = 0; i < c->groups.count; i++) {
-            group *g = c->groups.items[i];
-            tn_routine *routine = routine_at(c, g->menus.items[0], g->choice);
-            while (routine->readiness == TN_DROPPED) {
-                tn_routine *next = routine_at(c, g->menus.items[0], ++g->choice);
-                if (!next) fail(routine);
-                routine = next;
-            }
-            want(c, routine);
+            skip_dropped(c, c->groups.items[i]);
+            want_choices(c, c->groups.items[i], c->groups.items[i]->menus.items[0]);
         }
     } while (build_wanted(c));
 }
 
-static void keep(const tn_routine *routine) {
+// ---- Applying the choices ----
+
+static void set_dispatch(compilation *c, const group *g, menu *m) {
+    tn_dispatch *dispatch = TN_NEW(c->ir->arena, tn_dispatch, 1);
+    dispatch->count = g->sizes.count;
+    want_choices(c, g, m);
+    for (int size = 0; size < g->sizes.count; size++) {
+        tn_routine *routine = dispatch->routines[size] = routine_at(c, m, g->choices[size]);
+        dispatch->volumes[size] = tn_step_volume(g->menus.items[0]->step, g->sizes.symbols[size]);
+        if (!routine->call.problem.varies) continue;
+        routine->fallback = definition_of(c, m);
+        want(c, routine->fallback);
+    }
+    m->step->code = dispatch;
+    m->step->label = dispatch->routines[0]->candidate.label;
+}
+
+static void keep(tn_routine *routine) {
     if (routine->readiness != TN_READY) fail(routine);
+    routine->kept = true;
     for (int i = 0; i < routine->candidate.kernels.count; i++)
         routine->kernels[i].module->kept = true;
 }
 
 static void apply_choices(compilation *c) {
-    for (int i = 0; i < c->groups.count; i++) {
-        const group *g = c->groups.items[i];
-        for (int k = 0; k < g->menus.count; k++) {
-            menu *m = g->menus.items[k];
-            tn_routine *routine = routine_at(c, m, g->choice);
-            m->step->code = routine;
-            m->step->label = routine->candidate.label;
-            want(c, routine);
-            if (!routine->call.problem.varies) continue;
-            routine->fallback = definition_of(c, m);
-            want(c, m->definition);
-        }
-    }
+    for (int i = 0; i < c->groups.count; i++)
+        for (int k = 0; k < c->groups.items[i]->menus.count; k++)
+            set_dispatch(c, c->groups.items[i], c->groups.items[i]->menus.items[k]);
     build_wanted(c);
     for (int i = 0; i < c->steps.count; i++) {
-        const tn_routine *routine = c->steps.items[i]->code;
-        keep(routine);
-        if (routine->fallback) keep(routine->fallback);
-        c->steps.items[i]->workspace = tn_routine_workspace(routine);
+        tn_step *step = c->steps.items[i];
+        const tn_dispatch *dispatch = step->code;
+        step->workspace = NULL;
+        for (int size = 0; size < dispatch->count; size++) {
+            tn_routine *routine = dispatch->routines[size];
+            keep(routine);
+            if (routine->fallback) keep(routine->fallback);
+            tn_dim bytes = tn_routine_workspace(routine);
+            if (bytes) step->workspace = step->workspace ? tn_max(step->workspace, bytes) : bytes;
+        }
     }
 }
 
@@ -298,7 +361,7 @@ static void apply_choices(compilation *c) {
 static void drop_losers(compilation *c) {
     for (int i = 0; i < c->built.count && !c->device->base.absent; i++) {
         tn_routine *routine = c->built.items[i];
-        if (routine->step->code == routine) continue;
+        if (routine->kept) continue;
         tn_release_plan(routine->call.plan);
         routine->call.plan = NULL;
         for (int k = 0; k < routine->candidate.kernels.count; k++)

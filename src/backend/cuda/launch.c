@@ -1,4 +1,5 @@
 // Queues a routine's kernels and its library call, at the sizes and addresses in a frame.
+#include <math.h>
 #include <string.h>
 
 #include "backend/cuda/routine.h"
@@ -139,7 +140,7 @@ static void launch_parts(void *argument) {
     const tn_routine *routine = job->routine;
     const tn_library_call *call = routine->candidate.library;
     if (call && !find_plan(job)) {
-        TN_ASSERT(routine->fallback);
+        if (!routine->fallback) tn_raise(TN_UNSUPPORTED, "the library declines these sizes");
         tn_launch_routine(job->queue, routine->fallback, job->frame);
         return;
     }
@@ -167,6 +168,18 @@ void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn
     queue->wrote_fixed = writes_fixed;
 }
 
+static const tn_routine *nearest_routine(const tn_step *step, const int64_t *symbols) {
+    const tn_dispatch *dispatch = step->code;
+    if (dispatch->count == 1) return dispatch->routines[0];
+    double volume = tn_step_volume(step, symbols);
+    int nearest = 0;
+    for (int i = 1; i < dispatch->count; i++)
+        if (fabs(log(dispatch->volumes[i] / volume)) <
+            fabs(log(dispatch->volumes[nearest] / volume)))
+            nearest = i;
+    return dispatch->routines[nearest];
+}
+
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
-    tn_launch_routine((tn_cuda_queue *)queue, step->code, frame);
+    tn_launch_routine((tn_cuda_queue *)queue, nearest_routine(step, frame->symbols), frame);
 }

@@ -10,19 +10,17 @@ static tn_ir *ir_of(const tn_step *step) {
     return step->outputs.items[0]->ir;
 }
 
-bool tn_is_empty_step(const tn_step *step, const int64_t *symbols) {
-    for (int i = 0; i < step->domain.rank; i++)
-        if (tn_evaluate_size(step->domain.at[i], symbols) <= 0) return true;
-    return false;
+static long long size_at(tn_dim x, const int64_t *symbols) {
+    return symbols ? tn_evaluate_size(x, symbols) : tn_hint(x);
 }
 
-const char *tn_step_title(const tn_step *step) {
+const char *tn_step_title(const tn_step *step, const int64_t *symbols) {
     tn_text text = {.arena = ir_of(step)->arena};
     tn_print(&text, "%s %s ", tn_type_name(step->outputs.items[0]->storage),
              tn_primitive_name(step->primitive));
     for (int i = 0; i < step->domain.rank; i++)
-        tn_print(&text, "%s%lld", i ? "x" : "", (long long)tn_hint(step->domain.at[i]));
-    if (step->depth) tn_print(&text, " over %lld", (long long)tn_hint(step->depth));
+        tn_print(&text, "%s%lld", i ? "x" : "", size_at(step->domain.at[i], symbols));
+    if (step->depth) tn_print(&text, " over %lld", size_at(step->depth, symbols));
     return tn_text_string(&text);
 }
 
@@ -71,7 +69,7 @@ void tn_drop_routine(const tn_cuda_device *device, tn_routine *routine, tn_statu
     // A library that declines, or a compiler that is not there, is no fault in the candidate.
     bool expected = status == TN_UNSUPPORTED || status == TN_UNAVAILABLE;
     tn_log(device->base.hooks, expected ? TN_DEBUG : TN_WARNING, "%s: dropped %s: %s",
-           tn_step_title(routine->step), routine->candidate.label, routine->reason);
+           tn_step_title(routine->step, NULL), routine->candidate.label, routine->reason);
 }
 
 typedef struct job {
@@ -161,7 +159,7 @@ static void build_batch(tn_arena *arena, void *argument) {
     for (int i = 0; i < all->routines.count; i++) {
         tn_routine *routine = all->routines.items[i];
         if (routine->readiness != TN_UNTRIED) continue;
-        if (routine->candidate.library && !tn_is_empty_step(routine->step, all->hints))
+        if (routine->candidate.library && tn_step_volume(routine->step, all->hints) > 0)
             add_job(all, routine, NULL, routine);
         for (int k = 0; k < routine->candidate.kernels.count; k++)
             if (!routine->kernels[k].module->ready)

@@ -1,8 +1,9 @@
-// A routine is a candidate joined to its modules and its library's plan: what a step's `code` is.
+// A routine is a candidate joined to its modules and its library's plan.
 #pragma once
 
 #include "backend/cuda/library.h"
 #include "backend/cuda/module.h"
+#include "backend/cuda/sizes.h"
 
 typedef enum tn_readiness { TN_UNTRIED, TN_READY, TN_DROPPED } tn_readiness;
 
@@ -18,13 +19,22 @@ typedef struct tn_routine {
     tn_candidate candidate;
     tn_linked_kernel *kernels; // one for each of the candidate's
     tn_call_plan call;
-    const struct tn_routine *fallback; // for the sizes that the library declines
+    struct tn_routine *fallback; // for the sizes that the library declines
     tn_readiness readiness;
+    bool kept;         // a step runs it
     tn_status failure; // if it was dropped
     const char *reason;
 } tn_routine;
 
 typedef TN_VECTOR(tn_routine *) tn_routines;
+
+// A step's `code`: the routines that were chosen, each with the tn_step_volume that it was chosen
+// at.
+typedef struct tn_dispatch {
+    int count;
+    double volumes[TN_MOST_SIZES];
+    tn_routine *routines[TN_MOST_SIZES];
+} tn_dispatch;
 
 // In the IR's arena. `hints` holds the value that each symbol is expected to have.
 tn_routine *tn_new_routine(tn_cuda_device *device, const tn_step *step, tn_candidate candidate,
@@ -41,13 +51,10 @@ tn_dim tn_routine_workspace(const tn_routine *routine);
 
 void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame);
 
-// Whether a step has no output elements at these sizes.
-bool tn_is_empty_step(const tn_step *step, const int64_t *symbols);
-
-// A step's primitive and expected sizes, for messages.
-const char *tn_step_title(const tn_step *step);
+// A step's primitive and sizes, for messages. With NULL for `symbols`, the expected sizes.
+const char *tn_step_title(const tn_step *step, const int64_t *symbols);
 
 // Checks ready routines for one step against one another, drops those that fail, and returns the
-// fastest; NULL if they could not be timed. `definition` is NULL, or the arbiter of what is right.
+// fastest; NULL if they could not be timed. `definition` is NULL, or an arbiter of what is right.
 tn_routine *tn_fastest_routine(tn_cuda_queue *queue, tn_routines routines, tn_routine *definition,
-                               const int64_t *hints);
+                               const int64_t *symbols);

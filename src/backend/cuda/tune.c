@@ -11,6 +11,9 @@ enum { ROUNDS = 5, LONGEST_CHAIN = 16, ALIGNMENT = 256 };
 
 // A routine this many times slower than the best is timed no further.
 #define HOPELESS 1.5
+// Beside this many milliseconds, the cost of a launch does not show, and one plain run tells
+// enough.
+#define LONG_RUN 1.0
 
 typedef struct bench bench;
 
@@ -26,7 +29,8 @@ struct bench {
     tn_arena *arena;
     tn_cuda_queue *queue;
     const tn_step *step;
-    const int64_t *hints;
+    const int64_t *symbols;
+    const char *title;
     tn_routines routines;
     tn_routine *definition;
 
@@ -39,7 +43,7 @@ struct bench {
 };
 
 static size_t bytes_of(const bench *b, const tn_value *value) {
-    return (size_t)tn_evaluate_size(tn_stored_bytes(value), b->hints);
+    return (size_t)tn_evaluate_size(tn_stored_bytes(value), b->symbols);
 }
 
 static size_t padded(size_t bytes) {
@@ -61,14 +65,14 @@ static double scale_of(const bench *b, const tn_value *value) {
     const tn_step *step = b->step;
     if (step->primitive == TN_ATTENTION_NODE || !step->depth || value != step->views[1].value)
         return 1;
-    return 3 / sqrt((double)tn_evaluate_size(step->depth, b->hints) + 1);
+    return 3 / sqrt((double)tn_evaluate_size(step->depth, b->symbols) + 1);
 }
 
 static size_t most_workspace(const bench *b) {
     int64_t most = 0;
     for (int i = 0; i < b->routines.count; i++) {
         tn_dim workspace = tn_routine_workspace(b->routines.items[i]);
-        int64_t bytes = workspace ? tn_evaluate_size(workspace, b->hints) : 0;
+        int64_t bytes = workspace ? tn_evaluate_size(workspace, b->symbols) : 0;
         if (bytes > most) most = bytes;
     }
     return padded((size_t)most);
@@ -91,7 +95,7 @@ static bool lay_out(bench *b) {
     }
 
     size_t cache = padded((size_t)b->queue->device->cache_bytes), workspace = most_workspace(b);
-    double operations = tn_step_operations(step, b->hints);
+    double operations = tn_step_operations(step, b->symbols);
     b->chain = operations < 1e10 ? LONGEST_CHAIN : operations < 1e11 ? 6 : 2;
     for (b->copies = 1; b->copies < b->chain && (size_t)b->copies * sizes[1] < 2 * cache;)
         b->copies++;
@@ -101,7 +105,7 @@ static bool lay_out(bench *b) {
 
     b->flush = b->memory;
     char *activations = b->memory + cache + workspace, *weights = activations + sizes[0];
-    int64_t *symbols = TN_COPY(b->arena, int64_t, b->hints, values.items[0]->ir->symbols.count);
+    int64_t *symbols = TN_COPY(b->arena, int64_t, b->symbols, values.items[0]->ir->symbols.count);
     for (int copy = 0; copy < b->copies; copy++) {
         char *starts[2] = {activations, weights + (size_t)copy * sizes[1]};
         tn_frame *frame = &b->frames[copy];
@@ -135,7 +139,7 @@ static void attempt(trial *t, tn_work *work) {
     if (status == TN_OK) return;
     if (b->queue->device->driver.cuStreamSynchronize(b->queue->base.stream) != 0) {
         tn_error_note("while timing %s for a %s; TENON_CUDA_SKIP can leave it out",
-                      t->routine->candidate.label, tn_step_title(b->step));
+                      t->routine->candidate.label, b->title);
         tn_reraise(status);
     }
     tn_drop_routine(b->queue->device, t->routine, status);
@@ -180,9 +184,9 @@ static const trial *find_consensus(const bench *b) {
     if (!best || !definition->sample.elements) return best;
     if (most == 1) return definition;
     tn_log(b->queue->device->base.hooks, TN_WARNING,
-           "%s: WRONG OUTPUT somewhere: no candidate agrees with %s; %s is %.3g from it",
-           tn_step_title(b->step), definition->routine->candidate.label,
-           best->routine->candidate.label, tn_sample_distance(best->sample, definition->sample));
+           "%s: WRONG OUTPUT somewhere: no candidate agrees with %s; %s is %.3g from it", b->title,
+           definition->routine->candidate.label, best->routine->candidate.label,
+           tn_sample_distance(best->sample, definition->sample));
     return best;
 }
 
@@ -191,11 +195,22 @@ static void drop_dissenters(const bench *b) {
     for (int i = 0; consensus && i < b->routines.count; i++) {
         const trial *t = &b->trials[i];
         if (t->routine->readiness != TN_READY || agree(t, consensus)) continue;
-        tn_error(TN_INTERNAL, "WRONG OUTPUT, at a relative distance of %.3g from that of %s",
+        tn_error(TN_INTERNAL,
+                 "WRONG OUTPUT for a %s, at a relative distance of %.3g from that of %s", b->title,
                  tn_sample_distance(t->sample, consensus->sample),
                  consensus->routine->candidate.label);
         tn_drop_routine(b->queue->device, t->routine, TN_INTERNAL);
     }
+}
+
+static void launch_once(void *argument) {
+    const trial *t = argument;
+    tn_launch_routine(t->bench->queue, t->routine, &t->bench->frames[0]);
+}
+
+static void time_once(void *argument) {
+    trial *t = argument;
+    t->milliseconds = tn_cuda_time(&t->bench->queue->base, launch_once, t);
 }
 
 static void launch_chain(void *argument) {
@@ -214,6 +229,7 @@ static void replay_chain(void *argument) {
 static void record_chain(void *argument) {
     trial *t = argument;
     tn_queue *queue = &t->bench->queue->base;
+    t->milliseconds = INFINITY;
     t->recording = tn_cuda_record(queue, NULL, launch_chain, t);
     replay_chain(t);
     tn_cuda_wait(queue);
@@ -237,6 +253,16 @@ static const trial *best_trial(const bench *b) {
     return best;
 }
 
+static void time_chains(const bench *b) {
+    for (int i = 0; i < b->routines.count; i++) attempt(&b->trials[i], record_chain);
+    for (int round = 0; round < ROUNDS; round++) {
+        const trial *leader = best_trial(b);
+        double limit = leader && round >= 2 ? HOPELESS * leader->milliseconds : INFINITY;
+        for (int i = 0; i < b->routines.count; i++)
+            if (b->trials[i].milliseconds <= limit) attempt(&b->trials[i], time_chain);
+    }
+}
+
 static void run_bench(tn_arena *arena, void *argument) {
     bench *b = argument;
     const tn_hooks *hooks = b->queue->device->base.hooks;
@@ -247,7 +273,7 @@ static void run_bench(tn_arena *arena, void *argument) {
         b->trials[i] =
             (trial){b, i < count ? b->routines.items[i] : b->definition, .milliseconds = INFINITY};
     tn_defer(arena, close_bench, b);
-    const char *title = tn_step_title(b->step);
+    const char *title = b->title = tn_step_title(b->step, b->symbols);
     if (!lay_out(b)) {
         tn_log(hooks, TN_WARNING, "%s: the GPU has too little memory left to tune it", title);
         return;
@@ -256,13 +282,8 @@ static void run_bench(tn_arena *arena, void *argument) {
     for (int i = 0; i < count + (b->definition != NULL); i++) attempt(&b->trials[i], run_once);
     drop_dissenters(b);
     fill(b, b->queue->counters, 0, TN_CUDA_COUNTERS * sizeof(unsigned));
-    for (int i = 0; i < count; i++) attempt(&b->trials[i], record_chain);
-    for (int round = 0; round < ROUNDS; round++) {
-        const trial *leader = best_trial(b);
-        double limit = leader && round >= 2 ? HOPELESS * leader->milliseconds : INFINITY;
-        for (int i = 0; i < count; i++)
-            if (b->trials[i].milliseconds <= limit) attempt(&b->trials[i], time_chain);
-    }
+    for (int i = 0; i < count; i++) attempt(&b->trials[i], time_once);
+    if (best_trial(b) && best_trial(b)->milliseconds < LONG_RUN) time_chains(b);
 
     const trial *best = best_trial(b);
     for (const trial *t = b->trials; t < b->trials + count; t++)
@@ -273,11 +294,11 @@ static void run_bench(tn_arena *arena, void *argument) {
 }
 
 tn_routine *tn_fastest_routine(tn_cuda_queue *queue, tn_routines routines, tn_routine *definition,
-                               const int64_t *hints) {
+                               const int64_t *symbols) {
     if (!routines.count) return NULL;
     bench b = {.queue = queue,
                .step = routines.items[0]->step,
-               .hints = hints,
+               .symbols = symbols,
                .routines = routines,
                .definition = definition};
     tn_check(tn_with_arena(run_bench, &b));
