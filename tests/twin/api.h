@@ -46,6 +46,10 @@ int twin_shared_limit(void);
 // False if the bytes start in one of the driver's allocations and run past its end.
 bool twin_within_bounds(const void *start, size_t bytes);
 
+// Queues a host function, with a copy of its argument, as if it were a kernel.
+int twin_queue_function(void *stream, void (*run)(const void *), const void *argument,
+                        size_t bytes);
+
 // A "cubin" is this, and then a shared object.
 typedef struct twin_image {
     char magic[8];

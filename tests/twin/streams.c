@@ -14,7 +14,9 @@ enum { MOST_ARGUMENT_BYTES = 4096 };
 
 typedef struct work {
     work_kind kind;
-    twin_launch launch; // in a graph, it owns its arguments
+    twin_launch launch;             // in a graph, it owns its arguments
+    void (*function)(const void *); // if not NULL, it stands in for the kernel
+    size_t argument_bytes;
     void *target;
     const void *source;
     size_t bytes;
@@ -47,7 +49,7 @@ static bool is_capturing(void *stream) {
 
 static void append(sequence *graph, work item) {
     if (item.kind == KERNEL) {
-        size_t bytes = item.launch.kernel->argument_bytes;
+        size_t bytes = item.function ? item.argument_bytes : item.launch.kernel->argument_bytes;
         item.launch.arguments = memcpy(must(malloc(bytes)), item.launch.arguments, bytes);
     }
     graph->items = must(realloc(graph->items, (graph->count + 1) * sizeof item));
@@ -78,6 +80,8 @@ static int submit(void *stream, work item) {
         return twin_refuse(TWIN_INVALID_VALUE, "%zu bytes run past an allocation", item.bytes);
     if (is_capturing(stream))
         append(as_queue(stream)->capture, item);
+    else if (item.function)
+        item.function(item.launch.arguments);
     else if (item.kind == KERNEL)
         return run_kernel(item.launch);
     else if (item.kind == COPY && item.bytes)
@@ -95,6 +99,11 @@ int cuMemcpyAsync(void *target, const void *source, size_t bytes, void *stream) 
 
 int cuMemsetD8Async(void *target, unsigned char value, size_t bytes, void *stream) {
     return submit(stream, (work){FILL, .target = target, .value = value, .bytes = bytes});
+}
+
+int twin_queue_function(void *stream, void (*run)(const void *), const void *argument,
+                        size_t bytes) {
+    return submit(stream, (work){KERNEL, {.arguments = argument}, run, .argument_bytes = bytes});
 }
 
 static const char *broken_limit(const twin_launch *launch, const twin_module *module) {
