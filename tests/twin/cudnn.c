@@ -191,7 +191,8 @@ static bool read_graph(const descriptor *graph, const descriptor *pack, convolut
     for (int i = 0; i < 2; i++) {
         int64_t reach = (c->weights.extents[i + 2] - 1) * c->dilation[i] + 1;
         int64_t padded = c->input.extents[i + 2] + c->before[i] + c->after[i];
-        if (c->output.extents[i + 2] != (padded - reach) / c->stride[i] + 1) return false;
+        int64_t spare = padded - reach - (c->output.extents[i + 2] - 1) * c->stride[i];
+        if (spare < 0 || spare >= c->stride[i]) return false;
     }
     return !VALUES(result, TENSOR_IS_VIRTUAL)->integer;
 }

@@ -332,6 +332,7 @@ static void set_dispatch(compilation *c, const group *g, menu *m) {
 }
 
 static void keep(tn_routine *routine) {
+    TN_ASSERT(routine);
     if (routine->readiness != TN_READY) fail(routine);
     routine->kept = true;
     for (int i = 0; i < routine->candidate.kernels.count; i++)

@@ -42,20 +42,20 @@ void tn_check_driver(const tn_cuda_device *device, const char *call, int result)
     tn_check_driver(device, #call, (device)->driver.call(__VA_ARGS__))
 
 // As tn_backend's functions of these names.
-void tn_cuda_enter(tn_device *device);
-void tn_cuda_leave(tn_device *device);
-void *tn_cuda_allocate(tn_device *device, size_t bytes);
-void tn_cuda_release(tn_device *device, void *memory);
+void tn_cuda_enter(tn_device *base);
+void tn_cuda_leave(tn_device *base);
+void *tn_cuda_allocate(tn_device *base, size_t bytes);
+void tn_cuda_release(tn_device *base, void *memory);
 void tn_cuda_compile(tn_device *device, tn_ir *ir, tn_steps steps);
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame);
 tn_queue *tn_cuda_open_queue(tn_arena *arena, tn_device *device);
-void tn_cuda_copy(tn_queue *queue, void *target, tn_memory target_memory, const void *source,
+void tn_cuda_copy(tn_queue *base, void *target, tn_memory target_memory, const void *source,
                   tn_memory source_memory, size_t bytes);
-void tn_cuda_wait(tn_queue *queue);
+void tn_cuda_wait(tn_queue *base);
 tn_recording *tn_cuda_record(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
-bool tn_cuda_replay(tn_queue *queue, tn_recording *recording);
+bool tn_cuda_replay(tn_queue *base, tn_recording *recording);
 void tn_cuda_discard(tn_device *device, tn_recording *recording);
-double tn_cuda_time(tn_queue *queue, tn_work *work, void *argument);
+double tn_cuda_time(tn_queue *base, tn_work *work, void *argument);
 
 // Runs `body` under tn_protect, with the device's context current if it has one.
 tn_status tn_in_context(tn_cuda_device *device, tn_work *body, void *argument);

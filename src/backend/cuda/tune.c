@@ -105,7 +105,8 @@ static bool lay_out(bench *b) {
 
     b->flush = b->memory;
     char *activations = b->memory + cache + workspace, *weights = activations + sizes[0];
-    int64_t *symbols = TN_COPY(b->arena, int64_t, b->symbols, values.items[0]->ir->symbols.count);
+    int64_t *symbols =
+        TN_COPY(b->arena, int64_t, b->symbols, step->outputs.items[0]->ir->symbols.count);
     for (int copy = 0; copy < b->copies; copy++) {
         char *starts[2] = {activations, weights + (size_t)copy * sizes[1]};
         tn_frame *frame = &b->frames[copy];
