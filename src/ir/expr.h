@@ -4,7 +4,7 @@
 //
 // An expression's type is one that hardware computes in: bool, an integer of 8 to 64 bits, float32,
 // float64, or TN_INDEX. Narrower floats are held as float32 and packed integers as bytes; complex
-// numbers and strings can be moved and compared for equality.
+// numbers and strings can only be moved.
 //
 // TN_INDEX is a mathematical integer that is taken never to overflow. Its expressions are kept as
 // polynomials: a SUM of PRODUCTs of atoms, an atom being any other node.
@@ -125,6 +125,7 @@ struct tn_expr {
     };
     int detail;    // AXIS: its number. REDUCE: the combining op. NARROW, ENCODE, DECODE: the type
     bool saturate; // NARROW
+    bool rough;    // float32 arithmetic that may be off by 1e-6, since its result is stored narrower
 
     // Derived from the above.
     int id; // in order of creation
@@ -189,6 +190,9 @@ TN_SHORTHAND(equal, TN_EQUAL)
 TN_SHORTHAND(less, TN_LESS)
 TN_SHORTHAND(less_equal, TN_LESS_EQUAL)
 #undef TN_SHORTHAND
+
+// The same operation, marked as `rough`.
+tn_expr *tn_roughly(tn_expr *x);
 
 tn_expr *tn_not(tn_expr *x);
 tn_expr *tn_clamp(tn_expr *x, tn_expr *low, tn_expr *high);
@@ -277,6 +281,12 @@ void tn_visit(tn_expr *x, tn_visitor *visit, void *state);
 
 // The same node over other arguments.
 tn_expr *tn_with_args(tn_expr *x, tn_expr *const *args);
+
+// The position of x's deepest axis, plus one; 0 if it has none.
+static inline int tn_axis_depth(tn_expr *x) {
+    uint64_t axes = x->axes & ~TN_GIVEN_BIT;
+    return axes ? 64 - __builtin_clzll(axes) : 0;
+}
 
 // A rough count of the instructions that evaluating x once takes.
 int tn_cost(tn_expr *x);

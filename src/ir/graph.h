@@ -172,8 +172,11 @@ struct tn_ir {
     struct tn_assumptions *assumptions; // see guards.h
 
     struct tn_interner *interner;
-    tn_table maps; // to find a map that was made before
+    tn_table maps;    // to find a map that was made before
+    tn_table reads;   // the READ node for a value
+    tn_table settled; // the constant that a decision gave an expression
     int fresh_axis;
+    bool has_ragged_axes; // some axis has an extent that is loaded
 };
 
 tn_ir *tn_ir_create(tn_arena *arena);
@@ -189,6 +192,9 @@ tn_origin *tn_new_origin(tn_ir *ir, const char *name, const char *type, const ch
 // A late symbol, which `definer` defines. `bound` may be NULL.
 tn_dim tn_new_symbol(tn_node *definer, tn_ir *ir, int64_t low, tn_dim bound);
 
+// Whether new nodes can see what `block` holds.
+bool tn_in_scope(const tn_ir *ir, const tn_block *block);
+
 // ---- Making values ----
 
 // A value that nothing makes yet.
@@ -199,10 +205,6 @@ tn_node *tn_new_node(tn_ir *ir, tn_primitive primitive, int count, tn_value *con
 
 // Gives a node its next output. Set all else about the node first.
 tn_value *tn_new_output(tn_ir *ir, tn_node *node, tn_type type, tn_dims shape);
-
-// Works out again what follows from a node's operands, after they changed: which outputs are fixed,
-// their fingerprints and their ranges.
-void tn_update_node(tn_node *node);
 
 // A constant over `data`, which must outlive the IR. With `lasting`, it outlives every variant and
 // its address identifies it.

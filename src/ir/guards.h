@@ -36,6 +36,7 @@ typedef struct tn_assumptions {
     int decision_count;
 
     int restarts;
+    bool guessed; // some answer came from sizes that are not real
     int decisions_used;
     tn_interruption interruption; // why the last attempt raised, if it was no error
 } tn_assumptions;

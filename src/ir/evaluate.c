@@ -1,0 +1,172 @@
+// What each scalar operation means. Constant folding, the runtime's sizes and the reference back end
+// all come here. Float32 arithmetic is done in float64 and rounded once.
+#include <math.h>
+
+#include "ir/internal.h"
+
+static double apply_real(tn_op op, double a, double b) {
+    switch (op) {
+    case TN_NEGATE: return -a;
+    case TN_ABS: return fabs(a);
+    case TN_FLOOR: return floor(a);
+    case TN_CEIL: return ceil(a);
+    case TN_RINT: return rint(a);
+    case TN_SQRT: return sqrt(a);
+    case TN_EXP: return exp(a);
+    case TN_EXPM1: return expm1(a);
+    case TN_LOG: return log(a);
+    case TN_LOG1P: return log1p(a);
+    case TN_SIN: return sin(a);
+    case TN_COS: return cos(a);
+    case TN_TAN: return tan(a);
+    case TN_ASIN: return asin(a);
+    case TN_ACOS: return acos(a);
+    case TN_ATAN: return atan(a);
+    case TN_SINH: return sinh(a);
+    case TN_COSH: return cosh(a);
+    case TN_TANH: return tanh(a);
+    case TN_ASINH: return asinh(a);
+    case TN_ACOSH: return acosh(a);
+    case TN_ATANH: return atanh(a);
+    case TN_ERF: return erf(a);
+    case TN_ADD: return a + b;
+    case TN_SUBTRACT: return a - b;
+    case TN_MULTIPLY: return a * b;
+    case TN_DIVIDE: return a / b;
+    case TN_MODULO: return fmod(a, b);
+    case TN_POWER: return pow(a, b);
+    case TN_MIN: return a < b || isnan(a) ? a : b;
+    case TN_MAX: return a > b || isnan(a) ? a : b;
+    default: return NAN;
+    }
+}
+
+static uint64_t integer_power(uint64_t base, uint64_t exponent, bool is_signed) {
+    if (is_signed && (int64_t)exponent < 0) {
+        if (base == UINT64_MAX) return exponent & 1 ? base : 1;
+        return base == 1;
+    }
+    uint64_t result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+// On the bits of sign- or zero-extended operands, wrapping at 64 bits.
+static uint64_t apply_integer(tn_op op, uint64_t a, uint64_t b, bool is_signed, unsigned bits) {
+    int64_t x = (int64_t)a, y = (int64_t)b;
+    bool less = is_signed ? x < y : a < b;
+    switch (op) {
+    case TN_NEGATE: return -a;
+    case TN_ABS: return is_signed && x < 0 ? -a : a;
+    case TN_NOT: return ~a;
+    case TN_ADD: return a + b;
+    case TN_SUBTRACT: return a - b;
+    case TN_MULTIPLY: return a * b;
+    case TN_DIVIDE: return !b ? 0 : !is_signed ? a / b : y == -1 ? -a : (uint64_t)(x / y);
+    case TN_MODULO: return !b ? 0 : !is_signed ? a % b : y == -1 ? 0 : (uint64_t)(x % y);
+    case TN_POWER: return integer_power(a, b, is_signed);
+    case TN_MIN: return less ? a : b;
+    case TN_MAX: return less ? b : a;
+    case TN_AND: return a & b;
+    case TN_OR: return a | b;
+    case TN_XOR: return a ^ b;
+    case TN_SHIFT_LEFT: return b < bits ? a << b : 0;
+    case TN_SHIFT_RIGHT:
+        if (is_signed) return (uint64_t)(x >> (b < bits ? b : 63));
+        return b < bits ? a >> b : 0;
+    case TN_EQUAL: return a == b;
+    case TN_LESS: return less;
+    case TN_LESS_EQUAL: return less || a == b;
+    default: return a;
+    }
+}
+
+static tn_scalar integer(int64_t value) {
+    return (tn_scalar){.integer = value};
+}
+
+static tn_type concrete(tn_type type) {
+    return type == TN_INDEX ? TN_INT64 : type;
+}
+
+tn_scalar tn_apply_arithmetic(tn_op op, tn_type type, tn_scalar a, tn_scalar b) {
+    if (type == TN_FLOAT32 || type == TN_FLOAT64) {
+        if (op == TN_EQUAL) return integer(a.real == b.real);
+        if (op == TN_LESS) return integer(a.real < b.real);
+        if (op == TN_LESS_EQUAL) return integer(a.real <= b.real);
+        double result = apply_real(op, a.real, b.real);
+        return (tn_scalar){.real = type == TN_FLOAT32 ? (float)result : result};
+    }
+    if (type == TN_BOOL && op == TN_NOT) return integer(!a.integer);
+    type = concrete(type);
+    tn_scalar result = integer((int64_t)apply_integer(op, a.raw[0], b.raw[0],
+                                                      tn_type_category(type) == TN_CATEGORY_SIGNED,
+                                                      (unsigned)tn_type_bits(type)));
+    return tn_type_bits(type) == 64 ? result : tn_cast_scalar(TN_INT64, result, type, false);
+}
+
+static int64_t accumulate(tn_expr *x, int position, int64_t total, int64_t value) {
+    if (x->op == TN_PRODUCT) return position ? tn_saturating_multiply(total, value) : value;
+    return tn_saturating_add(position ? total : x->constant.integer,
+                             tn_saturating_multiply(x->factors[position], value));
+}
+
+tn_scalar tn_apply(tn_expr *x, const tn_scalar *args) {
+    int64_t total = 0;
+    switch (x->op) {
+    case TN_SUM:
+    case TN_PRODUCT:
+        for (int i = 0; i < x->count; i++) total = accumulate(x, i, total, args[i].integer);
+        return integer(total);
+    case TN_QUOTIENT: return integer(tn_floor_divide(args[0].integer, args[1].integer));
+    case TN_REMAINDER:
+        if (args[1].integer <= 0) return integer(0);
+        total = args[0].integer % args[1].integer;
+        return integer(total < 0 ? total + args[1].integer : total);
+    case TN_CAST:
+        return tn_cast_scalar(concrete(x->args[0]->type), args[0], concrete(x->type), false);
+    case TN_NARROW: return tn_cast_scalar(x->type, args[0], (tn_type)x->detail, x->saturate);
+    case TN_ENCODE: return integer((int64_t)tn_encode_float((tn_type)x->detail, args[0].real, false));
+    case TN_DECODE: return (tn_scalar){.real = tn_decode_float((tn_type)x->detail, args[0].raw[0])};
+    case TN_SELECT:
+    case TN_CHOOSE: return args[args[0].integer ? 1 : 2];
+    default: return tn_apply_arithmetic(x->op, x->args[0]->type, args[0], args[x->count - 1]);
+    }
+}
+
+// With no table of symbols, they take their hints, and all that is not symbolic takes a guess.
+tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols) {
+    tn_scalar args[3];
+    int64_t total = 0;
+    switch (x->op) {
+    case TN_CONSTANT: return x->constant;
+    case TN_SYMBOL: return integer(symbols ? symbols[x->symbol->id] : x->symbol->hint);
+    case TN_AXIS:
+    case TN_CHECKED: return integer(tn_evaluate(x->args[x->count - 1], symbols).integer / 2);
+    case TN_GIVEN:
+    case TN_REDUCE:
+    case TN_LOAD:
+    case TN_LOAD_AT: return (tn_scalar){0};
+    case TN_SUM:
+    case TN_PRODUCT:
+        for (int i = 0; i < x->count; i++)
+            total = accumulate(x, i, total, tn_evaluate(x->args[i], symbols).integer);
+        return integer(total);
+    case TN_SELECT:
+    case TN_CHOOSE: return tn_evaluate(x->args[tn_evaluate(x->args[0], symbols).integer ? 1 : 2], symbols);
+    default:
+        for (int i = 0; i < x->count; i++) args[i] = tn_evaluate(x->args[i], symbols);
+        return tn_apply(x, args);
+    }
+}
+
+int64_t tn_evaluate_size(tn_dim x, const int64_t *symbols) {
+    return x->op == TN_CONSTANT ? x->constant.integer : tn_evaluate(x, symbols).integer;
+}
+
+int64_t tn_hint(tn_dim x) {
+    const int64_t some_data = 32;
+    if (!(x->holds & TN_HAS_LOAD)) return tn_evaluate(x, NULL).integer;
+    return x->low > some_data ? x->low : x->high < some_data ? x->high : some_data;
+}

@@ -1,0 +1,135 @@
+// Reductions over whole axes.
+#include "ops/lowering.h"
+
+// The mean of no elements is 0, as in ONNX Runtime.
+tn_value *tn_mean(tn_value *x, uint64_t mask) {
+    tn_value *sum = tn_reduce_axes(x, TN_ADD, mask);
+    tn_dim count = tn_size(x->ir, 1);
+    for (int k = 0; k < x->shape.rank; k++)
+        if (mask >> k & 1) count = tn_multiply(count, x->shape.at[k]);
+    tn_expr *divisor = tn_cast(tn_max(count, tn_like(count, 1)), sum->type);
+    return tn_map(sum->type, sum->shape, tn_divide(element(sum), divisor));
+}
+
+static tn_value *each(tn_value *x, tn_expr *body) {
+    return tn_map(body->type, x->shape, body);
+}
+
+static tn_value *as_float(tn_value *x) {
+    return tn_is_float(x->type) ? x : tn_convert_value(x, TN_FLOAT64);
+}
+
+static tn_value *sum_of_squares(tn_value *x, uint64_t mask) {
+    return tn_reduce_axes(each(x, tn_multiply(element(x), element(x))), TN_ADD, mask);
+}
+
+static tn_value *apply(tn_op function, tn_value *x) {
+    return each(x, tn_unary(function, element(as_float(x))));
+}
+
+// The maximum is taken out first, where it is finite, so that nothing overflows.
+static tn_value *log_sum_exp(tn_value *x, uint64_t mask) {
+    x = as_float(x);
+    tn_value *peak = tn_reduce_axes(x, TN_MAX, mask);
+    tn_expr *gap = tn_subtract(element(peak), element(peak)), *zero = tn_like(gap, 0);
+    peak = each(peak, tn_select(tn_equal(gap, zero), element(peak), zero));
+    tn_expr *power = tn_unary(TN_EXP, tn_subtract(element(x), tn_load_broadcast(peak, x->shape)));
+    tn_value *sum = tn_reduce_axes(each(x, power), TN_ADD, mask);
+    return each(sum, tn_add(tn_unary(TN_LOG, element(sum)), element(peak)));
+}
+
+typedef enum reduction { SUM, PRODUCT, MINIMUM, MAXIMUM, MEAN, L1, L2, SUM_SQUARE, LOG_SUM, LOG_SUM_EXP } reduction;
+
+static tn_value *reduce(reduction kind, tn_value *x, uint64_t mask) {
+    switch (kind) {
+    case SUM: return tn_reduce_axes(x, TN_ADD, mask);
+    case PRODUCT: return tn_reduce_axes(x, TN_MULTIPLY, mask);
+    case MINIMUM: return tn_reduce_axes(x, TN_MIN, mask);
+    case MAXIMUM: return tn_reduce_axes(x, TN_MAX, mask);
+    case MEAN: return tn_mean(x, mask);
+    case L1: return tn_reduce_axes(each(x, tn_unary(TN_ABS, element(x))), TN_ADD, mask);
+    case L2: return apply(TN_SQRT, sum_of_squares(x, mask));
+    case SUM_SQUARE: return sum_of_squares(x, mask);
+    case LOG_SUM: return apply(TN_LOG, tn_reduce_axes(x, TN_ADD, mask));
+    default: return log_sum_exp(x, mask);
+    }
+}
+
+static void output_reduced(tn_lowering *op, tn_value *reduced, tn_type type, uint64_t mask) {
+    reduced = tn_map(type, reduced->shape, tn_cast(element(reduced), type));
+    tn_dims shape = reduced->shape;
+    for (int k = shape.rank - 1; k >= 0 && !integer_attribute(op, "keepdims", 1); k--)
+        if (mask >> k & 1) shape = tn_dims_remove(shape, k);
+    output(op, 0, tn_reshape(reduced, shape));
+}
+
+static void lower_reduce(tn_lowering *op) {
+    tn_value *x = input(op, 0);
+    tn_integers axes = integers_argument(op, 1, "axes");
+    uint64_t mask = axis_mask(op, axes, x->shape.rank);
+    if (!mask && !integer_attribute(op, "noop_with_empty_axes", 0)) mask = axis_range(0, x->shape.rank);
+    output_reduced(op, reduce((reduction)op->row->detail, x, mask), x->type, mask);
+}
+
+// Where along an axis the first or last extreme is; NaN counts as one.
+static tn_value *find_extreme(tn_value *x, tn_op extreme, int axis, bool last) {
+    tn_value *best = tn_reduce_axes(x, extreme, TN_AXIS_BIT(axis));
+    tn_expr *is_best = tn_or(tn_equal(element(x), tn_load_broadcast(best, x->shape)),
+                             tn_not(tn_equal(element(x), element(x))));
+    tn_op pick = last ? TN_MAX : TN_MIN;
+    tn_expr *position = tn_cast(tn_axes(x->shape).at[axis], TN_INT64);
+    tn_value *positions = each(x, tn_select(is_best, position, tn_identity(x->ir, pick, TN_INT64)));
+    return tn_reduce_axes(positions, pick, TN_AXIS_BIT(axis));
+}
+
+static void lower_arg_extreme(tn_lowering *op) {
+    tn_value *x = input(op, 0);
+    int axis = axis_attribute(op, 0, x->shape.rank);
+    bool last = integer_attribute(op, "select_last_index", 0);
+    output_reduced(op, find_extreme(x, (tn_op)op->row->detail, axis, last), TN_INT64, TN_AXIS_BIT(axis));
+}
+
+typedef enum distribution { SOFTMAX, LOG_SOFTMAX, HARDMAX } distribution;
+
+static tn_value *distribute(distribution kind, tn_value *x, int axis) {
+    uint64_t mask = TN_AXIS_BIT(axis);
+    if (kind == SOFTMAX) return tn_softmax(x, mask);
+    if (kind == HARDMAX) {
+        tn_expr *first = tn_load_broadcast(find_extreme(x, TN_MAX, axis, false), x->shape);
+        tn_expr *is_first = tn_equal(tn_cast(tn_axes(x->shape).at[axis], TN_INT64), first);
+        return tn_map(x->type, x->shape, tn_cast(is_first, x->type));
+    }
+    tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, mask), x->shape);
+    tn_expr *shifted = tn_subtract(element(x), peak);
+    tn_value *sum = tn_reduce_axes(each(x, tn_unary(TN_EXP, shifted)), TN_ADD, mask);
+    return tn_map(x->type, x->shape, tn_subtract(shifted, tn_unary(TN_LOG, tn_load_broadcast(sum, x->shape))));
+}
+
+// Before opset 13, these take all the dimensions from the axis on as one.
+static void lower_distribution(tn_lowering *op) {
+    tn_value *x = input(op, 0), *rows = x;
+    int rank = x->shape.rank, axis = axis_attribute(op, op->opset < 13 ? 1 : -1, rank);
+    if (op->opset < 13)
+        rows = tn_reshape(x, tn_dims_append(tn_dims_range(x->shape, 0, axis),
+                                            tn_span(op->ir, x->shape, axis, rank)));
+    output(op, 0, tn_reshape(distribute((distribution)op->row->detail, rows, axis), x->shape));
+}
+
+const tn_operator tn_reduction_operators[] = {
+    {"ArgMax", lower_arg_extreme, TN_MAX},
+    {"ArgMin", lower_arg_extreme, TN_MIN},
+    {"Hardmax", lower_distribution, HARDMAX},
+    {"LogSoftmax", lower_distribution, LOG_SOFTMAX},
+    {"ReduceL1", lower_reduce, L1},
+    {"ReduceL2", lower_reduce, L2},
+    {"ReduceLogSum", lower_reduce, LOG_SUM},
+    {"ReduceLogSumExp", lower_reduce, LOG_SUM_EXP},
+    {"ReduceMax", lower_reduce, MAXIMUM},
+    {"ReduceMean", lower_reduce, MEAN},
+    {"ReduceMin", lower_reduce, MINIMUM},
+    {"ReduceProd", lower_reduce, PRODUCT},
+    {"ReduceSum", lower_reduce, SUM},
+    {"ReduceSumSquare", lower_reduce, SUM_SQUARE},
+    {"Softmax", lower_distribution, SOFTMAX},
+    {0},
+};
