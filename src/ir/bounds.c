@@ -1,6 +1,6 @@
-// Symbolic bounds on indices, where numeric ranges are too coarse: i < S, or min(S, 512) <= S. A proof
-// first replaces each axis by the end of its range that is worst, and then does the same to the atoms
-// that are left, one at a time.
+// Symbolic bounds on indices, where numeric ranges are too coarse: i < S, or min(S, 512) <= S. A
+// proof first replaces each axis by the end of its range that is worst, and then does the same to
+// the atoms that are left, one at a time.
 #include "ir/internal.h"
 
 typedef enum unknowns { AXES, LATE_SYMBOLS } unknowns;
@@ -50,7 +50,8 @@ static tn_dim symbolic_end(tn_dim x, bool upper, unknowns kind) {
     case TN_PRODUCT: return extreme_of_product(x, upper, kind);
     case TN_AXIS:
     case TN_CHECKED:
-    case TN_REMAINDER: return upper ? extreme(tn_plus(x->args[x->count - 1], -1), true, kind) : NULL;
+    case TN_REMAINDER:
+        return upper ? extreme(tn_plus(x->args[x->count - 1], -1), true, kind) : NULL;
     case TN_QUOTIENT:
         if (varies(x->args[1], kind))
             return upper && x->args[0]->low >= 0 ? extreme(x->args[0], true, kind) : NULL;

@@ -69,7 +69,8 @@ static tn_dim reduced_quotient(tn_dim x, tn_dim divisor) {
         tn_dim count = tn_exact_quotient(x->args[1], divisor);
         if (count) return tn_remainder(tn_quotient(x->args[0], divisor), count);
     }
-    // (y / a + c) / b is (y + c * a) / (a * b), which keeps a chain of strided windows one division.
+    // (y / a + c) / b is (y + c * a) / (a * b), which keeps a chain of strided windows one
+    // division.
     if (x->op == TN_SUM && x->count == 1 && x->factors[0] == 1 && x->args[0]->op == TN_QUOTIENT) {
         tn_dim inner = x->args[0];
         return tn_quotient(tn_add_scaled(inner->args[0], x->constant.integer, inner->args[1]),
@@ -100,7 +101,8 @@ tn_dim tn_remainder(tn_dim x, tn_dim divisor) {
     if (divisor->high <= 0) return tn_size(x->ir, 0);
     split(x, divisor, &x);
     int64_t a, b;
-    if (tn_known(x, &a) && tn_known(divisor, &b)) return tn_size(x->ir, a % b + (a % b < 0 ? b : 0));
+    if (tn_known(x, &a) && tn_known(divisor, &b))
+        return tn_size(x->ir, a % b + (a % b < 0 ? b : 0));
     if (is_below(x, divisor)) return x;
     digits parts;
     if (find_digits(x, divisor, &parts))

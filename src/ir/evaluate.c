@@ -1,5 +1,5 @@
-// What each scalar operation means. Constant folding, the runtime's sizes and the reference back end
-// all come here. Float32 arithmetic is done in float64 and rounded once.
+// What each scalar operation means. Constant folding, the runtime's sizes and the reference back
+// end all come here. Float32 arithmetic is done in float64 and rounded once.
 #include <math.h>
 
 #include "ir/internal.h"
@@ -127,7 +127,8 @@ tn_scalar tn_apply(tn_expr *x, const tn_scalar *args) {
     case TN_CAST:
         return tn_cast_scalar(concrete(x->args[0]->type), args[0], concrete(x->type), false);
     case TN_NARROW: return tn_cast_scalar(x->type, args[0], (tn_type)x->detail, x->saturate);
-    case TN_ENCODE: return integer((int64_t)tn_encode_float((tn_type)x->detail, args[0].real, false));
+    case TN_ENCODE:
+        return integer((int64_t)tn_encode_float((tn_type)x->detail, args[0].real, false));
     case TN_DECODE: return (tn_scalar){.real = tn_decode_float((tn_type)x->detail, args[0].raw[0])};
     case TN_SELECT:
     case TN_CHOOSE: return args[args[0].integer ? 1 : 2];
@@ -154,7 +155,8 @@ tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols) {
             total = accumulate(x, i, total, tn_evaluate(x->args[i], symbols).integer);
         return integer(total);
     case TN_SELECT:
-    case TN_CHOOSE: return tn_evaluate(x->args[tn_evaluate(x->args[0], symbols).integer ? 1 : 2], symbols);
+    case TN_CHOOSE:
+        return tn_evaluate(x->args[tn_evaluate(x->args[0], symbols).integer ? 1 : 2], symbols);
     default:
         for (int i = 0; i < x->count; i++) args[i] = tn_evaluate(x->args[i], symbols);
         return tn_apply(x, args);

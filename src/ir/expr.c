@@ -1,6 +1,6 @@
-// The constructors of expressions. Each folds constants and applies the identities that hold exactly.
-// Integer arithmetic on sizes is lifted to TN_INDEX, which is how a tensor that carries a shape stays
-// a polynomial through Shape, Gather, Mul and Concat.
+// The constructors of expressions. Each folds constants and applies the identities that hold
+// exactly. Integer arithmetic on sizes is lifted to TN_INDEX, which is how a tensor that carries a
+// shape stays a polynomial through Shape, Gather, Mul and Concat.
 #include <math.h>
 
 #include "ir/internal.h"
@@ -106,7 +106,8 @@ static tn_dim as_index(tn_expr *x) {
     if (x->type == TN_INDEX) return x;
     if (!tn_is_integer(x->type) || !tn_fits(x, TN_INT64)) return NULL;
     if (x->op == TN_CONSTANT) return tn_size(x->ir, x->constant.integer);
-    bool lossless = x->op == TN_CAST && x->args[0]->type == TN_INDEX && tn_fits(x->args[0], x->type);
+    bool lossless =
+        x->op == TN_CAST && x->args[0]->type == TN_INDEX && tn_fits(x->args[0], x->type);
     return lossless ? x->args[0] : NULL;
 }
 
@@ -122,7 +123,9 @@ static bool is_comparison(tn_op op) {
 static tn_expr *compare_indices(tn_op op, tn_dim a, tn_dim b) {
     bool no = op == TN_LESS ? tn_proves_at_most(b, a) : tn_proves_less(b, a);
     if (op == TN_EQUAL) no = no || tn_proves_less(a, b);
-    bool yes = op == TN_EQUAL ? a == b : op == TN_LESS ? tn_proves_less(a, b) : tn_proves_at_most(a, b);
+    bool yes = op == TN_EQUAL  ? a == b
+               : op == TN_LESS ? tn_proves_less(a, b)
+                               : tn_proves_at_most(a, b);
     if (yes || no) return tn_boolean(a->ir, yes);
     if (op == TN_EQUAL && a->id > b->id) return tn_make(op, TN_BOOL, 2, (tn_expr *[]){b, a});
     return tn_make(op, TN_BOOL, 2, (tn_expr *[]){a, b});
@@ -230,9 +233,9 @@ tn_expr *tn_unary(tn_op op, tn_expr *x) {
     return fold_op(op, x->type, 1, &x);
 }
 
-tn_expr *tn_roughly(tn_expr *x) {
+tn_expr *tn_with_care(tn_expr *x, tn_care care) {
     struct tn_expr draft = *x;
-    draft.rough = true;
+    draft.care = care;
     return tn_intern(x->ir, draft);
 }
 
@@ -292,7 +295,10 @@ tn_expr *tn_narrow(tn_expr *x, tn_type type, bool saturate) {
 
 tn_expr *tn_encode(tn_expr *x, tn_type type) {
     int bits = tn_type_bits(type);
-    tn_type holder = bits <= 8 ? TN_UINT8 : bits == 16 ? TN_UINT16 : bits == 32 ? TN_UINT32 : TN_UINT64;
+    tn_type holder = bits <= 8    ? TN_UINT8
+                     : bits == 16 ? TN_UINT16
+                     : bits == 32 ? TN_UINT32
+                                  : TN_UINT64;
     if (x->op == TN_DECODE && x->detail == (int)type && bits >= 8) return x->args[0];
     if (tn_is_float(type)) return conversion(TN_ENCODE, x, holder, type, false);
     x = tn_cast(x, holder);
@@ -359,7 +365,8 @@ tn_expr *tn_identity(tn_ir *ir, tn_op combine, tn_type type) {
     type = tn_compute_type(type);
     if (combine == TN_ADD || combine == TN_OR) return tn_number(ir, type, 0);
     if (combine == TN_MULTIPLY) return tn_number(ir, type, 1);
-    if (combine == TN_AND || (combine == TN_MIN && type == TN_UINT64)) return tn_integer(ir, type, -1);
+    if (combine == TN_AND || (combine == TN_MIN && type == TN_UINT64))
+        return tn_integer(ir, type, -1);
     if (tn_is_float(type)) return tn_number(ir, type, combine == TN_MIN ? INFINITY : -INFINITY);
     return tn_integer(ir, type, combine == TN_MIN ? tn_integer_max(type) : tn_integer_min(type));
 }

@@ -1,6 +1,6 @@
 // Scalar expressions. One kind of node serves for symbolic dimensions, for indices and for the
-// arithmetic on elements. Nodes are immutable and interned, so equal expressions are one pointer, and
-// every constructor simplifies. An expression knows its IR, so only leaves need to be told it.
+// arithmetic on elements. Nodes are immutable and interned, so equal expressions are one pointer,
+// and every constructor simplifies. An expression knows its IR, so only leaves need to be told it.
 //
 // An expression's type is one that hardware computes in: bool, an integer of 8 to 64 bits, float32,
 // float64, or TN_INDEX. Narrower floats are held as float32 and packed integers as bytes; complex
@@ -15,9 +15,9 @@
 
 #define TN_INDEX ((tn_type)31)
 
-// X(op, name, operands). DIVIDE and MODULO truncate, and give 0 for an integer divisor of 0. MIN and
-// MAX propagate NaN. NOT, AND, OR and XOR are logical on bool and bitwise on integers. A shift by the
-// type's width or more shifts every bit out.
+// X(op, name, operands). DIVIDE and MODULO truncate, and give 0 for an integer divisor of 0. MIN
+// and MAX propagate NaN. NOT, AND, OR and XOR are logical on bool and bitwise on integers. A shift
+// by the type's width or more shifts every bit out.
 #define TN_ARITHMETIC(X)                                                                           \
     X(NEGATE, negate, 1)                                                                           \
     X(ABS, abs, 1)                                                                                 \
@@ -106,6 +106,13 @@ enum {
     TN_HAS_SYMBOL = TN_HAS_INPUT_SYMBOL | TN_HAS_LATE_SYMBOL,
 };
 
+// How faithfully a kernel does a float32 operation.
+typedef enum tn_care {
+    TN_USUAL, // to a few units in the last place, and a product may fuse with a sum
+    TN_ROUGH, // to about 1e-6, since the result is stored narrower
+    TN_EXACT, // as the reference does: through float64, rounded once
+} tn_care;
+
 #define TN_AXIS_BIT(number) ((uint64_t)1 << (number))
 #define TN_GIVEN_BIT TN_AXIS_BIT(63)
 
@@ -125,7 +132,7 @@ struct tn_expr {
     };
     int detail;    // AXIS: its number. REDUCE: the combining op. NARROW, ENCODE, DECODE: the type
     bool saturate; // NARROW
-    bool rough;    // float32 arithmetic that may be off by 1e-6, since its result is stored narrower
+    tn_care care;
 
     // Derived from the above.
     int id; // in order of creation
@@ -166,7 +173,8 @@ tn_dim tn_axis(int number, tn_dim extent);
 tn_dim tn_fresh_axis(tn_dim extent);
 tn_dims tn_axes(tn_dims shape);
 
-// What a primitive hands to its body: an accumulator to an epilogue, a raw score to attention's map.
+// What a primitive hands to its body: an accumulator to an epilogue, a raw score to attention's
+// map.
 tn_expr *tn_given(tn_ir *ir, tn_type type);
 
 // ---- Arithmetic, on operands of one type ----
@@ -191,16 +199,15 @@ TN_SHORTHAND(less, TN_LESS)
 TN_SHORTHAND(less_equal, TN_LESS_EQUAL)
 #undef TN_SHORTHAND
 
-// The same operation, marked as `rough`.
-tn_expr *tn_roughly(tn_expr *x);
+tn_expr *tn_with_care(tn_expr *x, tn_care care);
 
 tn_expr *tn_not(tn_expr *x);
 tn_expr *tn_clamp(tn_expr *x, tn_expr *low, tn_expr *high);
 // 0 <= index < extent.
 tn_expr *tn_inside(tn_dim index, tn_dim extent);
 
-// Converts to the compute type of `type`, as tn_cast_scalar does, or to TN_INDEX. An index is 32 bits
-// wide in most kernels, so clamp data before making it one, or use tn_checked.
+// Converts to the compute type of `type`, as tn_cast_scalar does, or to TN_INDEX. An index is 32
+// bits wide in most kernels, so clamp data before making it one, or use tn_checked.
 tn_expr *tn_cast(tn_expr *x, tn_type type);
 // As tn_cast, and then rounds or wraps to what `type` itself can hold.
 tn_expr *tn_narrow(tn_expr *x, tn_type type, bool saturate);
@@ -230,8 +237,8 @@ tn_dim tn_times(tn_dim x, int64_t factor);
 tn_dim tn_exact_quotient(tn_dim x, tn_dim divisor);
 bool tn_is_multiple(tn_dim x, int64_t factor);
 
-// An integer from data as an index below `extent`, counted from the end if negative. One out of range
-// is a run-time error at the current origin, and reads as 0.
+// An integer from data as an index below `extent`, counted from the end if negative. One out of
+// range is a run-time error at the current origin, and reads as 0.
 tn_dim tn_checked(tn_expr *index, tn_dim extent);
 
 // The product of dimensions `first` up to `end`, and of all.
@@ -253,8 +260,8 @@ tn_dim tn_upper_bound(tn_dim x);
 
 // ---- Loads ----
 
-// An element of a value, at an index that must be in range wherever it is evaluated. Views and known
-// elements are looked through, so the result need not be a LOAD.
+// An element of a value, at an index that must be in range wherever it is evaluated. Views and
+// known elements are looked through, so the result need not be a LOAD.
 tn_expr *tn_load(tn_value *value, tn_dims index);
 // The same by offset into the stored value. Only plans hold these.
 tn_expr *tn_load_at(tn_value *value, tn_dim offset);
@@ -267,8 +274,8 @@ tn_expr *tn_substitute(tn_expr *x, tn_dims index);
 tn_expr *tn_replace_axis(tn_expr *x, tn_dim axis, tn_dim replacement);
 
 // Rebuilds from the leaves up. `rewrite` sees each node with its new arguments, and returns it or a
-// replacement, which is not visited again. Subexpressions that hold none of `holds` are skipped, if it
-// is not 0.
+// replacement, which is not visited again. Subexpressions that hold none of `holds` are skipped, if
+// it is not 0.
 typedef tn_expr *tn_rewriter(void *state, tn_expr *x);
 tn_expr *tn_rewrite(tn_expr *x, unsigned holds, tn_rewriter *rewrite, void *state);
 

@@ -122,8 +122,9 @@ static void find_if_fixed(tn_ir *ir, const tn_node *node, tn_value *value) {
 
     for (int i = 0; i < node->inputs.count; i++)
         s.hash = tn_hash_bytes(s.hash, &node->inputs.items[i]->fingerprint, sizeof(tn_hash));
-    int64_t traits[] = {node->primitive, node->combine,       node->descending, node->panel,
-                        value->type,     node->outputs.count, value->shape.rank, node->zero_empty_rows};
+    int64_t traits[] = {node->primitive,   node->combine,        node->descending,
+                        node->panel,       value->type,          node->outputs.count,
+                        value->shape.rank, node->zero_empty_rows};
     s.hash = tn_hash_bytes(s.hash, traits, sizeof traits);
     value->fingerprint = tn_hash_bytes(s.hash, &node->window, sizeof node->window);
     value->fixed = true;
@@ -133,7 +134,8 @@ tn_value *tn_new_output(tn_ir *ir, tn_node *node, tn_type type, tn_dims shape) {
     tn_value *value = tn_new_value(ir, type, shape);
     value->producer = node;
     // Writing part of a byte would race, so packed elements get a byte or more each.
-    if (tn_type_bits(type) < 8) value->storage = tn_is_float(type) ? TN_FLOAT16 : tn_compute_type(type);
+    if (tn_type_bits(type) < 8)
+        value->storage = tn_is_float(type) ? TN_FLOAT16 : tn_compute_type(type);
     TN_PUSH(ir->arena, node->outputs, value);
     find_if_fixed(ir, node, value);
     return value;

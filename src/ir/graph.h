@@ -22,8 +22,8 @@ struct tn_origin {
     const tn_origin *parent; // the node whose subgraph or function holds it
 };
 
-// An integer that the host knows at run time. An input symbol is an input's dimension. A late symbol
-// is defined by a node.
+// An integer that the host knows at run time. An input symbol is an input's dimension. A late
+// symbol is defined by a node.
 struct tn_symbol {
     int id; // its place in tn_ir.symbols, and in a run's table of values
     const char *name;
@@ -66,17 +66,20 @@ struct tn_value {
 // MATMUL     in: a [B, M, K], b [B, K, N], and optionally a float32 bias [N]. out: [B, M, N].
 //            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
 // CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a float32 bias [K].
-//            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0, the
-//            weights are packed as a matmul's b, of R * S * C rows.
-// ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over axes
+//            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0,
+//            the weights are packed as a matmul's b, of R * S * C rows.
+// ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
+// axes
 //            (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
-// SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order. Stable,
+// SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order.
+// Stable,
 //            with NaN above everything.
 // SCATTER    out[0] is in[0], with `body` combined into the element at `offset` for each index of
 //            `domain`. A negative offset is skipped.
-// COMPACT    in: bool [n]. out: int64 [n] that starts with the true positions; their int64 count [].
-// SUPPRESS   in: float32 boxes [rows, n, 4] as low and high corners, best first; bool [rows, n], which
+// COMPACT    in: bool [n]. out: int64 [n] that starts with the true positions; their int64 count
+// []. SUPPRESS   in: float32 boxes [rows, n, 4] as low and high corners, best first; bool [rows,
+// n], which
 //            may be taken; a float32 overlap threshold []. sizes: the most to take from a row.
 //            out: bool [rows, n], which were taken.
 // READ       in: int64 [n]. Waits for it, and defines `symbols` as its elements.
@@ -123,7 +126,8 @@ typedef struct tn_window {
     int64_t groups;
 } tn_window;
 
-// A function of host tensors. It sets each output's shape and data, in memory from `arena`, or raises.
+// A function of host tensors. It sets each output's shape and data, in memory from `arena`, or
+// raises.
 typedef struct tn_call {
     void (*run)(const void *state, tn_arena *arena, const tn_tensor *inputs, tn_tensor *outputs);
     const void *state;
@@ -162,8 +166,8 @@ struct tn_block {
 
 struct tn_ir {
     tn_arena *arena;
-    tn_block *main;          // its parameters and results are the network's input and output tensors
-    tn_block *block;         // where new nodes go
+    tn_block *main;  // its parameters and results are the network's input and output tensors
+    tn_block *block; // where new nodes go
     const tn_origin *origin; // what they are said to come from; may be NULL
     tn_values values;
     TN_VECTOR(tn_symbol *) symbols;
@@ -213,8 +217,8 @@ tn_value *tn_new_constant(tn_ir *ir, tn_type type, int rank, const int64_t *shap
 
 // The value whose element at tn_axes(shape) is `body`. It may be one that exists already.
 //
-// A reduce in `body` is evaluated afresh for each element. Make one that many elements share, such as
-// a row's mean, a map of its own: the scheduler fuses it where that pays.
+// A reduce in `body` is evaluated afresh for each element. Make one that many elements share, such
+// as a row's mean, a map of its own: the scheduler fuses it where that pays.
 tn_value *tn_map(tn_type type, tn_dims shape, tn_expr *body);
 
 // A new value with the same elements, pinned, and stored as `storage`.
@@ -238,6 +242,21 @@ bool tn_is_transparent(const tn_value *value);
 // The bytes that it takes in memory.
 tn_dim tn_stored_bytes(const tn_value *value);
 
+// Whether x is the elements of another value in their own order, and if so that value; else NULL.
+tn_value *tn_dense_source(const tn_value *x);
+
+// A strided view of a [B, rows, columns] value, in elements of the stored `value`:
+// offset + row * strides[0] + column * strides[1]. The offset is a function of axis 0, the batch,
+// and need not be affine: tn_stride tells. The strides are symbolic.
+typedef struct tn_view {
+    tn_value *value;
+    tn_dim offset;
+    tn_dim strides[2];
+} tn_view;
+
+// False if x is a view that has no such form.
+bool tn_find_view(tn_value *x, tn_view *view);
+
 bool tn_same_dims(tn_dims a, tn_dims b);
 
 // Calls `visit` for each expression in a node: its body, its sizes, its outputs' dimensions and so
@@ -250,7 +269,8 @@ tn_values tn_node_reads(tn_ir *ir, const tn_node *node);
 // The distinct loads in an expression.
 tn_exprs tn_loads(tn_expr *x);
 
-// Raises TN_INTERNAL unless each value is made before it is read and every expression fits its place.
+// Raises TN_INTERNAL unless each value is made before it is read and every expression fits its
+// place.
 void tn_verify(tn_ir *ir);
 
 // Dimensions for a message: numbers if the sizes at hand are real, else names.

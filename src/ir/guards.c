@@ -16,12 +16,13 @@ static _Noreturn void interrupt(tn_ir *ir, tn_interruption why) {
 static tn_dim symbol_value(tn_ir *ir, const tn_assumptions *assumptions, int id) {
     const tn_fact *fact = &assumptions->facts[id];
     if (!fact->replaced)
-        return tn_intern(ir, (struct tn_expr){.op = TN_SYMBOL,
-                                              .type = TN_INDEX,
-                                              .symbol = ir->symbols.items[id]});
+        return tn_intern(
+            ir,
+            (struct tn_expr){.op = TN_SYMBOL, .type = TN_INDEX, .symbol = ir->symbols.items[id]});
     tn_dim sum = tn_size(ir, fact->constant);
     for (int i = 0; i < assumptions->fact_count; i++)
-        if (fact->factors[i]) sum = tn_add_scaled(sum, fact->factors[i], symbol_value(ir, assumptions, i));
+        if (fact->factors[i])
+            sum = tn_add_scaled(sum, fact->factors[i], symbol_value(ir, assumptions, i));
     return sum;
 }
 
@@ -31,8 +32,11 @@ tn_dim *tn_input_symbols(tn_ir *ir, tn_assumptions *assumptions, const char *con
     assumptions->interruption = TN_NOT_INTERRUPTED;
     for (int i = 0; i < assumptions->fact_count; i++) {
         const tn_fact *fact = &assumptions->facts[i];
-        int64_t hint = fact->hint < fact->low ? fact->low : fact->hint > fact->high ? fact->high : fact->hint;
-        tn_symbol symbol = {.id = i, .name = names[i], .low = fact->low, .high = fact->high, .hint = hint};
+        int64_t hint = fact->hint < fact->low    ? fact->low
+                       : fact->hint > fact->high ? fact->high
+                                                 : fact->hint;
+        tn_symbol symbol = {
+            .id = i, .name = names[i], .low = fact->low, .high = fact->high, .hint = hint};
         TN_PUSH(ir->arena, ir->symbols, TN_COPY(ir->arena, tn_symbol, &symbol, 1));
     }
     tn_dim *values = TN_NEW(ir->arena, tn_dim, assumptions->fact_count);
@@ -171,8 +175,10 @@ tn_dim tn_broadcast_dims(tn_dim a, tn_dim b) {
     if (a == b || b == one) return a;
     if (a == one) return b;
     if (is_late(a) || is_late(b)) {
-        if (!tn_require(tn_or(tn_equal(a, b), tn_or(tn_equal(a, one), tn_equal(b, one))))) return NULL;
-        return tn_select(tn_equal(b, one), a, tn_select(tn_equal(a, one), b, a->id < b->id ? a : b));
+        if (!tn_require(tn_or(tn_equal(a, b), tn_or(tn_equal(a, one), tn_equal(b, one)))))
+            return NULL;
+        return tn_select(tn_equal(b, one), a,
+                         tn_select(tn_equal(a, one), b, a->id < b->id ? a : b));
     }
     if (tn_ask(tn_equal(a, b), true)) return a->id < b->id ? a : b;
     if (tn_ask(tn_equal(a, one), true)) return b;
@@ -209,7 +215,8 @@ static void settle_all(tn_ir *ir, const tn_dim *dims, int count, int64_t *values
             tn_pointer_set(&ir->settled, open.items[i], tn_size(ir, node->assumed[i]));
     }
     for (int i = 0; i < count; i++)
-        if (!tn_known(dims[i], &values[i])) tn_known(tn_pointer_get(&ir->settled, dims[i]), &values[i]);
+        if (!tn_known(dims[i], &values[i]))
+            tn_known(tn_pointer_get(&ir->settled, dims[i]), &values[i]);
 }
 
 int64_t tn_settle(tn_dim x) {
@@ -237,7 +244,8 @@ static tn_dim *read_sizes(tn_value *x, int count) {
     if (before && tn_in_scope(ir, before->block)) return before->sizes;
 
     tn_dims shape = TN_DIMS(tn_size(ir, count));
-    tn_value *wide = tn_map(TN_INT64, shape, tn_cast(tn_load_flat(x, tn_axes(shape).at[0]), TN_INT64));
+    tn_value *wide =
+        tn_map(TN_INT64, shape, tn_cast(tn_load_flat(x, tn_axes(shape).at[0]), TN_INT64));
     tn_node *node = tn_new_node(ir, TN_READ_NODE, 1, &wide);
     reading made = {ir->block, TN_NEW(ir->arena, tn_dim, count)};
     tn_dim bound = wide->high < INT32_MAX ? tn_size(ir, wide->high) : NULL;
@@ -276,7 +284,7 @@ tn_scalar *tn_settle_elements(tn_value *x, int *count) {
     if (!x->constant) settle_all(ir, tn_sizes_of(bits, NULL), length, values);
     tn_scalar *elements = TN_NEW(ir->arena, tn_scalar, length);
     for (int i = 0; i < length; i++)
-        elements[i] = x->constant ? tn_read_element(x->type, x->data, i)
-                                  : (tn_scalar){.integer = values[i]};
+        elements[i] =
+            x->constant ? tn_read_element(x->type, x->data, i) : (tn_scalar){.integer = values[i]};
     return elements;
 }

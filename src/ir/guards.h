@@ -1,16 +1,17 @@
 // Questions about symbols whose answers shape the program.
 //
 // A question about input symbols is answered by the sizes at hand, and the answer is recorded as a
-// guard. Where a guard bounds or fixes a symbol, that becomes a fact and the building of the IR starts
-// again, so that every expression is simplified with it.
+// guard. Where a guard bounds or fixes a symbol, that becomes a fact and the building of the IR
+// starts again, so that every expression is simplified with it.
 //
-// A question about data is a decision. The first time it comes up, the IR ends there: running it finds
-// the answer, and the next IR assumes that answer and checks it at the same place.
+// A question about data is a decision. The first time it comes up, the IR ends there: running it
+// finds the answer, and the next IR assumes that answer and checks it at the same place.
 #pragma once
 
 #include "ir/graph.h"
 
-// What is known of one input symbol. If `replaced`, it is constant + the sum of factors[i] * symbol i.
+// What is known of one input symbol. If `replaced`, it is constant + the sum of factors[i] * symbol
+// i.
 typedef struct tn_fact {
     int64_t low, high;
     int64_t hint;
@@ -41,25 +42,26 @@ typedef struct tn_assumptions {
     tn_interruption interruption; // why the last attempt raised, if it was no error
 } tn_assumptions;
 
-// Makes the input symbols, which take the first ids, and gives what each stands for under the facts.
+// Makes the input symbols, which take the first ids, and gives what each stands for under the
+// facts.
 tn_dim *tn_input_symbols(tn_ir *ir, tn_assumptions *assumptions, const char *const *names);
 
 // Whether a symbolic condition is true; `likely` is the answer when the sizes are only guesses.
 bool tn_ask(tn_expr *condition, bool likely);
 
-// For what a valid run needs: false if the condition is false, for the caller to report. Otherwise it
-// is guarded, or checked during the run.
+// For what a valid run needs: false if the condition is false, for the caller to report. Otherwise
+// it is guarded, or checked during the run.
 bool tn_require(tn_expr *condition);
 
 // The value of a symbolic integer, by a guard or a decision if need be.
 int64_t tn_settle(tn_dim x);
 
-// The dimension that two broadcast to, or NULL if they cannot. Afterwards each of them is either that
-// dimension, 1, or dependent on data; tn_broadcast_index serves all three.
+// The dimension that two broadcast to, or NULL if they cannot. Afterwards each of them is either
+// that dimension, 1, or dependent on data; tn_broadcast_index serves all three.
 tn_dim tn_broadcast_dims(tn_dim a, tn_dim b);
 
-// The elements of an integer or bool value as dimensions, read from the device if need be. Its length
-// is settled. `count` may be NULL.
+// The elements of an integer or bool value as dimensions, read from the device if need be. Its
+// length is settled. `count` may be NULL.
 tn_dim *tn_sizes_of(tn_value *x, int *count);
 
 // The elements of any small numeric value as constants, by a decision if need be.

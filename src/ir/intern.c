@@ -31,7 +31,7 @@ static uint64_t subject_hash(tn_expr *x) {
 
 static uint64_t structural_hash(tn_expr *x) {
     uint64_t hash = mix(x->op | (uint64_t)x->type << 8 | (uint64_t)x->detail << 16 |
-                            (uint64_t)x->saturate << 32 | (uint64_t)x->rough << 33,
+                            (uint64_t)x->saturate << 32 | (uint64_t)x->care << 33,
                         0x51ed27);
     hash = mix(mix(mix(hash, x->constant.raw[0]), x->constant.raw[1]), subject_hash(x));
     for (int i = 0; i < x->count; i++) {
@@ -44,7 +44,7 @@ static uint64_t structural_hash(tn_expr *x) {
 static bool same_node(tn_expr *a, tn_expr *b) {
     if (a->hash != b->hash || a->op != b->op || a->type != b->type || a->count != b->count ||
         a->subject != b->subject || a->detail != b->detail || a->saturate != b->saturate ||
-        a->rough != b->rough || a->constant.raw[0] != b->constant.raw[0] ||
+        a->care != b->care || a->constant.raw[0] != b->constant.raw[0] ||
         a->constant.raw[1] != b->constant.raw[1])
         return false;
     for (int i = 0; i < a->count; i++)

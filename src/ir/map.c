@@ -91,6 +91,34 @@ tn_expr *tn_load_at(tn_value *value, tn_dim offset) {
                                                  .value = value});
 }
 
+tn_value *tn_dense_source(const tn_value *x) {
+    if (!tn_is_map(x) || x->producer->body->op != TN_LOAD) return NULL;
+    tn_ir *ir = x->ir;
+    tn_expr *load = x->producer->body;
+    bool same = tn_volume(ir, load->value->shape) == tn_volume(ir, x->shape) &&
+                tn_flatten(ir, tn_load_index(load), load->value->shape) ==
+                    tn_flatten(ir, tn_axes(x->shape), x->shape);
+    return same ? load->value : NULL;
+}
+
+bool tn_find_view(tn_value *x, tn_view *view) {
+    tn_dims at = tn_axes(x->shape);
+    tn_expr *load = tn_load(x, at);
+    if (load->op != TN_LOAD) return false;
+    view->value = load->value;
+    view->offset = tn_flatten(x->ir, tn_load_index(load), load->value->shape);
+    for (int k = 0; k < 2; k++) {
+        view->strides[k] = tn_stride(view->offset, at.at[k + 1]);
+        if (!view->strides[k] || !tn_is_symbolic(view->strides[k])) return false;
+        view->offset = tn_subtract(view->offset, tn_multiply(view->strides[k], at.at[k + 1]));
+    }
+    // Any stride serves an extent of 1, so it gets the one that a dense matrix would have.
+    tn_dim one = tn_size(x->ir, 1);
+    if (x->shape.at[2] == one) view->strides[1] = view->strides[0] == one ? x->shape.at[1] : one;
+    if (x->shape.at[1] == one) view->strides[0] = view->strides[1] == one ? x->shape.at[2] : one;
+    return true;
+}
+
 // ---- Maps ----
 
 static tn_value *new_map(tn_type type, tn_dims shape, tn_expr *body) {
@@ -174,17 +202,30 @@ static tn_value *work_out(tn_type type, tn_dims shape, tn_expr *body) {
     return tn_from_elements(ir, type, shape, elements);
 }
 
+// The shape without the axes that the body ignores, so that a broadcast is never stored.
+static tn_dims needed_shape(tn_dims shape, tn_expr *body) {
+    for (int k = 0; k < shape.rank; k++)
+        if (!(body->axes & TN_AXIS_BIT(k)) && shape.at[k]->low > 0)
+            shape.at[k] = tn_size(body->ir, 1);
+    return shape;
+}
+
 tn_value *tn_map(tn_type type, tn_dims shape, tn_expr *body) {
     if (body->type == TN_INDEX) body = tn_cast(body, type);
     if (body->type != tn_compute_type(type))
         tn_fail(body->ir, "a value of type %s stands where %s is needed", tn_type_name(body->type),
                 tn_type_name(type));
     TN_ASSERT(!(body->axes >> shape.rank));
-    if (body->op == TN_LOAD && body->value->type == type && tn_same_dims(body->value->shape, shape) &&
+    if (body->op == TN_LOAD && body->value->type == type &&
+        tn_same_dims(body->value->shape, shape) &&
         tn_same_dims(tn_load_index(body), tn_axes(shape)))
         return body->value;
     tn_value *value = work_out(type, shape, body);
-    return value ? value : shared_map(type, shape, body);
+    if (value) return value;
+    tn_dims needed = needed_shape(shape, body);
+    if (!tn_same_dims(needed, shape) && !is_cheap_to_repeat(body))
+        body = tn_load(tn_map(type, needed, body), tn_axes(needed));
+    return shared_map(type, shape, body);
 }
 
 tn_value *tn_pinned_copy(tn_value *x, tn_type storage) {

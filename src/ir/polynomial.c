@@ -1,6 +1,6 @@
-// Indices as polynomials. A SUM holds monomials in the order of their ids, each with a factor, and a
-// constant; a PRODUCT holds atoms in the same order. With one form for each polynomial, equality is a
-// comparison of pointers, and terms cancel by themselves.
+// Indices as polynomials. A SUM holds monomials in the order of their ids, each with a factor, and
+// a constant; a PRODUCT holds atoms in the same order. With one form for each polynomial, equality
+// is a comparison of pointers, and terms cancel by themselves.
 #include "ir/internal.h"
 
 typedef TN_VECTOR(tn_term) terms;
@@ -30,7 +30,8 @@ static int order_of(tn_term term) {
 
 static void add_term(tn_ir *ir, terms *sum, tn_term term) {
     if (term.monomial && term.monomial->op == TN_CONSTANT)
-        term = (tn_term){tn_saturating_multiply(term.factor, term.monomial->constant.integer), NULL};
+        term =
+            (tn_term){tn_saturating_multiply(term.factor, term.monomial->constant.integer), NULL};
     int place = sum->count;
     while (place > 0 && order_of(sum->items[place - 1]) > order_of(term)) place--;
     if (place > 0 && sum->items[place - 1].monomial == term.monomial) {

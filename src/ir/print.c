@@ -45,7 +45,8 @@ static void print_sum(printing *p, tn_dim x) {
         tn_term term = tn_term_at(x, i);
         unsigned long long size = term.factor < 0 ? -(uint64_t)term.factor : (uint64_t)term.factor;
         tn_print(p->text, "%s", term.factor < 0 ? (i ? " - " : "-") : i ? " + " : "");
-        if (size != 1 || !term.monomial) tn_print(p->text, "%llu%s", size, term.monomial ? "*" : "");
+        if (size != 1 || !term.monomial)
+            tn_print(p->text, "%llu%s", size, term.monomial ? "*" : "");
         if (term.monomial) print_operand(p, term.monomial);
     }
 }
@@ -136,7 +137,8 @@ static void print_block(tn_text *text, const tn_block *block, int indent) {
         const tn_node *node = block->nodes.items[i];
         tn_print(text, "\n%*s", indent, "");
         print_values(text, &node->outputs, true);
-        for (int j = 0; j < node->symbols.count; j++) tn_print(text, " %s", node->symbols.items[j]->name);
+        for (int j = 0; j < node->symbols.count; j++)
+            tn_print(text, " %s", node->symbols.items[j]->name);
         tn_print(text, " = %s ", tn_primitive_name(node->primitive));
         print_values(text, &node->inputs, false);
         for (int j = -1; j < node->sizes.count; j++) {

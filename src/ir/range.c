@@ -118,8 +118,7 @@ static range exact_range(tn_expr *x) {
     case TN_MIN: return wraps ? unbounded : (range){least(a.low, b.low), least(a.high, b.high)};
     case TN_MAX:
         return wraps ? unbounded : (range){greatest(a.low, b.low), greatest(a.high, b.high)};
-    case TN_ABS:
-        return a.low == INT64_MIN ? unbounded : (range){0, greatest(-a.low, a.high)};
+    case TN_ABS: return a.low == INT64_MIN ? unbounded : (range){0, greatest(-a.low, a.high)};
     case TN_DIVIDE: return a.low >= 0 && b.low > 0 ? quotient(a, b) : unbounded;
     case TN_MODULO: return a.low >= 0 && b.low > 0 ? (range){0, b.high - 1} : unbounded;
     case TN_EQUAL:

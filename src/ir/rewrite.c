@@ -1,5 +1,5 @@
-// Walks over expressions: substitution, rewriting and visiting. All rebuild through the constructors,
-// so the result is simplified.
+// Walks over expressions: substitution, rewriting and visiting. All rebuild through the
+// constructors, so the result is simplified.
 #include "ir/internal.h"
 
 tn_dims tn_load_index(tn_expr *load) {
@@ -51,10 +51,11 @@ tn_expr *tn_with_args(tn_expr *x, tn_expr *const *args) {
     default: break;
     }
     tn_expr *result = x->count == 1 ? tn_unary(x->op, args[0]) : tn_binary(x->op, args[0], args[1]);
-    return x->rough && result->op == x->op ? tn_roughly(result) : result;
+    return x->care && result->op == x->op ? tn_with_care(result, x->care) : result;
 }
 
-// x over its arguments as `change` gives them. The side of a choice that is not taken is left alone.
+// x over its arguments as `change` gives them. The side of a choice that is not taken is left
+// alone.
 static tn_expr *map_args(tn_expr *x, tn_rewriter *change, void *state) {
     tn_expr *few[TN_MAX_RANK];
     tn_expr **args = x->count <= TN_COUNT(few) ? few : TN_NEW(x->ir->arena, tn_expr *, x->count);

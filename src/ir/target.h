@@ -1,4 +1,5 @@
-// What a back end can do and what it likes, which is all that the passes and the scheduler know of it.
+// What a back end can do and what it likes, which is all that the passes and the scheduler know of
+// it.
 #pragma once
 
 #include "base/types.h"
@@ -6,8 +7,8 @@
 #define TN_TYPE_BIT(type) ((uint32_t)1 << (type))
 
 typedef struct tn_target {
-    // The storage types, as TN_TYPE_BITs, in which it takes each primitive. For a narrow float that it
-    // lacks, float32 serves; anything else is rewritten in simpler primitives.
+    // The storage types, as TN_TYPE_BITs, in which it takes each primitive. For a narrow float that
+    // it lacks, float32 serves; anything else is rewritten in simpler primitives.
     uint32_t matmul_types;
     uint32_t conv_types;
     uint32_t attention_types;

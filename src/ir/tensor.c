@@ -83,8 +83,8 @@ tn_expr *tn_load_scalar(tn_value *x) {
 // ---- Views ----
 
 tn_value *tn_reshape(tn_value *x, tn_dims shape) {
-    // Each run of axes that has the same size on both sides is converted by itself, which spares the
-    // simplifier most of the divisions.
+    // Each run of axes that has the same size on both sides is converted by itself, which spares
+    // the simplifier most of the divisions.
     tn_ir *ir = x->ir;
     tn_dims axes = tn_axes(shape), index = {0};
     int from = 0, to = 0;
@@ -97,7 +97,8 @@ tn_value *tn_reshape(tn_value *x, tn_dims shape) {
             to_end = to;
         }
         if (from_end == x->shape.rank || to_end > shape.rank) to_end = shape.rank;
-        tn_dim offset = tn_flatten(ir, tn_dims_range(axes, to, to_end), tn_dims_range(shape, to, to_end));
+        tn_dim offset =
+            tn_flatten(ir, tn_dims_range(axes, to, to_end), tn_dims_range(shape, to, to_end));
         index = tn_dims_join(index, tn_unflatten(offset, tn_dims_range(x->shape, from, from_end)));
         from = from_end;
         to = to_end;

@@ -1,5 +1,5 @@
-// Whole-tensor building blocks over tn_map and the other primitives. Axes are not negative here, and
-// shapes are taken to fit: the caller has checked them and reported in ONNX's terms.
+// Whole-tensor building blocks over tn_map and the other primitives. Axes are not negative here,
+// and shapes are taken to fit: the caller has checked them and reported in ONNX's terms.
 #pragma once
 
 #include "ir/graph.h"
@@ -56,7 +56,8 @@ tn_value *tn_softmax(tn_value *x, uint64_t mask);
 // [..., M, K] times [..., K, N], with equal leading dimensions or none on b.
 tn_value *tn_matmul(tn_value *a, tn_value *b);
 
-// A CONV node; `bias` may be NULL. `padding` is above and to the left, `size` the output's (OH, OW).
+// A CONV node; `bias` may be NULL. `padding` is above and to the left, `size` the output's (OH,
+// OW).
 tn_value *tn_conv(tn_value *x, tn_value *weights, tn_value *bias, tn_window window, tn_dims padding,
                   tn_dims size);
 

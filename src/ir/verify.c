@@ -1,5 +1,5 @@
-// Checks what every pass must keep true, so that a fault in one shows as an error and not as a wrong
-// result.
+// Checks what every pass must keep true, so that a fault in one shows as an error and not as a
+// wrong result.
 #include "ir/graph.h"
 
 static void expect(bool condition, const tn_node *node, const char *what) {

@@ -67,7 +67,8 @@ static void lower_elu(tn_lowering *op) {
 
 static void lower_selu(tn_lowering *op) {
     tn_expr *x = operand(op, 0);
-    tn_expr *tail = tn_multiply(tn_unary(TN_EXPM1, x), parameter(op, x, "alpha", 1.6732632423543772));
+    tn_expr *tail =
+        tn_multiply(tn_unary(TN_EXPM1, x), parameter(op, x, "alpha", 1.6732632423543772));
     result(op, tn_multiply(if_negative(x, tail), parameter(op, x, "gamma", 1.0507009873554805)));
 }
 

@@ -66,7 +66,8 @@ static void lower_mod(tn_lowering *op) {
     tn_expr *rest = tn_binary(TN_MODULO, operand(op, 0), divisor);
     tn_expr *opposed = tn_or(tn_and(tn_less(rest, zero), tn_less(zero, divisor)),
                              tn_and(tn_less(zero, rest), tn_less(divisor, zero)));
-    result(op, integer_attribute(op, "fmod", 0) ? rest : tn_select(opposed, tn_add(rest, divisor), rest));
+    result(op, integer_attribute(op, "fmod", 0) ? rest
+                                                : tn_select(opposed, tn_add(rest, divisor), rest));
 }
 
 static tn_expr *power(tn_expr *x, tn_expr *exponent) {
@@ -76,7 +77,8 @@ static tn_expr *power(tn_expr *x, tn_expr *exponent) {
     if (tn_is_float(x->type) && tn_is(exponent, 0.5)) return tn_unary(TN_SQRT, x);
     if (tn_is_float(x->type) || tn_is_integer(exponent->type))
         return tn_binary(TN_POWER, x, tn_cast(exponent, x->type));
-    return tn_cast(tn_binary(TN_POWER, tn_cast(x, TN_FLOAT64), tn_cast(exponent, TN_FLOAT64)), x->type);
+    return tn_cast(tn_binary(TN_POWER, tn_cast(x, TN_FLOAT64), tn_cast(exponent, TN_FLOAT64)),
+                   x->type);
 }
 
 static void lower_pow(tn_lowering *op) {
@@ -120,7 +122,8 @@ static void lower_clip(tn_lowering *op) {
 static void cast_to(tn_lowering *op, tn_type type) {
     tn_value *x = input(op, 0);
     bool saturate = tn_type_bits(type) == 8 && integer_attribute(op, "saturate", 1);
-    output(op, 0, x->type == type ? x : tn_map(type, x->shape, tn_narrow(element(x), type, saturate)));
+    output(op, 0,
+           x->type == type ? x : tn_map(type, x->shape, tn_narrow(element(x), type, saturate)));
 }
 
 static void lower_cast(tn_lowering *op) {

@@ -7,9 +7,11 @@ static tn_value *attribute_constant(tn_lowering *op, const tn_onnx_attribute *gi
     switch (given->kind) {
     case TN_ATTRIBUTE_TENSOR: return tn_tensor_constant(op->ir, given->tensor);
     case TN_ATTRIBUTE_FLOAT:
-    case TN_ATTRIBUTE_FLOATS: return tn_new_constant(op->ir, TN_FLOAT32, rank, &count, given->floats, true);
+    case TN_ATTRIBUTE_FLOATS:
+        return tn_new_constant(op->ir, TN_FLOAT32, rank, &count, given->floats, true);
     case TN_ATTRIBUTE_INT:
-    case TN_ATTRIBUTE_INTS: return tn_new_constant(op->ir, TN_INT64, rank, &count, given->integers, true);
+    case TN_ATTRIBUTE_INTS:
+        return tn_new_constant(op->ir, TN_INT64, rank, &count, given->integers, true);
     case TN_ATTRIBUTE_STRING:
     case TN_ATTRIBUTE_STRINGS:
         return tn_new_constant(op->ir, TN_STRING, rank, &count, given->strings, true);
@@ -56,7 +58,8 @@ static tn_dim float_steps(tn_lowering *op) {
 
 static void lower_range(tn_lowering *op) {
     tn_type type = input(op, 0)->type;
-    tn_dims shape = TN_DIMS(tn_max(tn_is_float(type) ? float_steps(op) : integer_steps(op), size(op, 0)));
+    tn_dims shape =
+        TN_DIMS(tn_max(tn_is_float(type) ? float_steps(op) : integer_steps(op), size(op, 0)));
     tn_expr *steps = tn_multiply(tn_cast(tn_axes(shape).at[0], type), tn_load_scalar(input(op, 2)));
     output(op, 0, tn_map(type, shape, tn_add(tn_load_scalar(input(op, 0)), steps)));
 }

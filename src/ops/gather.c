@@ -1,15 +1,16 @@
 // Operators that take elements at indices held in another tensor.
 #include "ops/lowering.h"
 
-// An index into one axis of `data`, for a map of `shape`. A bad index reads as 0, which an empty axis
-// does not have, so that is refused beforehand.
+// An index into one axis of `data`, for a map of `shape`. A bad index reads as 0, which an empty
+// axis does not have, so that is refused beforehand.
 static tn_dim index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, tn_dims shape) {
     tn_dim extent = data->shape.at[axis], zero = size(op, 0);
     if (!tn_require(tn_or(tn_less(zero, extent), tn_equal(tn_volume(op->ir, shape), zero))))
         fail(op, "%s takes elements from dimension %d of %s, which is empty", op->node->type, axis,
              shape_text(data));
     int64_t known;
-    if (!tn_known(index, &known) || tn_is(tn_volume(op->ir, shape), 0)) return tn_checked(index, extent);
+    if (!tn_known(index, &known) || tn_is(tn_volume(op->ir, shape), 0))
+        return tn_checked(index, extent);
     tn_dim position = tn_add(size(op, known), known < 0 ? extent : zero);
     if (!tn_require(tn_inside(position, extent)))
         fail(op, "%s's index %lld is out of range for dimension %d of %s", op->node->type,
@@ -19,11 +20,13 @@ static tn_dim index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *ind
 
 static void lower_gather(tn_lowering *op) {
     tn_value *data = input(op, 0), *indices = input(op, 1);
-    int rank = data->shape.rank, axis = axis_attribute(op, 0, rank), after = axis + indices->shape.rank;
+    int rank = data->shape.rank, axis = axis_attribute(op, 0, rank),
+        after = axis + indices->shape.rank;
     tn_dims shape = tn_dims_join(tn_dims_join(tn_dims_range(data->shape, 0, axis), indices->shape),
                                  tn_dims_range(data->shape, axis + 1, rank));
     tn_dims at = tn_axes(shape);
-    tn_dim taken = index_into(op, data, axis, tn_load(indices, tn_dims_range(at, axis, after)), shape);
+    tn_dim taken =
+        index_into(op, data, axis, tn_load(indices, tn_dims_range(at, axis, after)), shape);
     tn_dims index = tn_dims_join(tn_dims_append(tn_dims_range(at, 0, axis), taken),
                                  tn_dims_range(at, after, shape.rank));
     output(op, 0, tn_map(data->type, shape, tn_load(data, index)));
@@ -45,14 +48,16 @@ static void lower_gather_elements(tn_lowering *op) {
 static void lower_gather_nd(tn_lowering *op) {
     tn_value *data = input(op, 0), *indices = input_of_rank(op, 1, 1, TN_MAX_RANK);
     int last = indices->shape.rank - 1;
-    int64_t batch = integer_attribute(op, "batch_dims", 0), depth = tn_settle(indices->shape.at[last]);
+    int64_t batch = integer_attribute(op, "batch_dims", 0),
+            depth = tn_settle(indices->shape.at[last]);
     if (batch < 0 || batch > last || batch + depth > data->shape.rank)
         fail(op, "GatherND's indices %s, with %lld batch dimensions, do not fit its data %s",
              shape_text(indices), (long long)batch, shape_text(data));
     for (int k = 0; k < batch; k++) require_equal(op, data, k, indices, k);
 
-    tn_dims shape = tn_dims_join(tn_dims_range(indices->shape, 0, last),
-                                 tn_dims_range(data->shape, (int)(batch + depth), data->shape.rank));
+    tn_dims shape =
+        tn_dims_join(tn_dims_range(indices->shape, 0, last),
+                     tn_dims_range(data->shape, (int)(batch + depth), data->shape.rank));
     tn_dims at = tn_axes(shape), index = tn_dims_range(at, 0, (int)batch);
     for (int j = 0; j < depth; j++) {
         tn_expr *entry = tn_load(indices, tn_dims_append(tn_dims_range(at, 0, last), size(op, j)));

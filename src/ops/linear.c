@@ -24,8 +24,9 @@ tn_value *tn_broadcast_matmul(tn_lowering *op, tn_value *a, tn_value *b) {
 }
 
 static void lower_matmul(tn_lowering *op) {
-    output(op, 0, tn_broadcast_matmul(op, input_of_rank(op, 0, 1, TN_MAX_RANK),
-                                      input_of_rank(op, 1, 1, TN_MAX_RANK)));
+    output(op, 0,
+           tn_broadcast_matmul(op, input_of_rank(op, 0, 1, TN_MAX_RANK),
+                               input_of_rank(op, 1, 1, TN_MAX_RANK)));
 }
 
 static tn_value *gemm_operand(tn_lowering *op, int position, const char *transposed) {

@@ -1,5 +1,5 @@
-// Walks a network's graphs, keeping the names in scope, and hands each node to its lowering. Calls to
-// the model's own functions are inlined here.
+// Walks a network's graphs, keeping the names in scope, and hands each node to its lowering. Calls
+// to the model's own functions are inlined here.
 #include <string.h>
 
 #include "ops/lowering.h"
@@ -9,7 +9,8 @@ enum { MOST_NESTING = 100, MOST_NODES = 4000000 };
 static void lower_nodes(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph);
 
 tn_value *tn_tensor_constant(tn_ir *ir, const tn_onnx_tensor *tensor) {
-    tn_value *value = tn_new_constant(ir, tensor->type, tensor->rank, tensor->shape, tensor->data, true);
+    tn_value *value =
+        tn_new_constant(ir, tensor->type, tensor->rank, tensor->shape, tensor->data, true);
     if (value->data == tensor->data) value->mapped = tensor->mapped;
     return value;
 }
@@ -52,7 +53,8 @@ tn_datum *tn_lower_subgraph(tn_lowering *op, const tn_onnx_graph *graph, const t
     scope.outer = op->scope;
     scope.names = (tn_table){.arena = op->ir->arena};
     scope.depth++;
-    for (int i = 0; i < graph->inputs.count; i++) define(&scope, graph->inputs.items[i].name, inputs[i]);
+    for (int i = 0; i < graph->inputs.count; i++)
+        define(&scope, graph->inputs.items[i].name, inputs[i]);
     return lower_graph(op->ir, &scope, graph);
 }
 
@@ -60,7 +62,8 @@ static void inline_function(tn_lowering *op, const tn_onnx_function *function) {
     tn_arena *arena = op->ir->arena;
     const tn_onnx_graph *body = &function->body;
     if (op->input_count > body->inputs.count || op->output_count > body->outputs.count)
-        fail(op, "the function %s takes %d inputs and gives %d outputs, but is called with %d and %d",
+        fail(op,
+             "the function %s takes %d inputs and gives %d outputs, but is called with %d and %d",
              function->name, body->inputs.count, body->outputs.count, op->input_count,
              op->output_count);
     tn_scope scope = {.network = op->scope->network,
@@ -125,7 +128,8 @@ static void lower_nodes(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph) 
         const tn_onnx_node *node = &graph->nodes.items[i];
         if (ir->origins.count > MOST_NODES)
             tn_raise(TN_UNSUPPORTED, "the model expands to more than %d nodes", MOST_NODES);
-        const char *name = *node->name || !node->outputs.count ? node->name : node->outputs.items[0];
+        const char *name =
+            *node->name || !node->outputs.count ? node->name : node->outputs.items[0];
         ir->origin = tn_new_origin(ir, name, node->type, node->source);
         lower_node(ir, scope, node);
         ir->origin = parent;
@@ -136,7 +140,8 @@ void tn_lower_network(tn_ir *ir, const tn_network *network, const tn_datum *inpu
                       tn_datum *outputs) {
     const tn_onnx_graph *graph = &network->graph;
     tn_scope scope = {.network = network, .opsets = &network->opsets, .names.arena = ir->arena};
-    for (int i = 0; i < graph->inputs.count; i++) define(&scope, graph->inputs.items[i].name, inputs[i]);
+    for (int i = 0; i < graph->inputs.count; i++)
+        define(&scope, graph->inputs.items[i].name, inputs[i]);
     const tn_datum *made = lower_graph(ir, &scope, graph);
     for (int i = 0; i < graph->outputs.count; i++) outputs[i] = made[i];
 }

@@ -4,7 +4,8 @@
 #include "ir/graph.h"
 #include "onnx/network.h"
 
-// What an ONNX name stands for. An optional is just its contents, and with none of these it is empty.
+// What an ONNX name stands for. An optional is just its contents, and with none of these it is
+// empty.
 typedef struct tn_datum {
     tn_value *value; // a tensor, or a sequence whose length is not known until the run
     bool is_list;    // a sequence of known length: `items`

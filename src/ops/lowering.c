@@ -58,7 +58,8 @@ void result(tn_lowering *op, tn_expr *body) {
 
 const tn_onnx_attribute *attribute(const tn_lowering *op, const char *name) {
     for (int i = 0; i < op->node->attributes.count; i++)
-        if (!strcmp(op->node->attributes.items[i].name, name)) return &op->node->attributes.items[i];
+        if (!strcmp(op->node->attributes.items[i].name, name))
+            return &op->node->attributes.items[i];
     return NULL;
 }
 
@@ -72,11 +73,13 @@ const tn_onnx_attribute *required_attribute(const tn_lowering *op, const char *n
 }
 
 int64_t integer_attribute(const tn_lowering *op, const char *name, int64_t fallback) {
-    return attribute(op, name) ? required_attribute(op, name, TN_ATTRIBUTE_INT)->integers[0] : fallback;
+    return attribute(op, name) ? required_attribute(op, name, TN_ATTRIBUTE_INT)->integers[0]
+                               : fallback;
 }
 
 double float_attribute(const tn_lowering *op, const char *name, double fallback) {
-    return attribute(op, name) ? required_attribute(op, name, TN_ATTRIBUTE_FLOAT)->floats[0] : fallback;
+    return attribute(op, name) ? required_attribute(op, name, TN_ATTRIBUTE_FLOAT)->floats[0]
+                               : fallback;
 }
 
 const char *string_attribute(const tn_lowering *op, const char *name, const char *fallback) {
@@ -100,7 +103,8 @@ int choice_attribute(const tn_lowering *op, const char *name, const char *const 
         if (!strcmp(given, choices[i])) return i;
         tn_print(&known, "%s%s", i ? ", " : "", choices[i]);
     }
-    fail(op, "%s's attribute '%s' is '%s', not one of: %s", op->node->type, name, given, known.bytes);
+    fail(op, "%s's attribute '%s' is '%s', not one of: %s", op->node->type, name, given,
+         known.bytes);
 }
 
 tn_integers integers_attribute(const tn_lowering *op, const char *name) {
@@ -146,8 +150,8 @@ tn_dim *sizes_argument(tn_lowering *op, int position, const char *name, int *cou
 
 int checked_axis(const tn_lowering *op, int64_t axis, int rank) {
     if (axis < -rank || axis >= rank)
-        fail(op, "%s's axis %lld is out of range for %d dimensions", op->node->type, (long long)axis,
-             rank);
+        fail(op, "%s's axis %lld is out of range for %d dimensions", op->node->type,
+             (long long)axis, rank);
     return (int)(axis < 0 ? axis + rank : axis);
 }
 
@@ -181,7 +185,8 @@ tn_dims checked_shape(tn_lowering *op, const tn_dim *sizes, int count) {
         if (!tn_require(tn_less_equal(size(op, 0), sizes[k])))
             fail(op, "%s would give a dimension of %s", op->node->type, tn_dim_text(sizes[k]));
         // The maximum changes nothing once the requirement holds, but shows it in the range.
-        shape.at[k] = sizes[k]->holds & TN_HAS_LATE_SYMBOL ? tn_max(sizes[k], size(op, 0)) : sizes[k];
+        shape.at[k] =
+            sizes[k]->holds & TN_HAS_LATE_SYMBOL ? tn_max(sizes[k], size(op, 0)) : sizes[k];
     }
     return shape;
 }

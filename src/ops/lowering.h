@@ -1,6 +1,6 @@
-// What a lowering works with. It reads like its operator's definition: it manages no memory, and on a
-// fault in the model it calls `fail`, which adds the node and does not return. The names here are short
-// because only this folder sees them.
+// What a lowering works with. It reads like its operator's definition: it manages no memory, and on
+// a fault in the model it calls `fail`, which adds the node and does not return. The names here are
+// short because only this folder sees them.
 #pragma once
 
 #include "ir/guards.h"
@@ -37,8 +37,8 @@ typedef struct tn_operator {
     int detail; // for a function that serves several rows, such as a tn_op
 } tn_operator;
 
-// Each family's file ends with its rows, the last with a NULL name. Every version of an operator goes
-// to one function, which looks at `op->opset`.
+// Each family's file ends with its rows, the last with a NULL name. Every version of an operator
+// goes to one function, which looks at `op->opset`.
 #define TN_OPERATOR_FAMILIES(X)                                                                    \
     X(arithmetic)                                                                                  \
     X(activation)                                                                                  \
@@ -77,8 +77,9 @@ bool wants_output(const tn_lowering *op, int position);
 // Does nothing if the node has no such output.
 void output(tn_lowering *op, int position, tn_value *value);
 
-// For an elementwise operator: an input's element, with all inputs broadcast to `op->shape`; and the
-// output that is `body` at each place, which is bool if that is, and else of the first input's type.
+// For an elementwise operator: an input's element, with all inputs broadcast to `op->shape`; and
+// the output that is `body` at each place, which is bool if that is, and else of the first input's
+// type.
 tn_expr *operand(tn_lowering *op, int position);
 void result(tn_lowering *op, tn_expr *body);
 

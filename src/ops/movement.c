@@ -57,7 +57,8 @@ static void lower_split(tn_lowering *op) {
         tn_dim length = count ? checked_shape(op, &lengths[i], 1).at[0]
                               : tn_min(share, tn_subtract(extent, start));
         tn_dim end = tn_add(start, length);
-        if (count && !tn_require(i + 1 < count ? tn_less_equal(end, extent) : tn_equal(end, extent)))
+        if (count &&
+            !tn_require(i + 1 < count ? tn_less_equal(end, extent) : tn_equal(end, extent)))
             fail(op, "Split's lengths do not add up to dimension %d of %s", axis, shape_text(x));
         output(op, i, tn_slice(x, axis, start, length));
         start = end;
@@ -100,7 +101,8 @@ static void lower_slice(tn_lowering *op) {
         tn_dim stride = tn_min(tn_times(step, forward ? 1 : -1), size(op, (int64_t)1 << 40));
         tn_dim distance = tn_times(tn_subtract(end, start), forward ? 1 : -1);
         shape.at[k] = tn_ceil_quotient(tn_max(distance, zero), stride);
-        index.at[k] = tn_add(start, tn_multiply(tn_axis(k, shape.at[k]), tn_times(stride, forward ? 1 : -1)));
+        index.at[k] =
+            tn_add(start, tn_multiply(tn_axis(k, shape.at[k]), tn_times(stride, forward ? 1 : -1)));
     }
     output(op, 0, tn_map(x->type, shape, tn_load(x, index)));
 }

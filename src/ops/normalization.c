@@ -22,7 +22,8 @@ static statistics normalize(tn_lowering *op, tn_value *x, uint64_t mask) {
 
 static void lower_layer_normalization(tn_lowering *op) {
     tn_value *x = input(op, 0);
-    statistics s = normalize(op, x, axis_range(axis_attribute(op, -1, x->shape.rank), x->shape.rank));
+    statistics s =
+        normalize(op, x, axis_range(axis_attribute(op, -1, x->shape.rank), x->shape.rank));
     tn_expr *y = tn_multiply(s.normalized, load_stretched(op, input(op, 1), x->shape));
     if (optional_input(op, 2)) y = tn_add(y, load_stretched(op, input(op, 2), x->shape));
     output(op, 0, tn_map(x->type, x->shape, y));
@@ -44,12 +45,16 @@ static void lower_batch_normalization(tn_lowering *op) {
     if (integer_attribute(op, "training_mode", 0))
         fail(op, "BatchNormalization is in training mode\nexport the model in eval mode");
     tn_dims channels = TN_DIMS(x->shape.at[1]), channel = TN_DIMS(tn_axes(x->shape).at[1]);
-    tn_value *gain = tn_map(tn_wide_type(x->type), channels,
-                            tn_multiply(per_channel(op, 1, x), inverse_deviation(op, per_channel(op, 4, x))));
-    tn_value *shift = tn_map(gain->type, channels,
-                             tn_subtract(per_channel(op, 2, x), tn_multiply(per_channel(op, 3, x), element(gain))));
-    output(op, 0, tn_map(x->type, x->shape,
-                         tn_add(tn_multiply(element(x), tn_load(gain, channel)), tn_load(shift, channel))));
+    tn_value *gain =
+        tn_map(tn_wide_type(x->type), channels,
+               tn_multiply(per_channel(op, 1, x), inverse_deviation(op, per_channel(op, 4, x))));
+    tn_value *shift = tn_map(
+        gain->type, channels,
+        tn_subtract(per_channel(op, 2, x), tn_multiply(per_channel(op, 3, x), element(gain))));
+    output(
+        op, 0,
+        tn_map(x->type, x->shape,
+               tn_add(tn_multiply(element(x), tn_load(gain, channel)), tn_load(shift, channel))));
 }
 
 const tn_operator tn_normalization_operators[] = {

@@ -17,7 +17,8 @@ static pool read_pool(tn_lowering *op) {
     const int64_t *sizes = counted_attribute(op, "kernel_shape", rank, 0);
     tn_dims kernel = {0};
     for (int k = 0; k < rank; k++) {
-        if (sizes[k] < 1) fail(op, "%s's kernel_shape holds %lld", op->node->type, (long long)sizes[k]);
+        if (sizes[k] < 1)
+            fail(op, "%s's kernel_shape holds %lld", op->node->type, (long long)sizes[k]);
         kernel = tn_dims_append(kernel, size(op, sizes[k]));
         p.taps = tn_dims_append(p.taps, tn_fresh_axis(kernel.at[k]));
     }
@@ -43,11 +44,13 @@ static tn_value *max_positions(tn_lowering *op, const pool *p, tn_value *peaks) 
         inside = tn_and(inside, tn_inside(p->index.at[k], p->x->shape.at[k]));
     tn_expr *x = tn_load(p->x, p->index);
     tn_expr *is_peak = tn_or(tn_equal(x, element(peaks)), tn_not(tn_equal(x, x)));
-    tn_expr *found = tn_choose(inside, tn_select(is_peak, tn_cast(row_major, TN_INT64), none), none);
+    tn_expr *found =
+        tn_choose(inside, tn_select(is_peak, tn_cast(row_major, TN_INT64), none), none);
     tn_value *positions = tn_map(TN_INT64, p->shape, over_window(p, TN_MIN, found));
     if (!integer_attribute(op, "storage_order", 0)) return positions;
 
-    tn_dims index = tn_unflatten(tn_cast(element(positions), TN_INDEX), p->x->shape), shape = p->x->shape;
+    tn_dims index = tn_unflatten(tn_cast(element(positions), TN_INDEX), p->x->shape),
+            shape = p->x->shape;
     tn_dims reversed_index = index, reversed_shape = shape;
     for (int k = 2; k < shape.rank; k++) {
         reversed_index.at[k] = index.at[shape.rank + 1 - k];
@@ -71,8 +74,10 @@ static tn_dim taps_counted(const pool *p, bool with_padding) {
         tn_dim start = tn_replace_axis(p->index.at[2 + k], p->taps.at[k], zero);
         tn_dim dilation = tn_like(count, (double)p->window.dilations[k]);
         tn_dim end = tn_add(p->x->shape.at[2 + k], with_padding ? p->window.after.at[k] : zero);
-        tn_dim past = tn_min(tn_ceil_quotient(tn_subtract(end, start), dilation), p->window.kernel.at[k]);
-        tn_dim first = with_padding ? zero : tn_max(tn_ceil_quotient(tn_times(start, -1), dilation), zero);
+        tn_dim past =
+            tn_min(tn_ceil_quotient(tn_subtract(end, start), dilation), p->window.kernel.at[k]);
+        tn_dim first =
+            with_padding ? zero : tn_max(tn_ceil_quotient(tn_times(start, -1), dilation), zero);
         count = tn_multiply(count, tn_subtract(past, first));
     }
     return count;
@@ -80,7 +85,8 @@ static tn_dim taps_counted(const pool *p, bool with_padding) {
 
 static void lower_average_pool(tn_lowering *op) {
     pool p = read_pool(op);
-    tn_expr *sum = over_window(&p, TN_ADD, tn_load_padded(p.x, p.index, tn_number(op->ir, p.x->type, 0)));
+    tn_expr *sum =
+        over_window(&p, TN_ADD, tn_load_padded(p.x, p.index, tn_number(op->ir, p.x->type, 0)));
     tn_dim count = taps_counted(&p, integer_attribute(op, "count_include_pad", 0));
     output(op, 0, tn_map(p.x->type, p.shape, tn_divide(sum, tn_cast(count, sum->type))));
 }
@@ -88,7 +94,8 @@ static void lower_average_pool(tn_lowering *op) {
 static void lower_global_pool(tn_lowering *op) {
     tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK);
     uint64_t image = axis_range(2, x->shape.rank);
-    tn_value *pooled = op->row->detail == TN_MAX ? tn_reduce_axes(x, TN_MAX, image) : tn_mean(x, image);
+    tn_value *pooled =
+        op->row->detail == TN_MAX ? tn_reduce_axes(x, TN_MAX, image) : tn_mean(x, image);
     output(op, 0, tn_map(x->type, pooled->shape, element(pooled)));
 }
 

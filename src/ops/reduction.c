@@ -38,7 +38,18 @@ static tn_value *log_sum_exp(tn_value *x, uint64_t mask) {
     return each(sum, tn_add(tn_unary(TN_LOG, element(sum)), element(peak)));
 }
 
-typedef enum reduction { SUM, PRODUCT, MINIMUM, MAXIMUM, MEAN, L1, L2, SUM_SQUARE, LOG_SUM, LOG_SUM_EXP } reduction;
+typedef enum reduction {
+    SUM,
+    PRODUCT,
+    MINIMUM,
+    MAXIMUM,
+    MEAN,
+    L1,
+    L2,
+    SUM_SQUARE,
+    LOG_SUM,
+    LOG_SUM_EXP
+} reduction;
 
 static tn_value *reduce(reduction kind, tn_value *x, uint64_t mask) {
     switch (kind) {
@@ -67,7 +78,8 @@ static void lower_reduce(tn_lowering *op) {
     tn_value *x = input(op, 0);
     tn_integers axes = integers_argument(op, 1, "axes");
     uint64_t mask = axis_mask(op, axes, x->shape.rank);
-    if (!mask && !integer_attribute(op, "noop_with_empty_axes", 0)) mask = axis_range(0, x->shape.rank);
+    if (!mask && !integer_attribute(op, "noop_with_empty_axes", 0))
+        mask = axis_range(0, x->shape.rank);
     output_reduced(op, reduce((reduction)op->row->detail, x, mask), x->type, mask);
 }
 
@@ -86,7 +98,8 @@ static void lower_arg_extreme(tn_lowering *op) {
     tn_value *x = input(op, 0);
     int axis = axis_attribute(op, 0, x->shape.rank);
     bool last = integer_attribute(op, "select_last_index", 0);
-    output_reduced(op, find_extreme(x, (tn_op)op->row->detail, axis, last), TN_INT64, TN_AXIS_BIT(axis));
+    output_reduced(op, find_extreme(x, (tn_op)op->row->detail, axis, last), TN_INT64,
+                   TN_AXIS_BIT(axis));
 }
 
 typedef enum distribution { SOFTMAX, LOG_SOFTMAX, HARDMAX } distribution;
@@ -102,7 +115,8 @@ static tn_value *distribute(distribution kind, tn_value *x, int axis) {
     tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, mask), x->shape);
     tn_expr *shifted = tn_subtract(element(x), peak);
     tn_value *sum = tn_reduce_axes(each(x, tn_unary(TN_EXP, shifted)), TN_ADD, mask);
-    return tn_map(x->type, x->shape, tn_subtract(shifted, tn_unary(TN_LOG, tn_load_broadcast(sum, x->shape))));
+    return tn_map(x->type, x->shape,
+                  tn_subtract(shifted, tn_unary(TN_LOG, tn_load_broadcast(sum, x->shape))));
 }
 
 // Before opset 13, these take all the dimensions from the axis on as one.
@@ -116,20 +130,12 @@ static void lower_distribution(tn_lowering *op) {
 }
 
 const tn_operator tn_reduction_operators[] = {
-    {"ArgMax", lower_arg_extreme, TN_MAX},
-    {"ArgMin", lower_arg_extreme, TN_MIN},
-    {"Hardmax", lower_distribution, HARDMAX},
-    {"LogSoftmax", lower_distribution, LOG_SOFTMAX},
-    {"ReduceL1", lower_reduce, L1},
-    {"ReduceL2", lower_reduce, L2},
-    {"ReduceLogSum", lower_reduce, LOG_SUM},
-    {"ReduceLogSumExp", lower_reduce, LOG_SUM_EXP},
-    {"ReduceMax", lower_reduce, MAXIMUM},
-    {"ReduceMean", lower_reduce, MEAN},
-    {"ReduceMin", lower_reduce, MINIMUM},
-    {"ReduceProd", lower_reduce, PRODUCT},
-    {"ReduceSum", lower_reduce, SUM},
-    {"ReduceSumSquare", lower_reduce, SUM_SQUARE},
-    {"Softmax", lower_distribution, SOFTMAX},
-    {0},
+    {"ArgMax", lower_arg_extreme, TN_MAX},    {"ArgMin", lower_arg_extreme, TN_MIN},
+    {"Hardmax", lower_distribution, HARDMAX}, {"LogSoftmax", lower_distribution, LOG_SOFTMAX},
+    {"ReduceL1", lower_reduce, L1},           {"ReduceL2", lower_reduce, L2},
+    {"ReduceLogSum", lower_reduce, LOG_SUM},  {"ReduceLogSumExp", lower_reduce, LOG_SUM_EXP},
+    {"ReduceMax", lower_reduce, MAXIMUM},     {"ReduceMean", lower_reduce, MEAN},
+    {"ReduceMin", lower_reduce, MINIMUM},     {"ReduceProd", lower_reduce, PRODUCT},
+    {"ReduceSum", lower_reduce, SUM},         {"ReduceSumSquare", lower_reduce, SUM_SQUARE},
+    {"Softmax", lower_distribution, SOFTMAX}, {0},
 };

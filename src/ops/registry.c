@@ -45,9 +45,11 @@ static void survey_node(survey *s, const tn_onnx_node *node) {
         TN_PUSH(arena, s->graphs, &function->body);
     }
     for (int i = 0; i < node->attributes.count; i++)
-        if (node->attributes.items[i].graph) TN_PUSH(arena, s->graphs, node->attributes.items[i].graph);
+        if (node->attributes.items[i].graph)
+            TN_PUSH(arena, s->graphs, node->attributes.items[i].graph);
 
-    const char *name = *node->domain ? tn_format(arena, "%s/%s", node->domain, node->type) : node->type;
+    const char *name =
+        *node->domain ? tn_format(arena, "%s/%s", node->domain, node->type) : node->type;
     usage *found = tn_name_get(&s->by_name, name);
     if (!found) {
         found = TN_NEW(arena, usage, 1);

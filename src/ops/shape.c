@@ -62,7 +62,8 @@ static void lower_reshape(tn_lowering *op) {
     tn_dim rest = tn_exact_quotient(count, given);
     if (!rest) rest = tn_quotient(count, given);
     tn_dims shape = wanted;
-    for (int k = 0; k < rank; k++) shape.at[k] = tn_select(entry_is(shape.at[k], -1), rest, shape.at[k]);
+    for (int k = 0; k < rank; k++)
+        shape.at[k] = tn_select(entry_is(shape.at[k], -1), rest, shape.at[k]);
     shape = checked_shape(op, shape.at, rank);
     if (!tn_require(tn_equal(tn_volume(ir, shape), count))) fail_reshape(op, x, wanted);
     output(op, 0, tn_reshape(x, shape));
@@ -72,8 +73,9 @@ static void lower_flatten(tn_lowering *op) {
     tn_value *x = input(op, 0);
     int rank = x->shape.rank;
     int axis = integer_attribute(op, "axis", 1) == rank ? rank : axis_attribute(op, 1, rank);
-    output(op, 0, tn_reshape(x, TN_DIMS(tn_span(op->ir, x->shape, 0, axis),
-                                        tn_span(op->ir, x->shape, axis, rank))));
+    output(op, 0,
+           tn_reshape(x, TN_DIMS(tn_span(op->ir, x->shape, 0, axis),
+                                 tn_span(op->ir, x->shape, axis, rank))));
 }
 
 static void lower_squeeze(tn_lowering *op) {
@@ -104,12 +106,8 @@ static void lower_unsqueeze(tn_lowering *op) {
 }
 
 const tn_operator tn_shape_operators[] = {
-    {"Flatten", lower_flatten, 0},
-    {"Identity", lower_identity, 0},
-    {"Reshape", lower_reshape, 0},
-    {"Shape", lower_shape, 0},
-    {"Size", lower_size, 0},
-    {"Squeeze", lower_squeeze, 0},
-    {"Unsqueeze", lower_unsqueeze, 0},
-    {0},
+    {"Flatten", lower_flatten, 0},     {"Identity", lower_identity, 0},
+    {"Reshape", lower_reshape, 0},     {"Shape", lower_shape, 0},
+    {"Size", lower_size, 0},           {"Squeeze", lower_squeeze, 0},
+    {"Unsqueeze", lower_unsqueeze, 0}, {0},
 };

@@ -15,8 +15,12 @@ tn_sliding tn_read_window(tn_lowering *op, tn_value *x, tn_dims kernel) {
     padding_mode mode = (padding_mode)choice_attribute(
         op, "auto_pad", (const char *[]){"NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", NULL});
     const int64_t *pads = counted_attribute(op, "pads", 2 * rank, 0);
-    tn_sliding window = {kernel, positive_attribute(op, "strides", rank),
-                         positive_attribute(op, "dilations", rank), kernel, kernel, kernel};
+    tn_sliding window = {kernel,
+                         positive_attribute(op, "strides", rank),
+                         positive_attribute(op, "dilations", rank),
+                         kernel,
+                         kernel,
+                         kernel};
     for (int k = 0; k < rank; k++) {
         tn_dim extent = x->shape.at[2 + k], stride = size(op, window.strides[k]);
         tn_dim reach = tn_plus(tn_times(tn_plus(kernel.at[k], -1), window.dilations[k]), 1);

@@ -1,18 +1,9 @@
-// A plan: a block's work as steps over stored values. Each step is a node with all that was fused into
-// it, and its expressions load by offset (TN_LOAD_AT).
+// A plan: a block's work as steps over stored values. Each step is a node with all that was fused
+// into it, and its expressions load by offset (TN_LOAD_AT).
 #pragma once
 
 #include "ir/graph.h"
 #include "ir/target.h"
-
-// A [B, rows, columns] operand inside a stored value. In elements, it lies at
-// offset + row * strides[0] + column * strides[1]. The offset is a function of axis 0, the batch, and
-// need not be affine: tn_stride tells. The strides are symbolic.
-typedef struct tn_view {
-    tn_value *value;
-    tn_dim offset;
-    tn_dim strides[2];
-} tn_view;
 
 typedef struct tn_plan tn_plan;
 
@@ -21,15 +12,18 @@ typedef struct tn_plan tn_plan;
 // MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
 //            neighbours are merged where possible, but the rank is at least 1.
 // SCATTER    The same domain and body, with `offset`. The runtime has put inputs[0] in the output.
-// MATMUL     `domain` is (B, M, N) and `depth` is K. views[0] is a, as [B, M, K], and views[1] is b, as
+// MATMUL     `domain` is (B, M, N) and `depth` is K. views[0] is a, as [B, M, K], and views[1] is
+// b, as
 //            [B, K, N]. They have one storage type, and each has a stride of 1. A packed b has only
 //            its value. The output is dense, and its storage may be another type.
-// CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] and views[1]
+// CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] and
+// views[1]
 //            have only their values, which are dense. Sizes are in the node's inputs' shapes and
 //            `node->outputs[0]->shape`.
 //            For both, `bias` is NULL or float32 and dense. `body` is NULL, or an epilogue over the
 //            axes of `domain`: a float32 function of tn_given, the sum with its bias.
-// ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v and the output, each
+// ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v and the output,
+// each
 //            with strides[1] = 1, and the rest multiples of the target's alignment. They have one
 //            storage type. `depth` is D, and `width` is E.
 // the rest   As their nodes, on dense `inputs` and `outputs`.
@@ -66,11 +60,11 @@ struct tn_plan {
 
 // Where a stored value's memory comes from.
 typedef enum tn_home {
-    TN_HOME_OUTSIDE,  // an input, or a block's parameter
-    TN_HOME_OUTPUT,   // the caller's or the context's buffer
-    TN_HOME_WEIGHT,   // the engine: a constant, or a result of the prepare plan
-    TN_HOME_SLOT,     // the context's scratch memory, at a place known when the run starts
-    TN_HOME_LATE,     // taken from a pool when its step runs
+    TN_HOME_OUTSIDE, // an input, or a block's parameter
+    TN_HOME_OUTPUT,  // the caller's or the context's buffer
+    TN_HOME_WEIGHT,  // the engine: a constant, or a result of the prepare plan
+    TN_HOME_SLOT,    // the context's scratch memory, at a place known when the run starts
+    TN_HOME_LATE,    // taken from a pool when its step runs
 } tn_home;
 
 typedef struct tn_buffer {
@@ -100,10 +94,12 @@ typedef struct tn_frame {
 
 tn_program *tn_schedule(tn_ir *ir, const tn_target *target);
 
-// A MAP step that computes what a MATMUL or CONV step does, epilogue included: slow, and always right.
+// A MAP step that computes what a MATMUL or CONV step does, epilogue included: slow, and always
+// right.
 tn_step *tn_step_as_map(const tn_step *step);
 
-// A MAP step that applies `epilogue`, which is over the step's domain, to the step's output in place.
+// A MAP step that applies `epilogue`, which is over the step's domain, to the step's output in
+// place.
 tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue);
 
 // Floating-point operations, for a MATMUL, CONV or ATTENTION step; else 0.
