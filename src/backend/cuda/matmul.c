@@ -1,6 +1,7 @@
 // Decides whether the matmul templates can run a step, and which of their tilings are worth timing.
 #include "backend/cuda/matmul.h"
 
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -146,10 +147,9 @@ static bool has_enough_like(const tn_tilings *chosen, const tn_tiling *tiling, i
     return alike >= (most + 1) / 2 || same_tile >= (most + 2) / 3;
 }
 
-static bool has_tiling(tn_arena *arena, const tn_tilings *chosen, const tn_tiling *tiling) {
-    const char *label = tn_tiling_label(arena, tiling);
+static bool has_tiling(const tn_tilings *chosen, const tn_tiling *tiling) {
     for (int i = 0; i < chosen->count; i++)
-        if (strcmp(label, tn_tiling_label(arena, &chosen->items[i])) == 0) return true;
+        if (memcmp(tiling, &chosen->items[i], offsetof(tn_tiling, cycles)) == 0) return true;
     return false;
 }
 
@@ -162,7 +162,7 @@ static void choose(const tn_gpu *gpu, const tn_product *product, int64_t rows, i
         const tn_tiling *tiling = &ranked.items[i];
         if (has_enough_like(&best, tiling, most)) continue;
         TN_PUSH(arena, best, *tiling);
-        if (!has_tiling(arena, chosen, tiling)) TN_PUSH(arena, *chosen, *tiling);
+        if (!has_tiling(chosen, tiling)) TN_PUSH(arena, *chosen, *tiling);
     }
 }
 
