@@ -14,8 +14,8 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all demo test test-programs test-gpu test-sanitized lint lint-c lint-python format \
-	install clean
+.PHONY: all demo test test-programs test-gpu test-sanitized format install clean \
+	lint lint-format lint-python lint-tidy
 .NOTPARALLEL:
 
 CONFIGURED = $(BUILD)/compile_commands.json
@@ -89,10 +89,14 @@ C_FILES = $(shell find include src tests examples $(wildcard python bench) -type
 	-regex '.*\.\(c\|h\|cc\|cpp\|hpp\|cu\|cuh\)')
 TIDIED_FILES = $(shell find src -name '*.c' -not -path '*/templates/*')
 
-lint: lint-c lint-python
+lint: lint-format lint-python lint-tidy
 
-lint-c: $(CONFIGURED)
+lint-format:
 	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
+
+# Configuring again lists any new source among the compile commands.
+lint-tidy: $(CONFIGURED)
+	@cmake $(BUILD) >/dev/null
 	@echo clang-tidy; echo $(TIDIED_FILES) | \
 		xargs -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
 
