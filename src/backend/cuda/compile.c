@@ -322,6 +322,7 @@ static void set_dispatch(compilation *c, const group *g, menu *m) {
     want_choices(c, g, m);
     for (int size = 0; size < g->sizes.count; size++) {
         tn_routine *routine = dispatch->routines[size] = routine_at(c, m, g->choices[size]);
+        TN_ASSERT(routine);
         dispatch->volumes[size] = tn_step_volume(g->menus.items[0]->step, g->sizes.symbols[size]);
         if (!routine->call.problem.varies) continue;
         routine->fallback = definition_of(c, m);
@@ -332,7 +333,6 @@ static void set_dispatch(compilation *c, const group *g, menu *m) {
 }
 
 static void keep(tn_routine *routine) {
-    TN_ASSERT(routine);
     if (routine->readiness != TN_READY) fail(routine);
     routine->kept = true;
     for (int i = 0; i < routine->candidate.kernels.count; i++)
