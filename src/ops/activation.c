@@ -91,14 +91,19 @@ static void lower_hard_swish(tn_lowering *op) {
     result(op, tn_multiply(x, hard_sigmoid(x, tn_like(x, 1.0 / 6), tn_like(x, 0.5))));
 }
 
+// The product with a second input, for the rows whose detail says that they are gates.
+static tn_expr *gated(tn_lowering *op, tn_expr *activated) {
+    return op->row->detail ? tn_multiply(activated, operand(op, 1)) : activated;
+}
+
 static void lower_swish(tn_lowering *op) {
     tn_expr *x = operand(op, 0);
-    result(op, tn_multiply(x, tn_sigmoid(tn_multiply(x, parameter(op, x, "alpha", 1)))));
+    result(op, gated(op, tn_multiply(x, tn_sigmoid(tn_multiply(x, parameter(op, x, "alpha", 1))))));
 }
 
 static void lower_gelu(tn_lowering *op) {
     bool by_tanh = choice_attribute(op, "approximate", (const char *[]){"none", "tanh", NULL});
-    result(op, tn_gelu(operand(op, 0), by_tanh));
+    result(op, gated(op, tn_gelu(operand(op, 0), by_tanh)));
 }
 
 static void lower_softplus(tn_lowering *op) {
@@ -128,6 +133,7 @@ static void lower_shrink(tn_lowering *op) {
 const tn_operator tn_activation_operators[] = {
     {"Celu", lower_celu, 0},
     {"Elu", lower_elu, 0},
+    {"GeGLU", lower_gelu, true},
     {"Gelu", lower_gelu, 0},
     {"HardSigmoid", lower_hard_sigmoid, 0},
     {"HardSwish", lower_hard_swish, 0},
@@ -140,6 +146,7 @@ const tn_operator tn_activation_operators[] = {
     {"Sigmoid", lower_sigmoid, 0},
     {"Softplus", lower_softplus, 0},
     {"Softsign", lower_softsign, 0},
+    {"SwiGLU", lower_swish, true},
     {"Swish", lower_swish, 0},
     {"ThresholdedRelu", lower_thresholded_relu, 0},
     {0},

@@ -60,14 +60,16 @@ static void lower_sign(tn_lowering *op) {
     result(op, tn_select(tn_less(zero, x), tn_like(x, 1), not_positive));
 }
 
-// Without `fmod`, the result takes the divisor's sign.
+// Without `fmod`, the result takes the divisor's sign, even where it is zero.
 static void lower_mod(tn_lowering *op) {
     tn_expr *divisor = operand(op, 1), *zero = tn_like(divisor, 0);
     tn_expr *rest = tn_binary(TN_MODULO, operand(op, 0), divisor);
     tn_expr *opposed = tn_or(tn_and(tn_less(rest, zero), tn_less(zero, divisor)),
                              tn_and(tn_less(zero, rest), tn_less(divisor, zero)));
-    result(op, integer_attribute(op, "fmod", 0) ? rest
-                                                : tn_select(opposed, tn_add(rest, divisor), rest));
+    tn_expr *floored = tn_select(opposed, tn_add(rest, divisor), rest);
+    if (tn_is_float(rest->type))
+        floored = tn_select(tn_equal(rest, zero), tn_divide(zero, divisor), floored);
+    result(op, integer_attribute(op, "fmod", 0) ? rest : floored);
 }
 
 static tn_expr *power(tn_expr *x, tn_expr *exponent) {
@@ -159,6 +161,7 @@ const tn_operator tn_arithmetic_operators[] = {
     {"Equal", lower_binary, TN_EQUAL},
     {"Erf", lower_unary, TN_ERF},
     {"Exp", lower_unary, TN_EXP},
+    {"Expm1", lower_unary, TN_EXPM1},
     {"Floor", lower_unary, TN_FLOOR},
     {"Greater", lower_swapped, TN_LESS},
     {"GreaterOrEqual", lower_swapped, TN_LESS_EQUAL},
@@ -167,6 +170,7 @@ const tn_operator tn_arithmetic_operators[] = {
     {"Less", lower_binary, TN_LESS},
     {"LessOrEqual", lower_binary, TN_LESS_EQUAL},
     {"Log", lower_unary, TN_LOG},
+    {"Log1p", lower_unary, TN_LOG1P},
     {"Max", lower_variadic, TN_MAX},
     {"Mean", lower_mean, 0},
     {"Min", lower_variadic, TN_MIN},

@@ -53,7 +53,7 @@ static tn_dim integer_steps(tn_lowering *op) {
 static tn_dim float_steps(tn_lowering *op) {
     tn_expr *distance = tn_subtract(tn_load_scalar(input(op, 1)), tn_load_scalar(input(op, 0)));
     tn_expr *steps = tn_unary(TN_CEIL, tn_divide(distance, tn_load_scalar(input(op, 2))));
-    return size_of(tn_map(TN_INT64, (tn_dims){0}, tn_cast(steps, TN_INT64)));
+    return size_from(steps);
 }
 
 static void lower_range(tn_lowering *op) {

@@ -146,6 +146,10 @@ tn_dim *sizes_argument(tn_lowering *op, int position, const char *name, int *cou
     return given.count < 0 ? NULL : sizes;
 }
 
+tn_dim size_from(tn_expr *x) {
+    return tn_sizes_of(tn_map(TN_INT64, (tn_dims){0}, tn_cast(x, TN_INT64)), NULL)[0];
+}
+
 // ---- Checks ----
 
 int checked_axis(const tn_lowering *op, int64_t axis, int rank) {

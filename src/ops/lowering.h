@@ -40,17 +40,23 @@ typedef struct tn_operator {
 // Each family's file ends with its rows, the last with a NULL name. Every version of an operator
 // goes to one function, which looks at `op->opset`.
 #define TN_OPERATOR_FAMILIES(X)                                                                    \
-    X(arithmetic)                                                                                  \
     X(activation)                                                                                  \
+    X(arithmetic)                                                                                  \
     X(constant)                                                                                    \
     X(control)                                                                                     \
     X(convolution)                                                                                 \
+    X(einsum)                                                                                      \
+    X(filter)                                                                                      \
     X(gather)                                                                                      \
     X(linear)                                                                                      \
+    X(loss)                                                                                        \
     X(movement)                                                                                    \
     X(normalization)                                                                               \
+    X(padding)                                                                                     \
     X(pooling)                                                                                     \
     X(reduction)                                                                                   \
+    X(resize)                                                                                      \
+    X(sampling)                                                                                    \
     X(shape)
 
 #define X(family) extern const tn_operator tn_##family##_operators[];
@@ -115,6 +121,9 @@ tn_integers integers_argument(tn_lowering *op, int position, const char *name);
 // Sizes, which may stay symbolic. NULL if they were not given.
 tn_dim *sizes_argument(tn_lowering *op, int position, const char *name, int *count);
 
+// A number that depends on no axis, as a size: truncated, and read from the device if need be.
+tn_dim size_from(tn_expr *x);
+
 // ---- Checks ----
 
 // An axis of a tensor of that rank, counted from the end if negative.
@@ -158,5 +167,9 @@ tn_expr *tn_sigmoid(tn_expr *x);
 tn_expr *tn_gelu(tn_expr *x, bool by_tanh);
 // The mean over the axes in `mask`, which stay with extent 1, in x's wide type.
 tn_value *tn_mean(tn_value *x, uint64_t mask);
+tn_value *tn_log_softmax(tn_value *x, uint64_t mask);
+// |x| to the power p, and the p-th root of a sum of those.
+tn_expr *tn_lp_power(tn_expr *x, double p);
+tn_expr *tn_lp_root(tn_expr *sum, double p);
 // NumPy's matmul.
 tn_value *tn_broadcast_matmul(tn_lowering *op, tn_value *a, tn_value *b);

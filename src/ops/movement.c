@@ -107,12 +107,75 @@ static void lower_slice(tn_lowering *op) {
     output(op, 0, tn_map(x->type, shape, tn_load(x, index)));
 }
 
+// A channel of the deep form, as its place in a block and the channel of the spacious form.
+static tn_dims block_order(tn_lowering *op, tn_dim row, tn_dim column, tn_dim channel) {
+    bool channel_first = choice_attribute(op, "mode", (const char *[]){"DCR", "CRD", NULL});
+    return channel_first ? TN_DIMS(channel, row, column) : TN_DIMS(row, column, channel);
+}
+
+static tn_dim block_size(tn_lowering *op) {
+    int64_t side = required_attribute(op, "blocksize", TN_ATTRIBUTE_INT)->integers[0];
+    if (side < 1 || side > INT32_MAX)
+        fail(op, "%s's blocksize is %lld", op->node->type, (long long)side);
+    return size(op, side);
+}
+
+static tn_dim divided_dimension(tn_lowering *op, tn_value *x, int axis, tn_dim divisor) {
+    if (!tn_require(tn_equal(tn_remainder(x->shape.at[axis], divisor), size(op, 0))))
+        fail(op, "%s needs dimension %d of %s to be a multiple of %s", op->node->type, axis,
+             shape_text(x), tn_dim_text(divisor));
+    return tn_quotient(x->shape.at[axis], divisor);
+}
+
+static void lower_depth_to_space(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 4, 4);
+    tn_dim side = block_size(op), channels = divided_dimension(op, x, 1, tn_multiply(side, side));
+    tn_dims shape = TN_DIMS(x->shape.at[0], channels, tn_multiply(x->shape.at[2], side),
+                            tn_multiply(x->shape.at[3], side));
+    tn_dims at = tn_axes(shape);
+    tn_dims place =
+        block_order(op, tn_remainder(at.at[2], side), tn_remainder(at.at[3], side), at.at[1]);
+    tn_dims index =
+        TN_DIMS(at.at[0], tn_flatten(op->ir, place, block_order(op, side, side, channels)),
+                tn_quotient(at.at[2], side), tn_quotient(at.at[3], side));
+    output(op, 0, tn_map(x->type, shape, tn_load(x, index)));
+}
+
+static void lower_space_to_depth(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 4, 4);
+    tn_dim side = block_size(op);
+    tn_dims image = TN_DIMS(divided_dimension(op, x, 2, side), divided_dimension(op, x, 3, side));
+    tn_dims deep = block_order(op, side, side, x->shape.at[1]);
+    tn_dims shape = tn_dims_join(tn_dims_insert(deep, 0, x->shape.at[0]), image);
+    tn_dims at = tn_axes(shape);
+    int row = choice_attribute(op, "mode", (const char *[]){"DCR", "CRD", NULL}) ? 2 : 1;
+    tn_dims index =
+        TN_DIMS(at.at[0], at.at[row == 1 ? 3 : 1], tn_add(tn_multiply(at.at[4], side), at.at[row]),
+                tn_add(tn_multiply(at.at[5], side), at.at[row + 1]));
+    output(op, 0,
+           tn_reshape(tn_map(x->type, shape, tn_load(x, index)),
+                      tn_dims_join(TN_DIMS(x->shape.at[0], tn_volume(op->ir, deep)), image)));
+}
+
+static void lower_reverse_sequence(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK), *lengths = input_of_rank(op, 1, 1, 1);
+    int time = checked_axis(op, integer_attribute(op, "time_axis", 0), 2);
+    int batch = checked_axis(op, integer_attribute(op, "batch_axis", 1), 2);
+    if (time == batch) fail(op, "ReverseSequence's time_axis and batch_axis are both %d", time);
+    require_equal(op, x, batch, lengths, 0);
+    tn_dims index = tn_axes(x->shape);
+    tn_expr *length = tn_cast(tn_load(lengths, TN_DIMS(index.at[batch])), TN_INT64);
+    tn_expr *step = tn_cast(index.at[time], TN_INT64);
+    tn_expr *mirrored = tn_subtract(tn_subtract(length, step), tn_like(step, 1));
+    index.at[time] =
+        tn_checked(tn_select(tn_less(step, length), mirrored, step), x->shape.at[time]);
+    output(op, 0, tn_map(x->type, x->shape, tn_load(x, index)));
+}
+
 const tn_operator tn_movement_operators[] = {
-    {"Concat", lower_concat, 0},
-    {"Expand", lower_expand, 0},
-    {"Slice", lower_slice, 0},
-    {"Split", lower_split, 0},
-    {"Tile", lower_tile, 0},
-    {"Transpose", lower_transpose, 0},
-    {0},
+    {"Concat", lower_concat, 0},       {"DepthToSpace", lower_depth_to_space, 0},
+    {"Expand", lower_expand, 0},       {"ReverseSequence", lower_reverse_sequence, 0},
+    {"Slice", lower_slice, 0},         {"SpaceToDepth", lower_space_to_depth, 0},
+    {"Split", lower_split, 0},         {"Tile", lower_tile, 0},
+    {"Transpose", lower_transpose, 0}, {0},
 };

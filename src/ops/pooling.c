@@ -1,4 +1,4 @@
-// Poolings: a reduce over a sliding window, or over the whole image.
+// Poolings: a reduce over a sliding window, or over the whole image; and their inverses.
 #include "ops/window.h"
 
 // One output element's window, as a nest of reduces sees it.
@@ -10,9 +10,7 @@ typedef struct pool {
     tn_dims index; // into x, which may be outside it
 } pool;
 
-static pool read_pool(tn_lowering *op) {
-    pool p = {.x = input_of_rank(op, 0, 3, TN_MAX_RANK)};
-    int rank = p.x->shape.rank - 2;
+static tn_dims read_kernel(tn_lowering *op, int rank) {
     required_attribute(op, "kernel_shape", TN_ATTRIBUTE_INTS);
     const int64_t *sizes = counted_attribute(op, "kernel_shape", rank, 0);
     tn_dims kernel = {0};
@@ -20,8 +18,15 @@ static pool read_pool(tn_lowering *op) {
         if (sizes[k] < 1)
             fail(op, "%s's kernel_shape holds %lld", op->node->type, (long long)sizes[k]);
         kernel = tn_dims_append(kernel, size(op, sizes[k]));
-        p.taps = tn_dims_append(p.taps, tn_fresh_axis(kernel.at[k]));
     }
+    return kernel;
+}
+
+static pool read_pool(tn_lowering *op) {
+    pool p = {.x = input_of_rank(op, 0, 3, TN_MAX_RANK)};
+    tn_dims kernel = read_kernel(op, p.x->shape.rank - 2);
+    for (int k = 0; k < kernel.rank; k++)
+        p.taps = tn_dims_append(p.taps, tn_fresh_axis(kernel.at[k]));
     p.window = tn_read_window(op, p.x, kernel);
     p.shape = tn_dims_join(tn_dims_range(p.x->shape, 0, 2), p.window.size);
     tn_dims at = tn_axes(p.shape);
@@ -99,10 +104,111 @@ static void lower_global_pool(tn_lowering *op) {
     output(op, 0, tn_map(x->type, pooled->shape, element(pooled)));
 }
 
+// A float in opset 1, and an integer since.
+static double norm_order(tn_lowering *op) {
+    double p = op->opset < 2 ? float_attribute(op, "p", 2) : (double)integer_attribute(op, "p", 2);
+    if (!(p > 0)) fail(op, "%s's p is %g, and must be positive", op->node->type, p);
+    return p;
+}
+
+static void lower_lp_pool(tn_lowering *op) {
+    pool p = read_pool(op);
+    tn_expr *x = tn_load_padded(p.x, p.index, tn_number(op->ir, p.x->type, 0));
+    tn_expr *sum = over_window(&p, TN_ADD, tn_lp_power(x, norm_order(op)));
+    output(op, 0, tn_map(p.x->type, p.shape, tn_lp_root(sum, norm_order(op))));
+}
+
+static void lower_global_lp_pool(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK);
+    tn_value *powers =
+        tn_map(tn_wide_type(x->type), x->shape, tn_lp_power(element(x), norm_order(op)));
+    tn_value *sum = tn_reduce_axes(powers, TN_ADD, axis_range(2, x->shape.rank));
+    output(op, 0, tn_map(x->type, sum->shape, tn_lp_root(element(sum), norm_order(op))));
+}
+
+static tn_dims unpooled_shape(tn_lowering *op, tn_value *x) {
+    int rank = x->shape.rank - 2, count = x->shape.rank;
+    if (optional_input(op, 2)) {
+        const tn_dim *sizes = tn_sizes_of(input(op, 2), &count);
+        if (count != x->shape.rank)
+            fail(op, "MaxUnpool's output_shape has %d entries for %s", count, shape_text(x));
+        return checked_shape(op, sizes, count);
+    }
+    tn_dims kernel = read_kernel(op, rank), shape = x->shape;
+    const int64_t *strides = tn_positive_attribute(op, "strides", rank);
+    const int64_t *pads = counted_attribute(op, "pads", 2 * rank, 0);
+    for (int k = 0; k < rank; k++) {
+        tn_dim covered = tn_add(tn_times(tn_plus(shape.at[2 + k], -1), strides[k]), kernel.at[k]);
+        shape.at[2 + k] = tn_subtract(covered, tn_plus(size(op, pads[k]), pads[rank + k]));
+    }
+    return checked_shape(op, shape.at, count);
+}
+
+static void lower_max_unpool(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK);
+    tn_value *positions = input_of_rank(op, 1, x->shape.rank, x->shape.rank);
+    for (int k = 0; k < x->shape.rank; k++) require_equal(op, x, k, positions, k);
+    tn_dims shape = unpooled_shape(op, x);
+    tn_dim volume = tn_volume(op->ir, shape), none = size(op, 0);
+    if (!tn_require(tn_or(tn_less(none, volume), tn_equal(tn_volume(op->ir, x->shape), none))))
+        fail(op, "MaxUnpool's output %s is empty", tn_shape_text(op->ir, shape));
+    tn_value *zeros = tn_map(x->type, TN_DIMS(volume), tn_number(op->ir, x->type, 0));
+    tn_dims index = TN_DIMS(tn_checked(element(positions), volume));
+    output(op, 0,
+           tn_reshape(tn_scatter(zeros, x->shape, index, element(x), TN_GIVEN, NULL), shape));
+}
+
+// Each pixel sums the blocks that cover it. Without dilation it visits just those, one stride of
+// the kernel apart; with it, every tap.
+static void lower_col2im(tn_lowering *op) {
+    tn_ir *ir = op->ir;
+    tn_value *x = input_of_rank(op, 0, 3, 3);
+    int rank, block_rank;
+    const tn_dim *image = tn_sizes_of(input(op, 1), &rank);
+    const tn_dim *block = tn_sizes_of(input(op, 2), &block_rank);
+    if (block_rank != rank)
+        fail(op, "Col2Im's image has %d dimensions, and its block %d", rank, block_rank);
+    tn_dims kernel = checked_shape(op, block, rank);
+    tn_dim area = tn_volume(ir, kernel),
+           channels = tn_quotient(x->shape.at[1], tn_max(area, size(op, 1)));
+    tn_dims shape = tn_dims_join(TN_DIMS(x->shape.at[0], channels), checked_shape(op, image, rank));
+    pool p = {.window = tn_slide_over(op, shape, kernel), .taps = kernel};
+    if (!tn_require(tn_equal(tn_multiply(channels, area), x->shape.at[1])) ||
+        !tn_require(tn_equal(tn_volume(ir, p.window.size), x->shape.at[2])))
+        fail(op, "Col2Im's input %s does not hold %s blocks of %s", shape_text(x),
+             tn_shape_text(ir, p.window.size), tn_shape_text(ir, kernel));
+
+    tn_dims at = tn_axes(shape), tap = kernel, place = kernel;
+    tn_expr *covers = tn_boolean(ir, true);
+    for (int k = 0; k < rank; k++) {
+        tn_dim stride = size(op, p.window.strides[k]),
+               padded = tn_add(at.at[2 + k], p.window.before.at[k]);
+        tn_dim step = p.window.dilations[k] == 1 ? stride : size(op, 1);
+        p.taps.at[k] = tn_fresh_axis(tn_ceil_quotient(kernel.at[k], step));
+        tap.at[k] = tn_add(tn_remainder(padded, step), tn_multiply(p.taps.at[k], step));
+        tn_dim start = tn_subtract(padded, tn_times(tap.at[k], p.window.dilations[k]));
+        place.at[k] = tn_quotient(start, stride);
+        covers = tn_and(covers, tn_and(tn_less(tap.at[k], kernel.at[k]),
+                                       tn_inside(place.at[k], p.window.size.at[k])));
+        if (step != stride)
+            covers = tn_and(covers, tn_equal(tn_remainder(start, stride), size(op, 0)));
+    }
+    tn_dims index =
+        TN_DIMS(at.at[0], tn_add(tn_multiply(at.at[1], area), tn_flatten(ir, tap, kernel)),
+                tn_flatten(ir, place, p.window.size));
+    tn_expr *term = tn_choose(covers, tn_load(x, index), tn_number(ir, x->type, 0));
+    output(op, 0,
+           tn_map(x->type, shape, over_window(&p, x->type == TN_BOOL ? TN_OR : TN_ADD, term)));
+}
+
 const tn_operator tn_pooling_operators[] = {
     {"AveragePool", lower_average_pool, 0},
+    {"Col2Im", lower_col2im, 0},
     {"GlobalAveragePool", lower_global_pool, TN_ADD},
+    {"GlobalLpPool", lower_global_lp_pool, 0},
     {"GlobalMaxPool", lower_global_pool, TN_MAX},
+    {"LpPool", lower_lp_pool, 0},
     {"MaxPool", lower_max_pool, 0},
+    {"MaxUnpool", lower_max_unpool, 0},
     {0},
 };

@@ -11,6 +11,17 @@ tn_value *tn_mean(tn_value *x, uint64_t mask) {
     return tn_map(sum->type, sum->shape, tn_divide(element(sum), divisor));
 }
 
+tn_expr *tn_lp_power(tn_expr *x, double p) {
+    if (p == 2) return tn_multiply(x, x);
+    x = tn_unary(TN_ABS, x);
+    return p == 1 ? x : tn_binary(TN_POWER, x, tn_like(x, p));
+}
+
+tn_expr *tn_lp_root(tn_expr *sum, double p) {
+    if (p == 2) return tn_unary(TN_SQRT, sum);
+    return p == 1 ? sum : tn_binary(TN_POWER, sum, tn_like(sum, 1 / p));
+}
+
 static tn_value *each(tn_value *x, tn_expr *body) {
     return tn_map(body->type, x->shape, body);
 }
@@ -102,6 +113,14 @@ static void lower_arg_extreme(tn_lowering *op) {
                    TN_AXIS_BIT(axis));
 }
 
+tn_value *tn_log_softmax(tn_value *x, uint64_t mask) {
+    tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, mask), x->shape);
+    tn_expr *shifted = tn_subtract(element(x), peak);
+    tn_value *sum = tn_reduce_axes(each(x, tn_unary(TN_EXP, shifted)), TN_ADD, mask);
+    return tn_map(x->type, x->shape,
+                  tn_subtract(shifted, tn_unary(TN_LOG, tn_load_broadcast(sum, x->shape))));
+}
+
 typedef enum distribution { SOFTMAX, LOG_SOFTMAX, HARDMAX } distribution;
 
 static tn_value *distribute(distribution kind, tn_value *x, int axis) {
@@ -112,11 +131,7 @@ static tn_value *distribute(distribution kind, tn_value *x, int axis) {
         tn_expr *is_first = tn_equal(tn_cast(tn_axes(x->shape).at[axis], TN_INT64), first);
         return tn_map(x->type, x->shape, tn_cast(is_first, x->type));
     }
-    tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, mask), x->shape);
-    tn_expr *shifted = tn_subtract(element(x), peak);
-    tn_value *sum = tn_reduce_axes(each(x, tn_unary(TN_EXP, shifted)), TN_ADD, mask);
-    return tn_map(x->type, x->shape,
-                  tn_subtract(shifted, tn_unary(TN_LOG, tn_load_broadcast(sum, x->shape))));
+    return tn_log_softmax(x, mask);
 }
 
 // Before opset 13, these take all the dimensions from the axis on as one.
