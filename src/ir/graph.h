@@ -73,15 +73,14 @@ struct tn_value {
 //            (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
 // SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order.
-// Stable,
-//            with NaN above everything.
+//            Stable, with NaN above everything.
 // SCATTER    out[0] is in[0], with `body` combined into the element at `offset` for each index of
 //            `domain`. A negative offset is skipped.
-// COMPACT    in: bool [n]. out: int64 [n] that starts with the true positions; their int64 count
-// []. SUPPRESS   in: float32 boxes [rows, n, 4] as low and high corners, best first; bool [rows,
-// n], which
-//            may be taken; a float32 overlap threshold []. sizes: the most to take from a row.
-//            out: bool [rows, n], which were taken.
+// COMPACT    in: bool [n]. out: int32 or int64 [n] that starts with the true positions; and their
+//            int64 count [].
+// SUPPRESS   in: float32 boxes [rows, n, 4] as low and high corners, best first; bool [rows, n],
+//            which may be taken; a float32 overlap threshold []. sizes: the most to take from a
+//            row, at most n. out: bool [rows, n], which were taken.
 // READ       in: int64 [n]. Waits for it, and defines `symbols` as its elements.
 // DECIDE     Checks that `sizes` equal `assumed`. If not, the run starts again in another variant.
 // CHECK      Fails the run with `message` unless sizes[0] is true.

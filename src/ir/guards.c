@@ -270,6 +270,10 @@ tn_dim *tn_sizes_of(tn_value *x, int *count) {
     return sizes;
 }
 
+tn_dim tn_read_count(tn_value *count, tn_dim bound) {
+    return tn_new_symbol(tn_new_node(count->ir, TN_READ_NODE, 1, &count), count->ir, 0, bound);
+}
+
 tn_scalar *tn_settle_elements(tn_value *x, int *count) {
     tn_ir *ir = x->ir;
     int length = settled_count(x);

@@ -64,5 +64,8 @@ tn_dim tn_broadcast_dims(tn_dim a, tn_dim b);
 // length is settled. `count` may be NULL.
 tn_dim *tn_sizes_of(tn_value *x, int *count);
 
+// An int64 count from the device, which is known to lie from 0 to `bound`, as a dimension.
+tn_dim tn_read_count(tn_value *count, tn_dim bound);
+
 // The elements of any small numeric value as constants, by a decision if need be.
 tn_scalar *tn_settle_elements(tn_value *x, int *count);

@@ -1,12 +1,11 @@
 // Operators that take elements at indices held in another tensor.
 #include "ops/lowering.h"
 
-// An index into one axis of `data`, for a map of `shape`. A bad index reads as 0, which an empty
-// axis does not have, so that is refused beforehand.
-static tn_dim index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, tn_dims shape) {
+// A bad index reads as 0, which an empty axis does not have, so that is refused beforehand.
+tn_dim tn_index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, tn_dims shape) {
     tn_dim extent = data->shape.at[axis], zero = size(op, 0);
     if (!tn_require(tn_or(tn_less(zero, extent), tn_equal(tn_volume(op->ir, shape), zero))))
-        fail(op, "%s takes elements from dimension %d of %s, which is empty", op->node->type, axis,
+        fail(op, "%s indexes dimension %d of %s, which is empty", op->node->type, axis,
              shape_text(data));
     int64_t known;
     if (!tn_known(index, &known) || tn_is(tn_volume(op->ir, shape), 0))
@@ -26,7 +25,7 @@ static void lower_gather(tn_lowering *op) {
                                  tn_dims_range(data->shape, axis + 1, rank));
     tn_dims at = tn_axes(shape);
     tn_dim taken =
-        index_into(op, data, axis, tn_load(indices, tn_dims_range(at, axis, after)), shape);
+        tn_index_into(op, data, axis, tn_load(indices, tn_dims_range(at, axis, after)), shape);
     tn_dims index = tn_dims_join(tn_dims_append(tn_dims_range(at, 0, axis), taken),
                                  tn_dims_range(at, after, shape.rank));
     output(op, 0, tn_map(data->type, shape, tn_load(data, index)));
@@ -41,7 +40,7 @@ static void lower_gather_elements(tn_lowering *op) {
             fail(op, "GatherElements' indices %s are larger than its data %s in dimension %d",
                  shape_text(indices), shape_text(data), k);
     tn_dims index = tn_axes(indices->shape);
-    index.at[axis] = index_into(op, data, axis, element(indices), indices->shape);
+    index.at[axis] = tn_index_into(op, data, axis, element(indices), indices->shape);
     output(op, 0, tn_map(data->type, indices->shape, tn_load(data, index)));
 }
 
@@ -61,7 +60,7 @@ static void lower_gather_nd(tn_lowering *op) {
     tn_dims at = tn_axes(shape), index = tn_dims_range(at, 0, (int)batch);
     for (int j = 0; j < depth; j++) {
         tn_expr *entry = tn_load(indices, tn_dims_append(tn_dims_range(at, 0, last), size(op, j)));
-        index = tn_dims_append(index, index_into(op, data, index.rank, entry, shape));
+        index = tn_dims_append(index, tn_index_into(op, data, index.rank, entry, shape));
     }
     index = tn_dims_join(index, tn_dims_range(at, last, shape.rank));
     output(op, 0, tn_map(data->type, shape, tn_load(data, index)));

@@ -47,16 +47,21 @@ typedef struct tn_operator {
     X(convolution)                                                                                 \
     X(einsum)                                                                                      \
     X(filter)                                                                                      \
+    X(fourier)                                                                                     \
     X(gather)                                                                                      \
     X(linear)                                                                                      \
     X(loss)                                                                                        \
     X(movement)                                                                                    \
     X(normalization)                                                                               \
+    X(ordering)                                                                                    \
     X(padding)                                                                                     \
     X(pooling)                                                                                     \
+    X(random)                                                                                      \
     X(reduction)                                                                                   \
     X(resize)                                                                                      \
     X(sampling)                                                                                    \
+    X(scatter)                                                                                     \
+    X(selection)                                                                                   \
     X(shape)
 
 #define X(family) extern const tn_operator tn_##family##_operators[];
@@ -152,6 +157,10 @@ static inline tn_expr *element(tn_value *x) {
     return tn_load(x, tn_axes(x->shape));
 }
 
+static inline tn_value *flattened(tn_value *x) {
+    return tn_reshape(x, TN_DIMS(tn_volume(x->ir, x->shape)));
+}
+
 static inline const char *shape_text(const tn_value *x) {
     return tn_shape_text(x->ir, x->shape);
 }
@@ -171,5 +180,11 @@ tn_value *tn_log_softmax(tn_value *x, uint64_t mask);
 // |x| to the power p, and the p-th root of a sum of those.
 tn_expr *tn_lp_power(tn_expr *x, double p);
 tn_expr *tn_lp_root(tn_expr *sum, double p);
+// An index from data into one axis of `data`, for a map of `shape`, checked in the run.
+tn_dim tn_index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, tn_dims shape);
+// index.at[which], where `which` may vary.
+tn_dim tn_coordinate(tn_dims index, tn_dim which);
+// A random number from 0 below 1 for each element of a map, by the node's `seed` if it has one.
+tn_expr *tn_uniform(tn_lowering *op, tn_dims shape, tn_type type);
 // NumPy's matmul.
 tn_value *tn_broadcast_matmul(tn_lowering *op, tn_value *a, tn_value *b);

@@ -1,0 +1,93 @@
+// Operators that put elements at indices held in another tensor.
+#include "ops/lowering.h"
+
+static tn_op reduction_attribute(tn_lowering *op, tn_type type) {
+    static const char *const names[] = {"none", "add", "mul", "max", "min", NULL};
+    static const tn_op numeric[] = {TN_GIVEN, TN_ADD, TN_MULTIPLY, TN_MAX, TN_MIN};
+    static const tn_op logical[] = {TN_GIVEN, TN_OR, TN_AND, TN_OR, TN_AND};
+    int choice = choice_attribute(op, "reduction", names);
+    if (choice && type != TN_BOOL && !tn_is_integer(type) && !tn_is_float(type))
+        fail(op, "%s cannot reduce elements of type %s by '%s'", op->node->type, tn_type_name(type),
+             names[choice]);
+    return (type == TN_BOOL ? logical : numeric)[choice];
+}
+
+static void output_scattered(tn_lowering *op, tn_value *data, tn_dims domain, tn_dims index,
+                             tn_value *updates) {
+    if (updates->type != data->type)
+        fail(op, "%s's updates are %s, and its data %s", op->node->type,
+             tn_type_name(updates->type), tn_type_name(data->type));
+    tn_op combine = reduction_attribute(op, data->type);
+    if (!tn_is(tn_volume(op->ir, domain), 0))
+        data = tn_scatter(data, domain, index, tn_load(updates, tn_axes(domain)), combine, NULL);
+    output(op, 0, data);
+}
+
+static void lower_scatter_elements(tn_lowering *op) {
+    tn_value *data = input(op, 0);
+    int rank = data->shape.rank, axis = axis_attribute(op, 0, rank);
+    tn_value *indices = input_of_rank(op, 1, rank, rank),
+             *updates = input_of_rank(op, 2, rank, rank);
+    for (int k = 0; k < rank; k++) {
+        require_equal(op, indices, k, updates, k);
+        if (k != axis && !tn_require(tn_less_equal(indices->shape.at[k], data->shape.at[k])))
+            fail(op, "%s's indices %s are larger than its data %s in dimension %d", op->node->type,
+                 shape_text(indices), shape_text(data), k);
+    }
+    tn_dims index = tn_axes(indices->shape);
+    index.at[axis] = tn_index_into(op, data, axis, element(indices), indices->shape);
+    output_scattered(op, data, indices->shape, index, updates);
+}
+
+static void lower_scatter_nd(tn_lowering *op) {
+    tn_value *data = input(op, 0), *indices = input_of_rank(op, 1, 1, TN_MAX_RANK);
+    tn_value *updates = input(op, 2);
+    int last = indices->shape.rank - 1;
+    int64_t depth = tn_settle(indices->shape.at[last]);
+    if (depth > data->shape.rank || updates->shape.rank != last + data->shape.rank - depth)
+        fail(op, "ScatterND's indices %s and updates %s do not fit its data %s",
+             shape_text(indices), shape_text(updates), shape_text(data));
+    for (int k = 0; k < updates->shape.rank; k++)
+        require_equal(op, updates, k, k < last ? indices : data,
+                      k < last ? k : k - last + (int)depth);
+
+    tn_dims at = tn_axes(updates->shape), index = {0};
+    for (int j = 0; j < depth; j++) {
+        tn_expr *entry = tn_load(indices, tn_dims_append(tn_dims_range(at, 0, last), size(op, j)));
+        index = tn_dims_append(index, tn_index_into(op, data, j, entry, updates->shape));
+    }
+    index = tn_dims_join(index, tn_dims_range(at, last, at.rank));
+    output_scattered(op, data, updates->shape, index, updates);
+}
+
+static void lower_tensor_scatter(tn_lowering *op) {
+    tn_value *cache = input_of_rank(op, 0, 2, TN_MAX_RANK);
+    int rank = cache->shape.rank, axis = axis_attribute(op, -2, rank);
+    tn_value *update = input_of_rank(op, 1, rank, rank);
+    bool circular = choice_attribute(op, "mode", (const char *[]){"linear", "circular", NULL});
+    if (axis == 0) fail(op, "TensorScatter's axis cannot be the batch's");
+    for (int k = 0; k < rank; k++)
+        if (k != axis) require_equal(op, cache, k, update, k);
+    if (!tn_require(tn_less_equal(update->shape.at[axis], cache->shape.at[axis])))
+        fail(op, "TensorScatter's update %s is longer than its cache %s", shape_text(update),
+             shape_text(cache));
+
+    tn_dims index = tn_axes(update->shape);
+    if (optional_input(op, 2)) {
+        tn_value *starts = input_of_rank(op, 2, 1, 1);
+        require_equal(op, starts, 0, cache, 0);
+        tn_expr *place = tn_add(tn_cast(tn_load(starts, TN_DIMS(index.at[0])), TN_INT64),
+                                tn_cast(index.at[axis], TN_INT64));
+        if (circular) place = tn_binary(TN_MODULO, place, tn_cast(cache->shape.at[axis], TN_INT64));
+        index.at[axis] = tn_checked(place, cache->shape.at[axis]);
+    }
+    output_scattered(op, cache, update->shape, index, update);
+}
+
+const tn_operator tn_scatter_operators[] = {
+    {"Scatter", lower_scatter_elements, 0},
+    {"ScatterElements", lower_scatter_elements, 0},
+    {"ScatterND", lower_scatter_nd, 0},
+    {"TensorScatter", lower_tensor_scatter, 0},
+    {0},
+};
