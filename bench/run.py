@@ -127,7 +127,7 @@ class Benchmark:
             chosen: list[str] = self.options.peers
         else:
             chosen = ["compile" if self.options.device == "cuda" else "onnxruntime"]
-        if name in FLOAT32_WORKLOADS:  # one kernel each, and a graph cannot capture nonzero
+        if name in FLOAT32_WORKLOADS:  # one operator each, and a graph cannot capture a count
             chosen = [peer if peer == "onnxruntime" else "eager" for peer in chosen]
         return list(dict.fromkeys(chosen))
 

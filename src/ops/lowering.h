@@ -45,6 +45,7 @@ typedef struct tn_operator {
     X(constant)                                                                                    \
     X(control)                                                                                     \
     X(convolution)                                                                                 \
+    X(determinant)                                                                                 \
     X(einsum)                                                                                      \
     X(filter)                                                                                      \
     X(fourier)                                                                                     \

@@ -73,7 +73,7 @@ static tn_value *corners_of(tn_value *boxes, bool centred) {
 static tn_dim most_per_class(tn_lowering *op) {
     tn_expr *given = scalar_or(op, 2, TN_INT64, 0);
     tn_expr *most = tn_clamp(given, tn_like(given, 0), tn_like(given, INT32_MAX - 1));
-    return tn_sizes_of(tn_map(TN_INT64, (tn_dims){0}, most), NULL)[0];
+    return size_from(most);
 }
 
 // Which boxes are taken, as [batches, classes, n] in the given order.

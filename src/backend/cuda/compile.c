@@ -3,6 +3,7 @@
 // first that can be built.
 #include <string.h>
 
+#include "backend/cuda/order.h"
 #include "backend/cuda/routine.h"
 
 static void map_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
@@ -13,12 +14,23 @@ static void map_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates
     TN_PUSH(arena, *candidates, candidate);
 }
 
+static void scatter_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    if (gpu->deterministic && tn_scatter_needs_order(step))
+        tn_cuda_ordered_scatter_candidates(gpu, step, candidates);
+    else
+        map_candidates(gpu, step, candidates);
+}
+
 static tn_generator *const generators[TN_READ_NODE] = {
     [TN_MAP_NODE] = map_candidates,
-    [TN_SCATTER_NODE] = map_candidates,
+    [TN_SCATTER_NODE] = scatter_candidates,
     [TN_MATMUL_NODE] = tn_cuda_matmul_candidates,
     [TN_CONV_NODE] = tn_cuda_matmul_candidates,
     [TN_ATTENTION_NODE] = tn_cuda_attention_candidates,
+    [TN_SCAN_NODE] = tn_cuda_scan_candidates,
+    [TN_SORT_NODE] = tn_cuda_sort_candidates,
+    [TN_COMPACT_NODE] = tn_cuda_compact_candidates,
+    [TN_SUPPRESS_NODE] = tn_cuda_suppress_candidates,
 };
 
 // One step's routines, likeliest first.

@@ -90,6 +90,8 @@ template <typename To, typename From> TN_DEVICE To twin_bits(From x) {
 #define __logf(x) logf(x)
 #define __fdividef(a, b) ((float)(a) / (float)(b))
 #define __frcp_rn(x) (1.0f / (x))
+#define __fmul_rn(a, b) ((float)(a) * (float)(b))
+#define __fdiv_rn(a, b) ((float)(a) / (float)(b))
 #define rsqrtf(x) (1.0f / sqrtf(x))
 #define __umulhi(a, b) ((unsigned)((unsigned long long)(unsigned)(a) * (unsigned)(b) >> 32))
 #define __ldg(pointer) (*(pointer))

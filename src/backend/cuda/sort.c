@@ -1,0 +1,133 @@
+// The kernels that sort: for a SORT step, and to put a scatter's updates in order.
+#include "backend/cuda/draft.h"
+#include "backend/cuda/order.h"
+#include "ir/tensor.h"
+
+enum { TILE = 1024, WAYS = 8, THREADS = 256 };
+
+typedef struct sorting {
+    const tn_step *step;
+    tn_dim rows, length, count; // the first `count` of each row are wanted
+    tn_dim axis;                // over all the rows
+    tn_expr *key;               // uint32 or uint64
+    const tn_value *order;      // NULL to leave the items, keys and all, in the workspace
+} sorting;
+
+// An unsigned number that orders as x does, with NaN last and the zeros equal.
+static tn_expr *key_of(tn_expr *x) {
+    int bits = tn_type_bits(x->type) > 32 ? 64 : 32;
+    tn_type type = bits == 64 ? TN_UINT64 : TN_UINT32;
+    tn_expr *top = tn_integer(x->ir, type, bits == 64 ? INT64_MIN : INT64_C(1) << 31);
+    tn_expr *zero = tn_like(top, 0);
+    if (!tn_is_float(x->type))
+        return tn_binary(TN_XOR, tn_cast(x, type), tn_integer_min(x->type) < 0 ? top : zero);
+    tn_expr *code = tn_encode(x, x->type);
+    tn_expr *key = tn_select(tn_less(code, top), tn_or(code, top), tn_subtract(zero, code));
+    return tn_select(tn_equal(x, x), key, tn_not(zero));
+}
+
+static int item_bytes(const sorting *s) {
+    return s->step->wide || s->key->type == TN_UINT64 ? 16 : 8;
+}
+
+// The items that a row keeps between passes.
+static tn_dim row_room(const sorting *s) {
+    tn_dim kept = tn_min(s->count, tn_like(s->count, TILE));
+    return tn_min(s->length, tn_multiply(tn_pieces(s->length, TILE), kept));
+}
+
+static tn_kernel begin_sorting(const sorting *s, const char *name, int threads) {
+    tn_kernel kernel = tn_begin_draft(s->step, name, threads);
+    tn_print(&kernel.printer->text, "typedef %s tn_key;\n#define TN_ITEM_BYTES %d\n",
+             tn_c_type(s->key->type), item_bytes(s));
+    tn_define_size(&kernel, "TN_ROWS", s->rows);
+    tn_define_size(&kernel, "TN_LENGTH", s->length);
+    tn_define_size(&kernel, "TN_COUNT", s->count);
+    tn_define_size(&kernel, "TN_ROOM", row_room(s));
+    if (s->order) {
+        tn_print(&kernel.printer->text, "#define TN_HAS_ORDER\n");
+        tn_define_store(&kernel, "tn_put_order", s->order);
+    }
+    return kernel;
+}
+
+static void add_tile_pass(const sorting *s, tn_candidate *candidate) {
+    tn_kernel kernel = begin_sorting(s, "sort_tiles", TILE);
+    tn_dim span = tn_power_of_two(s->length, TILE);
+    tn_define_size(&kernel, "TN_SPAN", span);
+    tn_define_function(&kernel, "tn_key_at", s->axis, s->key);
+    tn_dim tiles = tn_multiply(s->rows, tn_pieces(s->length, TILE));
+    kernel.grid[0] = tn_pieces(tn_multiply(tiles, span), TILE);
+    kernel.shared_bytes = 2 * TILE * item_bytes(s);
+    tn_finish_draft(&kernel, "sort_tiles.cuh", candidate);
+}
+
+static void add_merge_pass(const sorting *s, int pass, int64_t run, tn_candidate *candidate) {
+    tn_ir *ir = s->length->ir;
+    tn_dim whole = tn_size(ir, run), kept = tn_min(s->count, whole);
+    tn_dim items = tn_add(tn_multiply(tn_quotient(s->length, whole), kept),
+                          tn_min(tn_remainder(s->length, whole), s->count));
+    tn_kernel kernel = begin_sorting(s, "sort_merge", THREADS);
+    tn_print(&kernel.printer->text, "#define TN_WAYS %d\n", WAYS);
+    tn_define_passed_size(&kernel, "TN_SOURCE", tn_size(ir, pass % 2));
+    tn_define_passed_size(&kernel, "TN_ITEMS", items);
+    tn_define_passed_size(&kernel, "TN_KEPT", kept);
+    tn_define_passed_size(&kernel, "TN_NEXT_KEPT", tn_min(s->count, tn_size(ir, run * WAYS)));
+    tn_define_passed_size(&kernel, "TN_RUNS", tn_pieces(s->length, run));
+    kernel.grid[0] =
+        tn_only_if(tn_less(whole, s->length), tn_pieces(tn_multiply(s->rows, items), THREADS));
+    tn_finish_draft(&kernel, "sort_merge.cuh", candidate);
+}
+
+static tn_candidate sorting_candidate(const sorting *s, const char *label) {
+    tn_dim room = tn_multiply(s->rows, row_room(s));
+    tn_dim merged = tn_only_if(tn_less(tn_like(room, TILE), s->length), tn_times(room, 2));
+    tn_candidate candidate = {
+        label, .workspace = tn_times(s->order ? merged : tn_times(room, 3), item_bytes(s))};
+    add_tile_pass(s, &candidate);
+    int64_t longest = s->step->wide ? INT64_C(1) << 40 : INT32_MAX, run = TILE;
+    for (int pass = 0; run < longest && run < s->length->high; pass++, run *= WAYS)
+        add_merge_pass(s, pass, run, &candidate);
+    return candidate;
+}
+
+void tn_cuda_sort_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    (void)gpu;
+    tn_ir *ir = step->outputs.items[0]->ir;
+    tn_dims shape = step->node->inputs.items[0]->shape;
+    sorting s = {step,
+                 shape.at[0],
+                 shape.at[1],
+                 step->node->outputs.items[0]->shape.at[1],
+                 tn_axis(0, tn_volume(ir, shape)),
+                 .order = step->outputs.items[0]};
+    s.key = key_of(tn_load_at(step->inputs.items[0], s.axis));
+    if (step->node->descending) s.key = tn_not(s.key);
+    TN_PUSH(ir->arena, *candidates, sorting_candidate(&s, "sort"));
+}
+
+bool tn_scatter_needs_order(const tn_step *step) {
+    if (step->node->combine == TN_GIVEN) return step->offset->holds & TN_HAS_LOAD;
+    return tn_is_float(step->outputs.items[0]->type);
+}
+
+void tn_cuda_ordered_scatter_candidates(const tn_gpu *gpu, const tn_step *step,
+                                        tn_candidates *candidates) {
+    (void)gpu;
+    tn_value *output = step->outputs.items[0];
+    tn_ir *ir = output->ir;
+    tn_dim updates = tn_volume(ir, step->domain);
+    sorting s = {step, tn_size(ir, 1), updates, updates, .axis = tn_axis(0, updates)};
+    tn_dims index = tn_unflatten(s.axis, step->domain);
+    s.key = tn_cast(tn_substitute(step->offset, index), step->wide ? TN_UINT64 : TN_UINT32);
+    tn_candidate candidate = sorting_candidate(&s, "ordered scatter");
+
+    tn_kernel kernel = begin_sorting(&s, "ordered_scatter", THREADS);
+    tn_define_combine(&kernel, step->node->combine, step->body->type);
+    tn_define_function(&kernel, "tn_update", s.axis, tn_substitute(step->body, index));
+    tn_define_load(&kernel, "tn_old", output);
+    tn_define_store(&kernel, "tn_output", output);
+    kernel.grid[0] = tn_pieces(updates, THREADS);
+    tn_finish_draft(&kernel, "ordered_scatter.cuh", &candidate);
+    TN_PUSH(ir->arena, *candidates, candidate);
+}
