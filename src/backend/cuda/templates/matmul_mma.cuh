@@ -205,7 +205,7 @@ enum {
 // Returns whether this block ended last, in which case `own` now holds the whole sums.
 TN_DEVICE bool tn_combine_splits(const tn_arguments *args, float *own) {
     constexpr int area = TN_TILE_M * TN_TILE_N;
-    float *parts = (float *)TN_WORKSPACE + (size_t)blockIdx.x * TN_SPLIT * area + threadIdx.x * 8;
+    float *parts = (float *)TN_WORKSPACE + blockIdx.x * TN_SPLIT * area + threadIdx.x * 8;
 #pragma unroll
     for (int i = 0; i < TN_FINISHES; i++) {
         float values[8];
