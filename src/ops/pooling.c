@@ -36,7 +36,8 @@ static pool read_pool(tn_lowering *op) {
 }
 
 static tn_expr *over_window(const pool *p, tn_op combine, tn_expr *body) {
-    for (int k = p->taps.rank - 1; k >= 0; k--) body = tn_reduce(combine, p->taps.at[k], body);
+    for (int k = p->taps.rank - 1; k >= 0; k--)
+        if (p->taps.at[k]->op == TN_AXIS) body = tn_reduce(combine, p->taps.at[k], body);
     return body;
 }
 

@@ -1,0 +1,28 @@
+"""Cases that are slow to make are kept under the build folder."""
+
+import fcntl
+import hashlib
+import shutil
+from pathlib import Path
+
+import onnx
+
+from support import BUILD
+
+
+def cached(name, make, *sources):
+    """The folder that `make` filled. Another onnx, or a change to a source file, makes it anew."""
+    digest = hashlib.sha256(b"".join(Path(source).read_bytes() for source in sources)).hexdigest()
+    parent = BUILD / "conformance"
+    folder = parent / f"{name}-{onnx.__version__}-{digest[:8]}"
+    parent.mkdir(parents=True, exist_ok=True)
+    with open(parent / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            for stale in parent.glob(f"{name}-*"):
+                shutil.rmtree(stale)
+            draft = parent / f"{name}-draft"
+            draft.mkdir()
+            make(draft)
+            draft.rename(folder)
+    return folder
