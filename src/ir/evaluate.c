@@ -128,8 +128,11 @@ tn_scalar tn_apply(tn_expr *x, const tn_scalar *args) {
         return tn_cast_scalar(concrete(x->args[0]->type), args[0], concrete(x->type), false);
     case TN_NARROW: return tn_cast_scalar(x->type, args[0], (tn_type)x->detail, x->saturate);
     case TN_ENCODE:
+        if (x->detail == TN_COMPLEX64) return args[0];
         return integer((int64_t)tn_encode_float((tn_type)x->detail, args[0].real, false));
-    case TN_DECODE: return (tn_scalar){.real = tn_decode_float((tn_type)x->detail, args[0].raw[0])};
+    case TN_DECODE:
+        if (x->detail == TN_COMPLEX64) return args[0];
+        return (tn_scalar){.real = tn_decode_float((tn_type)x->detail, args[0].raw[0])};
     case TN_SELECT:
     case TN_CHOOSE: return args[args[0].integer ? 1 : 2];
     default: return tn_apply_arithmetic(x->op, x->args[0]->type, args[0], args[x->count - 1]);

@@ -300,13 +300,13 @@ tn_expr *tn_encode(tn_expr *x, tn_type type) {
                      : bits == 32 ? TN_UINT32
                                   : TN_UINT64;
     if (x->op == TN_DECODE && x->detail == (int)type && bits >= 8) return x->args[0];
-    if (tn_is_float(type)) return conversion(TN_ENCODE, x, holder, type, false);
+    if (!tn_has_range(type)) return conversion(TN_ENCODE, x, holder, type, false);
     x = tn_cast(x, holder);
     return bits < 8 ? tn_and(x, tn_like(x, (1 << bits) - 1)) : x;
 }
 
 tn_expr *tn_decode(tn_expr *bits, tn_type type) {
-    if (!tn_is_float(type)) return tn_narrow(bits, type, false);
+    if (tn_has_range(type)) return tn_narrow(bits, type, false);
     if (bits->op == TN_ENCODE && bits->detail == (int)type)
         return tn_narrow(bits->args[0], type, false);
     return conversion(TN_DECODE, bits, tn_compute_type(type), type, false);

@@ -130,8 +130,27 @@ static void lower_shrink(tn_lowering *op) {
     result(op, tn_cast(shrunk, given->type));
 }
 
+// It drops nothing unless it is told that it is training. Before opset 10, its mask has x's type.
+static void lower_dropout(tn_lowering *op) {
+    tn_value *x = input(op, 0), *y = x;
+    tn_expr *kept = tn_boolean(op->ir, true), *all = element(x);
+    tn_expr *training = optional_input(op, 2) ? tn_load_scalar(input(op, 2)) : tn_not(kept);
+    if (!tn_is(training, 0)) {
+        tn_expr *ratio = optional_input(op, 1) ? tn_cast(tn_load_scalar(input(op, 1)), all->type)
+                                               : tn_like(all, 0.5);
+        ratio = tn_select(training, ratio, tn_like(ratio, 0));
+        kept = tn_less_equal(ratio, tn_uniform(op, x->shape, all->type));
+        tn_expr *scaled = tn_divide(all, tn_subtract(tn_like(ratio, 1), ratio));
+        y = tn_map(x->type, x->shape, tn_select(kept, scaled, tn_like(all, 0)));
+    }
+    output(op, 0, y);
+    tn_type mask = op->opset < 10 ? x->type : TN_BOOL;
+    if (wants_output(op, 1)) output(op, 1, tn_map(mask, x->shape, tn_cast(kept, mask)));
+}
+
 const tn_operator tn_activation_operators[] = {
     {"Celu", lower_celu, 0},
+    {"Dropout", lower_dropout, 0},
     {"Elu", lower_elu, 0},
     {"GeGLU", lower_gelu, true},
     {"Gelu", lower_gelu, 0},

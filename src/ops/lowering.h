@@ -42,6 +42,7 @@ typedef struct tn_operator {
 #define TN_OPERATOR_FAMILIES(X)                                                                    \
     X(activation)                                                                                  \
     X(arithmetic)                                                                                  \
+    X(bits)                                                                                        \
     X(constant)                                                                                    \
     X(control)                                                                                     \
     X(convolution)                                                                                 \

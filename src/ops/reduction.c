@@ -144,13 +144,40 @@ static void lower_distribution(tn_lowering *op) {
     output(op, 0, tn_reshape(distribute((distribution)op->row->detail, rows, axis), x->shape));
 }
 
+// No one maximum suits every prefix, so a scan of exponentials would overflow or vanish. Instead
+// each pass joins several earlier results, which multiplies the span that a result covers.
+static void lower_log_cum_sum_exp(tn_lowering *op) {
+    enum { JOINED = 8, USUAL_LENGTH = 4096 };
+    tn_value *x = input(op, 0), *sums = x;
+    int rank = x->shape.rank, axis = axis_attribute(op, 0, rank);
+    tn_dims shape = tn_dims_append(x->shape, size(op, JOINED)), at = tn_axes(shape);
+    for (int64_t span = 1; tn_ask(tn_less(size(op, span), shape.at[axis]), span < USUAL_LENGTH);
+         span *= JOINED) {
+        tn_dims index = tn_dims_range(at, 0, rank);
+        index.at[axis] = tn_subtract(at.at[axis], tn_times(at.at[rank], span));
+        tn_expr *earlier = tn_load_padded(sums, index, tn_identity(op->ir, TN_MAX, sums->type));
+        sums = tn_reshape(log_sum_exp(tn_map(sums->type, shape, earlier), TN_AXIS_BIT(rank)),
+                          x->shape);
+    }
+    output(op, 0, tn_convert_value(sums, x->type));
+}
+
 const tn_operator tn_reduction_operators[] = {
-    {"ArgMax", lower_arg_extreme, TN_MAX},    {"ArgMin", lower_arg_extreme, TN_MIN},
-    {"Hardmax", lower_distribution, HARDMAX}, {"LogSoftmax", lower_distribution, LOG_SOFTMAX},
-    {"ReduceL1", lower_reduce, L1},           {"ReduceL2", lower_reduce, L2},
-    {"ReduceLogSum", lower_reduce, LOG_SUM},  {"ReduceLogSumExp", lower_reduce, LOG_SUM_EXP},
-    {"ReduceMax", lower_reduce, MAXIMUM},     {"ReduceMean", lower_reduce, MEAN},
-    {"ReduceMin", lower_reduce, MINIMUM},     {"ReduceProd", lower_reduce, PRODUCT},
-    {"ReduceSum", lower_reduce, SUM},         {"ReduceSumSquare", lower_reduce, SUM_SQUARE},
-    {"Softmax", lower_distribution, SOFTMAX}, {0},
+    {"ArgMax", lower_arg_extreme, TN_MAX},
+    {"ArgMin", lower_arg_extreme, TN_MIN},
+    {"Hardmax", lower_distribution, HARDMAX},
+    {"LogCumSumExp", lower_log_cum_sum_exp, 0},
+    {"LogSoftmax", lower_distribution, LOG_SOFTMAX},
+    {"ReduceL1", lower_reduce, L1},
+    {"ReduceL2", lower_reduce, L2},
+    {"ReduceLogSum", lower_reduce, LOG_SUM},
+    {"ReduceLogSumExp", lower_reduce, LOG_SUM_EXP},
+    {"ReduceMax", lower_reduce, MAXIMUM},
+    {"ReduceMean", lower_reduce, MEAN},
+    {"ReduceMin", lower_reduce, MINIMUM},
+    {"ReduceProd", lower_reduce, PRODUCT},
+    {"ReduceSum", lower_reduce, SUM},
+    {"ReduceSumSquare", lower_reduce, SUM_SQUARE},
+    {"Softmax", lower_distribution, SOFTMAX},
+    {0},
 };
