@@ -106,6 +106,17 @@ tn_scalar tn_apply_arithmetic(tn_op op, tn_type type, tn_scalar a, tn_scalar b) 
     return tn_type_bits(type) == 64 ? result : tn_cast_scalar(TN_INT64, result, type, false);
 }
 
+tn_scalar tn_identity_value(tn_op combine, tn_type type) {
+    if (tn_is_float(type))
+        return (tn_scalar){.real = combine == TN_MIN   ? INFINITY
+                                   : combine == TN_MAX ? -INFINITY
+                                                       : combine == TN_MULTIPLY};
+    if (combine == TN_AND || (combine == TN_MIN && type == TN_UINT64))
+        return tn_cast_scalar(TN_INT64, integer(-1), type, false);
+    if (combine == TN_MIN) return integer(tn_integer_max(type));
+    return integer(combine == TN_MAX ? tn_integer_min(type) : combine == TN_MULTIPLY);
+}
+
 static int64_t accumulate(tn_expr *x, int position, int64_t total, int64_t value) {
     if (x->op == TN_PRODUCT) return position ? tn_saturating_multiply(total, value) : value;
     return tn_saturating_add(position ? total : x->constant.integer,

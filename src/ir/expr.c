@@ -362,13 +362,7 @@ tn_dim tn_checked(tn_expr *index, tn_dim extent) {
 // ---- Reduces ----
 
 tn_expr *tn_identity(tn_ir *ir, tn_op combine, tn_type type) {
-    type = tn_compute_type(type);
-    if (combine == TN_ADD || combine == TN_OR) return tn_number(ir, type, 0);
-    if (combine == TN_MULTIPLY) return tn_number(ir, type, 1);
-    if (combine == TN_AND || (combine == TN_MIN && type == TN_UINT64))
-        return tn_integer(ir, type, -1);
-    if (tn_is_float(type)) return tn_number(ir, type, combine == TN_MIN ? INFINITY : -INFINITY);
-    return tn_integer(ir, type, combine == TN_MIN ? tn_integer_max(type) : tn_integer_min(type));
+    return tn_constant(ir, type, tn_identity_value(combine, tn_compute_type(type)));
 }
 
 tn_expr *tn_reduce(tn_op combine, tn_dim axis, tn_expr *body) {

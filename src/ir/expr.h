@@ -308,6 +308,7 @@ static inline bool tn_is_symbolic(tn_expr *x) {
 // Applies x's own operation to its arguments' values. Not for leaves, loads, checks or reduces.
 tn_scalar tn_apply(tn_expr *x, const tn_scalar *args);
 tn_scalar tn_apply_arithmetic(tn_op op, tn_type type, tn_scalar a, tn_scalar b);
+tn_scalar tn_identity_value(tn_op combine, tn_type type);
 
 // A symbolic expression's value, given each symbol's. Sizes saturate instead of overflowing. These
 // only read, so any thread may call them.
@@ -319,3 +320,4 @@ int64_t tn_evaluate_size(tn_dim x, const int64_t *symbols);
 int64_t tn_hint(tn_dim x);
 
 void tn_print_expr(tn_text *text, tn_expr *x);
+void tn_print_dims(tn_text *text, tn_dims dims);

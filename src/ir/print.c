@@ -104,6 +104,10 @@ static void print_dims(tn_text *text, tn_dims dims, bool by_hint) {
     tn_print(text, "]");
 }
 
+void tn_print_dims(tn_text *text, tn_dims dims) {
+    print_dims(text, dims, false);
+}
+
 static bool has_real_sizes(const tn_ir *ir) {
     return ir->assumptions && ir->assumptions->real;
 }

@@ -1,6 +1,6 @@
-// Prints expressions as C or CUDA C, for the cpu and cuda back ends. Nothing from the model but numbers
-// enters the text, and everything that differs between like steps is an argument, so that like steps
-// print the same text and share one compiled kernel.
+// Prints expressions as C or CUDA C, for the cpu and cuda back ends. Nothing from the model but
+// numbers enters the text, and everything that differs between like steps is an argument, so that
+// like steps print the same text and share one compiled kernel.
 //
 // Printed code follows templates/scalar.h. Each function sees `const tn_arguments *args`, whose
 // `slot` array holds the step's addresses and symbolic values, and uses `tn_index` for indices.
@@ -14,7 +14,8 @@ typedef union tn_slot {
     double real;
 } tn_slot;
 
-// What goes in one slot: a value's address, a symbolic expression, or neither if the caller fills it.
+// What goes in one slot: a value's address, a symbolic expression, or neither if the caller fills
+// it.
 typedef struct tn_parameter {
     const tn_value *value;
     tn_expr *expr;
@@ -32,8 +33,8 @@ typedef enum tn_dialect { TN_DIALECT_C, TN_DIALECT_CUDA } tn_dialect;
 typedef struct tn_printer {
     tn_ir *ir;
     tn_dialect dialect;
-    bool wide;     // tn_index has 64 bits
-    tn_text text;  // the finished functions, and whatever the caller prints between them
+    bool wide;    // tn_index has 64 bits
+    tn_text text; // the finished functions, and whatever the caller prints between them
     tn_signature signature;
     struct tn_function *function; // the one being printed
 } tn_printer;
@@ -56,13 +57,14 @@ const char *tn_symbolic_text(tn_printer *p, tn_expr *x);
 
 // ---- Whole functions, static and inlined ----
 
-// tn_index NAME(const tn_arguments *args, tn_index batch): an index over axis 0, such as a view's offset.
+// tn_index NAME(const tn_arguments *args, tn_index batch): an index over axis 0, such as a view's
+// offset.
 void tn_print_index_function(tn_printer *p, const char *name, tn_dim x);
 
 // void NAME(const tn_arguments *args, tn_index batch, tn_index row, tn_index column, float *values)
-// replaces each of `lanes` values, which stand at consecutive columns, by `body` of it: an epilogue or
-// attention's score, over a three-axis domain. All must be in range, `column` must be a multiple of
-// `lanes`, and that a power of two. It only loads, by vectors where it can.
+// replaces each of `lanes` values, which stand at consecutive columns, by `body` of it: an epilogue
+// or attention's score, over a three-axis domain. All must be in range, `column` must be a multiple
+// of `lanes`, and that a power of two. It only loads, by vectors where it can.
 void tn_print_lanes_function(tn_printer *p, const char *name, tn_dims domain, tn_expr *body,
                              int lanes);
 
@@ -100,16 +102,28 @@ const char *tn_from_storage(tn_printer *p, tn_type storage, const char *text);
 // `a` combined with `b`, both of `type`, as a C expression.
 const char *tn_combine_text(tn_printer *p, tn_op op, tn_type type, const char *a, const char *b);
 
+// An expression that the caller has at hand for each lane, as text that uses `lane`.
+typedef struct tn_held {
+    tn_expr *expr;
+    const char *text;
+} tn_held;
+
+typedef TN_VECTOR(tn_held) tn_holdings;
+
+// Whether x is at hand in this scope.
+bool tn_is_bound(tn_printer *p, tn_expr *x);
+
 // A run of consecutive positions along one axis.
 typedef struct tn_lanes {
     tn_dim axis;
     const char *first; // a C expression; in CUDA, a multiple of `width`
     int width;         // at most this many
     const char *count; // a C expression for how many; NULL if always `width`
+    tn_holdings held;
 } tn_lanes;
 
 // Computes what the lanes share, runs reduces with the lanes innermost, fetches contiguous loads by
-// vectors in CUDA, and then opens a loop over the lanes, whose variable is `lane`. Inside it, emit any
-// of the `count` expressions and use the results; then tn_close. tn_given may be bound beforehand to
-// text that uses `lane`.
+// vectors in CUDA, and then opens a loop over the lanes, whose variable is `lane`. Inside it, emit
+// any of the `count` expressions and use the results; then tn_close. tn_given may be bound
+// beforehand to text that uses `lane`.
 void tn_open_lanes(tn_printer *p, tn_lanes lanes, tn_expr *const *exprs, int count);

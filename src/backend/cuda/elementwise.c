@@ -1,0 +1,347 @@
+// Kernels for map and scatter steps. A map with no reduces to share gives each thread one vector of
+// its output. Otherwise a team of threads takes each row, and what one pass over the row computes
+// for a later one stays in registers, so that a norm or a softmax reads its input once.
+#include "backend/cuda/candidate.h"
+#include "backend/source/rows.h"
+
+enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
+
+static tn_kernel new_kernel(const tn_step *step, const char *name, int threads) {
+    tn_printer *p = tn_printer_create(step->body->ir, TN_DIALECT_CUDA, step->wide);
+    return (tn_kernel){.name = name, .printer = p, .threads = threads};
+}
+
+static void begin_kernel(const tn_kernel *kernel) {
+    tn_begin_function(kernel->printer, "TN_KERNEL(%d, 1)", kernel->threads);
+    tn_line(kernel->printer, "tn_release_next();");
+}
+
+// Enough lanes for 16-byte accesses to the narrowest of the large values, if they divide the
+// extent.
+static int vector_width(const tn_step *step, tn_dim extent) {
+    int bits = tn_type_bits(step->outputs.items[0]->storage);
+    for (int i = 0; i < step->reads.count; i++) {
+        const tn_value *value = step->reads.items[i];
+        if (!value->fixed && tn_type_bits(value->storage) < bits)
+            bits = tn_type_bits(value->storage);
+    }
+    int width = bits <= 16 ? 8 : 128 / bits;
+    while (!tn_is_multiple(extent, width)) width /= 2;
+    return width;
+}
+
+static void print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
+                        const char *offset) {
+    const char *type =
+        tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes.width);
+    tn_line(p, "%s result;", type);
+    tn_open_lanes(p, lanes, &body, 1);
+    tn_line(p, "result.at[lane] = %s;", tn_to_storage(p, output, tn_emit(p, body)));
+    tn_close(p);
+    tn_line(p, "*(%s *)(%s + %s) = result;", type, tn_buffer_name(p, output), offset);
+}
+
+// Starts a kernel with a thread for each of `count` items, the variable `item`.
+static void begin_items(tn_kernel *kernel, tn_dim count) {
+    tn_printer *p = kernel->printer;
+    kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
+    begin_kernel(kernel);
+    tn_line(p, "const tn_index item = (tn_index)blockIdx.x * %d + (tn_index)threadIdx.x;",
+            kernel->threads);
+    tn_line(p, "tn_wait_for_previous();");
+    tn_line(p, "if (item >= %s) return;", tn_emit(p, count));
+}
+
+// ---- A vector for each thread ----
+
+static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
+    tn_ir *ir = rows->body->ir;
+    tn_dim elements = tn_volume(ir, step->domain);
+    int width = vector_width(step, rows->columns);
+    // Where each element is much work, more threads matter more than wide accesses.
+    while (width > 2 && tn_cost(rows->body) > 64 &&
+           tn_hint(elements) / width < (int64_t)gpu->multiprocessors * 512)
+        width /= 2;
+    tn_dim items = tn_quotient(elements, tn_size(ir, width));
+    tn_kernel kernel =
+        new_kernel(step, "pointwise",
+                   tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
+    tn_printer *p = kernel.printer;
+    begin_items(&kernel, items);
+
+    tn_dim item = tn_axis(58, items), vectors = tn_quotient(rows->columns, tn_size(ir, width));
+    tn_bind(p, item, "item");
+    tn_bind_row(p, rows->outer, tn_emit(p, tn_quotient(item, vectors)));
+    tn_lanes lanes = {.axis = tn_axis(rows->outer.rank, rows->columns),
+                      .first = tn_emit(p, tn_times(tn_remainder(item, vectors), width)),
+                      .width = width};
+    print_store(p, step->outputs.items[0], lanes, rows->body,
+                tn_format(ir->arena, "item * %d", width));
+    tn_end_function(p);
+    return kernel;
+}
+
+// ---- A team for each row ----
+
+// One sweep along a row: a reduce, the final store, or a fetch of weights before the kernel's wait.
+typedef struct sweep {
+    tn_dim axis, extent;
+    tn_expr *body;
+    int width;
+    int rounds;    // how many vectors each thread takes; 0 if that is unknown or too many to unroll
+    tn_exprs made; // what it computes for every lane
+    tn_holdings keep; // what later sweeps want of that
+    tn_holdings held; // what it gets from earlier ones
+} sweep;
+
+typedef struct team {
+    tn_printer *p;
+    int size; // in threads
+    TN_VECTOR(sweep) sweeps;
+    int registers; // held so far
+} team;
+
+static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, tn_expr *body) {
+    TN_PUSH(
+        t->p->ir->arena, t->sweeps,
+        (sweep){.axis = axis, .extent = extent, .body = body, .width = vector_width(step, extent)});
+}
+
+static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
+    int64_t vectors = 1, elements = 1;
+    for (int i = 0; i < t->sweeps.count; i++) {
+        const sweep *s = &t->sweeps.items[i];
+        if (tn_hint(s->extent) <= elements) continue;
+        elements = tn_hint(s->extent);
+        vectors = elements / s->width;
+    }
+    for (t->size = 1; t->size < WARP && t->size < vectors;) t->size *= 2;
+    // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
+    int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
+    while (t->size < 1024 && elements > share * t->size &&
+           (t->size < BLOCK || rows < 2 * (int64_t)gpu->multiprocessors))
+        t->size *= 2;
+    for (int i = 0; i < t->sweeps.count; i++) {
+        sweep *s = &t->sweeps.items[i];
+        int64_t stride = (int64_t)t->size * s->width;
+        if (s->extent->high <= 64 * (int64_t)t->size)
+            s->rounds = (int)((s->extent->high + stride - 1) / stride);
+    }
+}
+
+static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
+    tn_arena *arena = x->ir->arena;
+    int place = 0;
+    while (place < earlier->keep.count && earlier->keep.items[place].expr != x) place++;
+    if (place == earlier->keep.count) {
+        int registers = earlier->rounds * earlier->width;
+        if (t->registers + registers > (t->size > BLOCK ? MOST_HELD / 4 : MOST_HELD)) return false;
+        t->registers += registers;
+        const char *name = tn_new_name(t->p, "held");
+        tn_line(t->p, "%s %s[%d][%d];", tn_c_type(x->type), name, earlier->rounds, earlier->width);
+        TN_PUSH(arena, earlier->keep, (tn_held){x, tn_format(arena, "%s[round][lane]", name)});
+    }
+    TN_PUSH(arena, later->held, earlier->keep.items[place]);
+    return true;
+}
+
+typedef struct sharing {
+    team *t;
+    sweep *later;
+    bool prefetches;
+} sharing;
+
+static bool has_made(const sweep *s, tn_expr *x) {
+    for (int i = 0; i < s->made.count; i++)
+        if (s->made.items[i] == x) return true;
+    return false;
+}
+
+static bool share_node(void *state, tn_expr *x) {
+    const sharing *s = state;
+    sweep *later = s->later, *fetch = s->t->sweeps.items;
+    if (!(x->axes & later->axis->axes) || !(x->holds & TN_HAS_LOAD) || x->type == TN_INDEX)
+        return false;
+    for (sweep *earlier = fetch + 1; earlier < later; earlier++)
+        if (earlier->axis == later->axis && has_made(earlier, x) &&
+            keep_for(s->t, earlier, later, x))
+            return false;
+    bool is_weight = x->op == TN_LOAD_AT && x->value->fixed &&
+                     !(x->args[0]->holds & (TN_HAS_LOAD | TN_HAS_CHECK));
+    if (s->prefetches && is_weight && fetch->axis == later->axis && keep_for(s->t, fetch, later, x))
+        return false;
+    TN_PUSH(x->ir->arena, later->made, x);
+    return x->op != TN_REDUCE && x->op != TN_CHOOSE;
+}
+
+// Opens the loop over this thread's vectors, with `first` as each one's position.
+static tn_lanes open_sweep(const team *t, const sweep *s) {
+    tn_printer *p = t->p;
+    const char *extent = tn_emit(p, s->extent);
+    int stride = t->size * s->width;
+    if (s->rounds) {
+        tn_open(p, "_Pragma(\"unroll\") for (int round = 0; round < %d; round++)", s->rounds);
+        tn_line(p, "const tn_index first = round * %d + member * %d;", stride, s->width);
+        if (!tn_is(s->extent, (double)s->rounds * stride))
+            tn_line(p, "if (first >= %s) continue;", extent);
+    } else {
+        tn_open(p,
+                "_Pragma(\"unroll 4\") for (tn_index first = member * %d; first < %s; first += %d)",
+                s->width, extent, stride);
+    }
+    return (tn_lanes){.axis = s->axis, .first = "first", .width = s->width, .held = s->held};
+}
+
+static void print_keeps(tn_printer *p, const sweep *s) {
+    for (int i = 0; i < s->keep.count; i++)
+        tn_line(p, "%s = %s;", s->keep.items[i].text, tn_emit(p, s->keep.items[i].expr));
+}
+
+static void print_fetch(const team *t, const sweep *s) {
+    if (!s->keep.count) return;
+    tn_expr **weights = TN_NEW(t->p->ir->arena, tn_expr *, s->keep.count);
+    for (int i = 0; i < s->keep.count; i++) weights[i] = s->keep.items[i].expr;
+    tn_open_lanes(t->p, open_sweep(t, s), weights, s->keep.count);
+    print_keeps(t->p, s);
+    tn_close(t->p);
+    tn_close(t->p);
+}
+
+static void print_exchange(tn_printer *p, tn_expr *x, const char *total, int threads) {
+    const char *other = tn_format(p->ir->arena, "other_%s", total);
+    tn_open(p, "_Pragma(\"unroll\") for (int distance = %d; distance; distance /= 2)", threads / 2);
+    tn_line(p, "const %s %s = tn_shuffle_xor(%s, distance);", tn_c_type(x->type), other, total);
+    tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, other));
+    tn_close(p);
+}
+
+// Leaves the row's total in every thread of the team. Each reduce has its own part of shared
+// memory.
+static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
+    tn_printer *p = t->p;
+    const char *type = tn_c_type(x->type), *total = tn_new_name(p, "total");
+    tn_line(p, "%s %s = %s;", type, total,
+            tn_emit(p, tn_identity(p->ir, (tn_op)x->detail, x->type)));
+    tn_hoist(p, s->body, TN_AXIS_BIT(s->axis->detail));
+    tn_open_lanes(p, open_sweep(t, s), &s->body, 1);
+    tn_line(p, "%s = %s;", total,
+            tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, s->body)));
+    print_keeps(p, s);
+    tn_close(p);
+    tn_close(p);
+    print_exchange(p, x, total, t->size < WARP ? t->size : WARP);
+    if (t->size > WARP) {
+        const char *partial =
+            tn_format(p->ir->arena, "((%s *)(tn_shared() + %d))", type, number * WARP * 8);
+        tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
+        tn_line(p, "tn_barrier();");
+        tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
+        print_exchange(p, x, total, t->size / WARP);
+    }
+    tn_bind(p, x, total);
+}
+
+static tn_kernel row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
+    tn_ir *ir = rows->body->ir;
+    tn_kernel kernel = new_kernel(step, "rows", 0);
+    tn_printer *p = kernel.printer;
+    tn_dim count = tn_volume(ir, rows->outer), column = tn_axis(rows->outer.rank, rows->columns);
+    team t = {.p = p};
+    add_sweep(&t, step, column, rows->columns, NULL);
+    for (int i = 0; i < rows->reduces.count; i++) {
+        tn_expr *x = rows->reduces.items[i];
+        add_sweep(&t, step, x->args[0], x->args[0]->args[0], x->args[1]);
+    }
+    add_sweep(&t, step, column, rows->columns, rows->body);
+    choose_team_size(&t, gpu, tn_hint(count));
+
+    bool few_rows = tn_hint(count) * t.size <= (int64_t)gpu->multiprocessors * 128;
+    kernel.threads = t.size >= WARP && (t.size > WARP || few_rows) ? t.size : 128;
+    kernel.shared_bytes = t.size > WARP ? rows->reduces.count * WARP * 8 : 0;
+    kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, kernel.threads / t.size));
+    begin_kernel(&kernel);
+    // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
+    const char *row_count = tn_emit(p, count);
+    tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
+    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x / %d);",
+            kernel.threads / t.size, t.size);
+    tn_line(p, "const tn_index row = wanted < %s ? wanted : %s - 1;", row_count, row_count);
+    tn_bind_row(p, rows->outer, "row");
+    for (sweep *s = t.sweeps.items + 1; s < t.sweeps.items + t.sweeps.count; s++)
+        if (s->rounds && s->axis->op == TN_AXIS)
+            tn_visit(s->body, share_node, &(sharing){&t, s, few_rows});
+
+    print_fetch(&t, &t.sweeps.items[0]);
+    tn_line(p, "tn_wait_for_previous();");
+    for (int i = 0; i < rows->reduces.count; i++)
+        print_reduce(&t, &t.sweeps.items[i + 1], rows->reduces.items[i], i);
+    tn_line(p, "if (wanted != row) return;");
+    tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
+    const char *offset = tn_format(ir->arena, "row * %s + first", tn_emit(p, rows->columns));
+    print_store(p, step->outputs.items[0], open_sweep(&t, &t.sweeps.items[t.sweeps.count - 1]),
+                rows->body, offset);
+    tn_close(p);
+    tn_end_function(p);
+    return kernel;
+}
+
+// ---- Scatters ----
+
+// By compare-and-swap on the smallest word that the hardware has around the element.
+static void print_atomic_combine(tn_printer *p, const tn_step *step, const char *target,
+                                 const char *update) {
+    const tn_value *output = step->outputs.items[0];
+    int bytes = tn_type_bits(output->storage) / 8, word_bytes = bytes < 2 ? 2 : bytes;
+    const char *word = tn_c_type(word_bytes == 2   ? TN_UINT16
+                                 : word_bytes == 4 ? TN_UINT32
+                                                   : TN_UINT64);
+    const char *element =
+        tn_format(p->ir->arena, "next.elements[(unsigned long long)%s %% %d / %d]", target,
+                  word_bytes, bytes);
+    tn_line(p, "%s *const place = (%s *)((unsigned long long)%s / %d * %d);", word, word, target,
+            word_bytes, word_bytes);
+    tn_line(p, "union { %s word; %s elements[%d]; } next;", word, tn_c_storage(output->storage),
+            word_bytes / bytes);
+    tn_open(p, "for (%s expected = *place;;)", word);
+    tn_line(p, "next.word = expected;");
+    tn_line(p, "const %s old = %s;", tn_c_type(step->body->type),
+            tn_from_storage(p, output->storage, element));
+    tn_line(
+        p, "%s = %s;", element,
+        tn_to_storage(p, output,
+                      tn_combine_text(p, step->node->combine, step->body->type, "old", update)));
+    tn_line(p, "const %s found = tn_atomic_swap_if(place, expected, next.word);", word);
+    tn_line(p, "if (found == expected) break;");
+    tn_line(p, "expected = found;");
+    tn_close(p);
+}
+
+static tn_kernel scatter_kernel(const tn_step *step) {
+    const tn_value *output = step->outputs.items[0];
+    tn_type type = output->storage;
+    tn_kernel kernel = new_kernel(step, "scatter", BLOCK);
+    tn_printer *p = kernel.printer;
+    begin_items(&kernel, tn_volume(p->ir, step->domain));
+    tn_bind_row(p, step->domain, "item");
+    const char *offset = tn_emit(p, step->offset);
+    tn_line(p, "if (%s < 0) return;", offset);
+    const char *update = tn_emit(p, step->body);
+    tn_line(p, "%s *const target = %s + %s;", tn_c_storage(type), tn_buffer_name(p, output),
+            offset);
+    if (step->node->combine == TN_GIVEN) {
+        tn_line(p, "*target = %s;", tn_to_storage(p, output, update));
+    } else if (step->node->combine == TN_ADD && tn_type_bits(type) >= 32) {
+        const char *added = tn_c_type(type == TN_INT64 ? TN_UINT64 : type);
+        tn_line(p, "tn_atomic_add((%s *)target, (%s)%s);", added, added, update);
+    } else {
+        print_atomic_combine(p, step, "target", update);
+    }
+    tn_end_function(p);
+    return kernel;
+}
+
+tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
+    if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(step);
+    tn_rows rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
+    return rows.reduces.count ? row_kernel(gpu, step, &rows) : pointwise_kernel(gpu, step, &rows);
+}

@@ -1,0 +1,157 @@
+// Several neighbouring elements at once. Whatever would keep the loop over the lanes from being
+// straight vector code goes before it, into an array with an entry for each lane: a reduce, a
+// choice that all lanes make alike, and in CUDA a load from consecutive addresses.
+#include "backend/source/spelling.h"
+
+// Axis numbers above any that an expression uses.
+enum { FIRST_LANE = 60, GROUP = 61, LANE = 62 };
+
+typedef struct gathering {
+    tn_printer *p;
+    tn_lanes lanes;
+    uint64_t varying; // the axes that differ between lanes
+} gathering;
+
+static bool is_aligned(const gathering *g) {
+    return g->p->dialect == TN_DIALECT_CUDA && g->lanes.axis->op == TN_AXIS;
+}
+
+// Writes x as base + stride * lane, for lanes that start at a multiple of their width.
+static bool split(const gathering *g, tn_dim x, tn_dim *base, int64_t *stride) {
+    if (x->holds & TN_HAS_REDUCE || x->axes & TN_GIVEN_BIT) return false;
+    tn_dim width = tn_size(x->ir, g->lanes.width), lane = tn_axis(LANE, width);
+    tn_dim group = tn_axis(GROUP, tn_ceil_quotient(g->lanes.axis->args[0], width));
+    x = tn_replace_axis(x, g->lanes.axis, tn_add(tn_multiply(group, width), lane));
+    tn_dim step = tn_stride(x, lane);
+    if (!step || !tn_known(step, stride)) return false;
+    *base = tn_subtract(x, tn_multiply(step, lane));
+    return true;
+}
+
+static bool is_uniform(const gathering *g, tn_expr *condition) {
+    if (!(condition->axes & g->varying)) return true;
+    if (!is_aligned(g) || condition->holds & TN_HAS_REDUCE) return false;
+    if (condition->op == TN_AND || condition->op == TN_OR)
+        return is_uniform(g, condition->args[0]) && is_uniform(g, condition->args[1]);
+    if ((condition->op != TN_LESS && condition->op != TN_LESS_EQUAL) ||
+        condition->args[0]->type != TN_INDEX)
+        return false;
+    // It is true where `slack` is not negative, and so changes only between groups if that is
+    // aligned.
+    tn_dim slack = tn_plus(tn_subtract(condition->args[1], condition->args[0]),
+                           -(condition->op == TN_LESS)),
+           base;
+    int64_t stride;
+    if (!split(g, slack, &base, &stride)) return false;
+    return stride == 0 || ((stride == 1 || stride == -1) &&
+                           tn_is_multiple(tn_plus(base, stride < 0), g->lanes.width));
+}
+
+static const char *emit_for_first_lane(const gathering *g, tn_expr *x) {
+    if (!(x->axes & g->varying)) return tn_emit(g->p, x);
+    tn_dim first = tn_axis(FIRST_LANE, g->lanes.axis->args[0]);
+    tn_bind(g->p, first, g->lanes.first);
+    return tn_emit(g->p, tn_replace_axis(x, g->lanes.axis, first));
+}
+
+static void open_loop(tn_printer *p, const tn_lanes *lanes) {
+    const char *count = lanes->count ? lanes->count : tn_format(p->ir->arena, "%d", lanes->width);
+    tn_open(p, "%s for (int lane = 0; lane < %s; lane++)",
+            p->dialect == TN_DIALECT_CUDA ? "_Pragma(\"unroll\")" : "TN_INDEPENDENT", count);
+}
+
+static const char *new_array(const gathering *g, tn_type type) {
+    const char *name = tn_new_name(g->p, "lanes");
+    tn_line(g->p, "%s %s[%d];", tn_c_type(type), name, g->lanes.width);
+    return tn_format(g->p->ir->arena, "%s[lane]", name);
+}
+
+static const char *gather_reduce(const gathering *g, tn_expr *x) {
+    tn_printer *p = g->p;
+    tn_dim axis = x->args[0];
+    const char *extent = tn_emit(p, axis->args[0]), *total = new_array(g, x->type),
+               *k = tn_new_name(p, "k");
+    open_loop(p, &g->lanes);
+    tn_line(p, "%s = %s;", total, tn_literal(tn_identity(p->ir, (tn_op)x->detail, x->type)));
+    tn_close(p);
+    // Unrolled, the loads of several steps are in flight at once.
+    bool unrolls = p->dialect == TN_DIALECT_CUDA && axis->args[0]->high > 8;
+    tn_open(p, "%sfor (tn_index %s = 0; %s < %s; %s++)", unrolls ? "_Pragma(\"unroll 8\") " : "", k,
+            k, extent, k);
+    tn_bind(p, axis, k);
+    tn_open_lanes(p, g->lanes, &x->args[1], 1);
+    tn_line(p, "%s = %s;", total,
+            tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, x->args[1])));
+    tn_close(p);
+    tn_close(p);
+    return total;
+}
+
+static const char *gather_choice(const gathering *g, tn_expr *x) {
+    tn_printer *p = g->p;
+    const char *condition = emit_for_first_lane(g, x->args[0]), *chosen = new_array(g, x->type);
+    for (int side = 1; side <= 2; side++) {
+        tn_open(p, "%s", side == 1 ? tn_format(p->ir->arena, "if (%s)", condition) : "else");
+        tn_open_lanes(p, g->lanes, &x->args[side], 1);
+        tn_line(p, "%s = %s;", chosen, tn_emit(p, x->args[side]));
+        tn_close(p);
+        tn_close(p);
+    }
+    return chosen;
+}
+
+// NULL unless the lanes' elements are consecutive and aligned.
+static const char *gather_load(const gathering *g, tn_expr *x) {
+    tn_printer *p = g->p;
+    int bytes = tn_type_bits(x->value->storage) / 8, width = g->lanes.width;
+    tn_dim base;
+    int64_t stride;
+    if (!is_aligned(g) || width == 1 || !bytes || !split(g, x->args[0], &base, &stride) ||
+        stride != 1 || !tn_is_multiple(base, width * bytes <= 16 ? width : 16 / bytes))
+        return NULL;
+    const char *offset = emit_for_first_lane(g, x->args[0]), *name = tn_new_name(p, "vector");
+    const char *type =
+        tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(x->value->storage), width);
+    tn_line(p, "const %s %s = *(const %s *)(%s + %s);", type, name, type,
+            tn_buffer_name(p, x->value), offset);
+    const char *element =
+        tn_from_storage(p, x->value->storage, tn_format(p->ir->arena, "%s.at[lane]", name));
+    return tn_format(p->ir->arena, "((%s)%s)", tn_c_type(x->type), element);
+}
+
+static bool is_held(const tn_lanes *lanes, tn_expr *x) {
+    for (int i = 0; i < lanes->held.count; i++)
+        if (lanes->held.items[i].expr == x) return true;
+    return false;
+}
+
+static bool gather(void *state, tn_expr *x) {
+    gathering *g = state;
+    if (!(x->axes & g->varying) || x->op == TN_AXIS || is_held(&g->lanes, x)) return false;
+    const char *text = NULL;
+    if (x->op == TN_REDUCE && !(x->args[0]->args[0]->axes & g->varying))
+        text = gather_reduce(g, x);
+    else if (x->op == TN_CHOOSE && is_uniform(g, x->args[0]))
+        text = gather_choice(g, x);
+    else if (x->op == TN_CHOOSE)
+        tn_visit(x->args[0], gather, g);
+    else if (x->op == TN_LOAD_AT && tn_type_bits(x->type) <= 64)
+        text = gather_load(g, x);
+    if (text) TN_PUSH(x->ir->arena, g->lanes.held, (tn_held){x, text});
+    return !text && x->op != TN_REDUCE && x->op != TN_CHOOSE;
+}
+
+void tn_open_lanes(tn_printer *p, tn_lanes lanes, tn_expr *const *exprs, int count) {
+    gathering g = {p, lanes, TN_GIVEN_BIT};
+    if (lanes.axis->op == TN_AXIS) g.varying |= TN_AXIS_BIT(lanes.axis->detail);
+    g.lanes.held.capacity = lanes.held.count; // so that adding to them leaves the caller's alone
+    for (int i = 0; i < count; i++) tn_hoist(p, exprs[i], g.varying);
+    for (int i = 0; i < count; i++) tn_visit(exprs[i], gather, &g);
+
+    open_loop(p, &lanes);
+    const char *position = tn_new_name(p, "i");
+    tn_line(p, "const tn_index %s = %s + lane;", position, lanes.first);
+    tn_bind(p, lanes.axis, position);
+    for (int i = 0; i < g.lanes.held.count; i++)
+        tn_bind(p, g.lanes.held.items[i].expr, g.lanes.held.items[i].text);
+}

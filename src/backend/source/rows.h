@@ -1,0 +1,20 @@
+// A map step seen as rows, which both generators of fused kernels share. A row's reduces are done
+// first, one pass each with the lanes along the reduced axis, and then its columns are written.
+#pragma once
+
+#include "backend/source/printer.h"
+
+typedef struct tn_rows {
+    tn_dims outer;  // the axes that pick a row
+    tn_dim columns; // how many elements a row has; its axis is number outer.rank
+    tn_expr *body;
+    tn_exprs reduces; // each after those that it needs
+} tn_rows;
+
+// A step with no reduces to share has its last axis for columns. Where each element has a reduce of
+// its own, the elements are rows if the reduced axis is the contiguous one, or if there are at most
+// `few`.
+tn_rows tn_find_rows(const tn_step *step, int64_t few);
+
+// Binds the axes of `outer` from `row`, a variable that counts them in order.
+void tn_bind_row(tn_printer *p, tn_dims outer, const char *row);

@@ -1,0 +1,294 @@
+// What printed expressions call: conversions, integer arithmetic without traps, and float32
+// functions. It compiles as C for the CPU and as CUDA C++ with no headers. On the CPU, all that a
+// hot loop needs is free of branches and calls, so that the loop vectorises.
+
+#ifdef __cplusplus
+#define TN_INLINE TN_DEVICE
+typedef bool tn_bool;
+#define TN_STORED(type, name) typedef type tn_stored_##name;
+
+// Elements that are loaded or stored at once.
+template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) tn_vector {
+    T at[N];
+};
+#else
+#include <math.h>
+#include <stdint.h>
+#define TN_INLINE static inline __attribute__((always_inline))
+typedef int tn_bool;
+// Weights lie in a mapped file, at any address.
+#define TN_STORED(type, name) typedef type tn_stored_##name __attribute__((aligned(1)));
+#endif
+
+typedef union tn_slot {
+    void *pointer;
+    long long integer;
+    double real;
+} tn_slot;
+
+// Complex numbers and strings, which are only moved.
+typedef struct tn_bits128 {
+    unsigned long long low, high;
+} tn_bits128;
+
+TN_STORED(signed char, int8)
+TN_STORED(unsigned char, uint8)
+TN_STORED(short, int16)
+TN_STORED(unsigned short, uint16)
+TN_STORED(int, int32)
+TN_STORED(unsigned, uint32)
+TN_STORED(long long, int64)
+TN_STORED(unsigned long long, uint64)
+TN_STORED(float, float32)
+TN_STORED(double, float64)
+TN_STORED(tn_bits128, bits128)
+
+TN_INLINE tn_bits128 tn_make_bits128(unsigned long long low, unsigned long long high) {
+    tn_bits128 bits = {low, high};
+    return bits;
+}
+
+// ---- Bit patterns ----
+
+#define TN_REINTERPRET(name, from, to)                                                             \
+    TN_INLINE to name(from x) {                                                                    \
+        union {                                                                                    \
+            from given;                                                                            \
+            to taken;                                                                              \
+        } both;                                                                                    \
+        both.given = x;                                                                            \
+        return both.taken;                                                                         \
+    }
+TN_REINTERPRET(tn_float_to_float32, float, unsigned)
+TN_REINTERPRET(tn_float32_to_float, unsigned, float)
+TN_REINTERPRET(tn_float_to_float64, double, unsigned long long)
+TN_REINTERPRET(tn_float64_to_float, unsigned long long, double)
+
+#define TN_NAN tn_float32_to_float(0x7fc00000u)
+#define TN_INFINITY tn_float32_to_float(0x7f800000u)
+
+#ifdef __CUDA_ARCH__
+#define TN_PTX(name, result, result_kind, argument, argument_kind, instruction)                    \
+    TN_INLINE result name(argument x) {                                                            \
+        result y;                                                                                  \
+        asm(instruction " %0, %1;" : "=" result_kind(y) : argument_kind(x));                       \
+        return y;                                                                                  \
+    }
+TN_PTX(tn_float16_to_float, float, "f", unsigned short, "h", "cvt.f32.f16")
+TN_PTX(tn_float_to_float16, unsigned short, "h", float, "f", "cvt.rn.f16.f32")
+TN_PTX(tn_float_to_bfloat16, unsigned short, "h", float, "f", "cvt.rn.bf16.f32")
+#else
+TN_INLINE float tn_float16_to_float(unsigned short bits) {
+    unsigned sign = (unsigned)(bits & 0x8000) << 16, shifted = (unsigned)(bits & 0x7fff) << 13;
+    unsigned normal = shifted + (shifted >= 0x0f800000u ? 0x70000000u : 0x38000000u);
+    unsigned subnormal = tn_float_to_float32((float)(bits & 0x3ff) * 0x1p-24f);
+    return tn_float32_to_float(sign | (shifted < 0x00800000u ? subnormal : normal));
+}
+
+TN_INLINE unsigned short tn_float_to_float16(float x) {
+    unsigned bits = tn_float_to_float32(x), size = bits & 0x7fffffffu;
+    // Adding one half lines a subnormal's last place up with the float's, and the hardware rounds.
+    unsigned subnormal = tn_float_to_float32(tn_float32_to_float(size) + 0.5f) - 0x3f000000u;
+    unsigned normal = (size - 0x38000000u + 0xfffu + (size >> 13 & 1)) >> 13;
+    unsigned code = size < 0x38800000u ? subnormal : normal;
+    code = size > 0x7f800000u ? 0x7e00u : size >= 0x477ff000u ? 0x7c00u : code;
+    return (unsigned short)(code | (bits >> 16 & 0x8000u));
+}
+
+TN_INLINE unsigned short tn_float_to_bfloat16(float x) {
+    unsigned bits = tn_float_to_float32(x);
+    return (unsigned short)((x != x ? bits | 0x00400000u : bits + 0x7fffu + (bits >> 16 & 1)) >>
+                            16);
+}
+#endif
+
+TN_INLINE float tn_bfloat16_to_float(unsigned short bits) {
+    return tn_float32_to_float((unsigned)bits << 16);
+}
+
+// The floats of 8 bits and fewer. `largest` is the code of the greatest finite value; `overflow`
+// and `nan` are the codes that those become, before the sign. A `nan` of just the sign bit means
+// that there is no negative zero.
+#define TN_SMALL_FLOAT(name, width, mantissa, bias, largest, overflow, nan)                        \
+    TN_INLINE float tn_##name##_to_float(unsigned bits) {                                          \
+        const unsigned sign_bit = 1u << ((width)-1), code = bits & (sign_bit - 1);                 \
+        float normal = tn_float32_to_float((code << (23 - (mantissa))) + ((127u - (bias)) << 23)); \
+        float unit = tn_float32_to_float((128u - (bias) - (mantissa)) << 23);                      \
+        float size = code >> (mantissa) ? normal : (float)code * unit;                             \
+        if (code > (largest)) size = code == (overflow) && code != (nan) ? TN_INFINITY : TN_NAN;   \
+        if ((nan) == sign_bit && bits == sign_bit) size = TN_NAN;                                  \
+        return bits & sign_bit ? -size : size;                                                     \
+    }                                                                                              \
+    TN_INLINE unsigned char tn_float_to_##name(float x) {                                          \
+        const unsigned sign_bit = 1u << ((width)-1), dropped = 23 - (mantissa);                    \
+        unsigned bits = tn_float_to_float32(x), size = bits & 0x7fffffffu;                         \
+        unsigned anchor = (151u - (bias) - (mantissa)) << 23;                                      \
+        unsigned subnormal =                                                                       \
+            tn_float_to_float32(tn_float32_to_float(size) + tn_float32_to_float(anchor)) - anchor; \
+        unsigned normal = (size - ((127u - (bias)) << 23) + (1u << (dropped - 1)) - 1 +            \
+                           (size >> dropped & 1)) >>                                               \
+                          dropped;                                                                 \
+        unsigned code = size < (128u - (bias)) << 23 ? subnormal : normal;                         \
+        code = size > 0x7f800000u ? (nan) : code > (largest) ? (overflow) : code;                  \
+        unsigned sign = bits >> 31 && (code || (nan) != sign_bit) ? sign_bit : 0;                  \
+        return (unsigned char)(code | sign);                                                       \
+    }
+TN_SMALL_FLOAT(float8_e4m3fn, 8, 3, 7, 0x7eu, 0x7fu, 0x7fu)
+TN_SMALL_FLOAT(float8_e4m3fnuz, 8, 3, 8, 0x7fu, 0x80u, 0x80u)
+TN_SMALL_FLOAT(float8_e5m2, 8, 2, 15, 0x7bu, 0x7cu, 0x7eu)
+TN_SMALL_FLOAT(float8_e5m2fnuz, 8, 2, 16, 0x7fu, 0x80u, 0x80u)
+TN_SMALL_FLOAT(float4_e2m1fn, 4, 1, 1, 0x7u, 0x7u, 0x0u)
+
+TN_INLINE float tn_float8_e8m0fnu_to_float(unsigned bits) {
+    return bits == 0xff ? TN_NAN : tn_float32_to_float(bits ? bits << 23 : 0x00400000u);
+}
+
+TN_INLINE unsigned char tn_float_to_float8_e8m0fnu(float x) {
+    unsigned bits = tn_float_to_float32(x);
+    unsigned code = bits < 0x00800000u ? bits >= 0x00600000u : (bits + 0x00400000u) >> 23;
+    return (unsigned char)(x > 0 ? code : 0xff);
+}
+
+// ---- Integers ----
+
+// These two stay in their operands' type. The divisor is positive.
+#define tn_quotient(a, b) ((a) / (b) - ((a) % (b) < 0))
+#define tn_remainder(a, b) ((a) % (b) + ((a) % (b) < 0 ? (b) : 0))
+
+TN_INLINE long long tn_truncate(double x) {
+    if (x != x) return 0;
+    return x >= 0x1p63    ? 0x7fffffffffffffffll
+           : x <= -0x1p63 ? -0x7fffffffffffffffll - 1
+                          : (long long)x;
+}
+
+TN_INLINE unsigned long long tn_truncate_unsigned(double x) {
+    return x >= 0x1p64   ? ~0ull
+           : x >= 0x1p63 ? (unsigned long long)x
+                         : (unsigned long long)tn_truncate(x);
+}
+
+TN_INLINE unsigned long long tn_power_unsigned(unsigned long long base,
+                                               unsigned long long exponent) {
+    unsigned long long result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+
+TN_INLINE long long tn_power_signed(long long base, long long exponent) {
+    if (exponent < 0) return base == -1 ? (exponent & 1 ? -1 : 1) : base == 1;
+    return (long long)tn_power_unsigned((unsigned long long)base, (unsigned long long)exponent);
+}
+
+// An index from data. One out of range is written to the tn_fault, and reads as 0.
+TN_INLINE long long tn_checked(void *fault, long long origin, long long index, long long extent) {
+    if (index >= -extent && index < extent) return index < 0 ? index + extent : index;
+    volatile long long *record = (volatile long long *)fault;
+    record[1] = index;
+    record[2] = extent;
+    record[0] = origin;
+    return 0;
+}
+
+// ---- Float32 functions ----
+
+#ifdef __CUDA_ARCH__
+TN_PTX(tn_rough_exp2, float, "f", float, "f", "ex2.approx.ftz.f32")
+TN_PTX(tn_rough_reciprocal, float, "f", float, "f", "rcp.approx.ftz.f32")
+TN_PTX(tn_rough_sqrt, float, "f", float, "f", "sqrt.approx.f32")
+
+TN_INLINE float tn_min(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+TN_INLINE float tn_max(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+#define tn_exact_multiply __fmul_rn
+#define tn_exp expf
+#define tn_erf erff
+#define tn_tanh tanhf
+
+TN_INLINE float tn_rough_divide(float a, float b) {
+    return a * tn_rough_reciprocal(b);
+}
+
+TN_INLINE float tn_rough_exp(float x) {
+    return tn_rough_exp2(x * 1.44269504f);
+}
+
+TN_INLINE float tn_rough_tanh(float x) {
+    return fmaf(tn_rough_reciprocal(tn_rough_exp2(x * 2.88539008f) + 1), -2, 1);
+}
+
+// 1 - 2^(x p(x)), within 7e-7. The exponent only falls as x grows, so nothing needs clamping.
+TN_INLINE float tn_rough_erf(float x) {
+    float size = fabsf(x);
+    float p = fmaf(-0.00294400871f, size, 0.0295895453f);
+    p = fmaf(fmaf(fmaf(p, size, -0.148665088f), size, -0.918509584f), size, -1.62788898f);
+    return copysignf(1 - tn_rough_exp2(p * size), x);
+}
+#else
+TN_INLINE float tn_min(float a, float b) {
+    return (a < b) | (a != a) ? a : b;
+}
+
+TN_INLINE float tn_max(float a, float b) {
+    return (a > b) | (a != a) ? a : b;
+}
+
+TN_INLINE float tn_exact_multiply(float a, float b) {
+    volatile float product = a * b;
+    return product;
+}
+
+TN_INLINE float tn_fma(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+// The polynomials below are minimax fits, and each function is within 2 units in the last place.
+TN_INLINE float tn_exp(float x) {
+    x = x > 89 ? 89 : x;
+    x = x < -104 ? -104 : x;
+    float shifted = tn_fma(x, 1.44269504f, 0x1.8p23f), whole = shifted - 0x1.8p23f;
+    float r = tn_fma(whole, 2.12194440e-4f, tn_fma(whole, -0.693359375f, x));
+    float p = tn_fma(tn_fma(0.0013950498f, r, 0.00836889397f), r, 0.0416662057f);
+    p = tn_fma(tn_fma(tn_fma(p, r, 0.166665188f), r, 0.5f), r * r, r) + 1;
+    // In two factors, so that the result can be subnormal or infinite.
+    unsigned exponent = tn_float_to_float32(shifted) - 0x4b400000u + 254, half = exponent >> 1;
+    return p * tn_float32_to_float(half << 23) * tn_float32_to_float((exponent - half) << 23);
+}
+
+TN_INLINE float tn_erf(float x) {
+    float size = fabsf(x), square = x * x, far = size > 4 ? 4 : size;
+    float p = tn_fma(tn_fma(7.88894592e-05f, square, -0.000802079552f), square, 0.00518953089f);
+    p = tn_fma(tn_fma(tn_fma(p, square, -0.0268544426f), square, 0.112836001f), square,
+               -0.376126271f);
+    float q = tn_fma(tn_fma(0.00015426422f, far, -0.00263936437f), far, 0.0206324552f);
+    q = tn_fma(tn_fma(tn_fma(q, far, -0.100646178f), far, -0.640911836f), far, -1.12546193f);
+    float tail = copysignf(1 - tn_exp(tn_fma(q, far, -0.000732939032f)), x);
+    return size < 1 ? x * tn_fma(p, square, 1.12837917f) : tail;
+}
+
+TN_INLINE float tn_tanh(float x) {
+    float size = fabsf(x), square = x * x;
+    float p = tn_fma(tn_fma(-0.00571687425f, square, 0.0206504461f), square, -0.0537434585f);
+    p = tn_fma(tn_fma(p, square, 0.133314909f), square, -0.333332839f);
+    float tail = copysignf(1 - 2 / (tn_exp(2 * size) + 1), x);
+    return size < 0.625f ? tn_fma(x * square, p, x) : tail;
+}
+
+#define tn_rough_divide(a, b) ((a) / (b))
+#define tn_rough_sqrt sqrtf
+#define tn_rough_exp tn_exp
+#define tn_rough_erf tn_erf
+#define tn_rough_tanh tn_tanh
+#endif

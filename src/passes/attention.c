@@ -1,0 +1,166 @@
+// Finds attention by its data flow: a matmul whose left operand is the softmax of any function of
+// another matmul's result. Everything between the two is inlined into one expression over (batch,
+// query, key), and since equal expressions are one node, it is a softmax if building the softmax of
+// its inner part gives the same node. No spelling of it is assumed.
+#include "passes/pass.h"
+
+enum { MOST_MAPS = 48 }; // between the two matmuls
+
+// The maps that a value is computed through, and the matmuls that those read.
+typedef struct upstream {
+    tn_values maps;
+    tn_values products;
+} upstream;
+
+static bool contains(const tn_values *values, const tn_value *value) {
+    for (int i = 0; i < values->count; i++)
+        if (values->items[i] == value) return true;
+    return false;
+}
+
+static upstream search(tn_value *weights) {
+    tn_ir *ir = weights->ir;
+    upstream found = {0};
+    if (tn_is_map(weights)) TN_PUSH(ir->arena, found.maps, weights);
+    for (int m = 0; m < found.maps.count; m++) {
+        tn_exprs loads = tn_loads(found.maps.items[m]->producer->body);
+        for (int i = 0; i < loads.count; i++) {
+            tn_value *value = loads.items[i]->value;
+            if (!value->producer || value->fixed) continue;
+            if (tn_is_map(value) && found.maps.count < MOST_MAPS && !contains(&found.maps, value))
+                TN_PUSH(ir->arena, found.maps, value);
+            if (value->producer->primitive == TN_MATMUL_NODE &&
+                value->producer->inputs.count == 2 && tn_same_dims(value->shape, weights->shape) &&
+                !contains(&found.products, value))
+                TN_PUSH(ir->arena, found.products, value);
+        }
+    }
+    return found;
+}
+
+// Inlines the maps that lead from the product.
+typedef struct expansion {
+    const upstream *found;
+    tn_value *product;
+    tn_table
+        bodies; // a map's body with its own inputs inlined; the body itself if none leads there
+} expansion;
+
+static bool reads_value(tn_expr *x, const tn_value *value) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++)
+        if (loads.items[i]->value == value) return true;
+    return false;
+}
+
+static tn_expr *expand(void *state, tn_expr *x) {
+    expansion *e = state;
+    if (x->op != TN_LOAD || !contains(&e->found->maps, x->value)) return x;
+    tn_expr *body = tn_pointer_get(&e->bodies, x->value);
+    if (!body) {
+        body = tn_rewrite(x->value->producer->body, TN_HAS_LOAD, expand, e);
+        tn_pointer_set(&e->bodies, x->value, body);
+    }
+    return reads_value(body, e->product) ? tn_substitute(body, tn_load_index(x)) : x;
+}
+
+// The probabilities are rounded for the second matmul in any case.
+static tn_expr *without_rounding(tn_expr *x) {
+    return x->op == TN_NARROW && tn_type_bits((tn_type)x->detail) == 16 ? x->args[0] : x;
+}
+
+// The scores, if `weights` is their softmax along `key`. Else NULL.
+static tn_expr *match_softmax(tn_expr *weights, tn_dim key, bool *zero_empty_rows) {
+    weights = without_rounding(weights);
+    *zero_empty_rows = weights->op == TN_SELECT && tn_is(weights->args[2], 0) &&
+                       weights->args[0] == tn_equal(weights->args[1], weights->args[1]);
+    if (*zero_empty_rows) weights = without_rounding(weights->args[1]);
+    if (weights->op != TN_DIVIDE || weights->args[0]->op != TN_EXP) return NULL;
+    tn_expr *power = weights->args[0], *shifted = power->args[0];
+    if (shifted->op != TN_SUBTRACT) return NULL;
+    tn_expr *scores = shifted->args[0];
+    bool matches = !(scores->holds & TN_HAS_REDUCE) &&
+                   shifted->args[1] == tn_reduce(TN_MAX, key, scores) &&
+                   weights->args[1] == tn_reduce(TN_ADD, key, power);
+    return matches ? scores : NULL;
+}
+
+// Takes a factor that is the same everywhere out of an operand, and into `scale`.
+static tn_value *unscaled(tn_value *operand, tn_expr **scale) {
+    tn_expr *load = tn_load(operand, tn_axes(operand->shape));
+    if (load->op != TN_LOAD || !tn_is_map(load->value)) return operand;
+    tn_expr *body = tn_inline(load->value, tn_load_index(load));
+    if ((body->op != TN_MULTIPLY && body->op != TN_DIVIDE) || body->args[0]->op != TN_LOAD ||
+        !tn_is_symbolic(body->args[1]))
+        return operand;
+    *scale = tn_binary(body->op, *scale, body->args[1]);
+    return unscaled(tn_map(operand->type, operand->shape, body->args[0]), scale);
+}
+
+static bool find_heads(void *state, tn_expr *x) {
+    if (x->op == TN_REMAINDER && x->args[0]->op == TN_AXIS && x->args[0]->detail == 0 &&
+        tn_exact_quotient(x->args[0]->args[0], x->args[1]))
+        *(tn_dim *)state = x->args[1];
+    return true;
+}
+
+// The output is laid out as the queries are, since the next projection wants what the last one
+// gave.
+static tn_dim heads_of(tn_value *q) {
+    tn_dim heads = NULL;
+    tn_visit(tn_load(q, tn_axes(q->shape)), find_heads, &heads);
+    return heads ? heads : q->shape.at[0];
+}
+
+static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value *v) {
+    const tn_target *target = pass->target;
+    tn_type type = tn_working_type(pass, target->attention_types, q->type);
+    int64_t widths[2];
+    if (!type || type != tn_working_type(pass, target->attention_types, v->type) ||
+        !tn_known(q->shape.at[2], &widths[0]) || !tn_known(v->shape.at[2], &widths[1]))
+        return false;
+    for (int i = 0; i < 2; i++)
+        if (widths[i] % target->alignment || widths[i] > target->attention_width) return false;
+    return true;
+}
+
+static tn_value *build_attention(tn_value *product, tn_value *v, tn_expr *scores,
+                                 bool zero_empty_rows) {
+    tn_ir *ir = v->ir;
+    tn_expr *given = tn_given(ir, TN_FLOAT32), *scale = tn_like(given, 1);
+    tn_value *q = unscaled(product->producer->inputs.items[0], &scale);
+    tn_value *k = tn_move_axis(unscaled(product->producer->inputs.items[1], &scale), 1, 2);
+    scores =
+        tn_replace(scores, tn_load(product, tn_axes(product->shape)), tn_multiply(given, scale));
+    if (reads_value(scores, product)) return NULL;
+
+    tn_dim batch = q->shape.at[0], heads = heads_of(q);
+    tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 3, (tn_value *[]){q, k, v});
+    node->body = scores;
+    node->zero_empty_rows = zero_empty_rows;
+    TN_PUSH(ir->arena, node->sizes, heads);
+    tn_value *output =
+        tn_new_output(ir, node, v->type,
+                      TN_DIMS(tn_quotient(batch, heads), q->shape.at[1], heads, v->shape.at[2]));
+    return tn_reshape(tn_move_axis(output, 2, 1), TN_DIMS(batch, q->shape.at[1], v->shape.at[2]));
+}
+
+void tn_recognize_attention(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2) return;
+    tn_value *weights = node->inputs.items[0], *v = node->inputs.items[1];
+    if (weights->fixed || weights->shape.at[2]->low < 1) return;
+    tn_dims at = tn_axes(weights->shape);
+    upstream found = search(weights);
+    for (int i = 0; i < found.products.count; i++) {
+        expansion e = {&found, found.products.items[i], {.arena = pass->ir->arena}};
+        if (!is_supported(pass, e.product->producer->inputs.items[0], v)) continue;
+        bool zero_empty_rows;
+        tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, &e);
+        tn_expr *scores = match_softmax(inlined, at.at[2], &zero_empty_rows);
+        if (!scores || !reads_value(scores, e.product)) continue;
+        tn_value *attention = build_attention(e.product, v, scores, zero_empty_rows);
+        if (!attention) continue;
+        tn_replace_value(pass, node->outputs.items[0], attention);
+        return;
+    }
+}

@@ -1,0 +1,31 @@
+// Rewrites each matmul and convolution that the target does not take in simpler primitives.
+#include "passes/pass.h"
+
+static tn_value *matmul_by_map(const tn_node *node) {
+    tn_value *a = node->inputs.items[0], *b = node->inputs.items[1],
+             *product = node->outputs.items[0];
+    tn_dims at = tn_axes(product->shape);
+    tn_dim k = tn_fresh_axis(a->shape.at[2]);
+    tn_expr *sum = tn_reduce(TN_ADD, k,
+                             tn_multiply(tn_load(a, TN_DIMS(at.at[0], at.at[1], k)),
+                                         tn_load(b, TN_DIMS(at.at[0], k, at.at[2]))));
+    if (node->inputs.count > 2)
+        sum = tn_add(sum, tn_load_broadcast(node->inputs.items[2], product->shape));
+    return tn_map(product->type, product->shape, sum);
+}
+
+void tn_expand_unsupported(tn_pass *pass, tn_node *node) {
+    bool is_conv = node->primitive == TN_CONV_NODE;
+    if (!is_conv && node->primitive != TN_MATMUL_NODE) return;
+    tn_value *output = node->outputs.items[0];
+    // A sum of nothing is no work for a tensor core, and the back ends need not think of it.
+    const tn_value *b = node->inputs.items[1];
+    bool may_be_empty = b->shape.at[is_conv ? 3 : 1]->low < 1;
+    bool has_matmul =
+        !may_be_empty && tn_working_type(pass, pass->target->matmul_types, output->type);
+    if (!is_conv && !has_matmul)
+        tn_replace_value(pass, output, matmul_by_map(node));
+    else if (is_conv &&
+             (may_be_empty || !tn_working_type(pass, pass->target->conv_types, output->type)))
+        tn_replace_value(pass, output, has_matmul ? tn_conv_by_matmul(node) : tn_conv_by_map(node));
+}

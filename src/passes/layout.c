@@ -1,0 +1,75 @@
+// Orders each map's axes as its largest input has them in memory, leaving a view in the model's
+// order. So the work between two convolutions stays channels-last, with no pass that knows about
+// channels.
+#include "passes/pass.h"
+
+// Roughly how far the offset moves for each step along an axis, with the others at rest.
+static double pace(tn_dim offset, tn_dims shape, int axis) {
+    tn_dims origin = shape;
+    for (int k = 0; k < shape.rank; k++) origin.at[k] = tn_size(offset->ir, 0);
+    int64_t steps = tn_hint(shape.at[axis]) > 2 ? tn_hint(shape.at[axis]) - 1 : 1;
+    tn_dim far = tn_substitute(offset, tn_dims_set(origin, axis, tn_size(offset->ir, steps)));
+    double distance = (double)tn_hint(far) - (double)tn_hint(tn_substitute(offset, origin));
+    return (distance < 0 ? -distance : distance) / (double)steps;
+}
+
+// The largest value that the body loads with every axis. Of equals, a product is best, since the
+// map may then be its epilogue.
+static tn_expr *leading_load(tn_expr *body, uint64_t axes) {
+    tn_exprs loads = tn_loads(body);
+    tn_expr *best = NULL;
+    double best_score = 0;
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        tn_value *value = load->value;
+        if (value->fixed || (load->axes & axes) != axes) continue;
+        double score = (double)tn_hint(tn_volume(body->ir, value->shape));
+        if (value->producer && !tn_is_map(value)) score += 0.5;
+        if (score <= best_score) continue;
+        best = load;
+        best_score = score;
+    }
+    return best;
+}
+
+void tn_follow_layout(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_MAP_NODE) return;
+    tn_value *value = node->outputs.items[0];
+    if (value->fixed || value->pinned || tn_is_transparent(value)) return;
+    tn_dims shape = value->shape;
+    int moving[TN_MAX_RANK], count = 0;
+    uint64_t axes = 0;
+    for (int k = 0; k < shape.rank; k++) {
+        if (tn_is(shape.at[k], 1)) continue;
+        moving[count++] = k;
+        axes |= TN_AXIS_BIT(k);
+    }
+    tn_expr *load = count > 1 ? leading_load(node->body, axes) : NULL;
+    if (!load) return;
+
+    // An insertion sort of the axes that are not 1, slowest first. Those that are 1 stay in place.
+    tn_dim offset = tn_flatten(pass->ir, tn_load_index(load), load->value->shape);
+    int order[TN_MAX_RANK];
+    double paces[TN_MAX_RANK];
+    bool moved = false;
+    for (int k = 0; k < shape.rank; k++) order[k] = k;
+    for (int i = 0; i < count; i++) {
+        int axis = moving[i], place = i;
+        paces[axis] = pace(offset, shape, axis);
+        if (paces[axis] == 0) return;
+        for (; place > 0 && paces[order[moving[place - 1]]] < paces[axis]; place--, moved = true)
+            order[moving[place]] = order[moving[place - 1]];
+        order[moving[place]] = axis;
+    }
+    if (!moved) return;
+
+    tn_dims stored_shape = shape, old_index = shape, new_index = shape;
+    for (int k = 0; k < shape.rank; k++) {
+        stored_shape.at[k] = shape.at[order[k]];
+        old_index.at[order[k]] = tn_axis(k, stored_shape.at[k]);
+        new_index.at[k] = tn_axis(order[k], stored_shape.at[k]);
+    }
+    tn_value *stored = tn_map(value->type, stored_shape, tn_substitute(node->body, old_index));
+    if (!*stored->name) stored->name = value->name;
+    tn_replace_value(pass, value, tn_map(value->type, shape, tn_load(stored, new_index)));
+}

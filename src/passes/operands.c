@@ -1,0 +1,115 @@
+// Gives every primitive but a map its operands in the storage and layout that the target reads, by
+// a pinned copy where need be. Fusion folds such a copy into the kernel that makes its source, and
+// the copy of a fixed value is made once, by the prepare plan.
+#include "passes/pass.h"
+
+// One copy for each value and storage, within a block.
+static tn_value *stored_copy(tn_pass *pass, tn_value *x, tn_type storage) {
+    tn_ir *ir = pass->ir;
+    if (!pass->state)
+        pass->state = TN_COPY(ir->arena, tn_table, &(tn_table){.arena = ir->arena}, 1);
+    // Views that differ only in shape share the copy of their source.
+    tn_value *source = tn_is_transparent(x) ? tn_dense_source(x) : NULL;
+    if (source && source->type == x->type)
+        return tn_reshape(stored_copy(pass, source, storage), x->shape);
+    int key[] = {x->id, (int)storage};
+    tn_value *copy = tn_table_get(pass->state, key, sizeof key);
+    if (copy && tn_in_scope(ir, copy->producer->block)) return copy;
+    copy = tn_pinned_copy(x, storage);
+    tn_table_set(pass->state, key, sizeof key, copy);
+    return copy;
+}
+
+static tn_value *dense(tn_pass *pass, tn_value *x, tn_type storage) {
+    const tn_value *stored = tn_is_transparent(x) ? tn_dense_source(x) : x;
+    return stored && stored->storage == storage ? x : stored_copy(pass, x, storage);
+}
+
+// How a primitive that computes in the model's own types takes a value.
+static tn_value *as_declared(tn_pass *pass, tn_value *x) {
+    if (x->sequence) return x;
+    bool packed = tn_type_bits(x->type) < 8;
+    return dense(pass, x,
+                 !packed                ? x->type
+                 : tn_is_float(x->type) ? TN_FLOAT16
+                                        : tn_compute_type(x->type));
+}
+
+static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage, bool for_attention) {
+    tn_view view;
+    bool usable = tn_find_view(x, &view) && view.value->storage == storage &&
+                  view.strides[0]->low > 0 && view.strides[1]->low > 0;
+    if (usable && for_attention)
+        usable = tn_is(view.strides[1], 1) &&
+                 tn_is_multiple(view.strides[0], pass->target->alignment) &&
+                 tn_is_multiple(view.offset, pass->target->alignment);
+    else if (usable)
+        usable = tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1);
+    return usable ? x : stored_copy(pass, x, storage);
+}
+
+// A [1, K, N] operand in panels of columns.
+static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage) {
+    tn_ir *ir = pass->ir;
+    tn_dim width = tn_size(ir, pass->target->panel);
+    tn_dims shape = TN_DIMS(tn_ceil_quotient(b->shape.at[2], width), b->shape.at[1], width),
+            at = tn_axes(shape);
+    tn_dims index =
+        TN_DIMS(tn_size(ir, 0), at.at[1], tn_add(tn_multiply(at.at[0], width), at.at[2]));
+    return stored_copy(
+        pass, tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0))), storage);
+}
+
+static void prepare_matmul(tn_pass *pass, tn_node *node) {
+    tn_value **in = node->inputs.items;
+    tn_type storage = tn_working_type(pass, pass->target->matmul_types, in[0]->type);
+    in[0] = strided(pass, in[0], storage, false);
+    if (!in[1]->fixed || !tn_is(in[1]->shape.at[0], 1) || !pass->target->fuses) {
+        in[1] = strided(pass, in[1], storage, false);
+    } else if (pass->target->panel) {
+        in[1] = packed(pass, in[1], storage);
+        node->panel = pass->target->panel;
+    } else {
+        in[1] = tn_move_axis(dense(pass, tn_move_axis(in[1], 1, 2), storage), 1, 2);
+    }
+}
+
+static void prepare_conv(tn_pass *pass, tn_node *node) {
+    tn_value **in = node->inputs.items;
+    tn_type storage = tn_working_type(pass, pass->target->conv_types, in[0]->type);
+    in[0] = dense(pass, in[0], storage);
+    node->panel = pass->target->panel;
+    if (node->panel) {
+        tn_dims rows = TN_DIMS(tn_size(pass->ir, 1), in[1]->shape.at[0],
+                               tn_span(pass->ir, in[1]->shape, 1, 4));
+        in[1] = packed(pass, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage);
+    } else {
+        in[1] = dense(pass, in[1], storage);
+    }
+}
+
+// Attention's output has its operands' storage.
+static void prepare_attention(tn_pass *pass, tn_node *node) {
+    tn_value **in = node->inputs.items;
+    tn_type storage = tn_working_type(pass, pass->target->attention_types, in[0]->type);
+    for (int i = 0; i < 3; i++) in[i] = strided(pass, in[i], storage, true);
+    node->outputs.items[0]->storage = storage;
+}
+
+void tn_prepare_operands(tn_pass *pass, tn_node *node) {
+    tn_value **in = node->inputs.items;
+    if (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE) {
+        (node->primitive == TN_MATMUL_NODE ? prepare_matmul : prepare_conv)(pass, node);
+        if (node->inputs.count > 2) in[2] = dense(pass, in[2], TN_FLOAT32);
+    } else if (node->primitive == TN_ATTENTION_NODE) {
+        prepare_attention(pass, node);
+    } else {
+        for (int i = 0; i < node->inputs.count; i++) in[i] = as_declared(pass, in[i]);
+    }
+    for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++) {
+        tn_block *block = pass->ir->block = node->blocks[b];
+        for (int i = 0; i < block->results.count; i++)
+            block->results.items[i] = as_declared(pass, block->results.items[i]);
+        pass->ir->block = node->block;
+    }
+}

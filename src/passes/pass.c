@@ -1,0 +1,102 @@
+#include "passes/pass.h"
+
+// ---- Readers ----
+
+static void add_reader(tn_pass *pass, const tn_values *values, tn_node *reader) {
+    for (int i = 0; i < values->count; i++) {
+        tn_nodes *readers = tn_pointer_get(&pass->readers, values->items[i]);
+        if (!readers) {
+            readers = TN_NEW(pass->ir->arena, tn_nodes, 1);
+            tn_pointer_set(&pass->readers, values->items[i], readers);
+        }
+        TN_PUSH(pass->ir->arena, *readers, reader);
+    }
+}
+
+static void find_readers(tn_pass *pass, const tn_block *block) {
+    for (int i = 0; i < block->nodes.count; i++) {
+        tn_node *node = block->nodes.items[i];
+        tn_values reads = tn_node_reads(pass->ir, node);
+        add_reader(pass, &reads, node);
+        for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
+            find_readers(pass, node->blocks[b]);
+    }
+    add_reader(pass, &block->results, NULL);
+}
+
+tn_nodes tn_readers(const tn_pass *pass, const tn_value *value) {
+    const tn_nodes *readers = tn_pointer_get(&pass->readers, value);
+    return readers ? *readers : (tn_nodes){0};
+}
+
+// ---- Replacing ----
+
+void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement) {
+    TN_ASSERT(tn_same_dims(old->shape, replacement->shape) && old->type == replacement->type);
+    if (!*replacement->name) replacement->name = old->name;
+    if (replacement != old) tn_pointer_set(&pass->replacements, old, replacement);
+}
+
+static tn_value *current(const tn_pass *pass, tn_value *value) {
+    tn_value *replacement = tn_pointer_get(&pass->replacements, value);
+    return replacement ? replacement : value;
+}
+
+static tn_expr *reload(void *pass, tn_expr *x) {
+    if (x->op != TN_LOAD) return x;
+    tn_value *value = current(pass, x->value);
+    return value != x->value || tn_is_transparent(value) ? tn_load(value, tn_load_index(x)) : x;
+}
+
+static void update_values(const tn_pass *pass, tn_values *values) {
+    for (int i = 0; i < values->count; i++) values->items[i] = current(pass, values->items[i]);
+}
+
+static void apply_to_block(tn_pass *pass, tn_block *block, tn_node_visitor *visit) {
+    tn_ir *ir = pass->ir;
+    tn_nodes nodes = block->nodes;
+    block->nodes = (tn_nodes){0};
+    for (int i = 0; i < nodes.count; i++) {
+        tn_node *node = nodes.items[i];
+        for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
+            apply_to_block(pass, node->blocks[b], visit);
+        ir->block = block;
+        ir->origin = node->origin;
+        update_values(pass, &node->inputs);
+        if (pass->replacements.count) {
+            if (node->body) node->body = tn_rewrite(node->body, TN_HAS_LOAD, reload, pass);
+            if (node->offset) node->offset = tn_rewrite(node->offset, TN_HAS_LOAD, reload, pass);
+        }
+        visit(pass, node);
+        TN_PUSH(ir->arena, block->nodes, node);
+    }
+    update_values(pass, &block->results);
+}
+
+void tn_apply_pass(tn_pass *pass, tn_node_visitor *visit) {
+    tn_ir *ir = pass->ir;
+    int values_before = ir->values.count;
+    pass->replacements = pass->readers = ir->maps = (tn_table){.arena = ir->arena};
+    find_readers(pass, ir->main);
+    apply_to_block(pass, ir->main, visit);
+    ir->block = ir->main;
+    ir->origin = NULL;
+    pass->state = NULL;
+    if (ir->values.count > values_before || pass->replacements.count) tn_remove_dead_nodes(ir);
+}
+
+tn_node *tn_clone_node(tn_ir *ir, const tn_node *node) {
+    tn_node *clone = tn_new_node(ir, node->primitive, node->inputs.count, node->inputs.items);
+    tn_values inputs = clone->inputs;
+    *clone = *node;
+    clone->block = ir->block;
+    clone->inputs = inputs;
+    clone->outputs = (tn_values){0};
+    return clone;
+}
+
+tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type) {
+    if (type == TN_FLOAT32) type = pass->narrow;
+    if (tn_is_float(type) && !(types & TN_TYPE_BIT(type))) type = tn_compute_type(type);
+    return types & TN_TYPE_BIT(type) ? type : TN_UNDEFINED;
+}

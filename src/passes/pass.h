@@ -1,0 +1,52 @@
+// How a pass works. It meets the live nodes in order, each already reading the replacements made so
+// far. It may change the node, or build new nodes, which go before it, and replace its outputs.
+// What ends up unread is removed afterwards.
+#pragma once
+
+#include "ir/target.h"
+#include "ir/tensor.h"
+
+typedef struct tn_pass {
+    tn_ir *ir;
+    const tn_target *target;
+    tn_type narrow; // what float32 work is stored as
+    void *state;    // the pass's own
+
+    tn_table replacements;
+    tn_table readers; // from a value to its tn_nodes, as the pass began
+} tn_pass;
+
+typedef void tn_node_visitor(tn_pass *pass, tn_node *node);
+
+void tn_apply_pass(tn_pass *pass, tn_node_visitor *visit);
+
+// The replacement has the same shape and type.
+void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement);
+
+// The nodes that read a value. Where it is a block's result, one of them is NULL.
+tn_nodes tn_readers(const tn_pass *pass, const tn_value *value);
+
+// A copy of a node at the end of the current block, with no outputs yet.
+tn_node *tn_clone_node(tn_ir *ir, const tn_node *node);
+
+// Removes what nothing reads, and moves the fixed nodes to the front of the main block.
+void tn_remove_dead_nodes(tn_ir *ir);
+
+// The storage in which a target with these `types` does work of `type`; TN_UNDEFINED if it cannot.
+tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
+
+// The passes, in the order they run.
+tn_node_visitor tn_recognize_attention;
+tn_node_visitor tn_simplify_convolution;
+tn_node_visitor tn_absorb_affine;
+tn_node_visitor tn_expand_unsupported;
+tn_node_visitor tn_merge_sibling_matmuls;
+tn_node_visitor tn_follow_layout;
+tn_node_visitor tn_split_long_reduce;
+void tn_assign_precision(tn_pass *pass);
+tn_node_visitor tn_prepare_operands;
+
+// A convolution as a matmul over its patches.
+tn_value *tn_conv_by_matmul(const tn_node *conv);
+// A convolution as a map with a reduce.
+tn_value *tn_conv_by_map(const tn_node *conv);

@@ -1,0 +1,37 @@
+#include "passes/passes.h"
+
+#include "passes/pass.h"
+
+// Each result is written by a step of the run, to a buffer of its own. Fusion removes the copy.
+static void pin_results(tn_ir *ir) {
+    for (int i = 0; i < ir->main->results.count; i++) {
+        tn_value **result = &ir->main->results.items[i];
+        if ((*result)->sequence) continue;
+        ir->origin = (*result)->origin;
+        *result = tn_pinned_copy(*result, (*result)->type);
+        (*result)->fixed = false;
+    }
+}
+
+void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, bool optimize) {
+    static const struct {
+        tn_node_visitor *visit;
+        bool optional;
+    } passes[] = {
+        {tn_recognize_attention, true}, {tn_simplify_convolution, true},  {tn_absorb_affine, true},
+        {tn_expand_unsupported, false}, {tn_merge_sibling_matmuls, true}, {tn_follow_layout, true},
+        {tn_split_long_reduce, true},
+    };
+    tn_pass pass = {.ir = ir,
+                    .target = target,
+                    .narrow = precision == TN_PRECISION_FP16   ? TN_FLOAT16
+                              : precision == TN_PRECISION_BF16 ? TN_BFLOAT16
+                                                               : TN_FLOAT32};
+    pin_results(ir);
+    tn_remove_dead_nodes(ir);
+    for (int i = 0; i < TN_COUNT(passes); i++)
+        if (optimize || !passes[i].optional) tn_apply_pass(&pass, passes[i].visit);
+    tn_assign_precision(&pass);
+    tn_apply_pass(&pass, tn_prepare_operands);
+    tn_verify(ir);
+}

@@ -1,0 +1,191 @@
+// Chooses how each value is stored, and how carefully its arithmetic is done. Arithmetic inside a
+// kernel is never narrower than float32, so lowering the precision only changes what is written to
+// memory.
+//
+// These stay float32: whatever feeds an index, which also rounds as the reference does; attention's
+// masks; anything made from a constant that the narrow type cannot hold; and statistics over long
+// axes.
+#include <math.h>
+
+#include "passes/pass.h"
+
+enum {
+    FEEDS_INDEX = 1,
+    FEEDS_SCORES = 2,
+    HUGE = 4,
+    STATISTIC = 8,
+};
+
+// Below this many elements, a fixed value costs no memory traffic worth saving.
+enum { LARGE = 1 << 16 };
+
+typedef struct analysis {
+    tn_pass *pass;
+    unsigned char *marks; // by value id
+    int count;
+    tn_table narrowed; // a constant's narrow copy
+} analysis;
+
+static unsigned marks_of(const analysis *a, const tn_value *value) {
+    return value->id < a->count ? a->marks[value->id] : 0;
+}
+
+static void mark_loads(analysis *a, tn_expr *x, unsigned mark) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *value = loads.items[i]->value;
+        if (tn_is_float(value->type) && (value->constant || tn_is_map(value)))
+            a->marks[value->id] |= mark;
+    }
+}
+
+// ---- From readers back to what they read ----
+
+static bool may_round_otherwise(tn_expr *x) {
+    return x->type == TN_FLOAT32 &&
+           ((x->op >= TN_SQRT && x->op <= TN_ERF) || x->op == TN_MULTIPLY || x->op == TN_DIVIDE ||
+            x->op == TN_POWER);
+}
+
+static tn_expr *make_exact(void *state, tn_expr *x) {
+    (void)state;
+    return may_round_otherwise(x) ? tn_with_care(x, TN_EXACT) : x;
+}
+
+static tn_expr *exact(analysis *a, tn_expr *x) {
+    mark_loads(a, x, FEEDS_INDEX);
+    return tn_rewrite(x, 0, make_exact, NULL);
+}
+
+static tn_expr *protect_index(void *a, tn_expr *x) {
+    bool is_index = x->type == TN_INDEX || x->type == TN_INT64 || x->type == TN_INT32;
+    if (x->op != TN_CAST || !is_index || !tn_is_float(x->args[0]->type)) return x;
+    return tn_cast(exact(a, x->args[0]), x->type);
+}
+
+static void trace_back(analysis *a, const tn_block *block) {
+    for (int i = block->nodes.count - 1; i >= 0; i--) {
+        tn_node *node = block->nodes.items[i];
+        for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
+            trace_back(a, node->blocks[b]);
+        if (node->offset) node->offset = tn_rewrite(node->offset, 0, protect_index, a);
+        if (!node->body) continue;
+        unsigned marks = node->primitive == TN_MAP_NODE ? marks_of(a, node->outputs.items[0]) : 0;
+        if (marks & FEEDS_SCORES || node->primitive == TN_ATTENTION_NODE)
+            mark_loads(a, node->body, FEEDS_SCORES);
+        node->body = marks & FEEDS_INDEX ? exact(a, node->body)
+                                         : tn_rewrite(node->body, 0, protect_index, a);
+    }
+}
+
+// ---- From values on to their readers ----
+
+typedef struct scan {
+    const analysis *a;
+    bool huge, long_reduce;
+} scan;
+
+static bool is_huge(const analysis *a, double value) {
+    return isfinite(value) && fabs(value) > tn_float_max(a->pass->narrow);
+}
+
+static bool scan_node(void *state, tn_expr *x) {
+    scan *s = state;
+    if (!tn_is_float(x->type) || x->op == TN_EXP || x->op == TN_TANH || x->op == TN_ERF)
+        return false;
+    if (x->op == TN_CONSTANT) s->huge |= is_huge(s->a, x->constant.real);
+    if (x->op == TN_LOAD) s->huge |= marks_of(s->a, x->value) & HUGE;
+    if (x->op == TN_REDUCE) s->long_reduce |= x->args[0]->args[0]->high > 16;
+    // A clamp to huge limits makes nothing huge.
+    if ((x->op == TN_MIN || x->op == TN_MAX) && x->args[1]->op == TN_CONSTANT) {
+        tn_visit(x->args[0], scan_node, s);
+        return false;
+    }
+    return true;
+}
+
+static unsigned forward_marks(const analysis *a, tn_expr *body) {
+    scan s = {.a = a};
+    tn_visit(body, scan_node, &s);
+    tn_exprs loads = tn_loads(body);
+    int statistics = 0, others = 0;
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *value = loads.items[i]->value;
+        if (marks_of(a, value) & STATISTIC)
+            statistics++;
+        else
+            others += !value->fixed;
+    }
+    return (s.huge ? HUGE : 0) | (s.long_reduce || (statistics && !others) ? STATISTIC : 0);
+}
+
+static bool is_large(const tn_value *value) {
+    return tn_hint(tn_volume(value->ir, value->shape)) >= LARGE;
+}
+
+static tn_expr *narrow_constant(void *state, tn_expr *x) {
+    analysis *a = state;
+    if (x->op != TN_LOAD || !x->value->constant || x->value->type != TN_FLOAT32 ||
+        marks_of(a, x->value) || !is_large(x->value))
+        return x;
+    tn_value *copy = tn_pointer_get(&a->narrowed, x->value);
+    if (!copy) {
+        copy = tn_pinned_copy(x->value, a->pass->narrow);
+        tn_pointer_set(&a->narrowed, x->value, copy);
+    }
+    return tn_load(copy, tn_load_index(x));
+}
+
+static tn_expr *make_rough(void *state, tn_expr *x) {
+    (void)state;
+    bool costly = x->op == TN_DIVIDE || x->op == TN_EXP || x->op == TN_ERF || x->op == TN_TANH ||
+                  x->op == TN_SQRT;
+    if (x->type != TN_FLOAT32 || !costly || x->care) return x;
+    if (x->op == TN_DIVIDE && x->args[1]->op == TN_CONSTANT &&
+        isnormal((float)(1 / x->args[1]->constant.real)))
+        return tn_multiply(x->args[0], tn_like(x, 1 / x->args[1]->constant.real));
+    return tn_with_care(x, TN_ROUGH);
+}
+
+static tn_type smallest_integer(const tn_value *value) {
+    const tn_type types[] = {TN_INT8, TN_INT16, TN_INT32};
+    for (int i = 0; i < TN_COUNT(types); i++)
+        if (value->low >= tn_integer_min(types[i]) && value->high <= tn_integer_max(types[i]) &&
+            tn_type_bits(types[i]) < tn_type_bits(value->storage))
+            return types[i];
+    return value->storage;
+}
+
+static void choose_storage(tn_pass *pass, tn_node *node) {
+    analysis *a = pass->state;
+    bool lowers = pass->narrow != TN_FLOAT32;
+    if (node->primitive > TN_ATTENTION_NODE) return;
+    tn_value *value = node->outputs.items[0];
+    if (node->primitive != TN_MAP_NODE) {
+        if (value->type == TN_FLOAT32) value->storage = pass->narrow;
+    } else if (tn_is_integer(value->type) && !value->pinned) {
+        value->storage = smallest_integer(value);
+    } else if (lowers && value->type == TN_FLOAT32) {
+        a->marks[value->id] |= forward_marks(a, node->body);
+        // A target that fuses nothing stores what others keep in registers, and so must not round
+        // it.
+        bool saves = pass->target->fuses && !value->pinned && (!value->fixed || is_large(value));
+        if (saves && !a->marks[value->id]) value->storage = pass->narrow;
+    }
+    if (!node->body || value->fixed) return;
+    if (lowers && !tn_is_transparent(value))
+        node->body = tn_rewrite(node->body, TN_HAS_LOAD, narrow_constant, a);
+    if (lowers || tn_type_bits(value->type) == 16)
+        node->body = tn_rewrite(node->body, 0, make_rough, NULL);
+}
+
+void tn_assign_precision(tn_pass *pass) {
+    tn_ir *ir = pass->ir;
+    analysis a = {pass,
+                  TN_NEW(ir->arena, unsigned char, ir->values.count),
+                  ir->values.count,
+                  {.arena = ir->arena}};
+    trace_back(&a, ir->main);
+    pass->state = &a;
+    tn_apply_pass(pass, choose_storage);
+}

@@ -1,0 +1,106 @@
+// A context: one caller's bindings, memory and instances.
+#pragma once
+
+#include "runtime/engine.h"
+
+// A tensor that the context holds a description of, with memory for a copy on either side.
+typedef struct tn_holding {
+    int64_t shape[TN_MAX_RANK];
+    tn_region device; // an input's staged copy, or an output's own memory
+    tn_region host;   // an invented input, or an output that was read
+} tn_holding;
+
+// The tensors at one input or output.
+typedef struct tn_binding {
+    bool is_set;
+    int count, capacity;
+    tn_tensor *tensors;
+    tn_tensor *on_host; // an output, as tn_context_read_output gives it
+    tn_holding *holdings;
+    // The caller's buffer for an output, or NULL.
+    void *buffer;
+    size_t buffer_size;
+    tn_memory buffer_memory;
+} tn_binding;
+
+enum { TN_RECORDINGS = 4 };
+
+// A variant at concrete sizes.
+typedef struct tn_instance {
+    struct tn_instance *next;
+    tn_arena arena;
+    const tn_variant *variant;
+    const int64_t *key; // the inputs' lengths, ranks and dimensions
+    int key_length;
+    tn_frame frame;
+    tn_pooled **blocks; // by buffer: what a late value holds
+    size_t *offsets;    // of each slot in the scratch memory, and then of the workspace
+    size_t scratch_size;
+    const void *scratch; // that the frame's slots point into
+    bool is_static;      // its steps only launch, and so it can be recorded
+    int64_t runs;
+
+    // Each is good for one set of addresses.
+    struct {
+        tn_recording *recording;
+        tn_hash addresses;
+        int64_t last_run;
+    } recordings[TN_RECORDINGS];
+} tn_instance;
+
+// Told of each step that runs on the device, in place of launching it.
+typedef void tn_step_observer(void *state, tn_queue *queue, const tn_step *step,
+                              const tn_frame *frame);
+
+struct tn_context {
+    tn_arena arena;
+    tn_engine *engine;
+    tn_context_options options;
+    tn_queue *queue;
+    tn_heap heap, host_heap;
+    tn_block_pool pool;
+    tn_region scratch;      // its own
+    tn_region lent_scratch; // the caller's
+    tn_region workspace;    // for steps whose need is not known when the run starts
+
+    tn_binding *inputs, *outputs;
+    tn_input_shape *shapes; // of the inputs
+    bool shapes_changed;
+    TN_VECTOR(int64_t) key;
+    tn_instance *instances; // the most recently used first
+    const tn_ir *last_ir;   // for the origin of a late fault
+
+    tn_arena run_arena; // lasts until the next run
+    atomic_bool cancelled;
+    bool has_run;
+    bool resident; // the inputs are staged already, and the outputs stay on the device
+    tn_step_observer *observer;
+    void *observer_state;
+    int64_t launches;
+    int64_t bound_shape[TN_MAX_RANK];
+};
+
+// Runs `body` for a public function, with the context's device entered.
+tn_status tn_in_context(tn_context *context, tn_work *body, void *argument);
+
+// Makes room for `count` tensors, which may be TN_ABSENT.
+void tn_resize_binding(tn_context *context, tn_binding *binding, int count);
+
+// As tn_context_set_input_list, raising.
+void tn_bind_input(tn_context *context, int input, const tn_tensor *tensors, int count);
+
+// ---- instance.c ----
+
+// The instance for the bound inputs that was used last, or else a new one. With decisions, one that
+// agrees with them.
+tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int decision_count);
+
+// Points the instance's frame at scratch memory, which is made large enough.
+void tn_place_scratch(tn_context *context, tn_instance *instance);
+
+void tn_drop_instances(tn_context *context, int kept);
+
+// ---- run.c ----
+
+// As tn_context_run, raising, on the queue's stream.
+void tn_run(void *context);

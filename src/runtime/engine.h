@@ -1,0 +1,108 @@
+// An engine: a network, its device, and the variants compiled from it so far.
+#pragma once
+
+#include <pthread.h>
+
+#include "onnx/network.h"
+#include "ops/lower.h"
+#include "runtime/memory.h"
+
+// The shapes at one input. A dimension of -1 is one that is not known yet.
+typedef struct tn_input_shape {
+    int count; // of tensors: 1, a sequence's length, or TN_ABSENT
+    const tn_tensor *tensors;
+} tn_input_shape;
+
+// What a variant is compiled for.
+typedef struct tn_request {
+    const tn_input_shape *inputs;
+    bool real;  // these are a caller's sizes, so nothing that fails at them is a wrong guess
+    bool bound; // for these very sizes, and no others
+    const tn_input_shape *least; // with `inputs` as the greatest, a range to serve; or NULL
+    const int64_t *decisions;
+    int decision_count;
+} tn_request;
+
+// One tensor of an output, as the caller sees it. Its value may hold it in another form.
+typedef struct tn_result {
+    tn_type type;
+    tn_dims shape;
+    tn_dims bounds; // in input symbols; NULL where a dimension has none
+    tn_value *value;
+} tn_result;
+
+typedef struct tn_variant_output {
+    int count; // of tensors: 1, a sequence's length, or TN_ABSENT
+    tn_result *results;
+} tn_variant_output;
+
+// Never changed once it is in the engine's list.
+typedef struct tn_variant {
+    struct tn_variant *next;
+    tn_arena arena;
+    tn_program *program;
+    tn_datum *inputs;
+    tn_variant_output *outputs; // NULL if it ends in an open decision
+    int *symbol_sources;        // for each input symbol, its place among all the inputs' dimensions
+    int input_symbol_count;
+    TN_VECTOR(int64_t) decisions; // that it assumes, end to end
+    void **weights;               // by buffer: where each TN_HOME_WEIGHT value lies
+    bool bound;
+} tn_variant;
+
+struct tn_engine {
+    tn_arena arena;
+    atomic_int references;
+    tn_network *network;
+    tn_build_options build;
+    tn_hooks hooks;
+    tn_device_kind kind;
+    tn_device *device;
+    tn_heap heap;
+
+    pthread_mutex_t lock;           // for compiling, which is all that changes what follows
+    _Atomic(tn_variant *) variants; // the newest first
+    _Atomic int64_t variant_count;
+    tn_table weights; // from a fingerprint and a storage type to a tn_region
+    tn_queue *queue;  // for the prepare plans
+};
+
+// ---- variant.c ----
+
+// Compiles a variant, prepares its weights and adds it to the engine. The caller holds the lock. If
+// the sizes were guesses and the network fails at them, it returns NULL: the first run will have
+// real ones.
+tn_variant *tn_compile_variant(tn_engine *engine, const tn_request *request);
+
+// Whether the variant serves these inputs. If so, `symbols` holds its input symbols' values.
+bool tn_variant_serves(const tn_engine *engine, const tn_variant *variant,
+                       const tn_input_shape *inputs, int64_t *symbols);
+
+// A variant for these inputs that agrees with the decisions, which is compiled if there is none.
+const tn_variant *tn_find_variant(tn_engine *engine, const tn_request *request);
+
+// ---- weights.c ----
+
+// Sets `variant->weights`, running as much of its prepare plan as earlier variants have not.
+void tn_prepare_weights(tn_engine *engine, tn_variant *variant);
+
+// ---- shapes.c ----
+
+// A port's position by its name. Raises, listing the names that there are, if it has none.
+int tn_find_port(const tn_engine *engine, bool is_input, const char *name);
+
+void tn_print_port_shape(tn_text *text, const tn_port *port);
+
+// Raises unless a shape is one that the port declares.
+void tn_check_shape(const tn_port *port, int rank, const int64_t *shape);
+
+// The inputs' shapes as declared, with any of `shapes` in their place. A dimension that is still
+// open takes its size from another of the same name, or stays -1. NULL if a rank is open.
+tn_input_shape *tn_named_shapes(tn_arena *arena, const tn_engine *engine,
+                                const tn_named_shape *shapes, int count);
+
+// The end of the set of `shapes` that starts at `first`: where an input is named again.
+int tn_shape_set_end(const tn_named_shape *shapes, int count, int first);
+
+// A likely size for an open dimension of a port.
+int64_t tn_likely_size(const tn_port *port, int axis);

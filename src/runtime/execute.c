@@ -1,0 +1,182 @@
+// The executor. Device steps go to the back end; the steps that need the host are done here.
+#include "runtime/execute.h"
+
+static bool is_empty(tn_dims shape, const int64_t *symbols) {
+    for (int k = 0; k < shape.rank; k++)
+        if (shape.at[k]->low < 1 && tn_evaluate_size(shape.at[k], symbols) < 1) return true;
+    return false;
+}
+
+void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
+    bool empty = true;
+    for (int i = 0; i < step->outputs.count; i++)
+        empty &= is_empty(step->outputs.items[i]->shape, frame->symbols);
+    if (empty) return;
+    if (step->primitive == TN_SCATTER_NODE) {
+        const tn_value *output = step->outputs.items[0];
+        size_t bytes = (size_t)tn_type_bits(output->storage) / 8;
+        for (int k = 0; k < output->shape.rank; k++)
+            bytes *= (size_t)tn_evaluate_size(output->shape.at[k], frame->symbols);
+        tn_memory memory = queue->device->memory;
+        tn_copy(queue, frame->buffers[output->buffer], memory,
+                frame->buffers[step->inputs.items[0]->buffer], memory, bytes);
+    }
+    if (!is_empty(step->domain, frame->symbols)) queue->device->backend->launch(queue, step, frame);
+}
+
+void tn_raise_fault(tn_queue *queue, const tn_ir *ir) {
+    if (!queue->fault->origin) return;
+    tn_wait(queue);
+    tn_fault fault = *queue->fault;
+    queue->fault->origin = 0;
+    tn_error(TN_INVALID_ARGUMENT, "index %lld is out of range for a dimension of %lld",
+             (long long)fault.index, (long long)fault.extent);
+    if (ir && fault.origin > 0 && fault.origin <= ir->origins.count)
+        tn_note_origin(ir->origins.items[fault.origin - 1]);
+    tn_reraise(TN_INVALID_ARGUMENT);
+}
+
+size_t tn_bytes_now(const tn_execution *e, const tn_value *value) {
+    int64_t bytes =
+        tn_evaluate_size(e->program->buffers.items[value->buffer].bytes, e->frame->symbols);
+    return bytes < 0 ? 0 : (size_t)bytes;
+}
+
+void tn_provide_memory(tn_execution *e, const tn_value *value) {
+    tn_home home = e->program->buffers.items[value->buffer].home;
+    if (home == TN_HOME_OUTPUT && !e->instance->is_static) {
+        e->frame->buffers[value->buffer] = tn_place_output(e, value->buffer);
+    } else if (home == TN_HOME_LATE) {
+        tn_pooled **block = &e->instance->blocks[value->buffer];
+        tn_drop_block(&e->context->pool, *block);
+        *block = NULL;
+        *block = tn_take_block(&e->context->pool, tn_bytes_now(e, value));
+        e->frame->buffers[value->buffer] = (*block)->region.data;
+    }
+}
+
+static void run_on_device(tn_execution *e, const tn_step *step) {
+    tn_context *context = e->context;
+    for (int i = 0; i < step->outputs.count; i++) tn_provide_memory(e, step->outputs.items[i]);
+    tn_frame frame = *e->frame;
+    if (step->workspace && !e->instance->is_static) {
+        tn_reserve(&context->heap, context->queue, &context->workspace,
+                   (size_t)tn_evaluate_size(step->workspace, frame.symbols));
+        frame.workspace = context->workspace.data;
+    }
+    if (context->observer)
+        context->observer(context->observer_state, context->queue, step, &frame);
+    else
+        tn_launch_step(context->queue, step, &frame);
+}
+
+// A value's contents on the host, in memory that lasts for the run.
+static void *fetch(tn_execution *e, const tn_value *value, void *room, size_t room_size) {
+    tn_queue *queue = e->context->queue;
+    size_t bytes = tn_bytes_now(e, value);
+    if (bytes > room_size) room = tn_allocate(&e->context->run_arena, bytes, 1);
+    tn_copy(queue, room, TN_HOST_MEMORY, e->frame->buffers[value->buffer], queue->device->memory,
+            bytes);
+    // Nothing that was computed from a bad index may become a size.
+    tn_raise_fault(queue, e->program->ir);
+    return room;
+}
+
+static void read_symbols(tn_execution *e, const tn_step *step) {
+    int64_t room[TN_MAX_RANK];
+    const int64_t *values = fetch(e, step->inputs.items[0], room, sizeof room);
+    for (int i = 0; i < step->node->symbols.count; i++)
+        e->frame->symbols[step->node->symbols.items[i]->id] = values[i];
+}
+
+static void decide(tn_execution *e, const tn_node *node) {
+    for (int i = 0; i < node->sizes.count; i++) {
+        int64_t value = tn_evaluate_size(node->sizes.items[i], e->frame->symbols);
+        TN_PUSH(&e->context->run_arena, e->decisions, value);
+        e->diverged |= !node->assumed || node->assumed[i] != value;
+    }
+}
+
+static bool mentions(tn_expr *x, const tn_symbol *symbol) {
+    for (int i = 0; i < x->count; i++)
+        if (mentions(x->args[i], symbol)) return true;
+    return x->op == TN_SYMBOL && x->symbol == symbol;
+}
+
+static void check(tn_execution *e, const tn_node *node) {
+    tn_expr *condition = node->sizes.items[0];
+    if (tn_evaluate(condition, e->frame->symbols).integer) return;
+    tn_error(TN_INVALID_ARGUMENT, "%s", node->message);
+    for (int i = 0; i < e->program->ir->symbols.count; i++) {
+        const tn_symbol *symbol = e->program->ir->symbols.items[i];
+        if (mentions(condition, symbol))
+            tn_error_note("where %s is %lld", symbol->name, (long long)e->frame->symbols[i]);
+    }
+    tn_note_origin(node->origin);
+    tn_reraise(TN_INVALID_ARGUMENT);
+}
+
+typedef struct host_call {
+    tn_execution *e;
+    const tn_step *step;
+} host_call;
+
+// An output dimension that is a symbol of the node's own takes its value from the call.
+static void call_host(void *argument) {
+    const host_call *call = argument;
+    tn_execution *e = call->e;
+    const tn_step *step = call->step;
+    tn_arena *arena = &e->context->run_arena;
+    tn_tensor *inputs = TN_NEW(arena, tn_tensor, step->inputs.count),
+              *outputs = TN_NEW(arena, tn_tensor, step->outputs.count);
+    for (int i = 0; i < step->inputs.count; i++) {
+        const tn_value *value = step->inputs.items[i];
+        int64_t *shape = TN_NEW(arena, int64_t, value->shape.rank);
+        for (int k = 0; k < value->shape.rank; k++)
+            shape[k] = tn_evaluate_size(value->shape.at[k], e->frame->symbols);
+        inputs[i] = (tn_tensor){value->storage, value->shape.rank, shape, fetch(e, value, NULL, 0),
+                                TN_HOST_MEMORY};
+    }
+    step->node->call.run(step->node->call.state, arena, inputs, outputs);
+    for (int i = 0; i < step->outputs.count; i++) {
+        const tn_value *value = step->outputs.items[i];
+        for (int k = 0; k < value->shape.rank; k++) {
+            tn_dim dim = value->shape.at[k];
+            if (dim->op == TN_SYMBOL && dim->symbol->definer == step->node)
+                e->frame->symbols[dim->symbol->id] = outputs[i].shape[k];
+        }
+        tn_provide_memory(e, value);
+        tn_copy(e->context->queue, e->frame->buffers[value->buffer],
+                e->context->queue->device->memory, outputs[i].data, TN_HOST_MEMORY,
+                tn_bytes_now(e, value));
+    }
+}
+
+static void run_call(tn_execution *e, const tn_step *step) {
+    tn_status status = tn_protect(call_host, &(host_call){e, step});
+    if (status != TN_OK) tn_note_origin(step->node->origin);
+    tn_check(status);
+}
+
+static void run_step(tn_execution *e, const tn_step *step) {
+    switch (step->primitive) {
+    case TN_READ_NODE: read_symbols(e, step); break;
+    case TN_DECIDE_NODE: decide(e, step->node); break;
+    case TN_CHECK_NODE: check(e, step->node); break;
+    case TN_CALL_NODE: run_call(e, step); break;
+    default: TN_ASSERT(tn_runs_on_device(step->primitive)); run_on_device(e, step);
+    }
+}
+
+void tn_execute_plan(tn_execution *e, const tn_plan *plan) {
+    for (int s = 0; s < plan->steps.count && !e->diverged; s++) {
+        const tn_step *step = plan->steps.items[s];
+        if (e->context->cancelled) tn_raise(TN_CANCELLED, "the run was cancelled");
+        run_step(e, step);
+        for (int i = 0; i < step->frees.count; i++) {
+            tn_pooled **block = &e->instance->blocks[step->frees.items[i]->buffer];
+            tn_drop_block(&e->context->pool, *block);
+            *block = NULL;
+        }
+    }
+}

@@ -1,0 +1,161 @@
+// A context's bounded cache of instances, and the scratch memory that they share.
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/context.h"
+
+enum { MOST_INSTANCES = 64, ALIGNMENT = 256 };
+
+static void make_key(tn_context *context) {
+    const tn_engine *engine = context->engine;
+    context->key.count = 0;
+    for (int i = 0; i < tn_engine_input_count(engine); i++) {
+        const tn_binding *input = &context->inputs[i];
+        if (!input->is_set && tn_engine_input(engine, i)->kind < TN_OPTIONAL_TENSOR)
+            tn_raise(TN_INVALID_ARGUMENT, "input '%s' is missing",
+                     tn_engine_input(engine, i)->name);
+        context->shapes[i] =
+            (tn_input_shape){input->is_set ? input->count : TN_ABSENT, input->tensors};
+        TN_PUSH(&context->arena, context->key, context->shapes[i].count);
+        for (int item = 0; item < context->shapes[i].count; item++) {
+            TN_PUSH(&context->arena, context->key, input->tensors[item].rank);
+            for (int k = 0; k < input->tensors[item].rank; k++)
+                TN_PUSH(&context->arena, context->key, input->tensors[item].shape[k]);
+        }
+    }
+}
+
+static bool has_key(const tn_context *context, const tn_instance *instance) {
+    return instance->key_length == context->key.count &&
+           (!instance->key_length ||
+            !memcmp(instance->key, context->key.items, instance->key_length * sizeof(int64_t)));
+}
+
+static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
+    const int64_t absurd = (int64_t)1 << 48; // small enough that a sum of them cannot overflow
+    int64_t size = tn_evaluate_size(bytes, symbols);
+    size = size < 1 ? 1 : size > absurd ? absurd : size;
+    return ((size_t)size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+}
+
+static void lay_out(tn_instance *instance) {
+    const tn_program *program = instance->variant->program;
+    const int64_t *symbols = instance->frame.symbols;
+    size_t *sizes = instance->offsets = TN_NEW(&instance->arena, size_t, program->slot_count + 1);
+    instance->is_static = !program->waits;
+    for (int i = 0; i < program->buffers.count; i++) {
+        const tn_buffer *buffer = &program->buffers.items[i];
+        if (buffer->home != TN_HOME_SLOT) continue;
+        size_t size = aligned_size(buffer->capacity, symbols);
+        if (size > sizes[buffer->slot]) sizes[buffer->slot] = size;
+    }
+    for (int s = 0; instance->is_static && s < program->main.steps.count; s++) {
+        const tn_step *step = program->main.steps.items[s];
+        size_t size = step->workspace ? aligned_size(step->workspace, symbols) : 0;
+        if (size > sizes[program->slot_count]) sizes[program->slot_count] = size;
+    }
+    for (int i = 0; i <= program->slot_count; i++) {
+        size_t size = sizes[i];
+        instance->offsets[i] = instance->scratch_size;
+        instance->scratch_size += size;
+    }
+}
+
+typedef struct creation {
+    tn_context *context;
+    tn_instance *instance;
+} creation;
+
+static void fill_instance(void *argument) {
+    const creation *c = argument;
+    tn_instance *instance = c->instance;
+    const tn_program *program = instance->variant->program;
+    tn_arena *arena = &instance->arena;
+    instance->key = TN_COPY(arena, int64_t, c->context->key.items, c->context->key.count);
+    instance->key_length = c->context->key.count;
+    instance->frame.buffers =
+        TN_COPY(arena, void *, instance->variant->weights, program->buffers.count);
+    instance->frame.symbols = TN_NEW(arena, int64_t, program->ir->symbols.count);
+    instance->blocks = TN_NEW(arena, tn_pooled *, program->buffers.count);
+    TN_ASSERT(tn_variant_serves(c->context->engine, instance->variant, c->context->shapes,
+                                instance->frame.symbols));
+    lay_out(instance);
+}
+
+static void destroy_instance(tn_context *context, tn_instance *instance) {
+    tn_device *device = context->engine->device;
+    for (int i = 0; i < TN_RECORDINGS; i++)
+        if (instance->recordings[i].recording)
+            device->backend->discard(device, instance->recordings[i].recording);
+    tn_arena_release(&instance->arena);
+    free(instance);
+}
+
+void tn_drop_instances(tn_context *context, int kept) {
+    tn_instance **link = &context->instances;
+    for (; *link && kept; kept--) link = &(*link)->next;
+    while (*link) {
+        tn_instance *instance = *link;
+        *link = instance->next;
+        destroy_instance(context, instance);
+    }
+}
+
+// Takes an instance out of the list: any for the bound inputs, or one of `variant`.
+static tn_instance *take_instance(tn_context *context, const tn_variant *variant) {
+    for (tn_instance **link = &context->instances; *link; link = &(*link)->next) {
+        tn_instance *instance = *link;
+        if (!has_key(context, instance) || (variant && instance->variant != variant)) continue;
+        *link = instance->next;
+        return instance;
+    }
+    return NULL;
+}
+
+tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int decision_count) {
+    if (!context->shapes_changed && !decision_count) return context->instances;
+    make_key(context);
+    tn_instance *instance = decision_count ? NULL : take_instance(context, NULL);
+    const tn_variant *variant = NULL;
+    if (!instance) {
+        tn_request request = {.inputs = context->shapes,
+                              .real = true,
+                              .decisions = decisions,
+                              .decision_count = decision_count};
+        variant = tn_find_variant(context->engine, &request);
+        instance = take_instance(context, variant);
+    }
+    if (!instance) {
+        instance = calloc(1, sizeof *instance);
+        if (!instance) tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
+        instance->variant = variant;
+        tn_status status = tn_protect(fill_instance, &(creation){context, instance});
+        if (status != TN_OK) destroy_instance(context, instance);
+        tn_check(status);
+        tn_drop_instances(context, MOST_INSTANCES - 1);
+    }
+    instance->next = context->instances;
+    context->instances = instance;
+    context->shapes_changed = false;
+    return instance;
+}
+
+void tn_place_scratch(tn_context *context, tn_instance *instance) {
+    size_t limit =
+        context->lent_scratch.data ? context->lent_scratch.size : context->options.scratch_limit;
+    if ((limit || context->lent_scratch.data) && instance->scratch_size > limit)
+        tn_raise(TN_OUT_OF_MEMORY,
+                 "these inputs need %zu bytes of scratch memory, and the limit is %zu",
+                 instance->scratch_size, limit);
+    if (!context->lent_scratch.data)
+        tn_reserve(&context->heap, context->queue, &context->scratch, instance->scratch_size);
+    char *scratch = context->lent_scratch.data ? context->lent_scratch.data : context->scratch.data;
+    if (scratch == instance->scratch) return;
+    const tn_program *program = instance->variant->program;
+    for (int i = 0; i < program->buffers.count; i++)
+        if (program->buffers.items[i].home == TN_HOME_SLOT)
+            instance->frame.buffers[i] =
+                scratch + instance->offsets[program->buffers.items[i].slot];
+    instance->frame.workspace = scratch + instance->offsets[program->slot_count];
+    instance->scratch = scratch;
+}

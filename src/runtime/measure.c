@@ -1,0 +1,127 @@
+// Timing, profiling and counting.
+#include <string.h>
+
+#include "runtime/execute.h"
+
+static double time_work(tn_queue *queue, tn_work *work, void *argument) {
+    if (queue->device->backend->time) return queue->device->backend->time(queue, work, argument);
+    double start = tn_seconds();
+    work(argument);
+    return (tn_seconds() - start) * 1e3;
+}
+
+typedef struct timing {
+    tn_context *context;
+    int count;
+    double *milliseconds;
+} timing;
+
+static void time_runs(void *argument) {
+    const timing *t = argument;
+    if (t->count < 0 || (t->count && !t->milliseconds))
+        tn_raise(TN_INVALID_ARGUMENT,
+                 "the count is negative, or there is nowhere to put the times");
+    tn_run(t->context);
+    t->context->resident = true;
+    for (int i = 0; i < t->count; i++)
+        t->milliseconds[i] = time_work(t->context->queue, tn_run, t->context);
+    tn_raise_fault(t->context->queue, t->context->last_ir);
+}
+
+tn_status tn_context_time(tn_context *context, int count, double *milliseconds) {
+    tn_status status = tn_in_context(context, time_runs, &(timing){context, count, milliseconds});
+    if (context) context->resident = false;
+    return status;
+}
+
+typedef struct profiler {
+    tn_context *context;
+    void (*report)(void *user, const tn_step_profile *step);
+    void *user;
+    // The step at hand.
+    const tn_step *step;
+    const tn_frame *frame;
+    int repeats;
+    tn_recording *recording;
+} profiler;
+
+static void launch_repeatedly(void *argument) {
+    const profiler *p = argument;
+    for (int i = 0; i < p->repeats; i++) tn_launch_step(p->context->queue, p->step, p->frame);
+}
+
+static void replay_step(void *argument) {
+    const profiler *p = argument;
+    p->context->queue->device->backend->replay(p->context->queue, p->recording);
+}
+
+// One launch on a GPU is shorter than the timer's own cost, so a step is replayed several times
+// over. A scatter may work in place, and can run only once.
+static double time_step(profiler *p) {
+    enum { REPEATS = 20 };
+    tn_queue *queue = p->context->queue;
+    const tn_backend *backend = queue->device->backend;
+    p->repeats = 1;
+    double once = time_work(queue, launch_repeatedly, p);
+    if (!backend->record || p->step->primitive == TN_SCATTER_NODE) return once;
+    int64_t launches = queue->launches;
+    p->repeats = REPEATS;
+    p->recording = backend->record(queue, NULL, launch_repeatedly, p);
+    if (!p->recording) return once;
+    replay_step(p);
+    double all = time_work(queue, replay_step, p);
+    backend->discard(queue->device, p->recording);
+    queue->launches = launches;
+    return all / REPEATS;
+}
+
+static double bytes_of(const tn_values *values, const int64_t *symbols) {
+    double total = 0;
+    for (int i = 0; i < values->count; i++) {
+        double bytes = tn_type_bits(values->items[i]->storage) / 8.0;
+        for (int k = 0; k < values->items[i]->shape.rank; k++)
+            bytes *= (double)tn_evaluate_size(values->items[i]->shape.at[k], symbols);
+        total += bytes;
+    }
+    return total;
+}
+
+static void profile_step(void *state, tn_queue *queue, const tn_step *step, const tn_frame *frame) {
+    (void)queue;
+    profiler *p = state;
+    p->step = step;
+    p->frame = frame;
+    tn_step_profile profile = {
+        .size = sizeof profile,
+        .kernel = step->label ? step->label : tn_primitive_name(step->primitive),
+        .nodes = tn_step_nodes(&p->context->run_arena, step),
+        .milliseconds = time_step(p),
+        .bytes = bytes_of(&step->reads, frame->symbols) + bytes_of(&step->outputs, frame->symbols),
+        .operations = tn_step_operations(step, frame->symbols)};
+    p->report(p->user, &profile);
+}
+
+tn_status tn_context_profile(tn_context *context,
+                             void (*report)(void *user, const tn_step_profile *step), void *user) {
+    if (!context || !report) return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL");
+    profiler p = {.context = context, .report = report, .user = user};
+    context->observer = profile_step;
+    context->observer_state = &p;
+    tn_status status = tn_in_context(context, tn_run, context);
+    context->observer = NULL;
+    return status;
+}
+
+tn_status tn_context_statistics(const tn_context *context, tn_statistics *statistics) {
+    if (!context || !statistics || statistics->size < sizeof statistics->size)
+        return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL, or tn_statistics has no size");
+    const tn_engine *engine = context->engine;
+    tn_statistics ours = {.size = statistics->size,
+                          .launches = context->launches,
+                          .weight_bytes = engine->heap.bytes,
+                          .context_bytes = context->heap.bytes,
+                          .variants = engine->variant_count,
+                          .compiler_calls = engine->device->compiler_calls};
+    memcpy(statistics, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
+    return TN_OK;
+}

@@ -1,0 +1,117 @@
+#include "runtime/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { ALIGNMENT = 256 };
+
+static bool is_on_device(const tn_heap *heap) {
+    return heap->memory == TN_DEVICE_MEMORY;
+}
+
+void tn_release(tn_heap *heap, tn_region *region) {
+    if (!region->data) return;
+    if (is_on_device(heap))
+        heap->device->backend->release(heap->device, region->data);
+    else
+        free(region->data);
+    heap->bytes -= (int64_t)region->size;
+    *region = (tn_region){0};
+}
+
+void tn_reserve(tn_heap *heap, tn_queue *queue, tn_region *region, size_t size) {
+    if (region->data && region->size >= size) return;
+    if (region->data) {
+        if (queue) tn_wait(queue);
+        // Sizes that creep up, as a decoder's do, should not allocate each time.
+        if (size < region->size + region->size / 4) size = region->size + region->size / 4;
+        tn_release(heap, region);
+    }
+    size_t rounded = size ? (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
+    if (size < (size_t)1 << 46)
+        region->data = is_on_device(heap) ? heap->device->backend->allocate(heap->device, rounded)
+                                          : aligned_alloc(ALIGNMENT, rounded);
+    if (!region->data)
+        tn_raise(TN_OUT_OF_MEMORY, "out of %s memory: cannot allocate %.1f MB",
+                 is_on_device(heap) ? "device" : "host", (double)size / 1e6);
+    region->size = rounded;
+    heap->bytes += (int64_t)rounded;
+}
+
+// Four classes to each doubling, so that a block wastes at most a quarter of itself.
+static int size_class(size_t *size) {
+    size_t units = *size > (size_t)1 << 60 ? (size_t)1 << 52 : (*size + ALIGNMENT - 1) / ALIGNMENT;
+    int shift = 0;
+    for (; units > 8; shift++) units = (units + 1) / 2;
+    if (units == 0) units = 1;
+    *size = (units << shift) * ALIGNMENT;
+    return 4 * shift + (int)units;
+}
+
+tn_pooled *tn_take_block(tn_block_pool *pool, size_t size) {
+    tn_pooled **list = &pool->free[size_class(&size)], *block = *list;
+    if (block) {
+        *list = block->next_free;
+    } else {
+        tn_region region = {0};
+        tn_reserve(pool->heap, NULL, &region, size);
+        block = malloc(sizeof *block);
+        if (!block) {
+            tn_release(pool->heap, &region);
+            tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
+        }
+        *block = (tn_pooled){.region = region, .next = pool->all};
+        pool->all = block;
+    }
+    block->references = 1;
+    return block;
+}
+
+void tn_drop_block(tn_block_pool *pool, tn_pooled *block) {
+    if (!block || --block->references) return;
+    size_t size = block->region.size;
+    tn_pooled **list = &pool->free[size_class(&size)];
+    block->next_free = *list;
+    *list = block;
+}
+
+void tn_trim_blocks(tn_block_pool *pool, bool all) {
+    for (tn_pooled **link = &pool->all; *link;) {
+        tn_pooled *block = *link;
+        if (block->references && !all) {
+            link = &block->next;
+            continue;
+        }
+        *link = block->next;
+        tn_release(pool->heap, &block->region);
+        free(block);
+    }
+    memset((void *)pool->free, 0, sizeof pool->free);
+}
+
+void tn_copy(tn_queue *queue, void *target, tn_memory target_memory, const void *source,
+             tn_memory source_memory, size_t bytes) {
+    if (!bytes || target == source) return;
+    if (target_memory == TN_HOST_MEMORY && source_memory == TN_HOST_MEMORY)
+        memcpy(target, source, bytes);
+    else
+        queue->device->backend->copy(queue, target, target_memory, source, source_memory, bytes);
+}
+
+void tn_wait(tn_queue *queue) {
+    if (queue->device->backend->wait) queue->device->backend->wait(queue);
+}
+
+static void enter_device(void *argument) {
+    tn_device *device = argument;
+    device->backend->enter(device);
+}
+
+tn_status tn_on_device(tn_device *device, tn_work *body, void *argument) {
+    if (!device->backend->enter || device->absent) return tn_protect(body, argument);
+    tn_status status = tn_protect(enter_device, device);
+    if (status != TN_OK) return status;
+    status = tn_protect(body, argument);
+    device->backend->leave(device);
+    return status;
+}

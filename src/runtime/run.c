@@ -1,0 +1,188 @@
+// One run: the inputs go where kernels can read them, the plan is launched or replayed, and the
+// outputs go where the caller wants them.
+#include "runtime/execute.h"
+
+// Kernels on a device use 16-byte vectors. Those on the host need no alignment.
+static bool can_use(const tn_device *device, const void *data, tn_memory memory) {
+    return data && memory == device->memory &&
+           (memory == TN_HOST_MEMORY || (uintptr_t)data % 16 == 0);
+}
+
+static size_t bytes_of(const tn_tensor *tensor) {
+    return tn_type_bytes(tensor->type, tn_element_count(tensor->rank, tensor->shape));
+}
+
+static void place_inputs(tn_execution *e) {
+    tn_context *context = e->context;
+    const tn_device *device = context->engine->device;
+    tn_value *const *value = e->program->ir->main->parameters.items;
+    for (int i = 0; i < tn_engine_input_count(context->engine); i++) {
+        for (int item = 0; item < context->shapes[i].count; item++, value++) {
+            const tn_tensor *tensor = &context->inputs[i].tensors[item];
+            void *data = tensor->data;
+            if (!can_use(device, data, tensor->memory)) {
+                tn_region *staged = &context->inputs[i].holdings[item].device;
+                tn_reserve(&context->heap, context->queue, staged, bytes_of(tensor));
+                if (!context->resident)
+                    tn_copy(context->queue, staged->data, device->memory, data, tensor->memory,
+                            bytes_of(tensor));
+                data = staged->data;
+            }
+            e->frame->buffers[(*value)->buffer] = data;
+        }
+    }
+}
+
+// ---- Outputs ----
+
+static void *place_result(tn_execution *e, int output, int item) {
+    tn_context *context = e->context;
+    const tn_device *device = context->engine->device;
+    const tn_port *port = tn_engine_output(context->engine, output);
+    const tn_result *result = &e->instance->variant->outputs[output].results[item];
+    tn_binding *binding = &context->outputs[output];
+    tn_holding *holding = &binding->holdings[item];
+    for (int k = 0; k < result->shape.rank; k++)
+        holding->shape[k] = tn_evaluate_size(result->shape.at[k], e->frame->symbols);
+    tn_tensor *tensor = &binding->tensors[item];
+    *tensor = (tn_tensor){result->type, result->shape.rank, holding->shape, NULL, device->memory};
+    if (tn_element_count(tensor->rank, tensor->shape) < 0)
+        tn_raise(TN_OUT_OF_MEMORY, "output '%s' would be too large to hold", port->name);
+
+    size_t bytes = bytes_of(tensor);
+    if (binding->buffer) {
+        if (bytes > binding->buffer_size)
+            tn_raise(TN_INVALID_ARGUMENT,
+                     "output '%s' has shape %s and needs %zu bytes, but its buffer holds %zu",
+                     port->name, tn_format_shape(&context->run_arena, tensor->rank, tensor->shape),
+                     bytes, binding->buffer_size);
+        tensor->data = binding->buffer;
+        tensor->memory = binding->buffer_memory;
+    } else if (context->options.allocate_output && port->kind == TN_TENSOR && !context->resident) {
+        tensor->data =
+            context->options.allocate_output(context->options.user, port->name, tensor, bytes);
+        if (!tensor->data && bytes)
+            tn_raise(TN_OUT_OF_MEMORY, "the allocator gave no memory for output '%s'", port->name);
+    }
+    if (can_use(device, tensor->data, tensor->memory)) return tensor->data;
+    tn_reserve(&context->heap, context->queue, &holding->device, bytes);
+    if (!tensor->data) tensor->data = holding->device.data;
+    return holding->device.data;
+}
+
+void *tn_place_output(tn_execution *e, int buffer) {
+    const tn_variant_output *outputs = e->instance->variant->outputs;
+    for (int i = 0;; i++)
+        for (int item = 0; item < outputs[i].count; item++)
+            if (outputs[i].results[item].value->buffer == buffer) return place_result(e, i, item);
+}
+
+static void start_outputs(tn_execution *e) {
+    const tn_variant_output *outputs = e->instance->variant->outputs;
+    for (int i = 0; outputs && i < tn_engine_output_count(e->context->engine); i++) {
+        tn_resize_binding(e->context, &e->context->outputs[i], outputs[i].count);
+        for (int item = 0; e->instance->is_static && item < outputs[i].count; item++)
+            e->frame->buffers[outputs[i].results[item].value->buffer] = place_result(e, i, item);
+    }
+}
+
+static void finish_outputs(tn_execution *e) {
+    tn_context *context = e->context;
+    const tn_variant_output *outputs = e->instance->variant->outputs;
+    for (int i = 0; !context->resident && i < tn_engine_output_count(context->engine); i++) {
+        for (int item = 0; item < outputs[i].count; item++) {
+            const tn_tensor *tensor = &context->outputs[i].tensors[item];
+            tn_copy(context->queue, tensor->data, tensor->memory,
+                    e->frame->buffers[outputs[i].results[item].value->buffer],
+                    context->engine->device->memory, bytes_of(tensor));
+        }
+    }
+}
+
+// ---- Launching ----
+
+static void launch_all(void *argument) {
+    tn_execution *e = argument;
+    tn_execute_plan(e, &e->program->main);
+}
+
+static tn_hash hash_addresses(const tn_execution *e) {
+    const tn_block *main = e->program->ir->main;
+    tn_hash hash = tn_hash_integer((tn_hash){0}, (int64_t)(intptr_t)e->instance->scratch);
+    for (int i = 0; i < main->parameters.count + main->results.count; i++) {
+        const tn_value *value = i < main->parameters.count
+                                    ? main->parameters.items[i]
+                                    : main->results.items[i - main->parameters.count];
+        hash = tn_hash_integer(hash, (int64_t)(intptr_t)e->frame->buffers[value->buffer]);
+    }
+    return hash;
+}
+
+// Replays the recording for these addresses, first making it, or patching the one that was idle
+// longest.
+static bool replay(tn_execution *e) {
+    tn_instance *instance = e->instance;
+    tn_queue *queue = e->context->queue;
+    const tn_backend *backend = queue->device->backend;
+    tn_hash addresses = hash_addresses(e);
+    int chosen = 0;
+    for (int i = 0; i < TN_RECORDINGS; i++) {
+        if (instance->recordings[i].recording &&
+            tn_hash_equal(instance->recordings[i].addresses, addresses)) {
+            instance->recordings[i].last_run = instance->runs;
+            return backend->replay(queue, instance->recordings[i].recording);
+        }
+        if (instance->recordings[i].last_run < instance->recordings[chosen].last_run) chosen = i;
+    }
+    tn_recording *old = instance->recordings[chosen].recording;
+    instance->recordings[chosen].recording = NULL;
+    tn_recording *made = backend->record(queue, old, launch_all, e);
+    instance->recordings[chosen].recording = made;
+    instance->recordings[chosen].addresses = addresses;
+    instance->recordings[chosen].last_run = instance->runs;
+    return made && backend->replay(queue, made);
+}
+
+static void execute(void *argument) {
+    tn_execution *e = argument;
+    tn_context *context = e->context;
+    tn_place_scratch(context, e->instance);
+    place_inputs(e);
+    start_outputs(e);
+    context->last_ir = e->program->ir;
+    // A size that comes once is not worth recording, nor is a single launch.
+    bool records = e->instance->runs++ && e->instance->is_static &&
+                   context->queue->device->backend->record && !context->observer &&
+                   e->program->main.steps.count > 1;
+    if (!records || !replay(e)) launch_all(e);
+    if (!e->diverged) finish_outputs(e);
+}
+
+void tn_run(void *argument) {
+    tn_context *context = argument;
+    context->has_run = false;
+    context->cancelled = false;
+    tn_raise_fault(context->queue, context->last_ir);
+    if (context->run_arena.blocks) tn_arena_release(&context->run_arena);
+    context->queue->launches = 0;
+
+    tn_execution e = {0};
+    do {
+        tn_instance *instance = tn_find_instance(context, e.decisions.items, e.decisions.count);
+        e = (tn_execution){.context = context,
+                           .instance = instance,
+                           .program = instance->variant->program,
+                           .frame = &instance->frame};
+        tn_status status = tn_protect(execute, &e);
+        for (int i = 0; !instance->is_static && i < e.program->buffers.count; i++) {
+            tn_drop_block(&context->pool, instance->blocks[i]);
+            instance->blocks[i] = NULL;
+        }
+        tn_check(status);
+    } while (e.diverged);
+
+    context->launches = context->queue->launches;
+    // On the host the run is over, so a fault is no late error.
+    if (!context->queue->device->backend->wait) tn_raise_fault(context->queue, context->last_ir);
+    context->has_run = true;
+}

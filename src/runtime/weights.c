@@ -1,0 +1,131 @@
+// Runs a variant's prepare plan. Its results stay with the engine under their fingerprints, so a
+// later variant finds most of them made.
+#include "runtime/execute.h"
+
+typedef struct preparation {
+    tn_engine *engine;
+    const tn_program *program;
+    tn_frame frame;
+    tn_region *temporaries; // by buffer, with the workspace last
+    bool *needed;           // by buffer
+} preparation;
+
+// Kernels on the host read a constant where it lies.
+static bool needs_no_copy(const preparation *p, const tn_value *value) {
+    return value->constant && p->engine->device->memory == TN_HOST_MEMORY;
+}
+
+static size_t bytes_of(const tn_buffer *buffer) {
+    return (size_t)tn_evaluate_size(buffer->bytes, NULL);
+}
+
+static tn_hash key_of(const tn_value *value) {
+    return tn_hash_integer(value->fingerprint, value->storage);
+}
+
+// The file's pages are clean and can be read again, so once copied they need not stay resident.
+static void evict(const tn_buffer *buffer) {
+    if (buffer->value->mapped) tn_evict_mapped(buffer->value->data, bytes_of(buffer));
+}
+
+static void provide(preparation *p, int place) {
+    const tn_buffer *buffer = &p->program->buffers.items[place];
+    tn_engine *engine = p->engine;
+    if (p->frame.buffers[place]) return;
+    if (needs_no_copy(p, buffer->value)) {
+        p->frame.buffers[place] = (void *)buffer->value->data;
+        return;
+    }
+    tn_reserve(&engine->heap, NULL, &p->temporaries[place], bytes_of(buffer));
+    p->frame.buffers[place] = p->temporaries[place].data;
+    if (!buffer->value->constant) return;
+    tn_copy(engine->queue, p->frame.buffers[place], TN_DEVICE_MEMORY, buffer->value->data,
+            TN_HOST_MEMORY, bytes_of(buffer));
+    evict(buffer);
+}
+
+static void run_step(preparation *p, const tn_step *step) {
+    tn_engine *engine = p->engine;
+    for (int i = 0; i < step->reads.count; i++) provide(p, step->reads.items[i]->buffer);
+    for (int i = 0; i < step->outputs.count; i++) provide(p, step->outputs.items[i]->buffer);
+    tn_region *workspace = &p->temporaries[p->program->buffers.count];
+    if (step->workspace)
+        tn_reserve(&engine->heap, NULL, workspace, (size_t)tn_evaluate_size(step->workspace, NULL));
+    p->frame.workspace = workspace->data;
+    // A kernel may fetch fixed values before the one ahead of it ends, so here each must be alone.
+    tn_wait(engine->queue);
+    tn_launch_step(engine->queue, step, &p->frame);
+    tn_wait(engine->queue);
+    tn_raise_fault(engine->queue, p->program->ir);
+    for (int i = 0; i < step->reads.count; i++)
+        evict(&p->program->buffers.items[step->reads.items[i]->buffer]);
+}
+
+// Finds the weights that the engine has, and from the rest, which steps must run.
+static void find_needs(preparation *p) {
+    const tn_program *program = p->program;
+    for (int i = 0; i < program->buffers.count; i++) {
+        if (program->buffers.items[i].home != TN_HOME_WEIGHT) continue;
+        tn_hash key = key_of(program->buffers.items[i].value);
+        const tn_region *kept = tn_table_get(&p->engine->weights, &key, sizeof key);
+        p->frame.buffers[i] = kept ? kept->data : NULL;
+        p->needed[i] = !kept;
+    }
+    for (int s = program->prepare.steps.count - 1; s >= 0; s--) {
+        const tn_step *step = program->prepare.steps.items[s];
+        bool runs = false;
+        for (int i = 0; i < step->outputs.count; i++)
+            runs |= p->needed[step->outputs.items[i]->buffer];
+        p->needed[step->outputs.items[0]->buffer] = runs;
+        for (int i = 0; runs && i < step->reads.count; i++)
+            p->needed[step->reads.items[i]->buffer] |=
+                !p->frame.buffers[step->reads.items[i]->buffer];
+    }
+}
+
+static void keep_weights(preparation *p) {
+    tn_engine *engine = p->engine;
+    for (int i = 0; i < p->program->buffers.count; i++) {
+        const tn_buffer *buffer = &p->program->buffers.items[i];
+        if (buffer->home != TN_HOME_WEIGHT) continue;
+        provide(p, i);
+        if (!p->temporaries[i].data) continue;
+        tn_hash key = key_of(buffer->value);
+        const tn_region *twin = tn_table_get(&engine->weights, &key, sizeof key);
+        if (twin) {
+            p->frame.buffers[i] = twin->data;
+            continue;
+        }
+        tn_table_set(&engine->weights, &key, sizeof key,
+                     TN_COPY(&engine->arena, tn_region, &p->temporaries[i], 1));
+        p->temporaries[i] = (tn_region){0};
+    }
+    tn_wait(engine->queue);
+}
+
+static void prepare(void *argument) {
+    preparation *p = argument;
+    const tn_steps *steps = &p->program->prepare.steps;
+    find_needs(p);
+    for (int s = 0; s < steps->count; s++) {
+        const tn_step *step = steps->items[s];
+        if (p->needed[step->outputs.items[0]->buffer]) run_step(p, step);
+        for (int i = 0; i < step->frees.count; i++)
+            tn_release(&p->engine->heap, &p->temporaries[step->frees.items[i]->buffer]);
+        tn_progress(&p->engine->hooks, "preparing weights", s + 1, steps->count);
+    }
+    keep_weights(p);
+}
+
+void tn_prepare_weights(tn_engine *engine, tn_variant *variant) {
+    int count = variant->program->buffers.count;
+    variant->weights = TN_NEW(&variant->arena, void *, count);
+    preparation p = {.engine = engine,
+                     .program = variant->program,
+                     .frame.buffers = variant->weights,
+                     .temporaries = TN_NEW(&variant->arena, tn_region, count + 1),
+                     .needed = TN_NEW(&variant->arena, bool, count)};
+    tn_status status = tn_protect(prepare, &p);
+    for (int i = 0; i <= count; i++) tn_release(&engine->heap, &p.temporaries[i]);
+    tn_check(status);
+}

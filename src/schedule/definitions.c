@@ -1,0 +1,67 @@
+// Matmul and convolution steps restated as map steps, for a back end that declines one.
+#include "ir/tensor.h"
+#include "schedule/steps.h"
+
+static tn_step *as_map(const tn_step *step, tn_expr *body) {
+    tn_step *map = TN_COPY(body->ir->arena, tn_step, step, 1);
+    map->primitive = TN_MAP_NODE;
+    tn_set_domain(map, step->domain, body, NULL);
+    return map;
+}
+
+static tn_expr *load_view(const tn_view *view, tn_dim row, tn_dim column) {
+    return tn_load_at(view->value,
+                      tn_add(view->offset, tn_add(tn_multiply(row, view->strides[0]),
+                                                  tn_multiply(column, view->strides[1]))));
+}
+
+static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
+    tn_value *b = step->views[1].value;
+    if (step->node->panel) {
+        tn_dim width = tn_size(b->ir, step->node->panel);
+        tn_dims index = TN_DIMS(tn_quotient(column, width), k, tn_remainder(column, width));
+        return tn_load_at(b, tn_flatten(b->ir, index, b->shape));
+    }
+    if (step->primitive == TN_MATMUL_NODE) return load_view(&step->views[1], k, column);
+    return tn_load_at(b, tn_add(tn_multiply(column, step->depth), k));
+}
+
+static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim column) {
+    const tn_node *node = step->node;
+    const tn_window *window = &node->window;
+    tn_value *x = step->views[0].value;
+    tn_ir *ir = x->ir;
+    tn_dim groups = tn_size(ir, window->groups), width = tn_quotient(x->shape.at[3], groups);
+    tn_dims index = tn_unflatten(row, tn_dims_range(node->outputs.items[0]->shape, 0, 3));
+    tn_dims tap =
+        tn_unflatten(k, TN_DIMS(tn_size(ir, window->size[0]), tn_size(ir, window->size[1]), width));
+    tn_expr *inside = tn_boolean(ir, true);
+    for (int i = 0; i < 2; i++) {
+        index.at[i + 1] = tn_subtract(tn_add(tn_times(index.at[i + 1], window->stride[i]),
+                                             tn_times(tap.at[i], window->dilation[i])),
+                                      node->sizes.items[i]);
+        inside = tn_and(inside, tn_inside(index.at[i + 1], x->shape.at[i + 1]));
+    }
+    tn_dim group = tn_quotient(column, tn_quotient(step->domain.at[2], groups));
+    index = tn_dims_append(index, tn_add(tn_multiply(group, width), tap.at[2]));
+    tn_expr *element = tn_load_at(x, tn_flatten(ir, index, x->shape));
+    return tn_choose(inside, element, tn_like(element, 0));
+}
+
+tn_step *tn_step_as_map(const tn_step *step) {
+    tn_dims at = tn_axes(step->domain);
+    tn_dim k = tn_fresh_axis(step->depth);
+    tn_expr *left = step->primitive == TN_CONV_NODE ? load_patch(step, at.at[1], k, at.at[2])
+                                                    : load_view(&step->views[0], at.at[1], k);
+    tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(left, load_right(step, k, at.at[2])));
+    if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, at.at[2]));
+    return as_map(step,
+                  step->body ? tn_replace(step->body, tn_given(k->ir, TN_FLOAT32), sum) : sum);
+}
+
+tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue) {
+    tn_ir *ir = epilogue->ir;
+    tn_expr *sum =
+        tn_load_at(step->outputs.items[0], tn_flatten(ir, tn_axes(step->domain), step->domain));
+    return as_map(step, tn_replace(epilogue, tn_given(ir, TN_FLOAT32), sum));
+}

@@ -1,0 +1,337 @@
+// Fusion is decided from the last node to the first, so that a value's turn comes when all of its
+// uses are known: in which kernels, at which indices, and how often. A map is inlined if that
+// repeats little or no work, and its own loads then become uses in the same kernel. Otherwise it
+// roots a kernel.
+//
+// A kernel is a nest of loops over its axes, and computes each expression in the outermost loop
+// that it can. So a row's mean, inlined into a map over rows and columns, is still computed once a
+// row.
+#include "schedule/fusion.h"
+
+enum {
+    SHORT_REDUCE = 32,     // up to this long, one thread does a reduce alone
+    ONE_BLOCKS_ROW = 8192, // up to this long, a row is too little work to share out
+    MOST_MEMBERS = 200,    // maps in a kernel
+    MOST_BUFFERS = 48,     // that it reads
+};
+
+typedef struct kernel {
+    const tn_node *root;
+    tn_value *output;
+    tn_dims domain, index; // squeezed, and as the root's own index
+    int row_depth;         // how many outer axes its shared reduces depend on; -1 if it has none
+    bool reduces;
+    int members, buffers;
+} kernel;
+
+// A loop, inside those of lower depth.
+typedef struct loop {
+    const struct loop *outer;
+    int axis;
+    double extent;
+    bool reduces;
+} loop;
+
+typedef struct use {
+    kernel *kernel;
+    tn_expr *load; // over the kernel's axes
+    const loop *loops;
+    int floor; // how many loops it cannot be hoisted out of, since it is behind a condition
+} use;
+
+typedef struct usage {
+    TN_VECTOR(use) uses;
+    bool stored; // something other than a kernel's expression reads it
+} usage;
+
+typedef struct planner {
+    tn_ir *ir;
+    const tn_target *target;
+    usage *usages;
+    tn_fate *fates;
+} planner;
+
+tn_dims tn_squeezed(tn_dims shape, tn_dims *index) {
+    tn_dims domain = {0};
+    *index = shape;
+    for (int k = 0; k < shape.rank; k++) {
+        index->at[k] = tn_axis(domain.rank, shape.at[k]);
+        if (!tn_is(shape.at[k], 1)) domain.at[domain.rank++] = shape.at[k];
+    }
+    return domain;
+}
+
+// ---- Finding uses ----
+
+static const loop *open_loop(tn_ir *ir, const loop *outer, int axis, tn_dim extent, bool reduces) {
+    int64_t hint = tn_hint(extent);
+    loop opened = {outer, axis, hint > 1 ? (double)hint : 1, reduces};
+    return TN_COPY(ir->arena, loop, &opened, 1);
+}
+
+static int depth_of(tn_expr *x, int floor) {
+    return tn_axis_depth(x) > floor ? tn_axis_depth(x) : floor;
+}
+
+// The loops that stay around something of this depth.
+static const loop *loops_to(const loop *loops, int depth) {
+    while (loops && loops->axis >= depth) loops = loops->outer;
+    return loops;
+}
+
+typedef struct search {
+    planner *planner;
+    use place;
+} search;
+
+static void add_use(planner *p, use found) {
+    usage *u = &p->usages[found.load->value->id];
+    bool new_buffer = true;
+    for (int i = 0; i < u->uses.count; i++) {
+        use *known = &u->uses.items[i];
+        if (known->kernel != found.kernel) continue;
+        new_buffer = false;
+        if (known->load != found.load) continue;
+        if (found.floor > known->floor) *known = found;
+        return;
+    }
+    found.kernel->buffers += new_buffer;
+    TN_PUSH(p->ir->arena, u->uses, found);
+}
+
+static bool find_use(void *state, tn_expr *x) {
+    const search *s = state;
+    search inner = *s;
+    if (x->op == TN_LOAD) {
+        inner.place.load = x;
+        add_use(s->planner, inner.place);
+    } else if (x->op == TN_CHOOSE) {
+        tn_visit(x->args[0], find_use, state);
+        inner.place.floor = depth_of(x, s->place.floor);
+        for (int side = 1; side <= 2; side++) tn_visit(x->args[side], find_use, &inner);
+        return false;
+    } else if (x->op == TN_REDUCE) {
+        tn_dim axis = x->args[0];
+        tn_visit(axis->args[0], find_use, state);
+        const loop *outer = loops_to(s->place.loops, depth_of(x, s->place.floor));
+        inner.place.loops = open_loop(x->ir, outer, axis->detail, axis->args[0], true);
+        tn_visit(x->args[1], find_use, &inner);
+        return false;
+    }
+    return x->holds & TN_HAS_LOAD;
+}
+
+static void find_uses(planner *p, use place, tn_expr *x) {
+    tn_visit(x, find_use, &(search){p, place});
+}
+
+// ---- Deciding ----
+
+static double trips(const loop *loops, uint64_t skipped_axes) {
+    double product = 1;
+    for (; loops; loops = loops->outer)
+        if (!(skipped_axes & TN_AXIS_BIT(loops->axis))) product *= loops->extent;
+    return product;
+}
+
+static bool in_reduce(const loop *loops) {
+    for (; loops; loops = loops->outer)
+        if (loops->reduces) return true;
+    return false;
+}
+
+static const loop *loops_around(const use *u) {
+    return loops_to(u->loops, depth_of(u->load, u->floor));
+}
+
+// How many times over a use would compute the value.
+static double repetition(const use *u) {
+    const loop *loops = loops_around(u);
+    // Behind a condition, as in a concatenation, most of the kernel's places are not the value's.
+    if (u->floor && !in_reduce(loops) && !tn_divisions(u->load)) return trips(loops, u->load->axes);
+    int64_t elements = tn_hint(tn_volume(u->load->ir, u->load->value->shape));
+    return trips(loops, 0) / (elements > 1 ? (double)elements : 1);
+}
+
+static bool add_longest(void *state, tn_expr *x) {
+    int64_t *longest = state;
+    if (x->op == TN_REDUCE && tn_hint(x->args[0]->args[0]) > *longest)
+        *longest = tn_hint(x->args[0]->args[0]);
+    return x->holds & TN_HAS_REDUCE;
+}
+
+static int64_t longest_reduce(tn_expr *x) {
+    int64_t longest = 0;
+    tn_visit(x, add_longest, &longest);
+    return longest;
+}
+
+// Whether a map that reduces can be computed at this use without starving the device, and if so
+// makes the kernel one that does.
+static bool take_reduce(const planner *p, const use *u, tn_expr *body) {
+    kernel *k = u->kernel;
+    if (k->root->primitive != TN_MAP_NODE || p->fates[k->output->id].product) return false;
+    const loop *loops = loops_around(u);
+    int depth = loops ? loops->axis + 1 : 0;
+    int64_t length = longest_reduce(body);
+    if (length > SHORT_REDUCE || (depth < k->domain.rank && !in_reduce(loops))) {
+        if (u->floor || in_reduce(loops) || (k->row_depth >= 0 && k->row_depth != depth))
+            return false;
+        double rows = trips(loops, 0),
+               columns = (double)tn_hint(tn_span(p->ir, k->domain, depth, k->domain.rank));
+        if (columns > ONE_BLOCKS_ROW && rows * 2048 < (double)p->target->parallelism + 8192)
+            return false;
+        k->row_depth = depth;
+    }
+    k->reduces = true;
+    return true;
+}
+
+// Whether computing it again in each kernel costs less than storing it and loading it back.
+static bool is_trivial(const tn_value *value) {
+    tn_expr *body = value->producer->body;
+    tn_exprs loads = tn_loads(body);
+    if (body->holds & (TN_HAS_REDUCE | TN_HAS_CHECK) || loads.count > 1 || tn_cost(body) > 3)
+        return false;
+    return !loads.count ||
+           tn_type_bits(loads.items[0]->value->storage) <= tn_type_bits(value->storage);
+}
+
+static bool should_inline(const planner *p, const tn_value *value) {
+    const usage *u = &p->usages[value->id];
+    if (u->stored || value->pinned || !u->uses.count) return false;
+    if (tn_is_transparent(value)) return true;
+    if (!p->target->fuses) return false;
+    tn_expr *body = value->producer->body;
+    kernel *first = u->uses.items[0].kernel;
+    double repeats = 0;
+    bool one_kernel = true;
+    for (int i = 0; i < u->uses.count; i++) {
+        const kernel *k = u->uses.items[i].kernel;
+        if (k->root->block != value->producer->block || k->output->fixed != value->fixed ||
+            k->members >= MOST_MEMBERS || k->buffers >= MOST_BUFFERS)
+            return false;
+        one_kernel &= k == first;
+        repeats += repetition(&u->uses.items[i]);
+    }
+    if (is_trivial(value) && u->uses.count <= 32) return true;
+    if (!one_kernel) return false;
+    if (body->holds & TN_HAS_REDUCE)
+        return u->uses.count == 1 && repeats < 1.01 && take_reduce(p, &u->uses.items[0], body);
+    return repeats < 1.01 || (repeats < 3.01 && u->uses.count <= 4 && tn_cost(body) <= 16);
+}
+
+static bool is_epilogue_storage(tn_type type) {
+    return type == TN_FLOAT32 || type == TN_FLOAT16 || type == TN_BFLOAT16;
+}
+
+// Makes the one kernel that reads a product its epilogue, if that takes each element once, in
+// place.
+static void try_epilogue(planner *p, tn_value *product) {
+    const usage *u = &p->usages[product->id];
+    if (!p->target->fuses || u->stored || u->uses.count != 1) return;
+    const use *only = &u->uses.items[0];
+    const kernel *k = only->kernel;
+    tn_fate *fate = &p->fates[k->output->id];
+    if (k->root->primitive != TN_MAP_NODE || k->reduces || fate->product || only->floor ||
+        k->root->block != product->producer->block || k->output->fixed != product->fixed ||
+        only->load->type != TN_FLOAT32 || !is_epilogue_storage(k->output->storage) ||
+        tn_volume(p->ir, k->domain) != tn_volume(p->ir, product->shape) ||
+        tn_flatten(p->ir, tn_load_index(only->load), product->shape) !=
+            tn_flatten(p->ir, tn_axes(k->domain), k->domain))
+        return;
+    fate->product = product;
+    p->fates[product->id].absorbed = true;
+}
+
+// A copy that changes nothing needs no step. A view shares its source's memory; the source of an
+// output is written straight to the output.
+static bool try_alias(planner *p, tn_value *copy) {
+    tn_value *source = tn_dense_source(copy);
+    if (!source) return false;
+    tn_fate *fate = &p->fates[source->id];
+    if (tn_is_transparent(copy)) {
+        p->fates[copy->id].alias = source;
+    } else if (source->producer && tn_runs_on_device(source->producer->primitive) &&
+               source->producer->block == copy->producer->block &&
+               source->storage == copy->storage && source->fixed == copy->fixed && !fate->alias &&
+               !tn_is_transparent(source)) {
+        fate->alias = copy;
+        p->fates[copy->id].alias = copy;
+    } else {
+        return false;
+    }
+    p->usages[source->id].stored = true;
+    return true;
+}
+
+static void root_kernel(planner *p, const tn_node *node, tn_dims shape) {
+    kernel *k = TN_NEW(p->ir->arena, kernel, 1);
+    *k = (kernel){.root = node, .output = node->outputs.items[0], .row_depth = -1};
+    k->domain = tn_squeezed(shape, &k->index);
+    k->reduces = node->body->holds & TN_HAS_REDUCE;
+    if (longest_reduce(node->body) > SHORT_REDUCE) k->row_depth = k->domain.rank;
+    use place = {.kernel = k};
+    for (int axis = 0; axis < k->domain.rank; axis++)
+        place.loops = open_loop(p->ir, place.loops, axis, k->domain.at[axis], false);
+    if (node->offset) find_uses(p, place, tn_substitute(node->offset, k->index));
+    find_uses(p, place, tn_substitute(node->body, k->index));
+}
+
+static void plan_map(planner *p, const tn_node *node) {
+    tn_value *value = node->outputs.items[0];
+    const usage *u = &p->usages[value->id];
+    if (should_inline(p, value)) {
+        p->fates[value->id].inlined = true;
+        for (int i = 0; i < u->uses.count; i++) {
+            use place = u->uses.items[i];
+            place.kernel->members++;
+            find_uses(p, place, tn_inline(value, tn_load_index(place.load)));
+        }
+    } else if (!u->stored && !u->uses.count) {
+        p->fates[value->id].inlined = true;
+    } else if (p->fates[value->id].alias || !try_alias(p, value)) {
+        root_kernel(p, node, value->shape);
+    }
+}
+
+// A matmul and attention read their operands through strides, and so need only what those are views
+// of.
+static void store_inputs(planner *p, const tn_node *node) {
+    int views = node->primitive == TN_ATTENTION_NODE ? 3
+                : node->primitive == TN_MATMUL_NODE  ? 2 - !!node->panel
+                                                     : 0;
+    for (int i = 0; i < node->inputs.count; i++) {
+        tn_view view = {.value = node->inputs.items[i]};
+        if (i < views) TN_ASSERT(tn_find_view(node->inputs.items[i], &view));
+        p->usages[view.value->id].stored = true;
+    }
+}
+
+static void plan_block(planner *p, const tn_block *block) {
+    for (int i = 0; i < block->results.count; i++)
+        p->usages[block->results.items[i]->id].stored = true;
+    for (int i = block->nodes.count - 1; i >= 0; i--) {
+        const tn_node *node = block->nodes.items[i];
+        for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
+            plan_block(p, node->blocks[b]);
+        store_inputs(p, node);
+        tn_value *const *in = node->inputs.items;
+        if (node->primitive == TN_MAP_NODE)
+            plan_map(p, node);
+        else if (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE)
+            try_epilogue(p, node->outputs.items[0]);
+        else if (node->primitive == TN_ATTENTION_NODE)
+            root_kernel(p, node,
+                        TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]));
+        else if (node->body)
+            root_kernel(p, node, node->domain);
+    }
+}
+
+tn_fate *tn_decide_fusion(tn_ir *ir, const tn_target *target) {
+    planner p = {ir, target, TN_NEW(ir->arena, usage, ir->values.count),
+                 TN_NEW(ir->arena, tn_fate, ir->values.count)};
+    plan_block(&p, ir->main);
+    return p.fates;
+}

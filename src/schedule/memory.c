@@ -1,0 +1,144 @@
+// Where each stored value lives. Those of the main plan whose sizes are known or bounded when a run
+// starts share slots of scratch memory: a slot serves values that are never alive together, and is
+// as large as the largest. The rest come from a pool as they are made, and go back after their last
+// use.
+#include "schedule/steps.h"
+
+// A bound on a data-dependent size is planned for up to this many bytes.
+#define MODEST ((int64_t)256 << 20)
+
+typedef struct slot {
+    int64_t bytes; // at the expected sizes
+    tn_dim last;   // the capacity of the value that had it last
+    bool busy;
+} slot;
+
+typedef struct planner {
+    tn_program *program;
+    int *last_use; // by buffer: a step's place in the plan at hand
+    TN_VECTOR(slot) slots;
+} planner;
+
+static tn_buffer *buffer_of(const planner *p, const tn_value *value) {
+    return &p->program->buffers.items[value->buffer];
+}
+
+static void set_homes(planner *p, const tn_values *values, tn_home home) {
+    for (int i = 0; i < values->count; i++)
+        if (!values->items[i]->sequence || home == TN_HOME_OUTSIDE)
+            buffer_of(p, values->items[i])->home = home;
+}
+
+// The best free slot: one that held this very size, else the smallest that is enough, else the
+// largest.
+static int take_slot(planner *p, tn_dim capacity) {
+    int64_t bytes = tn_hint(capacity);
+    int best = -1;
+    for (int i = 0; i < p->slots.count; i++) {
+        const slot *s = &p->slots.items[i];
+        if (s->busy) continue;
+        if (s->last == capacity && s->bytes == bytes) {
+            best = i;
+            break;
+        }
+        int64_t rival = best < 0 ? -1 : p->slots.items[best].bytes;
+        if (rival < bytes ? s->bytes > rival : s->bytes >= bytes && s->bytes < rival) best = i;
+    }
+    if (best < 0) {
+        best = p->slots.count;
+        TN_PUSH(p->program->ir->arena, p->slots, (slot){0});
+    }
+    slot *s = &p->slots.items[best];
+    *s = (slot){s->bytes > bytes ? s->bytes : bytes, capacity, true};
+    return best;
+}
+
+// A scatter works in place on a base that nothing else needs afterwards.
+static bool takes_over_base(const planner *p, const tn_step *step, int place) {
+    if (step->primitive != TN_SCATTER_NODE) return false;
+    const tn_value *base = step->inputs.items[0];
+    if (buffer_of(p, base)->home != TN_HOME_SLOT || p->last_use[base->buffer] != place)
+        return false;
+    for (int side = 0; side < 2; side++) {
+        tn_exprs loads = tn_loads(side ? step->offset : step->body);
+        for (int i = 0; i < loads.count; i++)
+            if (loads.items[i]->value->buffer == base->buffer) return false;
+    }
+    return true;
+}
+
+static void place_outputs(planner *p, const tn_step *step, int place) {
+    for (int i = 0; tn_runs_on_device(step->primitive) && i < step->outputs.count; i++) {
+        tn_buffer *buffer = buffer_of(p, step->outputs.items[i]);
+        if (buffer->home != TN_HOME_LATE || !buffer->capacity ||
+            (buffer->capacity != buffer->bytes && tn_hint(buffer->capacity) > MODEST))
+            continue;
+        buffer->home = TN_HOME_SLOT;
+        if (takes_over_base(p, step, place)) {
+            buffer->slot = buffer_of(p, step->inputs.items[0])->slot;
+            p->last_use[step->inputs.items[0]->buffer] = -1;
+        } else {
+            buffer->slot = take_slot(p, buffer->capacity);
+        }
+    }
+}
+
+static void release_values(planner *p, tn_step *step, const tn_values *values, int place) {
+    for (int i = 0; i < values->count; i++) {
+        const tn_buffer *buffer = buffer_of(p, values->items[i]);
+        if (p->last_use[values->items[i]->buffer] != place) continue;
+        p->last_use[values->items[i]->buffer] = -1;
+        if (buffer->home == TN_HOME_SLOT) p->slots.items[buffer->slot].busy = false;
+        if (buffer->home == TN_HOME_LATE)
+            TN_PUSH(p->program->ir->arena, step->frees, buffer->value);
+    }
+}
+
+// A plan frees only what it makes, and not its results.
+static void plan_lifetimes(planner *p, const tn_plan *plan) {
+    bool prepares = plan == &p->program->prepare;
+    for (int s = 0; s < plan->steps.count; s++)
+        for (int i = 0; i < 2 && plan->steps.items[s]->plans[i]; i++)
+            plan_lifetimes(p, plan->steps.items[s]->plans[i]);
+    for (int s = 0; s < plan->steps.count; s++) {
+        const tn_step *step = plan->steps.items[s];
+        for (int i = 0; i < step->reads.count; i++) {
+            int *last = &p->last_use[step->reads.items[i]->buffer];
+            if (*last >= 0 || prepares) *last = s;
+        }
+        for (int i = 0; i < step->outputs.count; i++)
+            p->last_use[step->outputs.items[i]->buffer] = s;
+    }
+    for (int i = 0; !prepares && i < plan->block->results.count; i++)
+        p->last_use[plan->block->results.items[i]->buffer] = -1;
+    for (int s = 0; s < plan->steps.count; s++) {
+        tn_step *step = plan->steps.items[s];
+        if (plan == &p->program->main) place_outputs(p, step, s);
+        release_values(p, step, &step->reads, s);
+        release_values(p, step, &step->outputs, s);
+    }
+}
+
+void tn_plan_memory(tn_program *program) {
+    planner p = {.program = program,
+                 .last_use = TN_NEW(program->ir->arena, int, program->buffers.count)};
+    for (int i = 0; i < program->buffers.count; i++) {
+        tn_buffer *buffer = &program->buffers.items[i];
+        buffer->home = TN_HOME_LATE;
+        buffer->capacity = buffer->bytes ? tn_upper_bound(buffer->bytes) : NULL;
+        p.last_use[i] = -1;
+    }
+    for (int s = 0; s < program->main.steps.count; s++) {
+        const tn_values *reads = &program->main.steps.items[s]->reads;
+        for (int i = 0; i < reads->count; i++)
+            if (reads->items[i]->fixed) buffer_of(&p, reads->items[i])->home = TN_HOME_WEIGHT;
+    }
+    for (int i = 0; i < program->buffers.count; i++) {
+        const tn_value *value = program->buffers.items[i].value;
+        if (!value->producer && !value->constant) program->buffers.items[i].home = TN_HOME_OUTSIDE;
+    }
+    set_homes(&p, &program->main.block->results, TN_HOME_OUTPUT);
+    plan_lifetimes(&p, &program->prepare);
+    plan_lifetimes(&p, &program->main);
+    program->slot_count = p.slots.count;
+}

@@ -1,0 +1,21 @@
+// The parts of scheduling that follow fusion.
+#pragma once
+
+#include "schedule/fusion.h"
+#include "schedule/plan.h"
+
+// Makes the plans' steps, and a buffer for each stored value.
+void tn_make_steps(tn_program *program, const tn_fate *fates);
+
+// Turns each load into one by offset.
+tn_expr *tn_flatten_loads(tn_expr *x);
+
+// Sets a MAP or SCATTER step's domain, body and offset from flattened expressions over the axes of
+// `shape`, with as few axes as will do. `offset` may be NULL.
+void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset);
+
+// Decides each step's `wide`, and guards the sizes that the others rely on.
+void tn_choose_index_widths(tn_program *program, const tn_target *target);
+
+// Gives each buffer its home, and each step its `frees`.
+void tn_plan_memory(tn_program *program);
