@@ -19,7 +19,7 @@ typedef struct call {
     tn_memory memory;
 } call;
 
-tn_status tn_in_context(tn_context *context, tn_work *body, void *argument) {
+tn_status tn_serve(tn_context *context, tn_work *body, void *argument) {
     if (!context) return tn_error(TN_INVALID_ARGUMENT, "the context is NULL");
     return tn_on_device(context->engine->device, body, argument);
 }
@@ -30,7 +30,7 @@ static tn_status on_host(tn_work *body, call c) {
 }
 
 static tn_status on_device(tn_work *body, call c) {
-    return tn_in_context(c.context, body, &c);
+    return tn_serve(c.context, body, &c);
 }
 
 static void require_pointer(const void *pointer) {
@@ -99,7 +99,7 @@ static void close_context(void *argument) {
 
 void tn_context_destroy(tn_context *context) {
     if (!context) return;
-    if (tn_in_context(context, close_context, context) != TN_OK) close_context(context);
+    if (tn_serve(context, close_context, context) != TN_OK) close_context(context);
     tn_engine_destroy(context->engine);
     free(context);
 }
@@ -255,7 +255,7 @@ tn_status tn_context_output_bound(tn_context *context, const char *name, tn_tens
 
 tn_status tn_context_run(tn_context *context, void *stream) {
     if (context) context->queue->stream = stream;
-    return tn_in_context(context, tn_run, context);
+    return tn_serve(context, tn_run, context);
 }
 
 static void wait_for_run(void *argument) {
@@ -265,7 +265,7 @@ static void wait_for_run(void *argument) {
 }
 
 tn_status tn_context_wait(tn_context *context) {
-    return tn_in_context(context, wait_for_run, context);
+    return tn_serve(context, wait_for_run, context);
 }
 
 void tn_context_cancel(tn_context *context) {

@@ -81,7 +81,7 @@ struct tn_context {
 };
 
 // Runs `body` for a public function, with the context's device entered.
-tn_status tn_in_context(tn_context *context, tn_work *body, void *argument);
+tn_status tn_serve(tn_context *context, tn_work *body, void *argument);
 
 // Makes room for `count` tensors, which may be TN_ABSENT.
 void tn_resize_binding(tn_context *context, tn_binding *binding, int count);

@@ -183,5 +183,5 @@ static void invent_with_arena(void *argument) {
 tn_status tn_context_invent_inputs(tn_context *context, const tn_named_shape *shapes,
                                    int shape_count, uint64_t seed) {
     invention v = {context, shapes, shape_count, tn_hash_integer((tn_hash){0}, (int64_t)seed).low};
-    return tn_in_context(context, invent_with_arena, &v);
+    return tn_serve(context, invent_with_arena, &v);
 }

@@ -29,7 +29,7 @@ static void time_runs(void *argument) {
 }
 
 tn_status tn_context_time(tn_context *context, int count, double *milliseconds) {
-    tn_status status = tn_in_context(context, time_runs, &(timing){context, count, milliseconds});
+    tn_status status = tn_serve(context, time_runs, &(timing){context, count, milliseconds});
     if (context) context->resident = false;
     return status;
 }
@@ -107,7 +107,7 @@ tn_status tn_context_profile(tn_context *context,
     profiler p = {.context = context, .report = report, .user = user};
     context->observer = profile_step;
     context->observer_state = &p;
-    tn_status status = tn_in_context(context, tn_run, context);
+    tn_status status = tn_serve(context, tn_run, context);
     context->observer = NULL;
     return status;
 }
