@@ -59,9 +59,6 @@ set_target_properties(tenon_command PROPERTIES
     OUTPUT_NAME tenon
     BUILD_WITH_INSTALL_RPATH ON
     INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/runtime/context.c)
-    set_target_properties(tenon_command PROPERTIES EXCLUDE_FROM_ALL ON)
-endif()
 
 include(cmake/install.cmake)
 
