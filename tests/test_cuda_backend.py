@@ -1,0 +1,77 @@
+"""How the cuda back end finds libraries, keeps what it compiled, and chooses among candidates."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from support import tenon
+
+LAYER = """g (float16[8, 64] x) => (float16[8, 32] y) {
+    sum = MatMul(x, weights)
+    y = Relu(sum)
+}"""
+WEIGHTS = {"weights": np.random.default_rng(0).normal(0, 0.2, (64, 32)).astype(np.float16)}
+NO_DRIVER = {"TENON_CUDA_DRIVER": "none"}
+TWO_TILINGS = {"TENON_CUDA_TUNE": "1", "TENON_CUDA_TILINGS": "2", "TENON_CUBLASLT": "none"}
+
+
+def timed_labels(log):
+    return re.findall(r"[\d.]+ us [* ] (.*)", log)
+
+
+@pytest.fixture
+def layer(reference):
+    return reference.save(LAYER, constants=WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("env", "flags", "cause"),
+    [
+        (NO_DRIVER, [], "there is no GPU"),
+        ({"TENON_CUDA_DRIVER": "/absent/libcuda.so"}, [], "/absent/libcuda.so"),
+        ({"TENON_CUDA_DRIVER": "libm.so.6"}, [], "lacks cuInit"),
+        (NO_DRIVER | {"TENON_NVRTC": "none", "TENON_CACHE": ""}, ["--arch=sm_80"], "TENON_NVRTC"),
+        (NO_DRIVER, ["--arch=sm_75"], "sm_80"),
+    ],
+)
+def test_what_is_missing_is_named(layer, tmp_path, env, flags, cause):
+    arguments = ["build", layer, "-o", tmp_path / "out.tenon", "--device=cuda", *flags]
+    env = env | {"TENON_CACHE": str(tmp_path / "cache")}
+    assert cause in tenon(*arguments, env=env, status=2).stderr
+
+
+def test_an_engine_runs_without_compiling_or_tuning(cuda, layer, tmp_path):
+    engine = tmp_path / "layer.tenon"
+    env = TWO_TILINGS | {"TENON_CACHE": str(tmp_path / "first")}
+    labels = timed_labels(cuda.tenon("build", layer, "-o", engine, "-v", env=env).stderr)
+    assert len(labels) == 2
+
+    env |= {"TENON_CACHE": str(tmp_path / "second"), "TENON_NVRTC": "none"}
+    assert not timed_labels(cuda.tenon("run", engine, "-v", env=env).stderr)
+    x = np.random.default_rng(1).normal(0, 1, (8, 64)).astype(np.float16)
+    expected = np.maximum(x.astype(np.float32) @ WEIGHTS["weights"].astype(np.float32), 0)
+    np.testing.assert_allclose(cuda.run(engine, {"x": x}, env=env)["y"], expected, atol=4e-3)
+
+    assert labels[1] in cuda.inspect(layer, env=TWO_TILINGS | {"TENON_CUDA_ONLY": labels[1]})
+    assert labels[0] in cuda.inspect(layer, env=TWO_TILINGS | {"TENON_CUDA_SKIP": labels[1]})
+
+
+def test_a_replayed_run_counts_its_kernels(cuda, layer, tmp_path):
+    report = tmp_path / "bench.json"
+    cuda.tenon("bench", layer, "--json", report, env=TWO_TILINGS)
+    assert json.loads(report.read_text())["launches"] == 1
+
+
+def test_sources_are_dumped(cuda, layer, tmp_path):
+    cuda.run(layer, env=TWO_TILINGS | {"TENON_DUMP": str(tmp_path / "dump")})
+    sources = [path.read_text() for path in (tmp_path / "dump").glob("matmul*.cu")]
+    assert sources and all("struct tn_arguments" in source for source in sources)
+
+
+def test_a_large_upload_arrives_whole(cuda):
+    table = np.arange(2_400_001, dtype=np.int32)
+    places = np.array([0, 65535, 65536, 1 << 20, (1 << 21) - 1, 1 << 21, 2_400_000])
+    model = "g (int32[N] table, int64[7] places) => (int32[7] y) { y = Gather(table, places) }"
+    np.testing.assert_array_equal(cuda.run(model, {"table": table, "places": places})["y"], places)
