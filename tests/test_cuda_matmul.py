@@ -1,0 +1,157 @@
+"""The cuda back end's matmul and convolution templates at awkward sizes.
+
+Operands are small integers, so that every sum is exact and any wrong element shows.
+"""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}
+RANDOM = np.random.default_rng(0)
+
+
+def integers(*shape, kind="float16"):
+    return RANDOM.integers(-1, 2, shape).astype(TYPES[kind])
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+def run_tiling(cuda, label, model, data_sets, constants):
+    """The output for each data set, from the likeliest tiling whose label holds `label`."""
+    hopper = not label.startswith("mma")
+    env = {"TENON_CUDA_ONLY": label, "TENON_CUDA_TILINGS": "999", "TENON_CUDA_TUNE": "0"}
+    env["TENON_TWIN_ARCH"] = "90" if hopper else "80"
+    path = cuda.save(model, constants=constants)
+    plan = cuda.inspect(path, env=env)
+    if label not in plan and cuda.name != "twin" and not runs_on_hopper(cuda):
+        pytest.skip("this GPU cannot run that tiling")
+    assert label in plan
+    return [wide(cuda.run(path, inputs, env=env)["y"]) for inputs in data_sets]
+
+
+def runs_on_hopper(cuda):
+    model = "g (float16[64, 64] a, float16[64, 64] b) => (float16[64, 64] y) { y = MatMul(a, b) }"
+    return "wgmma" in cuda.inspect(model, env={"TENON_CUDA_ONLY": "wgmma"})
+
+
+def rows_for(cuda, label, rows):
+    """A persistent block must get several tiles, and a GPU has many more blocks than the twin."""
+    return rows * 33 if cuda.name != "twin" and ("teams" in label or "share b" in label) else rows
+
+
+# Each has an epilogue, as ONNX nodes from `sum` and `other` and in NumPy.
+PLAIN = ("y = Identity(sum)", lambda total, other: total)
+RESIDUAL = ("z = Add(sum, other) y = Relu(z)", lambda total, other: np.maximum(total + other, 0))
+GELU = (
+    "y = Gelu(sum)",
+    lambda total, other: total * (1 + np.vectorize(math.erf)(total / math.sqrt(2))) / 2,
+)
+ROW_SCALED = (
+    "first = Slice(other, zero, one, one) y = Mul(sum, first)",
+    lambda total, other: total * other[:, :1],
+)
+
+LINEARS = [
+    ("mma 128x128", 150, 136, 200, RESIDUAL, "float16"),
+    ("mma 16x64", 1, 77, 8, GELU, "float16"),
+    ("mma 64x32", 67, 50, 456, ROW_SCALED, "bfloat16"),
+    ("mma 32x32 stages 4 split 4", 33, 26, 584, RESIDUAL, "float16"),
+    ("128x128 teams 2x1", 650, 264, 136, GELU, "float16"),
+    ("128x96 teams 2x2", 650, 200, 72, RESIDUAL, "bfloat16"),
+    ("192x192 teams 1x3 stages 3 share a 2", 400, 520, 264, RESIDUAL, "float16"),
+    ("64x64 teams 2x1 stages 8 share b 2", 300, 136, 584, ROW_SCALED, "float16"),
+    ("128x64 teams 1x2", 300, 77, 64, RESIDUAL, "float16"),
+    ("prompt 64x24", 70, 41, 200, GELU, "float16"),
+    ("prompt 64x40 stages 2 split 8", 49, 34, 712, RESIDUAL, "bfloat16"),
+    ("prompt 64x16 stages 4 split 2 share a 2", 50, 40, 392, RESIDUAL, "float16"),
+    ("prompt 64x64 stages 10/4", 65, 72, 600, PLAIN, "float16"),
+    ("prompt 128x64 stages 4", 130, 64, 1160, ROW_SCALED, "float16"),
+]
+
+
+@pytest.mark.parametrize(
+    ("label", "m", "n", "k", "epilogue", "kind"), LINEARS, ids=[case[0] for case in LINEARS]
+)
+def test_linear(cuda, label, m, n, k, epilogue, kind):
+    m = rows_for(cuda, label, m)
+    nodes, finish = epilogue
+    model = f"""g ({kind}[{m}, {k}] x, {kind}[{m}, {n}] other) => ({kind}[{m}, {n}] y) {{
+        product = MatMul(x, w) sum = Add(product, bias) {nodes} }}"""
+    x, other = integers(m, k, kind=kind), integers(m, n, kind=kind)
+    w, bias = integers(k, n, kind=kind), integers(n, kind=kind)
+    constants = {"w": w, "bias": bias, "zero": np.array([0]), "one": np.array([1])}
+    (y,) = run_tiling(cuda, label, model, [{"x": x, "other": other}], constants)
+    expected = finish(wide(x) @ wide(w) + wide(bias), wide(other))
+    tolerance = {"rtol": 1e-3, "atol": 1e-6} if epilogue is GELU else {"rtol": 0}
+    np.testing.assert_allclose(y, expected, **tolerance)
+
+
+@pytest.mark.parametrize("label", ["mma 32x64", "mma 64x64", "persistent", "prompt"])
+def test_any_number_of_rows(cuda, label):
+    model = "g (float16[M, 264] x) => (float16[M, 72] y) { y = MatMul(x, w) }"
+    w, data_sets = integers(264, 72), [{"x": integers(m, 264)} for m in (0, 1, 197, 700)]
+    for y, inputs in zip(
+        run_tiling(cuda, label, model, data_sets, {"w": w}), data_sets, strict=True
+    ):
+        np.testing.assert_array_equal(y, wide(inputs["x"]) @ wide(w))
+
+
+@pytest.mark.parametrize("b_order", [[0, 2, 3, 1], [0, 2, 1, 3]], ids=["k-major", "n-major"])
+@pytest.mark.parametrize("label", ["mma 64x128", "persistent 128x128", "prompt 64x64"])
+def test_heads_read_in_place(cuda, label, b_order):
+    """A head's offset is no affine function of the batch."""
+    a, b = integers(2, 70, 3, 40), integers(2, *((136, 3, 40) if b_order[3] == 1 else (40, 3, 136)))
+    model = f"""g (float16{list(a.shape)} a, float16{list(b.shape)} b) => (float16[2, 3, 70, 136] y)
+    {{ left = Transpose<perm = [0, 2, 1, 3]>(a)
+       right = Transpose<perm = {b_order}>(b)
+       y = MatMul(left, right) }}"""
+    (y,) = run_tiling(cuda, label, model, [{"a": a, "b": b}], {})
+    np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 1, 3) @ wide(b).transpose(b_order))
+
+
+def convolve(x, w, strides, dilations, pads):
+    x = np.pad(wide(x), [(0, 0), (0, 0), pads[0::2], pads[1::2]])
+    spans = [
+        (size - 1) * dilation + 1 for size, dilation in zip(w.shape[2:], dilations, strict=True)
+    ]
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (2, 3))
+    windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
+    return np.einsum("nchwrs,kcrs->nkhw", windows, wide(w), optimize=True)
+
+
+# Channels, window, strides, dilations and pads.
+WINDOWS = {
+    "same": (72, (3, 3), [1, 1], [1, 1], [1, 1, 1, 1]),
+    "lopsided": (16, (2, 3), [3, 2], [2, 3], [0, 4, 3, 1]),
+    "few channels": (3, (5, 7), [2, 2], [1, 1], [2, 3, 2, 3]),
+    "unpadded": (24, (3, 4), [1, 3], [1, 1], [0, 0, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("label", ["mma 64x32", "128x32 teams 1x2 stages 8 share a 2", "prompt"])
+def test_convolution(cuda, label, window):
+    channels, size, strides, dilations, pads = WINDOWS[window]
+    x, w, bias = integers(3, channels, 13, 18), integers(40, channels, *size), integers(40)
+    model = f"""g (float16[N, {channels}, 13, 18] x) => (float16[N, 40, H, W] y) {{
+        sum = Conv<strides = {strides}, dilations = {dilations}, pads = {pads}>(x, w, bias)
+        y = Relu(sum) }}"""
+    (y,) = run_tiling(cuda, label, model, [{"x": x}], {"w": w, "bias": bias})
+    expected = convolve(x, w, strides, dilations, pads) + wide(bias)[:, None, None]
+    np.testing.assert_array_equal(y, np.maximum(expected, 0))
+
+
+@pytest.mark.parametrize("label", ["mma", "prompt"])
+def test_convolution_of_any_image(cuda, label):
+    model = """g (float16[1, 8, H, W] x) => (float16[1, 16, P, Q] y) {
+        y = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w) }"""
+    w, data_sets = integers(16, 8, 3, 3), [{"x": integers(1, 8, *s)} for s in ((2, 3), (21, 30))]
+    for y, inputs in zip(
+        run_tiling(cuda, label, model, data_sets, {"w": w}), data_sets, strict=True
+    ):
+        np.testing.assert_array_equal(y, convolve(inputs["x"], w, [2, 2], [1, 1], [1, 1, 1, 1]))
