@@ -5,7 +5,7 @@ peers' compiles, and Tenon's builds and checks. Then each is timed alone. A step
 times out costs only the rows that need it.
 
 On a GPU the peer is torch.compile, with freezing on, replayed as a CUDA graph (PyTorch eager for
-embedding_bag and nonzero); on a CPU it is ONNX Runtime with as many threads as Tenon. The error is
+the single operators); on a CPU it is ONNX Runtime with as many threads as Tenon. The error is
 relative L2 against PyTorch's float32. It may be twice PyTorch's own at the same lower precision,
 or 1e-4 in float32; integers must be exact.
 
