@@ -26,7 +26,8 @@ def test_every_reduction_with_duplicates(device, name):
 
 
 def test_scatter_elements_at_any_size(device):
-    model = """g (float[R, C] x, int32[A, B] at, float[A, B] updates) => (float[R, C] y, float[R, C] z) {
+    model = """g (float[R, C] x, int32[A, B] at, float[A, B] updates)
+        => (float[R, C] y, float[R, C] z) {
         y = ScatterElements<axis = -1>(x, at, updates)
         z = Add(x, y)
     }"""
@@ -39,7 +40,9 @@ def test_scatter_elements_at_any_size(device):
 
 
 def test_scatter_of_opset_9(reference):
-    model = "g (float[3, 2] x, int64[1, 2] at, float[1, 2] u) => (float[3, 2] y) { y = Scatter(x, at, u) }"
+    model = """g (float[3, 2] x, int64[1, 2] at, float[1, 2] u) => (float[3, 2] y) {
+        y = Scatter(x, at, u)
+    }"""
     reference.check(
         model, {"x": floats(3, 2), "at": np.array([[2, 0]]), "u": floats(1, 2)}, opset=9
     )

@@ -20,7 +20,9 @@ def as_pairs(z):
 
 @pytest.mark.parametrize("length", [1, 13, 360, 67])
 def test_dft_of_a_known_length(device, length):
-    model = f"g (float[2, {length}, 3, 2] x) => (float[] y) <int64 axis = {{1}}> {{ y = DFT(x, , axis) }}"
+    model = f"""g (float[2, {length}, 3, 2] x) => (float[] y) <int64 axis = {{1}}> {{
+        y = DFT(x, , axis)
+    }}"""
     x = floats(2, length, 3, 2)
     device.check(model, {"x": x}, expected=[[as_pairs(np.fft.fft(as_complex(x), axis=1))]])
 
@@ -48,7 +50,8 @@ def test_a_long_dft_of_prime_length_keeps_float64s_precision(cpu):
 
 
 def test_stft(device):
-    model = """g (float[B, N, 1] x, float[40] window) => (float[B, F, 21, 2] y) <int64 step = {16}> {
+    model = """g (float[B, N, 1] x, float[40] window) => (float[B, F, 21, 2] y)
+        <int64 step = {16}> {
         y = STFT(x, step, window)
     }"""
     device.check(model, *({"x": floats(2, n, 1), "window": floats(40)} for n in (200, 40, 71)))
