@@ -81,3 +81,17 @@ def test_builds_for_a_gpu_that_is_absent(name, precision, architecture, nvrtc, r
     flags = ["--device=cuda", "--arch", architecture, "--precision", precision]
     tenon("build", model, "-o", engine, *flags, env=nvrtc | {"CUDA_VISIBLE_DEVICES": ""})
     assert b"\x7fELF" in engine.read_bytes(), "the engine holds no compiled kernel"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "core/nonzero_static",
+        "core/nonzero_downstream",
+        "field/nms_feeding_gather",
+        "field/scatter_elements_reductions",
+        "field/cumsum_runtime_axis",
+    ],
+)
+def test_selection_and_scatter(device, name):
+    device.check_cases(CASES / name)
