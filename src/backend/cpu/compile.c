@@ -6,6 +6,7 @@
 #include "backend/cpu/elementwise.h"
 #include "backend/cpu/module.h"
 #include "backend/cpu/step_code.h"
+#include "backend/host/primitives.h"
 #include "base/embedded.h"
 
 static const char *const function_names[TN_CPU_FUNCTIONS] = {"body", "offset0", "offset1",
@@ -104,6 +105,7 @@ void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
         s->printer = tn_printer_create(ir, TN_DIALECT_C, step->wide);
         step->label = print_step(isa, s, step);
         s->code->signature = s->printer->signature;
+        step->workspace = tn_host_workspace(step);
         if (s->code->scratch_size)
             step->workspace =
                 tn_size(ir, (int64_t)s->code->scratch_size * tn_pool_size(device->pool));

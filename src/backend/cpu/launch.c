@@ -2,6 +2,7 @@
 // library's.
 #include "backend/cpu/attention.h"
 #include "backend/cpu/step_code.h"
+#include "backend/host/primitives.h"
 
 typedef struct launch {
     const tn_step *step;
@@ -140,6 +141,6 @@ void tn_cpu_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
     case TN_MATMUL_NODE: launch_matmul(&l); break;
     case TN_CONV_NODE: launch_conv(&l); break;
     case TN_ATTENTION_NODE: launch_attention(&l); break;
-    default: TN_ASSERT(false);
+    default: tn_run_host_primitive(step, frame, device->common.pool);
     }
 }
