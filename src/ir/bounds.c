@@ -14,6 +14,21 @@ static tn_dim numeric_end(tn_dim x, bool upper) {
     return end == INT64_MIN || end == INT64_MAX ? NULL : tn_size(x->ir, end);
 }
 
+// Coefficients saturate, and a proof must not rest on one that has, or that a sum could make to.
+static bool is_huge(tn_dim x) {
+    const int64_t limit = INT64_MAX / 2;
+    for (int i = 0; i < tn_term_count(x); i++)
+        if (tn_term_at(x, i).factor > limit || tn_term_at(x, i).factor < -limit) return true;
+    return false;
+}
+
+// rest + slope * point, or NULL if that cannot be trusted.
+static tn_dim value_at(tn_dim rest, tn_dim slope, tn_dim point) {
+    if (!point || is_huge(rest)) return NULL;
+    tn_dim product = tn_multiply(slope, point);
+    return is_huge(product) ? NULL : tn_add(rest, product);
+}
+
 static tn_dim extreme(tn_dim x, bool upper, unknowns kind);
 
 static tn_dim extreme_of_product(tn_dim x, bool upper, unknowns kind) {
@@ -25,6 +40,7 @@ static tn_dim extreme_of_product(tn_dim x, bool upper, unknowns kind) {
         varying += varies(atom, kind);
         negative += atom->low < 0 || (!upper && end->low < 0);
         product = tn_multiply(product, end);
+        if (is_huge(product)) return NULL;
     }
     return negative && varying > 1 ? NULL : product;
 }
@@ -44,7 +60,7 @@ static tn_dim symbolic_end(tn_dim x, bool upper, unknowns kind) {
         end = tn_size(x->ir, x->constant.integer);
         for (int i = 0; end && i < x->count; i++) {
             tn_dim part = extreme(x->args[i], upper == (x->factors[i] > 0), kind);
-            end = part ? tn_add_scaled(end, x->factors[i], part) : NULL;
+            end = value_at(end, tn_size(x->ir, x->factors[i]), part);
         }
         return end;
     case TN_PRODUCT: return extreme_of_product(x, upper, kind);
@@ -98,7 +114,8 @@ typedef struct line {
 static bool never_negative(tn_dim x, int depth);
 
 static bool holds_at(line x, tn_dim point) {
-    return point && never_negative(tn_add(x.rest, tn_multiply(x.slope, point)), x.depth - 1);
+    tn_dim value = value_at(x.rest, x.slope, point);
+    return value && never_negative(value, x.depth - 1);
 }
 
 static bool never_negative(tn_dim x, int depth) {
@@ -135,11 +152,6 @@ static bool never_negative(tn_dim x, int depth) {
     default: break;
     }
     return holds_at(form, numeric_end(atom, upper));
-}
-
-static bool is_huge(tn_dim x) {
-    const int64_t limit = INT64_MAX / 2;
-    return x->constant.integer > limit || x->constant.integer < -limit;
 }
 
 // Whether b - a is at least `gap`, which is 0 or 1.

@@ -207,8 +207,12 @@ tn_expr *tn_binary(tn_op op, tn_expr *a, tn_expr *b) {
     if (!tn_has_range(a->type) && !tn_is_float(a->type))
         tn_fail(a->ir, "cannot %s values of type %s", tn_op_name(op), tn_type_name(a->type));
     tn_type type = is_comparison(op) ? TN_BOOL : a->type;
-    if (a->op == TN_CONSTANT && b->op == TN_CONSTANT)
-        return fold_op(op, type, 2, (tn_expr *[]){a, b});
+    if (a->op == TN_CONSTANT && b->op == TN_CONSTANT) {
+        // Indices saturate where integers would wrap.
+        bool grows = op == TN_ADD || op == TN_SUBTRACT || op == TN_MULTIPLY;
+        return grows && type == TN_INDEX ? index_binary(op, a, b)
+                                         : fold_op(op, type, 2, (tn_expr *[]){a, b});
+    }
     if (a->op == TN_CONSTANT && commutes(op)) return tn_binary(op, b, a);
 
     tn_expr *result = a->type == TN_INDEX ? index_binary(op, a, b) : by_identity(op, a, b);
