@@ -1,4 +1,5 @@
-// What the runtime needs from a back end. Every function raises on failure, except those that release.
+// What the runtime needs from a back end. Every function raises on failure, except those that
+// release.
 #pragma once
 
 #include "base/store.h"
@@ -48,8 +49,8 @@ typedef void tn_work(void *argument);
 struct tn_backend {
     const char *name;
 
-    // Extends a copy of `common`. Raises TN_UNAVAILABLE, with what to do, if the device cannot be had.
-    // Devices and queues last as their arenas do.
+    // Extends a copy of `common`. Raises TN_UNAVAILABLE, with what to do, if the device cannot be
+    // had. Devices and queues last as their arenas do.
     tn_device *(*open)(tn_arena *arena, const tn_device *common);
     tn_queue *(*open_queue)(tn_arena *arena, tn_device *device);
 
@@ -57,13 +58,15 @@ struct tn_backend {
     // One call at a time for a device, though other threads may be launching.
     void (*compile)(tn_device *device, tn_ir *ir, tn_steps steps);
 
-    // Queues a step. The runtime skips those whose outputs or domain are empty. Many threads may launch
-    // one step at once, each on its own queue.
+    // Queues a step. The runtime skips those whose outputs or domain are empty. Many threads may
+    // launch one step at once, each on its own queue.
     void (*launch)(tn_queue *queue, const tn_step *step, const tn_frame *frame);
 
-    // The rest is NULL in a back end that works in host memory and finishes each step as it is launched.
+    // The rest is NULL in a back end that works in host memory and finishes each step as it is
+    // launched.
 
-    // Brackets the runtime's calls on one thread, `compile`, `allocate` and `release` among them. Nests.
+    // Brackets the runtime's calls on one thread, `compile`, `allocate` and `release` among them.
+    // Nests.
     void (*enter)(tn_device *device);
     void (*leave)(tn_device *device);
 
@@ -77,15 +80,17 @@ struct tn_backend {
     // Waits for what is queued on the queue's stream.
     void (*wait)(tn_queue *queue);
 
-    // Records what `work` queues, without running it. `old` is NULL, or a recording of the same steps,
-    // which is patched or released. Returns NULL if the queue's stream is already being captured.
+    // Records what `work` queues, without running it. `old` is NULL, or a recording of the same
+    // steps, which is patched or released. Returns NULL if the queue's stream is already being
+    // captured.
     tn_recording *(*record)(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
     // False, having done nothing, if the queue's stream is being captured.
     bool (*replay)(tn_queue *queue, tn_recording *recording);
     void (*discard)(tn_device *device, tn_recording *recording);
 
-    // The milliseconds that what `work` queues takes, by the device's clock.
-    double (*time)(tn_queue *queue, tn_work *work, void *argument);
+    // Calls `work` `count` times, back to back, and gives the milliseconds that what each call
+    // queued took, by the device's clock.
+    void (*time)(tn_queue *queue, tn_work *work, void *argument, int count, double *milliseconds);
 };
 
 extern const tn_backend tn_reference_backend;

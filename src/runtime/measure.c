@@ -3,11 +3,23 @@
 
 #include "runtime/execute.h"
 
+static void time_calls(tn_queue *queue, tn_work *work, void *argument, int count,
+                       double *milliseconds) {
+    if (queue->device->backend->time) {
+        queue->device->backend->time(queue, work, argument, count, milliseconds);
+        return;
+    }
+    for (int i = 0; i < count; i++) {
+        double start = tn_seconds();
+        work(argument);
+        milliseconds[i] = (tn_seconds() - start) * 1e3;
+    }
+}
+
 static double time_work(tn_queue *queue, tn_work *work, void *argument) {
-    if (queue->device->backend->time) return queue->device->backend->time(queue, work, argument);
-    double start = tn_seconds();
-    work(argument);
-    return (tn_seconds() - start) * 1e3;
+    double milliseconds;
+    time_calls(queue, work, argument, 1, &milliseconds);
+    return milliseconds;
 }
 
 typedef struct timing {
@@ -23,8 +35,7 @@ static void time_runs(void *argument) {
                  "the count is negative, or there is nowhere to put the times");
     tn_run(t->context);
     t->context->resident = true;
-    for (int i = 0; i < t->count; i++)
-        t->milliseconds[i] = time_work(t->context->queue, tn_run, t->context);
+    time_calls(t->context->queue, tn_run, t->context, t->count, t->milliseconds);
     tn_raise_fault(t->context->queue, t->context->last_ir);
 }
 

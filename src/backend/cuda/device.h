@@ -22,11 +22,13 @@ typedef struct tn_cuda_device {
     struct tn_library *libraries[2];
 } tn_cuda_device;
 
+enum { TN_CUDA_TIMERS = 8 };
+
 typedef struct tn_cuda_queue {
     tn_queue base;
     tn_cuda_device *device;
     void *own_stream; // for recording, since the caller's may be one that cannot be captured
-    void *events[2];
+    void *timers[TN_CUDA_TIMERS][2]; // a start and an end each, made when first used
     unsigned *counters;
     tn_arena *recording_arena; // while recording: it lasts as long as the recording does
     bool wrote_fixed;          // the last step made fixed values, which kernels may read early
@@ -55,7 +57,7 @@ void tn_cuda_wait(tn_queue *base);
 tn_recording *tn_cuda_record(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
 bool tn_cuda_replay(tn_queue *base, tn_recording *recording);
 void tn_cuda_discard(tn_device *device, tn_recording *recording);
-double tn_cuda_time(tn_queue *base, tn_work *work, void *argument);
+void tn_cuda_time(tn_queue *base, tn_work *work, void *argument, int count, double *milliseconds);
 
 // Runs `body` under tn_protect, with the device's context current if it has one.
 tn_status tn_in_context(tn_cuda_device *device, tn_work *body, void *argument);

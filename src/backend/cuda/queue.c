@@ -12,7 +12,8 @@ static void release_resources(void *argument) {
     for (int i = 0; i < 2; i++) {
         if (queue->staging) driver->cuEventSynchronize(queue->staged[i]);
         if (queue->staged[i]) driver->cuEventDestroy_v2(queue->staged[i]);
-        if (queue->events[i]) driver->cuEventDestroy_v2(queue->events[i]);
+        for (int t = 0; t < TN_CUDA_TIMERS; t++)
+            if (queue->timers[t][i]) driver->cuEventDestroy_v2(queue->timers[t][i]);
     }
     if (queue->staging) driver->cuMemFreeHost(queue->staging);
     if (queue->base.fault) driver->cuMemFreeHost((void *)queue->base.fault);
@@ -29,10 +30,7 @@ static void acquire_resources(void *argument) {
     tn_cuda_queue *queue = argument;
     tn_cuda_device *device = queue->device;
     TN_DRIVER(device, cuStreamCreate, &queue->own_stream, TN_CU_STREAM_NON_BLOCKING);
-    for (int i = 0; i < 2; i++) {
-        TN_DRIVER(device, cuEventCreate, &queue->events[i], 0);
-        TN_DRIVER(device, cuEventCreate, &queue->staged[i], 0);
-    }
+    for (int i = 0; i < 2; i++) TN_DRIVER(device, cuEventCreate, &queue->staged[i], 0);
 
     // Addressing is unified, so kernels reach this at the host's address.
     void *fault = NULL;
@@ -128,13 +126,30 @@ void tn_cuda_copy(tn_queue *base, void *target, tn_memory target_memory, const v
     if (to_host || (from_host && !pageable)) tn_cuda_wait(base);
 }
 
-double tn_cuda_time(tn_queue *base, tn_work *work, void *argument) {
-    tn_cuda_queue *queue = (tn_cuda_queue *)base;
+static void mark(tn_cuda_queue *queue, void **event) {
+    if (!*event) TN_DRIVER(queue->device, cuEventCreate, event, 0);
+    TN_DRIVER(queue->device, cuEventRecord, *event, queue->base.stream);
+}
+
+static double read_timer(const tn_cuda_queue *queue, void *const timer[2]) {
     float milliseconds = 0;
-    TN_DRIVER(queue->device, cuEventRecord, queue->events[0], base->stream);
-    work(argument);
-    TN_DRIVER(queue->device, cuEventRecord, queue->events[1], base->stream);
-    TN_DRIVER(queue->device, cuEventSynchronize, queue->events[1]);
-    TN_DRIVER(queue->device, cuEventElapsedTime, &milliseconds, queue->events[0], queue->events[1]);
+    TN_DRIVER(queue->device, cuEventSynchronize, timer[1]);
+    TN_DRIVER(queue->device, cuEventElapsedTime, &milliseconds, timer[0], timer[1]);
     return milliseconds;
+}
+
+// The host stays several calls ahead of the device, as a busy server's does.
+void tn_cuda_time(tn_queue *base, tn_work *work, void *argument, int count, double *milliseconds) {
+    tn_cuda_queue *queue = (tn_cuda_queue *)base;
+    for (int queued = 0, read = 0; read < count;) {
+        if (queued == count || queued - read == TN_CUDA_TIMERS) {
+            milliseconds[read] = read_timer(queue, queue->timers[read % TN_CUDA_TIMERS]);
+            read++;
+            continue;
+        }
+        void **timer = queue->timers[queued++ % TN_CUDA_TIMERS];
+        mark(queue, &timer[0]);
+        work(argument);
+        mark(queue, &timer[1]);
+    }
 }

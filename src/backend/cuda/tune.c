@@ -211,7 +211,7 @@ static void launch_once(void *argument) {
 
 static void time_once(void *argument) {
     trial *t = argument;
-    t->milliseconds = tn_cuda_time(&t->bench->queue->base, launch_once, t);
+    tn_cuda_time(&t->bench->queue->base, launch_once, t, 1, &t->milliseconds);
 }
 
 static void launch_chain(void *argument) {
@@ -242,8 +242,9 @@ static void time_chain(void *argument) {
     // Twice, so that the GPU is still busy when the graph arrives and the host's delay is not
     // timed.
     for (int i = 0; i < 2; i++) fill(b, b->flush, 0, (size_t)b->queue->device->cache_bytes);
-    t->milliseconds =
-        fmin(t->milliseconds, tn_cuda_time(&b->queue->base, replay_chain, t) / b->chain);
+    double milliseconds;
+    tn_cuda_time(&b->queue->base, replay_chain, t, 1, &milliseconds);
+    t->milliseconds = fmin(t->milliseconds, milliseconds / b->chain);
 }
 
 static const trial *best_trial(const bench *b) {
