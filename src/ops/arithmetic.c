@@ -13,6 +13,10 @@ static void lower_unary(tn_lowering *op) {
         result(op, tn_unary(function, x));
 }
 
+static void lower_log(tn_lowering *op) {
+    result(op, tn_logarithm(operand(op, 0)));
+}
+
 static tn_expr *combined_operands(tn_lowering *op, tn_op combine) {
     tn_expr *total = operand(op, 0);
     for (int i = 1; i < op->input_count; i++) total = tn_binary(combine, total, operand(op, i));
@@ -169,7 +173,7 @@ const tn_operator tn_arithmetic_operators[] = {
     {"IsNaN", lower_is_nan, 0},
     {"Less", lower_binary, TN_LESS},
     {"LessOrEqual", lower_binary, TN_LESS_EQUAL},
-    {"Log", lower_unary, TN_LOG},
+    {"Log", lower_log, 0},
     {"Log1p", lower_unary, TN_LOG1P},
     {"Max", lower_variadic, TN_MAX},
     {"Mean", lower_mean, 0},

@@ -116,7 +116,12 @@ static tn_value *transform_by_convolution(tn_value *x, direction sign) {
     signal = tn_map(x->type, shape, turned(signal, row, place, filter, place, part));
     signal = transform_by_stages(signal, padded, BACKWARD);
     place = tn_axis(1, n);
-    return tn_map(x->type, TN_DIMS(rows, n, two), turned(signal, row, place, chirp, place, part));
+    tn_expr *term = turned(signal, row, place, chirp, place, part);
+    // A real signal's first and middle terms are real, whatever the rounding.
+    tn_expr *unpaired = tn_or(tn_equal(place, zero), tn_equal(tn_times(place, 2), n));
+    if (tn_is(x->shape.at[2], 1))
+        term = tn_select(tn_and(unpaired, tn_less(zero, part)), nothing, term);
+    return tn_map(x->type, TN_DIMS(rows, n, two), term);
 }
 
 // Along the last axis but one, unscaled and in x's wide type.

@@ -24,4 +24,4 @@ int tn_list_unknown_operators(tn_text *text, const tn_network *network);
 void tn_count_operators(tn_text *text, const tn_network *network);
 
 // The newest version of ONNX's own domain that the lowerings were written for.
-enum { TN_NEWEST_OPSET = 25 };
+enum { TN_NEWEST_OPSET = 29 };

@@ -178,6 +178,8 @@ tn_expr *tn_sigmoid(tn_expr *x);
 tn_expr *tn_gelu(tn_expr *x, bool by_tanh);
 // The mean over the axes in `mask`, which stay with extent 1, in x's wide type.
 tn_value *tn_mean(tn_value *x, uint64_t mask);
+// log(x), which keeps its small terms if x is a sum of exponentials.
+tn_expr *tn_logarithm(tn_expr *x);
 tn_value *tn_log_softmax(tn_value *x, uint64_t mask);
 // |x| to the power p, and the p-th root of a sum of those.
 tn_expr *tn_lp_power(tn_expr *x, double p);

@@ -34,15 +34,22 @@ static void lower_tile(tn_lowering *op) {
     output(op, 0, tn_map(x->type, shape, tn_load(x, index)));
 }
 
+// PyTorch joins a tensor of shape [0] to one of any shape, and exports that as it is.
+static bool is_placeholder(const tn_value *x) {
+    return x->shape.rank == 1 && tn_is(x->shape.at[0], 0);
+}
+
 static void lower_concat(tn_lowering *op) {
     tn_value *first = input(op, 0), **parts = TN_NEW(op->ir->arena, tn_value *, op->input_count);
-    int rank = first->shape.rank, axis = axis_attribute(op, 1, rank);
+    for (int i = 1; i < op->input_count && is_placeholder(first); i++) first = input(op, i);
+    int rank = first->shape.rank, axis = axis_attribute(op, 1, rank), count = 0;
     for (int i = 0; i < op->input_count; i++) {
-        parts[i] = input_of_rank(op, i, rank, rank);
+        if (rank > 1 && is_placeholder(input(op, i))) continue;
+        tn_value *part = parts[count++] = input_of_rank(op, i, rank, rank);
         for (int k = 0; k < rank; k++)
-            if (k != axis) require_equal(op, first, k, parts[i], k);
+            if (k != axis) require_equal(op, first, k, part, k);
     }
-    output(op, 0, tn_concat(parts, op->input_count, axis));
+    output(op, 0, tn_concat(parts, count, axis));
 }
 
 static void lower_split(tn_lowering *op) {

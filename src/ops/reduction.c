@@ -38,6 +38,28 @@ static tn_value *apply(tn_op function, tn_value *x) {
     return each(x, tn_unary(function, element(as_float(x))));
 }
 
+// What x stands for, if it loads from a map.
+static tn_expr *definition(tn_expr *x) {
+    return x->op == TN_LOAD && tn_is_map(x->value) ? tn_inline(x->value, tn_load_index(x)) : x;
+}
+
+// With a row's maximum taken out, one of its exponentials is 1, and would swallow the small ones.
+// So the ones are counted apart, and one of them is left to log1p.
+tn_expr *tn_logarithm(tn_expr *x) {
+    tn_expr *sum = x->op == TN_LOAD && tn_is_map(x->value) ? x->value->producer->body : x;
+    if (sum == x || sum->op != TN_REDUCE || sum->detail != TN_ADD) return tn_unary(TN_LOG, x);
+    tn_expr *term = definition(sum->args[1]);
+    if (term->op != TN_EXP) return tn_unary(TN_LOG, x);
+    tn_expr *zero = tn_like(x, 0), *is_one = tn_equal(term->args[0], zero);
+    tn_expr *parts[] = {tn_cast(is_one, x->type), tn_select(is_one, zero, term)};
+    for (int i = 0; i < TN_COUNT(parts); i++)
+        parts[i] = tn_load(each(x->value, tn_reduce(TN_ADD, sum->args[0], parts[i])),
+                           tn_load_index(x));
+    tn_expr *excess = tn_add(tn_subtract(parts[0], tn_like(x, 1)), parts[1]);
+    return tn_select(tn_less(zero, parts[0]), tn_unary(TN_LOG1P, excess),
+                     tn_unary(TN_LOG, parts[1]));
+}
+
 // The maximum is taken out first, where it is finite, so that nothing overflows.
 static tn_value *log_sum_exp(tn_value *x, uint64_t mask) {
     x = as_float(x);
@@ -46,7 +68,7 @@ static tn_value *log_sum_exp(tn_value *x, uint64_t mask) {
     peak = each(peak, tn_select(tn_equal(gap, zero), element(peak), zero));
     tn_expr *power = tn_unary(TN_EXP, tn_subtract(element(x), tn_load_broadcast(peak, x->shape)));
     tn_value *sum = tn_reduce_axes(each(x, power), TN_ADD, mask);
-    return each(sum, tn_add(tn_unary(TN_LOG, element(sum)), element(peak)));
+    return each(sum, tn_add(tn_logarithm(element(sum)), element(peak)));
 }
 
 typedef enum reduction {
@@ -117,8 +139,8 @@ tn_value *tn_log_softmax(tn_value *x, uint64_t mask) {
     tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, mask), x->shape);
     tn_expr *shifted = tn_subtract(element(x), peak);
     tn_value *sum = tn_reduce_axes(each(x, tn_unary(TN_EXP, shifted)), TN_ADD, mask);
-    return tn_map(x->type, x->shape,
-                  tn_subtract(shifted, tn_unary(TN_LOG, tn_load_broadcast(sum, x->shape))));
+    tn_value *logarithm = each(sum, tn_logarithm(element(sum)));
+    return tn_map(x->type, x->shape, tn_subtract(shifted, tn_load_broadcast(logarithm, x->shape)));
 }
 
 typedef enum distribution { SOFTMAX, LOG_SOFTMAX, HARDMAX } distribution;

@@ -190,6 +190,7 @@ RECIPES = {
     "RMSNormalization": use(M, (3,)),
     "RNN": recurrent(1),
     "Range": use(Given(1), Given(7), Given(2)),
+    "ReduceLogSum": use(Given([[1, 2, 3], [3, 1, 1]])),
     "RegexFullMatch": use(M, pattern="[12].*"),
     "Reshape": use(M, [3, -1]),
     "Resize": use(M, [0, 0, 1, 1], None, [3, 5]),
@@ -231,4 +232,27 @@ RECIPES = {
     "Unsqueeze": use(M, [1]),
     "Upsample": use(M, [1, 2]),
     "Where": use(PICKS, M, (3,)),
+}
+
+# By the operator, and the first opset that no longer has this form.
+OLD_RECIPES = {
+    ("BatchNormalization", 9): use(IMAGE, (2, 4, 4), (2, 4, 4), (2, 4, 4), Given(np.ones((2, 4, 4))), spatial=0),
+    ("Clip", 11): use(M, min=1.0, max=2.0),
+    ("Dropout", 12): use(M, ratio=0.5),
+    ("Pad", 11): use(M, pads=[0, 1, 1, 2], value=1.0),
+    ("Pad", 18): use(M, [0, 1, 1, 2], 1),
+    ("QuantizeLinear", 23): use(M, 1, 0),
+    ("Resize", 11): use(M, [2, 2]),
+    ("Resize", 13): use(M, [0, 0, 1, 1], [], [3, 5]),
+    ("Scan", 9): use(
+        None, (1, 3), (1, 2, 3), outputs=2, num_scan_inputs=1,
+        body=body("V", ["state", "row"], ["next", "out"], copy("row", "next"), copy("state", "out")),
+    ),
+    ("Slice", 10): use(M, starts=[1], ends=[9], axes=[1]),
+    ("Split", 13): use(M, outputs=2, axis=1, split=[1, 2]),
+    ("Squeeze", 13): use((2, 1, 3), axes=[1]),
+    ("TopK", 10): use(M, k=2),
+    ("Unsqueeze", 13): use(M, axes=[1]),
+    ("Upsample", 9): use(M, scales=[1.0, 2.0]),
+    **{(name, 13): use(IMAGE) for name in ["Hardmax", "LogSoftmax", "Softmax"]},
 }

@@ -1,8 +1,10 @@
 """For each operator of the default domain, one model with a node for every element type that each
-of its schema's constraints allows. The expected outputs are onnx.reference's, or ONNX Runtime's
-where that has none.
+of its schema's constraints allows; and the same for each of its older forms. The expected outputs
+are onnx.reference's or ONNX Runtime's.
 """
 
+import dataclasses
+import itertools
 import json
 import re
 import warnings
@@ -18,9 +20,10 @@ from support import expected_outputs, write_case
 
 from . import recipes
 from .cache import cached
-from .recipes import RECIPES, Given, Several
+from .recipes import OLD_RECIPES, RECIPES, Given, Several
 
 LEFT_OUT = {"ImageDecoder"}
+OLDEST_OPSET = 7
 
 FLOAT32, FLOAT64, INT64 = map(np.dtype, ["float32", "float64", "int64"])
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
@@ -28,6 +31,9 @@ HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 # The oracles round after every step in a 16-bit float, so they work in float32 instead; but not for
 # these operators, whose meaning lies in their types.
 TYPED = {"BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
+
+# The oracles have these for real numbers alone, and are given the two parts in turn.
+REAL_ONLY = {"Resize", "Scatter", "Upsample"}
 
 # The mean, and the mean square.
 MOMENTS = {
@@ -40,13 +46,41 @@ MOMENTS = {
 }
 
 
-def schemas():
-    """The newest schema of each operator, or its last before it was deprecated."""
+def histories():
+    """Each operator's schemas since the oldest opset, in order, less any that deprecates it."""
     found = {}
     for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         if not schema.domain and not schema.deprecated and schema.name not in LEFT_OUT:
-            found[schema.name] = schema
+            earlier = found.get(schema.name, []) if schema.since_version > OLDEST_OPSET else []
+            found[schema.name] = [*earlier, schema]
     return dict(sorted(found.items()))
+
+
+def _is_newest(schema):
+    return onnx.defs.get_schema(schema.name).since_version == schema.since_version
+
+
+def _only_adds_types(old, new):
+    def form(schema):
+        inputs = [(formal.name, formal.option) for formal in schema.inputs]
+        defaults = {name: str(a.default_value) for name, a in schema.attributes.items()}
+        return inputs, len(schema.outputs), defaults
+
+    kept = allowed_types(new)
+    return form(old) == form(new) and all(
+        set(types) <= set(kept.get(name, [])) for name, types in allowed_types(old).items()
+    )
+
+
+def schemas():
+    """The schemas to walk, by their cases' names: Softmax for the newest, Softmax-11 for another."""
+    found = {}
+    for name, history in histories().items():
+        found[name] = history[-1]
+        for old, new in itertools.pairwise(history):
+            if not _only_adds_types(old, new):
+                found[f"{name}-{old.since_version}"] = old
+    return found
 
 
 def element_types(type_strings):
@@ -60,15 +94,19 @@ def allowed_types(schema):
 
 
 def walk_cases():
-    """The folder that holds a case for each operator, and how many nodes each has."""
+    """Each case's folder, and how many pairs of a constraint and a type it holds."""
     folder = cached("walk", _write_cases, __file__, recipes.__file__)
-    return folder, json.loads((folder / "index.json").read_text())
+    index = json.loads((folder / "index.json").read_text())
+    return {folder / name: pairs for name, pairs in index.items()}
 
 
 def _write_cases(folder):
+    index = {}
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        index = {name: _write_operator(folder / name, schema) for name, schema in schemas().items()}
+        for name, schema in schemas().items():
+            _write_operator(folder / name, schema)
+            index[name] = sum(map(len, allowed_types(schema).values()))
     Path(folder / "index.json").write_text(json.dumps(index))
 
 
@@ -76,8 +114,17 @@ def _write_cases(folder):
 
 
 def _recipe(schema):
-    required = [(2, 3)] * schema.min_input
-    return RECIPES.get(schema.name) or recipes.use(*required)
+    """The operator's recipe, less what this version of it lacks."""
+    changes = [v for name, v in OLD_RECIPES if name == schema.name and schema.since_version < v]
+    recipe = OLD_RECIPES[schema.name, min(changes)] if changes else RECIPES.get(schema.name)
+    if not recipe:
+        return recipes.use(*[(2, 3)] * schema.min_input)
+    return dataclasses.replace(
+        recipe,
+        inputs=recipe.inputs[: schema.max_input],
+        attributes={k: v for k, v in recipe.attributes.items() if k in schema.attributes},
+        outputs=min(recipe.outputs, schema.max_output),
+    )
 
 
 def _assignments(schema):
@@ -191,8 +238,9 @@ class Model:
 
     def proto(self):
         # Subgraphs and checks use other operators, in their forms for every type.
-        version = self.schema.since_version
-        if self.schema.name in ("If", "Loop", "Scan", "SequenceMap", *MOMENTS):
+        version = max(self.schema.since_version, OLDEST_OPSET)
+        composite = self.schema.name in ("If", "Loop", "Scan", "SequenceMap", *MOMENTS)
+        if composite and _is_newest(self.schema):
             version = onnx.defs.onnx_opset_version()
         imports = [helper.make_opsetid("", version)]
         ir_version = max(helper.find_min_ir_version_for(imports), 7)
@@ -240,18 +288,35 @@ def _quantized_product(types, values):
     return [(np.rint(product) if "int" in types["T3"].name else product) + zero]
 
 
+def _is_complex(value):
+    return isinstance(value, np.ndarray) and value.dtype.kind == "c"
+
+
+def _part(types, values, part):
+    """The types and values of a node that works on one part of complex numbers."""
+    types = {name: FLOAT32 if dtype.kind == "c" else dtype for name, dtype in types.items()}
+    return types, [part(v).astype(FLOAT32) if _is_complex(v) else v for v in values]
+
+
 def _expected(schema, types, values):
     if schema.name == "QLinearMatMul":
         return _quantized_product(types, values)
+    if any(map(_is_complex, values)) and (schema.name in REAL_ONLY or not _is_newest(schema)):
+        real, imaginary = (_expected(schema, *_part(types, values, p)) for p in (np.real, np.imag))
+        pairs = zip(real, imaginary, strict=True)
+        return [a + 1j * b if a.dtype == FLOAT32 else a for a, b in pairs]
     halves = {} if schema.name in TYPED else dict.fromkeys(HALVES, FLOAT32)
     plain = dict.fromkeys(set(types.values()) - {INT64}, FLOAT32)
+    # onnx.reference reads some old forms as it does the newest.
+    oracles = ["reference", "onnxruntime"]
+    attempts = list(itertools.product([halves, plain], oracles))
+    if not _is_newest(schema):
+        attempts.sort(key=lambda attempt: attempt[1] == "reference")
+        # ONNX Runtime lacks many types here, and truncates each step on integers.
+        if list(types) == ["T"] and schema.name not in TYPED:
+            attempts.insert(0, ({types["T"]: FLOAT32}, "onnxruntime"))
     faults = []
-    for stand_ins, oracle in [
-        (halves, "reference"),
-        (halves, "onnxruntime"),
-        (plain, "reference"),
-        (plain, "onnxruntime"),
-    ]:
+    for stand_ins, oracle in attempts:
         try:
             return _evaluate(schema, types, values, stand_ins, oracle)
         except Exception as fault:  # the oracles raise every kind
@@ -275,8 +340,7 @@ def _expect_distribution(model, name, dtype):
 
 def _write_operator(folder, schema):
     model = Model(schema)
-    assignments = _assignments(schema)
-    for types in assignments:
+    for types in _assignments(schema):
         values = _input_values(schema, types)
         outputs = model.add_node("-".join(t.name for t in types.values()), types, values)
         dtypes = [_formal_type(schema.outputs, i, types) for i in range(len(outputs))]
@@ -289,4 +353,3 @@ def _write_operator(folder, schema):
                 result = result[0]  # onnx.reference holds an optional in a list
             model.expect(name, _each_array(lambda a, to=dtype: _as_output(a, to), result), dtype)
     write_case(folder, model.proto(), model.inputs, expected=[model.expected])
-    return len(assignments)

@@ -1,0 +1,65 @@
+"""The standard's cases again, with the same data, in forms that take other ways through Tenon.
+
+As the standard has them, every size is known and every argument is data. Exported models are the
+other way round.
+"""
+
+import dataclasses
+import shutil
+
+import onnx
+
+from . import standard
+from .cache import cached
+
+
+def _tensor_inputs(model):
+    return [port for port in model.graph.input if port.type.HasField("tensor_type")]
+
+
+def _make_symbolic(model, data):
+    for number, port in enumerate(_tensor_inputs(model)):
+        for axis, dimension in enumerate(port.type.tensor_type.shape.dim):
+            dimension.dim_param = f"size_{number}_{axis}"
+
+
+def _make_constant(model, data, kept):
+    """Only the first `kept` inputs stay inputs."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    ports = [port for port in model.graph.input if port.name not in weights]
+    if len(ports) <= kept or not all(port.type.HasField("tensor_type") for port in ports):
+        return
+    for number, port in enumerate(ports[kept:], kept):
+        path = data / f"input_{number}.pb"
+        tensor = onnx.load_tensor(path)
+        tensor.name = port.name
+        model.graph.initializer.append(tensor)
+        model.graph.input.remove(port)
+        path.unlink()
+
+
+def _make_exported(model, data):
+    _make_constant(model, data, kept=1)
+    _make_symbolic(model, data)
+
+
+VARIATIONS = {
+    "symbolic": _make_symbolic,
+    "constant": lambda model, data: _make_constant(model, data, kept=0),
+    "exported": _make_exported,
+}
+
+
+def varied_cases(variation):
+    cases = standard.own_cases()
+
+    def write(folder):
+        for case in cases:
+            data = folder / case.folder.name / "test_data_set_0"
+            shutil.copytree(case.folder / data.name, data)
+            model = onnx.load(case.folder / "model.onnx")
+            VARIATIONS[variation](model, data)
+            onnx.save(model, data.parent / "model.onnx")
+
+    folder = cached(variation, write, __file__, standard.__file__)
+    return [dataclasses.replace(case, folder=folder / case.folder.name) for case in cases]
