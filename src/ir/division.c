@@ -151,14 +151,14 @@ static tn_dim join_digit(tn_dim offset, tn_dim low) {
     return offset;
 }
 
-static tn_dim join_digits(tn_dim offset) {
+tn_dim tn_join_digits(tn_dim offset) {
     for (int i = 0; i < tn_term_count(offset); i++) {
         tn_dim monomial = tn_term_at(offset, i).monomial;
         for (int j = 0; j < tn_atom_count(monomial); j++) {
             tn_dim atom = tn_atom_at(monomial, j);
             if (atom->op != TN_REMAINDER || !atom->axes) continue;
             tn_dim joined = join_digit(offset, atom);
-            if (joined != offset) return join_digits(joined);
+            if (joined != offset) return tn_join_digits(joined);
         }
     }
     return offset;
@@ -169,7 +169,7 @@ tn_dim tn_flatten(tn_ir *ir, tn_dims index, tn_dims shape) {
     tn_dim offset = tn_size(ir, 0);
     for (int k = 0; k < shape.rank; k++)
         offset = tn_add(tn_multiply(offset, shape.at[k]), index.at[k]);
-    return join_digits(offset);
+    return tn_join_digits(offset);
 }
 
 tn_dims tn_unflatten(tn_dim offset, tn_dims shape) {

@@ -41,6 +41,9 @@ tn_dim tn_atom_at(tn_dim monomial, int position);
 tn_dim tn_add_scaled(tn_dim a, int64_t factor, tn_dim b);
 tn_dim tn_multiply_indices(tn_dim a, tn_dim b);
 
+// Undoes splits into a quotient and a remainder, where both are there.
+tn_dim tn_join_digits(tn_dim offset);
+
 // Splits x into quotient * divisor + rest, moving as many terms as it can into the quotient.
 tn_dim tn_divide_terms(tn_dim x, tn_dim divisor, tn_dim *rest);
 

@@ -71,6 +71,8 @@ tn_expr *tn_load(tn_value *value, tn_dims index) {
             checks = true;
         else if (tn_is(value->shape.at[k], 1))
             index.at[k] = tn_size(ir, 0);
+        else if (index.at[k]->op == TN_SUM)
+            index.at[k] = tn_join_digits(index.at[k]);
     }
     tn_expr *element = known_element(value, index);
     if (!element && tn_is_transparent(value)) element = tn_inline(value, index);
