@@ -235,8 +235,8 @@ tn_variant *tn_compile_variant(tn_engine *engine, const tn_request *request) {
     }
     tn_arena_release(&c.variant->arena);
     free(c.variant);
-    if (status != TN_INVALID_MODEL || !c.assumptions.guessed || engine->build.sealed)
-        tn_reraise(status);
+    bool may_be_the_sizes = status == TN_INVALID_MODEL || status == TN_UNSUPPORTED;
+    if (!may_be_the_sizes || !c.assumptions.guessed || engine->build.sealed) tn_reraise(status);
     tn_log(&engine->hooks, TN_WARNING,
            "the model will be compiled at its first run, since it fails at the sizes that were "
            "guessed: %s",

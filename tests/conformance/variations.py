@@ -20,7 +20,8 @@ def _tensor_inputs(model):
 def _make_symbolic(model, data):
     for number, port in enumerate(_tensor_inputs(model)):
         for axis, dimension in enumerate(port.type.tensor_type.shape.dim):
-            dimension.dim_param = f"size_{number}_{axis}"
+            if dimension.dim_value:
+                dimension.dim_param = f"size_{number}_{axis}"
 
 
 def _make_constant(model, data, kept):
