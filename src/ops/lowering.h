@@ -58,6 +58,8 @@ typedef struct tn_operator {
     X(ordering)                                                                                    \
     X(padding)                                                                                     \
     X(pooling)                                                                                     \
+    X(quantization)                                                                                \
+    X(quantized)                                                                                   \
     X(random)                                                                                      \
     X(reduction)                                                                                   \
     X(resize)                                                                                      \

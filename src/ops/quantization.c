@@ -1,0 +1,291 @@
+// Conversions between real numbers and codes: the standard's, and Transformer Engine's. They are
+// plain maps, whose arithmetic passes/codes.c recognises around matmuls and convolutions.
+#include "ops/quantization.h"
+
+#include <math.h>
+
+// ---- Scales and zero points ----
+
+tn_value *tn_scale_input(tn_lowering *op, int position, tn_scale_rule rule) {
+    static const char *const demands[] = {"a number", "a number other than zero", "positive"};
+    tn_value *scale = input(op, position);
+    if (!tn_is_float(scale->type) && scale->type != TN_INT32)
+        fail(op, "%s's scale is %s, not a float", op->node->type, tn_type_name(scale->type));
+    // In the microscaling formats, a NaN scale is how a block says that it holds NaN.
+    if (!scale->constant || scale->type == TN_FLOAT8_E8M0) return scale;
+    int64_t count = tn_hint(tn_volume(op->ir, scale->shape));
+    for (int64_t i = 0; i < count; i++) {
+        tn_scalar stored = tn_read_element(scale->type, scale->data, i);
+        double value = tn_is_float(scale->type) ? stored.real : (double)stored.integer;
+        if (isnan(value) || (rule >= TN_NONZERO_SCALE && value == 0) ||
+            (rule >= TN_POSITIVE_SCALE && value < 0))
+            fail(op, "%s's scale '%s' is %g%s, and must be %s", op->node->type,
+                 op->node->inputs.items[position], value,
+                 count > 1 ? tn_format(op->ir->arena, " at element %lld", (long long)i) : "",
+                 demands[rule]);
+    }
+    return scale;
+}
+
+tn_value *tn_zero_point_input(tn_lowering *op, int position, tn_type type) {
+    tn_value *zero = optional_input(op, position);
+    if (zero && zero->type != type)
+        fail(op, "%s's zero point is %s, and its quantised tensor is %s", op->node->type,
+             tn_type_name(zero->type), tn_type_name(type));
+    return zero;
+}
+
+static bool has_one_element(tn_value *x) {
+    return tn_ask(tn_equal(tn_volume(x->ir, x->shape), tn_size(x->ir, 1)), false);
+}
+
+tn_expr *tn_lone_parameter(tn_lowering *op, tn_value *parameter) {
+    if (!parameter) return tn_number(op->ir, TN_FLOAT32, 0);
+    if (!tn_require(tn_equal(tn_volume(op->ir, parameter->shape), size(op, 1))))
+        fail(op, "%s needs a scale or zero point of one element, and one has shape %s",
+             op->node->type, shape_text(parameter));
+    return tn_cast(tn_load_scalar(parameter), TN_FLOAT32);
+}
+
+tn_expr *tn_parameter_element(tn_lowering *op, tn_value *parameter, tn_dims shape, int64_t axis,
+                              int64_t block) {
+    if (!parameter || has_one_element(parameter)) return tn_lone_parameter(op, parameter);
+    if (block < 0) fail(op, "%s's block_size is %lld", op->node->type, (long long)block);
+    int along = checked_axis(op, axis, shape.rank);
+    tn_dims wanted = TN_DIMS(shape.at[along]), index = TN_DIMS(tn_axes(shape).at[along]);
+    if (block) {
+        wanted = tn_dims_set(shape, along, tn_ceil_quotient(shape.at[along], size(op, block)));
+        index = tn_dims_set(tn_axes(shape), along, tn_quotient(index.at[0], size(op, block)));
+    }
+    bool fits = parameter->shape.rank == wanted.rank;
+    for (int k = 0; fits && k < wanted.rank; k++)
+        fits = tn_require(tn_equal(parameter->shape.at[k], wanted.at[k]));
+    if (!fits)
+        fail(op,
+             "%s's scale or zero point has shape %s; along axis %d of %s%s it needs shape %s, or "
+             "one element",
+             op->node->type, shape_text(parameter), along, tn_shape_text(op->ir, shape),
+             block ? tn_format(op->ir->arena, " in blocks of %lld", (long long)block) : "",
+             tn_shape_text(op->ir, wanted));
+    return tn_cast(tn_load(parameter, index), TN_FLOAT32);
+}
+
+static tn_quantizer read_quantizer(tn_lowering *op, tn_value *scale, tn_value *zero,
+                                   tn_dims shape) {
+    int64_t axis = integer_attribute(op, "axis", 1), block = integer_attribute(op, "block_size", 0);
+    return (tn_quantizer){tn_parameter_element(op, scale, shape, axis, block),
+                          tn_parameter_element(op, zero, shape, axis, block)};
+}
+
+// ---- The arithmetic ----
+
+// The limits are whole, so clamping first changes no result. It leaves a small number to round.
+tn_expr *tn_nearest_code(tn_expr *steps, tn_expr *zero, tn_type type, bool saturate) {
+    zero = tn_cast(zero, steps->type);
+    if (tn_is_float(type)) return tn_narrow(tn_add(steps, zero), type, saturate);
+    tn_expr *low = tn_like(steps, (double)tn_integer_min(type));
+    tn_expr *high = tn_like(steps, (double)tn_integer_max(type));
+    if (zero->op != TN_CONSTANT)
+        return tn_cast(tn_clamp(tn_add(tn_unary(TN_RINT, steps), zero), low, high), type);
+    steps = tn_clamp(steps, tn_subtract(low, zero), tn_subtract(high, zero));
+    return tn_cast(tn_add(tn_unary(TN_RINT, steps), zero), type);
+}
+
+tn_expr *tn_dequantized(tn_expr *code, tn_quantizer by, tn_type type) {
+    return tn_narrow(tn_multiply(tn_subtract(tn_cast(code, TN_FLOAT32), by.zero), by.scale), type,
+                     false);
+}
+
+// ---- The standard's operators ----
+
+static void check_code_type(tn_lowering *op, tn_type type, int most_integer_bits) {
+    int bits = tn_type_bits(type);
+    if (tn_is_integer(type) ? bits > most_integer_bits : !tn_is_float(type) || bits > 8)
+        fail(op, "%s does not take %s as a quantised type", op->node->type, tn_type_name(type));
+}
+
+static bool is_real_type(tn_type type) {
+    return tn_is_float(type) && tn_type_bits(type) >= 16;
+}
+
+// x's element as it would be stored, even where the kernel that makes it holds more bits.
+static tn_expr *stored_element(tn_lowering *op, tn_value *x) {
+    if (!is_real_type(x->type) && x->type != TN_INT32)
+        fail(op, "%s cannot quantise %s", op->node->type, tn_type_name(x->type));
+    return tn_narrow(element(x), x->type, false);
+}
+
+static void lower_quantize(tn_lowering *op) {
+    tn_value *x = input(op, 0), *scale = tn_scale_input(op, 1, TN_NONZERO_SCALE);
+    tn_type type =
+        type_attribute(op, "output_dtype", optional_input(op, 2) ? input(op, 2)->type : TN_UINT8);
+    check_code_type(op, type, 16);
+    tn_quantizer by = read_quantizer(op, scale, tn_zero_point_input(op, 2, type), x->shape);
+    tn_type precision =
+        type_attribute(op, "precision", is_real_type(scale->type) ? scale->type : TN_FLOAT32);
+    if (!is_real_type(precision))
+        fail(op, "%s cannot divide in %s", op->node->type, tn_type_name(precision));
+    tn_expr *steps = tn_divide(tn_narrow(stored_element(op, x), precision, false),
+                               tn_narrow(by.scale, precision, false));
+    tn_expr *code = tn_nearest_code(tn_narrow(steps, precision, false), by.zero, type,
+                                    integer_attribute(op, "saturate", 1));
+    output(op, 0, tn_map(type, x->shape, code));
+}
+
+static void lower_dequantize(tn_lowering *op) {
+    tn_value *x = input(op, 0), *scale = tn_scale_input(op, 1, TN_NUMBER_SCALE);
+    check_code_type(op, x->type, 32);
+    tn_type type =
+        type_attribute(op, "output_dtype", is_real_type(scale->type) ? scale->type : TN_FLOAT32);
+    if (!is_real_type(type)) fail(op, "%s cannot give %s", op->node->type, tn_type_name(type));
+    tn_quantizer by = read_quantizer(op, scale, tn_zero_point_input(op, 2, x->type), x->shape);
+    output(op, 0, tn_map(type, x->shape, tn_dequantized(element(x), by, type)));
+}
+
+tn_dynamic_codes tn_quantize_dynamically(tn_value *x) {
+    tn_expr *zero = tn_number(x->ir, TN_FLOAT32, 0), *top = tn_like(zero, 255);
+    tn_expr *ends[2];
+    for (int i = 0; i < 2; i++) {
+        tn_op combine = i ? TN_MAX : TN_MIN;
+        tn_value *end = tn_reduce_axes(x, combine, axis_range(0, x->shape.rank));
+        ends[i] = tn_binary(combine, tn_cast(tn_load_scalar(end), TN_FLOAT32), zero);
+    }
+    tn_dims scalar = {0};
+    tn_value *scale = tn_map(TN_FLOAT32, scalar,
+                             tn_select(tn_equal(ends[0], ends[1]), tn_like(zero, 1),
+                                       tn_divide(tn_subtract(ends[1], ends[0]), top)));
+    tn_expr *step = element(scale);
+    tn_value *offset = tn_map(
+        TN_UINT8, scalar,
+        tn_nearest_code(tn_unary(TN_NEGATE, tn_divide(ends[0], step)), zero, TN_UINT8, true));
+    tn_expr *code = tn_nearest_code(tn_divide(tn_cast(element(x), TN_FLOAT32), step),
+                                    element(offset), TN_UINT8, true);
+    return (tn_dynamic_codes){tn_map(TN_UINT8, x->shape, code), scale, offset};
+}
+
+static void lower_dynamic_quantize(tn_lowering *op) {
+    tn_value *x = input(op, 0);
+    if (!is_real_type(x->type))
+        fail(op, "%s cannot quantise %s", op->node->type, tn_type_name(x->type));
+    tn_dynamic_codes made = tn_quantize_dynamically(x);
+    output(op, 0, made.codes);
+    output(op, 1, made.scale);
+    output(op, 2, made.zero);
+}
+
+// ---- Transformer Engine's, whose files declare every 8-bit float as uint8 ----
+
+enum { MX_BLOCK = 32 };
+
+static tn_value *fp8_as_bytes(tn_dims shape, tn_expr *steps) {
+    tn_value *codes = tn_map(TN_FLOAT8_E4M3FN, shape, tn_narrow(steps, TN_FLOAT8_E4M3FN, true));
+    return tn_map(TN_UINT8, shape, tn_encode(element(codes), TN_FLOAT8_E4M3FN));
+}
+
+// An element of x, which holds floats of `type` or their bytes. Bytes that were made from such
+// floats are bypassed, so that those alone are stored.
+static tn_expr *load_as(tn_lowering *op, tn_value *x, tn_dims index, tn_type type) {
+    tn_expr *bits = tn_load(x, index);
+    if (x->type == type) return bits;
+    if (x->type != TN_UINT8 && x->type != TN_INT8)
+        fail(op, "%s needs %s or its bytes, and was given %s", op->node->type, tn_type_name(type),
+             tn_type_name(x->type));
+    if (bits->op == TN_LOAD && tn_is_map(bits->value)) {
+        tn_expr *made = tn_inline(bits->value, tn_load_index(bits));
+        if (made->op == TN_ENCODE && made->detail == (int)type && made->args[0]->op == TN_LOAD)
+            return made->args[0];
+    }
+    return tn_decode(tn_cast(bits, TN_UINT8), type);
+}
+
+static void lower_fp8_quantize(tn_lowering *op) {
+    tn_value *x = input(op, 0);
+    tn_expr *scale = tn_lone_parameter(op, tn_scale_input(op, 1, TN_POSITIVE_SCALE));
+    tn_expr *real = tn_cast(stored_element(op, x), TN_FLOAT32);
+    output(op, 0, fp8_as_bytes(x->shape, tn_divide(real, scale)));
+}
+
+static void lower_fp8_dequantize(tn_lowering *op) {
+    tn_value *x = input(op, 0), *scale = tn_scale_input(op, 1, TN_POSITIVE_SCALE);
+    tn_type type = is_real_type(scale->type) ? scale->type : TN_FLOAT32;
+    tn_quantizer by = {tn_lone_parameter(op, scale), tn_lone_parameter(op, NULL)};
+    tn_expr *code = load_as(op, x, tn_axes(x->shape), TN_FLOAT8_E4M3FN);
+    output(op, 0, tn_map(type, x->shape, tn_dequantized(code, by, type)));
+}
+
+// The biased exponent of the least power of two that is at least x, which is not negative.
+static tn_expr *exponent_above(tn_expr *x) {
+    tn_expr *bits = tn_encode(x, TN_FLOAT32);
+    tn_expr *exponent =
+        tn_binary(TN_SHIFT_RIGHT, tn_add(bits, tn_like(bits, 0x7fffff)), tn_like(bits, 23));
+    exponent = tn_select(tn_less_equal(x, tn_like(x, 0x1p-127)), tn_like(bits, 0),
+                         tn_min(exponent, tn_like(bits, 254)));
+    return tn_cast(tn_select(tn_equal(x, x), exponent, tn_like(bits, 255)), TN_UINT8);
+}
+
+static tn_dims block_index(tn_lowering *op, tn_dims shape) {
+    tn_dims at = tn_axes(shape);
+    return tn_dims_set(at, at.rank - 1, tn_quotient(at.at[at.rank - 1], size(op, MX_BLOCK)));
+}
+
+static void lower_mx_quantize(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 1, TN_MAX_RANK);
+    x = tn_map(TN_FLOAT32, x->shape, tn_cast(stored_element(op, x), TN_FLOAT32));
+    int last = x->shape.rank - 1;
+    tn_dims shape =
+        tn_dims_set(x->shape, last, tn_ceil_quotient(x->shape.at[last], size(op, MX_BLOCK)));
+    tn_dims at = tn_axes(shape);
+    tn_dim k = tn_fresh_axis(size(op, MX_BLOCK));
+    at.at[last] = tn_add(tn_times(at.at[last], MX_BLOCK), k);
+    tn_expr *member = tn_load_padded(x, at, tn_number(op->ir, TN_FLOAT32, 0));
+    tn_expr *peak = tn_reduce(TN_MAX, k, tn_unary(TN_ABS, member));
+    tn_value *scales =
+        tn_map(TN_UINT8, shape,
+               exponent_above(tn_divide(peak, tn_like(peak, tn_float_max(TN_FLOAT8_E4M3FN)))));
+    tn_expr *scale = tn_decode(tn_load(scales, block_index(op, x->shape)), TN_FLOAT8_E8M0);
+    output(op, 0, fp8_as_bytes(x->shape, tn_divide(element(x), scale)));
+    output(op, 1, scales);
+}
+
+// Stored scales may be a matrix, with a row for each of the data's, and padded both ways.
+static void lower_mx_dequantize(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 1, TN_MAX_RANK), *scales = input(op, 1);
+    int last = x->shape.rank - 1;
+    tn_dims index = block_index(op, x->shape);
+    tn_dims least =
+        tn_dims_set(x->shape, last, tn_ceil_quotient(x->shape.at[last], size(op, MX_BLOCK)));
+    if (scales->shape.rank == 2 && x->shape.rank != 2) {
+        index = TN_DIMS(
+            tn_flatten(op->ir, tn_dims_range(index, 0, last), tn_dims_range(least, 0, last)),
+            index.at[last]);
+        least = TN_DIMS(tn_span(op->ir, least, 0, last), least.at[last]);
+    }
+    bool fits = scales->shape.rank == least.rank;
+    for (int k = 0; fits && k < least.rank; k++)
+        fits = tn_require(tn_less_equal(least.at[k], scales->shape.at[k]));
+    if (!fits)
+        fail(op, "%s's scales have shape %s, and data of shape %s need at least %s", op->node->type,
+             shape_text(scales), shape_text(x), tn_shape_text(op->ir, least));
+    output(op, 0,
+           tn_map(TN_FLOAT32, x->shape,
+                  tn_multiply(load_as(op, x, tn_axes(x->shape), TN_FLOAT8_E4M3FN),
+                              load_as(op, scales, index, TN_FLOAT8_E8M0))));
+}
+
+// TensorRT knows Transformer Engine's operators in any domain, so some files leave theirs out.
+const tn_operator tn_quantization_operators[] = {
+    {"DequantizeLinear", lower_dequantize, 0},
+    {"DynamicQuantizeLinear", lower_dynamic_quantize, 0},
+    {"QuantizeLinear", lower_quantize, 0},
+    {"TRT_FP8DequantizeLinear", lower_fp8_dequantize, 0},
+    {"TRT_FP8QuantizeLinear", lower_fp8_quantize, 0},
+    {"TRT_MXFP8DequantizeLinear", lower_mx_dequantize, 0},
+    {"TRT_MXFP8DynamicQuantize", lower_mx_quantize, 0},
+    {"com.microsoft/DequantizeLinear", lower_dequantize, 0},
+    {"com.microsoft/QuantizeLinear", lower_quantize, 0},
+    {"trt/TRT_FP8DequantizeLinear", lower_fp8_dequantize, 0},
+    {"trt/TRT_FP8QuantizeLinear", lower_fp8_quantize, 0},
+    {"trt/TRT_MXFP8DequantizeLinear", lower_mx_dequantize, 0},
+    {"trt/TRT_MXFP8DynamicQuantize", lower_mx_quantize, 0},
+    {0},
+};
