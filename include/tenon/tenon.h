@@ -110,6 +110,11 @@ typedef struct tn_tensor {
     tn_memory memory;
 } tn_tensor;
 
+typedef struct tn_named_tensor {
+    const char *name;
+    tn_tensor tensor;
+} tn_named_tensor;
+
 typedef enum tn_kind {
     TN_TENSOR = 0,
     TN_SEQUENCE = 1,
@@ -157,6 +162,16 @@ TN_API tn_status tn_network_parse(const void *bytes, size_t size, const char *fo
 TN_API tn_status tn_network_save(const tn_network *network, const char *path);
 
 TN_API void tn_network_destroy(tn_network *network);
+
+// One of the main graph's initializers, at any alignment, for as long as the network lives. False
+// past the last.
+TN_API bool tn_network_weight(const tn_network *network, int index, tn_named_tensor *weight);
+
+// Freezes the network and checks its operators as building would, compiling nothing. It reports
+// each output in order (`report` may be NULL), with the type and the dimensions that follow from
+// the inputs' declared ones; or as declared, if that takes a run. A port is valid during its call.
+TN_API tn_status tn_network_infer(tn_network *network,
+                                  void (*report)(void *user, const tn_port *output), void *user);
 
 typedef enum tn_attribute_kind {
     TN_ATTRIBUTE_FLOAT = 1,   // values: const float *
@@ -256,18 +271,22 @@ typedef struct tn_build_options {
     // Sizes to specialise for; other sizes still run. Naming an input again starts another set.
     const tn_named_shape *shapes;
     int shape_count;
-    // A GPU architecture, such as 90 for sm_90. With no GPU present, the engine can be saved but not
-    // run. On a later GPU, this architecture's forms of the kernels are used.
+    // A GPU architecture, such as 90 for sm_90. With no GPU present, the engine can be saved but
+    // not run. On a later GPU, this architecture's forms of the kernels are used.
     int architecture;
     bool deterministic; // the same bits on every run, at some cost in speed
     bool unoptimized;   // leave out every optional optimisation
-    // A sealed engine never compiles or tunes during a run. It serves sizes from min_shapes (default
-    // 1) to max_shapes, which must cover every input that varies, and refuses all others.
+    // A sealed engine never compiles or tunes during a run. It serves sizes from min_shapes
+    // (default 1) to max_shapes, which must cover every input that varies, and refuses all others.
     bool sealed;
     const tn_named_shape *min_shapes;
     int min_shape_count;
     const tn_named_shape *max_shapes;
     int max_shape_count;
+    // GPU architectures whose kernels the engine's file is to hold too, so that it opens on those
+    // GPUs with no compiler. None of them need be present.
+    const int *architectures;
+    int architecture_count;
 } tn_build_options;
 
 TN_API tn_status tn_engine_build(tn_network *network, const tn_build_options *build,
@@ -280,12 +299,43 @@ TN_API tn_status tn_engine_save(tn_engine *engine, const char *path);
 TN_API tn_status tn_engine_load(const char *path, const tn_runtime_options *runtime,
                                 tn_engine **engine);
 
+// The same two in memory. Serialising sets `*size`, and writes the bytes only if `capacity` is
+// enough, so ask with 0 first. Parsing copies them.
+TN_API tn_status tn_engine_serialize(tn_engine *engine, void *bytes, size_t capacity, size_t *size);
+TN_API tn_status tn_engine_parse(const void *bytes, size_t size, const tn_runtime_options *runtime,
+                                 tn_engine **engine);
+
+// Replaces some of the engine's weights, which go by their initializers' names, with copies of host
+// tensors of the same shapes. One float type converts to another. A failure changes nothing.
+//
+// Other threads may go on running: each run has the old weights or the new, never a mixture. A CUDA
+// graph that the caller captured must be captured again. Nothing is compiled, unless a weight that
+// changed is integers or at most 256 bytes, since kernels may hold what they know of those.
+TN_API tn_status tn_engine_refit(tn_engine *engine, const tn_named_tensor *weights, int count);
+
+// The same from one engine file to another, which may be the same file. It needs no device.
+TN_API tn_status tn_engine_refit_file(const char *path, const tn_named_tensor *weights, int count,
+                                      const tn_runtime_options *runtime, const char *output);
+
 // Whether a file starts as an engine file does.
 TN_API bool tn_is_engine_file(const char *path);
 
 TN_API void tn_engine_destroy(tn_engine *engine);
 
 TN_API tn_device_kind tn_engine_device(const tn_engine *engine);
+
+// The options that the engine was built with, for as long as it lives.
+TN_API const tn_build_options *tn_engine_options(const tn_engine *engine);
+
+// The engine's network, with its present weights. Destroy it when done.
+TN_API tn_network *tn_engine_network(tn_engine *engine);
+
+// The most scratch memory that any run takes, for an engine that is sealed or has fixed inputs.
+TN_API tn_status tn_engine_scratch_size(tn_engine *engine, size_t *bytes);
+
+// Memory on the engine's device, aligned to 256 bytes, which keeps the engine alive until released.
+TN_API tn_status tn_engine_allocate(tn_engine *engine, size_t bytes, void **memory);
+TN_API void tn_engine_release(tn_engine *engine, void *memory);
 
 // Ports live as long as the engine. An index out of range gives NULL.
 TN_API int tn_engine_input_count(const tn_engine *engine);
@@ -297,6 +347,8 @@ TN_API const tn_port *tn_engine_output(const tn_engine *engine, int index);
 // of building it; an engine's options and plans. Free it with tn_text_destroy.
 TN_API tn_status tn_network_describe(const tn_network *network, char **text);
 TN_API tn_status tn_engine_describe(tn_engine *engine, char **text);
+// Likewise NVIDIA's driver, GPUs and libraries as an engine would find them, or what to install.
+TN_API tn_status tn_describe_machine(char **text);
 TN_API void tn_text_destroy(char *text);
 
 // ---- Contexts ----
@@ -316,8 +368,8 @@ TN_API tn_status tn_context_create(tn_engine *engine, const tn_context_options *
                                    tn_context **context);
 TN_API void tn_context_destroy(tn_context *context);
 
-// Binds an input until it is bound again. The shape is copied and the data is not: it is read during
-// each run, and must stay valid until that run has finished.
+// Binds an input until it is bound again. The shape is copied and the data is not: it is read
+// during each run, and must stay valid until that run has finished.
 TN_API tn_status tn_context_set_input(tn_context *context, const char *name,
                                       const tn_tensor *tensor);
 
@@ -325,8 +377,9 @@ TN_API tn_status tn_context_set_input(tn_context *context, const char *name,
 TN_API tn_status tn_context_set_input_list(tn_context *context, const char *name,
                                            const tn_tensor *tensors, int count);
 
-// Binds made-up data, which the context owns, to each input that is still unbound: indices in range,
-// sorted offsets, masks of ones. Sizes come from the bound inputs, then `shapes`, then the build's.
+// Binds made-up data, which the context owns, to each input that is still unbound: indices in
+// range, sorted offsets, masks of ones. Sizes come from the bound inputs, then `shapes`, then the
+// build's.
 TN_API tn_status tn_context_invent_inputs(tn_context *context, const tn_named_shape *shapes,
                                           int shape_count, uint64_t seed);
 
@@ -339,6 +392,9 @@ TN_API tn_status tn_context_set_output(tn_context *context, const char *name, vo
 // holds its upper bound, or -1 if it has none. The shape is valid until the context's next call.
 TN_API tn_status tn_context_output_bound(tn_context *context, const char *name, tn_tensor *bound);
 
+// The same, with -1 for every dimension that depends on data.
+TN_API tn_status tn_context_output_shape(tn_context *context, const char *name, tn_tensor *shape);
+
 // The scratch memory that a run with the bound inputs takes, and a way to supply it (aligned to 256
 // bytes; NULL to stop). Contexts that never run at once may share it.
 TN_API tn_status tn_context_scratch_size(tn_context *context, size_t *bytes);
@@ -348,15 +404,22 @@ TN_API tn_status tn_context_set_scratch(tn_context *context, void *memory, size_
 // default stream), and the call returns without waiting for it. It does block:
 //   - to compile, when the inputs fit none of the engine's variants (never when sealed);
 //   - to allocate, when the context needs more memory than it holds;
-//   - when the plan must read a size or a condition from the device (tn_engine_describe shows where);
+//   - when the plan must read a size or a condition from the device (tn_engine_describe shows
+//   where);
 //   - to fill an output that is bound to host memory.
 // A run that does none of these can be captured in the caller's CUDA graph. Output shapes are known
 // when the call returns. On a CPU, the run is finished by then.
 //
 // A fault found on the device, such as an index out of range, is a late error. It is returned once,
-// by the first of tn_context_wait, tn_context_read_output or tn_context_run that is called after the
-// device has met it. The context stays usable.
+// by the first of tn_context_wait, tn_context_read_output or tn_context_run that is called after
+// the device has met it. The context stays usable.
 TN_API tn_status tn_context_run(tn_context *context, void *stream);
+
+// Queues a copy on `stream`, for which tn_context_wait then waits. One to host memory has finished
+// on return, and one from it has read its source.
+TN_API tn_status tn_context_copy(tn_context *context, void *target, tn_memory target_memory,
+                                 const void *source, tn_memory source_memory, size_t bytes,
+                                 void *stream);
 
 // Waits for the last run to finish.
 TN_API tn_status tn_context_wait(tn_context *context);
@@ -385,6 +448,7 @@ typedef struct tn_statistics {
     int64_t context_bytes;  // device memory that this context holds
     int64_t variants;       // compiled so far, for this engine
     int64_t compiler_calls; // to NVRTC or the C compiler so far, for this engine
+    int64_t allocations;    // of device memory so far, by this context
 } tn_statistics;
 
 TN_API tn_status tn_context_statistics(const tn_context *context, tn_statistics *statistics);

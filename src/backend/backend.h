@@ -17,6 +17,7 @@ typedef struct tn_device {
     tn_store *store;
     tn_pool *pool;
     int gpu;
+    bool elsewhere; // compile for build->architecture as if there were no GPU here
     _Atomic int64_t compiler_calls;
 
     // Filled in by the back end.

@@ -11,7 +11,7 @@ typedef struct tn_reader {
     bool mapped;        // the bytes lie in a mapped file
     const char *path;   // of that file
     const char *folder; // of external data
-    tn_bytes weights;   // mapped bytes that stand for every external file
+    tn_bytes weights;   // stand for every external file, and are mapped if the bytes are
 
     int depth;           // of subgraphs
     size_t densified;    // bytes that sparse tensors have grown to

@@ -137,7 +137,7 @@ tn_onnx_tensor tn_read_tensor(tn_reader *reader, tn_bytes message) {
         read_strings(reader, message, &tensor, (size_t)count);
     } else if (external && size) {
         tensor.data = tn_read_external_data(reader, message, tensor.name, size);
-        tensor.mapped = true;
+        tensor.mapped = reader->mapped || !reader->weights.data;
     } else if (raw.size) {
         expect_amount(reader, &tensor, raw.size, size, "bytes");
         tensor.data = raw.data;

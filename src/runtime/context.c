@@ -17,11 +17,26 @@ typedef struct call {
     size_t size;
     size_t *size_found;
     tn_memory memory;
+    bool exact;
 } call;
 
 tn_status tn_serve(tn_context *context, tn_work *body, void *argument) {
     if (!context) return tn_error(TN_INVALID_ARGUMENT, "the context is NULL");
-    return tn_on_device(context->engine->device, body, argument);
+    pthread_mutex_lock(&context->lock);
+    tn_status status = tn_on_device(context->engine->device, body, argument);
+    pthread_mutex_unlock(&context->lock);
+    return status;
+}
+
+void tn_reserve_for(tn_context *context, tn_region *region, size_t size, const tn_value *value) {
+    if (!region->data && context->engine->build.sealed) {
+        double most = tn_type_bits(value->storage) / 8.0;
+        for (int k = 0; k < value->shape.rank; k++) most *= (double)value->shape.at[k]->high;
+        // A size that depends on data may have a bound that no run comes near.
+        bool is_modest = most <= (double)(1 << 30);
+        if (is_modest && most > (double)size) size = (size_t)most;
+    }
+    tn_reserve(&context->heap, context->queue, region, size);
 }
 
 // For a call that does not touch the device.
@@ -62,6 +77,7 @@ tn_status tn_context_create(tn_engine *engine, const tn_context_options *options
     if (!*context) return tn_error(TN_OUT_OF_MEMORY, "out of host memory");
     engine->references++;
     (*context)->engine = engine;
+    tn_enrol_context(*context);
     tn_status status = on_device(open_context, (call){*context, .data = (void *)options});
     if (status == TN_OK) return TN_OK;
     tn_context_destroy(*context);
@@ -99,7 +115,9 @@ static void close_context(void *argument) {
 
 void tn_context_destroy(tn_context *context) {
     if (!context) return;
+    tn_strike_context(context);
     if (tn_serve(context, close_context, context) != TN_OK) close_context(context);
+    pthread_mutex_destroy(&context->lock);
     tn_engine_destroy(context->engine);
     free(context);
 }
@@ -243,12 +261,17 @@ static void find_output_bound(void *argument) {
                     context->bound_shape, NULL, context->engine->device->memory};
     for (int k = 0; k < c->tensor->rank; k++) {
         tn_dim bound = result ? result->bounds.at[k] : NULL;
+        if (bound && c->exact && bound != result->shape.at[k]) bound = NULL;
         context->bound_shape[k] = bound ? tn_evaluate_size(bound, instance->frame.symbols) : -1;
     }
 }
 
 tn_status tn_context_output_bound(tn_context *context, const char *name, tn_tensor *bound) {
     return on_device(find_output_bound, (call){context, name, .tensor = bound});
+}
+
+tn_status tn_context_output_shape(tn_context *context, const char *name, tn_tensor *shape) {
+    return on_device(find_output_bound, (call){context, name, .tensor = shape, .exact = true});
 }
 
 // ---- Running ----

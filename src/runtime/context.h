@@ -55,6 +55,8 @@ typedef void tn_step_observer(void *state, tn_queue *queue, const tn_step *step,
 struct tn_context {
     tn_arena arena;
     tn_engine *engine;
+    tn_context *next;     // on the engine's roster
+    pthread_mutex_t lock; // held while it is served, so that a refit can wait for that to end
     tn_context_options options;
     tn_queue *queue;
     tn_heap heap, host_heap;
@@ -89,6 +91,16 @@ void tn_resize_binding(tn_context *context, tn_binding *binding, int count);
 // As tn_context_set_input_list, raising.
 void tn_bind_input(tn_context *context, int input, const tn_tensor *tensors, int count);
 
+// Makes one of the context's regions `size` bytes or more. For a sealed engine, it is made as large
+// as `value` can ever be, so that it never grows.
+void tn_reserve_for(tn_context *context, tn_region *region, size_t size, const tn_value *value);
+
+// ---- refit.c ----
+
+// Adds a context to its engine's roster, setting up its lock; and takes it off.
+void tn_enrol_context(tn_context *context);
+void tn_strike_context(tn_context *context);
+
 // ---- instance.c ----
 
 // The instance for the bound inputs that was used last, or else a new one. With decisions, one that
@@ -97,6 +109,9 @@ tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int
 
 // Points the instance's frame at scratch memory, which is made large enough.
 void tn_place_scratch(tn_context *context, tn_instance *instance);
+
+// The scratch memory that is enough for any values of a program's symbols.
+size_t tn_most_scratch(tn_arena *arena, const tn_program *program);
 
 void tn_drop_instances(tn_context *context, int kept);
 

@@ -93,5 +93,9 @@ static void describe_engine(tn_arena *arena, void *argument) {
 
 tn_status tn_engine_describe(tn_engine *engine, char **text) {
     if (!engine || !text) return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL");
-    return tn_with_arena(describe_engine, &(description){.engine = engine, .text = text});
+    pthread_mutex_lock(&engine->lock);
+    tn_status status =
+        tn_with_arena(describe_engine, &(description){.engine = engine, .text = text});
+    pthread_mutex_unlock(&engine->lock);
+    return status;
 }

@@ -7,7 +7,8 @@
 
 typedef struct opening {
     tn_network *network; // or NULL, to load `path`
-    const char *path;
+    const char *path;    // or NULL, to parse `bytes`
+    tn_bytes bytes;
     const tn_build_options *build;
     const tn_runtime_options *runtime;
     tn_engine *engine;
@@ -37,6 +38,14 @@ static void read_build_options(tn_engine *engine, const tn_build_options *given)
     build->shapes = copy_shapes(&engine->arena, build->shapes, build->shape_count);
     build->min_shapes = copy_shapes(&engine->arena, build->min_shapes, build->min_shape_count);
     build->max_shapes = copy_shapes(&engine->arena, build->max_shapes, build->max_shape_count);
+    if (build->architecture_count < 0 || (build->architecture_count && !build->architectures))
+        tn_raise(TN_INVALID_ARGUMENT, "the list of architectures is NULL or has a negative length");
+    build->architectures =
+        TN_COPY(&engine->arena, int, build->architectures, build->architecture_count);
+    for (int i = 0; i < build->architecture_count; i++)
+        if (build->architectures[i] <= 0)
+            tn_raise(TN_INVALID_ARGUMENT, "%d is not an architecture", build->architectures[i]);
+    build->size = sizeof *build;
 }
 
 static void read_hooks(tn_engine *engine, const tn_hooks *given) {
@@ -47,7 +56,7 @@ static void read_hooks(tn_engine *engine, const tn_hooks *given) {
 
 // ---- Compiling ahead of the first run ----
 
-static void check_operators(tn_arena *arena, void *argument) {
+void tn_check_operators(tn_arena *arena, void *argument) {
     const tn_engine *engine = argument;
     tn_text list = {.arena = arena};
     int unknown = tn_list_unknown_operators(&list, engine->network);
@@ -64,64 +73,19 @@ static void check_operators(tn_arena *arena, void *argument) {
                TN_NEWEST_OPSET);
 }
 
-// The first input with a dimension that is open; NULL if there is none.
-static const tn_port *open_port(const tn_engine *engine, const tn_input_shape *inputs) {
-    const tn_onnx_graph *graph = &engine->network->graph;
-    for (int i = 0; i < graph->inputs.count; i++) {
-        const tn_port *port = &graph->inputs.items[i];
-        if (inputs ? tn_element_count(inputs[i].tensors->rank, inputs[i].tensors->shape) < 0
-                   : port->rank < 0)
-            return port;
-    }
-    return NULL;
-}
-
-static bool takes_only_tensors(const tn_engine *engine) {
-    const tn_onnx_graph *graph = &engine->network->graph;
-    for (int i = 0; i < graph->inputs.count; i++)
-        if (graph->inputs.items[i].kind != TN_TENSOR) return false;
-    return true;
-}
-
-static void compile_range(tn_arena *arena, tn_engine *engine) {
-    const tn_build_options *build = &engine->build;
-    tn_request request = {
-        .inputs = tn_named_shapes(arena, engine, build->max_shapes, build->max_shape_count),
-        .least = tn_named_shapes(arena, engine, build->min_shapes, build->min_shape_count),
-        .real = true};
-    const tn_port *port = open_port(engine, request.inputs);
-    if (port || !request.inputs)
-        tn_raise(TN_INVALID_ARGUMENT, "a sealed engine needs a greatest shape for input '%s'",
-                 port ? port->name : "");
-    if (!request.least)
-        tn_raise(TN_INVALID_ARGUMENT,
-                 "a sealed engine needs a least shape for each input of unknown rank");
-    for (int i = 0; i < engine->network->graph.inputs.count; i++) {
-        const tn_tensor *low = request.least[i].tensors, *high = request.inputs[i].tensors;
-        bool ordered = low->rank == high->rank;
-        for (int k = 0; ordered && k < low->rank; k++)
-            ordered = (low->shape[k] < 0 ? 1 : low->shape[k]) <= high->shape[k];
-        if (!ordered)
-            tn_raise(TN_INVALID_ARGUMENT,
-                     "the least shape of input '%s' is not within its greatest",
-                     engine->network->graph.inputs.items[i].name);
-    }
-    tn_compile_variant(engine, &request);
-}
-
-static void compile_ahead(tn_arena *arena, void *argument) {
+void tn_compile_ahead(tn_arena *arena, void *argument) {
     tn_engine *engine = argument;
     const tn_build_options *build = &engine->build;
     if (build->max_shape_count || (build->sealed && !build->shape_count))
-        compile_range(arena, engine);
-    for (int first = 0; first < build->shape_count || !(first || engine->variants);) {
+        tn_compile_range(arena, engine);
+    for (int first = 0; first < build->shape_count || !(first || tn_newest_variant(engine));) {
         int end = tn_shape_set_end(build->shapes, build->shape_count, first);
         tn_request request = {
             .inputs = tn_named_shapes(arena, engine, build->shapes + first, end - first),
             .bound = end > first};
-        request.real = !open_port(engine, request.inputs);
+        request.real = !tn_open_port(engine, request.inputs);
         // Without the inputs' ranks and lengths, nothing can be compiled until a call brings them.
-        if (request.inputs && takes_only_tensors(engine)) tn_compile_variant(engine, &request);
+        if (request.inputs && tn_takes_only_tensors(engine)) tn_compile_variant(engine, &request);
         first = end > first ? end : first + 1;
     }
 }
@@ -130,7 +94,12 @@ static void start(void *argument) {
     tn_engine *engine = argument;
     if (!engine->device->absent)
         engine->queue = engine->device->backend->open_queue(&engine->arena, engine->device);
-    tn_check(tn_with_arena(compile_ahead, engine));
+    tn_check(tn_with_arena(tn_compile_ahead, engine));
+    const tn_onnx_graph *graph = &engine->network->graph;
+    engine->outputs = TN_COPY(&engine->arena, tn_port, graph->outputs.items, graph->outputs.count);
+    for (int i = 0; i < graph->outputs.count; i++)
+        if (engine->outputs[i].type == TN_UNDEFINED)
+            engine->outputs[i] = tn_inferred_output(&engine->arena, engine, engine->variants, i);
 }
 
 // ---- Devices ----
@@ -158,12 +127,7 @@ static void release_compiled(void *argument) {
         if (engine->weights.entries[i].key)
             tn_release(&engine->heap, engine->weights.entries[i].value);
     engine->weights = (tn_table){.arena = &engine->arena};
-    while (engine->variants) {
-        tn_variant *variant = engine->variants;
-        engine->variants = variant->next;
-        tn_arena_release(&variant->arena);
-        free(variant);
-    }
+    tn_free_variants(atomic_exchange(&engine->variants, NULL));
 }
 
 static void close_device(tn_engine *engine) {
@@ -190,6 +154,40 @@ static void open_device(tn_engine *engine, const tn_device *common, tn_device_ki
     }
 }
 
+// ---- Other architectures ----
+
+static void compile_and_close(tn_network *network, tn_device_kind kind, const tn_device *common) {
+    tn_engine engine = {.network = network,
+                        .fitted.network = network,
+                        .build = *common->build,
+                        .hooks = *common->hooks,
+                        .kind = kind,
+                        .weights.arena = &engine.arena};
+    tn_status status = tn_protect(open_and_start, &(attempt){&engine, common});
+    close_device(&engine);
+    tn_arena_release(&engine.arena);
+    tn_check(status);
+}
+
+static void add_architectures(tn_network *network, const tn_device *common) {
+    tn_build_options build = *common->build;
+    tn_device absent = {.build = &build,
+                        .hooks = common->hooks,
+                        .store = common->store,
+                        .pool = common->pool,
+                        .elsewhere = true};
+    for (int i = 0; i < build.architecture_count; i++) {
+        build.architecture = build.architectures[i];
+        compile_and_close(network, TN_DEVICE_CUDA, &absent);
+    }
+}
+
+void tn_fill_store(tn_network *network, tn_device_kind kind, const tn_device *common) {
+    add_architectures(network, common);
+    if (kind != TN_DEVICE_CUDA || !common->build->architecture_count)
+        compile_and_close(network, kind, common);
+}
+
 // ---- The public functions ----
 
 static void open_engine(void *argument) {
@@ -204,6 +202,7 @@ static void open_engine(void *argument) {
     engine->references = 1;
     engine->weights.arena = &engine->arena;
     pthread_mutex_init(&engine->lock, NULL);
+    pthread_mutex_init(&engine->roster_lock, NULL);
     read_hooks(engine, runtime.hooks);
 
     tn_engine_file file = {.device = TN_DEVICE_CUDA};
@@ -211,11 +210,12 @@ static void open_engine(void *argument) {
         tn_network_freeze(o->network);
         engine->network = tn_network_retain(o->network);
     } else {
-        file = tn_read_engine_file(o->path);
+        file = o->path ? tn_read_engine_file(o->path) : tn_parse_engine_file(o->bytes);
         engine->network = file.network;
     }
+    engine->fitted.network = tn_network_retain(engine->network);
     read_build_options(engine, o->network ? o->build : &file.build);
-    tn_check(tn_with_arena(check_operators, engine));
+    tn_check(tn_with_arena(tn_check_operators, engine));
 
     tn_device common = {.build = &engine->build,
                         .hooks = &engine->hooks,
@@ -228,6 +228,7 @@ static void open_engine(void *argument) {
         if (file.blobs.items[i].kind != TN_BLOB_HOST_CODE || runtime.trust_host_code)
             tn_store_adopt(common.store, file.blobs.items[i]);
     open_device(engine, &common, runtime.device ? runtime.device : file.device, !runtime.device);
+    if (o->network) add_architectures(engine->network, &common);
     // An engine file is opened to be run, so a GPU that is not there will not do.
     if (!o->network && !runtime.device && engine->device->absent) {
         close_device(engine);
@@ -241,7 +242,7 @@ static void open_engine(void *argument) {
 }
 
 static tn_status open_or_fail(opening o, tn_engine **engine) {
-    if (!engine || (!o.network && !o.path))
+    if (!engine || (!o.network && !o.path && !o.bytes.data))
         return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL");
     tn_status status = tn_protect(open_engine, &o);
     if (status != TN_OK) tn_engine_destroy(o.engine);
@@ -258,32 +259,61 @@ tn_status tn_engine_load(const char *path, const tn_runtime_options *runtime, tn
     return open_or_fail((opening){.path = path, .runtime = runtime}, engine);
 }
 
+tn_status tn_engine_parse(const void *bytes, size_t size, const tn_runtime_options *runtime,
+                          tn_engine **engine) {
+    return open_or_fail((opening){.bytes = {bytes, size}, .runtime = runtime}, engine);
+}
+
+typedef struct saving {
+    const tn_engine *engine;
+    tn_engine_target target;
+    size_t size;
+} saving;
+
 static void save_engine(void *argument) {
-    const opening *o = argument;
-    const tn_engine *engine = o->engine;
-    tn_write_engine_file(o->path, engine->network, &engine->build, engine->kind,
-                         engine->device->store);
+    saving *s = argument;
+    const tn_engine *engine = s->engine;
+    s->size = tn_write_engine(s->target, engine->fitted.network, &engine->build, engine->kind,
+                              engine->device->store);
+}
+
+static tn_status save(tn_engine *engine, tn_engine_target target, size_t *size) {
+    saving s = {engine, target, 0};
+    pthread_mutex_lock(&engine->lock);
+    tn_status status = tn_protect(save_engine, &s);
+    pthread_mutex_unlock(&engine->lock);
+    if (size) *size = s.size;
+    return status;
 }
 
 tn_status tn_engine_save(tn_engine *engine, const char *path) {
     if (!engine || !path) return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL");
-    pthread_mutex_lock(&engine->lock);
-    tn_status status = tn_protect(save_engine, &(opening){.engine = engine, .path = path});
-    pthread_mutex_unlock(&engine->lock);
-    return status;
+    return save(engine, (tn_engine_target){.path = path}, NULL);
+}
+
+tn_status tn_engine_serialize(tn_engine *engine, void *bytes, size_t capacity, size_t *size) {
+    if (!engine || !size || (capacity && !bytes))
+        return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL");
+    return save(engine, (tn_engine_target){.memory = bytes, .capacity = capacity}, size);
 }
 
 void tn_engine_destroy(tn_engine *engine) {
     if (!engine || --engine->references) return;
     close_device(engine);
     tn_arena_release(&engine->arena);
+    tn_network_destroy(engine->fitted.network);
     tn_network_destroy(engine->network);
     pthread_mutex_destroy(&engine->lock);
+    pthread_mutex_destroy(&engine->roster_lock);
     free(engine);
 }
 
 tn_device_kind tn_engine_device(const tn_engine *engine) {
     return engine ? engine->kind : TN_DEVICE_BEST;
+}
+
+const tn_build_options *tn_engine_options(const tn_engine *engine) {
+    return engine ? &engine->build : NULL;
 }
 
 int tn_engine_input_count(const tn_engine *engine) {
@@ -302,6 +332,6 @@ const tn_port *tn_engine_input(const tn_engine *engine, int index) {
 
 const tn_port *tn_engine_output(const tn_engine *engine, int index) {
     return index >= 0 && index < tn_engine_output_count(engine)
-               ? &engine->network->graph.outputs.items[index]
+               ? &engine->outputs[index]
                : NULL;
 }

@@ -5,6 +5,7 @@
 
 #include "onnx/network.h"
 #include "ops/lower.h"
+#include "runtime/fitting.h"
 #include "runtime/memory.h"
 
 // The shapes at one input. A dimension of -1 is one that is not known yet.
@@ -18,7 +19,8 @@ typedef struct tn_request {
     const tn_input_shape *inputs;
     bool real;  // these are a caller's sizes, so nothing that fails at them is a wrong guess
     bool bound; // for these very sizes, and no others
-    const tn_input_shape *least; // with `inputs` as the greatest, a range to serve; or NULL
+    const tn_input_shape *least, *most; // a range to serve, with `inputs` in it; or NULL
+    bool lowers_only;                   // the variant tells its outputs' shapes, and cannot run
     const int64_t *decisions;
     int decision_count;
 } tn_request;
@@ -53,7 +55,8 @@ typedef struct tn_variant {
 struct tn_engine {
     tn_arena arena;
     atomic_int references;
-    tn_network *network;
+    tn_network *network; // with the weights that it was built with
+    tn_port *outputs; // the network's, completed where it leaves a type to the compiler
     tn_build_options build;
     tn_hooks hooks;
     tn_device_kind kind;
@@ -63,9 +66,37 @@ struct tn_engine {
     pthread_mutex_t lock;           // for compiling, which is all that changes what follows
     _Atomic(tn_variant *) variants; // the newest first
     _Atomic int64_t variant_count;
-    tn_table weights; // from a fingerprint and a storage type to a tn_region
-    tn_queue *queue;  // for the prepare plans
+    tn_fitting fitted;   // the network with its present weights, which is what is compiled
+    tn_variant **drafts; // during a refit: the list that new variants go to, unseen by contexts
+    tn_table weights;    // from a fingerprint and a storage type to a tn_region
+    tn_queue *queue;     // for the prepare plans
+
+    pthread_mutex_t roster_lock; // a refit holds it throughout; taken before any other lock
+    tn_context *roster;          // every context
 };
+
+// ---- engine.c ----
+
+// Raises, listing them, if the network has operators with no lowering. For tn_with_arena.
+void tn_check_operators(tn_arena *arena, void *engine);
+
+// Compiles the variants that the build options ask for. For tn_with_arena.
+void tn_compile_ahead(tn_arena *arena, void *engine);
+
+// Adds to `common->store` all that the network takes on a device, and on the further architectures
+// of `common->build`.
+void tn_fill_store(tn_network *network, tn_device_kind kind, const tn_device *common);
+
+// ---- infer.c ----
+
+// An output's port, with what a variant (or NULL) knows of its type and shape.
+tn_port tn_inferred_output(tn_arena *arena, const tn_engine *engine, const tn_variant *variant,
+ int output);
+
+// ---- range.c ----
+
+// Compiles the variants that serve from the build's least shapes to its greatest.
+void tn_compile_range(tn_arena *arena, tn_engine *engine);
 
 // ---- variant.c ----
 
@@ -73,6 +104,12 @@ struct tn_engine {
 // the sizes were guesses and the network fails at them, it returns NULL: the first run will have
 // real ones.
 tn_variant *tn_compile_variant(tn_engine *engine, const tn_request *request);
+
+// The head of the list that tn_compile_variant adds to.
+const tn_variant *tn_newest_variant(const tn_engine *engine);
+
+// Frees a list.
+void tn_free_variants(tn_variant *variants);
 
 // Whether the variant serves these inputs. If so, `symbols` holds its input symbols' values.
 bool tn_variant_serves(const tn_engine *engine, const tn_variant *variant,
@@ -103,6 +140,11 @@ tn_input_shape *tn_named_shapes(tn_arena *arena, const tn_engine *engine,
 
 // The end of the set of `shapes` that starts at `first`: where an input is named again.
 int tn_shape_set_end(const tn_named_shape *shapes, int count, int first);
+
+// The first input with a dimension that is open in `inputs`, which may be NULL. Or NULL.
+const tn_port *tn_open_port(const tn_engine *engine, const tn_input_shape *inputs);
+
+bool tn_takes_only_tensors(const tn_engine *engine);
 
 // A likely size for an open dimension of a port.
 int64_t tn_likely_size(const tn_port *port, int axis);

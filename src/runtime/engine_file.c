@@ -26,6 +26,7 @@ enum {
     OPTION_SEALED = 7,
     OPTION_MIN_SHAPE = 8,
     OPTION_MAX_SHAPE = 9,
+    OPTION_ARCHITECTURES = 10,
 };
 enum { SHAPE_NAME = 1, SHAPE_SIZE = 2 };
 
@@ -50,7 +51,7 @@ typedef struct section_header {
 
 _Static_assert(sizeof(file_header) == ALIGNMENT && sizeof(section_header) == ALIGNMENT, "layout");
 _Static_assert(ALIGNMENT % TN_WEIGHT_ALIGNMENT == 0, "weights must stay aligned in the file");
-_Static_assert(offsetof(tn_build_options, max_shape_count) + sizeof(size_t) ==
+_Static_assert(offsetof(tn_build_options, architecture_count) + sizeof(size_t) ==
                    sizeof(tn_build_options),
                "a new build option needs a tag in put_options and read_options");
 
@@ -87,6 +88,8 @@ static void put_options(tn_wire_writer *wire, const tn_build_options *build,
     tn_put_integer(wire, OPTION_SEALED, build->sealed);
     put_shapes(wire, OPTION_MIN_SHAPE, build->min_shapes, build->min_shape_count);
     put_shapes(wire, OPTION_MAX_SHAPE, build->max_shapes, build->max_shape_count);
+    for (int i = 0; i < build->architecture_count; i++)
+        tn_put_integer(wire, OPTION_ARCHITECTURES, build->architectures[i]);
 }
 
 static tn_bytes encode_options(tn_arena *arena, const tn_build_options *build,
@@ -100,17 +103,25 @@ static tn_bytes encode_options(tn_arena *arena, const tn_build_options *build,
 
 // Gathers a section's bytes into the chunks that its checksum is defined over.
 typedef struct section_writer {
-    tn_output_file *file;
+    tn_output_file *file; // or NULL, to write at `memory`
+    uint8_t *memory;
     uint8_t *chunk;
     size_t filled;
     size_t padding; // that the open section needs
     tn_hash checksum;
 } section_writer;
 
+static void emit(section_writer *out, const void *data, size_t size) {
+    if (out->file)
+        tn_write_file(out->file, data, size);
+    else
+        out->memory = mempcpy(out->memory, data, size);
+}
+
 static void flush_chunk(section_writer *out) {
     if (out->filled == 0) return;
     out->checksum = tn_hash_bytes(out->checksum, out->chunk, out->filled);
-    tn_write_file(out->file, out->chunk, out->filled);
+    emit(out, out->chunk, out->filled);
     out->filled = 0;
 }
 
@@ -135,7 +146,7 @@ static void close_section(section_writer *out) {
     static const uint8_t zeros[ALIGNMENT];
     put(out, zeros, out->padding);
     flush_chunk(out);
-    tn_write_file(out->file, &out->checksum, sizeof(out->checksum));
+    emit(out, &out->checksum, sizeof(out->checksum));
 }
 
 static void write_section(section_writer *out, section_header header, tn_bytes contents) {
@@ -146,15 +157,16 @@ static void write_section(section_writer *out, section_header header, tn_bytes c
 }
 
 typedef struct writing {
-    const char *path;
+    tn_engine_target target;
     const tn_network *network;
     const tn_build_options *build;
     tn_device_kind device;
     tn_store *store;
+    size_t size;
 } writing;
 
 static void write_engine(tn_arena *arena, void *argument) {
-    const writing *call = argument;
+    writing *call = argument;
     tn_split_model split = tn_split_network(arena, call->network, "weights");
     tn_bytes options = encode_options(arena, call->build, call->device);
     file_header header = {.version = FORMAT_VERSION, .writer = TN_VERSION};
@@ -170,9 +182,14 @@ static void write_engine(tn_arena *arena, void *argument) {
     }
     header.checksum = header_checksum(&header);
 
-    section_writer out = {.file = tn_create_file(arena, call->path),
+    call->size = header.file_size;
+    const char *path = call->target.path;
+    if (!path && call->target.capacity < call->size) return;
+
+    section_writer out = {.file = path ? tn_create_file(arena, path) : NULL,
+                          .memory = call->target.memory,
                           .chunk = TN_NEW(arena, uint8_t, CHUNK_BYTES)};
-    tn_write_file(out.file, &header, sizeof(header));
+    emit(&out, &header, sizeof(header));
     write_section(&out, (section_header){.kind = SECTION_OPTIONS}, options);
     write_section(&out, (section_header){.kind = SECTION_NETWORK}, split.model);
     open_section(&out, (section_header){.kind = SECTION_WEIGHTS, .size = split.weights_size});
@@ -184,12 +201,14 @@ static void write_engine(tn_arena *arena, void *argument) {
             .kind = SECTION_BLOB, .blob_kind = blob.kind, .blob_key = blob.key};
         write_section(&out, section, blob.bytes);
     }
-    tn_commit_file(out.file, true);
+    if (path) tn_commit_file(out.file, true);
 }
 
-void tn_write_engine_file(const char *path, const tn_network *network,
-                          const tn_build_options *build, tn_device_kind device, tn_store *store) {
-    tn_check(tn_with_arena(write_engine, &(writing){path, network, build, device, store}));
+size_t tn_write_engine(tn_engine_target target, const tn_network *network,
+                       const tn_build_options *build, tn_device_kind device, tn_store *store) {
+    writing call = {target, network, build, device, store, 0};
+    tn_check(tn_with_arena(write_engine, &call));
+    return call.size;
 }
 
 // ---- Reading ----
@@ -228,7 +247,7 @@ static void check_header(tn_bytes bytes, const char *path) {
 }
 
 // The kernel maps pages around each one that is read, so eviction reaches some way back.
-static void check_section(tn_bytes file, size_t start, size_t span, const char *path) {
+static void check_section(tn_bytes file, size_t start, size_t span, const char *path, bool mapped) {
     enum { EVICTED_BEHIND = 4 * CHUNK_BYTES };
     size_t end = start + span - sizeof(tn_hash);
     tn_hash found = {0}, expected;
@@ -236,7 +255,7 @@ static void check_section(tn_bytes file, size_t start, size_t span, const char *
         size_t size = end - at < CHUNK_BYTES ? end - at : CHUNK_BYTES;
         found = tn_hash_bytes(found, file.data + at, size);
         size_t behind = at < EVICTED_BEHIND ? at : EVICTED_BEHIND;
-        if (size == CHUNK_BYTES) tn_evict_mapped(file.data + at - behind, behind + size);
+        if (mapped && size == CHUNK_BYTES) tn_evict_mapped(file.data + at - behind, behind + size);
     }
     memcpy(&expected, file.data + end, sizeof(expected));
     if (!tn_hash_equal(found, expected))
@@ -289,10 +308,17 @@ static void read_options(tn_arena *arena, tn_bytes options, tn_engine_file *file
     build->shapes = read_shapes(arena, options, OPTION_SHAPE, &build->shape_count);
     build->min_shapes = read_shapes(arena, options, OPTION_MIN_SHAPE, &build->min_shape_count);
     build->max_shapes = read_shapes(arena, options, OPTION_MAX_SHAPE, &build->max_shape_count);
+    TN_VECTOR(int) architectures = {0};
+    for (tn_field field; tn_next_field(&options, &field);)
+        if (field.number == OPTION_ARCHITECTURES)
+            TN_PUSH(arena, architectures, (int)tn_field_integer(&field));
+    build->architectures = architectures.items;
+    build->architecture_count = architectures.count;
 }
 
 typedef struct reading {
-    const char *path;
+    const char *path; // or what messages call `given`
+    const tn_bytes *given;
     tn_engine_file file;
     tn_bytes sections[SECTION_OPTIONS + 1]; // those that a file has exactly one of
     bool verified;                          // from here on, messages do not name the file
@@ -309,10 +335,18 @@ static void take_section(reading *call, const section_header *header, tn_bytes c
     }
 }
 
+static tn_bytes aligned_copy(tn_arena *arena, tn_bytes bytes) {
+    uint8_t *copy = TN_NEW(arena, uint8_t, bytes.size + ALIGNMENT);
+    copy += -(uintptr_t)copy % ALIGNMENT;
+    return (tn_bytes){memcpy(copy, bytes.data, bytes.size), bytes.size};
+}
+
 static void read_engine(void *argument) {
     reading *call = argument;
     tn_network *network = call->file.network;
-    tn_bytes bytes = tn_map_file(&network->arena, call->path);
+    bool mapped = !call->given;
+    tn_bytes bytes = mapped ? tn_map_file(&network->arena, call->path)
+                            : aligned_copy(&network->arena, *call->given);
     check_header(bytes, call->path);
     for (size_t at = sizeof(file_header); at < bytes.size;) {
         section_header header;
@@ -321,7 +355,7 @@ static void read_engine(void *argument) {
         memcpy(&header, bytes.data + at, sizeof(header));
         if (header.size > left || section_span(header.size) > left)
             damaged(call->path, "a section runs past its end");
-        check_section(bytes, at, section_span(header.size), call->path);
+        check_section(bytes, at, section_span(header.size), call->path, mapped);
         take_section(call, &header, (tn_bytes){bytes.data + at + sizeof(header), header.size});
         at += section_span(header.size);
     }
@@ -331,19 +365,27 @@ static void read_engine(void *argument) {
 
     read_options(&network->arena, call->sections[SECTION_OPTIONS], &call->file);
     tn_reader reader = {
-        .arena = &network->arena, .mapped = true, .weights = call->sections[SECTION_WEIGHTS]};
+        .arena = &network->arena, .mapped = mapped, .weights = call->sections[SECTION_WEIGHTS]};
     tn_expect_model(call->sections[SECTION_NETWORK], "the engine's network");
     tn_read_model(&reader, call->sections[SECTION_NETWORK], network);
-    tn_evict_mapped(bytes.data, bytes.size);
+    if (mapped) tn_evict_mapped(bytes.data, bytes.size);
 }
 
-tn_engine_file tn_read_engine_file(const char *path) {
-    reading call = {.path = path, .file.network = tn_network_new()};
+static tn_engine_file read_from(const char *path, const tn_bytes *given) {
+    reading call = {.path = path, .given = given, .file.network = tn_network_new()};
     tn_status status = tn_protect(read_engine, &call);
     if (status == TN_OK) return call.file;
     if (call.verified) tn_error_note("in %s", path);
     tn_network_destroy(call.file.network);
     tn_reraise(status);
+}
+
+tn_engine_file tn_read_engine_file(const char *path) {
+    return read_from(path, NULL);
+}
+
+tn_engine_file tn_parse_engine_file(tn_bytes bytes) {
+    return read_from("the data", &bytes);
 }
 
 bool tn_is_engine_file(const char *path) {

@@ -13,9 +13,19 @@ typedef struct tn_engine_file {
     TN_VECTOR(tn_blob) blobs;
 } tn_engine_file;
 
-// Replaces `path` atomically; raises. `build` is this version's whole struct; `store` may be NULL.
-void tn_write_engine_file(const char *path, const tn_network *network,
-                          const tn_build_options *build, tn_device_kind device, tn_store *store);
+// A file, which is replaced atomically; or memory, which is written only if it is large enough.
+typedef struct tn_engine_target {
+    const char *path;
+    uint8_t *memory;
+    size_t capacity;
+} tn_engine_target;
+
+// Returns the size; raises. `build` is this version's whole struct; `store` may be NULL.
+size_t tn_write_engine(tn_engine_target target, const tn_network *network,
+                       const tn_build_options *build, tn_device_kind device, tn_store *store);
 
 // Maps the file and verifies every checksum; raises.
 tn_engine_file tn_read_engine_file(const char *path);
+
+// The same from a copy of the file's bytes.
+tn_engine_file tn_parse_engine_file(tn_bytes bytes);

@@ -31,34 +31,38 @@ static bool has_key(const tn_context *context, const tn_instance *instance) {
             !memcmp(instance->key, context->key.items, instance->key_length * sizeof(int64_t)));
 }
 
+// With no symbols, the most that it can be.
 static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
     const int64_t absurd = (int64_t)1 << 48; // small enough that a sum of them cannot overflow
-    int64_t size = tn_evaluate_size(bytes, symbols);
+    int64_t size = symbols ? tn_evaluate_size(bytes, symbols) : bytes->high;
     size = size < 1 ? 1 : size > absurd ? absurd : size;
     return ((size_t)size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-static void lay_out(tn_instance *instance) {
-    const tn_program *program = instance->variant->program;
-    const int64_t *symbols = instance->frame.symbols;
-    size_t *sizes = instance->offsets = TN_NEW(&instance->arena, size_t, program->slot_count + 1);
-    instance->is_static = !program->waits;
+// Fills in the zeroed `offsets` of each slot and of the workspace, and returns where they end.
+static size_t lay_out(const tn_program *program, const int64_t *symbols, size_t *offsets) {
+    size_t *sizes = offsets, total = 0;
     for (int i = 0; i < program->buffers.count; i++) {
         const tn_buffer *buffer = &program->buffers.items[i];
         if (buffer->home != TN_HOME_SLOT) continue;
         size_t size = aligned_size(buffer->capacity, symbols);
         if (size > sizes[buffer->slot]) sizes[buffer->slot] = size;
     }
-    for (int s = 0; instance->is_static && s < program->main.steps.count; s++) {
+    for (int s = 0; !program->waits && s < program->main.steps.count; s++) {
         const tn_step *step = program->main.steps.items[s];
         size_t size = step->workspace ? aligned_size(step->workspace, symbols) : 0;
         if (size > sizes[program->slot_count]) sizes[program->slot_count] = size;
     }
     for (int i = 0; i <= program->slot_count; i++) {
         size_t size = sizes[i];
-        instance->offsets[i] = instance->scratch_size;
-        instance->scratch_size += size;
+        offsets[i] = total;
+        total += size;
     }
+    return total;
+}
+
+size_t tn_most_scratch(tn_arena *arena, const tn_program *program) {
+    return lay_out(program, NULL, TN_NEW(arena, size_t, program->slot_count + 1));
 }
 
 typedef struct creation {
@@ -79,7 +83,9 @@ static void fill_instance(void *argument) {
     instance->blocks = TN_NEW(arena, tn_pooled *, program->buffers.count);
     TN_ASSERT(tn_variant_serves(c->context->engine, instance->variant, c->context->shapes,
                                 instance->frame.symbols));
-    lay_out(instance);
+    instance->is_static = !program->waits;
+    instance->offsets = TN_NEW(arena, size_t, program->slot_count + 1);
+    instance->scratch_size = lay_out(program, instance->frame.symbols, instance->offsets);
 }
 
 static void destroy_instance(tn_context *context, tn_instance *instance) {
@@ -140,6 +146,20 @@ tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int
     return instance;
 }
 
+// A sealed engine's context takes its worst case at once, so that no later request allocates.
+static void reserve_scratch(tn_context *context, size_t needed) {
+    if (!context->scratch.data && context->engine->build.sealed) {
+        size_t most = 0, limit = context->options.scratch_limit;
+        for (const tn_variant *v = context->engine->variants; v; v = v->next) {
+            size_t bytes = tn_most_scratch(&context->run_arena, v->program);
+            if (bytes > most) most = bytes;
+        }
+        if (limit && most > limit) most = limit;
+        if (most > needed) needed = most;
+    }
+    tn_reserve(&context->heap, context->queue, &context->scratch, needed);
+}
+
 void tn_place_scratch(tn_context *context, tn_instance *instance) {
     size_t limit =
         context->lent_scratch.data ? context->lent_scratch.size : context->options.scratch_limit;
@@ -147,8 +167,7 @@ void tn_place_scratch(tn_context *context, tn_instance *instance) {
         tn_raise(TN_OUT_OF_MEMORY,
                  "these inputs need %zu bytes of scratch memory, and the limit is %zu",
                  instance->scratch_size, limit);
-    if (!context->lent_scratch.data)
-        tn_reserve(&context->heap, context->queue, &context->scratch, instance->scratch_size);
+    if (!context->lent_scratch.data) reserve_scratch(context, instance->scratch_size);
     char *scratch = context->lent_scratch.data ? context->lent_scratch.data : context->scratch.data;
     if (scratch == instance->scratch) return;
     const tn_program *program = instance->variant->program;

@@ -132,7 +132,8 @@ tn_status tn_context_statistics(const tn_context *context, tn_statistics *statis
                           .weight_bytes = engine->heap.bytes,
                           .context_bytes = context->heap.bytes,
                           .variants = engine->variant_count,
-                          .compiler_calls = engine->device->compiler_calls};
+                          .compiler_calls = engine->device->compiler_calls,
+                          .allocations = context->heap.allocations};
     memcpy(statistics, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
     return TN_OK;
 }

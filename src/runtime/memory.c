@@ -9,10 +9,23 @@ static bool is_on_device(const tn_heap *heap) {
     return heap->memory == TN_DEVICE_MEMORY;
 }
 
+// A cuda back end calls the hooks itself. A heap with no device is for copies on the host.
+static const tn_hooks *host_allocator(const tn_heap *heap) {
+    return heap->device && heap->device->hooks->allocate ? heap->device->hooks : NULL;
+}
+
+static void *allocate(tn_heap *heap, size_t bytes) {
+    if (is_on_device(heap)) return heap->device->backend->allocate(heap->device, bytes);
+    const tn_hooks *hooks = host_allocator(heap);
+    return hooks ? hooks->allocate(hooks->user, bytes) : aligned_alloc(ALIGNMENT, bytes);
+}
+
 void tn_release(tn_heap *heap, tn_region *region) {
     if (!region->data) return;
     if (is_on_device(heap))
         heap->device->backend->release(heap->device, region->data);
+    else if (host_allocator(heap))
+        heap->device->hooks->release(heap->device->hooks->user, region->data);
     else
         free(region->data);
     heap->bytes -= (int64_t)region->size;
@@ -29,13 +42,13 @@ void tn_reserve(tn_heap *heap, tn_queue *queue, tn_region *region, size_t size) 
     }
     size_t rounded = size ? (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
     if (size < (size_t)1 << 46)
-        region->data = is_on_device(heap) ? heap->device->backend->allocate(heap->device, rounded)
-                                          : aligned_alloc(ALIGNMENT, rounded);
+        region->data = allocate(heap, rounded);
     if (!region->data)
         tn_raise(TN_OUT_OF_MEMORY, "out of %s memory: cannot allocate %.1f MB",
                  is_on_device(heap) ? "device" : "host", (double)size / 1e6);
     region->size = rounded;
     heap->bytes += (int64_t)rounded;
+    heap->allocations++;
 }
 
 // Four classes to each doubling, so that a block wastes at most a quarter of itself.

@@ -8,6 +8,7 @@ typedef struct tn_heap {
     tn_device *device;
     tn_memory memory; // the device's own, or TN_HOST_MEMORY
     _Atomic int64_t bytes;
+    _Atomic int64_t allocations;
 } tn_heap;
 
 // An allocation that can grow. Zeroed, it is empty.

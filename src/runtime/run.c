@@ -22,7 +22,7 @@ static void place_inputs(tn_execution *e) {
             void *data = tensor->data;
             if (!can_use(device, data, tensor->memory)) {
                 tn_region *staged = &context->inputs[i].holdings[item].device;
-                tn_reserve(&context->heap, context->queue, staged, bytes_of(tensor));
+                tn_reserve_for(context, staged, bytes_of(tensor), *value);
                 if (!context->resident)
                     tn_copy(context->queue, staged->data, device->memory, data, tensor->memory,
                             bytes_of(tensor));
@@ -65,7 +65,7 @@ static void *place_result(tn_execution *e, int output, int item) {
             tn_raise(TN_OUT_OF_MEMORY, "the allocator gave no memory for output '%s'", port->name);
     }
     if (can_use(device, tensor->data, tensor->memory)) return tensor->data;
-    tn_reserve(&context->heap, context->queue, &holding->device, bytes);
+    tn_reserve_for(context, &holding->device, bytes, result->value);
     if (!tensor->data) tensor->data = holding->device.data;
     return holding->device.data;
 }

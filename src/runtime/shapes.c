@@ -110,6 +110,24 @@ tn_input_shape *tn_named_shapes(tn_arena *arena, const tn_engine *engine,
     return inputs;
 }
 
+const tn_port *tn_open_port(const tn_engine *engine, const tn_input_shape *inputs) {
+    const tn_onnx_graph *graph = &engine->network->graph;
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const tn_port *port = &graph->inputs.items[i];
+        if (inputs ? tn_element_count(inputs[i].tensors->rank, inputs[i].tensors->shape) < 0
+                   : port->rank < 0)
+            return port;
+    }
+    return NULL;
+}
+
+bool tn_takes_only_tensors(const tn_engine *engine) {
+    const tn_onnx_graph *graph = &engine->network->graph;
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (graph->inputs.items[i].kind != TN_TENSOR) return false;
+    return true;
+}
+
 // A leading dimension is mostly a batch, and a later one a length.
 int64_t tn_likely_size(const tn_port *port, int axis) {
     return axis == 0 && port->rank > 1 ? 4 : 128;

@@ -37,7 +37,8 @@ static tn_fact first_fact(const tn_request *request, const tn_port *port, int in
         return (tn_fact){
             .low = size > 0, .high = size > INT32_MAX ? (int64_t)1 << 56 : INT32_MAX, .hint = size};
     int64_t least = request->least[input].tensors[item].shape[axis];
-    return (tn_fact){.low = least < 0 ? 1 : least, .high = size, .hint = size};
+    int64_t most = request->most[input].tensors[item].shape[axis];
+    return (tn_fact){.low = least < 0 ? 1 : least, .high = most, .hint = size};
 }
 
 // Dimensions that share a name share a symbol, unless the sizes at hand say otherwise.
@@ -132,7 +133,7 @@ static tn_value *pack(tn_value *x) {
 
 static void lower_network(void *argument) {
     compilation *c = argument;
-    const tn_network *network = c->engine->network;
+    const tn_network *network = c->engine->fitted.network;
     tn_ir *ir = c->ir = tn_ir_create(&c->variant->arena);
     make_inputs(c);
     tn_datum *made = TN_NEW(ir->arena, tn_datum, network->graph.outputs.count);
@@ -186,6 +187,7 @@ static void compile(void *argument) {
     tn_progress(&engine->hooks, "optimising", 0, 1);
     find_symbols(c);
     build_ir(c);
+    if (c->request->lowers_only) return;
     tn_ir *ir = c->ir;
     tn_run_passes(ir, &device->target, engine->build.precision, !engine->build.unoptimized);
     log_ir(engine, ir);
@@ -216,10 +218,26 @@ static void compile(void *argument) {
         tn_seconds() - compiled);
 }
 
+const tn_variant *tn_newest_variant(const tn_engine *engine) {
+    return engine->drafts ? *engine->drafts : engine->variants;
+}
+
+void tn_free_variants(tn_variant *variants) {
+    while (variants) {
+        tn_variant *variant = variants;
+        variants = variant->next;
+        tn_arena_release(&variant->arena);
+        free(variant);
+    }
+}
+
 static void add_variant(tn_engine *engine, tn_variant *variant) {
     // Readers take no lock, so only the head of the list ever changes.
-    variant->next = engine->variants;
-    engine->variants = variant;
+    variant->next = (tn_variant *)tn_newest_variant(engine);
+    if (engine->drafts)
+        *engine->drafts = variant;
+    else
+        engine->variants = variant;
     engine->variant_count++;
 }
 
@@ -233,8 +251,7 @@ tn_variant *tn_compile_variant(tn_engine *engine, const tn_request *request) {
         add_variant(engine, c.variant);
         return c.variant;
     }
-    tn_arena_release(&c.variant->arena);
-    free(c.variant);
+    tn_free_variants(c.variant);
     bool may_be_the_sizes = status == TN_INVALID_MODEL || status == TN_UNSUPPORTED;
     if (!may_be_the_sizes || !c.assumptions.guessed || engine->build.sealed) tn_reraise(status);
     tn_log(&engine->hooks, TN_WARNING,

@@ -40,7 +40,7 @@ static tn_bytes write_engine(tn_bytes source) {
     tn_store *store = tn_store_create(&scratch, "");
     tn_store_put(store, (tn_blob){TN_BLOB_DEVICE_CODE, {1, 2}, text_bytes("code")});
     tn_store_put(store, (tn_blob){TN_BLOB_TUNING, {3, 4}, NOTHING});
-    tn_write_engine_file("engine", network, &options, TN_DEVICE_CUDA, store);
+    tn_write_engine((tn_engine_target){.path = "engine"}, network, &options, TN_DEVICE_CUDA, store);
     tn_network_destroy(network);
     return tn_map_file(&scratch, "engine");
 }
@@ -80,7 +80,8 @@ TEST(an_engine_keeps_everything) {
     assert_ok(tn_protect(read_file, "engine"));
     assert_whole();
 
-    tn_write_engine_file("engine", file.network, &(tn_build_options){0}, TN_DEVICE_CPU, NULL);
+    tn_write_engine((tn_engine_target){.path = "engine"}, file.network, &(tn_build_options){0},
+                    TN_DEVICE_CPU, NULL);
     assert_whole();
     assert_ok(tn_protect(read_file, "engine"));
     assert_varied(file.network);

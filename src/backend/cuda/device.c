@@ -151,7 +151,9 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     if (forced && forced < OLDEST_ARCHITECTURE)
         tn_raise(TN_INVALID_ARGUMENT, "sm_%d is too old: Tenon needs sm_%d or later", forced,
                  OLDEST_ARCHITECTURE);
-    tn_status status = tn_protect(find_gpu, device);
+    tn_status status = common->elsewhere ? TN_UNAVAILABLE : tn_protect(find_gpu, device);
+    if (status == TN_UNAVAILABLE && !forced && common->build->architecture_count)
+        forced = common->build->architectures[0];
     if (status == TN_UNAVAILABLE && forced) {
         device->base.absent = true;
         device->base.name = tn_format(arena, "no GPU (sm_%d)", forced);
