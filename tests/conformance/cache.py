@@ -19,7 +19,7 @@ def cached(name, make, *sources):
     with open(parent / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            for stale in parent.glob(f"{name}-*"):
+            for stale in parent.glob(f"{name}-*/"):
                 shutil.rmtree(stale)
             draft = parent / f"{name}-draft"
             draft.mkdir()

@@ -1,4 +1,4 @@
-"""The ways in which a random graph grows. Each takes the graph and a value, and returns a new one."""
+"""The ways in which a random graph grows. Each takes the graph and a value, and makes another."""
 
 import numpy as np
 

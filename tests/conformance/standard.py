@@ -26,8 +26,8 @@ CONVERTED_KINDS = ["pytorch-converted", "pytorch-operator"]
 class Case:
     folder: Path
     operators: list  # the types of the main graph's nodes
-    rtol: float
-    atol: float
+    rtol: float | None  # None for the defaults of `tenon check`
+    atol: float | None
 
     @property
     def name(self):
@@ -58,7 +58,9 @@ def _write_cases(folder, cases):
             _write_case(folder / case.name, case)
         graph = onnx.load(folder / case.name / "model.onnx").graph
         # The package's own runner allows bfloat16 two units in the last place.
-        coarse = any(o.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for o in graph.output)
+        coarse = any(
+            o.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for o in graph.output
+        )
         rtol = max(case.rtol, 2**-6) if coarse else case.rtol
         index[case.name] = [sorted({node.op_type for node in graph.node}), rtol, case.atol]
     (folder / "index.json").write_text(json.dumps(index))

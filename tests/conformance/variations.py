@@ -4,7 +4,6 @@ As the standard has them, every size is known and every argument is data. Export
 other way round.
 """
 
-import dataclasses
 import shutil
 
 import onnx
@@ -63,4 +62,5 @@ def varied_cases(variation):
             onnx.save(model, data.parent / "model.onnx")
 
     folder = cached(variation, write, __file__, standard.__file__)
-    return [dataclasses.replace(case, folder=folder / case.folder.name) for case in cases]
+    # The cases' own tolerances leave no room for another order of operations.
+    return [standard.Case(folder / case.folder.name, case.operators, None, None) for case in cases]
