@@ -33,6 +33,21 @@ static bool parse_paths(pool *memory, const char *text, void *field) {
     return *text;
 }
 
+// NAME[,NAME...], in which \, is a comma that belongs to a name.
+static bool parse_names(pool *memory, const char *text, void *field) {
+    text_list *list = field;
+    do {
+        char *name = pool_allocate(memory, strlen(text) + 1, 1), *end = name;
+        for (; *text && *text != ','; text++) {
+            text += text[0] == '\\' && text[1] == ',';
+            *end++ = *text;
+        }
+        if (!*name) return false;
+        APPEND(memory, list->items, list->count, name);
+    } while (*text++);
+    return true;
+}
+
 // Reads decimal digits, and moves `text` past them.
 static bool read_digits(const char **text, int64_t *value) {
     if (!isdigit((unsigned char)**text)) return false;
@@ -128,6 +143,7 @@ static bool parse_shapes(pool *memory, const char *text, void *field) {
 static const value_kind TEXT = {parse_text, "text"};
 static const value_kind PATH = {parse_path, "a file's name"};
 static const value_kind PATHS = {parse_paths, "a file's name"};
+static const value_kind NAMES = {parse_names, "names, separated by commas"};
 static const value_kind NATURAL = {parse_natural, "a whole number, 0 or more"};
 static const value_kind COUNT = {parse_count, "a whole number, 1 or more"};
 static const value_kind NUMBER = {parse_number, "a number, 0 or more"};
@@ -155,6 +171,8 @@ static const flag flags[] = {
 
     {RUN_FLAGS, "outputs", 'o', "OUT.npz", &PATH, FIELD(outputs),
      "save the outputs under their names, instead of printing a summary"},
+    {RUN_FLAGS, "tap", 0, "all|NAME,...", &NAMES, FIELD(taps),
+     "add these tensors to the outputs; * in a name stands for any text"},
 
     {CHECK_FLAGS, "rtol", 0, "R", &NUMBER, FIELD(rtol),
      "relative tolerance (default 1e-4; float16 2e-3; bfloat16 2e-2)"},

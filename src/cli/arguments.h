@@ -38,6 +38,7 @@ typedef struct arguments {
 
     const char *output;
     const char *outputs;
+    text_list taps;
     double rtol, atol;
     int jobs;
     int runs;

@@ -8,75 +8,102 @@
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
+#include <tenon/debug.h>
 
-typedef struct named_tensor {
-    const char *name;
-    tn_tensor tensor;
-} named_tensor;
+// Where the taps go as they come, and then the outputs.
+typedef struct sink {
+    pool *memory;
+    port_list ports;
+    bool (*take)(struct sink *to, const tn_tap *value);
+    zip_writer writer;
+    int taps, recomputed;
+    bool failed;
+} sink;
 
-// One output, as tensors whose names differ from those of all other outputs.
-typedef struct flat_output {
-    named_tensor *items;
-    int count; // or TN_ABSENT
-} flat_output;
+static bool take_tap(void *user, const tn_tap *tap) {
+    sink *to = user;
+    to->taps++;
+    to->recomputed += tap->recomputed;
+    to->failed = find_port(to->ports, tap->name) < 0 && !to->take(to, tap);
+    return !to->failed;
+}
 
-static bool flatten_output(pool *memory, const model *opened, port_list ports, int index,
-                           flat_output *flat) {
-    const tn_port *port = ports.items[index];
-    const tn_tensor *tensors;
-    if (!succeeded(tn_context_read_output(opened->context, port->name, &tensors, &flat->count)))
-        return false;
-    flat->items = pool_allocate(memory, flat->count > 0 ? flat->count : 0, sizeof(named_tensor));
-    for (int i = 0; i < flat->count; i++) {
-        const char *name = port->name;
-        if (holds_sequence(port)) {
-            name = pool_format(memory, "%s/%d", name, i);
-            while (find_port(ports, name) >= 0) {
-                name = pool_format(memory, "%s_", name);
-                note("element %d of '%s' is called '%s', as another output has its name", i,
-                     port->name, name);
-            }
-        }
-        flat->items[i] = (named_tensor){name, tensors[i]};
+static bool run_model(sink *to, tn_context *context, text_list taps) {
+    start_progress(); // these inputs may need another variant
+    tn_status status = taps.count ? tn_context_tap(context, taps.items, taps.count, take_tap, to)
+                                  : tn_context_run(context, NULL);
+    end_progress();
+    if (to->failed || !succeeded(status)) return false;
+    if (taps.count && !to->taps) warn("no tensor of this run matches --tap");
+    if (to->recomputed)
+        note("%d of %d tapped tensors were never stored, and were recomputed from those that were",
+             to->recomputed, to->taps);
+    return succeeded(tn_context_wait(context));
+}
+
+static bool run_into(sink *to, const model *opened, text_list taps) {
+    to->ports = output_ports(to->memory, opened->engine);
+    if (!run_model(to, opened->context, taps)) return false;
+    for (int i = 0; i < to->ports.count; i++) {
+        const tn_port *port = to->ports.items[i];
+        tn_tap output = {.name = port->name, .is_sequence = holds_sequence(port)};
+        if (find_port(to->ports, port->name) != i) continue;
+        if (!succeeded(tn_context_read_output(opened->context, port->name, &output.tensors,
+                                              &output.count)) ||
+            !to->take(to, &output))
+            return false;
     }
     return true;
 }
 
+// The name of one of a value's tensors, which differs from that of every output.
+static const char *item_name(const sink *to, const tn_tap *value, int item) {
+    if (!value->is_sequence) return value->name;
+    const char *name = pool_format(to->memory, "%s/%d", value->name, item);
+    while (find_port(to->ports, name) >= 0) {
+        name = pool_format(to->memory, "%s_", name);
+        note("element %d of '%s' is called '%s', as another output has its name", item, value->name,
+             name);
+    }
+    return name;
+}
+
 // ---- Saving ----
 
-static bool save_tensor(zip_writer *writer, const char *name, const tn_tensor *tensor) {
+static bool save_tensor(zip_writer *writer, const char *name, const tn_tensor *tensor,
+                        bool recomputed) {
     pool scratch = {0};
     bytes parts[2];
     bool saved = format_npy(&scratch, name, tensor, &parts[0], &parts[1]) &&
                  write_zip_member(writer, pool_format(writer->memory, "%s.npy", name), parts, 2);
     pool_release(&scratch);
+    if (saved && recomputed)
+        writer->directory.members[writer->directory.count - 1].comment = "recomputed";
     return saved;
 }
 
-static bool save_members(zip_writer *writer, const model *opened) {
-    port_list ports = output_ports(writer->memory, opened->engine);
-    for (int i = 0; i < ports.count; i++) {
-        const char *name = ports.items[i]->name;
-        if (find_port(ports, name) != i) continue;
-        flat_output flat;
-        if (!flatten_output(writer->memory, opened, ports, i, &flat)) return false;
-        if (flat.count == TN_ABSENT) note("'%s' is an empty optional, and is left out", name);
-        tn_tensor empty = {.type = TN_FLOAT32, .rank = 1, .shape = (const int64_t[]){0}};
-        if (flat.count == 0 && !save_tensor(writer, name, &empty)) return false;
-        for (int j = 0; j < flat.count; j++)
-            if (!save_tensor(writer, flat.items[j].name, &flat.items[j].tensor)) return false;
-    }
-    finish_zip(writer);
+static bool save_value(sink *to, const tn_tap *value) {
+    if (value->count == TN_ABSENT) note("'%s' is an empty optional, and is left out", value->name);
+    tn_tensor empty = {.type = TN_FLOAT32, .rank = 1, .shape = (const int64_t[]){0}};
+    if (value->count == 0) return save_tensor(&to->writer, value->name, &empty, value->recomputed);
+    for (int i = 0; i < value->count; i++)
+        if (!save_tensor(&to->writer, item_name(to, value, i), &value->tensors[i],
+                         value->recomputed))
+            return false;
     return true;
 }
 
-bool save_outputs(pool *memory, const model *opened, const char *path) {
+bool save_outputs(pool *memory, const model *opened, text_list taps, const char *path) {
     output_file file;
     if (!create_file(memory, path, &file)) return false;
-    zip_writer writer = {.memory = memory, .stream = file.stream};
-    if (save_members(&writer, opened)) return commit_file(&file);
-    abandon_file(&file);
-    return false;
+    sink to = {
+        .memory = memory, .take = save_value, .writer = {.memory = memory, .stream = file.stream}};
+    if (!run_into(&to, opened, taps)) {
+        abandon_file(&file);
+        return false;
+    }
+    finish_zip(&to.writer);
+    return commit_file(&file);
 }
 
 // ---- Summaries ----
@@ -104,14 +131,14 @@ static void print_range(const tn_tensor *wide) {
     putchar('\n');
 }
 
-static bool summarize_tensor(const named_tensor *output) {
-    printf("%s: ", output->name);
-    print_type(stdout, &output->tensor);
-    putchar('\n');
+static bool summarize_tensor(const char *name, const tn_tensor *tensor, bool recomputed) {
+    printf("%s: ", name);
+    print_type(stdout, tensor);
+    puts(recomputed ? " (recomputed)" : "");
     pool scratch = {0};
     tn_tensor wide;
-    bool widened = widen_tensor(&scratch, &output->tensor, &wide);
-    int64_t count = element_count(&output->tensor);
+    bool widened = widen_tensor(&scratch, tensor, &wide);
+    int64_t count = element_count(tensor);
     if (widened && count) {
         for (int i = 0; i < count && i < SHOWN_ELEMENTS; i++) {
             fputs(i ? ", " : "  ", stdout);
@@ -125,19 +152,18 @@ static bool summarize_tensor(const named_tensor *output) {
     return widened;
 }
 
-bool summarize_outputs(pool *memory, const model *opened) {
-    port_list ports = output_ports(memory, opened->engine);
-    for (int i = 0; i < ports.count; i++) {
-        const tn_port *port = ports.items[i];
-        flat_output flat;
-        if (!flatten_output(memory, opened, ports, i, &flat)) return false;
-        if (flat.count == TN_ABSENT)
-            printf("%s: an empty optional\n", port->name);
-        else if (holds_sequence(port))
-            printf("%s: a sequence of %d\n", port->name, flat.count);
-        for (int j = 0; j < flat.count && j < SHOWN_TENSORS; j++)
-            if (!summarize_tensor(&flat.items[j])) return false;
-        if (flat.count > SHOWN_TENSORS) puts("...");
-    }
+static bool summarize_value(sink *to, const tn_tap *value) {
+    if (value->count == TN_ABSENT)
+        printf("%s: an empty optional\n", value->name);
+    else if (value->is_sequence)
+        printf("%s: a sequence of %d\n", value->name, value->count);
+    for (int i = 0; i < value->count && i < SHOWN_TENSORS; i++)
+        if (!summarize_tensor(item_name(to, value, i), &value->tensors[i], value->recomputed))
+            return false;
+    if (value->count > SHOWN_TENSORS) puts("...");
     return true;
+}
+
+bool summarize_outputs(pool *memory, const model *opened, text_list taps) {
+    return run_into(&(sink){.memory = memory, .take = summarize_value}, opened, taps);
 }

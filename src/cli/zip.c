@@ -197,7 +197,8 @@ static void put_header(zip_writer *writer, const zip_member *member, bool in_dir
     put_number(writer, strlen(member->name), 2);
     put_number(writer, 4 + field_size, 2);
     if (in_directory) {
-        put_number(writer, 0, 6); // comment's size, disk, internal attributes
+        put_number(writer, member->comment ? strlen(member->comment) : 0, 2);
+        put_number(writer, 0, 4); // disk, internal attributes
         put_number(writer, (uint64_t)REGULAR_FILE << 16, 4);
         put_number(writer, UINT32_MAX, 4); // offset
     }
@@ -207,6 +208,7 @@ static void put_header(zip_writer *writer, const zip_member *member, bool in_dir
     put_number(writer, member->size, 8);
     put_number(writer, member->size, 8);
     if (in_directory) put_number(writer, member->offset, 8);
+    if (in_directory && member->comment) put(writer, member->comment, strlen(member->comment));
 }
 
 bool write_zip_member(zip_writer *writer, const char *name, const bytes *parts, int count) {

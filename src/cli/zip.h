@@ -5,6 +5,7 @@
 
 typedef struct zip_member {
     const char *name;
+    const char *comment; // to write, or NULL
     uint16_t flags, method;
     uint32_t checksum;
     uint64_t size, stored_size;

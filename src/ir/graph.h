@@ -57,6 +57,8 @@ struct tn_value {
     int64_t low, high; // the range of an integer's elements
     bool pinned;       // it must be stored as it is: loads do not look through it
 
+    tn_value *successor; // that a pass has put in its place, with the same elements; or NULL
+
     int buffer; // set by the scheduler if it is stored: its place in a frame. Else -1
 };
 
@@ -163,6 +165,13 @@ struct tn_block {
     tn_values results;
 };
 
+// A tensor that an ONNX node gives, for taps to find.
+typedef struct tn_named {
+    const tn_origin *origin;
+    const char *name;
+    const tn_value *value;
+} tn_named;
+
 struct tn_ir {
     tn_arena *arena;
     tn_block *main;  // its parameters and results are the network's input and output tensors
@@ -171,6 +180,7 @@ struct tn_ir {
     tn_values values;
     TN_VECTOR(tn_symbol *) symbols;
     TN_VECTOR(const tn_origin *) origins;
+    TN_VECTOR(tn_named) names;
     tn_exprs guards; // conditions on input symbols, under which this IR is the network
     struct tn_assumptions *assumptions; // see guards.h
 

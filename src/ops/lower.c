@@ -119,7 +119,12 @@ static void lower_node(tn_ir *ir, tn_scope *scope, const tn_onnx_node *node) {
         op.row->lower(&op);
     else
         fail(&op, "the operator %s is unknown", node->type);
-    for (int i = 0; i < op.output_count; i++) define(scope, node->outputs.items[i], op.outputs[i]);
+    for (int i = 0; i < op.output_count; i++) {
+        define(scope, node->outputs.items[i], op.outputs[i]);
+        if (op.outputs[i].value)
+            TN_PUSH(ir->arena, ir->names,
+                    (tn_named){ir->origin, node->outputs.items[i], op.outputs[i].value});
+    }
 }
 
 static void lower_nodes(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph) {

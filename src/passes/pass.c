@@ -34,7 +34,9 @@ tn_nodes tn_readers(const tn_pass *pass, const tn_value *value) {
 void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement) {
     TN_ASSERT(tn_same_dims(old->shape, replacement->shape) && old->type == replacement->type);
     if (!*replacement->name) replacement->name = old->name;
-    if (replacement != old) tn_pointer_set(&pass->replacements, old, replacement);
+    if (replacement == old) return;
+    tn_pointer_set(&pass->replacements, old, replacement);
+    old->successor = replacement;
 }
 
 static tn_value *current(const tn_pass *pass, tn_value *value) {

@@ -4,18 +4,18 @@
 #include "commands.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static bool run_once(const arguments *given, model *opened) {
     if (!check_output_path(given, given->outputs) ||
         !open_context(given, given->operands.items[0], opened) || !bind_given_inputs(given, opened))
         return false;
-    start_progress(); // these inputs may need another variant
-    bool ran = succeeded(tn_context_run(opened->context, NULL)) &&
-               succeeded(tn_context_wait(opened->context));
-    end_progress();
-    if (!ran) return false;
-    return given->outputs ? save_outputs(given->memory, opened, given->outputs)
-                          : summarize_outputs(given->memory, opened);
+    text_list taps = {0};
+    for (int i = 0; i < given->taps.count; i++)
+        APPEND(given->memory, taps.items, taps.count,
+               strcmp(given->taps.items[i], "all") ? given->taps.items[i] : "*");
+    return given->outputs ? save_outputs(given->memory, opened, taps, given->outputs)
+                          : summarize_outputs(given->memory, opened, taps);
 }
 
 static int run(const arguments *given) {
@@ -28,7 +28,7 @@ static int run(const arguments *given) {
 const command run_command = {
     .name = "run",
     .operand = "MODEL",
-    .usage = "[--inputs IN.npz] [--outputs OUT.npz] [options]",
+    .usage = "[--inputs IN.npz] [--outputs OUT.npz] [--tap all|NAME,...] [options]",
     .summary = "run a model once",
     .description = "Runs an .onnx file or a .tenon engine once. Arrays are keyed by tensor name.\n"
                    "With no --inputs, sensible ones are made up, at the sizes that --shape gives.",

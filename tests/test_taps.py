@@ -1,0 +1,93 @@
+"""`tenon run --tap`."""
+
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from support import CASES, as_model
+from support.taps import case_inputs, onnxruntime_tensors, tensor_names
+
+CORE = sorted((CASES / "core").iterdir())
+ALL = ["--tap", "all"]
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU], indirect=True)
+@pytest.mark.parametrize("case", CORE, ids=lambda case: case.name)
+def test_every_tensor_of_a_case(device, case):
+    model, inputs = onnx.load(case / "model.onnx"), case_inputs(case, 1)
+    plain = device.run(case / "model.onnx", inputs)
+    tapped = device.run(case / "model.onnx", inputs, flags=ALL)
+    for name, output in plain.items():
+        assert tapped[name].tobytes() == output.tobytes(), name
+    weights = [weight.name for weight in model.graph.initializer]
+    for name in [*inputs, *weights, *tensor_names(model)]:
+        assert name in tapped or f"{name}/0" in tapped, name
+    if case.name.startswith("fp8"):
+        return
+    for name, value in onnxruntime_tensors(model, inputs).items():
+        parts = enumerate(value) if isinstance(value, list) else None
+        for key, part in [(f"{name}/{i}", v) for i, v in parts] if parts else [(name, value)]:
+            np.testing.assert_allclose(tapped[key], part, 1e-4, 1e-4, err_msg=key, strict=True)
+
+
+CHAIN = """g (float[N, 80] x) => (float[N, 80] y) {
+    product = MatMul(x, w)
+    shifted = Add(product, b)
+    active = Relu(shifted)
+    size = Shape(active)
+    positive = Greater(active, b)
+    unused = Neg(active)
+    y = MatMul(active, w)
+}"""
+RANDOM = np.random.default_rng(0)
+WEIGHTS = {
+    "w": RANDOM.normal(size=(80, 80)).astype(np.float32),
+    "b": RANDOM.normal(size=80).astype(np.float32),
+}
+X = {"x": RANDOM.normal(size=(3, 80)).astype(np.float32)}
+
+
+def test_stored_values_are_the_runs_own_and_the_rest_are_labelled(cpu):
+    path = cpu.new_path("taps.npz")
+    flags = [*ALL, "--precision", "fp16", "--inputs", cpu.save_inputs(X), "--outputs", path]
+    cpu.tenon("run", cpu.save(CHAIN, constants=WEIGHTS), *flags)
+    with zipfile.ZipFile(path) as archive:
+        recomputed = {item.filename[:-4] for item in archive.infolist() if item.comment}
+    assert recomputed == {"product", "shifted", "size", "positive", "unused"}
+    taps = np.load(path)
+    np.testing.assert_allclose(taps["product"], X["x"] @ WEIGHTS["w"], 1e-5, 1e-5)
+    np.testing.assert_array_equal(taps["unused"], -taps["active"])
+    np.testing.assert_array_equal(taps["size"], [3, 80])
+    assert taps["positive"].dtype == bool
+
+
+def test_names_and_patterns_on_an_engine(device):
+    engine = device.new_path("model.tenon")
+    device.tenon("build", device.save(CHAIN, constants=WEIGHTS), "-o", engine)
+    taps = device.run(engine, X, flags=["--tap", "s*,unused", "--tap", "p?sitive"])
+    assert set(taps) == {"y", "shifted", "size", "unused", "positive"}
+    expected = X["x"] @ WEIGHTS["w"] + WEIGHTS["b"]
+    np.testing.assert_allclose(taps["unused"], -np.maximum(expected, 0), 1e-4, 1e-4)
+
+
+def test_an_unknown_name_is_refused(reference):
+    model, path = reference.save(CHAIN, constants=WEIGHTS), reference.new_path("taps.npz")
+    result = reference.tenon("run", model, "--tap", "activ", "-o", path, status=2)
+    assert "no tensor 'activ'" in result.stderr
+    assert not path.exists()
+
+
+def test_awkward_names_stay_as_they_are(reference):
+    names = ['a"b', "<i>c</i>", "../../d", "/e/", "f,g", "$(h)"]
+    nodes = [
+        onnx.helper.make_node("Neg", [a], [b])
+        for a, b in zip(["x", *names], [*names, "y"], strict=True)
+    ]
+    model = as_model("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    listed = ",".join(name.replace(",", "\\,") for name in names)
+    taps = reference.run(model, {"x": np.ones(2, np.float32)}, flags=["--tap", listed])
+    assert [taps[name][0] for name in names] == [-1, 1, -1, 1, -1, 1]
