@@ -13,7 +13,7 @@ NOISE = "it expects the rounding error of NumPy's float32 FFT, 1.9e-7, where the
 
 FAILURES = {
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts as padding what `ceil_mode` adds past the input; ONNX Runtime and PyTorch do not"
+        "it counts as padding what `ceil_mode` adds past the input; ONNX Runtime does not"
     ),
     "dft_inverse": NOISE,
     "dft_inverse_opset19": NOISE,

@@ -1,6 +1,6 @@
 """Every sweep, as a list of cases."""
 
-from . import graphs, known, moves, standard, variations, walk
+from . import edges, graphs, known, moves, standard, variations, walk
 from .cache import cached
 from .standard import Case
 
@@ -14,8 +14,8 @@ def _varied(variation):
     return [case for case in cases if case.name not in known.FAILURES]
 
 
-def _walked():
-    return [Case(folder, [folder.name.split("-")[0]], None, None) for folder in walk.walk_cases()]
+def _by_operator(folders):
+    return [Case(folder, [folder.name.split("-")[0]], None, None) for folder in folders]
 
 
 def random_graphs(seeds):
@@ -30,7 +30,8 @@ def random_graphs(seeds):
 SUITES = {
     "standard": lambda: _counted(standard.own_cases()),
     "converted": standard.converted_cases,
-    "types": _walked,
+    "types": lambda: _by_operator(walk.walk_cases()),
+    "edges": lambda: _by_operator(edges.edge_folders()),
     "symbolic": lambda: _varied("symbolic"),
     "constant": lambda: _varied("constant"),
     "exported": lambda: _varied("exported"),

@@ -172,11 +172,11 @@ static const char *cast_text(tn_expr *x, const char *a) {
 }
 
 static const char *encoded(tn_arena *arena, tn_type type, const char *a) {
-    return FORMAT("tn_float_to_%s(%s)", tn_type_name(type), a);
+    return type == TN_COMPLEX64 ? a : FORMAT("tn_float_to_%s(%s)", tn_type_name(type), a);
 }
 
 static const char *decoded(tn_arena *arena, tn_type type, const char *a) {
-    return FORMAT("tn_%s_to_float(%s)", tn_type_name(type), a);
+    return type == TN_COMPLEX64 ? a : FORMAT("tn_%s_to_float(%s)", tn_type_name(type), a);
 }
 
 // The low bits of an integer, as a packed type's value.
