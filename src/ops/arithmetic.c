@@ -1,4 +1,4 @@
-// Elementwise arithmetic, comparisons, logic and casts.
+// Elementwise arithmetic, comparisons and logic.
 #include <math.h>
 
 #include "ops/lowering.h"
@@ -36,6 +36,10 @@ static void align_old_operand(tn_lowering *op) {
 static void lower_binary(tn_lowering *op) {
     align_old_operand(op);
     result(op, tn_binary((tn_op)op->row->detail, operand(op, 0), operand(op, 1)));
+}
+
+static void lower_equal(tn_lowering *op) {
+    (input(op, 0)->type == TN_STRING ? tn_lower_equal_strings : lower_binary)(op);
 }
 
 static void lower_swapped(tn_lowering *op) {
@@ -125,21 +129,6 @@ static void lower_clip(tn_lowering *op) {
     result(op, x);
 }
 
-static void cast_to(tn_lowering *op, tn_type type) {
-    tn_value *x = input(op, 0);
-    bool saturate = tn_type_bits(type) == 8 && integer_attribute(op, "saturate", 1);
-    output(op, 0,
-           x->type == type ? x : tn_map(type, x->shape, tn_narrow(element(x), type, saturate)));
-}
-
-static void lower_cast(tn_lowering *op) {
-    cast_to(op, type_attribute(op, "to", TN_UNDEFINED));
-}
-
-static void lower_cast_like(tn_lowering *op) {
-    cast_to(op, input(op, 1)->type);
-}
-
 const tn_operator tn_arithmetic_operators[] = {
     {"Abs", lower_unary, TN_ABS},
     {"Acos", lower_unary, TN_ACOS},
@@ -155,14 +144,12 @@ const tn_operator tn_arithmetic_operators[] = {
     {"BitwiseNot", lower_unary, TN_NOT},
     {"BitwiseOr", lower_binary, TN_OR},
     {"BitwiseXor", lower_binary, TN_XOR},
-    {"Cast", lower_cast, 0},
-    {"CastLike", lower_cast_like, 0},
     {"Ceil", lower_unary, TN_CEIL},
     {"Clip", lower_clip, 0},
     {"Cos", lower_unary, TN_COS},
     {"Cosh", lower_unary, TN_COSH},
     {"Div", lower_binary, TN_DIVIDE},
-    {"Equal", lower_binary, TN_EQUAL},
+    {"Equal", lower_equal, TN_EQUAL},
     {"Erf", lower_unary, TN_ERF},
     {"Exp", lower_unary, TN_EXP},
     {"Expm1", lower_unary, TN_EXPM1},

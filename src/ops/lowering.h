@@ -42,18 +42,26 @@ typedef struct tn_operator {
 #define TN_OPERATOR_FAMILIES(X)                                                                    \
     X(activation)                                                                                  \
     X(arithmetic)                                                                                  \
+    X(attention)                                                                                   \
     X(bits)                                                                                        \
+    X(cast)                                                                                        \
     X(constant)                                                                                    \
     X(control)                                                                                     \
     X(convolution)                                                                                 \
     X(determinant)                                                                                 \
+    X(efficient_nms)                                                                               \
     X(einsum)                                                                                      \
+    X(features)                                                                                    \
     X(filter)                                                                                      \
     X(fourier)                                                                                     \
+    X(fused_attention)                                                                             \
+    X(fused_layers)                                                                                \
     X(gather)                                                                                      \
     X(linear)                                                                                      \
     X(loss)                                                                                        \
+    X(margins)                                                                                     \
     X(movement)                                                                                    \
+    X(ngrams)                                                                                      \
     X(normalization)                                                                               \
     X(ordering)                                                                                    \
     X(padding)                                                                                     \
@@ -66,7 +74,9 @@ typedef struct tn_operator {
     X(sampling)                                                                                    \
     X(scatter)                                                                                     \
     X(selection)                                                                                   \
-    X(shape)
+    X(shape)                                                                                       \
+    X(strings)                                                                                     \
+    X(trees)
 
 #define X(family) extern const tn_operator tn_##family##_operators[];
 TN_OPERATOR_FAMILIES(X)
@@ -80,6 +90,10 @@ tn_datum *tn_lower_subgraph(tn_lowering *op, const tn_onnx_graph *graph, const t
 tn_value *tn_tensor_constant(tn_ir *ir, const tn_onnx_tensor *tensor);
 
 #define fail(op, ...) tn_fail((op)->ir, __VA_ARGS__)
+// For a valid node that is past one of Tenon's limits.
+#define unsupported(op, ...)                                                                       \
+    (tn_error(TN_UNSUPPORTED, __VA_ARGS__), tn_note_origin((op)->ir->origin),                      \
+     tn_reraise(TN_UNSUPPORTED))
 
 // ---- Inputs and outputs ----
 
@@ -192,5 +206,6 @@ tn_dim tn_index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, 
 tn_dim tn_coordinate(tn_dims index, tn_dim which);
 // A random number from 0 below 1 for each element of a map, by the node's `seed` if it has one.
 tn_expr *tn_uniform(tn_lowering *op, tn_dims shape, tn_type type);
+void tn_lower_equal_strings(tn_lowering *op);
 // NumPy's matmul.
 tn_value *tn_broadcast_matmul(tn_lowering *op, tn_value *a, tn_value *b);

@@ -1,0 +1,292 @@
+// The attention operators of ONNX Runtime's own domain.
+#include <math.h>
+
+#include "ops/heads.h"
+
+static void refuse_if(tn_lowering *op, bool used, const char *feature) {
+    if (used) unsupported(op, "Tenon does not run %s with %s", op->node->type, feature);
+}
+
+// `length` columns of x from `*start`, which moves past them.
+static tn_value *next_columns(tn_lowering *op, tn_value *x, tn_dim *start, tn_dim length) {
+    int last = x->shape.rank - 1;
+    tn_dim first = *start;
+    *start = tn_add(first, length);
+    if (!tn_require(tn_inside(length, tn_plus(tn_subtract(x->shape.at[last], first), 1))))
+        fail(op, "%s cannot take %s columns from column %s of %s", op->node->type,
+             tn_dim_text(length), tn_dim_text(first), shape_text(x));
+    return tn_slice(x, last, first, length);
+}
+
+// Entry `which` of an axis, without that axis.
+static tn_value *part(tn_lowering *op, tn_value *x, int axis, int which) {
+    if (!tn_require(tn_less(size(op, which), x->shape.at[axis])))
+        fail(op, "%s needs more than %d entries in dimension %d of %s", op->node->type, which, axis,
+             shape_text(x));
+    return tn_reshape(tn_slice(x, axis, size(op, which), size(op, 1)),
+                      tn_dims_remove(x->shape, axis));
+}
+
+static void add_bias(tn_lowering *op, tn_scores *scores, tn_value *bias) {
+    if (!bias) return;
+    if (bias->shape.rank == 4 && tn_ask(tn_less(scores->shape.at[3], bias->shape.at[3]), false))
+        bias = tn_slice(bias, 3, size(op, 0), scores->shape.at[3]);
+    scores->value = tn_add(scores->value,
+                           tn_cast(load_stretched(op, bias, scores->shape), scores->value->type));
+}
+
+// ---- Attention and MultiHeadAttention ----
+
+// A vector holds each sample's end, and then perhaps its start. Other masks hold a flag a key.
+static tn_expr *is_real_key(tn_lowering *op, const tn_scores *s, tn_value *mask) {
+    tn_dim batch = s->shape.at[0], one = size(op, 1);
+    refuse_if(op, mask->shape.rank < 1 || mask->shape.rank > 3, "a mask of that rank");
+    if (mask->shape.rank > 1) {
+        tn_dims shape = mask->shape;
+        while (shape.rank < 4) shape = tn_dims_insert(shape, 1, one);
+        tn_expr *flag = load_stretched(op, tn_reshape(mask, shape), s->shape);
+        return tn_less(tn_like(flag, 0), flag);
+    }
+    if (!tn_require(tn_less_equal(batch, mask->shape.at[0])))
+        fail(op, "%s's mask %s lacks a length for each sample", op->node->type, shape_text(mask));
+    tn_expr *key = tn_cast(s->key, mask->type);
+    tn_expr *real = tn_less(key, tn_load(mask, TN_DIMS(s->batch)));
+    if (!tn_ask(tn_equal(mask->shape.at[0], tn_times(batch, 2)), false)) return real;
+    return tn_and(real, tn_less_equal(tn_load(mask, TN_DIMS(tn_add(s->batch, batch))), key));
+}
+
+// Padding lowers a score by a finite amount, so a row of nothing else still has weights.
+static tn_scores masked_scores(tn_lowering *op, tn_value *q, tn_value *k, tn_dim earlier,
+                               tn_value *mask) {
+    tn_scores s = tn_score_heads(op, q, k);
+    add_bias(op, &s, optional_input(op, 5));
+    if (mask) {
+        tn_expr *penalty = tn_like(s.value, float_attribute(op, "mask_filter_value", -10000));
+        s.value =
+            tn_add(s.value, tn_select(is_real_key(op, &s, mask), tn_like(penalty, 0), penalty));
+    }
+    if (integer_attribute(op, "unidirectional", 0) &&
+        tn_ask(tn_less(size(op, 1), q->shape.at[2]), true))
+        tn_mask_scores(&s, tn_less_equal(s.key, tn_add(s.query, earlier)));
+    return s;
+}
+
+static tn_value *stacked(tn_lowering *op, tn_value *k, tn_value *v) {
+    require_equal(op, k, 3, v, 3);
+    tn_dims shape = tn_dims_insert(k->shape, 0, size(op, 1));
+    return tn_concat((tn_value *[]){tn_reshape(k, shape), tn_reshape(v, shape)}, 2, 0);
+}
+
+static void lower_projecting_attention(tn_lowering *op) {
+    refuse_if(op, integer_attribute(op, "past_present_share_buffer", 0), "a shared cache");
+    refuse_if(op, integer_attribute(op, "do_rotary", 0), "do_rotary");
+    tn_value *all = tn_broadcast_matmul(op, input_of_rank(op, 0, 3, 3), input_of_rank(op, 1, 2, 2));
+    if (optional_input(op, 2))
+        all = tn_map(all->type, all->shape,
+                     tn_add(element(all), load_stretched(op, input(op, 2), all->shape)));
+    const int64_t *widths = counted_attribute(op, "qkv_hidden_sizes", 3, 0);
+    tn_dim start = size(op, 0), third = tn_quotient(all->shape.at[2], size(op, 3));
+    tn_value *past = optional_input(op, 4) ? input_of_rank(op, 4, 5, 5) : NULL, *x[3];
+    for (int i = 0; i < 3; i++) {
+        x[i] = next_columns(op, all, &start, widths[i] ? size(op, widths[i]) : third);
+        x[i] = tn_split_heads(op, x[i], tn_head_count(op, "num_heads"));
+        if (i && past) x[i] = tn_after_past(op, part(op, past, 0, i - 1), x[i]);
+    }
+    tn_scores scores = masked_scores(op, x[0], x[1], past ? past->shape.at[3] : size(op, 0),
+                                     optional_input(op, 3));
+    output(op, 0, tn_join_heads(tn_attend(op, tn_weigh_scores(&scores, false), x[2], all->type)));
+    if (wants_output(op, 1)) output(op, 1, stacked(op, x[1], x[2]));
+}
+
+// The queries (0), keys (1) or values (2) as [batch, length, hidden], or as heads if they come so.
+// An input of five dimensions packs itself and those after it.
+static tn_value *unpacked(tn_lowering *op, int which) {
+    for (int i = 0; i <= which; i++) {
+        tn_value *x = input_of_rank(op, i, 3, 5);
+        if (x->shape.rank == 5) return tn_join_heads(tn_move_axis(part(op, x, 3, which - i), 2, 1));
+    }
+    return input(op, which);
+}
+
+static void lower_multi_head_attention(tn_lowering *op) {
+    refuse_if(op, optional_input(op, 8) || optional_input(op, 9), "a shared cache");
+    tn_value *x[3], *past = optional_input(op, 6);
+    tn_dim start = size(op, 0);
+    for (int i = 0; i < 3; i++) {
+        x[i] = unpacked(op, i);
+        if (x[i]->shape.rank == 4) continue;
+        if (optional_input(op, 3)) {
+            tn_value *bias =
+                next_columns(op, input_of_rank(op, 3, 1, 1), &start, x[i]->shape.at[2]);
+            x[i] = tn_map(x[i]->type, x[i]->shape,
+                          tn_add(element(x[i]), load_stretched(op, bias, x[i]->shape)));
+        }
+        x[i] = tn_split_heads(op, x[i], tn_head_count(op, "num_heads"));
+    }
+    tn_value *k = tn_after_past(op, past, x[1]),
+             *v = tn_after_past(op, optional_input(op, 7), x[2]);
+    tn_scores scores =
+        masked_scores(op, x[0], k, past ? past->shape.at[2] : size(op, 0), optional_input(op, 4));
+    output(op, 0, tn_join_heads(tn_attend(op, tn_weigh_scores(&scores, false), v, x[0]->type)));
+    output(op, 1, k);
+    output(op, 2, v);
+    if (wants_output(op, 3)) output(op, 3, tn_scores_as(&scores, x[0]->type));
+}
+
+// ---- GroupQueryAttention ----
+
+// Where each sample's tokens lie in the cache, over axis 0.
+typedef struct cache_span {
+    tn_dim capacity;
+    tn_dim earlier, end;
+} cache_span;
+
+static tn_dim count_per_sample(tn_lowering *op, int position, tn_dim batch, int added,
+                               tn_dim most) {
+    tn_value *counts = flattened(input(op, position));
+    tn_expr *count = tn_cast(load_stretched(op, counts, TN_DIMS(batch)), TN_INT64);
+    count = tn_add(count, tn_like(count, added));
+    return tn_cast(tn_clamp(count, tn_like(count, 0), tn_cast(most, TN_INT64)), TN_INDEX);
+}
+
+static cache_span find_span(tn_lowering *op, tn_value *q, tn_value *past) {
+    tn_dim batch = q->shape.at[0], fresh = q->shape.at[2];
+    tn_dim total = size_from(tn_load_scalar(input(op, 6)));
+    if (!tn_require(tn_less_equal(fresh, total)))
+        fail(op, "GroupQueryAttention's total_sequence_length is %s, for %s new tokens",
+             tn_dim_text(total), tn_dim_text(fresh));
+    tn_dim capacity = tn_max(tn_max(total, fresh), past ? past->shape.at[2] : fresh);
+    tn_dim end = count_per_sample(op, 5, batch, 1, capacity);
+    if (optional_input(op, 16)) fresh = count_per_sample(op, 16, batch, 0, fresh);
+    return (cache_span){capacity, tn_max(tn_subtract(end, fresh), size(op, 0)), end};
+}
+
+static tn_value *updated_cache(tn_lowering *op, tn_value *past, tn_value *x, cache_span span) {
+    tn_dims shape = tn_dims_set(x->shape, 2, span.capacity), at = tn_axes(shape);
+    tn_expr *zero = tn_number(op->ir, x->type, 0), *old = zero;
+    if (past) {
+        tn_after_past(op, past, x); // for its checks
+        old = tn_load_padded(past, at, zero);
+    }
+    tn_expr *fresh =
+        tn_load_padded(x, tn_dims_set(at, 2, tn_subtract(at.at[2], span.earlier)), zero);
+    return tn_map(x->type, shape, tn_choose(tn_less(at.at[2], span.earlier), old, fresh));
+}
+
+static tn_value *normalized_heads(tn_lowering *op, tn_value *x, int position, const char *name) {
+    if (!optional_input(op, position)) return x;
+    tn_value *squares = tn_map(tn_wide_type(x->type), x->shape, tn_lp_power(element(x), 2));
+    tn_expr *power = tn_load_broadcast(tn_mean(squares, TN_AXIS_BIT(3)), x->shape);
+    double epsilon = float_attribute(op, name, float_attribute(op, "qk_norm_epsilon", 1e-6));
+    tn_expr *y = tn_divide(element(x), tn_unary(TN_SQRT, tn_add(power, tn_like(power, epsilon))));
+    return tn_map(x->type, x->shape,
+                  tn_multiply(y, load_stretched(op, input(op, position), x->shape)));
+}
+
+static tn_value *rotated_heads(tn_lowering *op, tn_value *x, tn_dim earlier) {
+    if (!integer_attribute(op, "do_rotary", 0)) return x;
+    tn_rotation r = {input_of_rank(op, 7, 2, 2), input_of_rank(op, 8, 2, 2),
+                     .interleaved = integer_attribute(op, "rotary_interleaved", 0)};
+    tn_dims tokens = TN_DIMS(x->shape.at[0], x->shape.at[2]);
+    tn_value *positions = optional_input(op, 9);
+    if (!positions) positions = tn_map(TN_INT64, tokens, tn_add(earlier, tn_axes(tokens).at[1]));
+    r.width = tn_times(r.cosines->shape.at[1], 2);
+    r.row = tn_rotation_row(op, x, r.cosines, positions);
+    return tn_rotate_heads(op, x, r);
+}
+
+// A sink is one more score, whose weight is dropped.
+static tn_value *weights_with_sink(tn_lowering *op, const tn_scores *scores) {
+    tn_value *sinks = optional_input(op, 11);
+    if (!sinks && integer_attribute(op, "smooth_softmax", 0) != 1)
+        return tn_weigh_scores(scores, true);
+    tn_type type = scores->value->type;
+    tn_dims column = tn_dims_set(scores->shape, 3, size(op, 1));
+    tn_expr *sink = tn_like(scores->value, 0);
+    if (sinks) {
+        tn_dims shape = TN_DIMS(tn_volume(op->ir, sinks->shape), size(op, 1), size(op, 1));
+        sink = tn_cast(load_stretched(op, tn_reshape(sinks, shape), column), type);
+    }
+    tn_value *parts[] = {tn_scores_as(scores, type), tn_map(type, column, sink)};
+    return tn_slice(tn_softmax(tn_concat(parts, 2, 3), TN_AXIS_BIT(3)), 3, size(op, 0),
+                    scores->shape.at[3]);
+}
+
+static void split_grouped(tn_lowering *op, tn_value *x[3]) {
+    int64_t shared = tn_head_count(op, "kv_num_heads");
+    int64_t heads[] = {tn_head_count(op, "num_heads"), shared, shared}, first = 0;
+    tn_value *packed =
+        optional_input(op, 1) ? NULL : tn_split_heads(op, input(op, 0), heads[0] + 2 * shared);
+    for (int i = 0; i < 3; first += heads[i++])
+        x[i] = packed ? tn_slice(packed, 1, size(op, first), size(op, heads[i]))
+                      : tn_split_heads(op, input(op, i), heads[i]);
+    for (int i = 1; i < 3; i++) require_equal(op, x[0], 0, x[i], 0);
+}
+
+static void lower_group_query_attention(tn_lowering *op) {
+    refuse_if(op, optional_input(op, 12) || optional_input(op, 13), "a quantised cache");
+    refuse_if(op, integer_attribute(op, "sliding_window_cache", 0), "sliding_window_cache");
+    tn_value *x[3], *past = optional_input(op, 3) ? input_of_rank(op, 3, 4, 4) : NULL;
+    split_grouped(op, x);
+    cache_span span = find_span(op, x[0], past);
+    tn_value *q = rotated_heads(op, normalized_heads(op, x[0], 14, "q_norm_epsilon"), span.earlier);
+    tn_value *k = rotated_heads(op, normalized_heads(op, x[1], 15, "k_norm_epsilon"), span.earlier);
+    k = updated_cache(op, past, k, span);
+    tn_value *v = updated_cache(op, optional_input(op, 4), x[2], span);
+
+    tn_scores s = tn_score_heads(op, q, k);
+    tn_cap_scores(op, &s);
+    tn_value *bias = optional_input(op, 10) ? input_of_rank(op, 10, 4, 4) : NULL;
+    if (bias) {
+        tn_dims shape = tn_dims_set(bias->shape, 3, span.capacity);
+        tn_expr *entry = tn_load_padded(bias, tn_axes(shape), tn_number(op->ir, bias->type, 0));
+        add_bias(op, &s, tn_map(bias->type, shape, entry));
+    }
+    int64_t shown = integer_attribute(op, "qk_output", 0);
+    if (shown == 1) output(op, 3, tn_scores_as(&s, q->type));
+    tn_dim place = tn_add(s.query, span.earlier);
+    int64_t window = integer_attribute(op, "local_window_size", -1);
+    tn_expr *allowed = tn_less(s.key, span.end);
+    if (integer_attribute(op, "causal", 1)) allowed = tn_and(allowed, tn_less_equal(s.key, place));
+    if (window >= 0 && window < INT32_MAX / 2)
+        allowed = tn_and(allowed, tn_less(tn_plus(place, -window), s.key));
+    tn_mask_scores(&s, allowed);
+    tn_value *weights = weights_with_sink(op, &s);
+    if (shown == 2) output(op, 3, tn_convert_value(weights, q->type));
+    output(op, 0, tn_join_heads(tn_attend(op, weights, v, q->type)));
+    output(op, 1, k);
+    output(op, 2, v);
+}
+
+// ---- RotaryEmbedding ----
+
+// A single position is that of the first token.
+static void lower_rotary_embedding(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 3, 4), *positions = input(op, 1);
+    tn_rotation r = {input_of_rank(op, 2, 2, 2), input_of_rank(op, 3, 2, 2),
+                     .interleaved = integer_attribute(op, "interleaved", 0)};
+    int64_t width = integer_attribute(op, "rotary_embedding_dim", 0);
+    if (!width) width = 2 * tn_settle(r.cosines->shape.at[1]);
+    if (x->shape.rank == 3) {
+        int64_t heads = integer_attribute(op, "num_heads", 0);
+        x = tn_split_heads(op, x, heads || width < 1 ? heads : tn_settle(x->shape.at[2]) / width);
+    }
+    if (positions->shape.rank < 2) {
+        tn_dims tokens = TN_DIMS(size(op, 1), x->shape.at[2]);
+        positions = tn_map(TN_INT64, tokens,
+                           tn_add(tn_cast(tn_load_scalar(positions), TN_INT64),
+                                  tn_cast(tn_axes(tokens).at[1], TN_INT64)));
+    }
+    r.width = size(op, width);
+    r.row = tn_rotation_row(op, x, r.cosines, positions);
+    tn_value *y = tn_rotate_heads(op, x, r);
+    output(op, 0, input(op, 0)->shape.rank == 3 ? tn_join_heads(y) : y);
+}
+
+const tn_operator tn_fused_attention_operators[] = {
+    {"com.microsoft/Attention", lower_projecting_attention, 0},
+    {"com.microsoft/GroupQueryAttention", lower_group_query_attention, 0},
+    {"com.microsoft/MultiHeadAttention", lower_multi_head_attention, 0},
+    {"com.microsoft/RotaryEmbedding", lower_rotary_embedding, 0},
+    {0},
+};
