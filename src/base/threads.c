@@ -1,6 +1,7 @@
-// The caller publishes a job, opens it, and takes indices from a counter like any worker. A worker
-// announces itself before it looks at whether the job is open, so once the caller has closed the
-// job it waits only for those who came in, never for one that is still waking.
+// The caller publishes a job, opens it, and works like any worker. Each worker has a counter from
+// which it takes its own indices, and when those are gone it takes the others'. A worker announces
+// itself before it looks at whether the job is open, so once the caller has closed the job it waits
+// only for those who came in, never for one that is still waking.
 #include "base/threads.h"
 
 #include <limits.h>
@@ -15,10 +16,12 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, SPINS_PER_YIELD = 64 };
+enum { CACHE_LINE = 64, SPINS_PER_LOOK = 64 };
 
-// Longer than the gap between two steps of a plan, and short beside a request.
-#define SPIN_SECONDS 200e-6
+// How long a thread waits before it offers its core to others, and before it sleeps. That is longer
+// than the gap between two steps of a plan, and short beside a request.
+#define YIELD_SECONDS 20e-6
+#define SLEEP_SECONDS 500e-6
 
 // A value that threads can sleep on.
 typedef struct watched {
@@ -27,6 +30,9 @@ typedef struct watched {
 } watched;
 
 typedef struct worker {
+    // The job's `base` plus how many of its indices are taken; anything less means none.
+    _Alignas(2 * CACHE_LINE) _Atomic int64_t taken;
+    watched inside; // 1 while it may be reading the job
     tn_pool *pool;
     int number;
     pthread_t thread;
@@ -38,13 +44,10 @@ struct tn_pool {
     atomic_bool stopping;
     tn_task *task;
     void *argument;
-    int64_t count;
-
-    _Alignas(CACHE_LINE) _Atomic int64_t next;
-    _Alignas(CACHE_LINE) watched inside; // workers that may be reading the job
+    int64_t count, base;
+    int size;
 
     _Alignas(CACHE_LINE) atomic_bool busy;
-    int size;
     int started;
     pid_t process; // in which the threads were started; 0 before
     worker workers[];
@@ -66,17 +69,17 @@ static void relax(void) {
 
 // Returns the new value. Yielding lets the awaited thread run when cores are scarce.
 static unsigned await_change(watched *word, unsigned old) {
-    double deadline = 0;
+    double start = 0;
     for (;;) {
-        for (int i = 0; i < SPINS_PER_YIELD; i++) {
+        for (int i = 0; i < SPINS_PER_LOOK; i++) {
             unsigned value = atomic_load(&word->value);
             if (value != old) return value;
             relax();
         }
         double now = tn_seconds();
-        if (deadline == 0) deadline = now + SPIN_SECONDS;
-        if (now < deadline) {
-            sched_yield();
+        if (start == 0) start = now;
+        if (now < start + SLEEP_SECONDS) {
+            if (now > start + YIELD_SECONDS) sched_yield();
             continue;
         }
         atomic_fetch_add(&word->sleepers, 1);
@@ -92,22 +95,30 @@ static void wake(watched *word, int64_t threads) {
 }
 
 static void take_tasks(tn_pool *pool, int number) {
-    for (;;) {
-        int64_t index = atomic_fetch_add_explicit(&pool->next, 1, memory_order_relaxed);
-        if (index >= pool->count) return;
-        pool->task(pool->argument, index, number);
+    for (int i = 0, owner = number; i < pool->size;
+         i++, owner = owner ? owner - 1 : pool->size - 1) {
+        if (owner >= pool->count) continue;
+        _Atomic int64_t *taken = &pool->workers[owner].taken;
+        for (int64_t seen = atomic_load_explicit(taken, memory_order_relaxed);;) {
+            int64_t round = seen < pool->base ? 0 : seen - pool->base;
+            int64_t index = owner + round * pool->size;
+            if (index >= pool->count) break;
+            if (atomic_compare_exchange_weak(taken, &seen, pool->base + round + 1))
+                pool->task(pool->argument, index, number);
+        }
     }
 }
 
 static void *work(void *argument) {
-    const worker *self = argument;
+    worker *self = argument;
     tn_pool *pool = self->pool;
     for (unsigned seen = 0;;) {
         seen = await_change(&pool->generation, seen);
         if (atomic_load(&pool->stopping)) return NULL;
-        atomic_fetch_add(&pool->inside.value, 1);
+        atomic_store(&self->inside.value, 1);
         if (atomic_load(&pool->open)) take_tasks(pool, self->number);
-        if (atomic_fetch_sub(&pool->inside.value, 1) == 1) wake(&pool->inside, 1);
+        atomic_store(&self->inside.value, 0);
+        wake(&self->inside, 1);
     }
 }
 
@@ -120,8 +131,9 @@ static void start_workers(tn_pool *pool) {
     pthread_sigmask(SIG_BLOCK, &blocked, &old);
     pool->process = getpid();
     for (; pool->started < pool->size - 1; pool->started++) {
-        worker *added = &pool->workers[pool->started];
-        *added = (worker){.pool = pool, .number = pool->started + 1};
+        worker *added = &pool->workers[pool->started + 1];
+        added->pool = pool;
+        added->number = pool->started + 1;
         if (pthread_create(&added->thread, NULL, work, added) != 0) break;
     }
     pthread_sigmask(SIG_SETMASK, &old, NULL);
@@ -134,15 +146,16 @@ static void destroy_pool(void *argument) {
         atomic_store(&pool->stopping, true);
         atomic_fetch_add(&pool->generation.value, 1);
         wake(&pool->generation, INT_MAX);
-        for (int i = 0; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
+        for (int i = 1; i <= pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
     }
 }
 
 tn_pool *tn_pool_create(tn_arena *arena, int threads) {
     if (threads < 1) threads = tn_available_cores();
+    size_t alignment = _Alignof(tn_pool);
     char *memory =
-        TN_NEW(arena, char, CACHE_LINE + sizeof(tn_pool) + (size_t)threads * sizeof(worker));
-    tn_pool *pool = (tn_pool *)(memory + CACHE_LINE - (uintptr_t)memory % CACHE_LINE);
+        TN_NEW(arena, char, alignment + sizeof(tn_pool) + (size_t)threads * sizeof(worker));
+    tn_pool *pool = (tn_pool *)(memory + alignment - (uintptr_t)memory % alignment);
     pool->size = threads;
     tn_defer(arena, destroy_pool, pool);
     return pool;
@@ -160,15 +173,14 @@ void tn_parallel(tn_pool *pool, int64_t count, tn_task *task, void *argument) {
     if (!pool->process) start_workers(pool);
     pool->task = task;
     pool->argument = argument;
+    pool->base += pool->count;
     pool->count = count;
-    atomic_store_explicit(&pool->next, 0, memory_order_relaxed);
     atomic_store(&pool->open, true);
     atomic_fetch_add(&pool->generation.value, 1);
     wake(&pool->generation, count - 1);
 
     take_tasks(pool, 0);
     atomic_store(&pool->open, false);
-    for (unsigned inside = atomic_load(&pool->inside.value); inside;)
-        inside = await_change(&pool->inside, inside);
+    for (int i = 1; i <= pool->started; i++) await_change(&pool->workers[i].inside, 1);
     atomic_store(&pool->busy, false);
 }

@@ -15,7 +15,8 @@ int tn_pool_size(const tn_pool *pool);
 
 // Calls `task` once for each index below `count`, in any order, and returns when all are done.
 // Tasks running at once in one call have different `worker`s, below tn_pool_size. A task must not
-// raise. If the pool is busy with another caller's work, the caller does its own alone.
+// raise. If the pool is busy with another caller's work, the caller does its own alone. An index
+// goes to the worker `index % tn_pool_size` unless another is idle first.
 typedef void tn_task(void *argument, int64_t index, int worker);
 void tn_parallel(tn_pool *pool, int64_t count, tn_task *task, void *argument);
 

@@ -69,7 +69,9 @@ struct tn_value {
 //            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
 // CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a float32 bias [K].
 //            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0,
-//            the weights are packed as a matmul's b, of R * S * C rows.
+//            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
+//            as many follow: those of Winograd's method, with its 6 x 6 points in place of the
+//            window.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 // axes
 //            (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
@@ -151,6 +153,7 @@ struct tn_node {
     bool descending;        // SORT
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     int panel;              // MATMUL, CONV
+    bool spread;            // CONV
     tn_window window;       // CONV
     const int64_t *assumed; // DECIDE; NULL if this variant ends here, only to find the values out
     const char *message;    // CHECK

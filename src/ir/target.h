@@ -18,6 +18,10 @@ typedef struct tn_target {
     int alignment;
     // The panel width for fixed weights; 0 to have a matmul's stored as [N, K].
     int panel;
+    // Whether a convolution with one filter for each channel stays one, with packed weights.
+    bool depthwise;
+    // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.
+    const double (*winograd)[3];
     // How many elements it works on at once, all cores together.
     int64_t parallelism;
     // Whether maps are fused, into one another and into epilogues.

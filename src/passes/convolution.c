@@ -134,12 +134,19 @@ static bool tiles_input(const convolution *c) {
     return true;
 }
 
+bool tn_is_depthwise(const tn_node *conv) {
+    const tn_dims *kernel = &conv->inputs.items[1]->shape;
+    return tn_is(kernel->at[3], 1) && tn_is(kernel->at[0], (double)conv->window.groups);
+}
+
 void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_CONV_NODE) return;
     convolution c = read_convolution(node);
     int alignment = pass->target->alignment;
     if (c.window->groups > 1) {
-        if (tn_is(c.weights->shape.at[3], 1)) tn_replace_value(pass, c.y, tn_conv_by_map(node));
+        bool kept = pass->target->depthwise && tn_is_depthwise(node);
+        if (tn_is(c.weights->shape.at[3], 1) && !kept)
+            tn_replace_value(pass, c.y, tn_conv_by_map(node));
     } else if (tiles_input(&c)) {
         tn_replace_value(pass, c.y, tn_conv_by_matmul(node));
     } else if (!tn_is_multiple(c.x->shape.at[3], alignment)) {

@@ -78,11 +78,12 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->conv_types, in[0]->type);
     in[0] = dense(pass, in[0], storage);
-    node->panel = pass->target->panel;
+    node->panel = node->window.groups == 1 || tn_is_depthwise(node) ? pass->target->panel : 0;
     if (node->panel) {
         tn_dims rows = TN_DIMS(tn_size(pass->ir, 1), in[1]->shape.at[0],
                                tn_span(pass->ir, in[1]->shape, 1, 4));
         in[1] = packed(pass, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage);
+        in[1] = tn_with_spread_weights(pass, node, in[1]);
     } else {
         in[1] = dense(pass, in[1], storage);
     }

@@ -48,5 +48,9 @@ tn_node_visitor tn_prepare_operands;
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);
+// Whether each channel has one filter of its own.
+bool tn_is_depthwise(const tn_node *conv);
+// Packed weights, followed by their form for Winograd's method where that suits the convolution.
+tn_value *tn_with_spread_weights(const tn_pass *pass, tn_node *conv, tn_value *packed);
 // A convolution as a map with a reduce.
 tn_value *tn_conv_by_map(const tn_node *conv);

@@ -13,6 +13,7 @@
 #include <cmocka.h>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/depthwise.h"
 #include "backend/cpu/winograd.h"
 
 static tn_arena arena;
@@ -121,7 +122,9 @@ static tn_product_output next_output(arguments *a) {
     int64_t count = a->batches * a->rows * a->columns;
     a->output = TN_NEW(&arena, double, count);
     return (tn_product_output){calls & 1 ? random_floats(a->columns) : NULL,
-                               calls & 2 ? widen : NULL, random_floats(count)};
+                               calls & 2 ? widen : NULL,
+                               random_floats(count),
+                               {NULL}};
 }
 
 static void expect_product(const tn_product_output *output, const arguments *a, int64_t index,
@@ -156,9 +159,10 @@ static void check_matmul(const int64_t size[4], layout left, layout right) {
 
 static void check_matmuls(void) {
     static const int64_t sizes[][4] = {
-        {1, 1, 1, 1},   {2, 1, 300, 70},  {1, 2, 64, 801}, {3, 7, 17, 33}, {1, 230, 1, 50},
-        {1, 13, 48, 1}, {1, 223, 33, 40}, {2, 8, 270, 19}, {1, 5, 9, 0},   {0, 3, 3, 3},
-        {1, 0, 3, 3},   {1, 21, 70, 401}, {5, 10, 32, 16}, {1, 3, 0, 3},
+        {1, 1, 1, 1},      {2, 1, 300, 70},  {1, 2, 64, 801},    {3, 7, 17, 33}, {1, 230, 1, 50},
+        {1, 13, 48, 1},    {1, 223, 33, 40}, {2, 8, 270, 19},    {1, 5, 9, 0},   {0, 3, 3, 3},
+        {1, 0, 3, 3},      {1, 21, 70, 401}, {5, 10, 32, 16},    {1, 3, 0, 3},   {3, 50, 64, 20},
+        {1, 150, 20, 400}, {1, 50, 600, 9},  {1, 220, 70, 1030},
     };
     for (int i = 0; i < TN_COUNT(sizes); i++)
         for (layout left = ROW_MAJOR; left <= SPACED; left++)
@@ -176,25 +180,37 @@ static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t 
 }
 
 // Any other form is a count of groups, with weights that are not packed.
-enum { WINOGRAD = -1, DIRECT = 0 };
+enum { DEPTHWISE = -2, WINOGRAD = -1, DIRECT = 0 };
+
+static const void *spread(const tn_loose_float *weights, int64_t channels, int64_t filters) {
+    int64_t plane = channels * filters;
+    tn_loose_float *points = random_floats(36 * plane);
+    for (int64_t i = 0; i < 36 * plane; i++) {
+        double sum = 0;
+        for (int tap = 0; tap < 9; tap++)
+            sum += tn_winograd_factors[i / plane / 6][tap / 3] *
+                   tn_winograd_factors[i / plane % 6][tap % 3] * weights[tap * plane + i % plane];
+        points[i] = (float)sum;
+    }
+    return packed(points, 36 * channels, filters);
+}
 
 static void check_conv(int form, int64_t images, int64_t channels, int64_t filters, tn_conv_axis h,
                        tn_conv_axis w) {
     arguments a = {.batches = 1, .rows = images * h.output * w.output, .columns = filters};
     bool winograd = form == WINOGRAD;
-    int64_t taps = h.window * w.window, groups = form > 0 ? form : 1, share = channels / groups;
+    int64_t taps = h.window * w.window, groups = form == DEPTHWISE ? channels : form > 0 ? form : 1;
+    int64_t share = channels / groups;
     const tn_loose_float *x = random_floats(images * h.input * w.input * channels);
     const tn_loose_float *weights = random_floats(taps * share * filters);
     tn_cpu_conv conv = {images, channels, filters,   h,      w,
                         x,      weights,  form <= 0, groups, .arguments = &a};
-    if (conv.packed) conv.weights = packed(weights, taps * channels, filters);
+    if (conv.packed) conv.weights = packed(weights, taps * share, filters);
     conv.output = next_output(&a);
-    if (winograd) {
-        void *spread = random_floats((int64_t)tn_winograd_weights_size(workers.isa, &conv) / 4);
-        tn_spread_weights(&workers, &conv, spread);
-        conv.weights = spread;
-    }
-    (winograd ? tn_run_winograd : tn_run_conv)(&workers, &conv);
+    if (winograd) conv.weights = spread(weights, channels, filters);
+    (winograd            ? tn_run_winograd
+     : form == DEPTHWISE ? tn_run_depthwise
+                         : tn_run_conv)(&workers, &conv);
     for (int64_t i = 0; i < a.rows * filters; i++) {
         int64_t row = i / filters, image = row / w.output / h.output;
         double sum = 0;
@@ -226,6 +242,16 @@ static void check_convs(void) {
     check_conv(DIRECT, 1, 7, 3, axis(2, 2, 1, 1, 0, 1), axis(90, 61, 5, 1, 9, 9));
     check_conv(DIRECT, 1, 1, 3, axis(30, 19, 3, 1, 2, 2), axis(1, 1, 1, 1, 0, 0));
     check_conv(DIRECT, 1, 0, 3, axis(3, 3, 1, 1, 1, 1), axis(3, 3, 1, 1, 1, 1));
+}
+
+static void check_depthwise_convs(void) {
+    check_conv(DEPTHWISE, 2, 72, 72, axis(9, 3, 1, 1, 1, 1), axis(11, 3, 1, 1, 1, 1));
+    check_conv(DEPTHWISE, 1, 3, 3, axis(7, 5, 2, 1, 2, 2), axis(40, 5, 2, 1, 2, 2));
+    check_conv(DEPTHWISE, 1, 2, 2, axis(4, 2, 1, 1, 0, 0), axis(21, 2, 1, 1, 0, 0));
+    check_conv(DEPTHWISE, 1, 300, 300, axis(5, 3, 1, 2, 7, 1), axis(37, 3, 1, 3, 1, 9));
+    check_conv(DEPTHWISE, 3, 16, 16, axis(1, 1, 1, 1, 0, 0), axis(300, 9, 1, 1, 8, 0));
+    check_conv(DEPTHWISE, 1, 29, 29, axis(3, 7, 1, 1, 3, 3), axis(3, 7, 1, 1, 3, 3));
+    check_conv(DEPTHWISE, 1, 40, 40, axis(30, 3, 1, 1, 1, 1), axis(30, 3, 1, 1, 1, 1));
 }
 
 static void check_winograd_convs(void) {
@@ -320,6 +346,7 @@ static void check_exp(void) {
     }
 DEFINE_TEST(matmul_matches_plain_loops, check_matmuls)
 DEFINE_TEST(conv_matches_plain_loops, check_convs)
+DEFINE_TEST(depthwise_matches_plain_loops, check_depthwise_convs)
 DEFINE_TEST(winograd_matches_plain_loops, check_winograd_convs)
 DEFINE_TEST(attention_matches_plain_loops, check_attentions)
 DEFINE_TEST(exp_is_within_two_ulp, check_exp)
@@ -344,6 +371,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(matmul_matches_plain_loops),
         cmocka_unit_test(conv_matches_plain_loops),
+        cmocka_unit_test(depthwise_matches_plain_loops),
         cmocka_unit_test(winograd_matches_plain_loops),
         cmocka_unit_test(attention_matches_plain_loops),
         cmocka_unit_test(exp_is_within_two_ulp),

@@ -75,7 +75,7 @@ static void score_strip(const unit *u, int64_t first, int64_t count) {
                         .c = scores + key,
                         .c_stride = SCORES_STRIDE,
                         .ahead = (uintptr_t)scores};
-        tn_multiply_panel(u->isa, tile, count, tn_least(u->isa->panel, u->keys - key));
+        tn_multiply_panel(u->isa, &tile, count, tn_least(u->isa->panel, u->keys - key));
     }
     if (a->score)
         a->score(a->arguments, u->batch, u->first_query + first, count, u->first_key, u->keys,
@@ -102,7 +102,7 @@ static void weigh_strip(const unit *u, int64_t first, int64_t count) {
                         .c = weighted + column,
                         .c_stride = u->weighted_stride,
                         .ahead = (uintptr_t)weighted};
-        tn_multiply_panel(u->isa, tile, count, tn_least(u->isa->panel, a->width - column));
+        tn_multiply_panel(u->isa, &tile, count, tn_least(u->isa->panel, a->width - column));
     }
 }
 
@@ -163,12 +163,13 @@ static void run_task(void *argument, int64_t task, int worker) {
     u.values_in_place =
         a->queries <= TN_TILE_ROWS && a->v.column_stride == 1 && a->width % u.isa->lanes == 0;
     u.weighted_stride = tn_whole_pieces(a->width, u.isa->panel);
-    u.memory = (scratch *)(j->workers->scratch + (size_t)worker * j->workers->scratch_size);
+    u.memory = tn_scratch_of(j->workers, worker);
     u.packed_keys = u.memory->sized;
     u.packed_values = u.packed_keys + BLOCK_KEYS * a->depth;
     u.weighted = u.packed_values + BLOCK_KEYS * u.weighted_stride;
     u.gathered_queries = u.weighted + BLOCK_QUERIES * u.weighted_stride;
-    for (int64_t i = j->units * task / j->tasks; i < j->units * (task + 1) / j->tasks; i++) {
+    tn_range units = tn_task_units(j->workers, j->units, j->tasks, task);
+    for (int64_t i = units.first; i < units.end; i++) {
         u.batch = i / j->query_blocks;
         u.first_query = i % j->query_blocks * j->block_queries;
         u.queries = tn_least(j->block_queries, a->queries - u.first_query);

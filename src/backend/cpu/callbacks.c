@@ -22,9 +22,20 @@ static void open_rows(tn_printer *p, const char *name, const tn_step *step, tn_e
     tn_hoist(p, body, TN_AXIS_BIT(2) | TN_GIVEN_BIT);
 }
 
+// Blocks are cut between panels. Told what divides the count, the compiler
+// leaves out the loops for a remainder.
+static const char *column_count(tn_printer *p, const tn_step *step) {
+    tn_dim columns = step->domain.at[2];
+    int whole = step->primitive == TN_ATTENTION_NODE ? 64 : step->node->panel;
+    int64_t known;
+    if (tn_known(columns, &known) && known <= whole) return tn_symbolic_text(p, columns);
+    while (whole > 1 && !tn_is_multiple(columns, whole)) whole /= 2;
+    return tn_format(p->ir->arena, "((tn_index)columns & -%d)", whole ? whole : 1);
+}
+
 // Opens the loop over a row, and returns the body's value at block[i].
 static const char *open_columns(tn_printer *p, const tn_step *step, tn_expr *body) {
-    tn_open(p, "TN_INDEPENDENT for (tn_index i = 0; i < (tn_index)columns; i++)");
+    tn_open(p, "TN_INDEPENDENT for (tn_index i = 0; i < %s; i++)", column_count(p, step));
     tn_line(p, "const tn_index column = (tn_index)first_column + i;");
     tn_line(p, "const float given = block[i];");
     tn_bind(p, tn_axis(2, step->domain.at[2]), "column");

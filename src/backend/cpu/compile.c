@@ -6,6 +6,7 @@
 #include "backend/cpu/elementwise.h"
 #include "backend/cpu/module.h"
 #include "backend/cpu/step_code.h"
+#include "backend/cpu/winograd.h"
 #include "backend/host/primitives.h"
 #include "base/embedded.h"
 
@@ -41,8 +42,29 @@ static void print_map(const tn_isa *isa, printed_step *s, const tn_step *step) {
 // A group of a few filters would leave most of each vector idle.
 static bool is_nearly_depthwise(const tn_step *step) {
     int64_t groups = step->node->window.groups;
-    return step->primitive == TN_CONV_NODE && groups > 1 &&
+    return step->primitive == TN_CONV_NODE && groups > 1 && !step->node->panel &&
            tn_hint(step->domain.at[2]) < 4 * groups;
+}
+
+static const tn_value *find_residual(const tn_step *step) {
+    tn_exprs loads = step->body ? tn_loads(step->body) : (tn_exprs){0};
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        if (tn_type_bits(load->value->storage) == 32 &&
+            load->args[0] == tn_flatten(load->ir, tn_axes(step->domain), step->domain))
+            return load->value;
+    }
+    return NULL;
+}
+
+static const char *convolution_label(printed_step *s, const tn_step *step) {
+    const tn_node *node = step->node;
+    if (node->window.groups > 1)
+        return node->panel ? "depthwise convolution" : "grouped convolution";
+    if (!node->spread) return "direct convolution";
+    size_t size = tn_winograd_scratch_size(tn_hint(node->inputs.items[0]->shape.at[3]));
+    if (size > s->code->scratch_size) s->code->scratch_size = size;
+    return "Winograd convolution";
 }
 
 static const char *print_product(const tn_isa *isa, printed_step *s, const tn_step *step) {
@@ -52,8 +74,9 @@ static const char *print_product(const tn_isa *isa, printed_step *s, const tn_st
     }
     if (step->body || step->outputs.items[0]->storage != TN_FLOAT32)
         tn_print_cpu_epilogue(s->printer, new_function(s, TN_CPU_BODY), step);
+    s->code->residual = find_residual(step);
     s->code->scratch_size = tn_product_scratch_size();
-    if (step->primitive == TN_CONV_NODE) return "direct convolution";
+    if (step->primitive == TN_CONV_NODE) return convolution_label(s, step);
     print_offsets(s, step, 2);
     return step->node->panel ? "packed matmul" : "matmul";
 }

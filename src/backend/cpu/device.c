@@ -1,4 +1,5 @@
 #include "backend/cpu/step_code.h"
+#include "backend/cpu/winograd.h"
 
 static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     tn_cpu_device *device = TN_NEW(arena, tn_cpu_device, 1);
@@ -14,6 +15,8 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .attention_width = 512,
         .alignment = 1,
         .panel = device->isa->panel,
+        .depthwise = true,
+        .winograd = tn_winograd_factors,
         .parallelism = 256,
         .fuses = true,
     };

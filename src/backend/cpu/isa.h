@@ -24,9 +24,21 @@ typedef struct tn_tile {
     int64_t start_stride;
     tn_loose_float *c;
     int64_t c_stride;
-    // Memory wanted soon. Every second term prefetches this address and advances it by the step.
+    // Memory wanted soon. Every term prefetches this address and advances it by the step.
     uintptr_t ahead, ahead_step;
 } tn_tile;
+
+// A depthwise convolution's sums for a run of pixels along a line and at most a panel of channels,
+// over the taps of the window that all of them have inside the image. It reads whole vectors.
+typedef struct tn_window_run {
+    const tn_loose_float *x, *weights; // at the first of those taps
+    int64_t tap_rows, tap_columns;
+    int64_t pixel_step, row_step, column_step; // in x
+    int64_t weights_row_step;                  // a step along a row is one panel
+    const float *bias;
+    float *sums;
+    int64_t pixels, sums_stride;
+} tn_window_run;
 
 // One step of a running softmax. For each row, it raises the maximum to cover `count` more scores,
 // replaces each with exp(score - maximum), rescales the sum and the weighted row to the new
@@ -48,6 +60,9 @@ typedef struct tn_isa {
 
     // By rows - 1 and vectors - 1.
     void (*multiply[TN_TILE_ROWS][TN_TILE_VECTORS])(tn_tile *tile);
+
+    // By vectors - 1.
+    void (*slide[TN_TILE_VECTORS])(const tn_window_run *run);
 
     // Copies `depth` rows of at most `panel` columns to packed[depth][panel], with zeros up to a
     // whole vector.
@@ -80,6 +95,11 @@ static inline int64_t tn_least(int64_t a, int64_t b) {
 
 static inline int64_t tn_pieces(int64_t total, int64_t piece) {
     return (total + piece - 1) / piece;
+}
+
+// The vectors that hold `columns`, without a division.
+static inline int64_t tn_vectors(const tn_isa *isa, int64_t columns) {
+    return (columns + isa->lanes - 1) >> __builtin_ctz((unsigned)isa->lanes);
 }
 
 static inline int64_t tn_whole_pieces(int64_t total, int64_t piece) {

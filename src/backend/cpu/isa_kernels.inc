@@ -34,6 +34,11 @@ INLINE void store(tn_loose_float *address, vector value) {
     *(loose_vector *)address = value;
 }
 
+// Into the second-level cache. The address need not be valid.
+INLINE void prefetch(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
 INLINE vector choose(lane_mask condition, vector yes, vector no) {
     return (vector)((condition & (lane_mask)yes) | (~condition & (lane_mask)no));
 }
@@ -81,9 +86,10 @@ INLINE void multiply(tn_tile *tile, int rows, int vectors) {
             a[row] = tile->a[segment * tile->a_stride + row];
         }
         int64_t term = 0;
-        for (; term + 1 < depth; term += 2, b += 2 * b_stride, ahead += ahead_step) {
-            __builtin_prefetch((const void *)ahead, 0, 2); // NOLINT(performance-no-int-to-ptr)
+        for (; term + 1 < depth; term += 2, b += 2 * b_stride, ahead += 2 * ahead_step) {
+            prefetch(ahead);
             add_term(sums, a, term, b, rows, vectors);
+            prefetch(ahead + ahead_step);
             add_term(sums, a, term + 1, b + b_stride, rows, vectors);
         }
         if (term < depth) {
@@ -115,6 +121,47 @@ INLINE void multiply(tn_tile *tile, int rows, int vectors) {
         multiply(tile, rows, vectors);                                                             \
     }
 TILE_SHAPES(DEFINE_MULTIPLY)
+
+INLINE void slide_pixels(const tn_window_run *run, int64_t first, int pixels, int vectors) {
+    vector sums[8][TN_TILE_VECTORS];
+    UNROLLED for (int i = 0; i < pixels; i++) {
+        UNROLLED for (int64_t v = 0; v < vectors; v++) sums[i][v] = load(run->bias + v * LANES);
+    }
+    int64_t step = run->pixel_step;
+    for (int64_t row = 0; row < run->tap_rows; row++) {
+        const tn_loose_float *x = run->x + first * step + row * run->row_step;
+        const tn_loose_float *weights = run->weights + row * run->weights_row_step;
+        for (int64_t tap = 0; tap < run->tap_columns; tap++) {
+            UNROLLED for (int64_t v = 0; v < vectors; v++) {
+                vector weight = load(weights + tap * PANEL + v * LANES);
+                UNROLLED for (int i = 0; i < pixels; i++) {
+                    const tn_loose_float *pixel = x + tap * run->column_step + i * step;
+                    sums[i][v] = MULTIPLY_ADD(load(pixel + v * LANES), weight, sums[i][v]);
+                }
+            }
+        }
+    }
+    float *to = run->sums + first * run->sums_stride;
+    int64_t stride = run->sums_stride;
+    UNROLLED for (int i = 0; i < pixels; i++) {
+        UNROLLED for (int64_t v = 0; v < vectors; v++) store(to + i * stride + v * LANES, sums[i][v]);
+    }
+}
+
+// The last group of pixels overlaps the one before it.
+INLINE void slide(const tn_window_run *run, int vectors) {
+    const int group = vectors == 1 ? 8 : vectors == 2 ? 4 : 3;
+    int64_t pixel = 0, pixels = run->pixels;
+    for (; pixels >= group && pixel < pixels - 1; pixel += group)
+        slide_pixels(run, tn_least(pixel, pixels - group), group, vectors);
+    for (; pixel < pixels; pixel++) slide_pixels(run, pixel, 1, vectors);
+}
+
+#define DEFINE_SLIDE(unused, vectors)                                                              \
+    static TARGET void slide_##vectors(const tn_window_run *run) {                                 \
+        slide(run, vectors);                                                                       \
+    }
+TILE_WIDTHS(DEFINE_SLIDE, 0)
 
 // Interleaving the two halves of a square, log2(LANES) times, transposes it.
 INLINE void transpose_square(float *packed, const tn_loose_float *source, int64_t stride,
@@ -300,6 +347,7 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
 }
 
 #define LIST_MULTIPLY(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##x##vectors,
+#define LIST_SLIDE(unused, vectors) slide_##vectors,
 #define DEFINE_NAMED_ISA(isa)                                                                      \
     const tn_isa tn_isa_##isa = {                                                                  \
         .name = #isa,                                                                              \
@@ -308,6 +356,7 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
         .lanes = LANES,                                                                            \
         .panel = PANEL,                                                                            \
         .multiply = {TILE_SHAPES(LIST_MULTIPLY)},                                                  \
+        .slide = {TILE_WIDTHS(LIST_SLIDE, 0)},                                                     \
         .pack = pack,                                                                              \
         .add_dots = add_dots,                                                                      \
         .spread_patch = spread_patch,                                                              \

@@ -1,7 +1,9 @@
 // Turns a step, at a run's sizes and addresses, into a call of a generated kernel or of the
 // library's.
 #include "backend/cpu/attention.h"
+#include "backend/cpu/depthwise.h"
 #include "backend/cpu/step_code.h"
+#include "backend/cpu/winograd.h"
 #include "backend/host/primitives.h"
 
 typedef struct launch {
@@ -22,20 +24,20 @@ static void *address_of(const launch *l, const tn_value *value) {
 
 typedef struct kernel_job {
     tn_cpu_kernel *kernel;
-    const tn_slot *slots;
+    const launch *launch;
     int64_t units, tasks;
 } kernel_job;
 
 static void run_kernel_task(void *argument, int64_t task, int worker) {
     (void)worker;
     const kernel_job *job = argument;
-    job->kernel(job->slots, job->units * task / job->tasks, job->units * (task + 1) / job->tasks);
+    tn_range units = tn_task_units(&job->launch->workers, job->units, job->tasks, task);
+    job->kernel(job->launch->slots, units.first, units.end);
 }
 
 static void launch_kernel(const launch *l) {
     const tn_cpu_code *code = l->code;
-    kernel_job job = {(tn_cpu_kernel *)code->functions[TN_CPU_BODY], l->slots,
-                      size_of(l, code->units), 0};
+    kernel_job job = {(tn_cpu_kernel *)code->functions[TN_CPU_BODY], l, size_of(l, code->units), 0};
     // Moving an element takes about as long as a matmul's 16 multiply-adds, and an instruction
     // as 2.
     double work = (double)size_of(l, code->elements) * (16 + 2.0 * code->cost);
@@ -51,9 +53,13 @@ static tn_matrices matrices_of(const launch *l, int number) {
 }
 
 static tn_product_output output_of(const launch *l) {
-    return (tn_product_output){address_of(l, l->step->bias),
-                               (tn_tile_epilogue *)l->code->functions[TN_CPU_BODY],
-                               address_of(l, l->step->outputs.items[0])};
+    const tn_value *output = l->step->outputs.items[0];
+    return (tn_product_output){
+        .bias = address_of(l, l->step->bias),
+        .epilogue = (tn_tile_epilogue *)l->code->functions[TN_CPU_BODY],
+        .dense = address_of(l, output),
+        .streams = {tn_type_bits(output->storage) == 32 ? address_of(l, output) : NULL,
+                    address_of(l, l->code->residual)}};
 }
 
 static void launch_matmul(const launch *l) {
@@ -100,7 +106,15 @@ static void launch_conv(const launch *l) {
         .output = output_of(l),
         .arguments = l->slots,
     };
-    tn_run_conv(&l->workers, &conv);
+    if (conv.packed && conv.groups > 1) {
+        tn_run_depthwise(&l->workers, &conv);
+    } else if (step->node->spread && tn_suits_winograd(&conv)) {
+        conv.weights = (const tn_loose_float *)conv.weights +
+                       tn_whole_pieces(conv.filters, step->node->panel) * 9 * conv.channels;
+        tn_run_winograd(&l->workers, &conv);
+    } else {
+        tn_run_conv(&l->workers, &conv);
+    }
 }
 
 static void launch_attention(const launch *l) {

@@ -4,26 +4,33 @@
 // read where they lie, through a table of pointers; for a convolution that table has an entry for
 // each tap of the window, which is all that tells it from a matmul. While one slice of packed
 // weights is in use the next is prefetched, which hides main memory.
+//
+// Where all of b fits in that cache, it is a and the output that come from afar. A unit is then a
+// strip of a few rows by all the columns, whose sums stay in the first-level cache, and what is
+// prefetched is the rows to come.
 #include "backend/cpu/matmul.h"
 
 #include <string.h>
 
+#include "backend/cpu/patches.h"
+
 enum {
     BLOCK_ROWS = 216,
     BLOCK_COLUMNS = 256,
-    BLOCK_DEPTH = 384,
-    BLOCK_TAPS = 16,
+    BLOCK_DEPTH = TN_SLICE_DEPTH,
+    BLOCK_TAPS = TN_SLICE_SEGMENTS,
     SUMS_STRIDE = BLOCK_COLUMNS + 16, // not a power of two, which would crowd a few cache sets
-    FEW_CHANNELS = 16,                // below this, a tap is too short a run to read in place
-    TASK_WORK = 1 << 17,              // the multiply-adds that pay for waking a thread
+    SMALL_B = 64 << 10,               // floats
+    STRIP_COLUMNS = 1024,
+    STRIP_SUMS = 3072,
     CACHE_LINE = 64,
 };
 
 typedef struct scratch {
     float sums[BLOCK_ROWS * SUMS_STRIDE];
     float a[BLOCK_ROWS * BLOCK_DEPTH];
-    float b[BLOCK_DEPTH * TN_MAX_PANEL];
-    float bias[BLOCK_COLUMNS];
+    float b[SMALL_B];
+    float bias[STRIP_COLUMNS];
     const tn_loose_float *rows[BLOCK_TAPS * BLOCK_ROWS];
 } scratch;
 
@@ -31,35 +38,36 @@ typedef struct product {
     const tn_workers *workers;
     tn_cpu_matmul matmul;
     const tn_cpu_conv *conv; // stands for matmul.a, unless NULL
-    int64_t block_rows, row_blocks, panels, units, tasks;
+    int64_t slice, block_rows, row_blocks, panels, units, tasks;
 } product;
 
 typedef struct block {
     int64_t batch, first_row, rows, first_column, columns;
 } block;
 
-static const float zeros[BLOCK_DEPTH];
-
 size_t tn_product_scratch_size(void) {
     return (size_t)tn_whole_pieces(sizeof(scratch), CACHE_LINE);
 }
 
-void tn_multiply_panel(const tn_isa *isa, tn_tile tile, int64_t rows, int64_t columns) {
-    int64_t vectors = tn_pieces(columns, isa->lanes);
+void tn_multiply_panel(const tn_isa *isa, tn_tile *tile, int64_t rows, int64_t columns) {
+    int64_t vectors = tn_vectors(isa, columns);
+    const tn_loose_float *const *a = tile->a, *start = tile->start;
+    tn_loose_float *c = tile->c;
     while (rows > 0) {
         // Two middling tiles are faster than a full one and a sliver.
         int64_t some = rows > TN_TILE_ROWS + 2 ? TN_TILE_ROWS : rows > TN_TILE_ROWS ? 4 : rows;
-        isa->multiply[some - 1][vectors - 1](&tile);
+        isa->multiply[some - 1][vectors - 1](tile);
         rows -= some;
-        tile.a += some;
-        tile.start += some * tile.start_stride;
-        tile.c += some * tile.c_stride;
+        tile->a += some;
+        tile->start += some * tile->start_stride;
+        tile->c += some * tile->c_stride;
     }
+    tile->a = a, tile->start = start, tile->c = c;
 }
 
 uintptr_t tn_ahead_step(const tn_isa *isa, int64_t rows) {
-    int64_t two_terms = isa->panel * (int64_t)(2 * sizeof(float));
-    return (uintptr_t)tn_least(tn_pieces(two_terms, tn_pieces(rows, TN_TILE_ROWS)), CACHE_LINE);
+    int64_t term = isa->panel * (int64_t)sizeof(float);
+    return (uintptr_t)tn_least(tn_pieces(term, tn_pieces(rows, TN_TILE_ROWS)), CACHE_LINE);
 }
 
 void tn_copy_bias(float *bias, const tn_product_output *output, int64_t first, int64_t columns) {
@@ -68,30 +76,31 @@ void tn_copy_bias(float *bias, const tn_product_output *output, int64_t first, i
         memcpy(bias, (const char *)output->bias + first * 4, (size_t)columns * sizeof(float));
 }
 
-void tn_copy_rows(tn_loose_float *to, int64_t to_stride, const float *from, int64_t from_stride,
-                  int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; row++)
-        memcpy((void *)(to + row * to_stride), from + row * from_stride,
-               (size_t)columns * sizeof(float));
+static void finish(const tn_product_output *output, const void *arguments, const block *at,
+                   int64_t corner, int64_t output_stride, const float *sums, int64_t stride) {
+    if (output->epilogue) {
+        output->epilogue(arguments, at->batch, at->first_row, at->rows, at->first_column,
+                         at->columns, sums, stride);
+        return;
+    }
+    for (int64_t row = 0; row < at->rows; row++)
+        memcpy((char *)output->dense + (corner + row * output_stride) * 4, sums + row * stride,
+               (size_t)at->columns * sizeof(float));
 }
 
-int64_t tn_task_count(const tn_workers *workers, int64_t units, double work) {
-    int64_t threads = tn_pool_size(workers->pool);
-    if (threads == 1 || work < 2.0 * TASK_WORK) return 1;
-    if (work < (double)(threads * TASK_WORK)) return tn_least(units, (int64_t)(work / TASK_WORK));
-    // With a spare task each, the others make up for a thread that is held up.
-    bool spare = work > (double)(threads * TASK_WORK * 64) && units >= 2 * threads;
-    return tn_least(units, spare ? 2 * threads : threads);
+void tn_finish_block(const tn_cpu_conv *conv, int64_t first_row, int64_t rows, int64_t first_column,
+                     int64_t columns, const float *sums, int64_t stride) {
+    finish(&conv->output, conv->arguments, &(block){0, first_row, rows, first_column, columns},
+           first_row * conv->filters + first_column, conv->filters, sums, stride);
 }
 
-// ---- The rows of a. Each of these fills in the tile's `segments` and `depth` for the slice that
-// starts at `first`, and the table of rows.
+// ---- The rows of a.
 
 static void find_matrix_rows(const product *p, const block *at, int64_t first, scratch *memory,
                              tn_tile *tile) {
     const tn_cpu_matmul *m = &p->matmul;
     tile->segments = 1;
-    tile->depth = tn_least(tn_even_piece(m->depth, BLOCK_DEPTH, 16), m->depth - first);
+    tile->depth = tn_least(p->slice, m->depth - first);
     const tn_loose_float *a = tn_matrix_at(&m->a, m->arguments, at->batch) +
                               at->first_row * m->a.row_stride + first * m->a.column_stride;
     if (m->a.column_stride == 1) {
@@ -114,92 +123,61 @@ static void find_matrix_rows(const product *p, const block *at, int64_t first, s
     }
 }
 
-typedef struct pixel {
-    int64_t image, y, x, channel; // the first channel of the group
-} pixel;
-
-static pixel first_pixel(const tn_cpu_conv *conv, const block *at) {
-    int64_t line = at->first_row / conv->width.output;
-    return (pixel){line / conv->height.output, line % conv->height.output,
-                   at->first_row % conv->width.output, at->batch * (conv->channels / conv->groups)};
-}
-
-static void next_pixel(const tn_cpu_conv *conv, pixel *at) {
-    if (++at->x < conv->width.output) return;
-    at->x = 0;
-    if (++at->y < conv->height.output) return;
-    at->y = 0;
-    at->image++;
-}
-
-// The channels under one tap of an output pixel's window; NULL in the padding.
-static inline const tn_loose_float *under_tap(const tn_cpu_conv *conv, pixel at, int64_t tap_y,
-                                              int64_t tap_x) {
-    const tn_conv_axis *height = &conv->height, *width = &conv->width;
-    int64_t y = at.y * height->stride + tap_y * height->dilation - height->padding;
-    int64_t x = at.x * width->stride + tap_x * width->dilation - width->padding;
-    if (y < 0 || y >= height->input || x < 0 || x >= width->input) return NULL;
-    return (const tn_loose_float *)conv->x +
-           ((at.image * height->input + y) * width->input + x) * conv->channels + at.channel;
-}
-
-static void find_taps(const product *p, const block *at, int64_t first, scratch *memory,
+// Fills in the tile's `segments` and `depth` for the slice that starts at `first`, and the table of
+// rows.
+static void find_rows(const product *p, const block *at, int64_t first, scratch *memory,
                       tn_tile *tile) {
-    const tn_cpu_conv *conv = p->conv;
-    int64_t channels = conv->channels / conv->groups, first_tap = first / channels,
-            channel = first % channels;
-    int64_t taps = conv->height.window * conv->width.window;
-    int64_t most = channels > BLOCK_DEPTH ? 1 : tn_least(BLOCK_DEPTH / channels, BLOCK_TAPS);
-    tile->segments = tn_least(tn_even_piece(taps, most, 1), taps - first_tap);
-    tile->depth = tn_least(tn_even_piece(channels, BLOCK_DEPTH, 16), channels - channel);
-    for (int64_t segment = 0; segment < tile->segments; segment++) {
-        int64_t tap_y = (first_tap + segment) / conv->width.window;
-        int64_t tap_x = (first_tap + segment) % conv->width.window;
-        pixel here = first_pixel(conv, at);
-        for (int64_t row = 0; row < at->rows; row++, next_pixel(conv, &here)) {
-            const tn_loose_float *tap = under_tap(conv, here, tap_y, tap_x);
-            memory->rows[segment * BLOCK_ROWS + row] = tap ? tap + channel : zeros;
-        }
-    }
+    if (p->conv)
+        tn_find_patches(
+            &(tn_patches){p->conv, at->batch, at->first_row, at->rows, memory->rows, memory->a},
+            first, tile);
+    else
+        find_matrix_rows(p, at, first, memory, tile);
 }
 
-// With few channels a segment is a line of the window, or as much of one as fits. It is read in
-// place where its taps lie side by side, and is otherwise gathered.
-static void find_window_lines(const product *p, const block *at, int64_t first, scratch *memory,
-                              tn_tile *tile) {
-    const tn_cpu_conv *conv = p->conv;
-    int64_t channels = conv->channels / conv->groups, line = conv->width.window * channels;
-    int64_t first_y = first / line, first_x = first % line / channels;
-    int64_t taps = tn_least(BLOCK_DEPTH / channels, conv->width.window - first_x);
-    int64_t most = line > BLOCK_DEPTH ? 1 : tn_least(BLOCK_DEPTH / line, BLOCK_TAPS);
-    tile->segments = tn_least(most, conv->height.window - first_y);
-    tile->depth = taps * channels;
-    float *spare = memory->a;
-    for (int64_t segment = 0; segment < tile->segments; segment++) {
-        pixel here = first_pixel(conv, at);
-        for (int64_t row = 0; row < at->rows; row++, next_pixel(conv, &here)) {
-            const tn_loose_float *run = under_tap(conv, here, first_y + segment, first_x);
-            if (!run || conv->width.dilation != 1 || conv->groups != 1 ||
-                !under_tap(conv, here, first_y + segment, first_x + taps - 1)) {
-                run = spare;
-                for (int64_t x = first_x; x < first_x + taps; x++) {
-                    const tn_loose_float *tap = under_tap(conv, here, first_y + segment, x);
-                    for (int64_t c = 0; c < channels; c++) *spare++ = tap ? tap[c] : 0;
-                }
-            }
-            memory->rows[segment * BLOCK_ROWS + row] = run;
-        }
-    }
+// ---- The output.
+
+// A convolution's groups are worked as batches, but lie side by side in its output.
+static int64_t output_stride(const product *p) {
+    return p->conv ? p->conv->filters : p->matmul.columns;
+}
+
+static int64_t output_column(const product *p, const block *at) {
+    return at->first_column + (p->conv ? at->batch * p->matmul.columns : 0);
+}
+
+static int64_t output_corner(const product *p, const block *at) {
+    int64_t row = at->first_row + (p->conv ? 0 : at->batch * p->matmul.rows);
+    return row * output_stride(p) + output_column(p, at);
+}
+
+// Where the block's sums can be made in place, if they can.
+static tn_loose_float *own_output(const product *p, const block *at) {
+    const tn_product_output *output = &p->matmul.output;
+    if (output->epilogue || at->columns & (p->workers->isa->lanes - 1)) return NULL;
+    return (tn_loose_float *)output->dense + output_corner(p, at);
+}
+
+static void finish_block(const product *p, const block *at, const float *sums, int64_t stride) {
+    block place = *at;
+    place.first_column = output_column(p, at);
+    if (p->conv) place.batch = 0;
+    finish(&p->matmul.output, p->matmul.arguments, &place, output_corner(p, at), output_stride(p),
+           sums, stride);
 }
 
 // ---- One block.
+
+static const tn_loose_float *right_operand(const product *p, int64_t batch) {
+    const tn_cpu_matmul *m = &p->matmul;
+    return tn_matrix_at(&m->b, m->arguments, batch) + (p->conv ? batch * m->columns * m->depth : 0);
+}
 
 static void find_panel(const product *p, const block *at, int64_t column, int64_t first,
                        scratch *memory, tn_tile *tile) {
     const tn_cpu_matmul *m = &p->matmul;
     const tn_isa *isa = p->workers->isa;
-    const tn_loose_float *b = tn_matrix_at(&m->b, m->arguments, at->batch);
-    if (p->conv) b += at->batch * m->columns * m->depth;
+    const tn_loose_float *b = right_operand(p, at->batch);
     int64_t depth = tile->segments * tile->depth, end = at->first_column + at->columns;
     tile->b_stride = isa->panel;
     if (m->packed) {
@@ -233,18 +211,13 @@ static void sum_tiles(const product *p, const block *at, scratch *memory, tn_loo
     const tn_isa *isa = p->workers->isa;
     tn_tile tile = {.a = memory->rows, .a_stride = BLOCK_ROWS, .c_stride = stride};
     for (int64_t first = 0; first < p->matmul.depth; first += tile.segments * tile.depth) {
-        if (!p->conv)
-            find_matrix_rows(p, at, first, memory, &tile);
-        else if (p->conv->channels / p->conv->groups < FEW_CHANNELS)
-            find_window_lines(p, at, first, memory, &tile);
-        else
-            find_taps(p, at, first, memory, &tile);
+        find_rows(p, at, first, memory, &tile);
         for (int64_t column = 0; column < at->columns; column += isa->panel) {
             find_panel(p, at, at->first_column + column, first, memory, &tile);
             tile.c = sums + column;
             tile.start = first ? tile.c : memory->bias + column;
             tile.start_stride = first ? stride : 0;
-            tn_multiply_panel(isa, tile, at->rows, tn_least(isa->panel, at->columns - column));
+            tn_multiply_panel(isa, &tile, at->rows, tn_least(isa->panel, at->columns - column));
         }
     }
 }
@@ -272,37 +245,25 @@ static void sum_dots(const product *p, const block *at, scratch *memory) {
 }
 
 static void run_block(const product *p, const block *at, scratch *memory) {
-    const tn_cpu_matmul *m = &p->matmul;
-    const tn_product_output *output = &m->output;
-    int64_t padded = tn_whole_pieces(at->columns, p->workers->isa->lanes);
-    // A convolution's groups are worked as batches, but lie side by side in its output.
-    int64_t batch = p->conv ? 0 : at->batch, stride = p->conv ? p->conv->filters : m->columns;
-    int64_t column = at->first_column + (at->batch - batch) * m->columns;
-    int64_t corner = (batch * m->rows + at->first_row) * stride + column;
-    tn_copy_bias(memory->bias, output, column, at->columns);
+    tn_copy_bias(memory->bias, &p->matmul.output, output_column(p, at), at->columns);
+    tn_loose_float *output = own_output(p, at);
     if (suits_dots(p)) {
         sum_dots(p, at, memory);
-    } else if (!output->epilogue && padded == at->columns) {
-        sum_tiles(p, at, memory, (tn_loose_float *)output->dense + corner, stride);
+    } else if (output) {
+        sum_tiles(p, at, memory, output, output_stride(p));
         return;
     } else {
         sum_tiles(p, at, memory, memory->sums, SUMS_STRIDE);
     }
-    if (output->epilogue)
-        output->epilogue(m->arguments, batch, at->first_row, at->rows, column, at->columns,
-                         memory->sums, SUMS_STRIDE);
-    else
-        tn_copy_rows((tn_loose_float *)output->dense + corner, stride, memory->sums, SUMS_STRIDE,
-                     at->rows, at->columns);
+    finish_block(p, at, memory->sums, SUMS_STRIDE);
 }
 
-// ---- The whole product.
-
-static void run_task(void *argument, int64_t task, int worker) {
+static void run_blocks(void *argument, int64_t task, int worker) {
     const product *p = argument;
-    scratch *memory = (scratch *)(p->workers->scratch + (size_t)worker * p->workers->scratch_size);
-    int64_t width = p->workers->isa->panel, end = p->units * (task + 1) / p->tasks;
-    for (int64_t unit = p->units * task / p->tasks; unit < end;) {
+    scratch *memory = tn_scratch_of(p->workers, worker);
+    tn_range units = tn_task_units(p->workers, p->units, p->tasks, task);
+    int64_t width = p->workers->isa->panel, end = units.end;
+    for (int64_t unit = units.first; unit < end;) {
         int64_t panel = unit % p->panels, row_block = unit / p->panels;
         int64_t panels =
             tn_even_piece(tn_least(p->panels - panel, end - unit), BLOCK_COLUMNS / width, 1);
@@ -316,14 +277,137 @@ static void run_task(void *argument, int64_t task, int worker) {
     }
 }
 
+// ---- Strips.
+
+// Memory that is used in order, and how far it has been prefetched.
+typedef struct stream {
+    uintptr_t reached, goal;
+} stream;
+
+enum { STREAMS = 3 };
+
+static void want(stream *s, const void *base, int64_t first, int64_t end) {
+    uintptr_t start = (uintptr_t)base + (uintptr_t)first * 4;
+    if (!base) return;
+    s->goal = (uintptr_t)base + (uintptr_t)end * 4;
+    if (s->reached < start || s->reached > s->goal + 4096) s->reached = start;
+}
+
+// An epilogue comes after the strip's own sums; all else is wanted for the next strip.
+static void set_goals(const product *p, const block *at, bool in_place, stream *streams) {
+    const tn_cpu_matmul *m = &p->matmul;
+    if (output_stride(p) != m->columns) return;
+    int64_t size = at->rows * m->columns, first = output_corner(p, at) + (in_place ? size : 0);
+    want(&streams[0], m->output.epilogue ? m->output.streams[0] : m->output.dense, first,
+         first + size);
+    want(&streams[1], m->output.streams[1], first, first + size);
+    if (!p->conv && m->a.column_stride == 1 && m->a.row_stride == m->depth)
+        want(&streams[2], (const void *)tn_matrix_at(&m->a, m->arguments, at->batch),
+             (at->first_row + at->rows) * m->depth, (at->first_row + 2 * at->rows) * m->depth);
+}
+
+// Multiplies some rows by a panel while it prefetches the stream that is furthest behind.
+static void multiply_and_prefetch(const tn_isa *isa, tn_tile *tile, int64_t rows, int64_t columns,
+                                  stream *streams) {
+    stream *chosen = streams;
+    for (stream *s = streams + 1; s < streams + STREAMS; s++)
+        if ((intptr_t)(s->goal - s->reached) > (intptr_t)(chosen->goal - chosen->reached))
+            chosen = s;
+    intptr_t behind = (intptr_t)(chosen->goal - chosen->reached);
+    int64_t terms = tile->segments * tile->depth;
+    tile->ahead = behind > 0 ? chosen->reached : (uintptr_t)tile->c;
+    tile->ahead_step = behind <= 0           ? 0
+                       : behind > 32 * terms ? CACHE_LINE
+                       : behind > 16 * terms ? 32
+                                             : 16;
+    tn_multiply_panel(isa, tile, rows, columns);
+    if (behind > 0) chosen->reached = tile->ahead;
+}
+
+static void run_strip(const product *p, const block *at, const tn_loose_float *b, scratch *memory,
+                      stream *streams) {
+    const tn_isa *isa = p->workers->isa;
+    tn_loose_float *output = own_output(p, at), *sums = output ? output : memory->sums;
+    int64_t depth = p->matmul.depth;
+    int64_t stride = output ? output_stride(p) : (tn_vectors(isa, at->columns) | 1) * isa->lanes;
+    tn_tile tile = {.a_stride = BLOCK_ROWS, .b_stride = isa->panel, .c_stride = stride};
+    set_goals(p, at, output, streams);
+    for (int64_t first = 0; first < depth; first += tile.segments * tile.depth) {
+        find_rows(p, at, first, memory, &tile);
+        tile.start_stride = first ? stride : 0;
+        for (int64_t column = 0; column < at->columns; column += isa->panel) {
+            tile.b = b + column * depth + first * isa->panel;
+            for (int64_t row = 0; row < at->rows; row += TN_TILE_ROWS) {
+                tile.a = memory->rows + row;
+                tile.c = sums + row * stride + column;
+                tile.start = first ? tile.c : memory->bias + column;
+                multiply_and_prefetch(isa, &tile, tn_least(TN_TILE_ROWS, at->rows - row),
+                                      tn_least(isa->panel, at->columns - column), streams);
+            }
+        }
+    }
+    if (!output) finish_block(p, at, memory->sums, stride);
+}
+
+static const tn_loose_float *whole_packed_b(const product *p, int64_t batch, scratch *memory) {
+    const tn_cpu_matmul *m = &p->matmul;
+    const tn_isa *isa = p->workers->isa;
+    const tn_loose_float *b = right_operand(p, batch);
+    if (m->packed) return b;
+    for (int64_t column = 0; column < m->columns; column += isa->panel)
+        isa->pack(memory->b + column * m->depth, b + column * m->b.column_stride, m->b.row_stride,
+                  m->b.column_stride, m->depth, tn_least(isa->panel, m->columns - column));
+    return memory->b;
+}
+
+static void run_strips(void *argument, int64_t task, int worker) {
+    const product *p = argument;
+    const tn_cpu_matmul *m = &p->matmul;
+    scratch *memory = tn_scratch_of(p->workers, worker);
+    tn_range units = tn_task_units(p->workers, p->units, p->tasks, task);
+    stream streams[STREAMS] = {0};
+    int64_t strip = tn_least(STRIP_SUMS / m->columns, BLOCK_ROWS / 2) / TN_TILE_ROWS * TN_TILE_ROWS;
+    if (!strip) strip = TN_TILE_ROWS;
+    for (int64_t unit = units.first, count; unit < units.end; unit += count) {
+        count = tn_least(p->row_blocks - unit % p->row_blocks, units.end - unit);
+        block at = {unit / p->row_blocks, unit % p->row_blocks * TN_TILE_ROWS, 0, 0, m->columns};
+        int64_t end = tn_least(at.first_row + count * TN_TILE_ROWS, m->rows);
+        const tn_loose_float *b = whole_packed_b(p, at.batch, memory);
+        tn_copy_bias(memory->bias, &m->output, output_column(p, &at), at.columns);
+        for (; at.first_row < end; at.first_row += strip) {
+            at.rows = tn_least(strip, end - at.first_row);
+            run_strip(p, &at, b, memory, streams);
+        }
+    }
+}
+
+// ---- The whole product.
+
+// Each thread reads all of b, which needs enough rows to pay for it.
+static bool suits_strips(const product *p, int64_t threads) {
+    const tn_cpu_matmul *m = &p->matmul;
+    return !suits_dots(p) && m->columns <= STRIP_COLUMNS &&
+           p->panels * p->workers->isa->panel * m->depth <= SMALL_B &&
+           m->batches * m->rows >= 48 * threads && m->rows >= 24;
+}
+
 static void run_product(product *p) {
     const tn_cpu_matmul *m = &p->matmul;
     if (m->batches == 0 || m->rows == 0 || m->columns == 0) return;
     p->panels = tn_pieces(m->columns, p->workers->isa->panel);
-    // Reading b costs about as much as a few rows do.
-    double work = (double)m->batches * (double)(m->rows + 4) * (double)(m->columns * m->depth);
+    // Reading b costs about as much as 8 rows do, and storing a sum as 16 of its terms.
+    double work =
+        (double)m->batches * (double)(m->rows + 8) * (double)(m->columns * (m->depth + 16));
     int64_t wanted = tn_task_count(p->workers, INT64_MAX, work);
     int64_t threads = tn_least(wanted, tn_pool_size(p->workers->pool));
+    p->slice = tn_even_piece(m->depth, BLOCK_DEPTH, 16);
+    if (suits_strips(p, threads)) {
+        p->row_blocks = tn_pieces(m->rows, TN_TILE_ROWS);
+        p->units = m->batches * p->row_blocks;
+        p->tasks = tn_task_count(p->workers, p->units, work);
+        tn_parallel(p->workers->pool, p->tasks, run_strips, p);
+        return;
+    }
     // Blocks get shorter until the threads can have nearly equal shares.
     for (int64_t limit = BLOCK_ROWS;; limit = p->block_rows - TN_TILE_ROWS) {
         p->block_rows = tn_even_piece(m->rows, limit, TN_TILE_ROWS);
@@ -333,7 +417,7 @@ static void run_product(product *p) {
         if (even || p->block_rows <= 4L * TN_TILE_ROWS) break;
     }
     p->tasks = tn_task_count(p->workers, p->units, work);
-    tn_parallel(p->workers->pool, p->tasks, run_task, p);
+    tn_parallel(p->workers->pool, p->tasks, run_blocks, p);
 }
 
 void tn_run_matmul(const tn_workers *workers, const tn_cpu_matmul *matmul) {

@@ -1,16 +1,7 @@
 // Float32 matrix products and convolutions on a thread pool. Nothing here allocates or raises.
 #pragma once
 
-#include "backend/cpu/isa.h"
-#include "base/threads.h"
-
-// What a kernel runs on.
-typedef struct tn_workers {
-    const tn_isa *isa;
-    tn_pool *pool;
-    char *scratch;       // `scratch_size` bytes for each of the pool's workers
-    size_t scratch_size; // this and the address are multiples of 64
-} tn_workers;
+#include "backend/cpu/workers.h"
 
 typedef int64_t tn_batch_offset(const void *arguments, int64_t batch);
 
@@ -37,6 +28,9 @@ typedef struct tn_product_output {
     const void *bias;           // a float for each column, or NULL
     tn_tile_epilogue *epilogue; // or NULL, to store the product in `dense`
     void *dense;
+    // For prefetching: where the epilogue stores floats densely, and loads them so. Either may be
+    // NULL.
+    const void *streams[2];
 } tn_product_output;
 
 // [batches, rows, depth] x [batches, depth, columns].
@@ -62,7 +56,7 @@ typedef struct tn_cpu_conv {
     const void *x;
     // [filters][depth], or a packed b; the depth is (window row, window column, a group's channel).
     const void *weights;
-    bool packed; // only with one group
+    bool packed; // only with one group, or one for each filter
     int64_t groups;
     tn_product_output output;
     const void *arguments;
@@ -76,8 +70,9 @@ void tn_run_conv(const tn_workers *workers, const tn_cpu_conv *conv);
 
 // ---- Parts that the other kernels share.
 
-// Runs `tile` down `rows` rows, for at most a panel of columns. It writes whole vectors.
-void tn_multiply_panel(const tn_isa *isa, tn_tile tile, int64_t rows, int64_t columns);
+// Runs `tile` down `rows` rows, for at most a panel of columns. It writes whole vectors. Of
+// the tile, only `ahead` changes.
+void tn_multiply_panel(const tn_isa *isa, tn_tile *tile, int64_t rows, int64_t columns);
 
 // The tile's `ahead_step` that prefetches as much as it reads of b, in the course of `rows` rows.
 uintptr_t tn_ahead_step(const tn_isa *isa, int64_t rows);
@@ -85,8 +80,6 @@ uintptr_t tn_ahead_step(const tn_isa *isa, int64_t rows);
 // Copies some columns of the output's bias, or zeros, with zeros up to a multiple of TN_MAX_PANEL.
 void tn_copy_bias(float *bias, const tn_product_output *output, int64_t first, int64_t columns);
 
-void tn_copy_rows(tn_loose_float *to, int64_t to_stride, const float *from, int64_t from_stride,
-                  int64_t rows, int64_t columns);
-
-// How many tasks to make of `units` equal pieces, which cost `work` multiply-adds in all.
-int64_t tn_task_count(const tn_workers *workers, int64_t units, double work);
+// Turns a block of a convolution's sums into its output.
+void tn_finish_block(const tn_cpu_conv *conv, int64_t first_row, int64_t rows, int64_t first_column,
+                     int64_t columns, const float *sums, int64_t stride);

@@ -188,10 +188,22 @@ static void *open_code(loading *l, tn_bytes code) {
                            RTLD_NOW | RTLD_LOCAL);
 }
 
+static void dump_source(const loading *l, tn_hash key) {
+    const char *folder = getenv("TENON_DUMP");
+    if (!folder || !*folder) return;
+    uint64_t number;
+    memcpy(&number, &key, sizeof number);
+    tn_output_file *file = tn_create_file(
+        l->arena, tn_format(l->arena, "%s/cpu-%016llx.c", folder, (unsigned long long)number));
+    tn_write_file(file, l->source, strlen(l->source));
+    tn_commit_file(file, false);
+}
+
 static void load(tn_arena *arena, void *argument) {
     loading *l = argument;
     l->arena = arena;
     tn_hash key = key_of(l);
+    dump_source(l, key);
     tn_bytes code = tn_store_get(l->device->store, TN_BLOB_HOST_CODE, key);
     // Stored code may have been linked against a later C library than this machine's.
     if (code.data) l->handle = open_code(l, code);

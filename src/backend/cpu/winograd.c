@@ -35,67 +35,35 @@ typedef struct block {
 
 static const float zeros[MOST_CHANNELS];
 
-static bool is_plain_three(const tn_conv_axis *axis) {
-    return axis->window == 3 && axis->stride == 1 && axis->dilation == 1;
-}
-
 bool tn_suits_winograd(const tn_cpu_conv *conv) {
     // With few patches, reading the larger weights takes longer than the direct sum.
     int64_t pixels = conv->height.output * conv->width.output;
     int64_t patches = tn_pieces(conv->height.output, 4) * tn_pieces(conv->width.output, 4);
-    return conv->packed && is_plain_three(&conv->height) && is_plain_three(&conv->width) &&
-           conv->channels % 16 == 0 && conv->channels >= 32 && conv->channels <= MOST_CHANNELS &&
-           conv->filters >= 32 && conv->images * patches >= 12 && pixels >= 8 * patches;
-}
-
-size_t tn_winograd_weights_size(const tn_isa *isa, const tn_cpu_conv *conv) {
-    return (size_t)(tn_whole_pieces(conv->filters, isa->panel) * POINTS * conv->channels) * 4;
+    return conv->images * patches >= 12 && pixels >= 8 * patches;
 }
 
 size_t tn_winograd_scratch_size(int64_t channels) {
     return sizeof(scratch) + (size_t)(POINTS * (BLOCK_PATCHES * channels + SKEW)) * 4;
 }
 
-typedef struct spreading {
-    const tn_loose_float *weights;
-    tn_loose_float *spread;
-    int64_t plane;        // floats in one tap of one panel
-    double factors[6][3]; // of each tap at each point, along one axis
-} spreading;
-
-static void spread_panel(void *argument, int64_t panel, int worker) {
-    (void)worker;
-    const spreading *s = argument;
-    const tn_loose_float *taps = s->weights + panel * 9 * s->plane;
-    tn_loose_float *points = s->spread + panel * POINTS * s->plane;
-    enum { RUN = 16 };
-    for (int64_t first = 0; first < s->plane; first += RUN) {
-        for (int y = 0; y < 6; y++) {
-            double line[3][RUN] = {{0}};
-            for (int tap = 0; tap < 9; tap++)
-                for (int i = 0; i < RUN; i++)
-                    line[tap % 3][i] += s->factors[y][tap / 3] * taps[tap * s->plane + first + i];
-            for (int x = 0; x < 6; x++) {
-                const double *f = s->factors[x];
-                for (int i = 0; i < RUN; i++)
-                    points[(6 * y + x) * s->plane + first + i] =
-                        (float)(f[0] * line[0][i] + f[1] * line[1][i] + f[2] * line[2][i]);
-            }
-        }
+#define NEAR ((double)TN_WINOGRAD_NEAR)
+#define FAR ((double)TN_WINOGRAD_FAR)
+// A point's powers, over the product of its differences from the other points.
+#define FACTORS(point, other)                                                                      \
+    {                                                                                              \
+        WEIGHT(point, other), WEIGHT(point, other) * (point),                                      \
+            WEIGHT(point, other) * (point) * (point)                                               \
     }
-}
+#define WEIGHT(point, other) (0.5 / ((point) * (point) * ((point) * (point) - (other) * (other))))
 
-void tn_spread_weights(const tn_workers *workers, const tn_cpu_conv *conv, void *spread) {
-    static const double at[] = {0, TN_WINOGRAD_NEAR, -TN_WINOGRAD_NEAR, TN_WINOGRAD_FAR,
-                                -TN_WINOGRAD_FAR};
-    spreading s = {conv->weights, spread, conv->channels * workers->isa->panel, {[5] = {0, 0, 1}}};
-    for (int i = 0; i < TN_COUNT(at); i++) {
-        double factor = 1;
-        for (int j = 0; j < TN_COUNT(at); j++) factor /= i == j ? 1 : at[i] - at[j];
-        for (int tap = 0; tap < 3; tap++, factor *= at[i]) s.factors[i][tap] = factor;
-    }
-    tn_parallel(workers->pool, tn_pieces(conv->filters, workers->isa->panel), spread_panel, &s);
-}
+const double tn_winograd_factors[6][3] = {
+    {1 / (NEAR * NEAR * FAR * FAR), 0, 0},
+    FACTORS(NEAR, FAR),
+    FACTORS(-NEAR, FAR),
+    FACTORS(FAR, NEAR),
+    FACTORS(-FAR, NEAR),
+    {0, 0, 1},
+};
 
 static void spread_block(const job *j, const block *at, scratch *memory) {
     const tn_cpu_conv *conv = j->conv;
@@ -136,7 +104,7 @@ static void multiply_block(const job *j, const block *at, scratch *memory) {
             for (int64_t i = 0; i < at->patches; i++) rows[i] = points + i * channels;
             tile.c = memory->products + point * PRODUCTS_STRIDE + column;
             tile.ahead = (uintptr_t)(tile.b + plane);
-            tn_multiply_panel(isa, tile, at->patches, tn_least(isa->panel, at->columns - column));
+            tn_multiply_panel(isa, &tile, at->patches, tn_least(isa->panel, at->columns - column));
         }
     }
 }
@@ -158,27 +126,21 @@ static void collect_block(const job *j, const block *at, scratch *memory) {
             int64_t first_row = (line / j->down * height + y) * width + left * 4;
             int64_t rows = tn_least(run * 4, width - left * 4);
             const float *tile = memory->lines + (y - top) * LINE_STRIDE;
-            if (conv->output.epilogue)
-                conv->output.epilogue(conv->arguments, 0, first_row, rows, at->first_column,
-                                      at->columns, tile, GROUP);
-            else
-                tn_copy_rows((tn_loose_float *)conv->output.dense + first_row * conv->filters +
-                                 at->first_column,
-                             conv->filters, tile, GROUP, rows, at->columns);
+            tn_finish_block(conv, first_row, rows, at->first_column, at->columns, tile, GROUP);
         }
     }
 }
 
 static void run_task(void *argument, int64_t task, int worker) {
     const job *j = argument;
-    scratch *memory = (scratch *)(j->workers->scratch + (size_t)worker * j->workers->scratch_size);
-    int64_t first = j->units * task / j->tasks;
-    for (int64_t unit = first; unit < j->units * (task + 1) / j->tasks; unit++) {
+    scratch *memory = tn_scratch_of(j->workers, worker);
+    tn_range units = tn_task_units(j->workers, j->units, j->tasks, task);
+    for (int64_t unit = units.first; unit < units.end; unit++) {
         block at = {.first_patch = unit / j->groups * j->block_patches,
                     .first_column = unit % j->groups * GROUP};
         at.patches = tn_least(j->block_patches, j->patches - at.first_patch);
         at.columns = tn_least(GROUP, j->conv->filters - at.first_column);
-        if (unit == first || at.first_column == 0) spread_block(j, &at, memory);
+        if (unit == units.first || at.first_column == 0) spread_block(j, &at, memory);
         multiply_block(j, &at, memory);
         collect_block(j, &at, memory);
     }

@@ -5,12 +5,13 @@
 
 #include "backend/cpu/matmul.h"
 
-// Whether the convolution can take this way, and is faster for it. It reads only the sizes.
+// What each tap adds to each point, along one axis.
+extern const double tn_winograd_factors[6][3];
+
+// Whether this way is the faster at the convolution's sizes.
 bool tn_suits_winograd(const tn_cpu_conv *conv);
 
-// Turns the convolution's packed weights into those that tn_run_winograd takes in their place.
-size_t tn_winograd_weights_size(const tn_isa *isa, const tn_cpu_conv *conv);
-void tn_spread_weights(const tn_workers *workers, const tn_cpu_conv *conv, void *spread);
-
+// The channels are a multiple of 16, at most 512. The weights are packed, with the 6 x 6 points in
+// place of the window.
 size_t tn_winograd_scratch_size(int64_t channels);
 void tn_run_winograd(const tn_workers *workers, const tn_cpu_conv *conv);

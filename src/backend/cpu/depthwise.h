@@ -1,0 +1,7 @@
+// Convolutions in which each channel has a filter of its own.
+#pragma once
+
+#include "backend/cpu/matmul.h"
+
+// The weights are packed. It needs tn_product_scratch_size for each worker.
+void tn_run_depthwise(const tn_workers *workers, const tn_cpu_conv *conv);
