@@ -39,12 +39,20 @@ def test_pad(device):
 def test_pad_by_more_than_the_length(device):
     modes = ["reflect", "wrap", "edge"]
     model = graph("float[N] x, int64[2] pads", [f'Pad<mode = "{m}">(x, pads)' for m in modes])
-    sets = [{"x": normal(n), "pads": np.array(p)} for n, p in [(3, [7, 9]), (1, [2, 0]), (4, [0, 0])]]
+    sets = [
+        {"x": normal(n), "pads": np.array(p)} for n, p in [(3, [7, 9]), (1, [2, 0]), (4, [0, 0])]
+    ]
     expected = [[np.pad(s["x"], s["pads"], mode) for mode in modes] for s in sets]
     device.check(model, *sets, expected=expected)
 
 
-TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+TRANSFORMS = [
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+]
 SCALES = floats(up=[1, 1, 2, 3], odd=[1, 1, 1.7, 0.6])
 
 
@@ -123,7 +131,12 @@ def test_regions_of_interest(device):
 
 
 def test_conv_transpose(device):
-    constants = {"w": normal(2, 3, 3, 4), "b": normal(3), "b2": normal(6), "dot": normal(2, 2, 1, 1)}
+    constants = {
+        "w": normal(2, 3, 3, 4),
+        "b": normal(3),
+        "b2": normal(6),
+        "dot": normal(2, 2, 1, 1),
+    }
     calls = [
         "ConvTranspose(x, w, b)",
         "ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1], output_padding = [1, 0]>(x, w, b)",
@@ -213,12 +226,16 @@ def test_col2im_sums_overlaps(device):
 def test_log_cum_sum_exp_over_a_wide_range(device):
     sets = [{"x": np.sort(normal(2, n) * 3000)} for n in (1, 9, 600)]
     expected = [[np.logaddexp.accumulate(s["x"], axis=1)] for s in sets]
-    model = '<ir_version: 13, opset_import: ["" : 29]>' + graph("float[2, N] x", ["LogCumSumExp<axis = 1>(x)"])
+    model = '<ir_version: 13, opset_import: ["" : 29]>' + graph(
+        "float[2, N] x", ["LogCumSumExp<axis = 1>(x)"]
+    )
     device.check(model, *sets, expected=expected)
 
 
 def test_dropout_in_training(device):
-    model = "g (float[N] x, bool on) => (float[N] y, bool[N] kept) { y, kept = Dropout(x, ratio, on) }"
+    model = (
+        "g (float[N] x, bool on) => (float[N] y, bool[N] kept) { y, kept = Dropout(x, ratio, on) }"
+    )
     x = normal(10000)
     got = device.run(model, {"x": x, "on": np.array(True)}, constants=floats(ratio=0.2))
     assert 0.77 < got["kept"].mean() < 0.83
@@ -245,3 +262,9 @@ def test_dropout_in_training(device):
 def test_a_faulty_node_is_explained(reference, call, complaint):
     model = as_model(graph("float[1, 2, 5, 7] x", [call]), constants={"pair": [1, 1]})
     assert complaint in reference.tenon("run", reference.save(model), status=2).stderr
+
+
+def test_extreme_along_an_outer_axis(device):
+    """The search holds the reduce that finds the extreme, and the two number their axes alike."""
+    model = "g (float[N, M, 40] x) => (int64[M, 40] y) { y = ArgMin<keepdims = 0>(x) }"
+    device.check(model, {"x": normal(7, 3, 40)}, {"x": normal(2, 5, 40)})

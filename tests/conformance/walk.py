@@ -310,10 +310,10 @@ def _expected(schema, types, values):
     # onnx.reference reads some old forms as it does the newest.
     oracles = ["reference", "onnxruntime"]
     attempts = list(itertools.product([halves, plain], oracles))
-    if not _is_newest(schema):
+    if not _is_newest(schema) and schema.name not in TYPED:
         attempts.sort(key=lambda attempt: attempt[1] == "reference")
         # ONNX Runtime lacks many types here, and truncates each step on integers.
-        if list(types) == ["T"] and schema.name not in TYPED:
+        if list(types) == ["T"]:
             attempts.insert(0, ({types["T"]: FLOAT32}, "onnxruntime"))
     faults = []
     for stand_ins, oracle in attempts:

@@ -66,9 +66,36 @@ static const char *new_array(const gathering *g, tn_type type) {
     return tn_format(g->p->ir->arena, "%s[lane]", name);
 }
 
-static const char *gather_reduce(const gathering *g, tn_expr *x) {
+static bool gather(void *state, tn_expr *x);
+
+typedef struct lifting {
+    gathering *g;
+    uint64_t bound; // the axes of the reduces around this place
+} lifting;
+
+// Gathers the reduces that a loop would only repeat.
+static bool lift_reduce(void *state, tn_expr *x) {
+    const lifting *l = state;
+    if (x->op != TN_REDUCE) return x->holds & TN_HAS_REDUCE && x->op != TN_CHOOSE;
+    if (!(x->axes & l->bound) && !(x->holds & TN_HAS_CHECK)) gather(l->g, x);
+    return false;
+}
+
+// The lanes as a reduce sees them. Its axis may have the number of one that is bound outside it,
+// and what was held for that one is then another value.
+static tn_lanes lanes_within(const gathering *g, tn_dim axis) {
+    tn_lanes lanes = g->lanes;
+    lanes.held = (tn_holdings){0};
+    for (int i = 0; i < g->lanes.held.count; i++)
+        if (!(g->lanes.held.items[i].expr->axes & TN_AXIS_BIT(axis->detail)))
+            TN_PUSH(axis->ir->arena, lanes.held, g->lanes.held.items[i]);
+    return lanes;
+}
+
+static const char *gather_reduce(gathering *g, tn_expr *x) {
     tn_printer *p = g->p;
     tn_dim axis = x->args[0];
+    tn_visit(x->args[1], lift_reduce, &(lifting){g, TN_AXIS_BIT(axis->detail)});
     const char *extent = tn_emit(p, axis->args[0]), *total = new_array(g, x->type),
                *k = tn_new_name(p, "k");
     open_loop(p, &g->lanes);
@@ -79,7 +106,7 @@ static const char *gather_reduce(const gathering *g, tn_expr *x) {
     tn_open(p, "%sfor (tn_index %s = 0; %s < %s; %s++)", unrolls ? "_Pragma(\"unroll 8\") " : "", k,
             k, extent, k);
     tn_bind(p, axis, k);
-    tn_open_lanes(p, g->lanes, &x->args[1], 1);
+    tn_open_lanes(p, lanes_within(g, axis), &x->args[1], 1);
     tn_line(p, "%s = %s;", total,
             tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, x->args[1])));
     tn_close(p);
