@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { ALIGNMENT = 256 };
 
@@ -14,10 +15,19 @@ static const tn_hooks *host_allocator(const tn_heap *heap) {
     return heap->device && heap->device->hooks->allocate ? heap->device->hooks : NULL;
 }
 
+// Large pages spare the kernels most misses in the TLB, and the first touch most of its faults.
+static void *allocate_on_host(size_t bytes) {
+    const size_t large_page = (size_t)2 << 20;
+    void *data = NULL;
+    if (posix_memalign(&data, bytes < large_page ? ALIGNMENT : large_page, bytes)) return NULL;
+    if (bytes >= large_page) madvise(data, bytes / large_page * large_page, MADV_HUGEPAGE);
+    return data;
+}
+
 static void *allocate(tn_heap *heap, size_t bytes) {
     if (is_on_device(heap)) return heap->device->backend->allocate(heap->device, bytes);
     const tn_hooks *hooks = host_allocator(heap);
-    return hooks ? hooks->allocate(hooks->user, bytes) : aligned_alloc(ALIGNMENT, bytes);
+    return hooks ? hooks->allocate(hooks->user, bytes) : allocate_on_host(bytes);
 }
 
 void tn_release(tn_heap *heap, tn_region *region) {
@@ -41,8 +51,7 @@ void tn_reserve(tn_heap *heap, tn_queue *queue, tn_region *region, size_t size) 
         tn_release(heap, region);
     }
     size_t rounded = size ? (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
-    if (size < (size_t)1 << 46)
-        region->data = allocate(heap, rounded);
+    if (size < (size_t)1 << 46) region->data = allocate(heap, rounded);
     if (!region->data)
         tn_raise(TN_OUT_OF_MEMORY, "out of %s memory: cannot allocate %.1f MB",
                  is_on_device(heap) ? "device" : "host", (double)size / 1e6);
