@@ -79,6 +79,8 @@ typedef enum tn_type {
     TN_FLOAT8_E8M0 = 24,
     TN_UINT2 = 25,
     TN_INT2 = 26,
+    TN_FLOAT6_E2M3 = 27,
+    TN_FLOAT6_E3M2 = 28,
 } tn_type;
 
 // A name such as "float32"; "undefined" for anything that is no type.

@@ -21,8 +21,10 @@ static bool fits_float(tn_type from, tn_scalar value, tn_type to, double result)
     double real = tn_is_float(from) ? value.real : tn_cast_scalar(from, value, TN_FLOAT64, 0).real;
     if (isnan(real)) return isnan(result);
     if (isinf(real)) return result == real;
-    // This type saturates, so its overflow does not show. 7 is halfway to the next power of two.
-    if (to == TN_FLOAT4_E2M1) return fabs(real) < 7;
+    // These types saturate, so their overflow does not show. It starts halfway to the next power of
+    // two.
+    double largest = tn_float_max(to);
+    if (tn_type_bits(to) < 8) return fabs(real) < (largest + exp2(ceil(log2(largest)))) / 2;
     return isfinite(result);
 }
 

@@ -30,6 +30,8 @@ static const format formats[] = {
     [TN_FLOAT8_E5M2] = {8, 2, 15, IEEE, 0x7b},
     [TN_FLOAT8_E5M2FNUZ] = {8, 2, 16, UNSIGNED_ZERO, 0x7f},
     [TN_FLOAT4_E2M1] = {4, 1, 1, NUMBERS_ONLY, 0x7},
+    [TN_FLOAT6_E2M3] = {6, 3, 1, NUMBERS_ONLY, 0x1f},
+    [TN_FLOAT6_E3M2] = {6, 2, 3, NUMBERS_ONLY, 0x1f},
 };
 
 enum { DOUBLE_MANTISSA = 52, DOUBLE_BIAS = 1023, E8M0_BIAS = 127, E8M0_NAN = 0xff };

@@ -77,10 +77,14 @@ tn_scalar tn_read_element(tn_type type, const void *data, int64_t index) {
         value.real = single;
         return value;
     }
-    if (bits < 8)
-        value.raw[0] = bytes[index * bits / 8] >> (index * bits % 8) & ((1U << bits) - 1);
-    else
+    if (bits < 8) {
+        // Six bits may straddle two bytes.
+        int64_t first = index * bits;
+        unsigned both = bytes[first / 8] | (unsigned)bytes[(first + bits - 1) / 8] << 8;
+        value.raw[0] = both >> first % 8 & ((1U << bits) - 1);
+    } else {
         copy_element(value.raw, bytes + index * (bits / 8), bits);
+    }
 
     if (facts->category == TN_CATEGORY_FLOAT)
         value.real = tn_decode_float(type, value.raw[0]);
@@ -106,7 +110,8 @@ void tn_write_element(tn_type type, void *data, int64_t index, tn_scalar value) 
         uint8_t *byte = &bytes[index * bits / 8];
         int shift = (int)(index * bits % 8);
         uint64_t mask = ((UINT64_C(1) << bits) - 1) << shift;
-        *byte = (uint8_t)((*byte & ~mask) | (value.raw[0] << shift & mask));
+        for (uint64_t code = value.raw[0] << shift; mask; mask >>= 8, code >>= 8, byte++)
+            *byte = (uint8_t)((*byte & ~mask) | (code & mask));
     } else {
         copy_element(bytes + index * (bits / 8), value.raw, bits);
     }

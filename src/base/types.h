@@ -43,7 +43,9 @@ typedef enum tn_category {
     X(TN_FLOAT4_E2M1, float4_e2m1fn, 4, FLOAT)                                                     \
     X(TN_FLOAT8_E8M0, float8_e8m0fnu, 8, FLOAT)                                                    \
     X(TN_UINT2, uint2, 2, UNSIGNED)                                                                \
-    X(TN_INT2, int2, 2, SIGNED)
+    X(TN_INT2, int2, 2, SIGNED)                                                                    \
+    X(TN_FLOAT6_E2M3, float6_e2m3fn, 6, FLOAT)                                                     \
+    X(TN_FLOAT6_E3M2, float6_e3m2fn, 6, FLOAT)
 
 // Zero, and TN_CATEGORY_NONE, for anything that is no type.
 int tn_type_bits(tn_type type);

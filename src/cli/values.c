@@ -65,6 +65,7 @@ static bool adopt_port_type(const tn_port *port, tn_tensor *tensor) {
     for (int64_t i = 0; bits < 8 && i < count; i++) {
         unsigned element = data[i] & ((1U << bits) - 1), shift = i * bits % 8;
         data[i * bits / 8] = (shift ? data[i * bits / 8] : 0) | element << shift;
+        if (shift + bits > 8) data[i * bits / 8 + 1] = element >> (8 - shift);
     }
     tensor->type = port->type;
     return true;

@@ -184,6 +184,7 @@ tn_dim tn_stored_bytes(const tn_value *value) {
     tn_dim count = tn_volume(value->ir, value->shape);
     int bits = tn_type_bits(value->storage);
     if (bits >= 8) return tn_times(count, bits / 8);
+    if (8 % bits) return tn_ceil_quotient(tn_times(count, bits), tn_size(value->ir, 8));
     return tn_ceil_quotient(count, tn_size(value->ir, 8 / bits));
 }
 

@@ -96,17 +96,24 @@ static size_t walk_varints(tn_bytes message, int number, uint8_t *data, size_t w
     return count;
 }
 
-// Each varint holds an element's bits, or a whole byte of a packed type.
+// Each varint holds an element's bits, or a whole byte of a type of four or two bits.
 static void read_varints(tn_reader *reader, tn_bytes message, tn_onnx_tensor *tensor, size_t size) {
     tn_type type = tensor->type;
     int number = type == TN_INT64 ? TENSOR_INT64_DATA : TENSOR_INT32_DATA;
     if (type == TN_UINT32 || type == TN_UINT64) number = TENSOR_UINT64_DATA;
     size_t width = tn_type_bytes(type, 1);
+    bool needs_packing = tn_type_bits(type) == 6;
+    if (needs_packing) size = (size_t)tn_element_count(tensor->rank, tensor->shape);
     expect_amount(reader, tensor, walk_varints(message, number, NULL, width, false), size / width,
                   "values");
     uint8_t *data = TN_NEW(reader->arena, uint8_t, size);
     walk_varints(message, number, data, width, type == TN_BOOL);
     tensor->data = data;
+    if (!needs_packing) return;
+    void *packed = tn_allocate(reader->arena, tn_type_bytes(type, (int64_t)size), 1);
+    for (size_t i = 0; i < size; i++)
+        tn_write_element(type, packed, (int64_t)i, tn_read_element(type, data + i, 0));
+    tensor->data = packed;
 }
 
 tn_onnx_tensor tn_read_tensor(tn_reader *reader, tn_bytes message) {

@@ -118,17 +118,19 @@ static void make_inputs(compilation *c) {
 // A value of a type narrower than a byte, as the bytes that hold it.
 static tn_value *pack(tn_value *x) {
     tn_ir *ir = x->ir;
-    int bits = tn_type_bits(x->type), per_byte = 8 / bits;
-    tn_dim count = tn_volume(ir, x->shape);
-    tn_dims shape = TN_DIMS(tn_ceil_quotient(count, tn_size(ir, per_byte)));
-    tn_expr *zero = tn_integer(ir, TN_UINT8, 0), *byte = zero;
-    for (int i = 0; i < per_byte; i++) {
-        tn_dim position = tn_plus(tn_times(tn_axes(shape).at[0], per_byte), i);
-        tn_expr *code = tn_choose(tn_less(position, count),
-                                  tn_encode(tn_load_flat(x, position), x->type), zero);
-        byte = tn_or(byte, tn_binary(TN_SHIFT_LEFT, code, tn_like(zero, i * bits)));
+    int bits = tn_type_bits(x->type);
+    tn_dim count = tn_volume(ir, x->shape), width = tn_size(ir, bits);
+    tn_dims shape = TN_DIMS(tn_ceil_quotient(tn_times(count, bits), tn_size(ir, 8)));
+    tn_dim start = tn_times(tn_axes(shape).at[0], 8);
+    tn_expr *zero = tn_integer(ir, TN_UINT16, 0), *codes = zero;
+    for (int i = 0; i * bits < 8; i++) {
+        tn_dim position = tn_plus(tn_quotient(start, width), i);
+        tn_expr *code = tn_cast(tn_encode(tn_load_flat(x, position), x->type), TN_UINT16);
+        code = tn_choose(tn_less(position, count), code, zero);
+        codes = tn_or(codes, tn_binary(TN_SHIFT_LEFT, code, tn_like(zero, i * bits)));
     }
-    return tn_map(TN_UINT8, shape, byte);
+    codes = tn_binary(TN_SHIFT_RIGHT, codes, tn_cast(tn_remainder(start, width), TN_UINT16));
+    return tn_map(TN_UINT8, shape, tn_cast(codes, TN_UINT8));
 }
 
 static void lower_network(void *argument) {

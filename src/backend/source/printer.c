@@ -186,6 +186,11 @@ static const char *load_text(tn_printer *p, tn_expr *x) {
         bits >= 8 ? tn_format(arena, "%s[%s]", buffer, offset)
                   : tn_format(arena, "(%s[%s / %d] >> (%s %% %d * %d) & %d)", buffer, offset,
                               8 / bits, offset, 8 / bits, bits, (1 << bits) - 1);
+    if (bits == 6) // four elements to three bytes, so that two of them straddle
+        element = tn_format(
+            arena,
+            "((%s[%s - (%s + 3) / 4] | %s[%s - (%s + 1) / 4] << 8) >> (%s %% 4 * 6 %% 8) & 63)",
+            buffer, offset, offset, buffer, offset, offset, offset);
     return tn_from_storage(p, x->value->storage, element);
 }
 

@@ -138,6 +138,8 @@ TN_SMALL_FLOAT(float8_e4m3fnuz, 8, 3, 8, 0x7fu, 0x80u, 0x80u)
 TN_SMALL_FLOAT(float8_e5m2, 8, 2, 15, 0x7bu, 0x7cu, 0x7eu)
 TN_SMALL_FLOAT(float8_e5m2fnuz, 8, 2, 16, 0x7fu, 0x80u, 0x80u)
 TN_SMALL_FLOAT(float4_e2m1fn, 4, 1, 1, 0x7u, 0x7u, 0x0u)
+TN_SMALL_FLOAT(float6_e2m3fn, 6, 3, 1, 0x1fu, 0x1fu, 0x0u)
+TN_SMALL_FLOAT(float6_e3m2fn, 6, 2, 3, 0x1fu, 0x1fu, 0x0u)
 
 TN_INLINE float tn_float8_e8m0fnu_to_float(unsigned bits) {
     return bits == 0xff ? TN_NAN : tn_float32_to_float(bits ? bits << 23 : 0x00400000u);
