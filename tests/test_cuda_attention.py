@@ -21,6 +21,7 @@ class Score:
     make_inputs: object = lambda random, shape: {}
     apply: object = lambda product: product / 8
     constants: dict = field(default_factory=lambda: {"eighth": np.float32(0.125)})
+    reads_operands: bool = False
 
 
 def padding(random, shape):
@@ -81,6 +82,56 @@ GATHERED = Score(
 )
 
 
+def relative(*sides, heads=3, depth=64):
+    """Queries, keys or both times a table, gathered by a coarse function of the distance."""
+    tables = np.random.default_rng(1).standard_normal((2, heads, depth, 41)).astype(np.float16)
+
+    def apply(product, q, k, keep):
+        rows, keys = np.indices(product.shape[2:])
+        place = np.clip(np.trunc((keys - rows) / 3).astype(int), -20, 20) + 20
+        if "query" in sides:
+            product = product + np.einsum("bmhd,hdp->bhmp", q, tables[0])[:, :, rows, place]
+        if "key" in sides:
+            product = product + np.einsum("bnhd,hdp->bhnp", k, tables[1])[:, :, keys, place] / 2
+        return np.where(keep, product / 8, LOWEST)
+
+    nodes = f"""size = Shape(product)
+    row_count = Gather(size, two)
+    key_count = Gather(size, three)
+    row_list = Range(zero, row_count, one)
+    key_list = Range(zero, key_count, one)
+    rows = Unsqueeze(row_list, last)
+    distance = Sub(key_list, rows)
+    coarse = Div(distance, three)
+    shifted = Add(coarse, twenty)
+    place = Clip(shifted, zero, forty)
+    places = Expand(place, size)
+    by_query = MatMul(queries, query_table)
+    narrow_query_term = GatherElements<axis = 3>(by_query, places)
+    query_term = Cast<to = 1>(narrow_query_term)
+    key_rows = Transpose<perm = [0, 2, 1, 3]>(all_k)
+    by_key = MatMul(key_rows, key_table)
+    key_places = Transpose<perm = [0, 1, 3, 2]>(places)
+    across = GatherElements<axis = 3>(by_key, key_places)
+    narrow_key_term = Transpose<perm = [0, 1, 3, 2]>(across)
+    twice_key_term = Cast<to = 1>(narrow_key_term)
+    key_term = Mul(twice_key_term, half)
+    biased = Sum(product, {", ".join(side + "_term" for side in sides)})
+    scaled = Mul(biased, eighth)
+    score = Where(keep, scaled, lowest)"""
+    integers = {"zero": 0, "one": 1, "two": 2, "three": 3, "twenty": 20, "forty": 40, "last": [-1]}
+    return Score(
+        nodes,
+        ", bool[B, 1, M, N] keep",
+        lambda random, shape: {"keep": relative_positions(random, shape)["keep"]},
+        apply,
+        GATHERED.constants
+        | {name: np.int64(value) for name, value in integers.items()}
+        | {"half": np.float32(0.5), "query_table": tables[0], "key_table": tables[1]},
+        reads_operands=True,
+    )
+
+
 def model_text(score, kind, heads, sharing, depth, width):
     """Operands are [batch, length, heads, size], so each head is a strided view."""
     narrow = 10 if kind == "float16" else 16
@@ -111,6 +162,8 @@ def model_text(score, kind, heads, sharing, depth, width):
 def attend(score, q, k, v, **others):
     sharing = q.shape[2] // k.shape[2]
     k, v = (x[:, :, :, 0].astype(np.float64).repeat(sharing, 2) for x in (k, v))
+    if score.reads_operands:
+        others |= {"q": q.astype(np.float64), "k": k}
     scores = score.apply(np.einsum("bmhd,bnhd->bhmn", q.astype(np.float64), k), **others)
     with np.errstate(invalid="ignore"):
         weights = np.exp(scores - scores.max(3, keepdims=True))
@@ -149,6 +202,7 @@ def check(
     )
     if cuda.name == "twin":  # a GPU has its own multiprocessors, and so its own candidates
         assert re.search(f"(?=attention).*{form}", result.stderr)
+    return result.stderr
 
 
 @pytest.mark.parametrize("score", [SCALED, PADDED, CAUSAL, GATHERED])
@@ -182,3 +236,22 @@ def test_decoding_splits_the_keys_among_blocks(cuda, rows):
 def test_head_sizes(cuda, form, depth, width):
     sizes = {"depth": depth, "width": width, "heads": 4, "sharing": 2}
     check(cuda, f"attention {form}", SCALED, (2, 35, 67), kind="bfloat16", bind=True, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("sides", "form", "size", "depth"),
+    [
+        (["query", "key"], "mma 96x32, 3x1", (3, 170, 150), 64),
+        (["query", "key"], "2x2 warps", (2, 37, 100), 24),
+        (["query", "key"], "split", (1, 9, 300), 64),
+        (["query"], "mma 16x", (2, 21, 70), 136),
+        (["key"], "mma 96x64", (3, 170, 99), 32),
+    ],
+)
+def test_relative_positions_need_no_matmul_of_their_own(cuda, sides, form, size, depth):
+    log = check(cuda, form, relative(*sides, depth=depth), size, depth=depth, bind=True)
+    assert "a variant of 1 steps" in log
+
+
+def test_relative_positions_at_every_length(cuda):
+    check(cuda, "attention", relative("query", "key"), (2, 37, 70), (2, 1, 1), (3, 130, 33))

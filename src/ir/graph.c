@@ -122,9 +122,9 @@ static void find_if_fixed(tn_ir *ir, const tn_node *node, tn_value *value) {
 
     for (int i = 0; i < node->inputs.count; i++)
         s.hash = tn_hash_bytes(s.hash, &node->inputs.items[i]->fingerprint, sizeof(tn_hash));
-    int64_t traits[] = {node->primitive,   node->combine,        node->descending,
-                        node->panel,       value->type,          node->outputs.count,
-                        value->shape.rank, node->zero_empty_rows};
+    int64_t traits[] = {node->primitive,   node->combine,         node->descending,
+                        node->panel,       value->type,           node->outputs.count,
+                        value->shape.rank, node->zero_empty_rows, node->relative[0]};
     s.hash = tn_hash_bytes(s.hash, traits, sizeof traits);
     value->fingerprint = tn_hash_bytes(s.hash, &node->window, sizeof node->window);
     value->fixed = true;

@@ -73,8 +73,9 @@ struct tn_value {
 //            as many follow: those of Winograd's method, with its 6 x 6 points in place of the
 //            window.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
-// axes
-//            (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
+//            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
+//            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
+//            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
 // SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order.
 //            Stable, with NaN above everything.
@@ -152,6 +153,7 @@ struct tn_node {
     tn_op combine;          // SCAN, SCATTER. For a scatter, TN_GIVEN means to overwrite
     bool descending;        // SORT
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
+    bool relative[2];       // ATTENTION
     int panel;              // MATMUL, CONV
     bool spread;            // CONV
     tn_window window;       // CONV

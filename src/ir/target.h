@@ -14,6 +14,7 @@ typedef struct tn_target {
     uint32_t attention_types;
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
+    bool relative_attention; // it takes attention's tables of relative positions
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;
     // The panel width for fixed weights; 0 to have a matmul's stored as [N, K].

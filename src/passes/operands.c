@@ -93,7 +93,7 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
 static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->attention_types, in[0]->type);
-    for (int i = 0; i < 3; i++) in[i] = strided(pass, in[i], storage, true);
+    for (int i = 0; i < node->inputs.count; i++) in[i] = strided(pass, in[i], storage, true);
     node->outputs.items[0]->storage = storage;
 }
 

@@ -37,6 +37,7 @@ tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
 
 // The passes, in the order they run.
 tn_node_visitor tn_recognize_attention;
+tn_node_visitor tn_absorb_relative_positions;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_expand_unsupported;

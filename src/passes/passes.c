@@ -18,9 +18,10 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, b
         tn_node_visitor *visit;
         bool optional;
     } passes[] = {
-        {tn_recognize_attention, true}, {tn_simplify_convolution, true},  {tn_absorb_affine, true},
-        {tn_expand_unsupported, false}, {tn_merge_sibling_matmuls, true}, {tn_follow_layout, true},
-        {tn_split_long_reduce, true},
+        {tn_recognize_attention, true},  {tn_absorb_relative_positions, true},
+        {tn_simplify_convolution, true}, {tn_absorb_affine, true},
+        {tn_expand_unsupported, false},  {tn_merge_sibling_matmuls, true},
+        {tn_follow_layout, true},        {tn_split_long_reduce, true},
     };
     tn_pass pass = {.ir = ir,
                     .target = target,

@@ -298,7 +298,7 @@ static void plan_map(planner *p, const tn_node *node) {
 // A matmul and attention read their operands through strides, and so need only what those are views
 // of.
 static void store_inputs(planner *p, const tn_node *node) {
-    int views = node->primitive == TN_ATTENTION_NODE ? 3
+    int views = node->primitive == TN_ATTENTION_NODE ? node->inputs.count
                 : node->primitive == TN_MATMUL_NODE  ? 2 - !!node->panel
                                                      : 0;
     for (int i = 0; i < node->inputs.count; i++) {

@@ -7,25 +7,24 @@
 
 typedef struct tn_plan tn_plan;
 
+enum { TN_FIRST_TABLE_VIEW = 4 };
+
 // By primitive:
 //
 // MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
 //            neighbours are merged where possible, but the rank is at least 1.
 // SCATTER    The same domain and body, with `offset`. The runtime has put inputs[0] in the output.
 // MATMUL     `domain` is (B, M, N) and `depth` is K. views[0] is a, as [B, M, K], and views[1] is
-// b, as
-//            [B, K, N]. They have one storage type, and each has a stride of 1. A packed b has only
-//            its value. The output is dense, and its storage may be another type.
+//            b, as [B, K, N]. They have one storage type, and each has a stride of 1. A packed b
+//            has only its value. The output is dense, and its storage may be another type.
 // CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] and
-// views[1]
-//            have only their values, which are dense. Sizes are in the node's inputs' shapes and
-//            `node->outputs[0]->shape`.
+//            views[1] have only their values, which are dense. Sizes are in the node's inputs'
+//            shapes and `node->outputs[0]->shape`.
 //            For both, `bias` is NULL or float32 and dense. `body` is NULL, or an epilogue over the
 //            axes of `domain`: a float32 function of tn_given, the sum with its bias.
-// ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v and the output,
-// each
-//            with strides[1] = 1, and the rest multiples of the target's alignment. They have one
-//            storage type. `depth` is D, and `width` is E.
+// ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
+//            two tables, if there. Each has strides[1] = 1, and the rest multiples of the target's
+//            alignment. They have one storage type. `depth` is D, and `width` is E.
 // the rest   As their nodes, on dense `inputs` and `outputs`.
 typedef struct tn_step {
     tn_primitive primitive;
@@ -36,7 +35,7 @@ typedef struct tn_step {
     tn_expr *body;
     tn_dim offset;
     tn_dim depth, width;
-    tn_view views[4];
+    tn_view views[TN_FIRST_TABLE_VIEW + 2];
     tn_value *bias;
     tn_plan *plans[2]; // for the node's blocks
 

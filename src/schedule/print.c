@@ -4,6 +4,7 @@
 double tn_step_operations(const tn_step *step, const int64_t *symbols) {
     if (!step->depth) return 0;
     double operations = 2 * (double)tn_evaluate_size(step->depth, symbols);
+    operations *= 1 + step->node->relative[0] + step->node->relative[1];
     if (step->width) operations += 2 * (double)tn_evaluate_size(step->width, symbols);
     for (int k = 0; k < step->domain.rank; k++)
         operations *= (double)tn_evaluate_size(step->domain.at[k], symbols);

@@ -162,6 +162,9 @@ static void set_attention(builder *b, tn_step *step) {
     const tn_node *node = step->node;
     tn_value *const *in = node->inputs.items;
     for (int i = 0; i < 3; i++) step->views[i] = view_of(b, step, in[i], true);
+    for (int side = 0, next = 3; side < 2; side++)
+        if (node->relative[side])
+            step->views[TN_FIRST_TABLE_VIEW + side] = view_of(b, step, in[next++], true);
     step->domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
     step->depth = in[0]->shape.at[2];
     step->width = in[2]->shape.at[2];

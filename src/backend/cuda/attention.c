@@ -30,7 +30,8 @@ typedef struct problem {
     tn_ir *ir;
     tn_score scores[2]; // by tiling.reorders
     int depth, width;
-    int heads; // in a stack
+    int heads;  // in a stack
+    int tables; // of relative positions
     tn_dim stacks, rows, keys;
     tn_candidates *candidates;
 } problem;
@@ -91,6 +92,8 @@ static int shared_bytes(const problem *a, tiling t) {
     int columns = t.warpgroups ? 64 * (int)(divide_up(a->depth, 64) + divide_up(a->width, 64))
                                : pitch(a->depth) + pitch(a->width);
     int ring = t.stages * tile_keys(t) * columns * 2;
+    if (a->tables)
+        ring += a->tables * (block_rows(t) + t.stages * tile_keys(t)) * pitch(a->depth) * 2;
     int scratch = t.reorders ? t.key_warps * block_rows(t) * 36 * 4 : 0;
     int parts = t.key_warps > 1 || t.splits_keys ? t.key_warps * part_bytes(a, t) : 0;
     return queries + ring + scratch > parts ? queries + ring + scratch : parts;
@@ -102,6 +105,7 @@ static int registers(const problem *a, tiling t) {
     int sums = t.warpgroups ? 32 * (int)divide_up(a->width, 64) : a->width / 2;
     int queries = t.warpgroups || t.row_tiles * a->depth <= 128 ? a->depth / 4 : 4;
     int terms = score->tile_terms < 2 ? score->tile_terms : 2; // further ones are masks, mostly
+    if (a->tables) sums += 24;
     return t.row_tiles * (sums + queries + 16 * t.groups * (1 + terms)) +
            8 * t.groups * (score->term_count > score->tile_terms) + 32;
 }
@@ -144,6 +148,31 @@ static void print_operands(tn_printer *p, const problem *a) {
              a->step->views[0].value->storage == TN_BFLOAT16, a->step->node->zero_empty_rows);
 }
 
+// const element *table_row(args, side, batch, row)
+static void print_tables(tn_printer *p, const tn_step *step) {
+    const tn_view *views = step->views + TN_FIRST_TABLE_VIEW;
+    bool fixed = true;
+    for (int side = 0; side < 2; side++) {
+        if (!views[side].value) continue;
+        fixed &= views[side].value->fixed;
+        tn_print_index_function(p, side ? "table_1_offset" : "table_0_offset", views[side].offset);
+    }
+    tn_print(&p->text,
+             "constexpr bool QUERY_TABLE = %d, KEY_TABLE = %d, FIXED_TABLES = %d;\n"
+             "TN_DEVICE const unsigned short *table_row(const tn_arguments *args, int side, "
+             "tn_index batch, tn_index row) {\n",
+             views[0].value != NULL, views[1].value != NULL, fixed);
+    for (int side = 0; side < 2; side++) {
+        if (!views[side].value) continue;
+        int slot = tn_value_slot(p, views[side].value);
+        tn_print(&p->text,
+                 "    if (side == %d) return (const unsigned short *)args->slot[%d].pointer + "
+                 "(table_%d_offset(args, batch) + row * (tn_index)(%s));\n",
+                 side, slot, side, tn_symbolic_text(p, views[side].strides[0]));
+    }
+    tn_print(&p->text, "    return nullptr;\n}\n");
+}
+
 // Has enough blocks share the keys to give each multiprocessor two.
 static void split_keys(const problem *a, tiling t, tn_candidate *candidate, tn_kernel *kernel) {
     int wanted = 2 * a->gpu->multiprocessors;
@@ -173,7 +202,8 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         kernel.grid[0] =
             tn_min(kernel.grid[0], tn_size(a->ir, (int64_t)resident * multiprocessors));
     print_operands(p, a);
-    tn_print_score(p, &a->scores[t.reorders]);
+    print_tables(p, a->step);
+    tn_print_score(p, &a->scores[t.reorders], a->tables ? 2 : 8);
     tn_print(
         &p->text,
         "constexpr int ROW_TILES = %d, ROW_WARPS = %d, KEY_WARPS = %d, GROUPS = %d;\n"
@@ -195,7 +225,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
 // Makes a tiling smaller until the GPU can run it, if it ever can. A persistent one has two stages,
 // so that it copies no further ahead than the shortest job.
 static tiling fit(const problem *a, tiling t) {
-    t.reorders &= a->scores[1].gathers;
+    t.reorders &= a->scores[1].gathers && !a->tables;
     if (expected(a->keys) <= 32 || registers(a, t) > 240) t.groups = 1;
     if (registers(a, t) > 240) t.row_tiles = 1;
     int pass_keys = tile_keys(t) / t.passes;
@@ -254,6 +284,14 @@ static void offer_for_latency(const problem *a, bool reorders) {
 
 static void offer_for_throughput(const problem *a, bool reorders) {
     int groups = a->scores[reorders].tile_terms > 1 ? 1 : 2;
+    if (a->tables) {
+        offer(a, (tiling){2, even_share(a->rows, 32, 4), 1, 1, 1, .stages = 2});
+        offer(a, (tiling){2, even_share(a->rows, 32, 8), 1, 1, 2, .stages = 2});
+        offer(a, (tiling){2, even_share(a->rows, 32, 8), 1, 1, 1, .stages = 2});
+        offer(a, (tiling){1, even_share(a->rows, 16, 8), 1, 1, 1, .stages = 2});
+        offer(a, (tiling){1, even_share(a->rows, 16, 16), 1, 1, 2, .stages = 2});
+        return;
+    }
     if (a->gpu->has_wgmma && expected(a->rows) > 32) {
         tiling t = {1, 4 * even_share(a->rows, 64, 2), 1, groups, 2, 2, true, .reorders = reorders};
         offer(a, t);
@@ -277,9 +315,10 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
                  .scores = {tn_split_score(step, false), tn_split_score(step, true)},
                  .depth = (int)tn_hint(step->depth),
                  .width = (int)tn_hint(step->width),
-                 .heads = heads_that_share(step),
+                 .tables = step->node->relative[0] + step->node->relative[1],
                  .keys = step->domain.at[2],
                  .candidates = candidates};
+    a.heads = a.tables ? 1 : heads_that_share(step);
     a.stacks = tn_quotient(step->domain.at[0], tn_size(a.ir, a.heads));
     a.rows = tn_times(step->domain.at[1], a.heads);
 

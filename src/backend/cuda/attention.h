@@ -28,4 +28,4 @@ tn_score tn_split_score(const tn_step *step, bool reorders);
 // Prints the constants TERMS, TERM_ORDERS (two bits each), LANES and EXPONENT_SCALE, and
 //   void term(args, int which, batch, row, column, float *values): LANES values, or one ALONG_KEYS
 //   float score(args, batch, row, column, float product, const float *terms)
-void tn_print_score(tn_printer *p, const tn_score *score);
+void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes);

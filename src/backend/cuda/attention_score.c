@@ -105,8 +105,8 @@ static void print_terms(tn_printer *p, const tn_score *score, int lanes) {
     tn_print(&p->text, "}\n");
 }
 
-void tn_print_score(tn_printer *p, const tn_score *score) {
-    int lanes = 8, orders = 0;
+void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes) {
+    int lanes = most_lanes, orders = 0;
     while (lanes > 1 && !tn_is_multiple(score->domain.at[2], lanes)) lanes /= 2;
     for (int i = 0; i < score->term_count; i++) orders |= (int)score->orders[i] << 2 * i;
     const double log2_e = 1.4426950408889634;

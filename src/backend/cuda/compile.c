@@ -342,6 +342,9 @@ static void set_dispatch(compilation *c, const group *g, menu *m) {
     }
     m->step->code = dispatch;
     m->step->label = dispatch->routines[0]->candidate.label;
+    if (m == g->menus.items[0] && !g->open && m->step->primitive != TN_MAP_NODE)
+        tn_log(c->device->base.hooks, TN_DEBUG, "%s: %s, untimed", tn_step_title(m->step, NULL),
+               m->step->label);
 }
 
 static void keep(tn_routine *routine) {

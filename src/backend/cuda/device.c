@@ -134,6 +134,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .conv_types = narrow | TN_TYPE_BIT(TN_FLOAT32),
         .attention_types = narrow,
         .attention_width = 256,
+        .relative_attention = true,
         .alignment = 8,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,

@@ -153,21 +153,26 @@ static const char *symbolic_name(tn_printer *p, tn_expr *x) {
 // ---- Bindings ----
 
 static const void *key_of(const tn_function *f, tn_expr *x) {
-    if (x->op == TN_AXIS) return &f->axis_keys[x->detail];
-    return x->op == TN_GIVEN ? &f->axis_keys[63] : (const void *)x;
+    return x->op == TN_AXIS ? &f->axis_keys[x->detail] : (const void *)x;
 }
 
-void tn_bind(tn_printer *p, tn_expr *x, const char *text) {
-    if (x->op == TN_CONSTANT) return;
+static void bind_key(tn_printer *p, const void *key, const char *text) {
     tn_function *f = p->function;
-    const void *key = key_of(f, x);
     TN_PUSH(p->ir->arena, f->bindings, (binding){key, text, latest(f, key)});
     set_latest(f, key, f->bindings.count);
 }
 
+void tn_bind(tn_printer *p, tn_expr *x, const char *text) {
+    if (x->op == TN_CONSTANT) return;
+    // Givens of different types are bound apart, and each hides what was computed from any.
+    if (x->op == TN_GIVEN) bind_key(p, &p->function->axis_keys[63], text);
+    bind_key(p, key_of(p->function, x), text);
+}
+
 static const char *bound_text(const tn_function *f, tn_expr *x) {
     int place = latest(f, key_of(f, x));
-    for (uint64_t axes = x->op == TN_AXIS ? 0 : x->axes; place && axes; axes &= axes - 1)
+    for (uint64_t axes = x->op == TN_AXIS || x->op == TN_GIVEN ? 0 : x->axes; place && axes;
+         axes &= axes - 1)
         if (latest(f, &f->axis_keys[__builtin_ctzll(axes)]) > place) return NULL;
     return place ? f->bindings.items[place - 1].text : NULL;
 }

@@ -8,6 +8,7 @@
 // merged at the end, in a fixed order.
 #pragma once
 
+#include "attention_relative.cuh"
 #include "attention_results.cuh"
 
 constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1; // tiles under way; no more than a job has
@@ -53,11 +54,16 @@ TN_DEVICE element *queries_at(unsigned buffer) {
     return tile_at(STAGES) + buffer * BLOCK_ROWS * QUERY_PITCH;
 }
 
+TN_DEVICE element *tables_at() {
+    return queries_at(QUERY_BUFFERS);
+}
+
 TN_DEVICE unsigned following(unsigned stage) {
     return stage + 1 == STAGES ? 0 : stage + 1;
 }
 
-// Starts copying the next tile, if there is one, as one group. A job's queries go with its first.
+// Starts copying the next tile, if there is one, as one group. A job's queries go with its first,
+// whose distances are under way already.
 template <bool may_start_job>
 TN_DEVICE void copy_next(const tn_arguments *args, const share &own, cursor &next) {
     if (next.key < own.end_key && (!PERSISTENT || next.job < own.jobs)) {
@@ -65,6 +71,9 @@ TN_DEVICE void copy_next(const tn_arguments *args, const share &own, cursor &nex
         if (may_start_job && next.key == own.first_key)
             copy_queries(args, at.stack, at.row, queries_at(next.query_buffer));
         copy_tile(args, at.stack, at.key, tile_at(next.stage));
+        if (RELATIVE && !may_start_job)
+            copy_distances<TILE_KEYS>(args, {at.stack, at.row, own.first_key},
+                                      BLOCK_ROWS + (unsigned)(at.key - own.first_key), tables_at());
     }
     tn_commit_copies();
     next.stage = following(next.stage);
@@ -95,7 +104,7 @@ TN_DEVICE void run_job(const tn_arguments *args, const share &own, cursor &now, 
     bool has_rows = ROW_WARPS == TEAM_WARPS ||
                     first.row - row_warp % TEAM_WARPS * WARP_ROWS < HEADS * QUERY_COUNT;
     element *queries = queries_at(now.query_buffer) + row_warp * WARP_ROWS * QUERY_PITCH;
-    float *scratch = (float *)queries_at(QUERY_BUFFERS) + warp * WARP_ROWS * SCRATCH_PITCH;
+    float *scratch = (float *)(tables_at() + TABLES_ELEMENTS) + warp * WARP_ROWS * SCRATCH_PITCH;
 
     warp_state state;
     clear(state);
@@ -118,8 +127,13 @@ TN_DEVICE void run_job(const tn_arguments *args, const share &own, cursor &now, 
         }
         const element *tile = tile_at(now.stage);
         int row = pass * PASS_KEYS + key_warp * WARP_KEYS;
-        warp_memory memory = {queries, tile + row * key_layout::PITCH,
-                              tile + key_layout::ELEMENTS + row * value_layout::PITCH, scratch};
+        warp_memory memory = {queries,
+                              tile + row * key_layout::PITCH,
+                              tile + key_layout::ELEMENTS + row * value_layout::PITCH,
+                              scratch,
+                              tables_at(),
+                              (unsigned)(first.key - own.first_key) + BLOCK_ROWS -
+                                  (row_warp + 1) * WARP_ROWS};
         if (GROUPS > 1 && !WHOLE_TILES && first.key + 32 >= KEY_COUNT)
             attend<1>(args, first, memory, fragments, terms, state);
         else
@@ -144,7 +158,11 @@ TN_DEVICE void run_job(const tn_arguments *args, const share &own, cursor &now, 
 TN_KERNEL(THREADS, RESIDENT_BLOCKS) {
     share own = find_share(args);
     cursor next = {blockIdx.x, 0, 0, own.first_key}, now = {blockIdx.x, 0, STAGES - 1, 0};
-    tn_wait_for_previous();
+    if (!FIXED_TABLES) tn_wait_for_previous();
+    if (RELATIVE && own.first_key < own.end_key)
+        copy_distances<BLOCK_ROWS + TILE_KEYS>(args, corner_of(own, now.job, own.first_key), 0,
+                                               tables_at());
+    if (FIXED_TABLES) tn_wait_for_previous();
     tn_release_next();
     copy_next<true>(args, own, next);
     UNROLLED for (int tile = 1; tile < AHEAD; tile++) copy_next<false>(args, own, next);

@@ -1,7 +1,8 @@
 // From q.k to the weights of an online softmax, for one warp's scores in the accumulators' layout.
 //
 // Keys come in groups of 32, permuted in shared memory so that the thread in column c of its quad
-// holds keys 8c to 8c + 7 of a group. Its loads from masks and biases are then whole vectors.
+// holds keys 8c to 8c + 7 of a group. Its loads from masks and biases are then whole vectors. With
+// relative positions they stay in order, and a thread holds every fourth pair.
 //
 // The generator gives the constants and functions in attention.h. Heads that share their keys and
 // values are stacked, so a "row" here counts through the queries of HEADS heads.
@@ -15,6 +16,7 @@ constexpr int WARP_ROWS = 16 * ROW_TILES;
 constexpr int ROWS = 2 * ROW_TILES; // that one thread has a part of
 constexpr int WARP_KEYS = 32 * GROUPS;
 constexpr int SCRATCH_PITCH = 36;
+constexpr bool RELATIVE = QUERY_TABLE || KEY_TABLE;
 
 TN_DEVICE float minus_infinity() {
     return __uint_as_float(0xff800000u);
@@ -30,7 +32,16 @@ template <typename T> TN_DEVICE T lesser(T a, T b) {
 
 // Where a key lies among a tile's rows in shared memory. The permutation is its own inverse.
 TN_DEVICE int permuted(int key) {
-    return (key & ~30) | (key & 6) << 2 | (key >> 2 & 6);
+    return RELATIVE ? key : (key & ~30) | (key & 6) << 2 | (key >> 2 & 6);
+}
+
+// The first of a thread's keys in a group, and how far its key `i` is from that.
+TN_DEVICE int first_own_key() {
+    return threadIdx.x % 4 * (RELATIVE ? 2 : 8);
+}
+
+TN_DEVICE int own_key_at(int i) {
+    return RELATIVE ? i / 2 * 8 + i % 2 : i;
 }
 
 // e^(score - most). The difference comes first: scaled on its own, -FLT_MAX would overflow.
@@ -77,11 +88,12 @@ TN_DEVICE int term_order(int which) {
     return TERM_ORDERS >> 2 * which & 3;
 }
 
-// A term at 8 consecutive keys. Those past the end repeat earlier ones.
+// A term at 8 keys, spaced as a thread's own are. Those past the end repeat earlier ones.
 TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place, tn_index key,
                          float (&values)[8]) {
     UNROLLED for (int i = 0; i < 8; i += LANES) {
-        tn_index column = WHOLE_TILES ? key + i : lesser<tn_index>(key + i, KEY_COUNT - LANES);
+        tn_index column = key + own_key_at(i);
+        if (!WHOLE_TILES) column = lesser<tn_index>(column, KEY_COUNT - LANES);
         term(args, which, place.batch, place.row, column, values + i);
     }
 }
@@ -97,7 +109,7 @@ TN_DEVICE void fetch_terms(const tn_arguments *args, corner first, score_terms &
             UNROLLED for (int i = 0; i < 8; i++) values[i] = 0.0f;
             if (term_order(t) == IN_PLACE) {
                 query_place place = locate(args, first.stack, first.row + 8 * r + lane / 4);
-                fetch_run(args, t, place, key + lane % 4 * 8, values);
+                fetch_run(args, t, place, key + first_own_key(), values);
             } else if (term_order(t) == ALONG_ROWS) {
                 query_place place = locate(args, first.stack, first.row + lane % WARP_ROWS);
                 fetch_run(args, t, place, key + (lane / WARP_ROWS * ROWS + r) * 8, values);
@@ -160,14 +172,14 @@ template <int groups>
 TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &terms,
                            float *scratch, float (&products)[ROW_TILES][4 * groups][4]) {
     int lane = threadIdx.x % 32;
-    tn_index own_key = first.key + lane % 4 * 8;
+    tn_index own_key = first.key + first_own_key();
     UNROLLED for (int g = 0; g < groups; g++) {
         UNROLLED for (int t = 0; t < TERMS; t++) {
             if (term_order(t) != IN_PLACE) arrange_term(term_order(t), terms.at[t][g], scratch);
         }
         UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8; i++) {
             query_place place = locate(args, first.stack, first.row + 8 * r + lane / 4);
-            tn_index column = own_key + 32 * g + i;
+            tn_index column = own_key + 32 * g + own_key_at(i);
             if (!WHOLE_TILES) column = lesser<tn_index>(column, KEY_COUNT - 1);
             float values[TERMS ? TERMS : 1] = {};
             UNROLLED for (int t = 0; t < TERMS; t++) values[t] = terms.at[t][g][r][i];
@@ -178,7 +190,7 @@ TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &
     if (WHOLE_TILES || first.key + 32 * groups <= KEY_COUNT) return;
     int left = (int)(KEY_COUNT - own_key) - 32 * (groups - 1);
     UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8; i++) {
-        if (i >= left) PRODUCT(r, 8 * (groups - 1) + i) = minus_infinity();
+        if (own_key_at(i) >= left) PRODUCT(r, 8 * (groups - 1) + i) = minus_infinity();
     }
 }
 

@@ -38,6 +38,8 @@ typedef unsigned query_fragments[ROW_TILES][KEEPS_QUERIES ? DEPTH_STEPS : 1][4];
 struct warp_memory {
     const element *queries, *keys, *values;
     float *scratch;
+    const element *tables;
+    unsigned window; // the distance from its last row to its first key, as the tables count
 };
 
 TN_DEVICE void copy_queries(const tn_arguments *args, tn_index stack, tn_index first_row,
@@ -83,4 +85,32 @@ TN_DEVICE void load_query(unsigned (&fragment)[4], const element *queries, int r
     int lane = threadIdx.x % 32;
     tn_load_matrices(fragment, queries + (16 * row_tile + lane % 16) * QUERY_PITCH + 16 * step +
                                    lane / 16 * 8);
+}
+
+// Returns where the fragments for a step of the depth are, loading them unless they are kept.
+TN_DEVICE int refresh_queries(query_fragments &queries, warp_memory memory, int step) {
+    UNROLLED for (int m = 0; !KEEPS_QUERIES && m < ROW_TILES; m++) {
+        load_query(queries[m][0], memory.queries, m, step);
+    }
+    return KEEPS_QUERIES ? step : 0;
+}
+
+TN_DEVICE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    if (BFLOAT16)
+        tn_mma_bfloat16(d, a, b0, b1);
+    else
+        tn_mma_float16(d, a, b0, b1);
+}
+
+// One step of the depth for the warp's keys from 16 * n, which it leaves in `keys`. Not for wgmma.
+template <int tiles>
+TN_DEVICE void multiply_keys(warp_memory memory, const query_fragments &queries, int kept, int step,
+                             int n, unsigned (&keys)[4], float (&products)[ROW_TILES][tiles][4]) {
+    int lane = threadIdx.x % 32;
+    tn_load_matrices(keys, memory.keys + (16 * n + lane % 8 + lane / 16 * 8) * key_layout::PITCH +
+                               (lane & 8) + 16 * step);
+    UNROLLED for (int m = 0; m < ROW_TILES; m++) {
+        mma(products[m][2 * n], queries[m][kept], keys[0], keys[1]);
+        mma(products[m][2 * n + 1], queries[m][kept], keys[2], keys[3]);
+    }
 }
