@@ -159,10 +159,10 @@ static void check_matmul(const int64_t size[4], layout left, layout right) {
 
 static void check_matmuls(void) {
     static const int64_t sizes[][4] = {
-        {1, 1, 1, 1},      {2, 1, 300, 70},  {1, 2, 64, 801},    {3, 7, 17, 33}, {1, 230, 1, 50},
-        {1, 13, 48, 1},    {1, 223, 33, 40}, {2, 8, 270, 19},    {1, 5, 9, 0},   {0, 3, 3, 3},
-        {1, 0, 3, 3},      {1, 21, 70, 401}, {5, 10, 32, 16},    {1, 3, 0, 3},   {3, 50, 64, 20},
-        {1, 150, 20, 400}, {1, 50, 600, 9},  {1, 220, 70, 1030},
+        {1, 1, 1, 1},    {2, 1, 300, 70},   {1, 2, 64, 801}, {3, 7, 17, 33},     {1, 230, 1, 50},
+        {1, 13, 48, 1},  {1, 223, 33, 40},  {2, 8, 270, 19}, {1, 5, 9, 0},       {0, 3, 3, 3},
+        {1, 0, 3, 3},    {1, 21, 70, 401},  {5, 10, 32, 16}, {1, 3, 0, 3},       {1, 3, 200, 30},
+        {3, 50, 64, 20}, {1, 150, 20, 400}, {1, 50, 600, 9}, {1, 220, 70, 1030},
     };
     for (int i = 0; i < TN_COUNT(sizes); i++)
         for (layout left = ROW_MAJOR; left <= SPACED; left++)
@@ -171,6 +171,84 @@ static void check_matmuls(void) {
     for (int64_t rows = 1; rows <= TN_TILE_ROWS; rows++)
         for (int64_t columns = 3; columns < workers.isa->panel; columns += workers.isa->lanes)
             check_matmul((int64_t[]){1, rows, columns, 5}, ROW_MAJOR, PACKED);
+}
+
+// Four codes in place of each float, none larger than `limit`.
+static tn_loose_float *random_codes(int64_t words, int limit) {
+    static uint32_t state = 1;
+    tn_loose_float *floats = random_floats(words);
+    for (int64_t i = 0; i < 4 * words; i++) {
+        state = state * 1664525 + 1013904223;
+        int code = (int)(state >> 24) - 128;
+        ((int8_t *)floats)[i] = (int8_t)(code > limit ? limit : code < -limit ? -limit : code);
+    }
+    return floats;
+}
+
+static void check_code_matmul(const tn_code_set *set, const int64_t size[3], bool pack, int limit) {
+    arguments a = {.batches = 1, .rows = size[0], .columns = size[1]};
+    tn_cpu_matmul m = {1, size[0], size[1], size[2], .packed = pack, .codes = set, .arguments = &a};
+    const tn_loose_float *b = random_codes(m.depth * m.columns, limit);
+    m.a = (tn_matrices){random_codes(m.rows * m.depth, 128), NULL, m.depth, 1};
+    m.b = (tn_matrices){pack ? packed(b, m.depth, m.columns) : b, NULL, 1, m.depth};
+    m.output = next_output(&a);
+    m.output.bias = NULL;
+    tn_run_matmul(&workers, &m);
+    for (int64_t i = 0; i < m.rows * m.columns; i++) {
+        int64_t sum = 0, column = i % m.columns;
+        for (int64_t k = 0; k < 4 * m.depth; k++) {
+            int8_t left = ((const int8_t *)m.a.base)[i / m.columns * 4 * m.depth + k];
+            int64_t word = pack ? k / 4 * m.columns + column : column * m.depth + k / 4;
+            sum += (int64_t)(set->left == TN_UINT8 ? (uint8_t)left : left) *
+                   ((const int8_t *)b)[4 * word + k % 4];
+        }
+        expect_product(&m.output, &a, i, (float)sum, 0);
+    }
+}
+
+// Weights of up to 64 take the quick tiles, where there are any; at 65 those would saturate.
+static void check_code_matmuls(void) {
+    static const int64_t sizes[][3] = {{1, 300, 9},  {2, 130, 5},  {3, 129, 1},
+                                       {7, 33, 401}, {55, 70, 13}, {4, 1, 3}};
+    static const int limits[] = {64, 65, 128};
+    for (const tn_code_set *const *set = tn_code_sets; *set; set++)
+        if (strcmp((*set)->isa, workers.isa->name) == 0 && (*set)->present())
+            for (int i = 0; i < TN_COUNT(sizes); i++)
+                for (int form = 0; form < 6; form++)
+                    check_code_matmul(*set, sizes[i], form % 2, limits[form / 2]);
+}
+
+static void check_nibble_matmul(int64_t rows, int64_t columns, int64_t depth, int64_t group) {
+    arguments a = {.batches = 1, .rows = rows, .columns = columns};
+    int64_t panel = workers.isa->panel, words = group / 8 + 1, each = depth / group * words;
+    int64_t count = tn_whole_pieces(columns, panel) * each;
+    typedef uint32_t loose_word __attribute__((aligned(1), may_alias));
+    loose_word *b = (loose_word *)random_codes(count, 128);
+    for (int64_t i = 0; i < count; i++) // scales of 1/2, 1, 2 and 4
+        if (i / panel % words == words - 1) b[i] = 0x3f000000 + (b[i] & 0x0180000f);
+    tn_cpu_matmul m = {1,           rows,           columns,        depth,
+                       .b.base = b, .packed = true, .group = group, .arguments = &a};
+    m.a = random_matrices(&a, 0, rows, depth, ROW_MAJOR);
+    m.output = next_output(&a);
+    tn_run_matmul(&workers, &m);
+    for (int64_t i = 0; i < rows * columns; i++) {
+        double sum = 0;
+        for (int64_t k = 0, n = i % columns; k < depth; k++) {
+            const loose_word *own = b + (n / panel * each + k / group * words) * panel + n % panel;
+            uint32_t code = own[k % group / 8 * panel] >> 4 * (k % 8 / 2 + 4 * (k % 2)) & 15;
+            uint32_t last = own[(words - 1) * panel];
+            sum += element(&m.a, &a, 0, i / columns, k) *
+                   ldexp((double)code - (last & 15), (int)(last >> 23) - 127);
+        }
+        expect_product(&m.output, &a, i, sum, 0);
+    }
+}
+
+static void check_nibble_matmuls(void) {
+    check_nibble_matmul(1, 300, 256, 128);
+    check_nibble_matmul(2, 17, 48, 16);
+    check_nibble_matmul(3, 70, 384, 128);
+    check_nibble_matmul(50, 9, 416, 32);
 }
 
 static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t dilation,
@@ -345,6 +423,8 @@ static void check_exp(void) {
         on_every_isa(check);                                                                       \
     }
 DEFINE_TEST(matmul_matches_plain_loops, check_matmuls)
+DEFINE_TEST(products_of_codes_are_exact, check_code_matmuls)
+DEFINE_TEST(four_bit_weights_match_plain_loops, check_nibble_matmuls)
 DEFINE_TEST(conv_matches_plain_loops, check_convs)
 DEFINE_TEST(depthwise_matches_plain_loops, check_depthwise_convs)
 DEFINE_TEST(winograd_matches_plain_loops, check_winograd_convs)
@@ -370,6 +450,8 @@ static void the_environment_forces_a_set(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(matmul_matches_plain_loops),
+        cmocka_unit_test(products_of_codes_are_exact),
+        cmocka_unit_test(four_bit_weights_match_plain_loops),
         cmocka_unit_test(conv_matches_plain_loops),
         cmocka_unit_test(depthwise_matches_plain_loops),
         cmocka_unit_test(winograd_matches_plain_loops),

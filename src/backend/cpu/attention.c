@@ -36,8 +36,6 @@ typedef struct unit {
     float *packed_keys, *packed_values, *weighted, *gathered_queries;
 } unit;
 
-static const float zeros[TN_MAX_PANEL];
-
 size_t tn_attention_scratch_size(int64_t depth, int64_t width) {
     int64_t floats = (BLOCK_KEYS + BLOCK_QUERIES) * (depth + tn_whole_pieces(width, TN_MAX_PANEL));
     return (size_t)tn_whole_pieces((int64_t)sizeof(scratch) + floats * 4, 64);
@@ -71,11 +69,12 @@ static void score_strip(const unit *u, int64_t first, int64_t count) {
                         .depth = a->depth,
                         .b = u->packed_keys + key * a->depth,
                         .b_stride = u->isa->panel,
-                        .start = zeros,
+                        .start = tn_zeros,
                         .c = scores + key,
                         .c_stride = SCORES_STRIDE,
                         .ahead = (uintptr_t)scores};
-        tn_multiply_panel(u->isa, &tile, count, tn_least(u->isa->panel, u->keys - key));
+        tn_multiply_panel(u->isa, u->isa->tiles, &tile, count,
+                          tn_least(u->isa->panel, u->keys - key));
     }
     if (a->score)
         a->score(a->arguments, u->batch, u->first_query + first, count, u->first_key, u->keys,
@@ -97,12 +96,13 @@ static void weigh_strip(const unit *u, int64_t first, int64_t count) {
                         .b = u->values_in_place ? u->v + column
                                                 : u->packed_values + column * u->keys,
                         .b_stride = u->values_in_place ? a->v.row_stride : u->isa->panel,
-                        .start = u->first_key ? weighted + column : zeros,
+                        .start = u->first_key ? weighted + column : tn_zeros,
                         .start_stride = u->first_key ? u->weighted_stride : 0,
                         .c = weighted + column,
                         .c_stride = u->weighted_stride,
                         .ahead = (uintptr_t)weighted};
-        tn_multiply_panel(u->isa, &tile, count, tn_least(u->isa->panel, a->width - column));
+        tn_multiply_panel(u->isa, u->isa->tiles, &tile, count,
+                          tn_least(u->isa->panel, a->width - column));
     }
 }
 

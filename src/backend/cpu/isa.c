@@ -16,6 +16,29 @@ const tn_isa *const tn_isas[] = {
     NULL,
 };
 
+extern const tn_code_set tn_codes_avx512_vnni, tn_codes_avx512, tn_codes_avx2_vnni, tn_codes_avx2,
+    tn_codes_neon;
+
+const tn_code_set *const tn_code_sets[] = {
+#if defined(TN_HAS_AVX_VNNI)
+    &tn_codes_avx2_vnni,
+#endif
+#if defined(__x86_64__)
+    &tn_codes_avx512_vnni,
+    &tn_codes_avx512,
+    &tn_codes_avx2,
+#elif defined(TN_HAS_NEON_DOT)
+    &tn_codes_neon,
+#endif
+    NULL,
+};
+
+const tn_code_set *tn_choose_code_set(const tn_isa *isa) {
+    for (const tn_code_set *const *set = tn_code_sets; *set; set++)
+        if (strcmp((*set)->isa, isa->name) == 0 && (*set)->present()) return *set;
+    return NULL;
+}
+
 const tn_isa *tn_choose_isa(void) {
     const char *wanted = getenv("TENON_CPU_ISA");
     for (const tn_isa *const *isa = tn_isas; *isa; isa++) {

@@ -19,14 +19,31 @@ typedef struct tn_tile {
     const tn_loose_float *const *a;
     int64_t a_stride, segments, depth;
     const tn_loose_float *b;
-    int64_t b_stride;
+    int64_t b_stride, panel_stride; // the second for a wide tile
     const tn_loose_float *start;
     int64_t start_stride;
     tn_loose_float *c;
     int64_t c_stride;
+    // For integer sums: NULL to store them as they are, or what to add to each as a float.
+    const float *bias;
     // Memory wanted soon. Every term prefetches this address and advances it by the step.
     uintptr_t ahead, ahead_step;
 } tn_tile;
+
+// Few rows wait on memory, which comes faster from several panels at once.
+enum { TN_WIDE_ROWS = 3 };
+#define TN_WIDE_PANELS(rows) ((rows) == 1 ? 4 : 2)
+
+typedef struct tn_tiles {
+    void (*narrow[TN_TILE_ROWS][TN_TILE_VECTORS])(tn_tile *tile); // by rows - 1 and vectors - 1
+    void (*wide[TN_WIDE_ROWS])(tn_tile *tile);                    // by rows - 1
+} tn_tiles;
+
+// One panel of 4-bit weights, as a MATMUL node has them.
+typedef struct tn_nibbles {
+    const tn_loose_float *words;
+    int64_t group;
+} tn_nibbles;
 
 // A depthwise convolution's sums for a run of pixels along a line and at most a panel of channels,
 // over the taps of the window that all of them have inside the image. It reads whole vectors.
@@ -58,8 +75,14 @@ typedef struct tn_isa {
     int lanes; // floats in a vector
     int panel; // columns in a panel of a packed matrix
 
-    // By rows - 1 and vectors - 1.
-    void (*multiply[TN_TILE_ROWS][TN_TILE_VECTORS])(tn_tile *tile);
+    const tn_tiles *tiles;
+
+    // Turns `depth` rows of weights from `first`, both multiples of 8, into packed[depth][panel].
+    void (*unpack_nibbles)(float *packed, const tn_nibbles *b, int64_t first, int64_t depth);
+    // sums[panel] += x b. Each x[i] has been divided by 16^(i % 8 / 2), after each group's were
+    // summed.
+    void (*add_nibble_row)(float *sums, const float *x, const float *group_sums,
+                           const tn_nibbles *b, int64_t depth);
 
     // By vectors - 1.
     void (*slide[TN_TILE_VECTORS])(const tn_window_run *run);
@@ -88,6 +111,30 @@ extern const tn_isa *const tn_isas[];
 
 // The best set present, or the one that TENON_CPU_ISA names. Raises if that one is not present.
 const tn_isa *tn_choose_isa(void);
+
+// Products of 8-bit integers with exact 32-bit sums. Four codes along the depth stand for one float
+// of a tile, so all that moves floats about serves these too.
+typedef struct tn_code_set {
+    const char *name, *isa;
+    bool (*present)(void); // given that `isa` is
+    tn_type left;          // a's type; b's is int8
+    const tn_tiles *tiles;
+    // NULL, or faster tiles that are exact for the weights which `suits_quick` accepts.
+    const tn_tiles *quick;
+    bool (*suits_quick)(const tn_loose_float *b, int64_t depth, int64_t stride, int64_t vectors);
+} tn_code_set;
+
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define TN_HAS_AVX_VNNI
+#elif defined(__aarch64__) && defined(__linux__)
+#define TN_HAS_NEON_DOT
+#endif
+
+// As tn_isas.
+extern const tn_code_set *const tn_code_sets[];
+
+// NULL if the processor has nothing better than floats for such products.
+const tn_code_set *tn_choose_code_set(const tn_isa *isa);
 
 static inline int64_t tn_least(int64_t a, int64_t b) {
     return a < b ? a : b;

@@ -1,4 +1,4 @@
-// Float32 matrix products and convolutions on a thread pool. Nothing here allocates or raises.
+// Matrix products and convolutions on a thread pool. Nothing here allocates or raises.
 #pragma once
 
 #include "backend/cpu/workers.h"
@@ -40,6 +40,10 @@ typedef struct tn_cpu_matmul {
     // Each b is [ceil(columns / panel)][depth][panel], padded with zeros, and its strides are
     // unused.
     bool packed;
+    // If not NULL, the operands are this set's codes, and sizes count them by fours along the
+    // depth.
+    const tn_code_set *codes;
+    int64_t group; // if not 0, b is packed, and of 4-bit weights in groups of so many
     tn_product_output output;
     const void *arguments; // for the callbacks
 } tn_cpu_matmul;
@@ -60,6 +64,7 @@ typedef struct tn_cpu_conv {
     int64_t groups;
     tn_product_output output;
     const void *arguments;
+    const tn_code_set *codes; // as for a matmul
 } tn_cpu_conv;
 
 // The scratch that each worker needs for either.
@@ -70,9 +75,13 @@ void tn_run_conv(const tn_workers *workers, const tn_cpu_conv *conv);
 
 // ---- Parts that the other kernels share.
 
+enum { TN_ZEROS = 512 };
+extern const float tn_zeros[TN_ZEROS];
+
 // Runs `tile` down `rows` rows, for at most a panel of columns. It writes whole vectors. Of
 // the tile, only `ahead` changes.
-void tn_multiply_panel(const tn_isa *isa, tn_tile *tile, int64_t rows, int64_t columns);
+void tn_multiply_panel(const tn_isa *isa, const tn_tiles *tiles, tn_tile *tile, int64_t rows,
+                       int64_t columns);
 
 // The tile's `ahead_step` that prefetches as much as it reads of b, in the course of `rows` rows.
 uintptr_t tn_ahead_step(const tn_isa *isa, int64_t rows);

@@ -5,8 +5,6 @@
 
 enum { FEW_CHANNELS = 16 }; // below this, a tap is too short a run to read in place
 
-static const float zeros[TN_SLICE_DEPTH];
-
 tn_range tn_outputs_inside(const tn_conv_axis *axis, tn_range taps) {
     int64_t before = axis->padding - taps.first * axis->dilation;
     int64_t room = axis->input + axis->padding - (taps.end - 1) * axis->dilation;
@@ -26,7 +24,8 @@ static const float *gather(const tn_cpu_conv *conv, const segment *s, const tn_l
     float *start = *spare, *to = start;
     for (int64_t tap = s->taps.first; tap < s->taps.end; tap++) {
         int64_t x = output * width->stride + tap * width->dilation - width->padding;
-        const tn_loose_float *from = x >= 0 && x < width->input ? line + x * conv->channels : zeros;
+        const tn_loose_float *from =
+            x >= 0 && x < width->input ? line + x * conv->channels : tn_zeros;
         for (int64_t c = 0; c < s->channels; c++) *to++ = from[c];
     }
     *spare = to;
@@ -51,14 +50,14 @@ static void find_segment(const tn_patches *p, const segment *s, const tn_loose_f
         int64_t from_y = y * height->stride + s->tap_y * height->dilation - height->padding;
         left -= end - x;
         if (from_y < 0 || from_y >= height->input || !width->input) {
-            for (; x < end; x++) *table++ = zeros;
+            for (; x < end; x++) *table++ = tn_zeros;
         } else {
             const tn_loose_float *from =
                 (const tn_loose_float *)conv->x +
                 (image * height->input + from_y) * width->input * conv->channels + s->channel;
             for (; x < end; x++)
                 *table++ = x >= in_place.first && x < in_place.end ? from + (x * step + shift)
-                           : one_tap                               ? zeros
+                           : one_tap                               ? tn_zeros
                                      : gather(conv, s, from, x, spare);
         }
         if (++y == height->output) y = 0, image++;

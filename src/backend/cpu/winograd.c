@@ -9,7 +9,6 @@ enum {
     POINTS = 36,
     BLOCK_PATCHES = 30,
     GROUP = TN_MAX_PANEL,
-    MOST_CHANNELS = 512,
     SKEW = 16, // keeps the 36 points of a patch out of one another's cache sets
     PRODUCTS_STRIDE = BLOCK_PATCHES * GROUP + SKEW,
     LINE_STRIDE = BLOCK_PATCHES * 4 * GROUP + SKEW,
@@ -32,8 +31,6 @@ typedef struct job {
 typedef struct block {
     int64_t first_patch, patches, first_column, columns;
 } block;
-
-static const float zeros[MOST_CHANNELS];
 
 bool tn_suits_winograd(const tn_cpu_conv *conv) {
     // With few patches, reading the larger weights takes longer than the direct sum.
@@ -79,7 +76,7 @@ static void spread_block(const job *j, const block *at, scratch *memory) {
             for (int64_t x = left; x < left + 6; x++)
                 *pixel++ = y >= 0 && y < height && x >= 0 && x < width
                                ? image + (y * width + x) * channels
-                               : zeros;
+                               : tn_zeros;
         j->workers->isa->spread_patch(memory->points + i * channels, at->patches * channels + SKEW,
                                       pixels, channels);
     }
@@ -95,7 +92,7 @@ static void multiply_block(const job *j, const block *at, scratch *memory) {
                     .b = (const tn_loose_float *)j->conv->weights +
                          at->first_column * POINTS * channels,
                     .b_stride = isa->panel,
-                    .start = zeros,
+                    .start = tn_zeros,
                     .c_stride = GROUP,
                     .ahead_step = tn_ahead_step(isa, at->patches)};
     for (int64_t column = 0; column < at->columns; column += isa->panel) {
@@ -104,7 +101,8 @@ static void multiply_block(const job *j, const block *at, scratch *memory) {
             for (int64_t i = 0; i < at->patches; i++) rows[i] = points + i * channels;
             tile.c = memory->products + point * PRODUCTS_STRIDE + column;
             tile.ahead = (uintptr_t)(tile.b + plane);
-            tn_multiply_panel(isa, &tile, at->patches, tn_least(isa->panel, at->columns - column));
+            tn_multiply_panel(isa, isa->tiles, &tile, at->patches,
+                              tn_least(isa->panel, at->columns - column));
         }
     }
 }

@@ -17,5 +17,5 @@ static bool present(void) {
 #define GREATER vmaxq_f32
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
-#include "backend/cpu/isa_kernels.inc"
+#include "backend/cpu/simd/floats.inc"
 #endif

@@ -17,5 +17,5 @@ static bool present(void) {
 #define GREATER _mm256_max_ps
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
-#include "backend/cpu/isa_kernels.inc"
+#include "backend/cpu/simd/floats.inc"
 #endif

@@ -1,47 +1,21 @@
 // The loops of tn_isa, written once over the compiler's vector types. Each isa_*.c includes this
-// after defining:
+// after defining what vectors.inc needs, and:
 //   ISA, FLAGS, present      its name, compiler flags and test
-//   TARGET                   the attribute that lets a function use it
-//   LANES, VECTORS           floats in a vector, and vectors in a panel's row
-//   SPLAT, MULTIPLY_ADD      a float in every lane, and a * b + c
+//   MULTIPLY_ADD             a * b + c
 //   GREATER                  the greater of each pair of lanes; either one, if one is NaN
 //   LOW_HALVES, HIGH_HALVES  the lanes that interleave two vectors' first and second halves
 
 #include <math.h>
 #include <string.h>
 
-enum { PANEL = LANES * VECTORS };
+#include "backend/cpu/simd/vectors.inc"
 
-typedef float vector __attribute__((vector_size(LANES * 4)));
-typedef float loose_vector __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
-typedef int32_t lane_mask __attribute__((vector_size(LANES * 4)));
-typedef uint32_t lane_bits __attribute__((vector_size(LANES * 4)));
+#define TILES float_tiles
+#define TERM(sum, a, b) MULTIPLY_ADD(a, b, sum)
+#define INTEGER_SUMS 0
+#include "backend/cpu/simd/tiles.inc"
 
-#define INLINE static inline __attribute__((always_inline)) TARGET
-#define UNROLLED _Pragma("GCC unroll 16")
-
-#if defined(__clang__)
-#define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
-#else
-#define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (lane_mask){lanes})
-#endif
-
-INLINE vector load(const tn_loose_float *address) {
-    return *(const loose_vector *)address;
-}
-
-INLINE void store(tn_loose_float *address, vector value) {
-    *(loose_vector *)address = value;
-}
-
-// Into the second-level cache. The address need not be valid.
-INLINE void prefetch(uintptr_t address) {
-    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
-}
-
-INLINE vector choose(lane_mask condition, vector yes, vector no) {
-    return (vector)((condition & (lane_mask)yes) | (~condition & (lane_mask)no));
-}
+#include "backend/cpu/simd/nibbles.inc"
 
 // These two leave their answer in every lane.
 INLINE vector sum_lanes(vector x) {
@@ -57,70 +31,6 @@ INLINE vector greatest_lane(vector x) {
     }
     return x;
 }
-
-INLINE void add_term(vector sums[TN_TILE_ROWS][TN_TILE_VECTORS], const tn_loose_float *const *a,
-                     int64_t term, const tn_loose_float *b, int rows, int vectors) {
-    vector right[TN_TILE_VECTORS];
-    UNROLLED for (int64_t v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
-    UNROLLED for (int row = 0; row < rows; row++) {
-        vector left = SPLAT(a[row][term]);
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            sums[row][v] = MULTIPLY_ADD(left, right[v], sums[row][v]);
-        }
-    }
-}
-
-// `rows` and `vectors` are constants in each caller, so the sums live in registers.
-INLINE void multiply(tn_tile *tile, int rows, int vectors) {
-    vector sums[TN_TILE_ROWS][TN_TILE_VECTORS];
-    UNROLLED for (int row = 0; row < rows; row++) {
-        const tn_loose_float *start = tile->start + row * tile->start_stride;
-        UNROLLED for (int64_t v = 0; v < vectors; v++) sums[row][v] = load(start + v * LANES);
-    }
-    const tn_loose_float *b = tile->b;
-    int64_t b_stride = tile->b_stride, depth = tile->depth;
-    uintptr_t ahead = tile->ahead, ahead_step = tile->ahead_step;
-    for (int64_t segment = 0; segment < tile->segments; segment++) {
-        const tn_loose_float *a[TN_TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++) {
-            a[row] = tile->a[segment * tile->a_stride + row];
-        }
-        int64_t term = 0;
-        for (; term + 1 < depth; term += 2, b += 2 * b_stride, ahead += 2 * ahead_step) {
-            prefetch(ahead);
-            add_term(sums, a, term, b, rows, vectors);
-            prefetch(ahead + ahead_step);
-            add_term(sums, a, term + 1, b + b_stride, rows, vectors);
-        }
-        if (term < depth) {
-            add_term(sums, a, term, b, rows, vectors);
-            b += b_stride;
-        }
-    }
-    tile->ahead = ahead;
-    tn_loose_float *c = tile->c;
-    int64_t c_stride = tile->c_stride;
-    UNROLLED for (int row = 0; row < rows; row++) {
-        UNROLLED for (int64_t v = 0; v < vectors; v++) {
-            store(c + row * c_stride + v * LANES, sums[row][v]);
-        }
-    }
-}
-
-#if VECTORS == 4
-#define TILE_WIDTHS(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
-#else
-#define TILE_WIDTHS(X, rows) X(rows, 1) X(rows, 2)
-#endif
-#define TILE_SHAPES(X)                                                                             \
-    TILE_WIDTHS(X, 1)                                                                              \
-    TILE_WIDTHS(X, 2) TILE_WIDTHS(X, 3) TILE_WIDTHS(X, 4) TILE_WIDTHS(X, 5) TILE_WIDTHS(X, 6)
-
-#define DEFINE_MULTIPLY(rows, vectors)                                                             \
-    static TARGET void multiply_##rows##x##vectors(tn_tile *tile) {                                \
-        multiply(tile, rows, vectors);                                                             \
-    }
-TILE_SHAPES(DEFINE_MULTIPLY)
 
 INLINE void slide_pixels(const tn_window_run *run, int64_t first, int pixels, int vectors) {
     vector sums[8][TN_TILE_VECTORS];
@@ -346,7 +256,6 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
     }
 }
 
-#define LIST_MULTIPLY(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##x##vectors,
 #define LIST_SLIDE(unused, vectors) slide_##vectors,
 #define DEFINE_NAMED_ISA(isa)                                                                      \
     const tn_isa tn_isa_##isa = {                                                                  \
@@ -355,8 +264,10 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
         .present = present,                                                                        \
         .lanes = LANES,                                                                            \
         .panel = PANEL,                                                                            \
-        .multiply = {TILE_SHAPES(LIST_MULTIPLY)},                                                  \
+        .tiles = &float_tiles,                                                                     \
         .slide = {TILE_WIDTHS(LIST_SLIDE, 0)},                                                     \
+        .unpack_nibbles = unpack_nibbles,                                                          \
+        .add_nibble_row = add_nibble_row,                                                          \
         .pack = pack,                                                                              \
         .add_dots = add_dots,                                                                      \
         .spread_patch = spread_patch,                                                              \

@@ -14,4 +14,4 @@ static bool present(void) {
 #define GREATER(a, b) choose((a) > (b), a, b)
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
-#include "backend/cpu/isa_kernels.inc"
+#include "backend/cpu/simd/floats.inc"

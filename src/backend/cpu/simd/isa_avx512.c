@@ -20,5 +20,5 @@ static bool present(void) {
 #define GREATER _mm512_max_ps
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
-#include "backend/cpu/isa_kernels.inc"
+#include "backend/cpu/simd/floats.inc"
 #endif

@@ -1,0 +1,184 @@
+// A product is cut into units of one block of rows by one panel of columns, and each task takes a
+// run of them. It works on a few panels at a time, a slice of the depth at a time, so that the
+// slice of a, the slice of b and the sums all stay in the second-level cache. While one slice of
+// packed weights is in use the next is prefetched, which hides main memory.
+#include <string.h>
+
+#include "backend/cpu/product.h"
+
+// The words that hold a column's first `depth` weights.
+static int64_t nibble_words(const tn_cpu_matmul *m, int64_t depth) {
+    return depth / 8 + depth / m->group;
+}
+
+static tn_nibbles nibbles_at(const tn_cpu_matmul *m, int64_t column) {
+    return (tn_nibbles){(const tn_loose_float *)m->b.base + column * nibble_words(m, m->depth),
+                        m->group};
+}
+
+static void find_panel(const tn_product *p, const tn_part *at, int64_t column, int64_t first,
+                       tn_product_scratch *memory, tn_tile *tile) {
+    const tn_cpu_matmul *m = &p->matmul;
+    const tn_isa *isa = p->workers->isa;
+    const tn_loose_float *b = tn_right_operand(p, at->batch);
+    int64_t depth = tile->segments * tile->depth, end = at->first_column + at->columns;
+    tile->b_stride = isa->panel;
+    if (m->group) {
+        tn_nibbles nibbles = nibbles_at(m, column);
+        isa->unpack_nibbles(memory->b, &nibbles, first, depth);
+        tile->b = memory->b;
+        tile->ahead = (uintptr_t)(nibbles.words + nibble_words(m, first + depth) * isa->panel);
+        tile->ahead_step = tn_ahead_step(isa, 6 * at->rows) + 1;
+        return;
+    }
+    if (m->packed) {
+        tile->b = b + column * m->depth + first * isa->panel;
+        int64_t next_column = column + isa->panel, next_first = first;
+        if (next_column >= end) {
+            next_first = first + depth < m->depth ? first + depth : 0;
+            if (next_first) next_column = at->first_column;
+        }
+        if (next_column >= m->columns) next_column = 0;
+        tile->ahead = (uintptr_t)(b + next_column * m->depth + next_first * isa->panel);
+        tile->ahead_step = tn_ahead_step(isa, at->rows);
+        return;
+    }
+    int64_t columns = tn_least(isa->panel, end - column);
+    b += first * m->b.row_stride + column * m->b.column_stride;
+    if (m->b.column_stride == 1 && columns % isa->lanes == 0 && at->rows <= 2L * TN_TILE_ROWS) {
+        tile->b = b;
+        tile->b_stride = m->b.row_stride;
+    } else {
+        isa->pack(memory->b, b, m->b.row_stride, m->b.column_stride, depth, columns);
+        tile->b = memory->b;
+    }
+    tile->ahead = (uintptr_t)tile->b;
+}
+
+static void sum_tiles(const tn_product *p, const tn_part *at, tn_product_scratch *memory,
+                      tn_loose_float *sums, int64_t stride) {
+    const tn_isa *isa = p->workers->isa;
+    const tn_cpu_matmul *m = &p->matmul;
+    bool wide = m->packed && !m->group && at->rows <= TN_WIDE_ROWS;
+    tn_tile tile = {.a = memory->rows,
+                    .a_stride = BLOCK_ROWS,
+                    .panel_stride = isa->panel * m->depth,
+                    .c_stride = stride};
+    for (int64_t first = 0; first < m->depth; first += tile.segments * tile.depth) {
+        tn_find_rows_of_a(p, at, first, memory, &tile);
+        for (int64_t column = 0, columns; column < at->columns; column += columns) {
+            find_panel(p, at, at->first_column + column, first, memory, &tile);
+            tile.c = sums + column;
+            tn_start_tile(p, &tile, first, memory->bias + column);
+            columns = (int64_t)TN_WIDE_PANELS(at->rows) * isa->panel;
+            if (wide && column + columns <= at->columns) {
+                tile.ahead = (uintptr_t)tile.c, tile.ahead_step = 0;
+                tn_tiles_for(p, NULL, at->rows, 0)->wide[at->rows - 1](&tile);
+                continue;
+            }
+            columns = tn_least(isa->panel, at->columns - column);
+            tn_multiply_panel(isa, tn_tiles_for(p, &tile, at->rows, columns), &tile, at->rows,
+                              columns);
+        }
+    }
+}
+
+// One or two rows take their 4-bit weights as they come, without unpacking them.
+static void sum_nibble_rows(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
+    static const float shrink[8] = {1, 1, 0x1p-4F, 0x1p-4F, 0x1p-8F, 0x1p-8F, 0x1p-12F, 0x1p-12F};
+    const tn_cpu_matmul *m = &p->matmul;
+    const tn_isa *isa = p->workers->isa;
+    float *restrict x = memory->a, *restrict group_sums = memory->b;
+    for (int64_t row = 0; row < at->rows; row++) {
+        const tn_loose_float *a =
+            tn_matrix_at(&m->a, m->arguments, at->batch) + (at->first_row + row) * m->a.row_stride;
+        for (int64_t term = 0, group = 0; term < m->depth; group++) {
+            float parts[8] = {0};
+            for (int64_t end = term + m->group; term < end; term += 8) {
+                float some[8];
+                memcpy(some, (const void *)(a + term), sizeof some);
+                for (int i = 0; i < 8; i++) parts[i] += some[i];
+                for (int i = 0; i < 8; i++) x[term + i] = some[i] * shrink[i];
+            }
+            group_sums[group] = 0;
+            for (int i = 0; i < 8; i++) group_sums[group] += parts[i];
+        }
+        float *sums = memory->sums + row * SUMS_STRIDE;
+        memcpy(sums, memory->bias, BLOCK_COLUMNS * sizeof(float));
+        for (int64_t column = 0; column < at->columns; column += isa->panel) {
+            tn_nibbles nibbles = nibbles_at(m, at->first_column + column);
+            isa->add_nibble_row(sums + column, x, group_sums, &nibbles, m->depth);
+        }
+    }
+}
+
+// With one or two rows or columns, and both operands running along the depth, packing would cost
+// more than the product. An empty depth needs no operands at all.
+bool tn_suits_dots(const tn_product *p) {
+    const tn_cpu_matmul *m = &p->matmul;
+    return m->depth == 0 || (!m->packed && !m->codes && m->a.column_stride == 1 &&
+                             m->b.row_stride == 1 && (m->rows <= 2 || m->columns <= 2));
+}
+
+static void sum_dots(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
+    const tn_cpu_matmul *m = &p->matmul;
+    for (int64_t row = 0; row < at->rows; row++) {
+        float *sums = memory->sums + row * SUMS_STRIDE;
+        memcpy(sums, memory->bias, (size_t)at->columns * sizeof(float));
+        if (m->depth == 0) continue;
+        const tn_loose_float *a = tn_matrix_at(&m->a, m->arguments, at->batch);
+        const tn_loose_float *b = tn_matrix_at(&m->b, m->arguments, at->batch);
+        p->workers->isa->add_dots(sums, a + (at->first_row + row) * m->a.row_stride,
+                                  b + at->first_column * m->b.column_stride, m->b.column_stride,
+                                  at->columns, m->depth);
+    }
+}
+
+static void run_block(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
+    tn_copy_bias(memory->bias, &p->matmul.output, tn_output_column(p, at), at->columns);
+    tn_loose_float *output = tn_own_output(p, at);
+    if (tn_suits_dots(p)) {
+        sum_dots(p, at, memory);
+    } else if (p->matmul.group && p->matmul.rows <= 2 && p->matmul.depth <= TN_COUNT(memory->a)) {
+        sum_nibble_rows(p, at, memory);
+    } else if (output) {
+        sum_tiles(p, at, memory, output, tn_output_stride(p));
+        return;
+    } else {
+        sum_tiles(p, at, memory, memory->sums, SUMS_STRIDE);
+    }
+    tn_finish_sums(p, at, memory->sums, SUMS_STRIDE);
+}
+
+static void run_blocks(void *argument, int64_t task, int worker) {
+    const tn_product *p = argument;
+    tn_product_scratch *memory = tn_scratch_of(p->workers, worker);
+    tn_range units = tn_task_units(p->workers, p->units, p->tasks, task);
+    int64_t width = p->workers->isa->panel, end = units.end;
+    for (int64_t unit = units.first; unit < end;) {
+        int64_t panel = unit % p->panels, row_block = unit / p->panels;
+        int64_t panels =
+            tn_even_piece(tn_least(p->panels - panel, end - unit), BLOCK_COLUMNS / width, 1);
+        tn_part at = {.batch = row_block / p->row_blocks,
+                      .first_row = row_block % p->row_blocks * p->block_rows,
+                      .first_column = panel * width};
+        at.rows = tn_least(p->block_rows, p->matmul.rows - at.first_row);
+        at.columns = tn_least(panels * width, p->matmul.columns - at.first_column);
+        run_block(p, &at, memory);
+        unit += panels;
+    }
+}
+
+void tn_run_blocks(tn_product *p, int64_t threads, double work) {
+    const tn_cpu_matmul *m = &p->matmul;
+    // Blocks get shorter until the threads can have nearly equal shares.
+    for (int64_t limit = BLOCK_ROWS;; limit = p->block_rows - TN_TILE_ROWS) {
+        p->block_rows = tn_even_piece(m->rows, limit, TN_TILE_ROWS);
+        p->row_blocks = tn_pieces(m->rows, p->block_rows);
+        p->units = m->batches * p->row_blocks * p->panels;
+        bool even = p->units % threads == 0 || p->units >= 12 * threads;
+        if (even || p->block_rows <= 4L * TN_TILE_ROWS) break;
+    }
+    p->tasks = tn_task_count(p->workers, p->units, work);
+    tn_parallel(p->workers->pool, p->tasks, run_blocks, p);
+}

@@ -1,0 +1,83 @@
+// What the two ways of doing a product share: blocks.c and strips.c. The rows of a are read where
+// they lie, through a table of pointers; for a convolution that table has an entry for each tap of
+// the window, which is all that tells it from a matmul.
+#pragma once
+
+#include "backend/cpu/patches.h"
+
+enum {
+    BLOCK_ROWS = 216,
+    BLOCK_COLUMNS = 256,
+    BLOCK_DEPTH = TN_SLICE_DEPTH,
+    BLOCK_TAPS = TN_SLICE_SEGMENTS,
+    SUMS_STRIDE = BLOCK_COLUMNS + 16, // not a power of two, which would crowd a few cache sets
+    SMALL_B = 64 << 10,               // floats
+    STRIP_COLUMNS = 1024,
+    CACHE_LINE = 64,
+};
+
+typedef struct tn_product_scratch {
+    float sums[BLOCK_ROWS * SUMS_STRIDE];
+    float a[BLOCK_ROWS * BLOCK_DEPTH];
+    float b[SMALL_B];
+    float bias[STRIP_COLUMNS];
+    const tn_loose_float *rows[BLOCK_TAPS * BLOCK_ROWS];
+} tn_product_scratch;
+
+typedef struct tn_product {
+    const tn_workers *workers;
+    tn_cpu_matmul matmul;
+    const tn_cpu_conv *conv; // stands for matmul.a, unless NULL
+    int64_t slice, block_rows, row_blocks, panels, units, tasks;
+} tn_product;
+
+typedef struct tn_part {
+    int64_t batch, first_row, rows, first_column, columns;
+} tn_part;
+
+// Fills in the tile's `segments` and `depth` for the slice that starts at `first`, and the table of
+// rows.
+void tn_find_rows_of_a(const tn_product *p, const tn_part *at, int64_t first,
+                       tn_product_scratch *memory, tn_tile *tile);
+
+static inline const tn_loose_float *tn_right_operand(const tn_product *p, int64_t batch) {
+    const tn_cpu_matmul *m = &p->matmul;
+    return tn_matrix_at(&m->b, m->arguments, batch) + (p->conv ? batch * m->columns * m->depth : 0);
+}
+
+// Says where a tile's sums come from, given its `c` and its slice. Integer sums get the bias last.
+static inline void tn_start_tile(const tn_product *p, tn_tile *tile, int64_t first,
+                                 const float *bias) {
+    tile->start = first ? tile->c : p->matmul.codes ? tn_zeros : bias;
+    tile->start_stride = first ? tile->c_stride : 0;
+    tile->bias = first + tile->segments * tile->depth == p->matmul.depth ? bias : NULL;
+}
+
+// The best tiles for some columns of a tile's b; with no tile, those that serve any.
+const tn_tiles *tn_tiles_for(const tn_product *p, const tn_tile *tile, int64_t rows,
+                             int64_t columns);
+
+// A convolution's groups are worked as batches, but lie side by side in its output.
+static inline int64_t tn_output_stride(const tn_product *p) {
+    return p->conv ? p->conv->filters : p->matmul.columns;
+}
+
+static inline int64_t tn_output_column(const tn_product *p, const tn_part *at) {
+    return at->first_column + (p->conv ? at->batch * p->matmul.columns : 0);
+}
+
+static inline int64_t tn_output_corner(const tn_product *p, const tn_part *at) {
+    int64_t row = at->first_row + (p->conv ? 0 : at->batch * p->matmul.rows);
+    return row * tn_output_stride(p) + tn_output_column(p, at);
+}
+
+// Where a part's sums can be made in place; NULL if they cannot.
+tn_loose_float *tn_own_output(const tn_product *p, const tn_part *at);
+void tn_finish_sums(const tn_product *p, const tn_part *at, const float *sums, int64_t stride);
+
+bool tn_suits_dots(const tn_product *p);
+bool tn_suits_strips(const tn_product *p, int64_t threads);
+
+// `work` is as for tn_task_count.
+void tn_run_blocks(tn_product *p, int64_t threads, double work);
+void tn_run_strips(tn_product *p, double work);
