@@ -245,7 +245,7 @@ def test_head_sizes(cuda, form, depth, width):
         (["query", "key"], "2x2 warps", (2, 37, 100), 24),
         (["query", "key"], "split", (1, 9, 300), 64),
         (["query"], "mma 16x", (2, 21, 70), 136),
-        (["key"], "mma 96x64", (3, 170, 99), 32),
+        (["key"], "2x64 keys", (3, 170, 99), 32),
     ],
 )
 def test_relative_positions_need_no_matmul_of_their_own(cuda, sides, form, size, depth):

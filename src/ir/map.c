@@ -46,11 +46,29 @@ static tn_expr *uniform_element(const tn_value *value) {
     return tn_constant(value->ir, value->type, first);
 }
 
+// The element of a small constant whose integers go in even steps, as a folded Range's do; or NULL.
+static tn_expr *stepped_element(const tn_value *value, tn_dims index) {
+    const int64_t limit = 1 << 20;
+    int count = small_count(value->ir, value->shape);
+    if (count < 2 || !tn_is_integer(value->type) || value->low < -limit || value->high > limit)
+        return NULL;
+    int64_t first = tn_read_element(value->type, value->data, 0).integer;
+    int64_t step = tn_read_element(value->type, value->data, 1).integer - first;
+    for (int i = 2; i < count; i++)
+        if (tn_read_element(value->type, value->data, i).integer != first + i * step) return NULL;
+    tn_dim position = tn_flatten(value->ir, index, value->shape);
+    return tn_cast(tn_plus(tn_times(position, step), first), value->type);
+}
+
 static tn_expr *known_element(tn_value *value, tn_dims index) {
     if (!(value->constant || value->elements) || !is_foldable(value->type)) return NULL;
     int64_t position = 0, at;
     for (int k = 0; k < index.rank; k++) {
-        if (!tn_known(index.at[k], &at)) return value->constant ? uniform_element(value) : NULL;
+        if (!tn_known(index.at[k], &at)) {
+            if (!value->constant) return NULL;
+            tn_expr *uniform = uniform_element(value);
+            return uniform ? uniform : stepped_element(value, index);
+        }
         int64_t extent = value->shape.at[k]->constant.integer;
         // Out of range, the load is on the side of a choice that is never taken.
         if (at < 0 || at >= extent) return tn_number(value->ir, value->type, 0);
