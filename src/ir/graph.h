@@ -72,6 +72,13 @@ struct tn_value {
 //            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
 //            as many follow: those of Winograd's method, with its 6 x 6 points in place of the
 //            window.
+//            Either may multiply codes: a of 8 bits, by b of int8 or 8-bit floats, with a depth or
+//            channels that the target's alignment divides. The output is then float32, and the
+//            bias of integer codes is whole. Float16 operands with a float32 output stand for codes.
+//            A matmul with a `group` has 4-bit weights: b is uint32 [ceil(N / panel), K / group,
+//            group / 8 + 1, panel]. Each word of a group holds 8 codes of a column, the d-th in
+//            nibble d / 2 + 4 * (d % 2). The last is their scale, a float32 whose low nibble is
+//            their zero point instead.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
@@ -155,12 +162,19 @@ struct tn_node {
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool relative[2];       // ATTENTION
     int panel;              // MATMUL, CONV
+    int group; // MATMUL
+    const char *fallback; // why quantised operands are widened; or NULL
     bool spread;            // CONV
     tn_window window;       // CONV
     const int64_t *assumed; // DECIDE; NULL if this variant ends here, only to find the values out
     const char *message;    // CHECK
     tn_call call;           // CALL
 };
+
+// For a MATMUL or CONV.
+static inline bool tn_multiplies_codes(const tn_node *node) {
+    return tn_type_bits(node->inputs.items[0]->type) == 8;
+}
 
 // Nodes in the order they run. They may read the values of enclosing blocks.
 struct tn_block {

@@ -12,6 +12,12 @@ typedef struct tn_target {
     uint32_t matmul_types;
     uint32_t conv_types;
     uint32_t attention_types;
+    // The 8-bit types that a matmul's and a convolution's first operand may have, and what the
+    // depth or the channels of such a product are made a multiple of.
+    uint32_t code_types, conv_code_types;
+    int code_alignment;
+    // For a matmul with 4-bit weights: their panel width, or 0 if it has none, and the least group.
+    int nibble_panel, nibble_group;
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
     bool relative_attention; // it takes attention's tables of relative positions

@@ -47,6 +47,20 @@ tn_expr *tn_lone_parameter(tn_lowering *op, tn_value *parameter) {
     return tn_cast(tn_load_scalar(parameter), TN_FLOAT32);
 }
 
+// Symmetric quantisers write out a zero point of 0 for every channel.
+static bool is_uniform(const tn_value *x) {
+    int64_t count = x->constant ? tn_hint(tn_volume(x->ir, x->shape)) : 0;
+    for (int64_t i = 1; i < count; i++)
+        if (tn_read_element(x->type, x->data, i).raw[0] != tn_read_element(x->type, x->data, 0).raw[0])
+            return false;
+    return count > 0;
+}
+
+static tn_dims first_index(tn_lowering *op, tn_dims index) {
+    for (int k = 0; k < index.rank; k++) index.at[k] = size(op, 0);
+    return index;
+}
+
 tn_expr *tn_parameter_element(tn_lowering *op, tn_value *parameter, tn_dims shape, int64_t axis,
                               int64_t block) {
     if (!parameter || has_one_element(parameter)) return tn_lone_parameter(op, parameter);
@@ -67,7 +81,7 @@ tn_expr *tn_parameter_element(tn_lowering *op, tn_value *parameter, tn_dims shap
              op->node->type, shape_text(parameter), along, tn_shape_text(op->ir, shape),
              block ? tn_format(op->ir->arena, " in blocks of %lld", (long long)block) : "",
              tn_shape_text(op->ir, wanted));
-    return tn_cast(tn_load(parameter, index), TN_FLOAT32);
+    return tn_cast(tn_load(parameter, is_uniform(parameter) ? first_index(op, index) : index), TN_FLOAT32);
 }
 
 static tn_quantizer read_quantizer(tn_lowering *op, tn_value *scale, tn_value *zero,

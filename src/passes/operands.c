@@ -60,9 +60,33 @@ static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage) {
         pass, tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0))), storage);
 }
 
+// Codes run along the depth, in aligned rows.
+static tn_value *rows_of_codes(tn_pass *pass, tn_value *x) {
+    tn_view view;
+    int alignment = pass->target->code_alignment;
+    bool usable = tn_find_view(x, &view) && view.value->storage == x->type &&
+                  tn_is(view.strides[1], 1) && view.strides[0]->low > 0 &&
+                  tn_is_multiple(view.strides[0], alignment) && tn_is_multiple(view.offset, alignment);
+    return usable ? x : stored_copy(pass, x, x->type);
+}
+
+static void prepare_code_matmul(tn_pass *pass, tn_node *node) {
+    tn_value **in = node->inputs.items;
+    in[0] = rows_of_codes(pass, in[0]);
+    in[1] = tn_move_axis(rows_of_codes(pass, tn_move_axis(in[1], 1, 2)), 1, 2);
+}
+
 static void prepare_matmul(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->matmul_types, in[0]->type);
+    if (tn_multiplies_codes(node)) {
+        prepare_code_matmul(pass, node);
+        return;
+    }
+    if (node->group) {
+        in[0] = dense(pass, in[0], storage);
+        return;
+    }
     in[0] = strided(pass, in[0], storage, false);
     if (!in[1]->fixed || !tn_is(in[1]->shape.at[0], 1) || !pass->target->fuses) {
         in[1] = strided(pass, in[1], storage, false);
@@ -77,6 +101,10 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
 static void prepare_conv(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->conv_types, in[0]->type);
+    if (tn_multiplies_codes(node)) {
+        for (int i = 0; i < 2; i++) in[i] = dense(pass, in[i], in[i]->type);
+        return;
+    }
     in[0] = dense(pass, in[0], storage);
     node->panel = node->window.groups == 1 || tn_is_depthwise(node) ? pass->target->panel : 0;
     if (node->panel) {

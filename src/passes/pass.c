@@ -97,8 +97,12 @@ tn_node *tn_clone_node(tn_ir *ir, const tn_node *node) {
     return clone;
 }
 
+tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin) {
+    return origin && pass->float32_origins[origin->id] ? TN_FLOAT32 : pass->narrow;
+}
+
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type) {
-    if (type == TN_FLOAT32) type = pass->narrow;
+    if (type == TN_FLOAT32) type = tn_narrow_type(pass, pass->ir->origin);
     if (tn_is_float(type) && !(types & TN_TYPE_BIT(type))) type = tn_compute_type(type);
     return types & TN_TYPE_BIT(type) ? type : TN_UNDEFINED;
 }

@@ -10,6 +10,7 @@ typedef struct tn_pass {
     tn_ir *ir;
     const tn_target *target;
     tn_type narrow; // what float32 work is stored as
+    bool *float32_origins; // by id: those whose work stays float32 all the same
     void *state;    // the pass's own
 
     tn_table replacements;
@@ -32,16 +33,22 @@ tn_node *tn_clone_node(tn_ir *ir, const tn_node *node);
 // Removes what nothing reads, and moves the fixed nodes to the front of the main block.
 void tn_remove_dead_nodes(tn_ir *ir);
 
-// The storage in which a target with these `types` does work of `type`; TN_UNDEFINED if it cannot.
+// What the float32 work of an ONNX node is stored as.
+tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin);
+
+// The storage in which a target with these `types` does work of `type`, for the current origin; TN_UNDEFINED if it cannot.
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
 
 // The passes, in the order they run.
+tn_node_visitor tn_center_codes;
+tn_node_visitor tn_float_integer_products;
 tn_node_visitor tn_recognize_attention;
 tn_node_visitor tn_absorb_relative_positions;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_expand_unsupported;
 tn_node_visitor tn_merge_sibling_matmuls;
+tn_node_visitor tn_multiply_codes;
 tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);

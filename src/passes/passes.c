@@ -18,16 +18,17 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, b
         tn_node_visitor *visit;
         bool optional;
     } passes[] = {
-        {tn_recognize_attention, true},  {tn_absorb_relative_positions, true},
+        {tn_center_codes, true}, {tn_float_integer_products, true}, {tn_recognize_attention, true},  {tn_absorb_relative_positions, true},
         {tn_simplify_convolution, true}, {tn_absorb_affine, true},
         {tn_expand_unsupported, false},  {tn_merge_sibling_matmuls, true},
-        {tn_follow_layout, true},        {tn_split_long_reduce, true},
+        {tn_multiply_codes, true}, {tn_follow_layout, true},        {tn_split_long_reduce, true},
     };
     tn_pass pass = {.ir = ir,
                     .target = target,
                     .narrow = precision == TN_PRECISION_FP16   ? TN_FLOAT16
                               : precision == TN_PRECISION_BF16 ? TN_BFLOAT16
                                                                : TN_FLOAT32};
+    pass.float32_origins = TN_NEW(ir->arena, bool, ir->origins.count);
     pin_results(ir);
     tn_remove_dead_nodes(ir);
     for (int i = 0; i < TN_COUNT(passes); i++)

@@ -158,11 +158,13 @@ static tn_type smallest_integer(const tn_value *value) {
 
 static void choose_storage(tn_pass *pass, tn_node *node) {
     analysis *a = pass->state;
-    bool lowers = pass->narrow != TN_FLOAT32;
+    bool lowers = tn_narrow_type(pass, node->origin) != TN_FLOAT32;
     if (node->primitive > TN_ATTENTION_NODE) return;
     tn_value *value = node->outputs.items[0];
     if (node->primitive != TN_MAP_NODE) {
-        if (value->type == TN_FLOAT32) value->storage = pass->narrow;
+        // Sums of codes, whose operands have another type, are too large for a narrow one.
+        if (lowers && value->type == TN_FLOAT32 && node->inputs.items[0]->type == TN_FLOAT32)
+            value->storage = pass->narrow;
     } else if (tn_is_integer(value->type) && !value->pinned) {
         value->storage = smallest_integer(value);
     } else if (lowers && value->type == TN_FLOAT32) {

@@ -15,8 +15,24 @@ static tn_expr *load_view(const tn_view *view, tn_dim row, tn_dim column) {
                                                   tn_multiply(column, view->strides[1]))));
 }
 
+static tn_expr *load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
+    tn_value *b = step->views[1].value;
+    tn_ir *ir = b->ir;
+    tn_dim group = tn_size(ir, step->node->group), two = tn_size(ir, 2), eight = tn_size(ir, 8);
+    tn_dims index = TN_DIMS(tn_quotient(column, b->shape.at[3]), tn_quotient(k, group),
+                            tn_quotient(tn_remainder(k, group), eight), tn_remainder(column, b->shape.at[3]));
+    tn_expr *codes = tn_load_at(b, tn_flatten(ir, index, b->shape));
+    index.at[2] = tn_quotient(group, eight);
+    tn_expr *last = tn_load_at(b, tn_flatten(ir, index, b->shape)), *nibble = tn_like(last, 15);
+    tn_dim place = tn_add(tn_quotient(tn_remainder(k, eight), two), tn_times(tn_remainder(k, two), 4));
+    tn_expr *code = tn_and(tn_binary(TN_SHIFT_RIGHT, codes, tn_cast(tn_times(place, 4), TN_UINT32)), nibble);
+    return tn_multiply(tn_subtract(tn_cast(code, TN_FLOAT32), tn_cast(tn_and(last, nibble), TN_FLOAT32)),
+                       tn_decode(tn_and(last, tn_not(nibble)), TN_FLOAT32));
+}
+
 static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
+    if (step->node->group) return load_nibble(step, k, column);
     if (step->node->panel) {
         tn_dim width = tn_size(b->ir, step->node->panel);
         tn_dims index = TN_DIMS(tn_quotient(column, width), k, tn_remainder(column, width));
@@ -53,7 +69,10 @@ tn_step *tn_step_as_map(const tn_step *step) {
     tn_dim k = tn_fresh_axis(step->depth);
     tn_expr *left = step->primitive == TN_CONV_NODE ? load_patch(step, at.at[1], k, at.at[2])
                                                     : load_view(&step->views[0], at.at[1], k);
-    tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(left, load_right(step, k, at.at[2])));
+    tn_expr *right = load_right(step, k, at.at[2]);
+    tn_type type = tn_is_integer(left->type) ? TN_INT32 : left->type;
+    tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(tn_cast(left, type), tn_cast(right, type)));
+    if (type == TN_INT32) sum = tn_cast(sum, TN_FLOAT32);
     if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, at.at[2]));
     return as_map(step,
                   step->body ? tn_replace(step->body, tn_given(k->ir, TN_FLOAT32), sum) : sum);

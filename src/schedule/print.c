@@ -27,6 +27,16 @@ static const char *reason_to_wait(const tn_step *step) {
     }
 }
 
+static void print_operand_types(tn_text *text, const tn_step *step) {
+    const tn_node *node = step->node;
+    tn_print(text, "from %s ", tn_type_name(step->views[0].value->storage));
+    if (node->group)
+        tn_print(text, "x 4 bits in groups of %d ", node->group);
+    else if (tn_multiplies_codes(node))
+        tn_print(text, "x %s ", tn_type_name(step->views[1].value->storage));
+    if (node->fallback) tn_print(text, "(widened: %s) ", node->fallback);
+}
+
 static void print_plan(tn_text *text, const tn_plan *plan, int indent) {
     for (int s = 0; s < plan->steps.count; s++) {
         const tn_step *step = plan->steps.items[s];
@@ -38,7 +48,7 @@ static void print_plan(tn_text *text, const tn_plan *plan, int indent) {
         }
         for (int i = 0; i < step->node->symbols.count; i++)
             tn_print(text, "%s ", step->node->symbols.items[i]->name);
-        if (step->depth) tn_print(text, "from %s ", tn_type_name(step->views[0].value->storage));
+        if (step->depth) print_operand_types(text, step);
         if (step->label) tn_print(text, "by %s ", step->label);
         if (reason_to_wait(step)) tn_print(text, "(%s) ", reason_to_wait(step));
         tn_print(text, " %s\n", tn_step_nodes(text->arena, step));

@@ -1,6 +1,8 @@
 // Turns the nodes that fusion left standing into steps, with all that was fused inlined into them.
 #include "schedule/steps.h"
 
+#include <math.h>
+
 #include "ir/tensor.h"
 
 typedef struct builder {
@@ -66,6 +68,12 @@ void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset) {
 
 // A weight that is stored narrow saturates, so that one huge entry does not become infinite.
 static tn_expr *stored_form(const tn_value *output, tn_expr *body) {
+    // Storing rounds in any case.
+    if (body->op == TN_NARROW && body->detail == (int)output->storage && tn_is_float(output->storage) &&
+        output->storage != TN_FLOAT8_E8M0) {
+        double largest = body->saturate ? tn_float_max(output->storage) : INFINITY;
+        return tn_clamp(body->args[0], tn_like(body, -largest), tn_like(body, largest));
+    }
     bool narrowed = output->fixed && output->type == TN_FLOAT32 && output->storage != TN_FLOAT32;
     if (!narrowed) return body;
     tn_expr *finite = tn_equal(tn_subtract(body, body), tn_like(body, 0));

@@ -17,6 +17,7 @@ typedef struct tn_gpu {
 // A TMA descriptor that the back end encodes at each launch. Innermost dimension first.
 typedef struct tn_tensor_map {
     const tn_value *value; // its storage is the element type
+    bool pairs;            // unless each element is two of the value's
     tn_dim offset;         // in elements, as the strides are
     int rank;
     tn_dim sizes[5];

@@ -1,4 +1,5 @@
 // Finds the GPU, shares its primary context, and settles which forms of the kernels it gets.
+#include "backend/cuda/codes.h"
 #include "backend/cuda/device.h"
 
 #include <string.h>
@@ -129,9 +130,17 @@ static void close_device(void *argument) {
 
 static tn_target target_of(const tn_gpu *gpu) {
     uint32_t narrow = TN_TYPE_BIT(TN_FLOAT16) | TN_TYPE_BIT(TN_BFLOAT16);
+    uint32_t integers = TN_TYPE_BIT(TN_INT8) | TN_TYPE_BIT(TN_UINT8);
+    uint32_t floats = TN_TYPE_BIT(TN_FLOAT8_E4M3FN) | TN_TYPE_BIT(TN_FLOAT8_E5M2);
+    uint32_t codes = integers | (gpu->architecture >= 89 ? floats : 0);
     return (tn_target){
         .matmul_types = narrow | TN_TYPE_BIT(TN_FLOAT32) | TN_TYPE_BIT(TN_FLOAT64),
         .conv_types = narrow | TN_TYPE_BIT(TN_FLOAT32),
+        .code_types = codes,
+        .conv_code_types = codes,
+        .code_alignment = 16,
+        .nibble_panel = TN_NIBBLE_PANEL,
+        .nibble_group = TN_LEAST_NIBBLE_GROUP,
         .attention_types = narrow,
         .attention_width = 256,
         .relative_attention = true,

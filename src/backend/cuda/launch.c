@@ -29,7 +29,7 @@ static int64_t evaluate_or(tn_dim x, const tn_frame *frame, int64_t otherwise) {
 
 static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
                        const tn_frame *frame, void *encoded) {
-    size_t element = tn_type_bytes(map->value->storage, 1);
+    size_t element = tn_type_bytes(map->value->storage, map->pairs ? 2 : 1);
     char *address = frame->buffers[map->value->buffer];
     address += evaluate_or(map->offset, frame, 0) * (int64_t)element;
     uint64_t sizes[5], strides[5];

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/cuda/codes.h"
+
 enum {
     CHUNK = 8, // elements in the 16 bytes that every copy moves
     USUAL_CANDIDATES = 6,
@@ -19,22 +21,31 @@ static bool in_chunks(tn_dim x) {
     return tn_is_multiple(x, CHUNK);
 }
 
+// A count of an operand's elements in the templates' own. Codes come in whole chunks.
+static tn_dim in_elements(const tn_product *product, tn_dim count) {
+    return product->of_codes ? tn_quotient(count, tn_size(product->ir, 2)) : count;
+}
+
 static bool read_matmul(tn_product *product) {
     const tn_view *a = &product->step->views[0], *b = &product->step->views[1];
     product->b_n_major = !tn_is(b->strides[0], 1);
     // A lone row's stride means nothing, and may be anything.
-    product->a_stride = tn_is(product->m, 1) ? product->k : a->strides[0];
+    product->a_stride = tn_is(product->m, 1) ? product->k : in_elements(product, a->strides[0]);
     product->b_stride = product->b_n_major     ? b->strides[0]
                         : tn_is(product->n, 1) ? product->k
-                                               : b->strides[1];
+                                               : in_elements(product, b->strides[1]);
+    for (int i = 0; i < 2; i++)
+        product->offsets[i] = in_elements(product, product->step->views[i].offset);
     if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
     return tn_is(a->strides[1], 1) && in_chunks(product->k) && in_chunks(product->a_stride) &&
-           in_chunks(product->b_stride) && in_chunks(a->offset) && in_chunks(b->offset);
+           in_chunks(product->b_stride) && in_chunks(product->offsets[0]) && in_chunks(product->offsets[1]);
 }
 
 static bool read_conv(tn_product *product) {
     const tn_node *node = product->step->node;
     tn_dims in = node->inputs.items[0]->shape, out = node->outputs.items[0]->shape;
+    in.at[3] = in_elements(product, in.at[3]);
+    product->offsets[0] = product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
     *conv = (tn_conv_geometry){
         .images = in.at[0],
@@ -103,7 +114,9 @@ static tn_expr *find_residual(const tn_product *product) {
     tn_exprs loads = tn_loads(step->body);
     for (int i = 0; i < loads.count; i++) {
         tn_expr *load = loads.items[i];
-        if (load->op == TN_LOAD_AT && load->args[0] == dense && is_half(load->value->storage) &&
+        tn_type storage = load->value->storage, output = step->outputs.items[0]->storage;
+        if (load->op == TN_LOAD_AT && load->args[0] == dense &&
+            (is_half(output) ? is_half(storage) : tn_type_bits(storage) == 8 && storage != TN_BOOL) &&
             tn_volume(product->ir, load->value->shape) == tn_volume(product->ir, step->domain))
             return load;
     }
@@ -118,17 +131,17 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         .batch = step->domain.at[0],
         .m = step->domain.at[1],
         .n = step->domain.at[2],
-        .k = step->depth,
+        .of_codes = tn_type_bits(step->views[0].value->storage) == 8,
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
     };
-    if (gpu->architecture < 80 || step->node->panel || !is_half(step->views[0].value->storage) ||
-        !(is_half(output) || output == TN_FLOAT32))
-        return false;
+    product->k = in_elements(product, step->depth);
+    bool takes_types = product->of_codes || (is_half(step->views[0].value->storage) && (is_half(output) || output == TN_FLOAT32));
+    if (gpu->architecture < 80 || step->node->panel || !takes_types) return false;
     if (!(product->is_conv ? read_conv(product) : read_matmul(product))) return false;
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
     product->steps = steps < MOST_STEPS ? (int)steps : 0;
-    product->copies_output = product->steps && is_half(output) && in_chunks(product->n);
+    product->copies_output = product->steps && output != TN_FLOAT32 && tn_is_multiple(product->n, 128 / tn_type_bits(output));
     if (product->copies_output) product->residual = find_residual(product);
     return true;
 }
@@ -174,6 +187,7 @@ static int candidates_wanted(void) {
 
 void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     tn_product product;
+    if (step->node->group) tn_cuda_nibble_candidates(gpu, step, candidates);
     if (!read_product(gpu, step, &product)) return;
     tn_tilings chosen = {0};
     int most = candidates_wanted();

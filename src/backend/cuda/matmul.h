@@ -16,12 +16,15 @@ typedef struct tn_conv_geometry {
     tn_dim strides[3];
 } tn_conv_geometry;
 
-// A MATMUL or CONV step that the templates can run.
+// A MATMUL or CONV step that the templates can run. They move 8-bit codes in pairs, as if those
+// were 16-bit elements, so the depth, channels, strides and offsets here count pairs.
 typedef struct tn_product {
     const tn_step *step;
     tn_ir *ir;
     tn_dim batch, m, n, k;
     bool is_conv;
+    bool of_codes;
+    tn_dim offsets[2]; // of a and b
     tn_conv_geometry conv;
     bool b_n_major;
     tn_dim a_stride, b_stride; // the strides that are not 1
@@ -32,7 +35,7 @@ typedef struct tn_product {
     tn_conv_geometry copied_conv;
     // Results can leave through it.
     bool copies_output;
-    // The epilogue's load of a 16-bit tensor that lies as the output does, or NULL.
+    // The epilogue's load of a tensor that lies as the output does and is as wide, or NULL.
     tn_expr *residual;
 } tn_product;
 
@@ -47,7 +50,7 @@ typedef struct tn_tiling {
     int split;
     int share_a, share_b;
     int warps_m, warps_n;
-    int teams, groups, slots;
+    int teams, groups, slots, output_bytes;
     double cycles; // an estimate, for ranking
 } tn_tiling;
 

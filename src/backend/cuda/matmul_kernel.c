@@ -1,4 +1,5 @@
 // Prints a matmul template's parameters and functions for one tiling, and describes its launch.
+#include "backend/cuda/codes.h"
 #include "backend/cuda/matmul.h"
 
 enum {
@@ -42,9 +43,12 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     tn_begin_function(p, "TN_DEVICE void tn_epilogue(const tn_arguments *args, tn_index batch, "
                          "tn_index row, tn_index column, float *values, "
                          "const unsigned short *residual)");
+    tn_type output = step->outputs.items[0]->storage;
     if (step->body) {
         tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
-        if (residual) body = tn_replace(body, residual, tn_decode(bits, residual->value->storage));
+        if (residual)
+            body = tn_replace(body, residual, tn_cast(tn_decode(tn_cast(bits, tn_type_bits(output) == 8 ? TN_UINT8 : TN_UINT16), residual->value->storage), residual->type));
+        if (w->product->of_codes) body = tn_code_epilogue(body, output);
         tn_dims axes = tn_axes(step->domain);
         tn_bind(p, axes.at[0], "batch");
         tn_bind(p, axes.at[1], "row");
@@ -68,6 +72,13 @@ static void print_conv(writer *w, const tn_conv_geometry *conv) {
         define(w, i ? "STRIDE_W" : "STRIDE_H", conv->window.stride[i]);
         define(w, i ? "DILATION_W" : "DILATION_H", conv->window.dilation[i]);
     }
+}
+
+// As PTX has them.
+static const char *operand_types(const writer *w) {
+    const tn_view *views = w->product->step->views;
+    return tn_format(w->product->ir->arena, "%s.%s", tn_ptx_type(views[0].value->storage),
+                     tn_ptx_type(views[1].value->storage));
 }
 
 static void print_common(writer *w, int most_lanes, tn_expr *residual) {
@@ -95,12 +106,16 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "COSTLY_EPILOGUE", product->epilogue_cost > COSTLY_EPILOGUE);
     define(w, "OUTPUT_FLOAT32", output->storage == TN_FLOAT32);
     define(w, "OUTPUT_BFLOAT", output->storage == TN_BFLOAT16);
+    define(w, "OUTPUT_BYTES", tn_type_bits(output->storage) / 8);
+    define(w, "OUTPUT_FLOAT8", output->storage == TN_FLOAT8_E4M3FN);
+    define(w, "INTEGERS", tn_is_integer(step->views[0].value->storage));
+    if (product->of_codes) tn_print(&w->printer->text, "#define TN_CODE_TYPES \"%s\"\n", operand_types(w));
     define_value(w, "OUTPUT", output);
     if (step->bias) define_value(w, "BIAS", step->bias);
     if (residual) define_value(w, "RESIDUAL", residual->value);
     for (int i = 0; i < 2; i++)
         tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset",
-                                product->is_conv ? size(w, 0) : step->views[i].offset);
+                                product->offsets[i]);
     print_epilogue(w, lanes, residual);
 }
 
@@ -147,13 +162,14 @@ static tn_dim print_mma(writer *w) {
 // ---- Hopper ----
 
 // The third dimension counts chunks of eight elements, from the value's start to its end.
-static tn_tensor_map operand_map(const writer *w, const tn_view *view, tn_dim width, tn_dim lines,
+static tn_tensor_map operand_map(const writer *w, int operand, tn_dim width, tn_dim lines,
                                  tn_dim stride, int box_lines) {
+    const tn_view *view = &w->product->step->views[operand];
     int64_t offset;
     tn_dim chunks =
-        tn_known(view->offset, &offset)
+        tn_known(w->product->offsets[operand], &offset)
             ? size(w, offset / 8 + 1)
-            : tn_ceil_quotient(tn_volume(w->product->ir, view->value->shape), size(w, 8));
+            : tn_ceil_quotient(tn_stored_bytes(view->value), size(w, 16));
     return (tn_tensor_map){.value = view->value,
                            .offset = size(w, 0),
                            .rank = 3,
@@ -165,11 +181,10 @@ static tn_tensor_map operand_map(const writer *w, const tn_view *view, tn_dim wi
 
 static void add_matmul_maps(writer *w, int rows, int columns) {
     const tn_product *p = w->product;
-    const tn_view *views = p->step->views;
-    w->kernel.maps[0] = operand_map(w, &views[0], p->k, p->m, p->a_stride, rows);
+    w->kernel.maps[0] = operand_map(w, 0, p->k, p->m, p->a_stride, rows);
     w->kernel.maps[1] = p->b_n_major
-                            ? operand_map(w, &views[1], p->n, p->k, p->b_stride, TN_PRODUCT_STEP)
-                            : operand_map(w, &views[1], p->k, p->n, p->b_stride, columns);
+                            ? operand_map(w, 1, p->n, p->k, p->b_stride, TN_PRODUCT_STEP)
+                            : operand_map(w, 1, p->k, p->n, p->b_stride, columns);
 }
 
 static void add_conv_maps(writer *w, int rows, int columns) {
@@ -211,27 +226,33 @@ static void add_conv_maps(writer *w, int rows, int columns) {
 // For a tensor that lies as the output does.
 static void add_slab_map(writer *w, const tn_value *value) {
     const tn_product *p = w->product;
-    int columns = tn_tiling_slab_columns(w->tiling);
+    bool pairs = tn_type_bits(value->storage) == 8;
+    int columns = tn_tiling_slab_columns(w->tiling) >> pairs;
+    tn_dim n = tn_quotient(p->n, size(w, 1 << pairs));
     w->kernel.maps[w->kernel.map_count++] =
         (tn_tensor_map){.value = value,
                         .offset = size(w, 0),
                         .rank = 3,
-                        .sizes = {p->n, p->m, p->batch},
-                        .strides = {size(w, 1), p->n, tn_multiply(p->m, p->n)},
+                        .pairs = pairs,
+                        .sizes = {n, p->m, p->batch},
+                        .strides = {size(w, 1), n, tn_multiply(p->m, n)},
                         .box = {columns, 16, 1},
                         .swizzle_bytes = 2 * columns};
 }
 
 static void print_wgmma(writer *w) {
     tn_text *text = &w->printer->text;
-    const char *type = w->product->step->views[0].value->storage == TN_BFLOAT16 ? "bf16" : "f16";
+    bool codes = w->product->of_codes;
+    bool integers = tn_is_integer(w->product->step->views[0].value->storage);
     int sums = w->tiling->n / 2;
-    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
-             w->tiling->n, type, type);
+    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s {", w->tiling->n,
+             codes ? 32 : 16, integers ? "s32" : "f32", operand_types(w));
     for (int i = 0; i < sums; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
-    tn_print(text, "}, %%%d, %%%d, 1, 1, 1, 0, %d;\"\n#define TN_WGMMA_SUMS(x) ", sums, sums + 1,
-             w->product->b_n_major);
-    for (int i = 0; i < sums; i++) tn_print(text, "%s\"+f\"(x[%d])", i ? "," : "", i);
+    tn_print(text, "}, %%%d, %%%d, 1%s", sums, sums + 1, integers ? "" : ", 1, 1");
+    if (!codes) tn_print(text, ", 0, %d", w->product->b_n_major);
+    tn_print(text, ";\"\n#define TN_WGMMA_SUMS(x) ");
+    for (int i = 0; i < sums; i++)
+        tn_print(text, "%s\"+%c\"(x[%d])", i ? "," : "", integers ? 'r' : 'f', i);
     tn_print(text, "\n");
 }
 
@@ -244,6 +265,10 @@ static void print_hopper(writer *w, int rows, int columns) {
     define(w, "SHARE_A", t->share_a);
     (w->product->is_conv ? add_conv_maps : add_matmul_maps)(w, rows, columns);
     w->kernel.map_count = 2;
+    w->kernel.maps[0].pairs = w->kernel.maps[1].pairs = w->product->of_codes;
+    // Where every step is partly zeros, only the slices of 16 that hold something are multiplied.
+    int64_t run = w->product->is_conv ? w->product->copied_conv.channels : tn_hint(w->product->k);
+    define(w, "SLICES", run < TN_PRODUCT_STEP ? (run + 15) / 16 : 4);
     int cluster = t->split * t->share_a * t->share_b;
     if (cluster > 1) {
         w->kernel.cluster[0] = cluster;

@@ -52,7 +52,7 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling) {
     case TN_FORM_MMA: return greater(rings, tiling->m * (tiling->n + 8) * 4);
     case TN_FORM_PERSISTENT: {
         int slabs = 4 * tiling->teams * tiling->groups * tiling->slots;
-        return rings + slabs * 16 * tn_tiling_slab_columns(tiling) * 2 + BARRIER_BYTES;
+        return rings + slabs * 16 * tn_tiling_slab_columns(tiling) * tiling->output_bytes + BARRIER_BYTES;
     }
     default: return (tiling->split > 1 ? rings + sums : greater(rings, sums)) + BARRIER_BYTES;
     }
@@ -150,7 +150,7 @@ static double persistent_cycles(const search *s, const tn_tiling *t) {
     double blocks = blocks_of(s, t), each = ceil(blocks / s->gpu->multiprocessors);
     double step = fmax(wgmma_cycles(t), fetch_cycles(s, t, t->m, t->n, blocks));
     double products = s->product->steps * fmax(step, (FETCH_LATENCY + step) / (t->stages - 1));
-    double written = t->m * t->n * (s->product->residual ? 4 : 2) / 16.0;
+    double written = t->m * t->n * (s->product->residual ? 2 : 1) * t->output_bytes / 16.0;
     double epilogue = epilogue_cycles(s, t) * (t->groups == 1 ? 1.4 : 1.1) + 400;
     double start = FETCH_LATENCY + 1200 + (t->share_a * t->share_b > 1 ? 300 : 0);
     if (t->teams == 1) return start + each * fmax(products + epilogue, written);
@@ -162,6 +162,7 @@ static double persistent_cycles(const search *s, const tn_tiling *t) {
 static bool fit_persistent(const search *s, tn_tiling *t) {
     int slabs = t->m / t->groups / 64 * t->n / tn_tiling_slab_columns(t);
     t->slots = s->product->residual ? slabs : s->product->copies_output ? 2 : 0;
+    t->output_bytes = tn_type_bits(s->product->step->outputs.items[0]->storage) / 8;
     t->stages = t->a_stages = 0;
     int room = s->gpu->shared_bytes - tn_tiling_shared_bytes(t);
     t->stages = t->a_stages = lesser(8, room / ((t->m + t->n) * ROW_BYTES));
@@ -249,6 +250,7 @@ static void add_prompt_tilings(search *s) {
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++) {
             tn_tiling t = plain_tiling(TN_FORM_PROMPT, m, widths[i]);
             if (s->product->b_n_major && t.n % 64) continue;
+            if (s->product->of_codes && t.n > 32 && t.n % 16) continue; // integers have no such wgmma
             for (; t.split <= lesser(LARGEST_CLUSTER, s->product->steps); t.split *= 2)
                 if (t.split == 1 || blocks_of(s, &t) <= 2 * s->gpu->multiprocessors)
                     add_prompt_tiling(s, t);

@@ -2,7 +2,7 @@
 // land at once, while products and stores read their shared memory only when they are waited for.
 #pragma once
 
-#include "warp.cuh"
+#include "codes.cuh"
 
 enum { TWIN_MOST_PENDING = 512, TWIN_CLUSTER_THREADS = 8 * 1024 };
 
@@ -53,6 +53,8 @@ template <int count> TN_DEVICE void tn_raise_registers() {
 }
 
 TN_DEVICE void tn_pin(float &) {}
+
+TN_DEVICE void tn_pin(int &) {}
 
 TWIN_OUT_OF_LINE void twin_wait_for_count(const unsigned long long *count,
                                           unsigned long long wanted) {
@@ -256,7 +258,21 @@ template <bool bfloat> TN_DEVICE float twin_element(const unsigned char *shared,
 }
 
 // This thread's share of a product.
-template <int count, bool bfloat, bool n_major>
+#ifdef TN_CODE_TYPES
+template <int count, bool bfloat, bool n_major, typename T>
+static void twin_multiply(const twin_product &product) {
+    const unsigned char *shared = tn_shared();
+    unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
+    for (unsigned i = 0; i < count; i++) {
+        unsigned a = (unsigned)product.a * 16 + (row + i % 4 / 2 * 8) * 128;
+        unsigned b = (unsigned)product.b * 16 + (i / 4 * 8 + lane % 4 * 2 + i % 2) * 128;
+        for (unsigned k = 0; k < 32; k++)
+            ((T *)product.sums)[i] += (T)(twin_code<0>(shared[twin_swizzle(a + k, 128)]) *
+                                          twin_code<1>(shared[twin_swizzle(b + k, 128)]));
+    }
+}
+#else
+template <int count, bool bfloat, bool n_major, typename T>
 static void twin_multiply(const twin_product &product) {
     const unsigned char *shared = tn_shared();
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
@@ -273,17 +289,18 @@ static void twin_multiply(const twin_product &product) {
         }
     }
 }
+#endif
 
 TN_DEVICE void tn_begin_products() {
     tn_warp_barrier();
 }
 
-template <int count, bool bfloat, bool n_major>
-TWIN_OUT_OF_LINE void tn_wgmma(float (&sums)[count], unsigned long long a, unsigned long long b) {
+template <int count, bool bfloat, bool n_major, typename T>
+TWIN_OUT_OF_LINE void tn_wgmma(T (&sums)[count], unsigned long long a, unsigned long long b) {
     twin_hopper_thread &self = twin_self();
     if (self.product_count == TWIN_MOST_PENDING) twin->fault("too many products are pending");
-    self.products[self.product_count++] = {sums, a, b, self.open_group,
-                                           twin_multiply<count, bfloat, n_major>};
+    self.products[self.product_count++] = {(float *)sums, a, b, self.open_group,
+                                           twin_multiply<count, bfloat, n_major, T>};
 }
 
 TN_DEVICE void tn_commit_products() {

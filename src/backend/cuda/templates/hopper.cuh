@@ -26,6 +26,10 @@ TN_DEVICE void tn_pin(float &x) {
     asm volatile("" : "+f"(x)::"memory");
 }
 
+TN_DEVICE void tn_pin(int &x) {
+    asm volatile("" : "+r"(x)::"memory");
+}
+
 // A barrier among the block's first `threads`.
 template <int threads> TN_DEVICE void tn_barrier_among() {
     asm volatile("bar.sync 1, %0;" ::"n"(threads) : "memory");
@@ -204,8 +208,8 @@ TN_DEVICE void tn_begin_products() {
 // Starts sums += a b, of 64 x 16 by 16 x (2 * count). The program spells the instruction, whose
 // operands are too many to list for each width: TN_WGMMA is its text and TN_WGMMA_SUMS its outputs.
 #ifdef TN_WGMMA
-template <int count, bool bfloat, bool n_major>
-TN_DEVICE void tn_wgmma(float (&sums)[count], unsigned long long a, unsigned long long b) {
+template <int count, bool bfloat, bool n_major, typename T>
+TN_DEVICE void tn_wgmma(T (&sums)[count], unsigned long long a, unsigned long long b) {
     asm volatile(TN_WGMMA : TN_WGMMA_SUMS(sums) : "l"(a), "l"(b) : "memory");
 }
 #endif

@@ -2,8 +2,23 @@
 // `args`, and the functions tn_a_offset, tn_b_offset and tn_epilogue. A convolution is a matmul
 // whose rows are output pixels and whose depth runs over taps and channels.
 //
-// Every template walks the depth in steps of 64 elements, so a row of a tile is 128 bytes.
+// Every template walks the depth in steps of 64 elements, so a row of a tile is 128 bytes. With
+// TN_CODE_TYPES, an element is a pair of 8-bit codes.
 #pragma once
+
+#include "codes.cuh"
+
+#if TN_INTEGERS
+typedef int tn_sum;
+#else
+typedef float tn_sum;
+#endif
+
+#if TN_OUTPUT_BYTES == 1
+typedef unsigned short tn_output_pair;
+#else
+typedef unsigned tn_output_pair;
+#endif
 
 enum {
     TN_STEP = 64,
@@ -25,8 +40,15 @@ template <int chunks> TN_DEVICE int tn_swizzled(int row, int chunk) {
     return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
 }
 
+// An epilogue leaves an integer code in its result's low byte.
 TN_DEVICE unsigned tn_pack_output(float low, float high) {
+#if TN_OUTPUT_FLOAT8
+    return tn_pack_float8_e4m3fn(low, high);
+#elif TN_OUTPUT_BYTES == 1
+    return tn_pick_bytes(tn_float_to_float32(low), tn_float_to_float32(high), 0x40);
+#else
     return TN_OUTPUT_BFLOAT ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
+#endif
 }
 
 // Reads `count` floats, from an address aligned to that many or to four.
@@ -40,13 +62,13 @@ template <int count> TN_DEVICE void tn_read_floats(float *to, const float *from)
     }
 }
 
-template <int count> TN_DEVICE void tn_write_floats(float *to, const float *from) {
+template <int count, typename T> TN_DEVICE void tn_write_floats(float *to, const T *from) {
     constexpr int width = count < 4 ? count : 4;
 #pragma unroll
     for (int i = 0; i < count; i += width) {
         tn_vector<float, width> part;
 #pragma unroll
-        for (int j = 0; j < width; j++) part.at[j] = from[i + j];
+        for (int j = 0; j < width; j++) part.at[j] = (float)from[i + j];
         *(tn_vector<float, width> *)(to + i) = part;
     }
 }
@@ -88,7 +110,7 @@ TN_DEVICE void tn_finish(const tn_arguments *args, tn_index batch, tn_index row,
 
 TN_DEVICE void tn_finish_pair(const tn_arguments *args, tn_index batch, tn_index row,
                               tn_index column, float *values, unsigned residual) {
-    unsigned short halves[2] = {(unsigned short)residual, (unsigned short)(residual >> 16)};
+    unsigned short halves[2] = {(unsigned short)residual, (unsigned short)(residual >> (TN_OUTPUT_BYTES == 1 ? 8 : 16))};
     tn_finish<2>(args, batch, row, column, values, halves);
 }
 
@@ -101,14 +123,16 @@ TN_DEVICE void tn_write_output(const tn_arguments *args, tn_index batch, tn_inde
         tn_index offset = (batch * TN_M + row) * TN_N + column + i;
 #if TN_OUTPUT_FLOAT32
         tn_write_floats<TN_LANES>((float *)TN_OUTPUT + offset, values + i);
+#elif TN_OUTPUT_BYTES == 1 && TN_LANES == 1
+        ((unsigned char *)TN_OUTPUT)[offset] = (unsigned char)tn_pack_output(values[i], 0);
 #elif TN_LANES == 1
         ((unsigned short *)TN_OUTPUT)[offset] = (unsigned short)tn_pack_output(values[i], 0);
 #else
-        tn_vector<unsigned, TN_LANES / 2> packed;
+        tn_vector<tn_output_pair, TN_LANES / 2> packed;
 #pragma unroll
         for (int j = 0; j < TN_LANES / 2; j++)
-            packed.at[j] = tn_pack_output(values[i + 2 * j], values[i + 2 * j + 1]);
-        *(tn_vector<unsigned, TN_LANES / 2> *)((unsigned short *)TN_OUTPUT + offset) = packed;
+            packed.at[j] = (tn_output_pair)tn_pack_output(values[i + 2 * j], values[i + 2 * j + 1]);
+        *(decltype(packed) *)((tn_output_pair *)TN_OUTPUT + (offset >> 1)) = packed;
 #endif
     }
 }

@@ -123,7 +123,7 @@ TN_DEVICE void tn_load_fragments(tn_fragments &to, const unsigned char *stage, i
     }
 }
 
-typedef float tn_sums[TN_SQUARES_M][2 * TN_SQUARES_N][4];
+typedef tn_sum tn_sums[TN_SQUARES_M][2 * TN_SQUARES_N][4];
 
 TN_DEVICE void tn_multiply_fragments(tn_sums &sums, const tn_fragments &from) {
 #pragma unroll
@@ -131,10 +131,14 @@ TN_DEVICE void tn_multiply_fragments(tn_sums &sums, const tn_fragments &from) {
 #pragma unroll
         for (int j = 0; j < 2 * TN_SQUARES_N; j++) {
             unsigned b0 = from.b[j / 2][j % 2 * 2], b1 = from.b[j / 2][j % 2 * 2 + 1];
+#ifdef TN_CODE_TYPES
+            tn_mma_codes(sums[i][j], from.a[i], b0, b1);
+#else
             if (TN_BFLOAT)
                 tn_mma_bfloat16(sums[i][j], from.a[i], b0, b1);
             else
                 tn_mma_float16(sums[i][j], from.a[i], b0, b1);
+#endif
         }
     }
 }

@@ -18,7 +18,8 @@ enum {
     TN_BANDS = TN_TILE_M / TN_GROUPS / 64,
     TN_CLUSTER = TN_SHARE_A * TN_SHARE_B,
     TN_STAGE_BYTES = TN_A_BYTES + TN_B_BYTES,
-    TN_SLAB_BYTES = 16 * TN_SLAB_COLUMNS * 2,
+    TN_SLAB_BYTES = 16 * TN_SLAB_COLUMNS * TN_OUTPUT_BYTES,
+    TN_MAPPED_COLUMNS = TN_OUTPUT_BYTES == 1 ? 2 : 1, // in an element of the slabs' maps
     TN_BAND_SLABS = TN_TILE_N / TN_SLAB_COLUMNS,
     // The epilogue takes a piece of 32 columns at a time.
     TN_BAND_PIECES = TN_TILE_N / 32,
@@ -128,7 +129,7 @@ TN_DEVICE void tn_fetch_residual(const tn_arguments *args, const tn_tile &tile, 
 #pragma unroll
         for (int slab = 0; slab < TN_SLOTS; slab++)
             tn_load_box<false>(tn_slots_of(warp) + slab * TN_SLAB_BYTES, &args->maps[3], arrived,
-                               (int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS,
+                               ((int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS) / TN_MAPPED_COLUMNS,
                                (int)tile.row + slab / TN_BAND_SLABS * 64, (int)tile.batch);
     }
     tn_warp_barrier();
@@ -141,7 +142,7 @@ TN_DEVICE void tn_take_piece(float (&values)[16], tn_sums (&sums)[TN_BANDS], int
     if constexpr (high - low == 1) {
 #pragma unroll
         for (int i = 0; i < 16; i++) {
-            values[i] = sums[low / TN_BAND_PIECES][low % TN_BAND_PIECES * 16 + i];
+            values[i] = (float)sums[low / TN_BAND_PIECES][low % TN_BAND_PIECES * 16 + i];
             if (TN_COSTLY_EPILOGUE) tn_pin(values[i]);
         }
     } else if (piece < (low + high) / 2) {
@@ -150,6 +151,28 @@ TN_DEVICE void tn_take_piece(float (&values)[16], tn_sums (&sums)[TN_BANDS], int
         tn_take_piece<(low + high) / 2, high>(values, sums, piece);
     }
 }
+
+#if TN_SLOTS
+// Stores or loads one of a slab's squares of 16, as the pairs that a thread holds of the sums.
+template <bool store>
+TN_DEVICE void tn_move_square(unsigned char *slab, int square, unsigned (&pairs)[4]) {
+    constexpr int chunks = TN_SLAB_BYTES / 256;
+    int lane = threadIdx.x % 32;
+#if TN_OUTPUT_BYTES == 1
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        unsigned char *row = slab + tn_swizzled<chunks>(lane / 4 + i % 2 * 8, square);
+        tn_output_pair &pair = ((tn_output_pair *)row)[i / 2 * 4 + lane % 4];
+        if (store) pair = (tn_output_pair)pairs[i];
+        if (!store) pairs[i] = pair;
+    }
+#else
+    unsigned char *row = slab + tn_swizzled<chunks>(lane % 16, square * 2 + lane / 16);
+    if (store) tn_store_matrices(row, pairs);
+    if (!store) tn_load_matrices(pairs, row);
+#endif
+}
+#endif
 
 // `slot` is the next of the warp's slots.
 TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, int warp, int piece,
@@ -161,15 +184,10 @@ TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, in
     unsigned bits[2][4] = {};
 #if TN_SLOTS
     int part = piece % TN_SLAB_PIECES;
-    unsigned char *slab = tn_slots_of(warp) + slot * TN_SLAB_BYTES, *places[2];
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        places[i] =
-            slab + tn_swizzled<TN_SLAB_COLUMNS / 8>(lane % 16, part * 4 + i * 2 + lane / 16);
+    unsigned char *slab = tn_slots_of(warp) + slot * TN_SLAB_BYTES;
 #ifdef TN_RESIDUAL
-        tn_load_matrices(bits[i], places[i]);
+    for (int i = 0; i < 2; i++) tn_move_square<false>(slab, part * 2 + i, bits[i]);
 #endif
-    }
 #endif
 #pragma unroll
     for (int i = 0; i < 8; i++)
@@ -185,13 +203,12 @@ TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, in
         tn_warp_barrier();
     }
 #endif
-    tn_store_matrices(places[0], bits[0]);
-    tn_store_matrices(places[1], bits[1]);
+    for (int i = 0; i < 2; i++) tn_move_square<true>(slab, part * 2 + i, bits[i]);
     if (part == TN_SLAB_PIECES - 1) {
         tn_fence_for_copy_engine();
         tn_warp_barrier();
         if (tn_elect())
-            tn_store_box(&args->maps[2], slab, (int)left - part * 32, (int)top, (int)tile.batch);
+            tn_store_box(&args->maps[2], slab, ((int)left - part * 32) / TN_MAPPED_COLUMNS, (int)top, (int)tile.batch);
         slot = slot + 1 == TN_SLOTS ? 0 : slot + 1;
     }
 #else
@@ -221,7 +238,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
             float bias[2];
             tn_read_bias<2>(args, tile.column + j * 8 + lane % 4 * 2, bias);
 #pragma unroll
-            for (int i = 0; i < 4 * TN_BANDS; i++) sums[i / 4][4 * j + i % 4] = bias[i % 2];
+            for (int i = 0; i < 4 * TN_BANDS; i++) sums[i / 4][4 * j + i % 4] = (tn_sum)bias[i % 2];
         }
         tn_pin_sums(sums);
         if (TN_TEAMS > 1) {

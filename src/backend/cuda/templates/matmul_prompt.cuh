@@ -155,8 +155,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
         tn_place place = tn_place_of(tile, i / 2);
         tn_index row = tile.batch * TN_M + tn_row_within(args, place.row + i % 2 * 8);
         residual[i / 2][i % 2] =
-            *(const unsigned *)((const unsigned short *)TN_RESIDUAL + row * TN_N +
-                                tn_column_within(args, place.column));
+            ((const tn_output_pair *)TN_RESIDUAL)[(row * TN_N + tn_column_within(args, place.column)) >> 1];
     }
 #endif
 
@@ -169,12 +168,15 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
 #pragma unroll
     for (int j = 0; j < TN_TILE_N / 8; j++) {
         float *quad = tn_quad(blockIdx.x % TN_SPLIT, quad_row % TN_QUAD_ROWS, j * 4 + lane % 4);
+        float own[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) own[i] = (float)sums[0][4 * j + i];
         if (TN_SPLIT == 1)
-            tn_write_floats<4>(quad, sums[0] + 4 * j);
+            tn_write_floats<4>(quad, own);
         else
             tn_send(quad, &barriers->sums,
                     blockIdx.x % TN_CLUSTER / TN_SPLIT * TN_SPLIT + quad_row / TN_QUAD_ROWS,
-                    sums[0] + 4 * j);
+                    own);
     }
     if (TN_SPLIT == 1)
         tn_barrier_among<32 * TN_WARPS>();

@@ -78,7 +78,7 @@ TN_DEVICE void tn_prefetch_b(const tn_arguments *args, const tn_source &source, 
 
 // A warpgroup's sums for 64 rows. With lane l of warp w, sums[4 * j + 2 * h + e] stands at row
 // 16 * w + 8 * h + l / 4 and column 8 * j + 2 * (l % 4) + e.
-typedef float tn_sums[TN_TILE_N / 2];
+typedef tn_sum tn_sums[TN_TILE_N / 2];
 
 // Starts one step's products, for `bands` of 64 rows.
 template <int bands>
@@ -87,7 +87,7 @@ TN_DEVICE void tn_multiply_step(tn_sums (&sums)[bands], const unsigned char *a,
     unsigned long long a_start = tn_describe(a), b_start = tn_describe(b);
     tn_begin_products();
 #pragma unroll
-    for (int slice = 0; slice < 4; slice++) {
+    for (int slice = 0; slice < TN_SLICES; slice++) {
 #pragma unroll
         for (int band = 0; band < bands; band++)
             tn_wgmma<TN_TILE_N / 2, TN_BFLOAT, TN_B_N_MAJOR>(

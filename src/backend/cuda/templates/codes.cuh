@@ -1,0 +1,47 @@
+// The hardware's operations on 8-bit codes and on pairs of 16-bit floats. As with warp.cuh, the
+// tests hold a host twin of this file.
+#pragma once
+
+// mma.m16n8k32 on bytes, whose registers are laid out as tn_mma_float16's, four to each. The
+// program spells the types in TN_CODE_TYPES, such as "u8.s8" or "e4m3.e4m3".
+#ifdef TN_CODE_TYPES
+#define TN_CODE_MMA(sum, kind)                                                                     \
+    asm("mma.sync.aligned.m16n8k32.row.col." sum "." TN_CODE_TYPES "." sum                         \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
+        : kind(d[0]), kind(d[1]), kind(d[2]), kind(d[3])                                           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+TN_DEVICE void tn_mma_codes(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    TN_CODE_MMA("s32", "+r");
+}
+
+TN_DEVICE void tn_mma_codes(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    TN_CODE_MMA("f32", "+f");
+}
+#endif
+
+// Two floats rounded to nearest even and saturated, `low` in the low byte. Needs sm_89.
+TN_DEVICE unsigned tn_pack_float8_e4m3fn(float low, float high) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Each nibble of `places` picks one of the eight bytes of x and y.
+TN_DEVICE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
+    return __byte_perm(x, y, places);
+}
+
+// (x & mask) | bits. With two constants, the compiler would take two instructions.
+template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsigned x) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "n"(mask), "n"(bits));
+    return x;
+}
+
+template <bool bfloat> TN_DEVICE unsigned tn_add_pairs(unsigned x, unsigned y) {
+    if (bfloat)
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(0x3f803f80u), "r"(y));
+    else
+        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+    return x;
+}

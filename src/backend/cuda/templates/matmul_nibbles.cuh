@@ -1,0 +1,158 @@
+// A matmul with 4-bit weights, packed as graph.h says in panels of 32 columns. Weights go from
+// memory straight to the registers of mma's left operand, as whole numbers, and the rows of `a` are
+// its right operand, eight at a time. Each group's sums are scaled in float32, so no weight is ever
+// rounded. A float32 `a` is the exact sum of three bfloat16 terms.
+//
+// A block has TN_WARPS_N panels, and TN_WARPS_K warps share out the groups of each.
+#pragma once
+
+#include "codes.cuh"
+
+enum {
+    TN_UNITS = TN_GROUP / 32, // in which a lane has one word for each of its four columns
+    TN_ROWS = 8 * TN_ROW_TILES,
+    TN_COLUMNS = 32 * TN_WARPS_N,
+    TN_PITCH = TN_COLUMNS + 4,
+    TN_TERMS = TN_FLOAT32 ? 3 : 1,
+    // A nibble in the low bits of this is 128 or 1024 more than itself.
+    TN_OFFSET = TN_BFLOAT ? 0x43004300 : 0x64006400,
+};
+
+typedef tn_vector<unsigned, 4> tn_words;
+
+struct tn_group {
+    tn_words codes[TN_UNITS], scales;
+};
+
+TN_DEVICE tn_group tn_fetch_group(const tn_words *panel, int group) {
+    int lane = threadIdx.x % 32;
+    const tn_words *own = panel + (group < TN_GROUPS ? group : TN_GROUPS - 1) * (TN_GROUP + 8) + lane / 4;
+    tn_group fetched;
+#pragma unroll
+    for (int u = 0; u < TN_UNITS; u++) fetched.codes[u] = own[(4 * u + lane % 4) * 8];
+    fetched.scales = own[TN_GROUP];
+    return fetched;
+}
+
+// For each unit: two tiles of 16 columns, by two slices of the depth.
+typedef unsigned tn_weights[TN_UNITS][2][2][4];
+
+TN_DEVICE void tn_unpack(tn_weights &weights, const tn_group &group) {
+#pragma unroll
+    for (int c = 0; c < 4; c++) {
+        unsigned minus_zero = tn_mask_and_set<0x000f000f, TN_OFFSET | 0x80008000>(
+            tn_pick_bytes(group.scales.at[c], 0, 0));
+#pragma unroll
+        for (int i = 0; i < 4 * TN_UNITS; i++) {
+            int u = i / 4, pair = i % 4;
+            unsigned codes = tn_mask_and_set<0x000f000f, TN_OFFSET>(group.codes[u].at[c] >> 4 * pair);
+            weights[u][c / 2][pair / 2][pair % 2 * 2 + c % 2] =
+                tn_add_pairs<TN_BFLOAT>(codes, minus_zero);
+        }
+    }
+}
+
+// Eight elements from `offset`, in pairs.
+TN_DEVICE void tn_fetch_terms(const tn_arguments *args, tn_words (&terms)[TN_TERMS],
+                              tn_count offset) {
+#if TN_FLOAT32
+    tn_vector<float, 8> x = *(const tn_vector<float, 8> *)((const float *)TN_A + offset);
+#pragma unroll
+    for (int i = 0; i < 4 * TN_TERMS; i++) {
+        float *pair = x.at + i % 4 * 2;
+        unsigned low = tn_float_to_float32(pair[0]), high = tn_float_to_float32(pair[1]);
+        terms[i / 4].at[i % 4] = tn_pick_bytes(low, high, 0x7632);
+        pair[0] -= tn_float32_to_float(low & 0xffff0000u);
+        pair[1] -= tn_float32_to_float(high & 0xffff0000u);
+    }
+#else
+    terms[0] = *(const tn_words *)((const unsigned short *)TN_A + offset);
+#endif
+}
+
+// sums[column][row], for this lane's four columns and two of a tile's rows.
+typedef float tn_sums[4][2];
+
+TN_DEVICE void tn_add_group(const tn_arguments *args, tn_sums &sums, const tn_weights &weights,
+                            const tn_words &scales, tn_count offset, bool counts) {
+    float parts[2][4] = {};
+#pragma unroll
+    for (int u = 0; u < TN_UNITS; u++) {
+        tn_words terms[TN_TERMS];
+        tn_fetch_terms(args, terms, offset + 32 * u);
+#pragma unroll
+        for (int i = 0; i < 4 * TN_TERMS; i++) {
+            const unsigned *b = terms[TN_TERMS - 1 - i / 4].at + (i & 2);
+            if (TN_BFLOAT)
+                tn_mma_bfloat16(parts[i % 2], weights[u][i % 2][i / 2 % 2], b[0], b[1]);
+            else
+                tn_mma_float16(parts[i % 2], weights[u][i % 2][i / 2 % 2], b[0], b[1]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        if (counts)
+            sums[i / 2][i % 2] += parts[i / 4][i % 4] * tn_float32_to_float(scales.at[i / 2] & ~15u);
+}
+
+TN_KERNEL(TN_THREADS, 1) {
+    tn_release_next();
+    int lane = threadIdx.x % 32, warp_n = threadIdx.x / 32 % TN_WARPS_N;
+    int warp_k = threadIdx.x / 32 / TN_WARPS_N;
+    tn_count down = (TN_M + TN_ROWS - 1) / TN_ROWS;
+    tn_count top = blockIdx.x % down * TN_ROWS, left = blockIdx.x / down * TN_COLUMNS;
+    tn_count own = left + 32 * warp_n < TN_N ? left / 32 + warp_n : 0;
+    const tn_words *panel = (const tn_words *)TN_B + own * TN_GROUPS * (TN_GROUP + 8);
+
+    tn_group ring[TN_AHEAD];
+#pragma unroll
+    for (int i = 0; i < TN_AHEAD; i++) ring[i] = tn_fetch_group(panel, warp_k + i * TN_WARPS_K);
+    tn_count starts[TN_ROW_TILES];
+#pragma unroll
+    for (int r = 0; r < TN_ROW_TILES; r++) {
+        tn_count row = top + 8 * r + lane / 4;
+        starts[r] = (row < TN_M ? row : TN_M - 1) * TN_GROUPS * TN_GROUP + lane % 4 * 8;
+    }
+    tn_wait_for_previous();
+
+    // A round has no branch around its loads of `a`, so they are all in flight together.
+    tn_sums sums[TN_ROW_TILES] = {};
+#pragma unroll 1
+    for (int first = warp_k; first < TN_GROUPS; first += TN_AHEAD * TN_WARPS_K) {
+#pragma unroll
+        for (int i = 0; i < TN_AHEAD; i++) {
+            int group = first + i * TN_WARPS_K, next = group + TN_AHEAD * TN_WARPS_K;
+            tn_weights weights;
+            tn_unpack(weights, ring[i]);
+            tn_words scales = ring[i].scales;
+            if (next < TN_GROUPS) ring[i] = tn_fetch_group(panel, next);
+            bool counts = TN_GROUPS % (TN_AHEAD * TN_WARPS_K) == 0 || group < TN_GROUPS;
+#pragma unroll
+            for (int r = 0; r < TN_ROW_TILES; r++)
+                tn_add_group(args, sums[r], weights, scales,
+                             starts[r] + (counts ? group * TN_GROUP : 0), counts);
+        }
+    }
+
+    float *tile = (float *)tn_shared();
+#pragma unroll
+    for (int i = 0; i < 2 * TN_ROW_TILES; i++) {
+        tn_vector<float, 4> four;
+#pragma unroll
+        for (int c = 0; c < 4; c++) four.at[c] = sums[i / 2][c][i % 2];
+        int row = warp_k * TN_ROWS + i / 2 * 8 + lane % 4 * 2 + i % 2;
+        *(tn_vector<float, 4> *)(tile + row * TN_PITCH + 32 * warp_n + lane / 4 * 4) = four;
+    }
+    tn_barrier();
+#pragma unroll 2
+    for (int i = threadIdx.x; i < TN_ROWS * TN_COLUMNS; i += TN_THREADS) {
+        tn_count row = top + i / TN_COLUMNS, column = left + i % TN_COLUMNS;
+        if (row >= TN_M || column >= TN_N) continue;
+        float sum = 0;
+#pragma unroll
+        for (int k = 0; k < TN_WARPS_K; k++)
+            sum += tile[(k * TN_ROWS + i / TN_COLUMNS) * TN_PITCH + i % TN_COLUMNS];
+        tn_epilogue(args, 0, (tn_index)row, (tn_index)column, &sum);
+        tn_store(args, (tn_index)(row * TN_N + column), sum);
+    }
+}

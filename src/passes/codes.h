@@ -1,0 +1,23 @@
+// Reads a value as quantised: (code - zero) * scale at each element. It goes by the arithmetic, so
+// any spelling serves, and sees through views, padding and concatenation.
+#pragma once
+
+#include "passes/pass.h"
+
+// The expressions are over the value's axes.
+typedef struct tn_codes {
+    tn_type type;  // that holds the codes: an integer or a float of at most 8 bits
+    tn_expr *code; // int32 or float32
+    tn_expr *zero; // of the same type; always 0 for floats
+    tn_expr *scale; // float32
+} tn_codes;
+
+bool tn_read_codes(tn_value *x, tn_codes *codes);
+
+// A product with fixed weights of at most 4 bits, as one that unpacks them itself. NULL, with the
+// reason, if the target has none that suits.
+tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,
+                            const char **reason);
+
+// x with zeros after it along an axis, up to a multiple of `alignment`.
+tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment);

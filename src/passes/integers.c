@@ -1,0 +1,95 @@
+// Prepares integer codes for tn_multiply_codes.
+#include "ir/clamps.h"
+#include "passes/codes.h"
+
+static tn_table *table_of(tn_pass *pass) {
+    tn_arena *arena = pass->ir->arena;
+    if (!pass->state) pass->state = TN_COPY(arena, tn_table, &(tn_table){.arena = arena}, 1);
+    return pass->state;
+}
+
+// ---- Codes whose zero point is 0 in the other byte type are held in that ----
+
+// Then a convolution's padding is right as it is, and a product has nothing to subtract.
+static tn_expr *read_centered(void *centered, tn_expr *x) {
+    if (x->op != TN_SUBTRACT || x->args[0]->op != TN_CAST || x->args[0]->args[0]->op != TN_LOAD)
+        return x;
+    tn_expr *load = x->args[0]->args[0];
+    tn_value *other = tn_pointer_get(centered, load->value);
+    if (!other || !tn_is(x->args[1], other->type == TN_UINT8 ? -128 : 128)) return x;
+    return tn_cast(tn_load(other, tn_load_index(load)), x->type);
+}
+
+static bool is_code_of(tn_expr *x, tn_type type) {
+    double low, high;
+    return x->op == TN_RINT && tn_is_clamped(x->args[0], &low, &high) &&
+           low >= (double)tn_integer_min(type) && high <= (double)tn_integer_max(type);
+}
+
+void tn_center_codes(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_MAP_NODE || node->outputs.items[0]->fixed) return;
+    tn_table *centered = table_of(pass);
+    if (centered->count) node->body = tn_rewrite(node->body, TN_HAS_LOAD, read_centered, centered);
+
+    tn_value *codes = node->outputs.items[0];
+    if (codes->pinned || (codes->type != TN_INT8 && codes->type != TN_UINT8) ||
+        node->body->op != TN_CAST)
+        return;
+    tn_type type = codes->type == TN_INT8 ? TN_UINT8 : TN_INT8;
+    tn_expr *sum = node->body->args[0];
+    if (!(pass->target->code_types & TN_TYPE_BIT(type)) || sum->op != TN_ADD ||
+        !tn_is(sum->args[1], type == TN_UINT8 ? -128 : 128) || !is_code_of(sum->args[0], type))
+        return;
+    tn_value *other = tn_map(type, codes->shape, tn_cast(sum->args[0], type));
+    tn_expr *wide = tn_cast(tn_load(other, tn_axes(codes->shape)), TN_INT32);
+    node->body = tn_cast(tn_add(wide, tn_cast(sum->args[1], TN_INT32)), codes->type);
+    tn_pointer_set(centered, codes, other);
+}
+
+// ---- An int32 product of codes is read as a float32 one ----
+
+// Any reader that converts it at once can be served, since float32 is the sum rounded. The others
+// can only where no sum is too large for float32 to hold exactly.
+static tn_expr *read_real(void *reals, tn_expr *x) {
+    if (x->op != TN_CAST || x->type != TN_FLOAT32 || x->args[0]->op != TN_LOAD) return x;
+    tn_value *real = tn_pointer_get(reals, x->args[0]->value);
+    return real ? tn_load(real, tn_load_index(x->args[0])) : x;
+}
+
+static bool is_exact_in_float32(const tn_node *node) {
+    const tn_value *b = node->inputs.items[1];
+    int64_t depth = tn_span(b->ir, b->shape, 1, node->primitive == TN_CONV_NODE ? 4 : 2)->high;
+    return depth <= (1 << 24) / (2 * 256 * 256);
+}
+
+static tn_value *real_product(tn_pass *pass, const tn_node *node) {
+    tn_value *in[2], *product = node->outputs.items[0];
+    for (int side = 0; side < 2; side++) {
+        tn_codes codes;
+        if (!tn_read_codes(node->inputs.items[side], &codes)) return NULL;
+        in[side] = tn_map(TN_FLOAT32, node->inputs.items[side]->shape,
+                          tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32)));
+    }
+    tn_node *clone = tn_clone_node(pass->ir, node);
+    for (int side = 0; side < 2; side++) clone->inputs.items[side] = in[side];
+    return tn_new_output(pass->ir, clone, TN_FLOAT32, product->shape);
+}
+
+void tn_float_integer_products(tn_pass *pass, tn_node *node) {
+    tn_table *reals = table_of(pass);
+    if (node->primitive == TN_MAP_NODE && reals->count)
+        node->body = tn_rewrite(node->body, TN_HAS_LOAD, read_real, reals);
+    if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return;
+    tn_value *product = node->outputs.items[0];
+    if (!pass->target->fuses || product->type != TN_INT32 || node->inputs.count > 2) return;
+    tn_value *real = real_product(pass, node);
+    if (!real) return;
+    pass->float32_origins[node->origin->id] = true;
+    if (is_exact_in_float32(node)) {
+        tn_expr *sum = tn_unary(TN_RINT, tn_load(real, tn_axes(real->shape)));
+        tn_value *whole = tn_map(TN_INT32, real->shape, tn_cast(sum, TN_INT32));
+        tn_replace_value(pass, product, whole);
+        product = whole;
+    }
+    tn_pointer_set(reals, product, real);
+}

@@ -1,0 +1,230 @@
+// Makes a matmul or convolution of quantised operands a product of their codes. The sum of
+//     (a - za) sa (b - zb) sb
+// over the depth is sa sb (sum(a b) - za sum(b - zb) - zb sum(a)), so scales and zero points that
+// are the same all along the depth move out, into the bias and the epilogue.
+//
+// Where the target has no product of such codes, float16 holds them exactly, and serves in their
+// place. Any product that stays wider than its operands' codes says why.
+#include "passes/codes.h"
+
+typedef struct product {
+    tn_pass *pass;
+    tn_ir *ir;
+    tn_node *node;
+    bool is_conv;
+    tn_value *in[2], *out;
+    tn_codes codes[2];
+} product;
+
+// The axes along which an operand's scale and zero point must not vary.
+static uint64_t summed_axes(const product *p, int side) {
+    if (p->is_conv) return side ? ~TN_AXIS_BIT(0) : ~(uint64_t)0;
+    return TN_AXIS_BIT(side ? 1 : 2);
+}
+
+static bool is_separable(const product *p, int side) {
+    return !((p->codes[side].scale->axes | p->codes[side].zero->axes) & summed_axes(p, side));
+}
+
+// Something that varies as the weights' scale may, over the output's axes.
+static tn_expr *by_column(const product *p, tn_expr *x) {
+    return p->is_conv ? tn_substitute(x, TN_DIMS(tn_axes(p->out->shape).at[3])) : x;
+}
+
+static bool is_fixed(tn_expr *x) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++)
+        if (!loads.items[i]->value->fixed) return false;
+    return !(x->holds & TN_HAS_SYMBOL);
+}
+
+// x, which is over the output's axes, computed once for each place along those that it uses and
+// kept in float32.
+static tn_expr *stored(const product *p, tn_expr *x) {
+    if (!x->axes && !(x->holds & TN_HAS_REDUCE)) return x;
+    tn_dims shape = p->out->shape;
+    for (int k = 0; k < shape.rank; k++)
+        if (!(x->axes & TN_AXIS_BIT(k))) shape.at[k] = tn_size(p->ir, 1);
+    tn_value *value = tn_pinned_copy(tn_map(TN_FLOAT32, shape, x), TN_FLOAT32);
+    return tn_load(value, tn_axes(shape));
+}
+
+// The sum over the depth of x, which is over an operand's axes, as float32 over the output's.
+static tn_expr *depth_sum(const product *p, int side, tn_expr *x) {
+    tn_dims shape = p->in[side]->shape, index = tn_axes(shape);
+    tn_dim k;
+    if (p->is_conv) {
+        k = tn_fresh_axis(tn_span(p->ir, shape, 1, 4));
+        index = tn_dims_insert(tn_unflatten(k, tn_dims_range(shape, 1, 4)), 0,
+                               tn_axes(p->out->shape).at[3]);
+    } else {
+        k = index.at[2 - side] = tn_fresh_axis(shape.at[2 - side]);
+    }
+    return stored(p, tn_cast(tn_reduce(TN_ADD, k, tn_substitute(x, index)), TN_FLOAT32));
+}
+
+// ---- Choosing the types ----
+
+static bool fits(tn_expr *code, int64_t shift, tn_type type) {
+    return code->low + shift >= tn_integer_min(type) && code->high + shift <= tn_integer_max(type);
+}
+
+// Moves integer codes into one of `types`, by preference their own.
+static bool move_into(tn_codes *codes, uint32_t types) {
+    tn_type own = tn_compute_type(codes->type), order[] = {own, own == TN_INT8 ? TN_UINT8 : TN_INT8};
+    for (int i = 0; i < 2; i++) {
+        int64_t shift = fits(codes->code, 0, order[i]) ? 0 : order[i] == TN_INT8 ? -128 : 128;
+        if (!(types & TN_TYPE_BIT(order[i])) || !fits(codes->code, shift, order[i])) continue;
+        tn_expr *amount = tn_like(codes->code, (double)shift);
+        *codes = (tn_codes){order[i], tn_add(codes->code, amount), tn_add(codes->zero, amount),
+                            codes->scale};
+        return true;
+    }
+    return false;
+}
+
+// Gives the codes the types in which the target multiplies them, or else returns why it does not.
+static const char *choose_narrow_types(product *p) {
+    const tn_target *target = p->pass->target;
+    uint32_t types = p->is_conv ? target->conv_code_types : target->code_types;
+    tn_codes a = p->codes[0], b = p->codes[1];
+    bool found = tn_is_integer(a.type)
+                     ? tn_is_integer(b.type) && move_into(&a, types) &&
+                           move_into(&b, TN_TYPE_BIT(TN_INT8))
+                     : tn_is_float(b.type) && types & TN_TYPE_BIT(a.type) && types & TN_TYPE_BIT(b.type);
+    if (!found)
+        return tn_format(p->ir->arena, "this device has no %s of %s by %s",
+                         p->is_conv ? "convolution" : "matmul", tn_type_name(p->codes[0].type),
+                         tn_type_name(p->codes[1].type));
+    if (p->is_conv && p->node->window.groups > 1) return "the convolution has groups";
+    if (p->is_conv && !tn_is(b.zero, 0)) return "the convolution's weights have zero points";
+    // An int32 holds the sum of this many products of bytes.
+    if (tn_is_integer(a.type) && tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2)) > 1 << 16)
+        return "the sum is too long for int32";
+    p->codes[0] = a;
+    p->codes[1] = b;
+    return NULL;
+}
+
+static bool choose_float16(product *p) {
+    const tn_target *target = p->pass->target;
+    if (!((p->is_conv ? target->conv_types : target->matmul_types) & TN_TYPE_BIT(TN_FLOAT16)) || (p->is_conv && p->node->window.groups > 1))
+        return false;
+    for (int side = 0; side < 2; side++) {
+        tn_codes *codes = &p->codes[side];
+        tn_expr *code = tn_cast(tn_subtract(codes->code, codes->zero), TN_FLOAT32);
+        *codes = (tn_codes){TN_FLOAT16, code, tn_like(code, 0), codes->scale};
+    }
+    return true;
+}
+
+// ---- Building ----
+
+// A convolution pads with code 0. Where that is not the zero point, its input gets a border.
+static tn_value *with_border(const product *p, tn_value *x, tn_exprs *padding) {
+    const tn_window *window = &p->node->window;
+    tn_dims shape = x->shape;
+    bool needed = false;
+    for (int k = 0; k < 2; k++) {
+        shape.at[k + 1] = tn_plus(tn_times(tn_plus(p->out->shape.at[k + 1], -1), window->stride[k]),
+                                  (window->size[k] - 1) * window->dilation[k] + 1);
+        needed |= !tn_is(padding->items[k], 0) ||
+                  !tn_is(tn_less_equal(shape.at[k + 1], x->shape.at[k + 1]), 1);
+    }
+    if (!needed || tn_is(p->codes[0].zero, 0)) return x;
+    tn_dims index = tn_axes(shape);
+    tn_exprs none = {0};
+    for (int k = 0; k < 2; k++) {
+        index.at[k + 1] = tn_subtract(index.at[k + 1], padding->items[k]);
+        TN_PUSH(p->ir->arena, none, tn_size(p->ir, 0));
+    }
+    *padding = none;
+    return tn_map(x->type, shape, tn_load_padded(x, index, tn_cast(p->codes[0].zero, x->type)));
+}
+
+static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *reason) {
+    tn_value *in[3] = {NULL, NULL, bias};
+    const tn_target *target = p->pass->target;
+    tn_exprs padding = p->node->sizes;
+    for (int side = 0; side < 2; side++) {
+        const tn_codes *codes = &p->codes[side];
+        in[side] = tn_map(codes->type, p->in[side]->shape, tn_cast(codes->code, codes->type));
+        if (p->is_conv && !side) in[0] = with_border(p, in[0], &padding);
+            in[side] = tn_padded_to_multiple(in[side], p->is_conv ? 3 : 2 - side,
+                                             codes->type == TN_FLOAT16 ? target->alignment : target->code_alignment);
+    }
+    tn_node *node = tn_new_node(p->ir, p->node->primitive, 3, in);
+    node->window = p->node->window;
+    node->sizes = padding;
+    node->fallback = reason;
+    tn_value *sums = tn_new_output(p->ir, node, TN_FLOAT32, p->out->shape);
+    sums->origin = p->out->origin;
+    return sums;
+}
+
+static tn_value *product_of_codes(const product *p, const char *reason) {
+    const tn_codes *a = &p->codes[0], *b = &p->codes[1];
+    tn_dims shape = p->out->shape, at = tn_axes(shape);
+    int last = shape.rank - 1;
+    tn_expr *none = tn_number(p->ir, TN_FLOAT32, 0), *excess = none;
+    if (!tn_is(a->zero, 0))
+        excess = tn_multiply(depth_sum(p, 1, tn_subtract(b->code, b->zero)),
+                             tn_cast(a->zero, TN_FLOAT32));
+    tn_value *bias = NULL;
+    if (excess != none && is_fixed(excess) && !(excess->axes & ~TN_AXIS_BIT(last))) {
+        tn_dims columns = TN_DIMS(shape.at[last]);
+        tn_expr *shift = tn_substitute(excess, tn_dims_set(at, last, tn_axes(columns).at[0]));
+        bias = tn_pinned_copy(tn_map(TN_FLOAT32, columns, tn_unary(TN_NEGATE, shift)), TN_FLOAT32);
+        excess = none;
+    }
+    if (!tn_is(b->zero, 0))
+        excess = tn_add(excess, tn_multiply(depth_sum(p, 0, a->code), tn_cast(b->zero, TN_FLOAT32)));
+
+    tn_expr *scale = tn_multiply(a->scale, by_column(p, b->scale));
+    if (!a->scale->axes && is_fixed(scale))
+        scale = stored(p, scale);
+    else
+        scale = tn_multiply(a->scale, stored(p, by_column(p, b->scale)));
+    tn_expr *y = tn_multiply(tn_subtract(tn_load(sums_of_codes(p, bias, reason), at), excess), scale);
+    if (p->node->inputs.count > 2) y = tn_add(y, tn_load_broadcast(p->node->inputs.items[2], shape));
+    return tn_map(p->out->type, shape, y);
+}
+
+static bool has_nibbles(const tn_codes *codes) {
+    return tn_is_integer(codes->type) && tn_type_bits(codes->type) <= 4;
+}
+
+// NULL if the product stays as it is.
+static tn_value *rewrite(product *p, const char **reason) {
+    bool coded[2];
+    for (int side = 0; side < 2; side++) coded[side] = tn_read_codes(p->in[side], &p->codes[side]);
+    if (!coded[1]) {
+        if (coded[0] && !tn_is(p->codes[0].scale, 1)) *reason = "its second operand is not quantised";
+        return NULL;
+    }
+    bool separable = coded[0] && is_separable(p, 0) && is_separable(p, 1);
+    if (has_nibbles(&p->codes[1])) {
+        tn_value *made = tn_nibble_product(p->pass, p->node, &p->codes[1], reason);
+        if (made || !separable) return made;
+    }
+    *reason = !coded[0]    ? "its first operand is not quantised"
+              : !separable ? "a scale or zero point varies along the depth"
+                           : choose_narrow_types(p);
+    return separable && (!*reason || choose_float16(p)) ? product_of_codes(p, *reason) : NULL;
+}
+
+void tn_multiply_codes(tn_pass *pass, tn_node *node) {
+    tn_value *const *in = node->inputs.items;
+    tn_codes codes;
+    if (node->primitive == TN_ATTENTION_NODE && tn_read_codes(in[0], &codes))
+        node->fallback = "attention has no form on codes";
+    if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return;
+    product p = {pass, pass->ir, node, node->primitive == TN_CONV_NODE, {in[0], in[1]},
+                 .out = node->outputs.items[0]};
+    if (!pass->target->fuses || p.out->fixed || tn_compute_type(p.out->type) != TN_FLOAT32) return;
+    tn_value *made = rewrite(&p, &node->fallback);
+    // Winograd's method would not sum whole numbers exactly.
+    if (!made && p.is_conv && pass->target->winograd && node->origin && pass->float32_origins[node->origin->id] && node->window.groups == 1)
+        made = tn_conv_by_matmul(node);
+    if (made) tn_replace_value(pass, p.out, made);
+}

@@ -1,0 +1,171 @@
+"""Quantised matmuls and convolutions as products of their codes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import as_model, expected_outputs
+
+HEADER = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "trt" : 1]>\n'
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+rng = np.random.default_rng(0)
+
+
+def small(dtype, *shape, around=0):
+    """Few enough bits that every sum is exact, on FP8 tensor cores too."""
+    return (rng.integers(-3, 4, shape) + around).astype(dtype)
+
+
+def powers(*shape):
+    return np.exp2(rng.integers(-2, 1, shape)).astype(np.float32)
+
+
+def forms(label):
+    """Settings under which only the likeliest tiling with this label runs."""
+    env = {"TENON_CUDA_ONLY": label, "TENON_CUDA_TILINGS": "999", "TENON_CUDA_TUNE": "0"}
+    return env | {"TENON_TWIN_ARCH": "89" if label.startswith("mma") else "90"}
+
+
+def check_exactly(device, model, inputs, constants, *phrases, env=None, flags=()):
+    """Asserts the standard's very outputs, from a plan that holds the phrases. Returns the plan."""
+    model = as_model(model, constants=constants)
+    plan = device.inspect(model, env=env, flags=flags)
+    if device.name == "cuda" and not any(f"sm_{n}" in plan for n in (90,)):
+        phrases = ()
+    for phrase in phrases:
+        assert phrase in plan
+    expected = expected_outputs(model, inputs, "reference")
+    found = device.run(model, inputs, env=env, flags=flags)
+    for port, values in zip(model.graph.output, expected, strict=True):
+        np.testing.assert_array_equal(found[port.name], values)
+    return plan
+
+
+def layers(rows, depth, width, dtype, zero):
+    """Two quantised layers, the second with a quantised residual and a ReLU."""
+    weights = np.int8 if np.issubdtype(dtype, np.integer) else E4M3
+    model = f"""g (float[{rows}, {depth}] x) => (float[{width}, {rows}] y) {{
+        xq = QuantizeLinear(x, s, z)      xd = DequantizeLinear(xq, s, z)
+        ud = DequantizeLinear(u, su)      h = Gemm(xd, ud, bias)
+        hq = QuantizeLinear(h, t, z)      hd = DequantizeLinear(hq, t, z)
+        vd = DequantizeLinear <axis = 0> (v, su)
+        p = Gemm <transB = 1> (hd, vd)    sum = Add(p, hd)    r = Relu(sum)
+        rq = QuantizeLinear(r, w, z)      turned = Transpose(rq)
+        y = DequantizeLinear(turned, w, z) }}"""
+    constants = {"u": small(weights, depth, width), "v": small(weights, width, width)}
+    constants |= {"su": powers(width), "bias": small("f", width), "z": np.array(zero, dtype)}
+    constants |= {"s": np.float32(0.5), "t": np.float32(8), "w": np.float32(16)}
+    return model, {"x": small("f", rows, depth) * np.float32(0.75)}, constants
+
+
+@pytest.mark.parametrize(
+    ("label", "rows", "depth", "width", "dtype", "zero", "types"),
+    [
+        ("mma 64x64", 70, 150, 72, np.uint8, 101, "uint8 x int8"),
+        ("mma 32x32", 33, 300, 35, E4M3, 0, "float8_e4m3fn x float8_e4m3fn"),
+        ("128x64 teams 1x2", 150, 272, 80, np.int8, -128, "uint8 x int8"),
+        ("128x96 teams 1x2", 130, 48, 112, E4M3, 0, "float8_e4m3fn x float8_e4m3fn"),
+        ("prompt 64x32", 70, 400, 48, np.uint8, 128, "int8 x int8"),
+        ("prompt 64x16", 9, 32, 32, E5M2, 0, "float8_e5m2 x float8_e4m3fn"),
+    ],
+)
+def test_layers(cuda, label, rows, depth, width, dtype, zero, types):
+    problem = layers(rows, depth, width, dtype, zero)
+    plan = check_exactly(cuda, *problem, label, f"from {types}", env=forms(label))
+    assert "widened" not in plan or cuda.name == "cuda"
+
+
+def test_quantisers_are_fused_into_the_products(cuda):
+    model, _, constants = layers(64, 64, 64, np.int8, -128)
+    plan = cuda.inspect(model, constants=constants, env=forms("mma"))
+    assert "4 in each run" in plan
+    assert plan.count("matmul    uint8[") == 2
+
+
+@pytest.mark.parametrize("precision", [[], ["--precision=fp16"]])
+def test_fp8_runs_in_float16_where_there_is_none(cuda, precision):
+    model, inputs, constants = layers(20, 64, 32, E4M3, 0)
+    constants["u"] = (constants["u"].astype("f") * 128).astype(E4M3)
+    constants |= {"s": np.float32(2**-7), "su": constants["su"] / 128}
+    reason = "from float16 (widened: this device has no matmul of float8_e4m3fn by float8_e4m3fn)"
+    flags = ["--arch=sm_80", *precision]
+    check_exactly(cuda, model, inputs, constants, reason, flags=flags, env={"TENON_CUDA_TUNE": "0"})
+
+
+@pytest.mark.parametrize(
+    ("label", "channels", "window", "zero"),
+    [
+        ("mma", 24, "pads = [1, 1, 1, 1]", 5),
+        ("teams", 64, "pads = [1, 0, 1, 2], dilations = [1, 2]", -128),
+        ("prompt", 144, "pads = [1, 1, 1, 1], strides = [2, 2]", 0),
+        ("teams", 3, "pads = [1, 1, 1, 1], strides = [2, 2]", -14),
+    ],
+)
+def test_convolutions(cuda, label, channels, window, zero):
+    model = f"""g (float[2, {channels}, 9, 7] x) => (float[2, 32, H, W] y) {{
+        xq = QuantizeLinear(x, s, z)      xd = DequantizeLinear(xq, s, z)
+        wd = DequantizeLinear <axis = 0> (w, sw)
+        c = Conv <{window}> (xd, wd, bias)
+        cq = QuantizeLinear(c, s, z)      y = DequantizeLinear(cq, s, z) }}"""
+    constants = {"w": small(np.int8, 32, channels, 3, 3), "sw": powers(32), "bias": small("f", 32)}
+    constants |= {"s": np.float32(0.5), "z": np.int8(zero)}
+    inputs = {"x": small("f", 2, channels, 9, 7)}
+    check_exactly(cuda, model, inputs, constants, label, "int8 x int8", env=forms(label))
+
+
+def test_batches_with_zero_points_and_scales_on_both_sides(device):
+    model = """g (uint8[B, 5, K] a, uint8[B, K, 7] b, float[5] sa, uint8[7] zb)
+        => (float[B, 5, 7] y) {
+        ad = DequantizeLinear(a, sa, za)
+        bd = DequantizeLinear <axis = 2> (b, sb, zb)
+        y = MatMul(ad, bd) }"""
+    inputs = {"a": small(np.uint8, 3, 5, 21, around=200), "b": small(np.uint8, 3, 21, 7, around=9)}
+    inputs |= {"sa": powers(5), "zb": small(np.uint8, 7, around=9)}
+    constants = {"za": small(np.uint8, 5, around=200), "sb": powers(7)}
+    phrases = ["uint8 x int8"] * (device.flag == "cuda")
+    check_exactly(device, model, inputs, constants, *phrases, env={"TENON_CUDA_TUNE": "0"})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        ("wd = DequantizeLinear <axis = 0> (w, each) y = MatMul(xd, wd)", "varies along the depth"),
+        ("wd = Cast <to = 1> (x) t = Transpose(wd) y = MatMul(xd, t)", "second operand is not"),
+    ],
+)
+def test_a_fallback_gives_its_reason(cuda, nodes, reason):
+    model = f"""g (float[16, 16] x) => (float[16, 16] y) {{
+        xq = QuantizeLinear(x, s, z)  xd = DequantizeLinear(xq, s, z)  {nodes} }}"""
+    constants = {"s": np.float32(0.5), "z": np.int8(0), "w": small(np.int8, 16, 16)}
+    constants["each"] = powers(16)
+    check_exactly(cuda, model, {"x": small("f", 16, 16)}, constants, reason)
+
+
+@pytest.mark.parametrize(
+    ("label", "kind", "rows", "depth", "block", "dtype"),
+    [
+        ("8x32 split 8", "float16", 1, 1120, 32, ml_dtypes.int4),
+        ("16x32", "float", 11, 200, 64, ml_dtypes.uint4),
+        ("64x128 split 2", "float16", 70, 384, 128, ml_dtypes.uint4),
+        ("32x32", "float", 20, 96, 96, ml_dtypes.int4),
+    ],
+)
+def test_four_bit_weights(cuda, label, kind, rows, depth, block, dtype):
+    model = f"""g ({kind}[{rows}, {depth}] x) => ({kind}[{rows}, 45] y) {{
+        wd = DequantizeLinear <axis = 0, block_size = {block}> (w, s, z)
+        p = Gemm(x, wd, bias)
+        y = Relu(p) }}"""
+    real, blocks = {"float": np.float32, "float16": np.float16}[kind], -(-depth // block)
+    w, z = (rng.integers(0, 16, (n, 45)).astype(np.uint8).view(dtype) for n in (depth, blocks))
+    constants = {"w": w, "z": z, "s": powers(blocks, 45).astype(real), "bias": small(real, 45)}
+    x = rng.integers(-1, 2, (rows, depth)).astype(real)
+    check_exactly(cuda, model, {"x": x}, constants, label, "x 4 bits", env=forms(label))
+
+
+def test_four_bit_weights_keep_float32_activations_whole(cuda):
+    model = f"""{HEADER} g (float[N, 64] a) => (float[N, 40] y) {{
+        y = com.microsoft.MatMulNBits <K = 64, N = 40, bits = 4, block_size = 32> (a, b, s) }}"""
+    constants = {"b": rng.integers(0, 256, (40, 2, 16), np.uint8), "s": rng.normal(size=(40, 2)).astype("f")}
+    env = {"TENON_CUDA_TUNE": "0"}
+    assert "float32 x 4 bits in groups of 32" in cuda.inspect(model, constants=constants, env=env)
+    inputs = {"a": rng.normal(size=(5, 64)).astype("f") / 32}
+    cuda.check(model, inputs, constants=constants, rtol=5e-6, atol=2e-6, env=env)
