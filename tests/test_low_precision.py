@@ -78,7 +78,7 @@ def test_quantisers_are_fused_into_the_products(cuda):
     model, _, constants = layers(64, 64, 64, np.int8, -128)
     plan = cuda.inspect(model, constants=constants, env=forms("mma"))
     assert "4 in each run" in plan
-    assert plan.count("matmul    uint8[") == 2
+    assert "matmul    uint8[64, 64] from uint8 x int8" in plan
 
 
 @pytest.mark.parametrize("precision", [[], ["--precision=fp16"]])
@@ -164,7 +164,10 @@ def test_four_bit_weights(cuda, label, kind, rows, depth, block, dtype):
 def test_four_bit_weights_keep_float32_activations_whole(cuda):
     model = f"""{HEADER} g (float[N, 64] a) => (float[N, 40] y) {{
         y = com.microsoft.MatMulNBits <K = 64, N = 40, bits = 4, block_size = 32> (a, b, s) }}"""
-    constants = {"b": rng.integers(0, 256, (40, 2, 16), np.uint8), "s": rng.normal(size=(40, 2)).astype("f")}
+    constants = {
+        "b": rng.integers(0, 256, (40, 2, 16), np.uint8),
+        "s": rng.normal(size=(40, 2)).astype("f"),
+    }
     env = {"TENON_CUDA_TUNE": "0"}
     assert "float32 x 4 bits in groups of 32" in cuda.inspect(model, constants=constants, env=env)
     inputs = {"a": rng.normal(size=(5, 64)).astype("f") / 32}
