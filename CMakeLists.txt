@@ -60,6 +60,7 @@ set_target_properties(tenon_command PROPERTIES
     BUILD_WITH_INSTALL_RPATH ON
     INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
 
+add_subdirectory(python/native)
 include(cmake/install.cmake)
 
 if(TENON_TESTS)
