@@ -46,7 +46,7 @@ static tn_loose_float *random_floats(int64_t count) {
 static void on_every_isa(void (*check)(void)) {
     for (const tn_isa *const *isa = tn_isas; *isa; isa++) {
         for (int threads = 1; threads <= 3 && (*isa)->present(); threads += 2) {
-            size_t size = tn_winograd_scratch_size(272) + tn_attention_scratch_size(80, 80);
+            size_t size = tn_winograd_scratch_size(272) + tn_attention_scratch_size(80, 80, true);
             workers = (tn_workers){*isa, tn_pool_create(&arena, threads),
                                    aligned_alloc(64, size * (size_t)threads), size};
             tn_defer(&arena, free, workers.scratch);
@@ -66,7 +66,7 @@ typedef enum layout { ROW_MAJOR, COLUMN_MAJOR, SPACED, PACKED } layout;
 
 // What the callbacks are given. Operands keep their batches in reverse order.
 typedef struct arguments {
-    int64_t batches, sizes[4], rows, columns;
+    int64_t batches, sizes[5], rows, columns;
     double *output;
 } arguments;
 
@@ -79,10 +79,12 @@ DEFINE_OFFSET(0)
 DEFINE_OFFSET(1)
 DEFINE_OFFSET(2)
 DEFINE_OFFSET(3)
+DEFINE_OFFSET(4)
 
 static tn_matrices random_matrices(arguments *a, int operand, int64_t rows, int64_t columns,
                                    layout order) {
-    int64_t (*offsets[])(const void *, int64_t) = {offset_0, offset_1, offset_2, offset_3};
+    int64_t (*offsets[])(const void *, int64_t) = {offset_0, offset_1, offset_2, offset_3,
+                                                   offset_4};
     int64_t spacing = order == SPACED ? 2 : 1;
     a->sizes[operand] = rows * columns * spacing;
     return (tn_matrices){random_floats(a->batches * a->sizes[operand]), offsets[operand],
@@ -369,6 +371,11 @@ static void expect_attention_row(const tn_cpu_attention *t, int64_t batch, int64
         for (int64_t d = 0; d < t->depth; d++)
             score += element(&t->q, t->arguments, batch, query, d) *
                      element(&t->k, t->arguments, batch, key, d);
+        for (int side = 0; side < 2; side++)
+            for (int64_t d = 0; t->tables[side].base && d < t->depth; d++)
+                score +=
+                    element(side ? &t->k : &t->q, t->arguments, batch, side ? key : query, d) *
+                    element(&t->tables[side], t->arguments, batch, key - query + t->queries - 1, d);
         weights[key] = t->score ? masked(batch, query, key, (float)score) : score;
         top = fmax(top, weights[key]);
     }
@@ -388,14 +395,18 @@ static void check_attentions(void) {
         {2, 3, 0, 4, 4},     {1, 7, 1, 1, 1},    {3, 5, 64, 0, 80},
     };
     for (int i = 0; i < TN_COUNT(sizes); i++) {
-        for (int form = 0; form < 4; form++) {
+        for (int form = 0; form < 7; form++) {
             const int64_t *size = sizes[i];
             arguments a = {.batches = size[0]};
             tn_cpu_attention t = {size[0], size[1], size[2], size[3], size[4], .arguments = &a};
-            t.q = random_matrices(&a, 0, t.queries, t.depth, form % 3);
-            t.k = random_matrices(&a, 1, t.keys, t.depth, form % 3);
-            t.v = random_matrices(&a, 2, t.keys, t.width, form % 3);
-            t.output = random_matrices(&a, 3, t.queries, t.width, form % 3);
+            layout order = form < 3 ? form : ROW_MAJOR;
+            for (int side = 0; side < 2; side++)
+                if (form > 3 && (form - 3) >> side & 1)
+                    t.tables[side] = random_matrices(&a, 4, t.queries + t.keys - 1, t.depth, order);
+            t.q = random_matrices(&a, 0, t.queries, t.depth, order);
+            t.k = random_matrices(&a, 1, t.keys, t.depth, order);
+            t.v = random_matrices(&a, 2, t.keys, t.width, order);
+            t.output = random_matrices(&a, 3, t.queries, t.width, order);
             t.score = form == 2 ? NULL : mask;
             t.zero_masked_rows = form == 3;
             tn_run_attention(&workers, &t);

@@ -1,6 +1,9 @@
 // A unit of work is a block of one batch's queries. It packs a block of keys and of values, and
 // takes a strip of queries at a time through the scores, a running softmax and the weighted sum, so
 // that the strip's scores never leave the first-level cache.
+//
+// A product with a table of distances is an ordinary one whose rows are each shifted by one more
+// place, which is only a stride.
 #include "backend/cpu/attention.h"
 
 #include <math.h>
@@ -10,11 +13,15 @@ enum {
     BLOCK_QUERIES = 264,
     BLOCK_KEYS = 256,
     STRIP = TN_SOFTMAX_ROWS,
-    SCORES_STRIDE = BLOCK_KEYS + 16,
+    MARGIN = 48, // beside a row of scores, for what shifted rows spill
+    SCORES_STRIDE = BLOCK_KEYS + MARGIN,
+    DISTANCES = (BLOCK_QUERIES + BLOCK_KEYS) / TN_MAX_PANEL * TN_MAX_PANEL + TN_MAX_PANEL,
+    KEY_STRIP = 12,
+    SHIFTED_STRIDE = BLOCK_QUERIES + TN_MAX_PANEL + 40,
 };
 
 typedef struct scratch {
-    float scores[STRIP * SCORES_STRIDE];
+    float margin[MARGIN], scores[STRIP * SCORES_STRIDE];
     float maxima[BLOCK_QUERIES], sums[BLOCK_QUERIES];
     float sized[]; // holds the arrays of `unit`
 } scratch;
@@ -34,10 +41,15 @@ typedef struct unit {
     bool keys_in_place, values_in_place;
     scratch *memory;
     float *packed_keys, *packed_values, *weighted, *gathered_queries;
+    float *packed_table, *shifted,
+        *key_terms; // the last as [panels of keys][queries, last first][panel]
 } unit;
 
-size_t tn_attention_scratch_size(int64_t depth, int64_t width) {
+size_t tn_attention_scratch_size(int64_t depth, int64_t width, bool tables) {
     int64_t floats = (BLOCK_KEYS + BLOCK_QUERIES) * (depth + tn_whole_pieces(width, TN_MAX_PANEL));
+    if (tables)
+        floats += DISTANCES * depth + (int64_t)TN_MAX_PANEL * SHIFTED_STRIDE +
+                  (int64_t)BLOCK_KEYS * BLOCK_QUERIES;
     return (size_t)tn_whole_pieces((int64_t)sizeof(scratch) + floats * 4, 64);
 }
 
@@ -53,6 +65,75 @@ static void pack_keys_and_values(const unit *u) {
                      tn_least(panel, a->width - column));
 }
 
+// Distance 0 of the packed table is from the unit's last query to its first key.
+static void pack_table(const unit *u, const tn_matrices *table) {
+    const tn_cpu_attention *a = u->attention;
+    int64_t first = u->first_key + a->queries - u->first_query - u->queries;
+    const tn_loose_float *rows =
+        tn_matrix_at(table, a->arguments, u->batch) + first * table->row_stride;
+    for (int64_t row = 0, count = u->queries + u->keys - 1; row < count; row += u->isa->panel)
+        u->isa->pack(u->packed_table + row * a->depth, rows + row * table->row_stride,
+                     table->column_stride, table->row_stride, a->depth,
+                     tn_least(u->isa->panel, count - row));
+}
+
+// Multiplies the tile's rows by some of the packed table's distances, widened to whole vectors.
+// `c` stands for the first of them.
+static void multiply_distances(const unit *u, tn_tile tile, int64_t rows, tn_range distances,
+                               bool adds) {
+    const tn_isa *isa = u->isa;
+    float *c = (float *)tile.c;
+    for (int64_t at = distances.first & -(int64_t)isa->lanes, count; at < distances.end;
+         at += count) {
+        int64_t within = at % isa->panel;
+        count = tn_least(isa->panel - within, distances.end - at);
+        tile.b = u->packed_table + (at - within) * tile.depth + within;
+        tile.c = c + (at - distances.first);
+        tile.start = adds ? tile.c : tn_zeros;
+        tile.start_stride = adds ? tile.c_stride : 0;
+        tn_multiply_panel(isa, isa->tiles, &tile, rows, count);
+    }
+}
+
+static tn_tile tile_along_depth(const unit *u, const tn_loose_float *const *rows, float *c,
+                                int64_t stride) {
+    return (tn_tile){.a = rows,
+                     .segments = 1,
+                     .depth = u->attention->depth,
+                     .b_stride = u->isa->panel,
+                     .start = tn_zeros,
+                     .c = c,
+                     .c_stride = stride,
+                     .ahead = (uintptr_t)c};
+}
+
+static void find_key_terms(const unit *u) {
+    const tn_cpu_attention *a = u->attention;
+    pack_table(u, &a->tables[1]);
+    for (int64_t first = 0; first < u->keys; first += u->isa->panel) {
+        int64_t keys = tn_least(u->isa->panel, u->keys - first);
+        for (int64_t key = 0; key < keys; key += KEY_STRIP) {
+            const tn_loose_float *rows[KEY_STRIP];
+            int64_t count = tn_least(KEY_STRIP, keys - key), nearest = first + key;
+            for (int64_t i = 0; i < count; i++) rows[i] = u->k + (nearest + i) * a->k.row_stride;
+            multiply_distances(
+                u,
+                tile_along_depth(u, rows, u->shifted + key * (SHIFTED_STRIDE + 1), SHIFTED_STRIDE),
+                count, (tn_range){nearest, nearest + count + u->queries - 1}, false);
+        }
+        u->isa->pack(u->key_terms + first * u->queries, u->shifted, 1, SHIFTED_STRIDE + 1,
+                     u->queries, keys);
+    }
+}
+
+static void add_query_terms(const unit *u, const tn_loose_float *const *rows, int64_t first,
+                            int64_t count) {
+    int64_t nearest = u->queries - first - count;
+    multiply_distances(
+        u, tile_along_depth(u, rows, u->memory->scores - (count - 1), SCORES_STRIDE + 1), count,
+        (tn_range){nearest, nearest + count + u->keys - 1}, true);
+}
+
 static void score_strip(const unit *u, int64_t first, int64_t count) {
     const tn_cpu_attention *a = u->attention;
     const tn_loose_float *rows[STRIP];
@@ -64,18 +145,16 @@ static void score_strip(const unit *u, int64_t first, int64_t count) {
                          a->depth);
     }
     for (int64_t key = 0; key < u->keys && !u->keys_in_place; key += u->isa->panel) {
-        tn_tile tile = {.a = rows,
-                        .segments = 1,
-                        .depth = a->depth,
-                        .b = u->packed_keys + key * a->depth,
-                        .b_stride = u->isa->panel,
-                        .start = tn_zeros,
-                        .c = scores + key,
-                        .c_stride = SCORES_STRIDE,
-                        .ahead = (uintptr_t)scores};
+        tn_tile tile = tile_along_depth(u, rows, scores + key, SCORES_STRIDE);
+        tile.b = u->packed_keys + key * a->depth;
+        if (a->tables[1].base) {
+            tile.start = u->key_terms + key * u->queries + (u->queries - 1 - first) * u->isa->panel;
+            tile.start_stride = -u->isa->panel;
+        }
         tn_multiply_panel(u->isa, u->isa->tiles, &tile, count,
                           tn_least(u->isa->panel, u->keys - key));
     }
+    if (a->tables[0].base) add_query_terms(u, rows, first, count);
     if (a->score)
         a->score(a->arguments, u->batch, u->first_query + first, count, u->first_key, u->keys,
                  scores, SCORES_STRIDE);
@@ -146,6 +225,8 @@ static void run_unit(unit *u) {
         u->k = tn_matrix_at(&a->k, a->arguments, u->batch) + u->first_key * a->k.row_stride;
         u->v = tn_matrix_at(&a->v, a->arguments, u->batch) + u->first_key * a->v.row_stride;
         pack_keys_and_values(u);
+        if (a->tables[1].base) find_key_terms(u);
+        if (a->tables[0].base) pack_table(u, &a->tables[0]);
         for (int64_t first = 0; first < u->queries; first += STRIP) {
             score_strip(u, first, tn_least(STRIP, u->queries - first));
             weigh_strip(u, first, tn_least(STRIP, u->queries - first));
@@ -159,7 +240,7 @@ static void run_task(void *argument, int64_t task, int worker) {
     const tn_cpu_attention *a = j->attention;
     unit u = {.isa = j->workers->isa, .attention = a};
     // Packing does not pay for the few queries of a decoding step.
-    u.keys_in_place = a->queries <= 2 && a->k.column_stride == 1;
+    u.keys_in_place = a->queries <= 2 && a->k.column_stride == 1 && !a->tables[1].base;
     u.values_in_place =
         a->queries <= TN_TILE_ROWS && a->v.column_stride == 1 && a->width % u.isa->lanes == 0;
     u.weighted_stride = tn_whole_pieces(a->width, u.isa->panel);
@@ -168,6 +249,11 @@ static void run_task(void *argument, int64_t task, int worker) {
     u.packed_values = u.packed_keys + BLOCK_KEYS * a->depth;
     u.weighted = u.packed_values + BLOCK_KEYS * u.weighted_stride;
     u.gathered_queries = u.weighted + BLOCK_QUERIES * u.weighted_stride;
+    if (a->tables[0].base || a->tables[1].base) {
+        u.packed_table = u.gathered_queries + BLOCK_QUERIES * a->depth;
+        u.key_terms = u.packed_table + DISTANCES * a->depth;
+        u.shifted = u.key_terms + (int64_t)BLOCK_KEYS * BLOCK_QUERIES + 16;
+    }
     tn_range units = tn_task_units(j->workers, j->units, j->tasks, task);
     for (int64_t i = units.first; i < units.end; i++) {
         u.batch = i / j->query_blocks;

@@ -13,12 +13,16 @@ typedef void tn_score_map(const void *arguments, int64_t batch, int64_t first_qu
 typedef struct tn_cpu_attention {
     int64_t batches, queries, keys, depth, width;
     tn_matrices q, k, v, output;
+    // Each has a NULL base, or a row for each distance: row key - query + queries - 1 times the
+    // query (the first) or the key (the second) is added to the raw score. With the second, k has a
+    // column stride of 1.
+    tn_matrices tables[2];
     tn_score_map *score;   // or NULL
     bool zero_masked_rows; // a row of scores that is wholly -inf gives zeros, not NaN
     const void *arguments; // for the callbacks
 } tn_cpu_attention;
 
 // The scratch that each worker needs.
-size_t tn_attention_scratch_size(int64_t depth, int64_t width);
+size_t tn_attention_scratch_size(int64_t depth, int64_t width, bool tables);
 
 void tn_run_attention(const tn_workers *workers, const tn_cpu_attention *attention);

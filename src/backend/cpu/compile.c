@@ -10,9 +10,6 @@
 #include "backend/host/primitives.h"
 #include "base/embedded.h"
 
-static const char *const function_names[TN_CPU_FUNCTIONS] = {"body", "offset0", "offset1",
-                                                             "offset2", "offset3"};
-
 typedef struct printed_step {
     tn_cpu_code *code;
     tn_printer *printer;
@@ -22,7 +19,7 @@ typedef struct printed_step {
 
 static const char *new_function(printed_step *s, int function) {
     s->has[function] = true;
-    return tn_format(s->printer->ir->arena, "TN_NAME(%s)", function_names[function]);
+    return tn_format(s->printer->ir->arena, "TN_NAME(function%d)", function);
 }
 
 static void print_offsets(printed_step *s, const tn_step *step, int views) {
@@ -90,9 +87,10 @@ static const char *print_step(const tn_isa *isa, printed_step *s, const tn_step 
     case TN_ATTENTION_NODE:
         if (step->body && step->body->op != TN_GIVEN)
             tn_print_cpu_score(s->printer, new_function(s, TN_CPU_BODY), step);
-        print_offsets(s, step, 4);
+        print_offsets(s, step, TN_COUNT(step->views));
         s->code->scratch_size =
-            tn_attention_scratch_size(tn_hint(step->depth), tn_hint(step->width));
+            tn_attention_scratch_size(tn_hint(step->depth), tn_hint(step->width),
+                                      step->node->relative[0] || step->node->relative[1]);
         return "attention";
     case TN_SCATTER_NODE:
         tn_print_cpu_scatter(s->printer, new_function(s, TN_CPU_BODY), step);
@@ -139,6 +137,6 @@ void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
     for (const printed_step *s = printed; s < printed + steps.count; s++)
         for (int i = 0; i < TN_CPU_FUNCTIONS; i++)
             if (s->has[i])
-                s->code->functions[i] = tn_module_symbol(
-                    module, tn_format(ir->arena, "%s_%d", function_names[i], s->section));
+                s->code->functions[i] =
+                    tn_module_symbol(module, tn_format(ir->arena, "function%d_%d", i, s->section));
 }

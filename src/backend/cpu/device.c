@@ -13,6 +13,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .conv_types = TN_TYPE_BIT(TN_FLOAT32),
         .attention_types = TN_TYPE_BIT(TN_FLOAT32),
         .attention_width = 512,
+        .relative_attention = true,
         .alignment = 1,
         .panel = device->isa->panel,
         .depthwise = true,

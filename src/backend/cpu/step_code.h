@@ -11,7 +11,7 @@ typedef struct tn_cpu_device {
 } tn_cpu_device;
 
 // The generated functions that a step may have. A view's offset is TN_CPU_OFFSET + its number.
-enum { TN_CPU_BODY, TN_CPU_OFFSET, TN_CPU_FUNCTIONS = TN_CPU_OFFSET + 4 };
+enum { TN_CPU_BODY, TN_CPU_OFFSET, TN_CPU_FUNCTIONS = TN_CPU_OFFSET + TN_FIRST_TABLE_VIEW + 2 };
 
 typedef void tn_cpu_kernel(const void *arguments, int64_t first, int64_t end);
 
