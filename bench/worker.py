@@ -66,7 +66,9 @@ def save(path: Path, arrays: dict[str, Any]) -> None:
     partial.rename(path)
 
 
-def to_array(tensor: Tensor) -> Array:
+def to_array(outputs: Tensor | tuple[Tensor, ...]) -> Array:
+    """The first output, which is the one that is checked."""
+    tensor = outputs[0] if isinstance(outputs, tuple) else outputs
     return (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
 
 
@@ -129,6 +131,14 @@ def captured(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
+def activation_bytes(call: Callable[[], Tensor]) -> int:
+    """The most device memory that one call takes, beyond what is held between calls."""
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - held
+
+
 def pytorch(
     say: Say, name: str, folder: str, device: str, precision: str, threads: int, lock: str,
     reference: bool, peer: str | None,
@@ -166,8 +176,10 @@ def pytorch(
 
     call: Callable[[], Tensor] = direct
     call()  # compiles and tunes
+    activations = None
     if device == "cuda":
         with turns.take():
+            activations = activation_bytes(call)
             call = call if peer == "eager" else captured(call)
             call()
             torch.cuda.synchronize()
@@ -176,7 +188,7 @@ def pytorch(
     if sys.stdin.readline():
         median_ms = device_median_ms(call) if device == "cuda" else host_median_ms(call)
         error = relative_error(to_array(call()), load_output(files / "expected.npz"))
-        say(median_ms=median_ms, error=error)
+        say(median_ms=median_ms, error=error, activation_bytes=activations)
 
 
 def onnxruntime(say: Say, model: str, folder: str, threads: int) -> None:

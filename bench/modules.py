@@ -1,0 +1,118 @@
+"""Two architectures for workloads.py, written out as their usual implementations spell them."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class RootMeanSquareNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, True) + 1e-5)).to(x.dtype)
+
+
+def rotated(x: Tensor, angles: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * angles.cos().to(x.dtype) + torch.cat([-high, low], -1) * angles.sin().to(x.dtype)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int, groups: int, inner: int) -> None:
+        super().__init__()
+        self.size, self.sharing = width // heads, heads // groups
+        self.norms = nn.ModuleList(RootMeanSquareNorm(width) for _ in range(2))
+        self.query, self.mix = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.key, self.value = (nn.Linear(width, groups * self.size, bias=False) for _ in range(2))
+        self.gate, self.up = (nn.Linear(width, inner, bias=False) for _ in range(2))
+        self.down = nn.Linear(inner, width, bias=False)
+
+    def repeated(self, x: Tensor) -> Tensor:
+        return x[:, :, None].expand(-1, -1, self.sharing, -1, -1).flatten(1, 2)
+
+    def forward(
+        self, x: Tensor, angles: Tensor, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        normed = self.norms[0](x)
+        q, k, v = (
+            project(normed).reshape(x.shape[0], 1, -1, self.size).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        keys, values = torch.cat([keys, rotated(k, angles)], 2), torch.cat([values, v], 2)
+        mixed = functional.scaled_dot_product_attention(
+            rotated(q, angles), self.repeated(keys), self.repeated(values)
+        )
+        x = x + self.mix(mixed.transpose(1, 2).flatten(2))
+        normed = self.norms[1](x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed)), keys, values
+
+
+class DecoderStep(nn.Module):
+    """One token of a Llama-style decoder. It returns the logits, and then the longer cache."""
+
+    def __init__(
+        self, layers: int, width: int, heads: int, groups: int, inner: int, vocabulary: int
+    ) -> None:
+        super().__init__()
+        self.size = width // heads
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.layers = nn.ModuleList(
+            DecoderLayer(width, heads, groups, inner) for _ in range(layers)
+        )
+        self.norm = RootMeanSquareNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+
+    def forward(self, tokens: Tensor, positions: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
+        exponents = torch.arange(0, self.size, 2, device=tokens.device).float() / self.size
+        angles = positions[:, None, :, None].float() / 10000.0**exponents
+        angles = torch.cat([angles, angles], -1)
+        x, longer = self.embedding(tokens), []
+        for index, layer in enumerate(self.layers):
+            x, *pair = layer(x, angles, cache[2 * index], cache[2 * index + 1])
+            longer += pair
+        return self.head(self.norm(x)), *longer
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.GroupNorm(32, before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1),
+            nn.GroupNorm(32, after), nn.SiLU(), nn.Conv2d(after, after, 3, padding=1),
+        )  # fmt: skip
+        self.shortcut = nn.Identity() if before == after else nn.Conv2d(before, after, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        total: Tensor = self.shortcut(x) + self.body(x)
+        return total
+
+
+class UNet(nn.Module):
+    """A diffusion model's convolutional U-Net, with GroupNorm."""
+
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__()
+        pairs = list(zip(widths, widths[1:], strict=False))
+        self.first = nn.Conv2d(4, widths[0], 3, padding=1)
+        self.falling = nn.ModuleList(ResidualBlock(a, a) for a, _ in pairs)
+        self.down = nn.ModuleList(nn.Conv2d(a, b, 3, 2, 1) for a, b in pairs)
+        self.middle = nn.Sequential(*(ResidualBlock(widths[-1], widths[-1]) for _ in range(2)))
+        self.up = nn.ModuleList(nn.Conv2d(b, b, 3, padding=1) for _, b in pairs[::-1])
+        self.rising = nn.ModuleList(ResidualBlock(a + b, a) for a, b in pairs[::-1])
+        self.last = nn.Sequential(
+            nn.GroupNorm(32, widths[0]), nn.SiLU(), nn.Conv2d(widths[0], 4, 3, padding=1)
+        )
+
+    def forward(self, latents: Tensor) -> Tensor:
+        x, skips = self.first(latents), []
+        for block, down in zip(self.falling, self.down, strict=True):
+            skips.append(block(x))
+            x = down(skips[-1])
+        x = self.middle(x)
+        for up, block in zip(self.up, self.rising, strict=True):
+            x = block(torch.cat([up(functional.interpolate(x, scale_factor=2.0)), skips.pop()], 1))
+        output: Tensor = self.last(x)
+        return output
