@@ -219,6 +219,8 @@ static const flag flags[] = {
     {DEVICE_FLAGS, "trust-host-code", 0, NULL, NULL, FIELD(trust_host_code),
      "run the CPU code in an engine file, instead of compiling it again"},
 
+    {GENERAL_FLAGS, "plugin", 0, "LIB.so", &PATHS, FIELD(plugins),
+     "load a library of further operators; repeatable"},
     {GENERAL_FLAGS, "verbose", 'v', NULL, NULL, FIELD(verbose), "print the compiler's log"},
     {GENERAL_FLAGS, "quiet", 'q', NULL, NULL, FIELD(quiet), "print no notes and no progress"},
     {GENERAL_FLAGS, "help", 'h', NULL, NULL, FIELD(help), "print this text"},

@@ -27,6 +27,7 @@ typedef struct arguments {
     int gpu, threads;
     const char *cache;
     bool trust_host_code;
+    text_list plugins;
 
     int precision; // a tn_precision
     int architecture;

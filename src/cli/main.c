@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tenon/plugin.h>
 
 static const command *const commands[] = {
     &build_command, &run_command, &check_command, &bench_command, &inspect_command,
@@ -30,6 +31,12 @@ static const command *find_command(const char *name) {
     return NULL;
 }
 
+static bool load_plugins(const text_list *paths) {
+    for (int i = 0; i < paths->count; i++)
+        if (!succeeded(tn_plugin_load(paths->items[i]))) return false;
+    return true;
+}
+
 static int run_with_words(const command *chosen, int count, char **words) {
     pool memory = {0};
     arguments given = {.memory = &memory};
@@ -41,7 +48,7 @@ static int run_with_words(const command *chosen, int count, char **words) {
         print_command_help(chosen, stdout);
     } else {
         set_verbosity(given.verbose ? VERBOSE : given.quiet ? QUIET : NORMAL);
-        status = chosen->run(&given);
+        status = load_plugins(&given.plugins) ? chosen->run(&given) : report_failure();
     }
     pool_release(&memory);
     return status;

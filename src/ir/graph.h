@@ -74,10 +74,10 @@ struct tn_value {
 //            window.
 //            Either may multiply codes: a of 8 bits, by b of int8 or 8-bit floats, with a depth or
 //            channels that the target's alignment divides. The output is then float32, and the
-//            bias of integer codes is whole. Float16 operands with a float32 output stand for codes.
-//            A matmul with a `group` has 4-bit weights: b is uint32 [ceil(N / panel), K / group,
-//            group / 8 + 1, panel]. Each word of a group holds 8 codes of a column, the d-th in
-//            nibble d / 2 + 4 * (d % 2). The last is their scale, a float32 whose low nibble is
+//            bias of integer codes is whole. Float16 operands with a float32 output stand for
+//            codes. A matmul with a `group` has 4-bit weights: b is uint32 [ceil(N / panel), K /
+//            group, group / 8 + 1, panel]. Each word of a group holds 8 codes of a column, the d-th
+//            in nibble d / 2 + 4 * (d % 2). The last is their scale, a float32 whose low nibble is
 //            their zero point instead.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
@@ -98,7 +98,7 @@ struct tn_value {
 // CHECK      Fails the run with `message` unless sizes[0] is true.
 // IF, LOOP   Run `blocks`.
 // SEQUENCE   An operation on a list of tensors.
-// CALL       Runs `call` on the host.
+// CALL       Runs `call`: a string operator or a plugin.
 #define TN_PRIMITIVES(X)                                                                           \
     X(MAP, map)                                                                                    \
     X(MATMUL, matmul)                                                                              \
@@ -137,11 +137,20 @@ typedef struct tn_window {
     int64_t groups;
 } tn_window;
 
-// A function of host tensors. It sets each output's shape and data, in memory from `arena`, or
-// raises.
+// Tensors in one kind of memory, the outputs with their shapes and their room.
+typedef struct tn_filling {
+    tn_arena *arena; // lasts for the run
+    const tn_tensor *inputs, *outputs;
+    void *stream;
+} tn_filling;
+
+// `run` is a function of host tensors, which sets each output's shape and data, in memory from
+// `arena`. Without it, there is a `fill` for host memory, and perhaps one for device memory. Each
+// may raise.
 typedef struct tn_call {
     void (*run)(const void *state, tn_arena *arena, const tn_tensor *inputs, tn_tensor *outputs);
     const void *state;
+    void (*fill[2])(const void *state, const tn_filling *filling); // by tn_memory
 } tn_call;
 
 struct tn_node {
@@ -162,8 +171,8 @@ struct tn_node {
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool relative[2];       // ATTENTION
     int panel;              // MATMUL, CONV
-    int group; // MATMUL
-    const char *fallback; // why quantised operands are widened; or NULL
+    int group;              // MATMUL
+    const char *fallback;   // why quantised operands are widened; or NULL
     bool spread;            // CONV
     tn_window window;       // CONV
     const int64_t *assumed; // DECIDE; NULL if this variant ends here, only to find the values out

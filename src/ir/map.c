@@ -123,10 +123,11 @@ tn_value *tn_dense_source(const tn_value *x) {
 
 bool tn_find_view(tn_value *x, tn_view *view) {
     tn_dims at = tn_axes(x->shape);
-    tn_expr *load = tn_load(x, at);
-    if (load->op != TN_LOAD) return false;
-    view->value = load->value;
-    view->offset = tn_flatten(x->ir, tn_load_index(load), load->value->shape);
+    // A load would fold away from a constant whose elements are all the same.
+    tn_expr *load = x->constant ? NULL : tn_load(x, at);
+    if (load && load->op != TN_LOAD) return false;
+    view->value = load ? load->value : x;
+    view->offset = tn_flatten(x->ir, load ? tn_load_index(load) : at, view->value->shape);
     for (int k = 0; k < 2; k++) {
         view->strides[k] = tn_stride(view->offset, at.at[k + 1]);
         if (!view->strides[k] || !tn_is_symbolic(view->strides[k])) return false;

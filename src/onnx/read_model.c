@@ -71,7 +71,8 @@ static tn_port read_type(tn_reader *reader, tn_bytes message, const char *name) 
         message = find_message(optional, TYPE_ELEMENT);
     }
     tn_bytes sequence = find_message(message, TYPE_SEQUENCE);
-    if (sequence.data) {
+    // A sequence of maps is what ZipMap gives, and Tenon gives the matrix of their values.
+    if (sequence.data && !find_message(find_message(sequence, TYPE_ELEMENT), TYPE_MAP).data) {
         port.kind = optional.data ? TN_OPTIONAL_SEQUENCE : TN_SEQUENCE;
         message = find_message(sequence, TYPE_ELEMENT);
     }

@@ -109,7 +109,13 @@ enum {
 enum { SPARSE_VALUES = 1, SPARSE_INDICES = 2, SPARSE_DIMS = 3 };
 
 enum { VALUE_NAME = 1, VALUE_TYPE = 2 };
-enum { TYPE_TENSOR = 1, TYPE_SEQUENCE = 4, TYPE_SPARSE_TENSOR = 8, TYPE_OPTIONAL = 9 };
+enum {
+    TYPE_TENSOR = 1,
+    TYPE_SEQUENCE = 4,
+    TYPE_MAP = 5,
+    TYPE_SPARSE_TENSOR = 8,
+    TYPE_OPTIONAL = 9
+};
 enum { TYPE_ELEMENT = 1, TYPE_SHAPE = 2 }; // inside each of those
 enum { SHAPE_DIMENSION = 1 };
 enum { DIMENSION_SIZE = 1, DIMENSION_NAME = 2 };

@@ -42,7 +42,7 @@ static tn_expr *stream_key(tn_lowering *op) {
         s->draws = TN_NEW(ir->arena, _Atomic int64_t, 1);
     }
     tn_node *node = tn_new_node(ir, TN_CALL_NODE, 0, NULL);
-    node->call = (tn_call){draw_key, s};
+    node->call = (tn_call){.run = draw_key, .state = s};
     return element(tn_new_output(ir, node, TN_UINT64, (tn_dims){0}));
 }
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ops/lowering.h"
+#include "ops/plugins.h"
 
 static const tn_operator *const families[] = {
 #define X(family) tn_##family##_operators,
@@ -20,7 +20,7 @@ const tn_operator *tn_find_operator(const tn_onnx_node *node) {
     for (int i = 0; i < TN_COUNT(families); i++)
         for (const tn_operator *row = families[i]; row->name; row++)
             if (names_node(row->name, node)) return row;
-    return NULL;
+    return tn_find_plugin(node);
 }
 
 typedef struct usage {

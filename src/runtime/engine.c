@@ -63,7 +63,7 @@ void tn_check_operators(tn_arena *arena, void *argument) {
     if (unknown)
         tn_raise(TN_UNSUPPORTED,
                  "the model uses %d unknown operator%s:%s\n  export %s as standard ONNX operators "
-                 "or as %s",
+                 "or as %s, or load a plugin",
                  unknown, unknown == 1 ? "" : "s", list.bytes, unknown == 1 ? "it" : "them",
                  unknown == 1 ? "a function of the model" : "functions of the model");
     int opset = tn_opset_version(&engine->network->opsets, "");
@@ -331,7 +331,5 @@ const tn_port *tn_engine_input(const tn_engine *engine, int index) {
 }
 
 const tn_port *tn_engine_output(const tn_engine *engine, int index) {
-    return index >= 0 && index < tn_engine_output_count(engine)
-               ? &engine->outputs[index]
-               : NULL;
+    return index >= 0 && index < tn_engine_output_count(engine) ? &engine->outputs[index] : NULL;
 }

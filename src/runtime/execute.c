@@ -116,54 +116,12 @@ static void check(tn_execution *e, const tn_node *node) {
     tn_reraise(TN_INVALID_ARGUMENT);
 }
 
-typedef struct host_call {
-    tn_execution *e;
-    const tn_step *step;
-} host_call;
-
-// An output dimension that is a symbol of the node's own takes its value from the call.
-static void call_host(void *argument) {
-    const host_call *call = argument;
-    tn_execution *e = call->e;
-    const tn_step *step = call->step;
-    tn_arena *arena = &e->context->run_arena;
-    tn_tensor *inputs = TN_NEW(arena, tn_tensor, step->inputs.count),
-              *outputs = TN_NEW(arena, tn_tensor, step->outputs.count);
-    for (int i = 0; i < step->inputs.count; i++) {
-        const tn_value *value = step->inputs.items[i];
-        int64_t *shape = TN_NEW(arena, int64_t, value->shape.rank);
-        for (int k = 0; k < value->shape.rank; k++)
-            shape[k] = tn_evaluate_size(value->shape.at[k], e->frame->symbols);
-        inputs[i] = (tn_tensor){value->storage, value->shape.rank, shape, fetch(e, value, NULL, 0),
-                                TN_HOST_MEMORY};
-    }
-    step->node->call.run(step->node->call.state, arena, inputs, outputs);
-    for (int i = 0; i < step->outputs.count; i++) {
-        const tn_value *value = step->outputs.items[i];
-        for (int k = 0; k < value->shape.rank; k++) {
-            tn_dim dim = value->shape.at[k];
-            if (dim->op == TN_SYMBOL && dim->symbol->definer == step->node)
-                e->frame->symbols[dim->symbol->id] = outputs[i].shape[k];
-        }
-        tn_provide_memory(e, value);
-        tn_copy(e->context->queue, e->frame->buffers[value->buffer],
-                e->context->queue->device->memory, outputs[i].data, TN_HOST_MEMORY,
-                tn_bytes_now(e, value));
-    }
-}
-
-static void run_call(tn_execution *e, const tn_step *step) {
-    tn_status status = tn_protect(call_host, &(host_call){e, step});
-    if (status != TN_OK) tn_note_origin(step->node->origin);
-    tn_check(status);
-}
-
 static void run_step(tn_execution *e, const tn_step *step) {
     switch (step->primitive) {
     case TN_READ_NODE: read_symbols(e, step); break;
     case TN_DECIDE_NODE: decide(e, step->node); break;
     case TN_CHECK_NODE: check(e, step->node); break;
-    case TN_CALL_NODE: run_call(e, step); break;
+    case TN_CALL_NODE: tn_run_call(e, step); break;
     default: TN_ASSERT(tn_runs_on_device(step->primitive)); run_on_device(e, step);
     }
 }

@@ -30,6 +30,10 @@ void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame)
 // Raises, and clears, the fault that a kernel has reported, if there is one.
 void tn_raise_fault(tn_queue *queue, const tn_ir *ir);
 
+// ---- call.c ----
+
+void tn_run_call(tn_execution *e, const tn_step *step);
+
 // ---- run.c ----
 
 // Where the run is to write the output that this buffer holds.

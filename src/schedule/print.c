@@ -22,7 +22,10 @@ static const char *reason_to_wait(const tn_step *step) {
     switch (step->primitive) {
     case TN_READ_NODE: return "waits for the device: the host needs a size or a condition from it";
     case TN_DECIDE_NODE: return "the rest of the plan holds only for certain values of data";
-    case TN_CALL_NODE: return "waits for the device: this runs on the host";
+    case TN_CALL_NODE:
+        return step->node->call.fill[TN_DEVICE_MEMORY]
+                   ? "a plugin, which queues its own work on a GPU"
+                   : "waits for the device: this runs on the host";
     default: return NULL;
     }
 }

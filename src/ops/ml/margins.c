@@ -6,7 +6,10 @@
 
 // The list `name` as rows with an entry for each feature.
 static tn_value *feature_rows(tn_lowering *op, const char *name, int64_t rows) {
-    return tn_list_as_matrix(op, name, rows, tn_settle(tn_features(op, TN_FLOAT32)->shape.at[1]));
+    int64_t length = list_length(REQUIRED_LIST(op, name));
+    tn_value *matrix = tn_list_as_matrix(op, name, rows, rows > 0 ? length / rows : 0);
+    require_equal(op, tn_features(op, TN_FLOAT32), 1, matrix, 1);
+    return matrix;
 }
 
 // Each sample's product with each row.
@@ -26,8 +29,11 @@ static void lower_linear_regressor(tn_lowering *op) {
 
 // Two classes may share one row, whose score is the second's.
 static void lower_linear_classifier(tn_lowering *op) {
-    int64_t features = tn_settle(tn_features(op, TN_FLOAT32)->shape.at[1]);
-    int64_t rows = features ? list_length(REQUIRED_LIST(op, "coefficients")) / features : 0;
+    int64_t rows = list_length(LIST(op, "intercepts"));
+    if (!rows) {
+        int64_t features = tn_settle(tn_features(op, TN_FLOAT32)->shape.at[1]);
+        rows = features ? list_length(REQUIRED_LIST(op, "coefficients")) / features : 0;
+    }
     tn_value *scores = linear_scores(op, rows);
     if (rows == 1 && list_length(tn_class_labels(op)) == 2) scores = tn_with_complement(scores, 0);
     tn_output_classes(op, tn_best_column(scores), scores);

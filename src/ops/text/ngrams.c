@@ -67,7 +67,15 @@ static vocabulary *read_vocabulary(tn_lowering *op, const tn_value *pool) {
     return v;
 }
 
-// A weight goes with a column, as in ONNX Runtime and the reference evaluator.
+// The weights are given in the pool's order.
+static tn_value *column_weights(tn_lowering *op, int64_t width) {
+    const tn_onnx_attribute *given = required_attribute(op, "weights", TN_ATTRIBUTE_FLOATS);
+    const int64_t *columns = counted_attribute(op, "ngram_indexes", given->count, 0);
+    float *weights = TN_NEW(op->ir->arena, float, width);
+    for (int i = 0; i < given->count && width; i++) weights[columns[i]] = given->floats[i];
+    return new_list(op, TN_FLOAT32, width, weights);
+}
+
 static void lower_tf_idf(tn_lowering *op) {
     enum { TF, IDF, TFIDF };
     int mode = choice_attribute(op, "mode", (const char *[]){"TF", "IDF", "TFIDF", NULL});
@@ -81,10 +89,8 @@ static void lower_tf_idf(tn_lowering *op) {
     tn_dims shape = tn_dims_set(rows, 1, size(op, v->width));
     tn_expr *count = element(tn_new_output(op->ir, node, TN_FLOAT32, shape));
     if (mode == IDF) count = tn_min(count, tn_like(count, 1));
-    tn_value *weights = LIST(op, "weights");
-    if (mode != TF && weights)
-        count = tn_multiply(
-            count, tn_load_padded(weights, TN_DIMS(tn_axes(shape).at[1]), tn_like(count, 1)));
+    if (mode != TF && LIST(op, "weights"))
+        count = tn_multiply(count, tn_load_broadcast(column_weights(op, v->width), shape));
     output(op, 0,
            tn_reshape(tn_map(TN_FLOAT32, shape, count), tn_dims_set(x->shape, last, shape.at[1])));
 }
