@@ -2,6 +2,7 @@
 # make demo            compile, run and time a small model, or MODEL=path, on the best device
 # make test            every test; those that need a GPU or NVRTC are skipped without it
 # make test-gpu        only the tests that need a GPU
+# make conformance     whole sweeps of operators and types on DEVICE; SWEEP holds further arguments
 # make test-sanitized  the C tests and the command's, under ASan and UBSan
 # make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
 # make install         into PREFIX, under DESTDIR if that is set
@@ -14,7 +15,7 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all demo test test-programs test-gpu test-sanitized format install clean \
+.PHONY: all demo test test-programs test-gpu test-sanitized conformance format install clean \
 	lint lint-format lint-python lint-tidy
 .NOTPARALLEL:
 
@@ -76,6 +77,11 @@ test-gpu:
 	$(if $(GPU_PYTHON),,$(if $(PYTHON_READY),$(MAKE) $(PYTHON_READY)))
 	TENON_BUILD=$(BUILD) TENON_REQUIRE_GPU=1 $(or $(GPU_PYTHON),$(PYTHON)) -m pytest \
 		$(PYTEST_FLAGS) -m gpu $(TESTS)
+
+DEVICE ?= cpu
+
+conformance: all $(PYTHON_READY)
+	TENON_BUILD=$(BUILD) PYTHONPATH=tests $(PYTHON) -m conformance $(DEVICE) $(SWEEP)
 
 SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli
 

@@ -1,4 +1,4 @@
-"""Operators with many modes, each mode at symbolic sizes, which the standard's own cases never have."""
+"""Operators with many modes, each at symbolic sizes, which the standard's own cases never have."""
 
 import itertools
 
@@ -96,8 +96,8 @@ def test_old_resize(device, opset, operator):
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_grid_sample(device, mode):
     calls = [
-        f'GridSample<mode = "{mode}", padding_mode = "{padding}", align_corners = {aligned}>(x, grid)'
-        for padding, aligned in itertools.product(["zeros", "border", "reflection"], [0, 1])
+        f'GridSample<mode = "{mode}", padding_mode = "{edge}", align_corners = {aligned}>(x, grid)'
+        for edge, aligned in itertools.product(["zeros", "border", "reflection"], [0, 1])
     ]
     sets = [s | {"grid": 1.5 * normal(len(s["x"]), 3, 5, 2)} for s in IMAGES]
     device.check(graph(IMAGE + ", float[N, A, B, 2] grid", calls), *sets)
@@ -111,7 +111,8 @@ def test_grid_sample_far_outside_is_zero(device):
 
 def test_regions_of_interest(device):
     calls = [
-        f"RoiAlign<output_height = 2, output_width = 3, spatial_scale = 0.5, {options}>(x, boxes, images)"
+        f"RoiAlign<output_height = 2, output_width = 3, spatial_scale = 0.5, {options}>"
+        "(x, boxes, images)"
         for options in [
             "sampling_ratio = 0",
             "sampling_ratio = 2",
@@ -268,3 +269,28 @@ def test_extreme_along_an_outer_axis(device):
     """The search holds the reduce that finds the extreme, and the two number their axes alike."""
     model = "g (float[N, M, 40] x) => (int64[M, 40] y) { y = ArgMin<keepdims = 0>(x) }"
     device.check(model, {"x": normal(7, 3, 40)}, {"x": normal(2, 5, 40)})
+
+
+def test_product_with_weights_that_are_all_alike(device):
+    model = graph("float[N, 3] x", ["MatMul(x, ones)"])
+    device.check(model, {"x": normal(5, 3)}, constants={"ones": np.ones((3, 2), np.float32)})
+
+
+def test_concat_skips_pytorchs_empty_placeholder(reference):
+    model = graph(IMAGE, ["Concat<axis = 2>(nothing, x, x)"])
+    expected = [[np.concatenate([image["x"]] * 2, 2)] for image in IMAGES]
+    reference.check(model, *IMAGES, constants=floats(nothing=[]), expected=expected)
+
+
+def test_old_group_normalization_has_a_gain_for_each_group(reference):
+    model = graph(IMAGE, ["GroupNormalization<num_groups = 1>(x, gain, shift)"])
+    centred = [i["x"] - i["x"].mean((1, 2, 3), keepdims=True) for i in IMAGES]
+    expected = [[3 * x / np.sqrt(x.var((1, 2, 3), keepdims=True) + 1e-5) + 1] for x in centred]
+    constants = floats(gain=[3], shift=[1])
+    reference.check(model, *IMAGES, opset=18, constants=constants, expected=expected)
+
+
+def test_a_newer_opset_builds_with_a_warning(reference):
+    model = '<ir_version: 10, opset_import: ["" : 99]>' + graph(IMAGE, ["Neg(x)"])
+    path = reference.save(model)
+    assert "warning: the model's opset is 99" in reference.tenon("run", path).stderr

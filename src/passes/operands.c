@@ -66,7 +66,8 @@ static tn_value *rows_of_codes(tn_pass *pass, tn_value *x) {
     int alignment = pass->target->code_alignment;
     bool usable = tn_find_view(x, &view) && view.value->storage == x->type &&
                   tn_is(view.strides[1], 1) && view.strides[0]->low > 0 &&
-                  tn_is_multiple(view.strides[0], alignment) && tn_is_multiple(view.offset, alignment);
+                  tn_is_multiple(view.strides[0], alignment) &&
+                  tn_is_multiple(view.offset, alignment);
     return usable ? x : stored_copy(pass, x, x->type);
 }
 
@@ -94,7 +95,9 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         in[1] = packed(pass, in[1], storage);
         node->panel = pass->target->panel;
     } else {
+        // A small constant folds through these views, and may then need its copy after all.
         in[1] = tn_move_axis(dense(pass, tn_move_axis(in[1], 1, 2), storage), 1, 2);
+        in[1] = strided(pass, in[1], storage, false);
     }
 }
 

@@ -1,17 +1,36 @@
 """The standard's cases that Tenon does not pass. Any other that fails is a fault."""
 
-import re
+from fnmatch import fnmatchcase
 
-# Left out of the count, by a pattern for their names.
+# Left out of the count: why, and patterns for their names.
 LEFT_ASIDE = {
-    "image_decoder_.*": "Tenon does not decode images",
-    "(adagrad|adam|momentum|nesterov_momentum|gradient_of_add).*": "Tenon does not train",
-    "bernoulli.*|training_dropout(_default)?(_mask)?": "they expect NumPy's random stream",
+    "Tenon does not decode images": ["image_decoder_*"],
+    "Tenon does not train": ["adagrad*", "adam*", "*momentum*", "gradient_of_*"],
+    "they expect NumPy's random stream": [
+        "bernoulli*",
+        "training_dropout",
+        "training_dropout_default*",
+        "training_dropout_mask",
+    ],
 }
 
 NOISE = "it expects the rounding error of NumPy's float32 FFT, 1.9e-7, where the result is 0"
 
+ROUNDED = "it expects a float16 rounding after each step, and allows less than two last places"
+UNDEFINED = (
+    "it casts floats that are out of range, which the standard leaves undefined. Tenon wraps them, "
+    "as onnx 1.21's files expect; made with ml_dtypes 0.7, the case expects 0"
+)
+
 FAILURES = {
+    "attention_4d_causal_fp16": ROUNDED,
+    "attention_4d_causal_fp16_expanded": ROUNDED,
+    **{
+        pattern.format(f"{source}_to_{target}"): UNDEFINED
+        for pattern in ["cast_{}", "castlike_{}", "castlike_{}_expanded"]
+        for source in ["FLOAT", "FLOAT16"]
+        for target in ["INT2", "INT4", "UINT2", "UINT4"]
+    },
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts as padding what `ceil_mode` adds past the input; ONNX Runtime does not"
     ),
@@ -20,5 +39,9 @@ FAILURES = {
 }
 
 
+def matches(name, patterns):
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def is_left_aside(name):
-    return any(re.fullmatch(pattern, name) for pattern in LEFT_ASIDE)
+    return any(matches(name, patterns) for patterns in LEFT_ASIDE.values())

@@ -73,7 +73,7 @@ def _only_adds_types(old, new):
 
 
 def schemas():
-    """The schemas to walk, by their cases' names: Softmax for the newest, Softmax-11 for another."""
+    """The schemas to walk, by their cases' names: Softmax is the newest, Softmax-11 another."""
     found = {}
     for name, history in histories().items():
         found[name] = history[-1]
@@ -257,7 +257,7 @@ def _each_array(function, value):
 
 
 def _as_output(array, dtype):
-    """Where numbers stood in for strings, or the oracle padded strings, a zero means an empty one."""
+    """Where numbers stood in for strings, or the oracle padded strings, 0 means an empty one."""
 
     def text(element):
         return element if isinstance(element, str) else f"{element:g}" if element else ""
@@ -282,7 +282,7 @@ def _evaluate(schema, types, values, stand_ins, oracle):
 
 
 def _quantized_product(types, values):
-    """Neither oracle has QLinearMatMul for 8-bit floats. The recipe's results need no saturation."""
+    """Neither oracle has QLinearMatMul for 8-bit floats. The recipe's results do not saturate."""
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (v.astype(FLOAT64) for v in values)
     product = (a - a_zero) * a_scale @ ((b - b_zero) * b_scale) / scale
     return [(np.rint(product) if "int" in types["T3"].name else product) + zero]
@@ -305,6 +305,9 @@ def _expected(schema, types, values):
         real, imaginary = (_expected(schema, *_part(types, values, p)) for p in (np.real, np.imag))
         pairs = zip(real, imaginary, strict=True)
         return [a + 1j * b if a.dtype == FLOAT32 else a for a, b in pairs]
+    if schema.name in TYPED and types.get("T2") == np.object_:
+        # The standard leaves open whether 1 is spelled "1" or "1.0"; ONNX Runtime writes the first.
+        return [_converted(values[0].astype(FLOAT64), types["T2"])]
     halves = {} if schema.name in TYPED else dict.fromkeys(HALVES, FLOAT32)
     plain = dict.fromkeys(set(types.values()) - {INT64}, FLOAT32)
     # onnx.reference reads some old forms as it does the newest.

@@ -1,0 +1,62 @@
+"""The sweeps of tests/conformance. The reference device runs all of the standard's cases and every
+type; the others, which compile, run an even sample. `make conformance` runs them whole.
+"""
+
+import subprocess
+
+import onnx
+import pytest
+
+from conformance import known, page, standard, suites, walk
+from conformance.results import failures
+from conformance.suites import SUITES
+
+# One case in so many.
+STRIDES = {
+    "standard": {"reference": 1, "cpu": 47, "twin": 331, "cuda": 1},
+    "types": {"reference": 1, "cpu": 29, "twin": 149, "cuda": 1},
+    "edges": {"reference": 1, "cpu": 13, "twin": 61, "cuda": 1},
+}
+
+
+def assert_passes(device, cases):
+    assert cases
+    failed = failures(device, cases)
+    faults = sorted(failed.keys() - known.FAILURES.keys())
+    assert not faults, "\n".join(f"{name}\n{failed[name]}" for name in faults)
+
+
+@pytest.mark.parametrize("suite", STRIDES)
+def test_sweep(device, suite):
+    assert_passes(device, SUITES[suite]()[:: STRIDES[suite][device.name]])
+
+
+def test_models_converted_from_pytorch(reference):
+    try:
+        cases = standard.converted_cases()
+    except subprocess.CalledProcessError:
+        pytest.skip(f"pip cannot fetch {standard.CONVERTED_RELEASE}, which holds them")
+    assert_passes(reference, cases)
+
+
+def test_random_graphs(device):
+    count = {"reference": 24, "cpu": 8, "twin": 2, "cuda": 24}[device.name]
+    assert_passes(device, suites.random_graphs(range(24))[:count])
+
+
+def test_few_cases_are_known_to_fail():
+    names = {case.name for case in SUITES["standard"]()}
+    defined = {name for name, why in known.FAILURES.items() if why != known.UNDEFINED}
+    assert len(names & defined) <= 0.005 * len(names)
+
+
+def test_the_walk_holds_every_operator():
+    walked = {folder.name for folder in walk.walk_cases()}
+    operators = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    assert operators - walked == {"ImageDecoder"}
+
+
+def test_the_page_of_operators_is_current():
+    if page.recorded()["standard"]["reference"]["onnx"] != onnx.__version__:
+        pytest.skip("the page is made with another release of onnx")
+    assert page.PAGE.read_text() == page.text(), "run `python -m conformance.page` in tests"
