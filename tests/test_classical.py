@@ -225,3 +225,13 @@ def test_maps_come_out_as_the_rows_of_a_matrix(reference):
     }"""
     x = np.array([[0.25, 0.75], [1, 0]], "f")
     np.testing.assert_array_equal(reference.run(model, {"x": x})["y"], x)
+
+
+def test_a_comparison_as_an_index(cpu, rng):
+    model = """g (float[N] x, float[2] table) => (float[N] y) {
+        above = Greater(x, zero)
+        place = Cast <to = 7> (above)
+        y = Gather(table, place)
+    }"""
+    inputs = {"x": rng.normal(size=100).astype("f"), "table": np.array([3, 4], "f")}
+    cpu.check(model, inputs, constants={"zero": np.float32(0)})
