@@ -205,8 +205,10 @@ void tn_visit_node(const tn_node *node, void (*visit)(void *state, tn_expr *x), 
     if (node->offset) visit(state, node->offset);
     visit_dims(node->domain, visit, state);
     for (int i = 0; i < node->sizes.count; i++) visit(state, node->sizes.items[i]);
-    for (int i = 0; i < node->outputs.count; i++)
+    for (int i = 0; i < node->outputs.count; i++) {
         visit_dims(node->outputs.items[i]->shape, visit, state);
+        if (node->outputs.items[i]->length) visit(state, node->outputs.items[i]->length);
+    }
 }
 
 typedef struct reading {

@@ -40,6 +40,7 @@ struct tn_value {
     tn_type storage; // as it lies in memory
     tn_dims shape;   // for a sequence: its elements', with NULL where they differ
     bool sequence;   // a host-side list of tensors, whose length is not known until the run
+    tn_dim length;   // a sequence's
     const char *name;
     const tn_origin *origin;
 
@@ -95,9 +96,9 @@ struct tn_value {
 //            row, at most n. out: bool [rows, n], which were taken.
 // READ       in: int64 [n]. Waits for it, and defines `symbols` as its elements.
 // DECIDE     Checks that `sizes` equal `assumed`. If not, the run starts again in another variant.
-// CHECK      Fails the run with `message` unless sizes[0] is true.
-// IF, LOOP   Run `blocks`.
-// SEQUENCE   An operation on a list of tensors.
+// CHECK      Fails the run with `message` unless sizes[0] is true. Each {} in it is a further size.
+// IF, LOOP   Run `blocks`: see region.h.
+// SEQUENCE   A tn_list_operation.
 // CALL       Runs `call`: a string operator or a plugin.
 #define TN_PRIMITIVES(X)                                                                           \
     X(MAP, map)                                                                                    \
@@ -129,6 +130,15 @@ const char *tn_primitive_name(tn_primitive primitive);
 static inline bool tn_runs_on_device(tn_primitive primitive) {
     return primitive < TN_READ_NODE;
 }
+
+// Positions are sizes[0], and in range.
+typedef enum tn_list_operation {
+    TN_LIST_MAKE,    // of the inputs
+    TN_LIST_UNSTACK, // of the input's slices along its first axis
+    TN_LIST_INSERT,  // in[1] into in[0]
+    TN_LIST_ERASE,
+    TN_LIST_AT, // it defines the output's dimensions that differ among the elements
+} tn_list_operation;
 
 typedef struct tn_window {
     int64_t size[2];
@@ -178,6 +188,7 @@ struct tn_node {
     const int64_t *assumed; // DECIDE; NULL if this variant ends here, only to find the values out
     const char *message;    // CHECK
     tn_call call;           // CALL
+    tn_list_operation list_operation;
 };
 
 // For a MATMUL or CONV.
@@ -191,6 +202,7 @@ struct tn_block {
     tn_values parameters;
     tn_nodes nodes;
     tn_values results;
+    tn_exprs sizes; // symbolic results
 };
 
 // A tensor that an ONNX node gives, for taps to find.
@@ -217,6 +229,7 @@ struct tn_ir {
     tn_table reads;   // the READ node for a value
     tn_table settled; // the constant that a decision gave an expression
     int fresh_axis;
+    bool unoptimized;     // lowering leaves out its optional rewrites
     bool has_ragged_axes; // some axis has an extent that is loaded
 };
 

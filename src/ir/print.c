@@ -159,6 +159,10 @@ static void print_block(tn_text *text, const tn_block *block, int indent) {
     }
     tn_print(text, "\n%*sgives ", indent, "");
     print_values(text, &block->results, false);
+    for (int i = 0; i < block->sizes.count; i++) {
+        tn_print(text, "; ");
+        tn_print_expr(text, block->sizes.items[i]);
+    }
 }
 
 void tn_print_ir(tn_text *text, const tn_ir *ir) {

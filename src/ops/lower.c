@@ -2,7 +2,7 @@
 // to the model's own functions are inlined here.
 #include <string.h>
 
-#include "ops/lowering.h"
+#include "ops/datum.h"
 
 enum { MOST_NESTING = 100, MOST_NODES = 4000000 };
 
@@ -148,5 +148,5 @@ void tn_lower_network(tn_ir *ir, const tn_network *network, const tn_datum *inpu
     for (int i = 0; i < graph->inputs.count; i++)
         define(&scope, graph->inputs.items[i].name, inputs[i]);
     const tn_datum *made = lower_graph(ir, &scope, graph);
-    for (int i = 0; i < graph->outputs.count; i++) outputs[i] = made[i];
+    for (int i = 0; i < graph->outputs.count; i++) outputs[i] = tn_as_output(ir, &made[i]);
 }

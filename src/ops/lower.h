@@ -10,7 +10,8 @@ typedef struct tn_datum {
     tn_value *value; // a tensor, or a sequence whose length is not known until the run
     bool is_list;    // a sequence of known length: `items`
     tn_values items;
-    tn_type type; // a list's element type
+    tn_type type;    // a list's element type
+    tn_value *stack; // a sequence whose elements are this tensor's slices along its first axis
 } tn_datum;
 
 // Adds the network's nodes to the IR. There is a datum for each of its inputs and outputs.

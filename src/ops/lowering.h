@@ -44,6 +44,7 @@ typedef struct tn_operator {
     X(arithmetic)                                                                                  \
     X(attention)                                                                                   \
     X(bits)                                                                                        \
+    X(branch)                                                                                      \
     X(cast)                                                                                        \
     X(constant)                                                                                    \
     X(control)                                                                                     \
@@ -69,11 +70,13 @@ typedef struct tn_operator {
     X(quantization)                                                                                \
     X(quantized)                                                                                   \
     X(random)                                                                                      \
+    X(recurrent)                                                                                   \
     X(reduction)                                                                                   \
     X(resize)                                                                                      \
     X(sampling)                                                                                    \
     X(scatter)                                                                                     \
     X(selection)                                                                                   \
+    X(sequence)                                                                                    \
     X(shape)                                                                                       \
     X(strings)                                                                                     \
     X(trees)

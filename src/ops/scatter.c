@@ -1,25 +1,58 @@
 // Operators that put elements at indices held in another tensor.
 #include "ops/lowering.h"
 
-static tn_op reduction_attribute(tn_lowering *op, tn_type type) {
-    static const char *const names[] = {"none", "add", "mul", "max", "min", NULL};
-    static const tn_op numeric[] = {TN_GIVEN, TN_ADD, TN_MULTIPLY, TN_MAX, TN_MIN};
-    static const tn_op logical[] = {TN_GIVEN, TN_OR, TN_AND, TN_OR, TN_AND};
-    int choice = choice_attribute(op, "reduction", names);
-    if (choice && type != TN_BOOL && !tn_is_integer(type) && !tn_is_float(type))
-        fail(op, "%s cannot reduce elements of type %s by '%s'", op->node->type, tn_type_name(type),
-             names[choice]);
-    return (type == TN_BOOL ? logical : numeric)[choice];
+// Where a scatter's updates go.
+typedef struct targets {
+    tn_dims domain, index;
+} targets;
+
+// `own`, over the axes of `shape`, with each update added where it goes.
+static tn_expr *sum_with(targets t, tn_dims shape, tn_expr *own, tn_expr *update) {
+    tn_value *base = tn_map(own->type, shape, own);
+    return element(tn_scatter(base, t.domain, t.index, update, TN_ADD, NULL));
+}
+
+// Integers are divided before they are summed, so that nothing overflows, and round down.
+static tn_value *scattered_mean(tn_value *data, targets t, tn_expr *update) {
+    tn_dims shape = data->shape;
+    tn_type wide = tn_is_float(data->type)   ? TN_FLOAT64
+                   : data->type == TN_UINT64 ? TN_UINT64
+                                             : TN_INT64;
+    tn_expr *one = tn_integer(data->ir, wide, 1), *own = tn_cast(element(data), wide);
+    tn_expr *count = sum_with(t, shape, one, one), *mean;
+    update = tn_cast(update, wide);
+    if (wide == TN_FLOAT64) {
+        mean = tn_divide(sum_with(t, shape, own, update), count);
+    } else {
+        tn_expr *shared_by = tn_substitute(count, t.index);
+        tn_expr *whole = sum_with(t, shape, tn_divide(own, count), tn_divide(update, shared_by));
+        tn_expr *rest = sum_with(t, shape, tn_binary(TN_MODULO, own, count),
+                                 tn_binary(TN_MODULO, update, shared_by));
+        tn_expr *rounded_up = tn_less(tn_binary(TN_MODULO, rest, count), tn_like(one, 0));
+        mean = tn_subtract(tn_add(whole, tn_divide(rest, count)), tn_cast(rounded_up, wide));
+    }
+    return tn_map(data->type, shape, tn_narrow(mean, data->type, false));
 }
 
 static void output_scattered(tn_lowering *op, tn_value *data, tn_dims domain, tn_dims index,
                              tn_value *updates) {
-    if (updates->type != data->type)
+    enum { MEAN = 5 };
+    static const char *const names[] = {"none", "add", "mul", "max", "min", "mean", NULL};
+    static const tn_op numeric[] = {TN_GIVEN, TN_ADD, TN_MULTIPLY, TN_MAX, TN_MIN, TN_ADD};
+    static const tn_op logical[] = {TN_GIVEN, TN_OR, TN_AND, TN_OR, TN_AND, TN_OR};
+    tn_type type = data->type;
+    if (updates->type != type)
         fail(op, "%s's updates are %s, and its data %s", op->node->type,
-             tn_type_name(updates->type), tn_type_name(data->type));
-    tn_op combine = reduction_attribute(op, data->type);
+             tn_type_name(updates->type), tn_type_name(type));
+    int choice = choice_attribute(op, "reduction", names);
+    if (choice && (type != TN_BOOL || choice == MEAN) && !tn_is_integer(type) && !tn_is_float(type))
+        fail(op, "%s cannot reduce elements of type %s by '%s'", op->node->type, tn_type_name(type),
+             names[choice]);
+    tn_op combine = (type == TN_BOOL ? logical : numeric)[choice];
+    tn_expr *update = tn_load(updates, tn_axes(domain));
     if (!tn_is(tn_volume(op->ir, domain), 0))
-        data = tn_scatter(data, domain, index, tn_load(updates, tn_axes(domain)), combine, NULL);
+        data = choice == MEAN ? scattered_mean(data, (targets){domain, index}, update)
+                              : tn_scatter(data, domain, index, update, combine, NULL);
     output(op, 0, data);
 }
 

@@ -63,6 +63,7 @@ static void open_context(void *argument) {
     tn_read_sized(&context->options, sizeof context->options, c->data, "tn_context_options");
     context->heap = (tn_heap){.device = engine->device, .memory = engine->device->memory};
     context->pool.heap = &context->heap;
+    context->host_pool.heap = &context->host_heap;
     context->inputs = TN_NEW(&context->arena, tn_binding, tn_engine_input_count(engine));
     context->shapes = TN_NEW(&context->arena, tn_input_shape, tn_engine_input_count(engine));
     context->outputs = TN_NEW(&context->arena, tn_binding, tn_engine_output_count(engine));
@@ -107,6 +108,7 @@ static void close_context(void *argument) {
     release_bindings(context, context->inputs, tn_engine_input_count(context->engine));
     release_bindings(context, context->outputs, tn_engine_output_count(context->engine));
     tn_trim_blocks(&context->pool, true);
+    tn_trim_blocks(&context->host_pool, true);
     tn_release(&context->heap, &context->scratch);
     tn_release(&context->heap, &context->workspace);
     tn_arena_release(&context->run_arena);

@@ -21,6 +21,7 @@ typedef struct tn_binding {
     void *buffer;
     size_t buffer_size;
     tn_memory buffer_memory;
+    tn_pooled *list; // that an output's tensors lie in, until the next run; or NULL
 } tn_binding;
 
 enum { TN_RECORDINGS = 4 };
@@ -37,8 +38,9 @@ typedef struct tn_instance {
     size_t *offsets;    // of each slot in the scratch memory, and then of the workspace
     size_t scratch_size;
     const void *scratch; // that the frame's slots point into
-    bool is_static;      // its steps only launch, and so it can be recorded
-    int64_t runs;
+    bool is_static;      // its sizes decide all that it launches, and so it can be recorded
+    int64_t runs;        // that came to their end
+    int64_t launches;    // in one
 
     // Each is good for one set of addresses.
     struct {
@@ -60,7 +62,7 @@ struct tn_context {
     tn_context_options options;
     tn_queue *queue;
     tn_heap heap, host_heap;
-    tn_block_pool pool;
+    tn_block_pool pool, host_pool;
     tn_region scratch;      // its own
     tn_region lent_scratch; // the caller's
     tn_region workspace;    // for steps whose need is not known when the run starts
@@ -78,6 +80,8 @@ struct tn_context {
     bool resident; // the inputs are staged already, and the outputs stay on the device
     tn_step_observer *observer;
     void *observer_state;
+    int loop_depth;                     // how many loops are around the step at hand
+    int64_t iterations[TN_MAX_NESTING]; // their numbers, outermost first
     int64_t launches;
     int64_t bound_shape[TN_MAX_RANK];
 };

@@ -1,6 +1,8 @@
 // The executor. Device steps go to the back end; the steps that need the host are done here.
 #include "runtime/execute.h"
 
+#include <string.h>
+
 static bool is_empty(tn_dims shape, const int64_t *symbols) {
     for (int k = 0; k < shape.rank; k++)
         if (shape.at[k]->low < 1 && tn_evaluate_size(shape.at[k], symbols) < 1) return true;
@@ -29,12 +31,22 @@ void tn_raise_fault(tn_queue *queue, const tn_ir *ir) {
     tn_wait(queue);
     tn_fault fault = *queue->fault;
     queue->fault->origin = 0;
-    tn_error(TN_INVALID_ARGUMENT, "index %lld is out of range for a dimension of %lld",
-             (long long)fault.index, (long long)fault.extent);
+    if (fault.extent < 0)
+        tn_error(TN_INVALID_ARGUMENT, "the sizes found in one of a loop's iterations do not fit");
+    else
+        tn_error(TN_INVALID_ARGUMENT, "index %lld is out of range for a dimension of %lld",
+                 (long long)fault.index, (long long)fault.extent);
     if (ir && fault.origin > 0 && fault.origin <= ir->origins.count)
         tn_note_origin(ir->origins.items[fault.origin - 1]);
     tn_reraise(TN_INVALID_ARGUMENT);
 }
+
+void tn_stop_if_told(tn_execution *e) {
+    if (e->context->cancelled) tn_raise(TN_CANCELLED, "the run was cancelled");
+    if (!e->instance->is_static) tn_raise_fault(e->context->queue, e->program->ir);
+}
+
+// ---- Memory ----
 
 size_t tn_bytes_now(const tn_execution *e, const tn_value *value) {
     int64_t bytes =
@@ -42,21 +54,74 @@ size_t tn_bytes_now(const tn_execution *e, const tn_value *value) {
     return bytes < 0 ? 0 : (size_t)bytes;
 }
 
+void tn_copy_within(tn_execution *e, void *target, const void *source, size_t bytes) {
+    tn_queue *queue = e->context->queue;
+    tn_copy(queue, target, queue->device->memory, source, queue->device->memory, bytes);
+}
+
+bool tn_is_aligned(const tn_execution *e, const void *data) {
+    return e->context->queue->device->memory == TN_HOST_MEMORY || (uintptr_t)data % 16 == 0;
+}
+
+static tn_share new_share(tn_execution *e, size_t bytes) {
+    tn_pooled *block = tn_take_block(&e->context->pool, bytes);
+    return (tn_share){block->region.data, block};
+}
+
+tn_share tn_pooled_copy(tn_execution *e, const void *data, size_t bytes) {
+    tn_share copy = new_share(e, bytes);
+    tn_copy_within(e, copy.data, data, bytes);
+    return copy;
+}
+
+tn_share tn_share_of(tn_execution *e, const tn_value *value) {
+    tn_share share = {e->frame->buffers[value->buffer], e->instance->blocks[value->buffer]};
+    if (e->program->buffers.items[value->buffer].home == TN_HOME_SLOT)
+        return tn_pooled_copy(e, share.data, tn_bytes_now(e, value));
+    if (share.block) share.block->references++;
+    return share;
+}
+
+void tn_assign(tn_execution *e, const tn_value *value, tn_share share) {
+    tn_pooled **block = &e->instance->blocks[value->buffer];
+    if (value->sequence)
+        tn_drop_list(e->context, *block);
+    else
+        tn_drop_block(&e->context->pool, *block);
+    *block = share.block;
+    e->frame->buffers[value->buffer] = share.data;
+}
+
+bool tn_is_last_use(const tn_execution *e, const tn_step *step, const tn_value *value) {
+    const tn_pooled *block = e->instance->blocks[value->buffer];
+    for (int i = 0; block && block->references == 1 && i < step->frees.count; i++)
+        if (step->frees.items[i]->buffer == value->buffer) return true;
+    return false;
+}
+
+// A late value that holds a block already was put there by its loop, or works in place.
 void tn_provide_memory(tn_execution *e, const tn_value *value) {
     tn_home home = e->program->buffers.items[value->buffer].home;
     if (home == TN_HOME_OUTPUT && !e->instance->is_static) {
         e->frame->buffers[value->buffer] = tn_place_output(e, value->buffer);
-    } else if (home == TN_HOME_LATE) {
-        tn_pooled **block = &e->instance->blocks[value->buffer];
-        tn_drop_block(&e->context->pool, *block);
-        *block = NULL;
-        *block = tn_take_block(&e->context->pool, tn_bytes_now(e, value));
-        e->frame->buffers[value->buffer] = (*block)->region.data;
+    } else if (home == TN_HOME_LATE && !e->instance->blocks[value->buffer]) {
+        tn_assign(e, value, new_share(e, tn_bytes_now(e, value)));
     }
+}
+
+// ---- Steps ----
+
+// A scatter works in place on a base that it reads in no other way, and that nothing needs after.
+static void take_over_base(tn_execution *e, const tn_step *step) {
+    const tn_value *base = step->inputs.items[0], *output = step->outputs.items[0];
+    if (e->program->buffers.items[output->buffer].home == TN_HOME_LATE &&
+        !e->instance->blocks[output->buffer] && !step->loads_base && tn_is_last_use(e, step, base))
+        tn_assign(e, output, tn_share_of(e, base));
 }
 
 static void run_on_device(tn_execution *e, const tn_step *step) {
     tn_context *context = e->context;
+    if (step->primitive == TN_SCATTER_NODE) take_over_base(e, step);
     for (int i = 0; i < step->outputs.count; i++) tn_provide_memory(e, step->outputs.items[i]);
     tn_frame frame = *e->frame;
     if (step->workspace && !e->instance->is_static) {
@@ -106,8 +171,13 @@ static bool mentions(tn_expr *x, const tn_symbol *symbol) {
 static void check(tn_execution *e, const tn_node *node) {
     tn_expr *condition = node->sizes.items[0];
     if (tn_evaluate(condition, e->frame->symbols).integer) return;
-    tn_error(TN_INVALID_ARGUMENT, "%s", node->message);
-    for (int i = 0; i < e->program->ir->symbols.count; i++) {
+    tn_text message = {.arena = &e->context->run_arena};
+    const char *rest = node->message, *gap;
+    for (int i = 1; i < node->sizes.count && (gap = strstr(rest, "{}")); i++, rest = gap + 2)
+        tn_print(&message, "%.*s%lld", (int)(gap - rest), rest,
+                 (long long)tn_evaluate_size(node->sizes.items[i], e->frame->symbols));
+    tn_error(TN_INVALID_ARGUMENT, "%s%s", tn_text_string(&message), rest);
+    for (int i = 0; node->sizes.count == 1 && i < e->program->ir->symbols.count; i++) {
         const tn_symbol *symbol = e->program->ir->symbols.items[i];
         if (mentions(condition, symbol))
             tn_error_note("where %s is %lld", symbol->name, (long long)e->frame->symbols[i]);
@@ -121,6 +191,9 @@ static void run_step(tn_execution *e, const tn_step *step) {
     case TN_READ_NODE: read_symbols(e, step); break;
     case TN_DECIDE_NODE: decide(e, step->node); break;
     case TN_CHECK_NODE: check(e, step->node); break;
+    case TN_IF_NODE: tn_run_if(e, step); break;
+    case TN_LOOP_NODE: tn_run_loop(e, step); break;
+    case TN_SEQUENCE_NODE: tn_run_list_operation(e, step); break;
     case TN_CALL_NODE: tn_run_call(e, step); break;
     default: TN_ASSERT(tn_runs_on_device(step->primitive)); run_on_device(e, step);
     }
@@ -131,10 +204,7 @@ void tn_execute_plan(tn_execution *e, const tn_plan *plan) {
         const tn_step *step = plan->steps.items[s];
         if (e->context->cancelled) tn_raise(TN_CANCELLED, "the run was cancelled");
         run_step(e, step);
-        for (int i = 0; i < step->frees.count; i++) {
-            tn_pooled **block = &e->instance->blocks[step->frees.items[i]->buffer];
-            tn_drop_block(&e->context->pool, *block);
-            *block = NULL;
-        }
+        for (int i = 0; i < step->frees.count; i++)
+            tn_assign(e, step->frees.items[i], (tn_share){0});
     }
 }

@@ -30,6 +30,40 @@ void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame)
 // Raises, and clears, the fault that a kernel has reported, if there is one.
 void tn_raise_fault(tn_queue *queue, const tn_ir *ir);
 
+// Raises if the run was cancelled, or if a kernel has reported a fault.
+void tn_stop_if_told(tn_execution *e);
+
+// A reference to a value's memory. `block` is NULL for memory that lasts the run, and for a
+// sequence it is the list.
+typedef struct tn_share {
+    void *data;
+    tn_pooled *block;
+} tn_share;
+
+// A new reference to what a value holds now, good even after that value's last use.
+tn_share tn_share_of(tn_execution *e, const tn_value *value);
+tn_share tn_pooled_copy(tn_execution *e, const void *data, size_t bytes);
+// Hands a reference over to a late value, which drops what it held.
+void tn_assign(tn_execution *e, const tn_value *value, tn_share share);
+// Whether nothing needs the value's memory after this step.
+bool tn_is_last_use(const tn_execution *e, const tn_step *step, const tn_value *value);
+
+void tn_copy_within(tn_execution *e, void *target, const void *source, size_t bytes);
+// Whether kernels can use the device's memory at this address.
+bool tn_is_aligned(const tn_execution *e, const void *data);
+
+// ---- regions.c ----
+
+void tn_run_if(tn_execution *e, const tn_step *step);
+void tn_run_loop(tn_execution *e, const tn_step *step);
+
+// ---- lists.c ----
+
+void tn_run_list_operation(tn_execution *e, const tn_step *step);
+void tn_drop_list(tn_context *context, tn_pooled *block); // NULL is ignored
+// Makes the sequence's elements an output's tensors, where they lie.
+void tn_deliver_list(tn_execution *e, const tn_value *sequence, tn_binding *binding);
+
 // ---- call.c ----
 
 void tn_run_call(tn_execution *e, const tn_step *step);

@@ -39,6 +39,24 @@ static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
     return ((size_t)size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
+static bool is_late(tn_dim size) {
+    return size && size->holds & TN_HAS_LATE_SYMBOL;
+}
+
+// Loops and branches on sizes may be part of it, if its outputs and workspaces do not follow them.
+static bool is_static(const tn_program *program) {
+    const tn_values *results = &program->main.block->results;
+    for (int i = 0; i < results->count; i++) {
+        const tn_value *result = results->items[i];
+        for (int k = 0; k < result->shape.rank; k++)
+            if (is_late(result->shape.at[k])) return false;
+        if (result->sequence) return false;
+    }
+    for (int s = 0; s < program->device_steps.count; s++)
+        if (is_late(program->device_steps.items[s]->workspace)) return false;
+    return !program->waits;
+}
+
 // Fills in the zeroed `offsets` of each slot and of the workspace, and returns where they end.
 static size_t lay_out(const tn_program *program, const int64_t *symbols, size_t *offsets) {
     size_t *sizes = offsets, total = 0;
@@ -48,8 +66,9 @@ static size_t lay_out(const tn_program *program, const int64_t *symbols, size_t 
         size_t size = aligned_size(buffer->capacity, symbols);
         if (size > sizes[buffer->slot]) sizes[buffer->slot] = size;
     }
-    for (int s = 0; !program->waits && s < program->main.steps.count; s++) {
-        const tn_step *step = program->main.steps.items[s];
+    for (int s = is_static(program) ? program->device_steps.count : 0; s--;) {
+        const tn_step *step = program->device_steps.items[s];
+        if (step->outputs.items[0]->fixed) continue;
         size_t size = step->workspace ? aligned_size(step->workspace, symbols) : 0;
         if (size > sizes[program->slot_count]) sizes[program->slot_count] = size;
     }
@@ -83,7 +102,7 @@ static void fill_instance(void *argument) {
     instance->blocks = TN_NEW(arena, tn_pooled *, program->buffers.count);
     TN_ASSERT(tn_variant_serves(c->context->engine, instance->variant, c->context->shapes,
                                 instance->frame.symbols));
-    instance->is_static = !program->waits;
+    instance->is_static = is_static(program);
     instance->offsets = TN_NEW(arena, size_t, program->slot_count + 1);
     instance->scratch_size = lay_out(program, instance->frame.symbols, instance->offsets);
 }

@@ -89,8 +89,12 @@ static void start_outputs(tn_execution *e) {
 static void finish_outputs(tn_execution *e) {
     tn_context *context = e->context;
     const tn_variant_output *outputs = e->instance->variant->outputs;
-    for (int i = 0; !context->resident && i < tn_engine_output_count(context->engine); i++) {
-        for (int item = 0; item < outputs[i].count; item++) {
+    for (int i = 0; i < tn_engine_output_count(context->engine); i++) {
+        if (outputs[i].count == 1 && outputs[i].results->value->sequence) {
+            tn_deliver_list(e, outputs[i].results->value, &context->outputs[i]);
+            continue;
+        }
+        for (int item = 0; !context->resident && item < outputs[i].count; item++) {
             const tn_tensor *tensor = &context->outputs[i].tensors[item];
             tn_copy(context->queue, tensor->data, tensor->memory,
                     e->frame->buffers[outputs[i].results[item].value->buffer],
@@ -100,6 +104,8 @@ static void finish_outputs(tn_execution *e) {
 }
 
 // ---- Launching ----
+
+enum { MOST_RECORDED = 1 << 14 };
 
 static void launch_all(void *argument) {
     tn_execution *e = argument;
@@ -150,12 +156,43 @@ static void execute(void *argument) {
     place_inputs(e);
     start_outputs(e);
     context->last_ir = e->program->ir;
-    // A size that comes once is not worth recording, nor is a single launch.
-    bool records = e->instance->runs++ && e->instance->is_static &&
+    // A size that comes once is not worth recording, nor is a single step. A long loop is not
+    // recorded either, and so can be cancelled.
+    const tn_steps *steps = &e->program->main.steps;
+    bool records = e->instance->runs && e->instance->is_static &&
                    context->queue->device->backend->record && !context->observer &&
-                   e->program->main.steps.count > 1;
+                   e->instance->launches <= MOST_RECORDED &&
+                   (steps->count > 1 || (steps->count && steps->items[0]->plans[0]));
     if (!records || !replay(e)) launch_all(e);
     if (!e->diverged) finish_outputs(e);
+    e->instance->runs++;
+    e->instance->launches = context->queue->launches;
+}
+
+static void drop_lists(tn_context *context) {
+    for (int i = 0; i < tn_engine_output_count(context->engine); i++) {
+        tn_drop_list(context, context->outputs[i].list);
+        context->outputs[i].list = NULL;
+    }
+}
+
+static void reclaim(tn_block_pool *pool) {
+    for (tn_pooled *block = pool->all; block; block = block->next)
+        while (block->references) tn_drop_block(pool, block);
+}
+
+// A run that fails leaves references in the loops that it was in, so every block is taken back.
+static void release_blocks(tn_execution *e, bool failed) {
+    tn_context *context = e->context;
+    if (!context->pool.all && !context->host_pool.all) return;
+    for (int i = 0; i < e->program->buffers.count; i++) {
+        if (failed) e->instance->blocks[i] = NULL;
+        if (e->instance->blocks[i]) tn_assign(e, e->program->buffers.items[i].value, (tn_share){0});
+    }
+    if (!failed) return;
+    drop_lists(context);
+    reclaim(&context->pool);
+    reclaim(&context->host_pool);
 }
 
 void tn_run(void *argument) {
@@ -164,7 +201,8 @@ void tn_run(void *argument) {
     context->cancelled = false;
     tn_raise_fault(context->queue, context->last_ir);
     if (context->run_arena.blocks) tn_arena_release(&context->run_arena);
-    context->queue->launches = 0;
+    context->queue->launches = context->loop_depth = 0;
+    drop_lists(context);
 
     tn_execution e = {0};
     do {
@@ -174,10 +212,7 @@ void tn_run(void *argument) {
                            .program = instance->variant->program,
                            .frame = &instance->frame};
         tn_status status = tn_protect(execute, &e);
-        for (int i = 0; !instance->is_static && i < e.program->buffers.count; i++) {
-            tn_drop_block(&context->pool, instance->blocks[i]);
-            instance->blocks[i] = NULL;
-        }
+        release_blocks(&e, status != TN_OK);
         tn_check(status);
     } while (e.diverged);
 

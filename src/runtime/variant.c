@@ -137,6 +137,7 @@ static void lower_network(void *argument) {
     compilation *c = argument;
     const tn_network *network = c->engine->fitted.network;
     tn_ir *ir = c->ir = tn_ir_create(&c->variant->arena);
+    ir->unoptimized = c->engine->build.unoptimized;
     make_inputs(c);
     tn_datum *made = TN_NEW(ir->arena, tn_datum, network->graph.outputs.count);
     tn_lower_network(ir, network, c->variant->inputs, made);
@@ -280,10 +281,10 @@ bool tn_variant_serves(const tn_engine *engine, const tn_variant *variant,
     int input_count = engine->network->graph.inputs.count, place = 0, found = 0;
     for (int i = 0; i < input_count; i++) {
         if (!has_structure(&variant->inputs[i], &inputs[i])) return false;
-        for (const tn_tensor *t = inputs[i].tensors; t < inputs[i].tensors + inputs[i].count; t++)
-            for (int k = 0; k < t->rank; k++, place++)
+        for (int item = 0; item < inputs[i].count; item++)
+            for (int k = 0; k < inputs[i].tensors[item].rank; k++, place++)
                 if (found < variant->input_symbol_count && variant->symbol_sources[found] == place)
-                    symbols[found++] = t->shape[k];
+                    symbols[found++] = inputs[i].tensors[item].shape[k];
     }
     for (int i = 0; i < variant->input_symbol_count; i++)
         if (symbols[i] < ir->symbols.items[i]->low || symbols[i] > ir->symbols.items[i]->high)

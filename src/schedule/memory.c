@@ -25,8 +25,7 @@ static tn_buffer *buffer_of(const planner *p, const tn_value *value) {
 
 static void set_homes(planner *p, const tn_values *values, tn_home home) {
     for (int i = 0; i < values->count; i++)
-        if (!values->items[i]->sequence || home == TN_HOME_OUTSIDE)
-            buffer_of(p, values->items[i])->home = home;
+        if (!values->items[i]->sequence) buffer_of(p, values->items[i])->home = home;
 }
 
 // The best free slot: one that held this very size, else the smallest that is enough, else the
@@ -53,18 +52,20 @@ static int take_slot(planner *p, tn_dim capacity) {
     return best;
 }
 
-// A scatter works in place on a base that nothing else needs afterwards.
-static bool takes_over_base(const planner *p, const tn_step *step, int place) {
-    if (step->primitive != TN_SCATTER_NODE) return false;
-    const tn_value *base = step->inputs.items[0];
-    if (buffer_of(p, base)->home != TN_HOME_SLOT || p->last_use[base->buffer] != place)
-        return false;
+static bool loads_base(const tn_step *step) {
     for (int side = 0; side < 2; side++) {
         tn_exprs loads = tn_loads(side ? step->offset : step->body);
         for (int i = 0; i < loads.count; i++)
-            if (loads.items[i]->value->buffer == base->buffer) return false;
+            if (loads.items[i]->value->buffer == step->inputs.items[0]->buffer) return true;
     }
-    return true;
+    return false;
+}
+
+// A scatter works in place on a base that nothing else needs afterwards.
+static bool takes_over_base(const planner *p, const tn_step *step, int place) {
+    if (step->primitive != TN_SCATTER_NODE || step->loads_base) return false;
+    const tn_value *base = step->inputs.items[0];
+    return buffer_of(p, base)->home == TN_HOME_SLOT && p->last_use[base->buffer] == place;
 }
 
 static void place_outputs(planner *p, const tn_step *step, int place) {
@@ -94,14 +95,17 @@ static void release_values(planner *p, tn_step *step, const tn_values *values, i
     }
 }
 
-// A plan frees only what it makes, and not its results.
+// A plan frees only what it makes and a loop's parameters, and not its results.
 static void plan_lifetimes(planner *p, const tn_plan *plan) {
     bool prepares = plan == &p->program->prepare;
     for (int s = 0; s < plan->steps.count; s++)
         for (int i = 0; i < 2 && plan->steps.items[s]->plans[i]; i++)
             plan_lifetimes(p, plan->steps.items[s]->plans[i]);
+    for (int i = 0; !prepares && plan->block->parent && i < plan->block->parameters.count; i++)
+        p->last_use[plan->block->parameters.items[i]->buffer] = 0;
     for (int s = 0; s < plan->steps.count; s++) {
-        const tn_step *step = plan->steps.items[s];
+        tn_step *step = plan->steps.items[s];
+        step->loads_base = step->primitive == TN_SCATTER_NODE && loads_base(step);
         for (int i = 0; i < step->reads.count; i++) {
             int *last = &p->last_use[step->reads.items[i]->buffer];
             if (*last >= 0 || prepares) *last = s;
@@ -133,10 +137,7 @@ void tn_plan_memory(tn_program *program) {
         for (int i = 0; i < reads->count; i++)
             if (reads->items[i]->fixed) buffer_of(&p, reads->items[i])->home = TN_HOME_WEIGHT;
     }
-    for (int i = 0; i < program->buffers.count; i++) {
-        const tn_value *value = program->buffers.items[i].value;
-        if (!value->producer && !value->constant) program->buffers.items[i].home = TN_HOME_OUTSIDE;
-    }
+    set_homes(&p, &program->main.block->parameters, TN_HOME_OUTSIDE);
     set_homes(&p, &program->main.block->results, TN_HOME_OUTPUT);
     plan_lifetimes(&p, &program->prepare);
     plan_lifetimes(&p, &program->main);

@@ -41,6 +41,7 @@ typedef struct tn_step {
 
     tn_values reads; // every stored value that it reads
     tn_values frees; // the late values that nothing needs after it
+    bool loads_base; // a scatter's expressions read its inputs[0]
     bool wide;       // its offsets may need more than 32 bits
     TN_VECTOR(const tn_origin *) origins;
 
@@ -59,11 +60,11 @@ struct tn_plan {
 
 // Where a stored value's memory comes from.
 typedef enum tn_home {
-    TN_HOME_OUTSIDE, // an input, or a block's parameter
+    TN_HOME_OUTSIDE, // an input
     TN_HOME_OUTPUT,  // the caller's or the context's buffer
     TN_HOME_WEIGHT,  // the engine: a constant, or a result of the prepare plan
     TN_HOME_SLOT,    // the context's scratch memory, at a place known when the run starts
-    TN_HOME_LATE,    // taken from a pool when its step runs
+    TN_HOME_LATE,    // taken from a pool when its step runs, or handed to it by a region
 } tn_home;
 
 typedef struct tn_buffer {

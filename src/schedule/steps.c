@@ -69,8 +69,8 @@ void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset) {
 // A weight that is stored narrow saturates, so that one huge entry does not become infinite.
 static tn_expr *stored_form(const tn_value *output, tn_expr *body) {
     // Storing rounds in any case.
-    if (body->op == TN_NARROW && body->detail == (int)output->storage && tn_is_float(output->storage) &&
-        output->storage != TN_FLOAT8_E8M0) {
+    if (body->op == TN_NARROW && body->detail == (int)output->storage &&
+        tn_is_float(output->storage) && output->storage != TN_FLOAT8_E8M0) {
         double largest = body->saturate ? tn_float_max(output->storage) : INFINITY;
         return tn_clamp(body->args[0], tn_like(body, -largest), tn_like(body, largest));
     }
@@ -263,7 +263,8 @@ static void plan_block(builder *b, const tn_block *block, tn_plan *plan) {
         bool fixed = step->outputs.count && step->outputs.items[0]->fixed;
         TN_PUSH(b->ir->arena, (fixed ? &program->prepare : plan)->steps, step);
         if (tn_runs_on_device(step->primitive)) TN_PUSH(b->ir->arena, program->device_steps, step);
-        program->waits |= !tn_runs_on_device(step->primitive);
+        program->waits |= step->primitive == TN_READ_NODE || step->primitive == TN_DECIDE_NODE ||
+                          step->primitive == TN_CALL_NODE;
     }
     for (int i = 0; i < block->results.count; i++) give_buffer(b, block->results.items[i]);
 }

@@ -30,6 +30,8 @@ static bool note_indices(void *state, tn_expr *x) {
         if (x->type == TN_INDEX) note_size(s, x);
         return false;
     }
+    // A size that a parallel loop takes from data may be any integer.
+    s->wide |= x->op == TN_CAST && x->type == TN_INDEX && x->low < INT32_MIN;
     for (int i = 0; x->op == TN_SUM && i <= x->count; i++)
         note_size(s, tn_size(x->ir, i < x->count ? x->factors[i] : x->constant.integer));
     return true;

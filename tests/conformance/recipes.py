@@ -164,12 +164,21 @@ RECIPES = {
     "LSTM": recurrent(4),
     "LayerNormalization": use(M, (3,), (3,), outputs=3, stash_type=code("U")),
     "LinearAttention": use(
-        (1, 3, 4), (1, 3, 2), (1, 3, 2), (1, 1, 2, 2), q_num_heads=2, kv_num_heads=1,
+        (1, 3, 4),
+        (1, 3, 2),
+        (1, 3, 2),
+        (1, 1, 2, 2),
+        q_num_heads=2,
+        kv_num_heads=1,
         update_rule="linear",
     ),
     "Loop": use(
-        Given(2), Given(1), M,
-        body=body("V", ["count", "go", "in"], ["go_on", "out"], copy("go", "go_on"), copy("in", "out")),
+        Given(2),
+        Given(1),
+        M,
+        body=body(
+            "V", ["count", "go", "in"], ["go_on", "out"], copy("go", "go_on"), copy("in", "out")
+        ),
     ),
     "MatMul": use(M, (3, 2)),
     "MatMulInteger": use(M, (3, 2), 1, 1),
@@ -178,7 +187,9 @@ RECIPES = {
     "MaxUnpool": use((1, 1, 2), Given([[[1, 2]]]), kernel_shape=[2], strides=[2]),
     "MelWeightMatrix": use(4, 16, 8192, Given(0), Given(4096), output_datatype=code("T3")),
     "Multinomial": use(Given([[0, 0, 0, 0]]), sample_size=2000, dtype=code("T2")),
-    "NonMaxSuppression": use(Given([[[0, 0, 2, 2], [0, 0, 2, 3], [4, 4, 5, 5]]]), Given([[[1, 3, 2]]]), [3], [0.5]),
+    "NonMaxSuppression": use(
+        Given([[[0, 0, 2, 2], [0, 0, 2, 3], [4, 4, 5, 5]]]), Given([[[1, 3, 2]]]), [3], [0.5]
+    ),
     "OneHot": use(PICKS, 3, Given([0, 1])),
     "Optional": use(M, tied=("O", "V")),
     "Pack": use(PICKS, bits=3, output_type=code("TStorage")),
@@ -199,8 +210,13 @@ RECIPES = {
     "RotaryEmbedding": use((1, 2, 3, 4), (2, 2), (2, 2), Given([[1, 0, 1]])),
     "STFT": use(SIGNAL, 2, (4,), 4),
     "Scan": use(
-        (3,), M, outputs=2, num_scan_inputs=1,
-        body=body("V", ["state", "row"], ["next", "out"], copy("row", "next"), copy("state", "out")),
+        (3,),
+        M,
+        outputs=2,
+        num_scan_inputs=1,
+        body=body(
+            "V", ["state", "row"], ["next", "out"], copy("row", "next"), copy("state", "out")
+        ),
     ),
     "ScatterND": use(M, Given([[1]]), (1, 3)),
     "SequenceAt": use(ROWS, Given(1), tied=("S", "T")),
@@ -219,8 +235,13 @@ RECIPES = {
     "StringSplit": use((3,), delimiter="."),
     "TensorScatter": use((2, 3, 2), (2, 1, 2), Given([2, 0])),
     "TfIdfVectorizer": use(
-        Given([1, 2, 1]), mode="TF", min_gram_length=1, max_gram_length=1, max_skip_count=0,
-        ngram_counts=[0], ngram_indexes=[0, 1],
+        Given([1, 2, 1]),
+        mode="TF",
+        min_gram_length=1,
+        max_gram_length=1,
+        max_skip_count=0,
+        ngram_counts=[0],
+        ngram_indexes=[0, 1],
         pool_int64s=lambda types: None if types["T"].kind == "O" else [1, 2],
         pool_strings=lambda types: ["1", "2"] if types["T"].kind == "O" else None,
     ),
@@ -236,7 +257,9 @@ RECIPES = {
 
 # By the operator, and the first opset that no longer has this form.
 OLD_RECIPES = {
-    ("BatchNormalization", 9): use(IMAGE, (2, 4, 4), (2, 4, 4), (2, 4, 4), Given(np.ones((2, 4, 4))), spatial=0),
+    ("BatchNormalization", 9): use(
+        IMAGE, (2, 4, 4), (2, 4, 4), (2, 4, 4), Given(np.ones((2, 4, 4))), spatial=0
+    ),
     ("Clip", 11): use(M, min=1.0, max=2.0),
     ("Dropout", 12): use(M, ratio=0.5),
     ("Pad", 11): use(M, pads=[0, 1, 1, 2], value=1.0),
@@ -245,8 +268,14 @@ OLD_RECIPES = {
     ("Resize", 11): use(M, [2, 2]),
     ("Resize", 13): use(M, [0, 0, 1, 1], [], [3, 5]),
     ("Scan", 9): use(
-        None, (1, 3), (1, 2, 3), outputs=2, num_scan_inputs=1,
-        body=body("V", ["state", "row"], ["next", "out"], copy("row", "next"), copy("state", "out")),
+        None,
+        (1, 3),
+        (1, 2, 3),
+        outputs=2,
+        num_scan_inputs=1,
+        body=body(
+            "V", ["state", "row"], ["next", "out"], copy("row", "next"), copy("state", "out")
+        ),
     ),
     ("Slice", 10): use(M, starts=[1], ends=[9], axes=[1]),
     ("Split", 13): use(M, outputs=2, axis=1, split=[1, 2]),

@@ -1,0 +1,54 @@
+// Building IF and LOOP nodes, and questions about what their blocks hold.
+//
+// An IF's sizes[0] picks blocks[0] if it is true. Its outputs are that block's results, and its
+// symbols that block's sizes.
+//
+// A LOOP carries its inputs through its block's parameters and first results to its first outputs.
+// Each further result is a piece, and its output is all iterations' pieces, end to end. It carries
+// its sizes through its symbols and its block's sizes in the same way; see tn_loop_size.
+#pragma once
+
+#include "ir/graph.h"
+
+// A loop's first sizes. An iteration runs if `done` is below the limit and the condition is not 0.
+// Past these, symbol k starts as the node's size k, and after each iteration is the block's size k.
+typedef enum tn_loop_size {
+    TN_LOOP_NUMBER,    // the symbol is the iteration's number; the node's size is the limit
+    TN_LOOP_DONE,      // the symbol is how many have run
+    TN_LOOP_CONDITION, // the first that is carried
+} tn_loop_size;
+
+// A node with empty blocks that is in no block yet, so that it can still be given up.
+tn_node *tn_new_region(tn_ir *ir, tn_primitive primitive);
+
+// Puts a node at the end of the current block.
+void tn_place_node(tn_ir *ir, tn_node *node);
+
+// Runs `build` with the block open. False if that met a decision or a fault in the model, which
+// matter only if the block runs: the caller then asks whether it does, and inlines it.
+bool tn_try_block(tn_ir *ir, tn_block *block, void (*build)(void *), void *argument);
+
+// Whether the region defines a value; and whether x holds a symbol or a load that it defines.
+bool tn_is_made_in(const tn_node *region, const tn_value *value);
+bool tn_varies_in(const tn_node *region, tn_expr *x);
+// The same for a symbolic x. It only reads, so any thread may call it.
+bool tn_size_varies_in(const tn_node *region, tn_expr *x);
+
+// Moves the work that is the same in each iteration to the current block.
+void tn_hoist_invariants(tn_ir *ir, tn_node *loop);
+
+// Moves a block of maps to the current block. They report bad indices only where `condition` holds.
+void tn_hoist_branch(tn_ir *ir, tn_block *branch, tn_expr *condition);
+
+// By id: the values and symbols that a block's results, sizes, checks and decisions need.
+typedef struct tn_liveness {
+    bool *values;
+    bool *symbols;
+} tn_liveness;
+
+// With `prune`, it also removes the nodes that are not needed.
+tn_liveness tn_find_live(tn_ir *ir, tn_block *block, bool prune);
+
+// For a loop that carries nothing: each of its block's results for all iterations at once, stacked
+// along a new first axis, made in the current block. NULL if the block does not allow that.
+tn_value **tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count);

@@ -1,0 +1,160 @@
+#include "ops/datum.h"
+
+#include "ir/region.h"
+
+// ---- Sequences ----
+
+tn_dim tn_sequence_length(tn_ir *ir, const tn_datum *x) {
+    if (x->is_list) return tn_size(ir, x->items.count);
+    return x->stack ? x->stack->shape.at[0] : x->value->length;
+}
+
+tn_value *tn_stack_element(tn_value *stack, tn_dim position) {
+    tn_dims shape = tn_dims_remove(stack->shape, 0);
+    return tn_map(stack->type, shape, tn_load(stack, tn_dims_insert(tn_axes(shape), 0, position)));
+}
+
+tn_value *tn_stack_of_one(tn_value *x) {
+    return tn_reshape(x, tn_dims_insert(x->shape, 0, tn_size(x->ir, 1)));
+}
+
+tn_value *tn_as_stack(const tn_datum *x) {
+    if (!x->is_list || !x->items.count) return x->stack;
+    const tn_value *first = x->items.items[0];
+    for (int i = 0; i < x->items.count; i++)
+        if (!tn_same_dims(x->items.items[i]->shape, first->shape) ||
+            first->shape.rank == TN_MAX_RANK)
+            return NULL;
+    tn_value **parts = TN_NEW(first->ir->arena, tn_value *, x->items.count);
+    for (int i = 0; i < x->items.count; i++) parts[i] = tn_stack_of_one(x->items.items[i]);
+    return tn_concat(parts, x->items.count, 0);
+}
+
+tn_values tn_as_list(tn_ir *ir, const tn_datum *x) {
+    if (x->is_list) return x->items;
+    tn_values items = {0};
+    for (int64_t i = 0, count = tn_settle(tn_sequence_length(ir, x)); i < count; i++)
+        TN_PUSH(ir->arena, items,
+                x->stack ? tn_stack_element(x->stack, tn_size(ir, i))
+                         : tn_list_element(x->value, tn_size(ir, i)));
+    return items;
+}
+
+typedef struct description {
+    const tn_node *region;
+    bool found, differs;
+    tn_type type;
+    tn_dims shape;
+} description;
+
+static void add_element(description *d, tn_type type, tn_dims shape) {
+    if (!d->found) *d = (description){d->region, true, false, type, shape};
+    d->differs |= d->type != type || d->shape.rank != shape.rank;
+    for (int k = 0; k < shape.rank && !d->differs; k++)
+        if (d->shape.at[k] != shape.at[k] ||
+            (shape.at[k] && d->region && tn_varies_in(d->region, shape.at[k])))
+            d->shape.at[k] = NULL;
+}
+
+static void add_elements(description *d, const tn_datum *x) {
+    if (x->stack) add_element(d, x->stack->type, tn_dims_remove(x->stack->shape, 0));
+    if (x->value) add_element(d, x->value->type, x->value->shape);
+    for (int i = 0; i < x->items.count; i++)
+        add_element(d, x->items.items[i]->type, x->items.items[i]->shape);
+}
+
+bool tn_describe_elements(tn_ir *ir, tn_datum *form, const tn_datum *other, const tn_node *region) {
+    description d = {.region = region};
+    add_elements(&d, form);
+    add_elements(&d, other);
+    // The run's lists go to the caller as they are, and it takes packed types packed.
+    if (!d.found || d.differs || tn_type_bits(d.type) < 8) return false;
+    *form = (tn_datum){.value = tn_new_value(ir, d.type, d.shape)};
+    form->value->sequence = true;
+    return true;
+}
+
+tn_value *tn_new_list_output(tn_ir *ir, tn_node *node, const tn_value *like, tn_dim length) {
+    tn_value *list = node ? tn_new_output(ir, node, like->type, like->shape)
+                          : tn_new_value(ir, like->type, like->shape);
+    list->sequence = true;
+    list->length = length;
+    return list;
+}
+
+tn_value *tn_as_run_time_list(tn_ir *ir, const tn_datum *x, const tn_value *like) {
+    if (x->value) return x->value;
+    tn_node *node = x->stack ? tn_new_node(ir, TN_SEQUENCE_NODE, 1, &x->stack)
+                             : tn_new_node(ir, TN_SEQUENCE_NODE, x->items.count, x->items.items);
+    node->list_operation = x->stack ? TN_LIST_UNSTACK : TN_LIST_MAKE;
+    return tn_new_list_output(ir, node, like, tn_sequence_length(ir, x));
+}
+
+tn_value *tn_list_element(tn_value *list, tn_dim position) {
+    tn_ir *ir = list->ir;
+    tn_node *node = tn_new_node(ir, TN_SEQUENCE_NODE, 1, &list);
+    node->list_operation = TN_LIST_AT;
+    TN_PUSH(ir->arena, node->sizes, position);
+    tn_dims shape = list->shape;
+    for (int k = 0; k < shape.rank; k++)
+        if (!shape.at[k]) shape.at[k] = tn_new_symbol(node, ir, 0, NULL);
+    return tn_new_output(ir, node, list->type, shape);
+}
+
+tn_datum tn_as_output(tn_ir *ir, const tn_datum *x) {
+    enum { FEW = 16 };
+    if (!x->stack) return *x;
+    tn_dim length = x->stack->shape.at[0];
+    tn_datum form = *x;
+    if ((tn_known(length, NULL) && length->high <= FEW) ||
+        !tn_describe_elements(ir, &form, x, NULL))
+        return (tn_datum){.is_list = true, .items = tn_as_list(ir, x), .type = x->stack->type};
+    return (tn_datum){.value = tn_as_run_time_list(ir, x, form.value)};
+}
+
+// ---- Through regions ----
+
+static bool are_alike(const tn_value *a, const tn_value *b) {
+    if (!a || !b) return a == b;
+    return !a->sequence && !b->sequence && a->type == b->type && a->shape.rank == b->shape.rank;
+}
+
+tn_widening tn_widen(tn_ir *ir, tn_datum *form, const tn_datum *other, const tn_node *region) {
+    bool alike = are_alike(form->value, other->value) && are_alike(form->stack, other->stack) &&
+                 form->is_list == other->is_list && form->items.count == other->items.count;
+    for (int i = 0; alike && i < form->items.count; i++)
+        alike = are_alike(form->items.items[i], other->items.items[i]);
+    if (alike) return TN_UNCHANGED;
+    const tn_value *before = form->value;
+    if (!tn_is_sequence(form) || !tn_is_sequence(other) ||
+        !tn_describe_elements(ir, form, other, region))
+        return TN_INCOMPATIBLE;
+    return before && tn_same_dims(before->shape, form->value->shape) ? TN_UNCHANGED : TN_WIDENED;
+}
+
+void tn_take_apart(tn_ir *ir, const tn_datum *form, const tn_datum *x, tn_values *parts) {
+    if (form->value && form->value->sequence)
+        TN_PUSH(ir->arena, *parts, tn_as_run_time_list(ir, x, form->value));
+    else if (x->value || x->stack)
+        TN_PUSH(ir->arena, *parts, x->value ? x->value : x->stack);
+    for (int i = 0; i < form->items.count; i++) TN_PUSH(ir->arena, *parts, x->items.items[i]);
+}
+
+tn_datum tn_put_together(tn_ir *ir, const tn_datum *form, tn_value *const **parts) {
+    tn_datum x = {.is_list = form->is_list, .type = form->type};
+    if (form->value) x.value = *(*parts)++;
+    if (form->stack) x.stack = *(*parts)++;
+    for (int i = 0; i < form->items.count; i++) TN_PUSH(ir->arena, x.items, *(*parts)++);
+    return x;
+}
+
+tn_value *tn_new_part(tn_node *node, const tn_value *like, tn_dims sizes) {
+    tn_ir *ir = like->ir;
+    if (like->sequence) return tn_new_list_output(ir, node, like, sizes.at[0]);
+    tn_value *part =
+        node ? tn_new_output(ir, node, like->type, sizes) : tn_new_value(ir, like->type, sizes);
+    // A parameter lies as an output does, which is how each region takes its operands.
+    if (tn_type_bits(like->type) < 8)
+        part->storage = tn_is_float(like->type) ? TN_FLOAT16 : tn_compute_type(like->type);
+    return part;
+}

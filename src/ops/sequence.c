@@ -1,0 +1,402 @@
+// Sequences and optionals. A sequence stays a list of values while its structure is known, and a
+// stack while its elements have one shape. Only otherwise is it a list that the run keeps.
+#include "ir/order.h"
+#include "ops/loop.h"
+
+// The longest list that is made from a tensor or a stack, or that one kernel chooses from.
+enum { LONGEST_LIST = 256, LONGEST_CHOICE = 32 };
+
+static const tn_datum *sequence_input(tn_lowering *op, int position) {
+    const tn_datum *x = input_datum(op, position);
+    if (!tn_is_sequence(x))
+        fail(op, "%s needs a sequence for input %d, and '%s' is not one", op->node->type, position,
+             op->node->inputs.items[position]);
+    return x;
+}
+
+static void output_datum(tn_lowering *op, tn_datum x) {
+    if (op->output_count) op->outputs[0] = x;
+}
+
+static tn_datum as_list(tn_values items, tn_type type) {
+    return (tn_datum){.is_list = true, .items = items, .type = type};
+}
+
+static tn_type element_type(const tn_datum *x) {
+    return x->is_list ? x->type : x->stack ? x->stack->type : x->value->type;
+}
+
+static bool is_short(tn_dim length) {
+    return tn_known(length, NULL) && length->high <= LONGEST_LIST;
+}
+
+// A position from -length to `last`, as one from 0.
+static tn_dim checked_position(tn_lowering *op, int input_number, tn_dim length, tn_dim last) {
+    tn_dim position = last, zero = size(op, 0);
+    if (optional_input(op, input_number)) {
+        tn_load_scalar(input(op, input_number));
+        position = tn_sizes_of(input(op, input_number), NULL)[0];
+    }
+    tn_expr *inside =
+        tn_and(tn_less_equal(tn_times(length, -1), position), tn_less_equal(position, last));
+    if (!tn_is(inside, 0) && inside->holds & TN_HAS_LATE_SYMBOL) {
+        tn_node *check = tn_new_node(op->ir, TN_CHECK_NODE, 0, NULL);
+        check->message = "position {} is out of range for a sequence of {}";
+        TN_PUSH(op->ir->arena, check->sizes, inside);
+        TN_PUSH(op->ir->arena, check->sizes, position);
+        TN_PUSH(op->ir->arena, check->sizes, length);
+    } else if (!tn_require(inside)) {
+        fail(op, "%s's position %s is out of range for a sequence of %s", op->node->type,
+             tn_dim_text(position), tn_dim_text(length));
+    }
+    return tn_select(tn_less(position, zero), tn_add(position, length), position);
+}
+
+// The sequence as one of the run's lists that could hold `other` as well; NULL if it cannot be one.
+static tn_value *kept_list(tn_ir *ir, const tn_datum *x, const tn_datum *other, tn_value **like) {
+    tn_datum form = *x;
+    if (!tn_describe_elements(ir, &form, other, NULL)) return NULL;
+    *like = form.value;
+    return tn_as_run_time_list(ir, x, form.value);
+}
+
+// ---- Making and changing ----
+
+static void lower_sequence_empty(tn_lowering *op) {
+    output_datum(op, as_list((tn_values){0}, type_attribute(op, "dtype", TN_FLOAT32)));
+}
+
+static void require_type(tn_lowering *op, tn_type held, const tn_value *x) {
+    if (x->type != held)
+        fail(op, "%s cannot put %s in a sequence of %s", op->node->type, tn_type_name(x->type),
+             tn_type_name(held));
+}
+
+static void lower_sequence_construct(tn_lowering *op) {
+    tn_datum list = as_list((tn_values){0}, input(op, 0)->type);
+    for (int i = 0; i < op->input_count; i++) {
+        require_type(op, list.type, input(op, i));
+        TN_PUSH(op->ir->arena, list.items, input(op, i));
+    }
+    output_datum(op, list);
+}
+
+// Inserts a tensor, or erases one if `added` is NULL.
+static tn_datum edited(tn_lowering *op, const tn_datum *x, tn_dim position, tn_value *added) {
+    tn_ir *ir = op->ir;
+    tn_dim length = tn_sequence_length(ir, x);
+    bool known = tn_known(position, NULL) && (x->is_list || (x->stack && is_short(length)));
+    tn_datum other = {.is_list = true, .items = {&added, added != NULL, 1}};
+    tn_value *like, *list = known ? NULL : kept_list(ir, x, &other, &like);
+    if (list) {
+        tn_node *node = tn_new_node(ir, TN_SEQUENCE_NODE, 2, (tn_value *[]){list, added});
+        node->list_operation = added ? TN_LIST_INSERT : TN_LIST_ERASE;
+        TN_PUSH(ir->arena, node->sizes, position);
+        length = added ? tn_plus(length, 1) : tn_max(tn_plus(length, -1), size(op, 0));
+        return (tn_datum){.value = tn_new_list_output(ir, node, like, length)};
+    }
+    tn_values old = tn_as_list(ir, x), items = {0};
+    int64_t place = tn_settle(position);
+    for (int i = 0; i <= old.count; i++) {
+        if (i == place && added) TN_PUSH(ir->arena, items, added);
+        if (i < old.count && (i != place || added)) TN_PUSH(ir->arena, items, old.items[i]);
+    }
+    return as_list(items, added ? added->type : element_type(x));
+}
+
+// Exporters leave SequenceEmpty's type at its default, so an empty list takes any.
+static void lower_sequence_insert(tn_lowering *op) {
+    const tn_datum *x = sequence_input(op, 0);
+    tn_dim length = tn_sequence_length(op->ir, x);
+    if (!tn_is(length, 0)) require_type(op, element_type(x), input(op, 1));
+    output_datum(op, edited(op, x, checked_position(op, 2, length, length), input(op, 1)));
+}
+
+static void lower_sequence_erase(tn_lowering *op) {
+    const tn_datum *x = sequence_input(op, 0);
+    tn_dim length = tn_sequence_length(op->ir, x);
+    output_datum(op, edited(op, x, checked_position(op, 1, length, tn_plus(length, -1)), NULL));
+}
+
+// ---- Reading ----
+
+static void lower_sequence_length(tn_lowering *op) {
+    output(op, 0,
+           tn_map(TN_INT64, (tn_dims){0}, tn_sequence_length(op->ir, sequence_input(op, 0))));
+}
+
+static tn_value *element_at(tn_ir *ir, const tn_datum *x, tn_dim position) {
+    if (x->stack) return tn_stack_element(x->stack, position);
+    tn_value *like,
+        *list = x->is_list && tn_known(position, NULL) ? NULL : kept_list(ir, x, x, &like);
+    if (list) return tn_list_element(list, position);
+    // A position that is out of range has failed its check by the time that it is decided on.
+    tn_values items = tn_as_list(ir, x);
+    int64_t place = tn_settle(position);
+    TN_ASSERT(place >= 0 && place < items.count);
+    return items.items[place];
+}
+
+// An element of a stack is chosen on the device, with no wait.
+static void lower_sequence_at(tn_lowering *op) {
+    const tn_datum *x = sequence_input(op, 0);
+    tn_expr *index = tn_load_scalar(input(op, 1));
+    bool chooses = !tn_known(index, NULL) && x->items.count <= LONGEST_CHOICE;
+    tn_value *stack = chooses ? tn_as_stack(x) : x->stack;
+    tn_dim length = tn_sequence_length(op->ir, x);
+    if (stack)
+        output(op, 0, tn_stack_element(stack, tn_index_into(op, stack, 0, index, (tn_dims){0})));
+    else
+        output(op, 0, element_at(op->ir, x, checked_position(op, 1, length, tn_plus(length, -1))));
+}
+
+// ---- From and to tensors ----
+
+// An element with the axis of concatenation first.
+static tn_value *joinable(tn_lowering *op, tn_value *x, int axis) {
+    return integer_attribute(op, "new_axis", 0) ? tn_stack_of_one(x) : tn_move_axis(x, axis, 0);
+}
+
+static int concat_axis(tn_lowering *op, int element_rank) {
+    return checked_axis(op, required_attribute(op, "axis", TN_ATTRIBUTE_INT)->integers[0],
+                        element_rank + !!integer_attribute(op, "new_axis", 0));
+}
+
+static void concat_body(const tn_loop *loop, tn_iteration *iteration) {
+    tn_value *x = tn_list_element(loop->state, iteration->number);
+    iteration->pieces[0] = joinable(loop->op, x, concat_axis(loop->op, x->shape.rank));
+}
+
+static tn_value *concat_list(tn_lowering *op, tn_values items) {
+    int rank = items.items[0]->shape.rank, axis = concat_axis(op, rank);
+    tn_value **parts = TN_NEW(op->ir->arena, tn_value *, items.count);
+    for (int i = 0; i < items.count; i++) {
+        if (items.items[i]->shape.rank != rank)
+            fail(op, "ConcatFromSequence cannot join %s with %s", shape_text(items.items[0]),
+                 shape_text(items.items[i]));
+        parts[i] = tn_move_axis(joinable(op, items.items[i], axis), 0, axis);
+        for (int k = 0; k < parts[0]->shape.rank; k++)
+            if (k != axis) require_equal(op, parts[0], k, parts[i], k);
+    }
+    return tn_concat(parts, items.count, axis);
+}
+
+static tn_value *concat_stack(tn_lowering *op, tn_value *stack) {
+    int axis = concat_axis(op, stack->shape.rank - 1);
+    stack = tn_move_axis(stack, 0, axis);
+    if (integer_attribute(op, "new_axis", 0)) return stack;
+    tn_dim both = tn_span(op->ir, stack->shape, axis, axis + 2);
+    return tn_reshape(stack, tn_dims_set(tn_dims_remove(stack->shape, axis), axis, both));
+}
+
+// With no elements, the result is empty if their rank is known.
+static void lower_concat_from_sequence(tn_lowering *op) {
+    const tn_datum *x = sequence_input(op, 0);
+    if (x->is_list && !x->items.count) fail(op, "ConcatFromSequence's sequence is empty");
+    if (!x->value) {
+        output(op, 0, x->stack ? concat_stack(op, x->stack) : concat_list(op, x->items));
+        return;
+    }
+    int axis = concat_axis(op, x->value->shape.rank);
+    tn_loop loop = {.op = op,
+                    .limit = x->value->length,
+                    .piece_count = 1,
+                    .body = concat_body,
+                    .state = x->value};
+    tn_lower_loop(&loop);
+    output(op, 0, tn_move_axis(loop.joined[0], 0, axis));
+}
+
+// A loop that appends to each of `count` sequences, which are its outputs.
+static void collect(tn_lowering *op, tn_loop loop, const tn_type *types) {
+    loop.carried = TN_NEW(op->ir->arena, tn_datum, loop.carried_count);
+    for (int i = 0; i < loop.carried_count; i++)
+        loop.carried[i] = as_list((tn_values){0}, types[i]);
+    tn_lower_loop(&loop);
+    for (int i = 0; i < op->output_count && i < loop.carried_count; i++)
+        op->outputs[i] = loop.carried[i];
+}
+
+static tn_datum with_last(tn_lowering *op, const tn_datum *x, tn_value *added) {
+    return edited(op, x, tn_sequence_length(op->ir, x), added);
+}
+
+// Where each part begins, and after them where the last ends.
+typedef struct cuts {
+    tn_dim length;    // of each part but the last; or NULL
+    tn_value *places; // otherwise
+} cuts;
+
+static tn_value *split_part(tn_lowering *op, const cuts *c, tn_dim number) {
+    tn_value *x = input(op, 0);
+    int axis = axis_attribute(op, 0, x->shape.rank);
+    tn_dim extent = x->shape.at[axis], zero = size(op, 0);
+    if (c->length) {
+        tn_dim start = tn_multiply(number, c->length);
+        return tn_slice(x, axis, start, tn_clamp(tn_subtract(extent, start), zero, c->length));
+    }
+    const tn_dim *ends = tn_sizes_of(tn_slice(c->places, 0, number, size(op, 2)), NULL);
+    if (!tn_require(tn_and(tn_less_equal(ends[0], ends[1]), tn_less_equal(ends[1], extent))))
+        fail(op, "SplitToSequence's lengths do not fit dimension %d of %s", axis, shape_text(x));
+    return tn_slice(x, axis, ends[0], tn_max(tn_subtract(ends[1], ends[0]), zero));
+}
+
+static void split_body(const tn_loop *loop, tn_iteration *iteration) {
+    iteration->next[0] = with_last(loop->op, &iteration->carried[0],
+                                   split_part(loop->op, loop->state, iteration->number));
+}
+
+static tn_datum split_by_lengths(tn_lowering *op, tn_value *x, int axis) {
+    int count;
+    const tn_dim *lengths = tn_sizes_of(input(op, 1), &count);
+    tn_dim start = size(op, 0);
+    tn_datum list = as_list((tn_values){0}, x->type);
+    tn_dim *starts = TN_NEW(op->ir->arena, tn_dim, count + 1);
+    for (int i = 0; i < count; i++) {
+        starts[i] = start;
+        start = tn_add(start, checked_shape(op, &lengths[i], 1).at[0]);
+    }
+    starts[count] = start;
+    if (!tn_require(tn_equal(start, x->shape.at[axis])))
+        fail(op, "SplitToSequence's lengths do not add up to dimension %d of %s", axis,
+             shape_text(x));
+    for (int i = 0; i < count; i++)
+        TN_PUSH(op->ir->arena, list.items,
+                tn_slice(x, axis, starts[i], tn_subtract(starts[i + 1], starts[i])));
+    return list;
+}
+
+static tn_value *running_totals(tn_lowering *op, tn_value *lengths, tn_dim extent) {
+    tn_value *ends = tn_scan(tn_convert_value(lengths, TN_INT64), 0, TN_ADD);
+    tn_dims shape = TN_DIMS(tn_plus(lengths->shape.at[0], 1));
+    tn_dims before = TN_DIMS(tn_plus(tn_axes(shape).at[0], -1));
+    tn_value *places =
+        tn_map(TN_INT64, shape, tn_load_padded(ends, before, tn_integer(op->ir, TN_INT64, 0)));
+    if (!tn_require(tn_equal(size_from(tn_load(places, lengths->shape)), extent)))
+        fail(op, "SplitToSequence's lengths do not add up to %s", tn_dim_text(extent));
+    return places;
+}
+
+static tn_datum split_evenly(tn_lowering *op, tn_value *x, int axis, tn_dim count, tn_dim length) {
+    tn_dims shape = tn_dims_insert(tn_dims_set(x->shape, axis, length), axis, count);
+    bool squeezes = !optional_input(op, 1) && !integer_attribute(op, "keepdims", 1);
+    return (tn_datum){.stack = tn_move_axis(squeezes ? x : tn_reshape(x, shape), axis, 0)};
+}
+
+static void lower_split_to_sequence(tn_lowering *op) {
+    tn_value *x = input(op, 0), *split = optional_input(op, 1) ? input_of_rank(op, 1, 0, 1) : NULL;
+    int axis = axis_attribute(op, 0, x->shape.rank);
+    tn_dim extent = x->shape.at[axis], one = size(op, 1), count;
+    cuts c = {0};
+    if (split && split->shape.rank) {
+        count = split->shape.at[0];
+        if (is_short(count)) {
+            output_datum(op, split_by_lengths(op, x, axis));
+            return;
+        }
+        c.places = running_totals(op, split, extent);
+    } else {
+        c.length = split ? tn_sizes_of(split, NULL)[0] : one;
+        if (!tn_require(tn_less_equal(one, c.length)))
+            fail(op, "SplitToSequence cannot make parts of %s", tn_dim_text(c.length));
+        c.length = tn_max(c.length, one);
+        count = tn_ceil_quotient(extent, c.length);
+    }
+    if (c.length && tn_multiply(count, c.length) == extent) {
+        output_datum(op, split_evenly(op, x, axis, count, c.length));
+    } else if (is_short(count)) {
+        tn_datum list = as_list((tn_values){0}, x->type);
+        for (int i = 0; i < count->high; i++)
+            TN_PUSH(op->ir->arena, list.items, split_part(op, &c, size(op, i)));
+        output_datum(op, list);
+    } else {
+        collect(op,
+                (tn_loop){
+                    .op = op, .limit = count, .carried_count = 1, .body = split_body, .state = &c},
+                &x->type);
+    }
+}
+
+// ---- SequenceMap ----
+
+static void map_body(const tn_loop *loop, tn_iteration *iteration) {
+    tn_lowering *op = loop->op;
+    const tn_onnx_graph *body = loop->state;
+    tn_datum *inputs = TN_NEW(op->ir->arena, tn_datum, op->input_count);
+    for (int i = 0; i < op->input_count; i++) {
+        inputs[i] = *input_datum(op, i);
+        if (tn_is_sequence(&inputs[i]))
+            inputs[i] = (tn_datum){.value = element_at(op->ir, &inputs[i], iteration->number)};
+    }
+    const tn_datum *results = tn_lower_subgraph(op, body, inputs);
+    for (int i = 0; i < loop->carried_count; i++) {
+        if (!results[i].value || results[i].value->sequence)
+            fail(op, "SequenceMap's body must give a tensor for '%s'", body->outputs.items[i].name);
+        iteration->next[i] = with_last(op, &iteration->carried[i], results[i].value);
+    }
+}
+
+static void lower_sequence_map(tn_lowering *op) {
+    const tn_onnx_graph *body = required_attribute(op, "body", TN_ATTRIBUTE_GRAPH)->graph;
+    if (body->inputs.count != op->input_count || body->outputs.count != op->output_count)
+        fail(op, "SequenceMap has %d inputs and %d outputs, but its body takes %d and gives %d",
+             op->input_count, op->output_count, body->inputs.count, body->outputs.count);
+    tn_dim length = tn_sequence_length(op->ir, sequence_input(op, 0));
+    for (int i = 1; i < op->input_count; i++) {
+        tn_dim own =
+            tn_is_sequence(input_datum(op, i)) ? tn_sequence_length(op->ir, op->inputs[i]) : length;
+        if (!tn_require(tn_equal(own, length)))
+            fail(op, "SequenceMap's sequences have %s and %s elements", tn_dim_text(length),
+                 tn_dim_text(own));
+    }
+    tn_type *types = TN_NEW(op->ir->arena, tn_type, op->output_count);
+    for (int i = 0; i < op->output_count; i++) {
+        types[i] = body->outputs.items[i].type;
+        op->outputs[i] = as_list((tn_values){0}, types[i]);
+    }
+    tn_loop loop = {.op = op,
+                    .limit = length,
+                    .carried_count = op->output_count,
+                    .body = map_body,
+                    .state = (void *)body};
+    if (!op->inputs[0]->is_list) collect(op, loop, types);
+    for (int i = 0; i < op->inputs[0]->items.count; i++)
+        map_body(&loop, &(tn_iteration){
+                            .number = size(op, i), .carried = op->outputs, .next = op->outputs});
+}
+
+// ---- Optionals ----
+
+static bool has_element(const tn_lowering *op) {
+    const tn_datum *x = op->input_count ? op->inputs[0] : NULL;
+    return x && (x->value || tn_is_sequence(x));
+}
+
+static void lower_optional(tn_lowering *op) {
+    output_datum(op, has_element(op) ? *op->inputs[0] : (tn_datum){0});
+}
+
+static void lower_optional_has_element(tn_lowering *op) {
+    output(op, 0, tn_map(TN_BOOL, (tn_dims){0}, tn_boolean(op->ir, has_element(op))));
+}
+
+static void lower_optional_get_element(tn_lowering *op) {
+    if (!has_element(op)) fail(op, "OptionalGetElement's input is empty");
+    output_datum(op, *op->inputs[0]);
+}
+
+const tn_operator tn_sequence_operators[] = {
+    {"ConcatFromSequence", lower_concat_from_sequence, 0},
+    {"Optional", lower_optional, 0},
+    {"OptionalGetElement", lower_optional_get_element, 0},
+    {"OptionalHasElement", lower_optional_has_element, 0},
+    {"SequenceAt", lower_sequence_at, 0},
+    {"SequenceConstruct", lower_sequence_construct, 0},
+    {"SequenceEmpty", lower_sequence_empty, 0},
+    {"SequenceErase", lower_sequence_erase, 0},
+    {"SequenceInsert", lower_sequence_insert, 0},
+    {"SequenceLength", lower_sequence_length, 0},
+    {"SequenceMap", lower_sequence_map, 0},
+    {"SplitToSequence", lower_split_to_sequence, 0},
+    {0},
+};

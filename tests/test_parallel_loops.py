@@ -1,0 +1,147 @@
+"""Loops whose iterations are independent, which run as one more axis."""
+
+import numpy as np
+import pytest
+
+from support import CASES
+
+rng = np.random.default_rng(0)
+
+BAGS = ["ts_sum", "ts_mean", "ts_max", "dynamo"]
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def steps(plan):
+    """The primitive of each step in what `tenon inspect` prints."""
+    lines = plan.split("in each run:\n")[-1].splitlines()
+    return [
+        line.split()[1] for line in lines if len(line.split()) > 1 and line.split()[0].isdigit()
+    ]
+
+
+@pytest.mark.parametrize("name", BAGS)
+def test_embedding_bag(device, name):
+    device.check_cases(CASES / "core" / f"embedding_bag_{name}")
+
+
+@pytest.mark.parametrize("name, most", zip(BAGS, [1, 1, 1, 4], strict=True))
+def test_embedding_bag_is_a_kernel_or_two(cpu, name, most):
+    found = steps(cpu.inspect(CASES / "core" / f"embedding_bag_{name}" / "model.onnx"))
+    assert set(found) == {"map"} and len(found) <= most
+
+
+def ragged(body, width="4", weights="N"):
+    """A loop over slices `rows` of x and `scales` of w, whose body makes `r`."""
+    return f"""g (float[N, 4] x, float[{weights}, 1] w, int64[B] starts, int64[B] ends, float[4, 4] m)
+        => (float[B, {width}] y)
+        <int64[1] first = {{0}}, int64[1] one = {{1}}, float zero = {{0}}, int64 unit = {{1}}> {{
+        n = Size(starts)
+        y = Loop(n, "") <body = l (int64 i, bool c) => (bool more, float[{width}] r) {{
+            more = Identity(c)
+            place = Reshape(i, one)
+            start = Gather(starts, place)
+            end = Gather(ends, place)
+            rows = Slice(x, start, end, first)
+            scales = Slice(w, start, end, first)
+            {body}
+        }}>
+    }}"""
+
+
+def slices(starts, ends, rows=40):
+    tensors = {"x": normal(rows, 4), "w": normal(rows, 1), "m": normal(4, 4)}
+    return tensors | {"starts": np.array(starts), "ends": np.array(ends)}
+
+
+WEIGHTED_SQUARES = """squares = Mul(rows, rows)
+    [weigh] weighted = Mul(squares, scales)
+    r = ReduceSum<keepdims = 0>(weighted, first)"""
+
+BODIES = {
+    "weighted squares": ragged(WEIGHTED_SQUARES),
+    "weights of a length of their own": ragged(WEIGHTED_SQUARES, weights="M"),
+    "softmax pooling": ragged("""shares = Softmax<axis = 0>(scales)
+        weighted = Mul(rows, shares)
+        r = ReduceSum<keepdims = 0>(weighted, first)"""),
+    "matmuls": ragged("""mixed = MatMul(rows, m)
+        bent = Tanh(mixed)
+        pooled = ReduceSum<keepdims = 0>(bent, first)
+        r = MatMul(pooled, m)"""),
+    "a selection": ragged("""flat = Squeeze(scales, one)
+        positive = Greater(flat, zero)
+        some = Compress<axis = 0>(rows, positive)
+        r = ReduceSum<keepdims = 0>(some, first)"""),
+    "a sort and a scan": ragged(
+        """pooled = ReduceSum<keepdims = 0>(rows, first)
+        axis = Squeeze(first)
+        sums = CumSum(pooled, axis)
+        r, where = TopK(sums, one)""",
+        width="1",
+    ),
+    "an inner loop that sums": ragged("""length = Size(scales)
+        nothing = Constant<value = float[4] {0, 0, 0, 0}>()
+        r = Loop(length, "", nothing) <body = k (int64 j, bool d, float[4] sum) => (bool again, float[4] sum2) {
+            again = Identity(d)
+            row = Gather(rows, j)
+            cube = Sin(row)
+            sum2 = Add(sum, cube)
+        }>"""),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_ragged_slices(device, name):
+    ends_far_away = slices([-5, 3, -(2**62), 2**32], [2**63 - 1, -30, 2**32 + 2, 2**33])
+    sets = [slices([0, 3, 3, 10, 39], [3, 4, 10, 40, 40]), slices([2], [9]), ends_far_away]
+    if name not in ("matmuls", "softmax pooling"):  # which ONNX Runtime refuses for empty slices
+        sets.append(slices([0, 5, 9], [0, 2, 30]))
+    else:
+        sets[2] = slices([-5, 3], [2**63 - 1, -30])
+    device.check(BODIES[name], *sets)
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_ragged_slices_need_no_loop_and_no_wait(cpu, name):
+    assert not {"loop", "read", "check"} & set(steps(cpu.inspect(BODIES[name])))
+
+
+def test_sizes_that_do_not_fit_in_one_iteration_are_an_error(device):
+    inputs = device.save_inputs(slices([0, 10], [5, 40]) | {"w": normal(20, 1)})
+    model = device.save(BODIES["weights of a length of their own"])
+    error = device.tenon("run", model, "--inputs", inputs, status=2).stderr
+    assert "do not fit" in error and "weigh" in error
+
+
+def test_a_bad_index_in_a_bag_names_its_node(device):
+    inputs = device.save_inputs({"indices": np.array([1, 2, 77, 3]), "offsets": np.array([0, 2])})
+    model = CASES / "core" / "embedding_bag_ts_sum" / "model.onnx"
+    error = device.tenon("run", model, "--inputs", inputs, status=2).stderr
+    assert "index 77 is out of range for a dimension of 50" in error and "/bag/Gather_4" in error
+
+
+COUNTER = """g (int32 from, int32 to, float[N] x) => (int32 end, float[K] kept, float largest)
+    <int32 step = {3}, float zero = {0}, int64[1] one = {1}, float[0] none = {}> {
+    go = LessOrEqual(from, to)
+    end, kept, largest = Loop("", go, from, none, zero)
+        <body = l (int64 i, bool c, int32 j, float[A] some, float top)
+        => (bool more, int32 j2, float[B] some2, float top2) {
+        v = Gather(x, j)
+        positive = Greater(v, zero)
+        some2 = If(positive) <
+            then_branch = t () => (float[C] p) { u = Reshape(v, one) p = Concat<axis = 0>(some, u) },
+            else_branch = e () => (float[D] p) { p = Identity(some) }>
+        top2 = Max(top, v)
+        j2 = Add(j, step)
+        more = LessOrEqual(j2, to)
+    }>
+}"""
+
+
+def test_a_counter_a_conditional_append_and_a_maximum(device):
+    ranges = [(0, 29), (4, 4), (7, 2), (1, 28), (-9, -1)]
+    sets = [{"from": np.int32(a), "to": np.int32(b), "x": normal(30)} for a, b in ranges]
+    device.check(COUNTER, *sets)
+    assert "loop" not in steps(device.inspect(COUNTER))
