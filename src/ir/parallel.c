@@ -40,7 +40,9 @@ static tn_expr *masked_reduce(tn_expr *x, const tn_node *compact) {
     tn_value *mask = compact->inputs.items[0];
     tn_expr *position = tn_load(compact->outputs.items[0], TN_DIMS(x->args[0]));
     tn_dim place = tn_fresh_axis(mask->shape.at[0]);
+    tn_dim count = x->args[0]->args[0];
     tn_expr *body = tn_replace(x->args[1], position, tn_cast(place, position->type));
+    body = tn_replace(body, tn_equal(count, tn_like(count, 0)), tn_boolean(x->ir, false));
     if (body->axes & TN_AXIS_BIT(x->args[0]->detail)) return x;
     tn_op combine = (tn_op)x->detail;
     return tn_reduce(

@@ -30,6 +30,7 @@ typedef struct loop {
     int axis;
     double extent;
     bool reduces;
+    bool ragged; // it or one around it has an extent that is loaded, and so a mere guess here
 } loop;
 
 typedef struct use {
@@ -65,7 +66,8 @@ tn_dims tn_squeezed(tn_dims shape, tn_dims *index) {
 
 static const loop *open_loop(tn_ir *ir, const loop *outer, int axis, tn_dim extent, bool reduces) {
     int64_t hint = tn_hint(extent);
-    loop opened = {outer, axis, hint > 1 ? (double)hint : 1, reduces};
+    loop opened = {outer, axis, hint > 1 ? (double)hint : 1, reduces,
+                   !tn_is_symbolic(extent) || (outer && outer->ragged)};
     return TN_COPY(ir->arena, loop, &opened, 1);
 }
 
@@ -147,6 +149,8 @@ static const loop *loops_around(const use *u) {
 // How many times over a use would compute the value.
 static double repetition(const use *u) {
     const loop *loops = loops_around(u);
+    // Ragged slices mostly cover what they are cut from once.
+    if (loops && loops->ragged && tn_cost(u->load->value->producer->body) <= 8) return 1;
     // Behind a condition, as in a concatenation, most of the kernel's places are not the value's.
     if (u->floor && !in_reduce(loops) && !tn_divisions(u->load)) return trips(loops, u->load->axes);
     int64_t elements = tn_hint(tn_volume(u->load->ir, u->load->value->shape));
@@ -237,7 +241,8 @@ static void try_epilogue(planner *p, tn_value *product) {
     tn_fate *fate = &p->fates[k->output->id];
     if (k->root->primitive != TN_MAP_NODE || k->reduces || fate->product || only->floor ||
         k->root->block != product->producer->block || k->output->fixed != product->fixed ||
-        only->load->type != TN_FLOAT32 || !is_epilogue_storage(product->producer, k->output->storage) ||
+        only->load->type != TN_FLOAT32 ||
+        !is_epilogue_storage(product->producer, k->output->storage) ||
         tn_volume(p->ir, k->domain) != tn_volume(p->ir, product->shape) ||
         tn_flatten(p->ir, tn_load_index(only->load), product->shape) !=
             tn_flatten(p->ir, tn_axes(k->domain), k->domain))
