@@ -56,8 +56,11 @@ static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage) {
             at = tn_axes(shape);
     tn_dims index =
         TN_DIMS(tn_size(ir, 0), at.at[1], tn_add(tn_multiply(at.at[0], width), at.at[2]));
-    return stored_copy(
-        pass, tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0))), storage);
+    tn_value *panels = tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0)));
+    if (tn_type_bits(storage) != 8) return stored_copy(pass, panels, storage);
+    tn_dim four = tn_size(ir, 4);
+    panels = tn_reshape(panels, TN_DIMS(shape.at[0], tn_quotient(shape.at[1], four), four, width));
+    return tn_reshape(stored_copy(pass, tn_move_axis(panels, 2, 3), storage), shape);
 }
 
 // Codes run along the depth, in aligned rows.
@@ -74,7 +77,9 @@ static tn_value *rows_of_codes(tn_pass *pass, tn_value *x) {
 static void prepare_code_matmul(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     in[0] = rows_of_codes(pass, in[0]);
-    in[1] = tn_move_axis(rows_of_codes(pass, tn_move_axis(in[1], 1, 2)), 1, 2);
+    node->panel = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) ? pass->target->panel : 0;
+    in[1] = node->panel ? packed(pass, in[1], in[1]->type)
+                        : tn_move_axis(rows_of_codes(pass, tn_move_axis(in[1], 1, 2)), 1, 2);
 }
 
 static void prepare_matmul(tn_pass *pass, tn_node *node) {
@@ -104,17 +109,14 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
 static void prepare_conv(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->conv_types, in[0]->type);
-    if (tn_multiplies_codes(node)) {
-        for (int i = 0; i < 2; i++) in[i] = dense(pass, in[i], in[i]->type);
-        return;
-    }
-    in[0] = dense(pass, in[0], storage);
+    bool codes = tn_multiplies_codes(node);
+    in[0] = dense(pass, in[0], codes ? in[0]->type : storage);
+    if (codes) storage = in[1]->type;
     node->panel = node->window.groups == 1 || tn_is_depthwise(node) ? pass->target->panel : 0;
     if (node->panel) {
         tn_dims rows = TN_DIMS(tn_size(pass->ir, 1), in[1]->shape.at[0],
                                tn_span(pass->ir, in[1]->shape, 1, 4));
         in[1] = packed(pass, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage);
-        in[1] = tn_with_spread_weights(pass, node, in[1]);
     } else {
         in[1] = dense(pass, in[1], storage);
     }

@@ -9,9 +9,9 @@
 typedef struct tn_pass {
     tn_ir *ir;
     const tn_target *target;
-    tn_type narrow; // what float32 work is stored as
+    tn_type narrow;        // what float32 work is stored as
     bool *float32_origins; // by id: those whose work stays float32 all the same
-    void *state;    // the pass's own
+    void *state;           // the pass's own
 
     tn_table replacements;
     tn_table readers; // from a value to its tn_nodes, as the pass began
@@ -36,7 +36,8 @@ void tn_remove_dead_nodes(tn_ir *ir);
 // What the float32 work of an ONNX node is stored as.
 tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin);
 
-// The storage in which a target with these `types` does work of `type`, for the current origin; TN_UNDEFINED if it cannot.
+// The storage in which a target with these `types` does work of `type`, for the current origin;
+// TN_UNDEFINED if it cannot.
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
 
 // The passes, in the order they run.
@@ -53,12 +54,11 @@ tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_prepare_operands;
+tn_node_visitor tn_spread_weights;
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);
 // Whether each channel has one filter of its own.
 bool tn_is_depthwise(const tn_node *conv);
-// Packed weights, followed by their form for Winograd's method where that suits the convolution.
-tn_value *tn_with_spread_weights(const tn_pass *pass, tn_node *conv, tn_value *packed);
 // A convolution as a map with a reduce.
 tn_value *tn_conv_by_map(const tn_node *conv);

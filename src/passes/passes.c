@@ -18,10 +18,12 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, b
         tn_node_visitor *visit;
         bool optional;
     } passes[] = {
-        {tn_center_codes, true}, {tn_float_integer_products, true}, {tn_recognize_attention, true},  {tn_absorb_relative_positions, true},
+        {tn_center_codes, true},         {tn_float_integer_products, true},
+        {tn_recognize_attention, true},  {tn_absorb_relative_positions, true},
         {tn_simplify_convolution, true}, {tn_absorb_affine, true},
         {tn_expand_unsupported, false},  {tn_merge_sibling_matmuls, true},
-        {tn_multiply_codes, true}, {tn_follow_layout, true},        {tn_split_long_reduce, true},
+        {tn_multiply_codes, true},       {tn_follow_layout, true},
+        {tn_split_long_reduce, true},
     };
     tn_pass pass = {.ir = ir,
                     .target = target,
@@ -35,5 +37,6 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, b
         if (optimize || !passes[i].optional) tn_apply_pass(&pass, passes[i].visit);
     tn_assign_precision(&pass);
     tn_apply_pass(&pass, tn_prepare_operands);
+    if (optimize) tn_apply_pass(&pass, tn_spread_weights);
     tn_verify(ir);
 }

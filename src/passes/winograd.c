@@ -17,8 +17,9 @@ static bool suits(const tn_pass *pass, const tn_node *conv, const tn_value *pack
            tn_hint(output->at[3]) >= 32 && patches >= 12 && height > 1 && width > 1;
 }
 
-tn_value *tn_with_spread_weights(const tn_pass *pass, tn_node *conv, tn_value *packed) {
-    if (!suits(pass, conv, packed)) return packed;
+void tn_spread_weights(tn_pass *pass, tn_node *conv) {
+    if (conv->primitive != TN_CONV_NODE || !suits(pass, conv, conv->inputs.items[1])) return;
+    tn_value *packed = conv->inputs.items[1];
     tn_ir *ir = pass->ir;
     tn_value *factors =
         tn_new_constant(ir, TN_FLOAT64, 2, (int64_t[]){6, 3}, pass->target->winograd, true);
@@ -43,5 +44,5 @@ tn_value *tn_with_spread_weights(const tn_pass *pass, tn_node *conv, tn_value *p
                   tn_cast(sum, TN_FLOAT32));
     conv->spread = true;
     tn_value *both = tn_pinned_copy(tn_map(TN_FLOAT32, shape, body), TN_FLOAT32);
-    return tn_reshape(both, tn_dims_set(packed->shape, 0, tn_times(panels, 5)));
+    conv->inputs.items[1] = tn_reshape(both, tn_dims_set(packed->shape, 0, tn_times(panels, 5)));
 }

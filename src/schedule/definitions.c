@@ -19,15 +19,19 @@ static tn_expr *load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
     tn_ir *ir = b->ir;
     tn_dim group = tn_size(ir, step->node->group), two = tn_size(ir, 2), eight = tn_size(ir, 8);
-    tn_dims index = TN_DIMS(tn_quotient(column, b->shape.at[3]), tn_quotient(k, group),
-                            tn_quotient(tn_remainder(k, group), eight), tn_remainder(column, b->shape.at[3]));
+    tn_dims index =
+        TN_DIMS(tn_quotient(column, b->shape.at[3]), tn_quotient(k, group),
+                tn_quotient(tn_remainder(k, group), eight), tn_remainder(column, b->shape.at[3]));
     tn_expr *codes = tn_load_at(b, tn_flatten(ir, index, b->shape));
     index.at[2] = tn_quotient(group, eight);
     tn_expr *last = tn_load_at(b, tn_flatten(ir, index, b->shape)), *nibble = tn_like(last, 15);
-    tn_dim place = tn_add(tn_quotient(tn_remainder(k, eight), two), tn_times(tn_remainder(k, two), 4));
-    tn_expr *code = tn_and(tn_binary(TN_SHIFT_RIGHT, codes, tn_cast(tn_times(place, 4), TN_UINT32)), nibble);
-    return tn_multiply(tn_subtract(tn_cast(code, TN_FLOAT32), tn_cast(tn_and(last, nibble), TN_FLOAT32)),
-                       tn_decode(tn_and(last, tn_not(nibble)), TN_FLOAT32));
+    tn_dim place =
+        tn_add(tn_quotient(tn_remainder(k, eight), two), tn_times(tn_remainder(k, two), 4));
+    tn_expr *code =
+        tn_and(tn_binary(TN_SHIFT_RIGHT, codes, tn_cast(tn_times(place, 4), TN_UINT32)), nibble);
+    return tn_multiply(
+        tn_subtract(tn_cast(code, TN_FLOAT32), tn_cast(tn_and(last, nibble), TN_FLOAT32)),
+        tn_decode(tn_and(last, tn_not(nibble)), TN_FLOAT32));
 }
 
 static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
@@ -35,8 +39,11 @@ static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     if (step->node->group) return load_nibble(step, k, column);
     if (step->node->panel) {
         tn_dim width = tn_size(b->ir, step->node->panel);
-        tn_dims index = TN_DIMS(tn_quotient(column, width), k, tn_remainder(column, width));
-        return tn_load_at(b, tn_flatten(b->ir, index, b->shape));
+        tn_dim run = tn_size(b->ir, tn_multiplies_codes(step->node) ? 4 : 1);
+        tn_dims index = TN_DIMS(tn_quotient(column, width), tn_quotient(k, run),
+                                tn_remainder(column, width), tn_remainder(k, run));
+        tn_dims shape = TN_DIMS(b->shape.at[0], tn_quotient(b->shape.at[1], run), width, run);
+        return tn_load_at(b, tn_flatten(b->ir, index, shape));
     }
     if (step->primitive == TN_MATMUL_NODE) return load_view(&step->views[1], k, column);
     return tn_load_at(b, tn_add(tn_multiply(column, step->depth), k));

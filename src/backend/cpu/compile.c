@@ -25,6 +25,7 @@ static const char *new_function(printed_step *s, int function) {
 static void print_offsets(printed_step *s, const tn_step *step, int views) {
     for (int i = 0; i < views; i++) {
         tn_dim offset = step->views[i].offset;
+        if (offset && s->code->takes_codes) offset = tn_quotient(offset, tn_like(offset, 4));
         if (offset && !tn_is(offset, 0))
             tn_print_cpu_offset(s->printer, new_function(s, TN_CPU_OFFSET + i), step, offset);
     }
@@ -71,6 +72,7 @@ static const char *print_product(const tn_isa *isa, printed_step *s, const tn_st
     }
     if (step->body || step->outputs.items[0]->storage != TN_FLOAT32)
         tn_print_cpu_epilogue(s->printer, new_function(s, TN_CPU_BODY), step);
+    s->code->takes_codes = tn_multiplies_codes(step->node);
     s->code->residual = find_residual(step);
     s->code->scratch_size = tn_product_scratch_size();
     if (step->primitive == TN_CONV_NODE) return convolution_label(s, step);

@@ -4,6 +4,8 @@
 static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     tn_cpu_device *device = TN_NEW(arena, tn_cpu_device, 1);
     device->isa = tn_choose_isa();
+    device->codes = tn_choose_code_set(device->isa);
+    uint32_t code_types = device->codes ? TN_TYPE_BIT(device->codes->left) : 0;
     device->common = *common;
     device->common.name = tn_format(arena, "CPU (%s)", device->isa->name);
     device->common.memory = TN_HOST_MEMORY;
@@ -12,6 +14,11 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .matmul_types = TN_TYPE_BIT(TN_FLOAT32),
         .conv_types = TN_TYPE_BIT(TN_FLOAT32),
         .attention_types = TN_TYPE_BIT(TN_FLOAT32),
+        .code_types = code_types,
+        .conv_code_types = code_types,
+        .code_alignment = 4,
+        .nibble_panel = device->isa->panel,
+        .nibble_group = 16,
         .attention_width = 512,
         .relative_attention = true,
         .alignment = 1,

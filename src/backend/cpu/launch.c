@@ -12,6 +12,7 @@ typedef struct launch {
     const tn_frame *frame;
     const tn_slot *slots;
     tn_workers workers;
+    const tn_code_set *codes; // if the step multiplies codes
 } launch;
 
 static int64_t size_of(const launch *l, tn_dim x) {
@@ -72,9 +73,16 @@ static void launch_matmul(const launch *l) {
         .a = matrices_of(l, 0),
         .b = matrices_of(l, 1),
         .packed = step->node->panel != 0,
+        .codes = l->codes,
+        .group = step->node->group,
         .output = output_of(l),
         .arguments = l->slots,
     };
+    if (l->codes) {
+        matmul.depth /= 4;
+        matmul.a.row_stride /= 4;
+        matmul.b.column_stride /= 4;
+    }
     tn_run_matmul(&l->workers, &matmul);
 }
 
@@ -95,7 +103,7 @@ static void launch_conv(const launch *l) {
     const tn_dims *shape = &step->node->inputs.items[0]->shape;
     tn_cpu_conv conv = {
         .images = size_of(l, shape->at[0]),
-        .channels = size_of(l, shape->at[3]),
+        .channels = size_of(l, shape->at[3]) / (l->codes ? 4 : 1),
         .filters = size_of(l, step->domain.at[2]),
         .height = conv_axis(l, 0),
         .width = conv_axis(l, 1),
@@ -103,6 +111,7 @@ static void launch_conv(const launch *l) {
         .weights = address_of(l, step->views[1].value),
         .packed = step->node->panel != 0,
         .groups = step->node->window.groups,
+        .codes = l->codes,
         .output = output_of(l),
         .arguments = l->slots,
     };
@@ -146,7 +155,8 @@ void tn_cpu_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
                 code,
                 frame,
                 slots,
-                {device->isa, device->common.pool, frame->workspace, code->scratch_size}};
+                {device->isa, device->common.pool, frame->workspace, code->scratch_size},
+                code->takes_codes ? device->codes : NULL};
     queue->launches++;
     if (code->units) {
         launch_kernel(&l);

@@ -8,6 +8,7 @@
 typedef struct tn_cpu_device {
     tn_device common;
     const tn_isa *isa;
+    const tn_code_set *codes; // or NULL
 } tn_cpu_device;
 
 // The generated functions that a step may have. A view's offset is TN_CPU_OFFSET + its number.
@@ -23,6 +24,7 @@ typedef struct tn_cpu_code {
     tn_dim units;
     tn_dim elements; // that a kernel computes, at about `cost` instructions each
     int cost;
+    bool takes_codes;
     const tn_value *residual; // floats that an epilogue loads just as it stores, or NULL
     size_t scratch_size;      // for each worker
 } tn_cpu_code;

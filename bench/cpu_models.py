@@ -1,0 +1,101 @@
+"""The models that cpu.py times. Each is kept as NAME.onnx, with its inputs in NAME.npz."""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+import workloads
+
+
+def save_inputs(path: Path, names: list[str], inputs: tuple[Tensor, ...]) -> None:
+    arrays = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+    np.savez(path.with_suffix(".npz"), allow_pickle=False, **arrays)
+
+
+def export(workload: workloads.Workload, axes: dict[str, dict[int, str]], path: Path) -> None:
+    module, inputs = workload
+    save_inputs(path, list(axes), inputs)
+    # Two samples are traced, since a batch of one would be taken as fixed.
+    traced = tuple(
+        torch.cat([x[:1], x[:1]]) if own.get(0) == "batch" else x
+        for x, own in zip(inputs, axes.values(), strict=True)
+    )
+    torch.onnx.export(
+        module, traced, path, input_names=list(axes), output_names=["output"], opset_version=18,
+        dynamo=False, dynamic_axes=axes,
+    )  # fmt: skip
+
+
+def standard(path: Path) -> None:
+    export(workloads.WORKLOADS[path.stem](), workloads.INPUTS[path.stem.split("_")[0]], path)
+
+
+def mobilenet() -> workloads.Workload:
+    import torchvision
+
+    model = torchvision.models.mobilenet_v3_large()
+    with torch.no_grad():  # statistics like a trained network's, so that no value is subnormal
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = None
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model, (torch.randn(1, 3, 224, 224),)
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.LSTM(256, 256, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)[0]
+
+
+def lstm(batch: int, path: Path) -> None:
+    workload = workloads.seeded(lambda: (Recurrent(), (torch.randn(128, batch, 256),)))
+    export(workload, {"x": {0: "sequence", 1: "batch"}}, path)
+
+
+def quantised_minilm(path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), path)
+    torch.manual_seed(0)
+    ids, mask = workloads.padded_tokens(1, 128, 30000)
+    save_inputs(path, ["input_ids", "attention_mask", "token_type_ids"], (ids, mask, 0 * ids))
+
+
+def ten_nodes(path: Path) -> None:
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        small (float[1, 16] x) => (float[1, 16] output) {
+            a = MatMul(x, w0)   b = Add(a, b0)   c = Relu(b)
+            d = MatMul(c, w1)   e = Add(d, b1)   f = Tanh(e)
+            g = Mul(f, x)       h = Sigmoid(g)   i = Sub(h, c)
+            output = Softmax(i)
+        }""")
+    random = np.random.default_rng(0)
+    for name, shape in {"w0": (16, 16), "b0": (16,), "w1": (16, 16), "b1": (16,)}.items():
+        array = random.standard_normal(shape, np.float32) / 4
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.save(model, path)
+    np.savez(path.with_suffix(".npz"), x=random.standard_normal((1, 16), np.float32))
+
+
+WRITERS: dict[str, Callable[[Path], None]] = dict.fromkeys(workloads.WORKLOADS, standard) | {
+    "mobilenet_1": lambda path: export(workloads.seeded(mobilenet), {"images": {0: "batch"}}, path),
+    "lstm_1x128": partial(lstm, 1),
+    "lstm_16x128": partial(lstm, 16),
+    "minilm_int8": quantised_minilm,
+    "ten_nodes": ten_nodes,
+}
+
+
+def write(path: Path) -> None:
+    WRITERS[path.stem](path)
