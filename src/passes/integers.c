@@ -2,12 +2,6 @@
 #include "ir/clamps.h"
 #include "passes/codes.h"
 
-static tn_table *table_of(tn_pass *pass) {
-    tn_arena *arena = pass->ir->arena;
-    if (!pass->state) pass->state = TN_COPY(arena, tn_table, &(tn_table){.arena = arena}, 1);
-    return pass->state;
-}
-
 // ---- Codes whose zero point is 0 in the other byte type are held in that ----
 
 // Then a convolution's padding is right as it is, and a product has nothing to subtract.
@@ -28,7 +22,7 @@ static bool is_code_of(tn_expr *x, tn_type type) {
 
 void tn_center_codes(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MAP_NODE || node->outputs.items[0]->fixed) return;
-    tn_table *centered = table_of(pass);
+    tn_table *centered = tn_pass_table(pass);
     if (centered->count) node->body = tn_rewrite(node->body, TN_HAS_LOAD, read_centered, centered);
 
     tn_value *codes = node->outputs.items[0];
@@ -67,8 +61,9 @@ static tn_value *real_product(tn_pass *pass, const tn_node *node) {
     for (int side = 0; side < 2; side++) {
         tn_codes codes;
         if (!tn_read_codes(node->inputs.items[side], &codes)) return NULL;
-        in[side] = tn_map(TN_FLOAT32, node->inputs.items[side]->shape,
-                          tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32)));
+        in[side] =
+            tn_map(TN_FLOAT32, node->inputs.items[side]->shape,
+                   tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32)));
     }
     tn_node *clone = tn_clone_node(pass->ir, node);
     for (int side = 0; side < 2; side++) clone->inputs.items[side] = in[side];
@@ -76,7 +71,7 @@ static tn_value *real_product(tn_pass *pass, const tn_node *node) {
 }
 
 void tn_float_integer_products(tn_pass *pass, tn_node *node) {
-    tn_table *reals = table_of(pass);
+    tn_table *reals = tn_pass_table(pass);
     if (node->primitive == TN_MAP_NODE && reals->count)
         node->body = tn_rewrite(node->body, TN_HAS_LOAD, read_real, reals);
     if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return;

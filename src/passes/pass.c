@@ -87,6 +87,12 @@ void tn_apply_pass(tn_pass *pass, tn_node_visitor *visit) {
     if (ir->values.count > values_before || pass->replacements.count) tn_remove_dead_nodes(ir);
 }
 
+tn_table *tn_pass_table(tn_pass *pass) {
+    tn_arena *arena = pass->ir->arena;
+    if (!pass->state) pass->state = TN_COPY(arena, tn_table, &(tn_table){.arena = arena}, 1);
+    return pass->state;
+}
+
 tn_node *tn_clone_node(tn_ir *ir, const tn_node *node) {
     tn_node *clone = tn_new_node(ir, node->primitive, node->inputs.count, node->inputs.items);
     tn_values inputs = clone->inputs;

@@ -27,6 +27,9 @@ void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement);
 // The nodes that read a value. Where it is a block's result, one of them is NULL.
 tn_nodes tn_readers(const tn_pass *pass, const tn_value *value);
 
+// For a pass whose state is a table, which starts empty.
+tn_table *tn_pass_table(tn_pass *pass);
+
 // A copy of a node at the end of the current block, with no outputs yet.
 tn_node *tn_clone_node(tn_ir *ir, const tn_node *node);
 
@@ -54,7 +57,11 @@ tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_prepare_operands;
+<<<<<<< Updated upstream
 tn_node_visitor tn_spread_weights;
+=======
+tn_node_visitor tn_pin_epilogues;
+>>>>>>> Stashed changes
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);

@@ -47,7 +47,11 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     if (step->body) {
         tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
         if (residual)
-            body = tn_replace(body, residual, tn_cast(tn_decode(tn_cast(bits, tn_type_bits(output) == 8 ? TN_UINT8 : TN_UINT16), residual->value->storage), residual->type));
+            body = tn_replace(
+                body, residual,
+                tn_cast(tn_decode(tn_cast(bits, tn_type_bits(output) == 8 ? TN_UINT8 : TN_UINT16),
+                                  residual->value->storage),
+                        residual->type));
         if (w->product->of_codes) body = tn_code_epilogue(body, output);
         tn_dims axes = tn_axes(step->domain);
         tn_bind(p, axes.at[0], "batch");
@@ -109,13 +113,13 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "OUTPUT_BYTES", tn_type_bits(output->storage) / 8);
     define(w, "OUTPUT_FLOAT8", output->storage == TN_FLOAT8_E4M3FN);
     define(w, "INTEGERS", tn_is_integer(step->views[0].value->storage));
-    if (product->of_codes) tn_print(&w->printer->text, "#define TN_CODE_TYPES \"%s\"\n", operand_types(w));
+    if (product->of_codes)
+        tn_print(&w->printer->text, "#define TN_CODE_TYPES \"%s\"\n", operand_types(w));
     define_value(w, "OUTPUT", output);
     if (step->bias) define_value(w, "BIAS", step->bias);
     if (residual) define_value(w, "RESIDUAL", residual->value);
     for (int i = 0; i < 2; i++)
-        tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset",
-                                product->offsets[i]);
+        tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset", product->offsets[i]);
     print_epilogue(w, lanes, residual);
 }
 
@@ -166,10 +170,9 @@ static tn_tensor_map operand_map(const writer *w, int operand, tn_dim width, tn_
                                  tn_dim stride, int box_lines) {
     const tn_view *view = &w->product->step->views[operand];
     int64_t offset;
-    tn_dim chunks =
-        tn_known(w->product->offsets[operand], &offset)
-            ? size(w, offset / 8 + 1)
-            : tn_ceil_quotient(tn_stored_bytes(view->value), size(w, 16));
+    tn_dim chunks = tn_known(w->product->offsets[operand], &offset)
+                        ? size(w, offset / 8 + 1)
+                        : tn_ceil_quotient(tn_stored_bytes(view->value), size(w, 16));
     return (tn_tensor_map){.value = view->value,
                            .offset = size(w, 0),
                            .rank = 3,
@@ -182,9 +185,8 @@ static tn_tensor_map operand_map(const writer *w, int operand, tn_dim width, tn_
 static void add_matmul_maps(writer *w, int rows, int columns) {
     const tn_product *p = w->product;
     w->kernel.maps[0] = operand_map(w, 0, p->k, p->m, p->a_stride, rows);
-    w->kernel.maps[1] = p->b_n_major
-                            ? operand_map(w, 1, p->n, p->k, p->b_stride, TN_PRODUCT_STEP)
-                            : operand_map(w, 1, p->k, p->n, p->b_stride, columns);
+    w->kernel.maps[1] = p->b_n_major ? operand_map(w, 1, p->n, p->k, p->b_stride, TN_PRODUCT_STEP)
+                                     : operand_map(w, 1, p->k, p->n, p->b_stride, columns);
 }
 
 static void add_conv_maps(writer *w, int rows, int columns) {
@@ -245,8 +247,8 @@ static void print_wgmma(writer *w) {
     bool codes = w->product->of_codes;
     bool integers = tn_is_integer(w->product->step->views[0].value->storage);
     int sums = w->tiling->n / 2;
-    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s {", w->tiling->n,
-             codes ? 32 : 16, integers ? "s32" : "f32", operand_types(w));
+    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s {",
+             w->tiling->n, codes ? 32 : 16, integers ? "s32" : "f32", operand_types(w));
     for (int i = 0; i < sums; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
     tn_print(text, "}, %%%d, %%%d, 1%s", sums, sums + 1, integers ? "" : ", 1, 1");
     if (!codes) tn_print(text, ", 0, %d", w->product->b_n_major);
@@ -318,6 +320,11 @@ tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                     .shared_bytes = tn_tiling_shared_bytes(tiling),
                 }};
     tn_candidate candidate = {.label = tn_tiling_label(arena, tiling)};
+    if (product->of_codes) {
+        const char *type = tn_ptx_type(product->step->views[0].value->storage);
+        w.kernel.name = tn_format(arena, "%s_%s", w.kernel.name, type);
+        candidate.label = tn_format(arena, "%s %s", candidate.label, type);
+    }
     switch (tiling->form) {
     case TN_FORM_MMA: candidate.workspace = print_mma(&w); break;
     case TN_FORM_PERSISTENT: print_persistent(&w); break;

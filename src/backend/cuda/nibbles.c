@@ -8,8 +8,9 @@ typedef struct tiling {
 } tiling;
 
 static const tiling tilings[] = {
-    {1, 8, 1, 1, 16},  {1, 4, 1, 1, 8},          {1, 16, 1, 1, 8},          {2, 8, 1, 9, 64},
-    {4, 4, 1, 17, 256}, {8, 2, 4, 33, INT64_MAX}, {8, 1, 4, 129, INT64_MAX}, {4, 1, 8, 129, INT64_MAX},
+    {1, 4, 1, 1, 8},          {1, 8, 1, 1, 8},           {1, 16, 1, 1, 8},
+    {2, 4, 1, 9, 32},         {2, 8, 1, 9, 32},          {4, 4, 1, 17, 256},
+    {8, 2, 4, 33, INT64_MAX}, {8, 1, 4, 129, INT64_MAX}, {4, 1, 4, 65, INT64_MAX},
 };
 
 // How many groups a warp has in flight: what about ten vectors of registers hold, or it has.

@@ -1,6 +1,8 @@
 // Each expression becomes one constant variable in the scope that first needs it. The printer keeps
 // a stack of what is bound to which name; closing a scope pops it, and binding an axis again hides
 // all that was computed from its old value.
+#include <math.h>
+
 #include "backend/source/spelling.h"
 
 typedef struct binding {
@@ -45,7 +47,18 @@ int tn_spare_slot(tn_printer *p) {
     return slot_of(p, (tn_parameter){0});
 }
 
+// Layers that differ only in a number, such as a quantiser's scale, are to share their kernels. So
+// a float32 constant is an argument, unless it is one that a compiler does better for knowing.
+static bool is_passed_constant(tn_expr *x) {
+    if (x->op != TN_CONSTANT || x->type != TN_FLOAT32) return false;
+    double size = fabs(x->constant.real);
+    return isfinite(size) && frexp(size, &(int){0}) != 0.5 && (size > 16 || size != floor(size));
+}
+
 static const char *slot_text(tn_printer *p, tn_expr *x) {
+    if (is_passed_constant(x))
+        return tn_format(p->ir->arena, "tn_float32_to_float((unsigned)args->slot[%d].integer)",
+                         slot_of(p, (tn_parameter){.expr = x}));
     return tn_format(p->ir->arena, "((%s)args->slot[%d].%s)", tn_c_type(x->type),
                      slot_of(p, (tn_parameter){.expr = x}),
                      tn_is_float(x->type) ? "real" : "integer");
@@ -61,7 +74,10 @@ void tn_fill_slots(const tn_signature *signature, const tn_frame *frame, volatil
     for (int i = 1; i < signature->count; i++) {
         const tn_parameter *parameter = &signature->items[i];
         if (parameter->value) slots[i].pointer = frame->buffers[parameter->value->buffer];
-        if (parameter->expr)
+        if (parameter->expr && is_passed_constant(parameter->expr))
+            slots[i].integer =
+                (int64_t)tn_encode_float(TN_FLOAT32, parameter->expr->constant.real, false);
+        else if (parameter->expr)
             slots[i].integer = tn_evaluate(parameter->expr, frame->symbols).integer;
     }
 }
@@ -247,7 +263,7 @@ static const char *operation_text(tn_printer *p, tn_expr *x) {
 }
 
 const char *tn_emit(tn_printer *p, tn_expr *x) {
-    if (x->op == TN_CONSTANT) return tn_literal(x);
+    if (x->op == TN_CONSTANT && !is_passed_constant(x)) return tn_literal(x);
     if (tn_is_symbolic(x)) return symbolic_name(p, x);
     const char *name = bound_text(p->function, x);
     if (name) return name;

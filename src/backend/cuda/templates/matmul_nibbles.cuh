@@ -26,7 +26,8 @@ struct tn_group {
 
 TN_DEVICE tn_group tn_fetch_group(const tn_words *panel, int group) {
     int lane = threadIdx.x % 32;
-    const tn_words *own = panel + (group < TN_GROUPS ? group : TN_GROUPS - 1) * (TN_GROUP + 8) + lane / 4;
+    const tn_words *own =
+        panel + (group < TN_GROUPS ? group : TN_GROUPS - 1) * (TN_GROUP + 8) + lane / 4;
     tn_group fetched;
 #pragma unroll
     for (int u = 0; u < TN_UNITS; u++) fetched.codes[u] = own[(4 * u + lane % 4) * 8];
@@ -34,29 +35,26 @@ TN_DEVICE tn_group tn_fetch_group(const tn_words *panel, int group) {
     return fetched;
 }
 
-// For each unit: two tiles of 16 columns, by two slices of the depth.
-typedef unsigned tn_weights[TN_UNITS][2][2][4];
+// Two tiles of 16 columns, by two slices of a unit's depth.
+typedef unsigned tn_weights[2][2][4];
 
-TN_DEVICE void tn_unpack(tn_weights &weights, const tn_group &group) {
+TN_DEVICE void tn_unpack(tn_weights &weights, const tn_words &codes, const tn_words &scales) {
 #pragma unroll
     for (int c = 0; c < 4; c++) {
-        unsigned minus_zero = tn_mask_and_set<0x000f000f, TN_OFFSET | 0x80008000>(
-            tn_pick_bytes(group.scales.at[c], 0, 0));
+        unsigned minus_zero =
+            tn_mask_and_set<0x000f000f, TN_OFFSET | 0x80008000>(tn_pick_bytes(scales.at[c], 0, 0));
 #pragma unroll
-        for (int i = 0; i < 4 * TN_UNITS; i++) {
-            int u = i / 4, pair = i % 4;
-            unsigned codes = tn_mask_and_set<0x000f000f, TN_OFFSET>(group.codes[u].at[c] >> 4 * pair);
-            weights[u][c / 2][pair / 2][pair % 2 * 2 + c % 2] =
-                tn_add_pairs<TN_BFLOAT>(codes, minus_zero);
-        }
+        for (int pair = 0; pair < 4; pair++)
+            weights[c / 2][pair / 2][pair % 2 * 2 + c % 2] = tn_add_pairs<TN_BFLOAT>(
+                tn_mask_and_set<0x000f000f, TN_OFFSET>(codes.at[c] >> 4 * pair), minus_zero);
     }
 }
 
-// Eight elements from `offset`, in pairs.
-TN_DEVICE void tn_fetch_terms(const tn_arguments *args, tn_words (&terms)[TN_TERMS],
-                              tn_count offset) {
+// Eight elements of `a`, in pairs.
+TN_DEVICE void tn_fetch_terms(const tn_arguments *args, tn_words (&terms)[TN_TERMS], tn_count start,
+                              int offset) {
 #if TN_FLOAT32
-    tn_vector<float, 8> x = *(const tn_vector<float, 8> *)((const float *)TN_A + offset);
+    tn_vector<float, 8> x = *(const tn_vector<float, 8> *)((const float *)TN_A + start + offset);
 #pragma unroll
     for (int i = 0; i < 4 * TN_TERMS; i++) {
         float *pair = x.at + i % 4 * 2;
@@ -66,36 +64,42 @@ TN_DEVICE void tn_fetch_terms(const tn_arguments *args, tn_words (&terms)[TN_TER
         pair[1] -= tn_float32_to_float(high & 0xffff0000u);
     }
 #else
-    terms[0] = *(const tn_words *)((const unsigned short *)TN_A + offset);
+    terms[0] = *(const tn_words *)((const unsigned short *)TN_A + start + offset);
 #endif
 }
 
-// sums[column][row], for this lane's four columns and two of a tile's rows.
-typedef float tn_sums[4][2];
+// sums[tile][2 * column + row], for this lane's four columns and two of each tile's rows.
+typedef float tn_sums[TN_ROW_TILES][8];
 
-TN_DEVICE void tn_add_group(const tn_arguments *args, tn_sums &sums, const tn_weights &weights,
-                            const tn_words &scales, tn_count offset, bool counts) {
-    float parts[2][4] = {};
+TN_DEVICE void tn_add_group(const tn_arguments *args, tn_sums &sums, const tn_group &group,
+                            const tn_count (&starts)[TN_ROW_TILES], int depth, bool counts) {
+    float parts[TN_ROW_TILES][2][4] = {};
 #pragma unroll
     for (int u = 0; u < TN_UNITS; u++) {
-        tn_words terms[TN_TERMS];
-        tn_fetch_terms(args, terms, offset + 32 * u);
+        tn_weights weights;
+        tn_unpack(weights, group.codes[u], group.scales);
 #pragma unroll
-        for (int i = 0; i < 4 * TN_TERMS; i++) {
-            const unsigned *b = terms[TN_TERMS - 1 - i / 4].at + (i & 2);
-            if (TN_BFLOAT)
-                tn_mma_bfloat16(parts[i % 2], weights[u][i % 2][i / 2 % 2], b[0], b[1]);
-            else
-                tn_mma_float16(parts[i % 2], weights[u][i % 2][i / 2 % 2], b[0], b[1]);
+        for (int r = 0; r < TN_ROW_TILES; r++) {
+            tn_words terms[TN_TERMS];
+            tn_fetch_terms(args, terms, starts[r] + depth, 32 * u);
+#pragma unroll
+            for (int i = 0; i < 4 * TN_TERMS; i++) {
+                const unsigned *b = terms[TN_TERMS - 1 - i / 4].at + (i & 2);
+                if (TN_BFLOAT)
+                    tn_mma_bfloat16(parts[r][i % 2], weights[i % 2][i / 2 % 2], b[0], b[1]);
+                else
+                    tn_mma_float16(parts[r][i % 2], weights[i % 2][i / 2 % 2], b[0], b[1]);
+            }
         }
     }
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-        if (counts)
-            sums[i / 2][i % 2] += parts[i / 4][i % 4] * tn_float32_to_float(scales.at[i / 2] & ~15u);
+    for (int i = 0; i < 8 * TN_ROW_TILES; i++) {
+        float scale = tn_float32_to_float(group.scales.at[i % 8 / 2] & ~15u);
+        if (counts) sums[i / 8][i % 8] += parts[i / 8][i % 8 / 4][i % 4] * scale;
+    }
 }
 
-TN_KERNEL(TN_THREADS, 1) {
+TN_KERNEL(TN_THREADS, TN_ROW_TILES <= 2 ? 512 / TN_THREADS : 1) {
     tn_release_next();
     int lane = threadIdx.x % 32, warp_n = threadIdx.x / 32 % TN_WARPS_N;
     int warp_k = threadIdx.x / 32 / TN_WARPS_N;
@@ -116,21 +120,17 @@ TN_KERNEL(TN_THREADS, 1) {
     tn_wait_for_previous();
 
     // A round has no branch around its loads of `a`, so they are all in flight together.
-    tn_sums sums[TN_ROW_TILES] = {};
+    tn_sums sums = {};
 #pragma unroll 1
     for (int first = warp_k; first < TN_GROUPS; first += TN_AHEAD * TN_WARPS_K) {
 #pragma unroll
         for (int i = 0; i < TN_AHEAD; i++) {
             int group = first + i * TN_WARPS_K, next = group + TN_AHEAD * TN_WARPS_K;
-            tn_weights weights;
-            tn_unpack(weights, ring[i]);
-            tn_words scales = ring[i].scales;
-            if (next < TN_GROUPS) ring[i] = tn_fetch_group(panel, next);
             bool counts = TN_GROUPS % (TN_AHEAD * TN_WARPS_K) == 0 || group < TN_GROUPS;
-#pragma unroll
-            for (int r = 0; r < TN_ROW_TILES; r++)
-                tn_add_group(args, sums[r], weights, scales,
-                             starts[r] + (counts ? group * TN_GROUP : 0), counts);
+            tn_group current = ring[i];
+            if (TN_AHEAD == 1 && next < TN_GROUPS) ring[i] = tn_fetch_group(panel, next);
+            tn_add_group(args, sums, current, starts, counts ? group * TN_GROUP : 0, counts);
+            if (TN_AHEAD > 1 && next < TN_GROUPS) ring[i] = tn_fetch_group(panel, next);
         }
     }
 
@@ -139,7 +139,7 @@ TN_KERNEL(TN_THREADS, 1) {
     for (int i = 0; i < 2 * TN_ROW_TILES; i++) {
         tn_vector<float, 4> four;
 #pragma unroll
-        for (int c = 0; c < 4; c++) four.at[c] = sums[i / 2][c][i % 2];
+        for (int c = 0; c < 4; c++) four.at[c] = sums[i / 2][2 * c + i % 2];
         int row = warp_k * TN_ROWS + i / 2 * 8 + lane % 4 * 2 + i % 2;
         *(tn_vector<float, 4> *)(tile + row * TN_PITCH + 32 * warp_n + lane / 4 * 4) = four;
     }

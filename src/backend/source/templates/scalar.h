@@ -133,7 +133,22 @@ TN_INLINE float tn_bfloat16_to_float(unsigned short bits) {
         unsigned sign = bits >> 31 && (code || (nan) != sign_bit) ? sign_bit : 0;                  \
         return (unsigned char)(code | sign);                                                       \
     }
+#if defined(__CUDA_ARCH__) && TN_ARCH >= 89
+TN_INLINE float tn_float8_e4m3fn_to_float(unsigned bits) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
+    return tn_float16_to_float((unsigned short)pair);
+}
+
+// The instruction always saturates. 464 is halfway from the greatest value to the next step.
+TN_INLINE unsigned char tn_float_to_float8_e4m3fn(float x) {
+    unsigned short pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return (unsigned char)(fabsf(x) > 464 ? pair | 0x7f : pair);
+}
+#else
 TN_SMALL_FLOAT(float8_e4m3fn, 8, 3, 7, 0x7eu, 0x7fu, 0x7fu)
+#endif
 TN_SMALL_FLOAT(float8_e4m3fnuz, 8, 3, 8, 0x7fu, 0x80u, 0x80u)
 TN_SMALL_FLOAT(float8_e5m2, 8, 2, 15, 0x7bu, 0x7cu, 0x7eu)
 TN_SMALL_FLOAT(float8_e5m2fnuz, 8, 2, 16, 0x7fu, 0x80u, 0x80u)

@@ -1,0 +1,183 @@
+"""Time quantised models beside their fp16 forms on a GPU, and measure FP8's error.
+
+  fp8       8 linear layers of 4096 x 4096 with norms and GELU, at 4096 rows
+  int8      ResNet-50 at batch 32, as ONNX Runtime quantises it
+  int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size
+  accuracy  one FP8 matmul against float64 on the same codes, by depth
+  sampler   a cold build of the FP8 planner unrolled to 20,000 nodes
+
+Models and engines stay in --work, and are made only if they are not there.
+Exit status: 0 every error is within its bound; 1 one is not.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import common
+import quantized_models as models
+from common import Array
+
+Row = tuple[str, str, bool]  # what, measured, whether it is right
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.device = ["--device", options.device]
+
+    def tenon(self, *words: object) -> subprocess.CompletedProcess[str]:
+        command = [self.options.tenon, *map(str, words), *self.device]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            sys.exit(result.stderr)
+        return result
+
+    def model(self, name: str, write: Callable[[Path], None]) -> Path:
+        path: Path = self.options.work / f"{name}.onnx"
+        if not path.exists():
+            write(path.with_suffix(".partial.onnx"))
+            path.with_suffix(".partial.onnx").rename(path)
+        return path
+
+    def engine(self, model: Path, *flags: str) -> Path:
+        engine = model.with_suffix(".tenon")
+        if not engine.exists() and self.options.stop_after != "models":
+            log = self.tenon("build", model, "-o", engine, "--verbose", *flags).stderr
+            model.with_suffix(".log").write_text(log)
+        return engine
+
+    def time(self, engine: Path) -> dict[str, Any]:
+        report = engine.with_suffix(".json")
+        self.tenon(
+            "bench", engine, "--duration", self.options.duration, "--profile", "--json", report
+        )
+        figures: dict[str, Any] = json.loads(report.read_text())
+        return figures
+
+    def compare(
+        self, what: str, pair: Sequence[Path], inputs: dict[str, Array], bound: float, *flags: str
+    ) -> Iterator[Row]:
+        """The first model beside the second, both built for fp16."""
+        engines = [self.engine(model, "--precision", "fp16", *flags) for model in pair]
+        if self.options.stop_after:
+            return
+        low, wide = map(self.time, engines)
+        outputs = [common.run_engine(self.options.tenon, e, inputs, self.device) for e in engines]
+        error = common.relative_error(*(next(iter(arrays.values())) for arrays in outputs))
+        measured = (
+            f"{wide['median_ms'] / low['median_ms']:.2f} times fp16"
+            f" ({low['median_ms']:.4f} and {wide['median_ms']:.4f} ms),"
+            f" {low['weight_bytes'] / wide['weight_bytes']:.2f} of its weight memory,"
+            f" {error:.1e} from its output"
+        )
+        yield what, measured, error <= bound
+
+
+def normal(*shape: int) -> Array:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def fp8(b: Bench) -> Iterator[Row]:
+    names = {"stack_fp8": True, "stack": False}
+    pair = [b.model(name, partial(models.write_stack, fp8=low)) for name, low in names.items()]
+    yield from b.compare("FP8 stack", pair, {"x0": normal(4096, 4096)}, 0.1)
+
+
+def int8(b: Bench) -> Iterator[Row]:
+    wide = b.model("resnet", models.write_resnet)
+    samples = [{"x0": normal(4, 3, 224, 224)}]
+    low = b.model(
+        "resnet_int8",
+        partial(models.quantize_by_onnxruntime, wide, samples=samples, per_channel=True),
+    )
+    inputs = {"x0": normal(32, 3, 224, 224)}
+    yield from b.compare("INT8 ResNet-50", [low, wide], inputs, 0.2, "--shape", "x0:32x3x224x224")
+
+
+def int4(b: Bench) -> Iterator[Row]:
+    for rows, block, count in [(1, 128, 6), (1, 32, 6), (16, 128, 6), (512, 128, 1)]:
+        write = partial(models.write_matmuls, rows=rows, block=block, count=count)
+        pair = [b.model(f"matmul_{rows}_{block}_{n}", partial(write, bits=n)) for n in (4, 16)]
+        inputs = {f"x{i}": normal(rows, 4096).astype(np.float16) for i in range(count)}
+        yield from b.compare(
+            f"{count} 4-bit matmuls, {rows} rows, blocks of {block}", pair, inputs, 2e-3
+        )
+
+
+def accuracy(b: Bench) -> Iterator[Row]:
+    limit = 7.0
+
+    def rounded(x: Array) -> Array:
+        scale = np.float32(limit / models.FP8_MAX)
+        return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * float(scale)
+
+    for depth in (1024, 4096, 16384):
+        weights, x = normal(depth, 2048), normal(2048, depth)
+        write = partial(models.write_fp8_matmul, rows=len(x), weights=weights, limit=limit)
+        engine = b.engine(b.model(f"fp8_matmul_{depth}", write))
+        for kind, given in [] if b.options.stop_after else [("normal", x), ("positive", np.abs(x))]:
+            (found,) = common.run_engine(b.options.tenon, engine, {"x0": given}, b.device).values()
+            error = common.relative_error(found[:64], rounded(given[:64]) @ rounded(weights))
+            yield (
+                f"FP8 matmul, depth {depth}, {kind} inputs",
+                f"{error:.1e} from float64",
+                error <= 5e-3,
+            )
+
+
+def sampler(b: Bench) -> Iterator[Row]:
+    model = b.model("sampler", models.write_sampler)
+    if b.options.stop_after:
+        return
+    start = time.monotonic()
+    log = b.tenon("build", model, "-o", model.with_suffix(".tenon"), "--cache=", "--verbose").stderr
+    seconds = time.monotonic() - start
+    model.with_suffix(".log").write_text(log)
+    kinds = re.search(r"\d+ steps (of|in) \d+ \w+", log)
+    weights = b.time(model.with_suffix(".tenon"))["weight_bytes"]
+    details = f"{kinds[0]}, " if kinds else ""
+    yield (
+        "20,000-node sampler",
+        f"built in {seconds:.1f} s: {details}{weights} bytes of weights",
+        True,
+    )
+
+
+PARTS = {part.__name__: part for part in (fp8, int8, int4, accuracy, sampler)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
+    common.add_tenon_option(parser)
+    parser.add_argument("--work", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--duration", type=float, default=1, help="seconds for each timing")
+    parser.add_argument("--stop-after", choices=["models", "engines"], help="time nothing")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    options.work.mkdir(parents=True, exist_ok=True)
+    right = True
+    for name in options.parts or PARTS:
+        for what, measured, within in PARTS[name](Bench(options)):
+            print(f"{what}: {measured}{'' if within else ', WRONG'}", flush=True)
+            right &= within
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,159 @@
+"""The models that low_precision.py times, each beside its unquantised form. Weights are seeded."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from common import Array
+
+FP8_MAX = 448.0
+PLANNER = Path(__file__).resolve().parent.parent / "tests/cases/core/fp8_planner/model.onnx"
+
+
+class Graph:
+    def __init__(self, element: int = TensorProto.FLOAT) -> None:
+        self.element = element
+        self.graph = helper.make_graph([], "model", [], [])
+
+    def input(self, *shape: int) -> str:
+        name = f"x{len(self.graph.input)}"
+        self.graph.input.append(helper.make_tensor_value_info(name, self.element, shape))
+        return name
+
+    def node(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
+        names = []
+        for value in inputs:
+            names.append(value if isinstance(value, str) else f"w{len(self.graph.initializer)}")
+            if not isinstance(value, str):
+                self.graph.initializer.append(numpy_helper.from_array(value, names[-1]))
+        name = f"{operator}_{len(self.graph.node)}"
+        self.graph.node.append(helper.make_node(operator, names, [name], name, **attributes))
+        return name
+
+    def through_fp8(self, x: str | Array, limit: float) -> str:
+        scale = np.array(limit / FP8_MAX, np.float32)
+        codes = self.node("TRT_FP8QuantizeLinear", x, scale, domain="trt")
+        return self.node("TRT_FP8DequantizeLinear", codes, scale, domain="trt")
+
+    def save(self, outputs: Sequence[str], path: Path) -> None:
+        self.graph.output.extend(
+            helper.make_tensor_value_info(name, self.element, None) for name in outputs
+        )
+        opsets = [
+            helper.make_opsetid(*pair) for pair in [("", 20), ("trt", 1), ("com.microsoft", 1)]
+        ]
+        onnx.save(helper.make_model(self.graph, opset_imports=opsets, ir_version=10), path)
+
+
+def write_stack(path: Path, fp8: bool, width: int = 4096, blocks: int = 4) -> None:
+    """Residual blocks of a layer norm and two linear layers, as Transformer Engine exports them."""
+    random, g = np.random.default_rng(0), Graph()
+
+    def linear(x: str) -> str:
+        weights = random.standard_normal((width, width), np.float32) * np.float32(width**-0.5)
+        bias, limit = random.standard_normal(width, np.float32) / 8, random.uniform(5, 6)
+        if not fp8:
+            return g.node("Gemm", x, weights, bias, transB=1)
+        rounded = g.through_fp8(weights, float(np.abs(weights).max()))
+        return g.node("Gemm", g.through_fp8(x, limit), rounded, bias, transB=1)
+
+    x = g.input(width, width)
+    for _ in range(blocks):
+        gain, shift = 1 + random.standard_normal((2, width), np.float32) / 8
+        hidden = g.node("Gelu", linear(g.node("LayerNormalization", x, gain, shift - 1)))
+        x = g.node("Add", x, linear(hidden))
+    g.save([x], path)
+
+
+def write_fp8_matmul(path: Path, rows: int, weights: Array, limit: float) -> None:
+    g = Graph()
+    x = g.through_fp8(g.input(rows, len(weights)), limit)
+    g.save([g.node("MatMul", x, g.through_fp8(weights, limit))], path)
+
+
+def write_matmuls(path: Path, bits: int, rows: int, block: int, count: int = 6) -> None:
+    """Separate 4096 x 11008 matmuls, too many for their weights to stay in any cache."""
+    depth, width = 4096, 11008
+    random, g, outputs = np.random.default_rng(0), Graph(TensorProto.FLOAT16), []
+    for _ in range(count):
+        packed = random.integers(0, 256, (width, depth // block, block // 2), np.uint8)
+        scales = random.uniform(0.002, 0.004, (width, depth // block, 1)).astype(np.float16)
+        x = g.input(rows, depth)
+        if bits == 4:
+            sizes = {"K": depth, "N": width, "block_size": block, "domain": "com.microsoft"}
+            outputs.append(g.node("MatMulNBits", x, packed, scales[..., 0], bits=4, **sizes))
+        else:
+            codes = np.stack([packed & 15, packed >> 4], -1).reshape(width, -1, block)
+            weights = (codes - np.float32(8)) * scales.astype(np.float32)
+            outputs.append(
+                g.node("Gemm", x, weights.astype(np.float16).reshape(width, -1), transB=1)
+            )
+    g.save(outputs, path)
+
+
+def write_resnet(path: Path) -> None:
+    import torch
+
+    import workloads
+
+    module, inputs = workloads.seeded(workloads.resnet50, 1)
+    torch.onnx.export(
+        module, inputs, path, input_names=["x0"], opset_version=19, dynamo=False,
+        dynamic_axes={"x0": {0: "batch"}},
+    )  # fmt: skip
+
+
+def quantize_by_onnxruntime(
+    source: Path, path: Path, samples: Sequence[dict[str, Array]], **options: Any
+) -> None:
+    """Static Q/DQ, with ONNX Runtime's defaults but for `options`."""
+    from onnxruntime import quantization
+
+    remaining = iter(samples)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, Array] | None:
+            return next(remaining, None)
+
+    quantization.quantize_static(source, path, Reader(), **options)
+
+
+def write_sampler(path: Path, nodes: int = 20_000) -> None:
+    """The FP8 planner unrolled: each step has the same weights, and its own scales and step size."""
+    model, random = onnx.load(PLANNER), np.random.default_rng(0)
+    graph = model.graph
+    block, output = list(graph.node), graph.output[0].name
+    own = {name for node in block for name in node.output}
+    weights = {tensor.name for tensor in graph.initializer}
+    del graph.node[:], graph.value_info[:]
+    features, step = "features", 0
+    while len(graph.node) < nodes:
+        names = {name: f"{name}/{step}" for name in own} | {"features": features}
+        scales: dict[str, str] = {}
+        for node in block:
+            copy = graph.node.add()
+            copy.CopyFrom(node)
+            copy.name = f"{node.name}/{step}"
+            copy.input[:] = [names.get(name, name) for name in node.input]
+            copy.output[:] = [names[name] for name in node.output]
+            if node.op_type == "TRT_FP8QuantizeLinear" and node.input[0] not in weights:
+                scale = scales[copy.output[0]] = f"{copy.name}/scale"
+                value = np.array(random.uniform(2, 4) / FP8_MAX, np.float32)
+                graph.initializer.append(numpy_helper.from_array(value, scale))
+                copy.input[1] = scale
+            elif copy.input and copy.input[0] in scales:
+                copy.input[1] = scales[copy.input[0]]
+        size = np.array(random.uniform(0.01, 0.02), np.float32)
+        graph.initializer.append(numpy_helper.from_array(size, f"size/{step}"))
+        graph.node.extend([
+            helper.make_node("ReduceMean", [names[output]], [f"mean/{step}"]),
+            helper.make_node("Mul", [f"mean/{step}", f"size/{step}"], [f"move/{step}"]),
+            helper.make_node("Add", [features, f"move/{step}"], [f"features/{step}"]),
+        ])  # fmt: skip
+        features, step = f"features/{step}", step + 1
+    graph.output[0].name = names[output]
+    onnx.save(model, path)
