@@ -123,7 +123,7 @@ def quantize_by_onnxruntime(
 
 
 def write_sampler(path: Path, nodes: int = 20_000) -> None:
-    """The FP8 planner unrolled: each step has the same weights, and its own scales and step size."""
+    """The FP8 planner unrolled: the steps share weights, and each has its own scales."""
     model, random = onnx.load(PLANNER), np.random.default_rng(0)
     graph = model.graph
     block, output = list(graph.node), graph.output[0].name

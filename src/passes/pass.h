@@ -57,11 +57,8 @@ tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_prepare_operands;
-<<<<<<< Updated upstream
 tn_node_visitor tn_spread_weights;
-=======
 tn_node_visitor tn_pin_epilogues;
->>>>>>> Stashed changes
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);

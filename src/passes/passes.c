@@ -37,10 +37,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, b
         if (optimize || !passes[i].optional) tn_apply_pass(&pass, passes[i].visit);
     tn_assign_precision(&pass);
     tn_apply_pass(&pass, tn_prepare_operands);
-<<<<<<< Updated upstream
     if (optimize) tn_apply_pass(&pass, tn_spread_weights);
-=======
     tn_apply_pass(&pass, tn_pin_epilogues);
->>>>>>> Stashed changes
     tn_verify(ir);
 }
