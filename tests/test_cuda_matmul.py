@@ -68,7 +68,7 @@ LINEARS = [
     ("128x64 teams 1x2", 300, 77, 64, RESIDUAL, "float16"),
     ("prompt 64x24", 70, 41, 200, GELU, "float16"),
     ("prompt 64x40 stages 2 split 8", 49, 34, 712, RESIDUAL, "bfloat16"),
-    ("prompt 64x16 stages 4 split 2 share a 2", 50, 40, 392, RESIDUAL, "float16"),
+    ("prompt 64x16 stages 4 split 2", 50, 40, 392, RESIDUAL, "float16"),
     ("prompt 64x64 stages 10/4", 65, 72, 600, PLAIN, "float16"),
     ("prompt 128x64 stages 4", 130, 64, 1160, ROW_SCALED, "float16"),
 ]

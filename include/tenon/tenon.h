@@ -463,6 +463,9 @@ typedef struct tn_step_profile {
     double milliseconds;
     double bytes;      // read and written, each buffer counted once
     double operations; // floating-point, in matmuls, convolutions and attention
+    // The device's nominal limits, per second, for this step's types; 0 where they are not known.
+    double peak_bytes;
+    double peak_operations;
 } tn_step_profile;
 
 TN_API tn_status tn_context_profile(tn_context *context,

@@ -24,6 +24,9 @@ typedef struct tn_device {
     const char *name; // such as "NVIDIA H200 (sm_90)"
     tn_target target;
     tn_memory memory;
+    // Nominal limits per second, or 0: on memory traffic, and on arithmetic with operands of 8, 16
+    // and 32 bits.
+    double peak_bytes, peak_operations[3];
     bool absent; // it can compile and nothing more: every other call is out of bounds
 } tn_device;
 

@@ -30,22 +30,27 @@ bool take_profile(pool *memory, tn_context *context, profile *taken) {
 // ---- Tables ----
 
 static void print_heading(const char *first, const char *last) {
-    printf("%6s %10s %6s %8s %9s  %-*s%s\n", first, "ms", "share", "GB/s", "GFLOP/s",
-           *last ? KERNEL_COLUMNS + 1 : 0, "kernel", last);
+    printf("%6s %10s %6s %8s %5s %9s %5s  %-*s%s\n", first, "ms", "share", "GB/s", "peak",
+           "GFLOP/s", "peak", *last ? KERNEL_COLUMNS + 1 : 0, "kernel", last);
 }
 
-static void print_rate(int columns, double amount, double milliseconds) {
-    if (amount > 0 && milliseconds > 0)
-        printf(" %*.1f", columns, amount / milliseconds * 1e-6);
+static void print_rate(int columns, double amount, double milliseconds, double peak) {
+    double rate = milliseconds > 0 ? amount / milliseconds * 1e3 : 0;
+    if (rate > 0)
+        printf(" %*.1f", columns, rate * 1e-9);
     else
         printf(" %*s", columns, "-");
+    if (rate > 0 && peak > 0)
+        printf(" %4.0f%%", 100 * rate / peak);
+    else
+        printf(" %5s", "-");
 }
 
 static void print_row(int number, const tn_step_profile *step, double total_ms) {
     printf("%6d %10.4f %5.1f%%", number, step->milliseconds,
            total_ms > 0 ? 100 * step->milliseconds / total_ms : 0);
-    print_rate(8, step->bytes, step->milliseconds);
-    print_rate(9, step->operations, step->milliseconds);
+    print_rate(8, step->bytes, step->milliseconds, step->peak_bytes);
+    print_rate(9, step->operations, step->milliseconds, step->peak_operations);
     if (step->nodes)
         printf("  %-*s %.*s%s\n", KERNEL_COLUMNS, step->kernel, NODE_COLUMNS, step->nodes,
                strlen(step->nodes) > NODE_COLUMNS ? "..." : "");
@@ -73,6 +78,8 @@ static void print_totals(pool *memory, const profile *taken, double total_ms) {
         while (at < count && strcmp(totals[at].sum.kernel, step->kernel) != 0) at++;
         if (at == count) totals[count++].sum.kernel = step->kernel;
         totals[at].calls++;
+        totals[at].sum.peak_bytes = step->peak_bytes;
+        totals[at].sum.peak_operations = step->peak_operations;
         totals[at].sum.milliseconds += step->milliseconds;
         totals[at].sum.bytes += step->bytes;
         totals[at].sum.operations += step->operations;
@@ -104,6 +111,9 @@ static void print_text_field(FILE *stream, const char *name, const char *text) {
 static void print_work_fields(FILE *stream, const tn_step_profile *step) {
     print_text_field(stream, "nodes", step->nodes);
     fprintf(stream, "\"bytes\": %.0f, \"operations\": %.0f", step->bytes, step->operations);
+    if (step->peak_bytes > 0) fprintf(stream, ", \"peak_bytes\": %.0f", step->peak_bytes);
+    if (step->peak_operations > 0)
+        fprintf(stream, ", \"peak_operations\": %.0f", step->peak_operations);
 }
 
 void print_profile_json(FILE *stream, const profile *taken) {

@@ -1,4 +1,5 @@
 // Timing, profiling and counting.
+#include <math.h>
 #include <string.h>
 
 #include "runtime/execute.h"
@@ -86,29 +87,45 @@ static double time_step(profiler *p) {
     return all / REPEATS;
 }
 
-static double bytes_of(const tn_values *values, const int64_t *symbols) {
+static double count_of(tn_dims shape, const int64_t *symbols) {
+    double count = 1;
+    for (int k = 0; k < shape.rank; k++) count *= (double)tn_evaluate_size(shape.at[k], symbols);
+    return count;
+}
+
+// A table counts for no more elements than the step makes.
+static double bytes_moved(const tn_step *step, const int64_t *symbols) {
     double total = 0;
-    for (int i = 0; i < values->count; i++) {
-        double bytes = tn_type_bits(values->items[i]->storage) / 8.0;
-        for (int k = 0; k < values->items[i]->shape.rank; k++)
-            bytes *= (double)tn_evaluate_size(values->items[i]->shape.at[k], symbols);
-        total += bytes;
+    for (int i = 0; i < step->reads.count + step->outputs.count; i++) {
+        bool read = i < step->reads.count;
+        const tn_value *value =
+            read ? step->reads.items[i] : step->outputs.items[i - step->reads.count];
+        double count = count_of(value->shape, symbols);
+        if (read && i < 64 && step->tables >> i & 1)
+            count = fmin(count, count_of(step->domain, symbols));
+        total += count * tn_type_bits(value->storage) / 8;
     }
     return total;
 }
 
+static double peak_operations(const tn_device *device, const tn_step *step) {
+    int bits = step->depth ? tn_type_bits(step->views[0].value->storage) : 0;
+    return bits >= 8 && bits <= 32 ? device->peak_operations[bits / 16] : 0;
+}
+
 static void profile_step(void *state, tn_queue *queue, const tn_step *step, const tn_frame *frame) {
-    (void)queue;
     profiler *p = state;
     p->step = step;
     p->frame = frame;
-    tn_step_profile profile = {
-        .size = sizeof profile,
-        .kernel = step->label ? step->label : tn_primitive_name(step->primitive),
-        .nodes = tn_step_nodes(&p->context->run_arena, step),
-        .milliseconds = time_step(p),
-        .bytes = bytes_of(&step->reads, frame->symbols) + bytes_of(&step->outputs, frame->symbols),
-        .operations = tn_step_operations(step, frame->symbols)};
+    tn_step_profile profile = {.size = sizeof profile,
+                               .kernel =
+                                   step->label ? step->label : tn_primitive_name(step->primitive),
+                               .nodes = tn_step_nodes(&p->context->run_arena, step),
+                               .milliseconds = time_step(p),
+                               .bytes = bytes_moved(step, frame->symbols),
+                               .operations = tn_step_operations(step, frame->symbols),
+                               .peak_bytes = queue->device->peak_bytes,
+                               .peak_operations = peak_operations(queue->device, step)};
     p->report(p->user, &profile);
 }
 

@@ -40,6 +40,7 @@ typedef struct tn_step {
     tn_plan *plans[2]; // for the node's blocks
 
     tn_values reads; // every stored value that it reads
+    uint64_t tables; // a bit for each of the first reads that is indexed by data
     tn_values frees; // the late values that nothing needs after it
     bool loads_base; // a scatter's expressions read its inputs[0]
     bool wide;       // its offsets may need more than 32 bits

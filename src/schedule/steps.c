@@ -108,6 +108,8 @@ static void add_loads(builder *b, tn_step *step, tn_expr *x) {
         while (known < step->reads.count && step->reads.items[known] != loads.items[i]->value)
             known++;
         if (known == step->reads.count) add_read(b, step, loads.items[i]->value);
+        if (known < 64 && loads.items[i]->args[0]->holds & TN_HAS_LOAD)
+            step->tables |= 1ull << known;
     }
 }
 

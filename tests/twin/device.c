@@ -87,6 +87,9 @@ int cuDeviceGetName(char *name, int size, int device) {
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     switch (attribute) {
     case TN_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = MULTIPROCESSORS; break;
+    case TN_CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
+    case TN_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 1000; break;
+    case TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 64; break;
     case TN_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 64 << 10; break;
     case TN_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = twin_architecture() / 10; break;
     case TN_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = twin_architecture() % 10; break;

@@ -1,6 +1,6 @@
 // Finds the GPU, shares its primary context, and settles which forms of the kernels it gets.
-#include "backend/cuda/codes.h"
 #include "backend/cuda/device.h"
+#include "backend/cuda/codes.h"
 
 #include <string.h>
 
@@ -58,17 +58,27 @@ void tn_cuda_release(tn_device *base, void *memory) {
         ((tn_cuda_device *)base)->driver.cuMemFree_v2(memory);
 }
 
-// The best-known GPU of an architecture.
-static tn_gpu typical_gpu(int architecture) {
-    static const struct {
-        int architecture, multiprocessors, shared_kibibytes;
-    } known[] = {{80, 108, 163}, {86, 84, 99},    {87, 16, 163}, {89, 128, 99},
-                 {90, 132, 227}, {100, 148, 227}, {120, 170, 99}};
+// The best-known GPU of an architecture. Rates are one multiprocessor's operations in a cycle.
+typedef struct model {
+    int architecture, multiprocessors, shared_kibibytes;
+    int tensor_rate; // dense, on 16-bit operands
+    int float_rate;
+} model;
+
+static const model *model_of(int architecture) {
+    static const model known[] = {{80, 108, 163, 2048, 128}, {86, 84, 99, 1024, 256},
+                                  {87, 16, 163, 2048, 256},  {89, 128, 99, 1024, 256},
+                                  {90, 132, 227, 4096, 256}, {100, 148, 227, 8192, 256},
+                                  {120, 170, 99, 1024, 256}};
     int row = 0;
     while (row + 1 < TN_COUNT(known) && known[row + 1].architecture <= architecture) row++;
+    return &known[row];
+}
+
+static tn_gpu typical_gpu(int architecture) {
     return (tn_gpu){.architecture = architecture,
-                    .multiprocessors = known[row].multiprocessors,
-                    .shared_bytes = known[row].shared_kibibytes * 1024};
+                    .multiprocessors = model_of(architecture)->multiprocessors,
+                    .shared_bytes = model_of(architecture)->shared_kibibytes * 1024};
 }
 
 static void find_gpu(void *argument) {
@@ -90,6 +100,20 @@ static int attribute(const tn_cuda_device *device, int name) {
     return value;
 }
 
+// At the highest clocks, which a GPU under a heavy load does not hold.
+static void find_peaks(tn_cuda_device *device) {
+    const model *own = model_of(device->architecture);
+    double cycles =
+        1e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_CLOCK_RATE) * device->gpu.multiprocessors;
+    double transfers = 2e3 * attribute(device, TN_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+    bool tf32 = device->base.build->precision == TN_PRECISION_TF32;
+    device->base.peak_bytes =
+        transfers * attribute(device, TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+    device->base.peak_operations[0] = cycles * own->tensor_rate * 2;
+    device->base.peak_operations[1] = cycles * own->tensor_rate;
+    device->base.peak_operations[2] = cycles * (tf32 ? own->tensor_rate / 2.0 : own->float_rate);
+}
+
 static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
     char name[256] = "";
     int version = 0;
@@ -108,6 +132,7 @@ static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
     gpu->architecture = device->architecture;
     gpu->multiprocessors = attribute(device, TN_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     gpu->shared_bytes = attribute(device, TN_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    find_peaks(device);
     if (forced && forced < device->architecture) {
         int limit = typical_gpu(forced).shared_bytes;
         gpu->architecture = forced;

@@ -264,7 +264,6 @@ static void print_hopper(writer *w, int rows, int columns) {
     print_common(w, 2, w->product->residual);
     print_wgmma(w);
     define(w, "STEPS", w->product->steps);
-    define(w, "SHARE_A", t->share_a);
     (w->product->is_conv ? add_conv_maps : add_matmul_maps)(w, rows, columns);
     w->kernel.map_count = 2;
     w->kernel.maps[0].pairs = w->kernel.maps[1].pairs = w->product->of_codes;
@@ -285,6 +284,7 @@ static void print_persistent(writer *w) {
     if (t->slots) add_slab_map(w, product->step->outputs.items[0]);
     if (product->residual) add_slab_map(w, product->residual->value);
     define(w, "MAPS", w->kernel.map_count);
+    define(w, "SHARE_A", t->share_a);
     define(w, "SHARE_B", t->share_b);
     define(w, "TEAMS", t->teams);
     define(w, "GROUPS", t->groups);

@@ -52,7 +52,8 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling) {
     case TN_FORM_MMA: return greater(rings, tiling->m * (tiling->n + 8) * 4);
     case TN_FORM_PERSISTENT: {
         int slabs = 4 * tiling->teams * tiling->groups * tiling->slots;
-        return rings + slabs * 16 * tn_tiling_slab_columns(tiling) * tiling->output_bytes + BARRIER_BYTES;
+        return rings + slabs * 16 * tn_tiling_slab_columns(tiling) * tiling->output_bytes +
+               BARRIER_BYTES;
     }
     default: return (tiling->split > 1 ? rings + sums : greater(rings, sums)) + BARRIER_BYTES;
     }
@@ -117,7 +118,9 @@ static double mma_cycles(const search *s, const tn_tiling *t, double steps) {
     step = fmax(step + 100 / together, FETCH_LATENCY / (t->stages - 1) / together);
     double ends = FETCH_LATENCY + 600 + epilogue_cycles(s, t);
     if (t->split > 1) ends += 2500 + t->m * t->n * 4 * (t->split + 1) / LONE_FETCH;
-    return each * (ceil(steps / t->split) * step + ends / together);
+    // Beside the copy engine's forms, it has been timed at about this much more.
+    double handicap = s->product->steps ? 1.6 : 1;
+    return handicap * each * (ceil(steps / t->split) * step + ends / together);
 }
 
 static void add_mma_tilings(search *s) {
@@ -196,21 +199,22 @@ static void add_persistent_tilings(search *s) {
 
 // ---- Hopper, prompt ----
 
+// The weights were fitted to timings on an H200.
 static double prompt_cycles(const search *s, const tn_tiling *t, int steps) {
-    double blocks = blocks_of(s, t), each = ceil(blocks / s->gpu->multiprocessors);
+    double blocks = blocks_of(s, t), busy = blocks / s->gpu->multiprocessors, each = ceil(busy);
     int resident = tn_tiling_resident_blocks(s->gpu, t);
     double waves = ceil(each / resident);
-    // The part of the weights that is fetched in another kernel's time.
-    double early = s->product->step->views[1].value->fixed ? (double)t->stages / steps / waves : 0;
-    early *= resident > each ? 0.8 : 0.5;
-    double step = fmax(wgmma_cycles(t), fetch_cycles(s, t, t->m, t->n * (1 - early), blocks));
-    double products = fmax(each * steps * step, waves * FETCH_LATENCY * (steps - 1) / t->a_stages);
-    double ends = FETCH_LATENCY + 900 + (t->share_a > 1 ? 100 : 0);
-    if (t->split > 1) ends += 400 + t->m * t->n * 4 / 32.0;
+    // The steps whose weights are not fetched in another kernel's time.
+    int late = s->product->step->views[1].value->fixed && waves == 1 ? steps - t->stages : steps;
+    double fetches = busy * steps * (3.6 * t->m + 2.1 * t->n) + each * late * 0.4 * t->n;
+    double products = fmax(fetches, each * steps * 1.2 * wgmma_cycles(t)) +
+                      waves * 600.0 * (steps - t->a_stages) / t->a_stages;
+    double ends =
+        waves * 1500 + each * (0.17 * t->m * t->n + epilogue_cycles(s, t) / 1.5) / t->split;
+    if (t->split > 1) ends += 560 + 170 * (t->split - 1) + each * 0.19 * t->m * t->n;
     // Clusters cannot use every multiprocessor.
-    double crowding = blocks * 1.1 > resident * s->gpu->multiprocessors ? 1.3 : 1;
-    return (t->split * t->share_a > 2 ? crowding : 1) *
-           (products + waves * ends + each * 1.5 * epilogue_cycles(s, t) / t->split);
+    bool crowded = t->split > 2 && busy * 1.1 > resident;
+    return products + ends + (crowded ? 4000 : 0);
 }
 
 // Fills `room` bytes: with all of the weights if they leave enough for a, else evenly.
@@ -233,14 +237,8 @@ static void add_prompt_tiling(search *s, tn_tiling t) {
         int room = (s->gpu->shared_bytes + RESERVED_BYTES) / parts - RESERVED_BYTES;
         if (!fit_prompt(&t, steps, room)) continue;
         last_stages = t.a_stages;
-        for (t.share_a = 1; t.share_a * t.split <= LARGEST_CLUSTER; t.share_a *= 2) {
-            if (t.share_a > 1 && (t.a_stages < steps || steps < t.share_a || t.share_a > 4 ||
-                                  s->n <= t.n * (t.share_a - 1)))
-                break;
-            t.cycles = prompt_cycles(s, &t, steps);
-            TN_PUSH(s->product->ir->arena, s->found, t);
-        }
-        t.share_a = 1;
+        t.cycles = prompt_cycles(s, &t, steps);
+        TN_PUSH(s->product->ir->arena, s->found, t);
     }
 }
 
@@ -250,7 +248,8 @@ static void add_prompt_tilings(search *s) {
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++) {
             tn_tiling t = plain_tiling(TN_FORM_PROMPT, m, widths[i]);
             if (s->product->b_n_major && t.n % 64) continue;
-            if (s->product->of_codes && t.n > 32 && t.n % 16) continue; // integers have no such wgmma
+            if (s->product->of_codes && t.n > 32 && t.n % 16)
+                continue; // integers have no such wgmma
             for (; t.split <= lesser(LARGEST_CLUSTER, s->product->steps); t.split *= 2)
                 if (t.split == 1 || blocks_of(s, &t) <= 2 * s->gpu->multiprocessors)
                     add_prompt_tiling(s, t);

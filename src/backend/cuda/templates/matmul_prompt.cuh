@@ -4,16 +4,13 @@
 // shorter ring, of TN_A_STAGES.
 //
 // In a cluster, TN_SPLIT blocks divide a tile's depth. Each sends its sums straight into the shared
-// memory of the block that finishes those rows, which adds them in a fixed order. TN_SHARE_A such
-// sets have neighbouring tiles and fetch each step of a once for all; a's ring then holds every
-// step.
+// memory of the block that finishes those rows, which adds them in a fixed order.
 #pragma once
 
 #include "matmul_tma.cuh"
 
 enum {
-    TN_WARPS = TN_TILE_M / 16, // that multiply; one more fetches
-    TN_CLUSTER = TN_SPLIT * TN_SHARE_A,
+    TN_WARPS = TN_TILE_M / 16,                            // that multiply; one more fetches
     TN_MOST_STEPS = (TN_STEPS + TN_SPLIT - 1) / TN_SPLIT, // of one block
     TN_ROUNDS = (TN_MOST_STEPS + TN_STAGES - 1) / TN_STAGES,
     TN_REUSES_STAGES = TN_A_STAGES != TN_MOST_STEPS,
@@ -69,8 +66,6 @@ TN_DEVICE void tn_start_step(const tn_arguments *args, const tn_source &source, 
 TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int first, int count) {
     tn_barriers *barriers = tn_block_barriers();
     tn_source source = tn_source_of(args, tile.batch, tile.row, tile.column);
-    unsigned short sharers = 0;
-    for (int i = 0; i < TN_SHARE_A; i++) sharers |= 1 << (i * TN_SPLIT + blockIdx.x % TN_SPLIT);
     tn_prefetch_map(&args->maps[0]);
     if (!TN_B_FIXED) tn_wait_for_previous();
 #pragma unroll 1
@@ -92,9 +87,8 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int fir
             } else if (stage >= TN_A_STAGES) {
                 tn_mbarrier_wait(&barriers->empty[stage - TN_A_STAGES], 0);
             }
-            if (stage % TN_SHARE_A == blockIdx.x / TN_SPLIT % TN_SHARE_A)
-                tn_fetch_a<(TN_SHARE_A > 1)>(args, source, first + step, tn_a_stage(stage),
-                                             &barriers->full[stage], sharers);
+            tn_fetch_a<false>(args, source, first + step, tn_a_stage(stage), &barriers->full[stage],
+                              0);
         }
     }
 }
@@ -155,13 +149,13 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
         tn_place place = tn_place_of(tile, i / 2);
         tn_index row = tile.batch * TN_M + tn_row_within(args, place.row + i % 2 * 8);
         residual[i / 2][i % 2] =
-            ((const tn_output_pair *)TN_RESIDUAL)[(row * TN_N + tn_column_within(args, place.column)) >> 1];
+            ((const tn_output_pair *)
+                 TN_RESIDUAL)[(row * TN_N + tn_column_within(args, place.column)) >> 1];
     }
 #endif
 
     tn_sums sums[1] = {};
     tn_multiply_steps(sums, count, warp);
-    if (TN_SHARE_A > 1) tn_cluster_arrive();
 
     unsigned quad_row = warp * 8 + lane / 4;
     if (TN_SPLIT == 1) tn_barrier_among<32 * TN_WARPS>();
@@ -174,9 +168,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
         if (TN_SPLIT == 1)
             tn_write_floats<4>(quad, own);
         else
-            tn_send(quad, &barriers->sums,
-                    blockIdx.x % TN_CLUSTER / TN_SPLIT * TN_SPLIT + quad_row / TN_QUAD_ROWS,
-                    own);
+            tn_send(quad, &barriers->sums, quad_row / TN_QUAD_ROWS, own);
     }
     if (TN_SPLIT == 1)
         tn_barrier_among<32 * TN_WARPS>();
@@ -224,13 +216,13 @@ TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
         tn_publish_mbarriers();
     }
     tn_barrier();
-    if (TN_CLUSTER > 1) {
+    if (TN_SPLIT > 1) {
         tn_cluster_arrive();
         tn_cluster_wait();
     }
 
     unsigned down = (unsigned)tn_tiles(TN_M, TN_TILE_M);
-    unsigned across = (unsigned)tn_tiles(TN_N, TN_TILE_N * TN_SHARE_A) * TN_SHARE_A;
+    unsigned across = (unsigned)tn_tiles(TN_N, TN_TILE_N);
     unsigned number = blockIdx.x / TN_SPLIT, split = blockIdx.x % TN_SPLIT;
     tn_tile tile = {(tn_index)(TN_BATCHED ? number / across / down : 0),
                     (tn_index)(TN_BATCHED ? number / across % down : number / across) * TN_TILE_M,
@@ -238,13 +230,8 @@ TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
     unsigned first = TN_STEPS * split / TN_SPLIT;
     unsigned count =
         TN_STEPS % TN_SPLIT ? TN_STEPS * (split + 1) / TN_SPLIT - first : TN_STEPS / TN_SPLIT;
-    if (warp == TN_WARPS) {
-        if (tn_elect()) tn_produce(args, tile, first, count);
-        tn_warp_barrier();
-        if (TN_SHARE_A > 1) tn_cluster_arrive();
-    } else {
+    if (warp < TN_WARPS)
         tn_consume(args, tile, count, warp);
-    }
-    // A block stays until what it fetched for the others has reached them.
-    if (TN_SHARE_A > 1) tn_cluster_wait();
+    else if (tn_elect())
+        tn_produce(args, tile, first, count);
 }
