@@ -91,6 +91,23 @@ def clip(g, x):
     return g.node("Clip", x, *(g.choose(None, np.asarray(end, x.dtype)) for end in (-1, 2)))
 
 
+@move()
+def power(g, x):
+    return g.node("Pow", x, np.asarray(g.choose(0, 1, 2, 3), g.choose(np.float32, np.int64)))
+
+
+@move(floats=True)
+def step_function(g, x):
+    return g.node(g.choose("Floor", "Ceil", "Round", "Sign"), x, steps=True)
+
+
+@move()
+def by_narrow_integers(g, x):
+    narrow = g.node("Cast", g.node("Cast", x, to=7, steps=True), to=g.choose(2, 3, 4, 5, 12))
+    scaled = g.node(g.choose("Add", "Mul", "BitwiseXor"), narrow, np.asarray(77, narrow.dtype))
+    return g.node("Cast", scaled, to=g.choose(1, 6, 7))
+
+
 # ---- Shapes ----
 
 
@@ -126,6 +143,11 @@ def reshape_across(g, x):
 @move()
 def unsqueeze(g, x):
     return g.node("Unsqueeze", x, [g.between(0, x.rank)])
+
+
+@move(least_rank=1)
+def flatten(g, x):
+    return g.node("Flatten", x, axis=g.between(-x.rank, x.rank))
 
 
 @move(least_rank=1)
@@ -195,6 +217,29 @@ def positions(g, x):
     return g.node(g.choose("Add", "Sub", "Min"), x, g.node("CastLike", steps, x))
 
 
+@move(3, least_rank=1)
+def index_arithmetic(g, x):
+    """Integer arithmetic on positions and sizes, which the simplifier does on polynomials."""
+    length = g.node("Gather", g.node("Shape", x), -1)
+    y = steps = g.node("Range", 0, length, 1)
+    for _ in range(g.between(1, 5)):
+        name = g.choose("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max")
+        number = g.choose(-7, -2, 2, 3, 4, 6)
+        other = g.choose(number, length, *([] if name in ("Div", "Mod") else [steps, y]))
+        y = g.node(name, y, other, **({"fmod": g.between(0, 1)} if name == "Mod" else {}))
+        y = g.node(g.choose("Identity", "Identity", "Abs", "Neg"), y)
+    if g.between(0, 1):
+        return g.node("Add", x, g.node("CastLike", y, x))
+    return g.node("Gather", x, g.node("Mod", y, length), axis=-1)
+
+
+@move(least_rank=1)
+def pad_to_a_multiple(g, x):
+    axis, multiple = g.axis(x), g.choose(2, 4, 7)
+    missing = g.node("Mod", g.node("Neg", dimension(g, x, axis)), [multiple])
+    return g.node("Pad", x, g.node("Concat", [0], missing, axis=0), None, [axis])
+
+
 # ---- Indices from data ----
 
 
@@ -217,6 +262,17 @@ def gather_or_scatter_elements(g, x):
     if g.between(0, 1):
         return g.node("GatherElements", x, indices, axis=axis)
     return g.node("ScatterElements", x, indices, x, axis=axis, reduction=g.choose("add", "max"))
+
+
+@move(most_rank=3)
+def one_hot(g, x):
+    indices = g.node("Cast", x, to=7, steps=True)
+    return g.node("OneHot", indices, 3, np.float32([0, 2]), axis=g.between(-1, x.rank))
+
+
+@move(least_rank=1)
+def overwrite_a_row(g, x):
+    return g.node("ScatterND", x, [[-1]], g.node("Neg", g.node("Gather", x, [0])))
 
 
 @move(least_rank=1)
@@ -296,6 +352,24 @@ def product(g, x):
     return g.node("MatMul", *g.random.sample([x, other], 2))
 
 
+@move(least_rank=2, most_rank=2, floats=True)
+def gemm(g, x):
+    a, b, width = g.between(0, 1), g.between(0, 1), g.choose(1, 5, 16)
+    weights = g.made_up((x.fixed(1 - a), width)[:: -1 if b else 1])
+    bias = g.choose(None, g.made_up(width), g.made_up((1, 1)))
+    return g.node("Gemm", x, weights, bias, transA=a, transB=b, alpha=2.0, beta=g.choose(1.0, -2.0))
+
+
+@move(2, least_rank=1, floats=True)
+def einsum(g, x):
+    left = "abcdef"[: x.rank]
+    axes = g.axes(x)
+    other = g.input([[a.shape[k] for k in axes] + [3] for a in x.arrays])
+    kept = "".join(g.random.sample(left + "z", g.between(1, x.rank + 1)))
+    right = "".join(left[k] for k in axes) + "z"
+    return g.node("Einsum", x, other, equation=f"{left},{right}->{kept}")
+
+
 @move(3, least_rank=2, floats=True)
 def attention(g, x):
     lengths = g.symbols[g.choose(*"ABC")]
@@ -317,6 +391,9 @@ def window(g, x):
     options = {"kernel_shape": kernel, "pads": pads}
     for name in ["strides", "dilations"]:
         options[name] = g.choose([1] * rank, [1] * rank, g.between(1, 2, rank))
+    if max(options["dilations"]) == 1 and min(kernel) > 1 and g.between(0, 3) == 0:
+        del options["pads"]
+        options["auto_pad"] = g.choose("SAME_UPPER", "SAME_LOWER", "VALID")
     return options
 
 
@@ -330,9 +407,11 @@ def convolve(g, x):
     bias = g.choose(None, g.made_up(groups * each))
     name = g.choose("Conv", "Conv", "Conv", "ConvTranspose")
     shape = (groups * each, channels // groups) if name == "Conv" else (channels, each)
-    weights = g.made_up((*shape, *options["kernel_shape"]))
+    weights = g.made_up((*shape, *options["kernel_shape"])) / 4
+    if g.between(0, 5) == 0:
+        weights = g.input([weights.shape] * len(x.arrays))
     # A fast convolution may transform its operands, and so round.
-    return g.node(name, x, weights / 4, bias, group=groups, rounds=True, **options)
+    return g.node(name, x, weights, bias, group=groups, rounds=True, **options)
 
 
 @move(4, least_rank=3, most_rank=5, floats=True)
@@ -346,6 +425,19 @@ def pool(g, x):
     if g.between(0, 1):
         return g.node("MaxPool", x, **options)
     return g.node("AveragePool", x, count_include_pad=g.between(0, 1), rounds=True, **options)
+
+
+@move(least_rank=3, floats=True)
+def global_pool(g, x):
+    pooled = g.node(g.choose("GlobalAveragePool", "GlobalMaxPool"), x, rounds=True)
+    return g.choose(pooled, g.node("Mul", x, g.node("Sigmoid", pooled, rounds=True)))
+
+
+@move(least_rank=4, most_rank=4, floats=True)
+def sample(g, x):
+    grid = g.node("Mul", g.input([(len(a), 3, 4, 2) for a in x.arrays]), np.float32(0.4375))
+    padding = g.choose("zeros", "border", "reflection")
+    return g.node("GridSample", x, grid, padding_mode=padding, rounds=True)
 
 
 @move(2, least_rank=4, most_rank=4, floats=True)
