@@ -58,7 +58,7 @@ PATTERNS = r"""
     (?i:A)b (?i)a(?-i)B [^a]+ [a-b\n]* []a]+ [a-]+ \w+ \W* [\D\n]+ \s\S [[:alpha:]]+ [[:^lower:]]
     ^a$ (?m)a$\n^b a$\n \Aa*\z a\b.* a\B.* \x61\x{e9} \141\n? \Qa.\E* (?P<n>a)(?:b) é{1,2} \.|\-
     a| (?i)[^É]
-""".split()
+""".split()  # noqa: SIM905
 
 
 def test_patterns_match_as_in_re2(reference):

@@ -59,6 +59,7 @@ typedef struct tn_operator {
     X(fused_layers)                                                                                \
     X(gather)                                                                                      \
     X(linear)                                                                                      \
+    X(linear_attention)                                                                            \
     X(loss)                                                                                        \
     X(margins)                                                                                     \
     X(movement)                                                                                    \

@@ -199,9 +199,25 @@ bool tn_is_bound(tn_printer *p, tn_expr *x) {
 
 // ---- Expressions ----
 
+static bool find_flag(void *found, tn_expr *x) {
+    bool is_flag = (x->op == TN_CAST && x->args[0]->type == TN_BOOL) ||
+                   ((x->op == TN_SELECT || x->op == TN_CHOOSE) && tn_known(x->args[1], NULL) &&
+                    tn_known(x->args[2], NULL));
+    *(bool *)found |= is_flag && x->axes;
+    return x->op != TN_LOAD_AT;
+}
+
+// An offset may come down to a condition as a number; see tn_opaque.
+static const char *offset_text(tn_printer *p, tn_dim offset) {
+    bool found = false;
+    if (p->dialect != TN_DIALECT_CUDA) tn_visit(offset, find_flag, &found);
+    const char *text = tn_emit(p, offset);
+    return found ? tn_format(p->ir->arena, "tn_opaque(%s)", text) : text;
+}
+
 static const char *load_text(tn_printer *p, tn_expr *x) {
     tn_arena *arena = p->ir->arena;
-    const char *offset = tn_emit(p, x->args[0]), *buffer = tn_buffer_name(p, x->value);
+    const char *offset = offset_text(p, x->args[0]), *buffer = tn_buffer_name(p, x->value);
     int bits = tn_type_bits(x->value->storage);
     const char *element =
         bits >= 8 ? tn_format(arena, "%s[%s]", buffer, offset)

@@ -172,6 +172,17 @@ TN_INLINE unsigned char tn_float_to_float8_e8m0fnu(float x) {
 #define tn_quotient(a, b) ((a) / (b) - ((a) % (b) < 0))
 #define tn_remainder(a, b) ((a) % (b) + ((a) % (b) < 0 ? (b) : 0))
 
+// GCC 12 vectorises table[a < b] with the comparison's mask, -1, as the offset. This hides from it
+// where an offset comes from.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__cplusplus)
+__attribute__((const, noipa)) static int tn_hidden_zero(void) {
+    return 0;
+}
+#define tn_opaque(offset) ((offset) ^ tn_hidden_zero())
+#else
+#define tn_opaque(offset) (offset)
+#endif
+
 TN_INLINE long long tn_truncate(double x) {
     if (x != x) return 0;
     return x >= 0x1p63    ? 0x7fffffffffffffffll
