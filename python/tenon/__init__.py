@@ -9,6 +9,7 @@ from types import ModuleType
 
 from ._arrays import Port
 from ._context import Context
+from ._debug import Tap
 from ._dlpack import DeviceArray
 from ._engine import Engine, compile, load
 from ._errors import (
@@ -54,6 +55,7 @@ __all__ = [
     "Port",
     "RunOptions",
     "SessionOptions",
+    "Tap",
     "Unavailable",
     "Unsupported",
     "compile",

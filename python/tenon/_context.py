@@ -9,10 +9,11 @@ import numpy as np
 
 from . import _arrays, _native
 from ._arrays import Port
+from ._debug import Tap, take_taps
 from ._dlpack import Borrowed, DeviceArray, gpu_of
 from ._errors import InvalidArgument
 from ._handle import Handle
-from ._libraries import Library, Torch, library_of, stream_handle, torch_of
+from ._libraries import NUMPY, Library, Torch, library_of, stream_handle, torch_of
 from ._native import DEVICE_MEMORY, HOST_MEMORY, library
 
 Inputs = Mapping[str, Any] | Sequence[Any]
@@ -134,9 +135,6 @@ class Context:
     def time(self, inputs: Inputs, runs: int = 100) -> list[float]:
         """Each run's milliseconds by the device's clock, with its inputs and outputs resident."""
         _kept = self._bind_now(inputs)
-        for entry in self._outputs:
-            if entry.name:
-                library.tn_context_set_output(self._pointer, entry.name, None, 0, HOST_MEMORY)
         times = (ctypes.c_double * max(runs, 0))()
         with _native.interruptible(self._pointer):
             library.tn_context_time(self._pointer, runs, times)
@@ -214,9 +212,15 @@ class Context:
         return tuple(shapes), kept
 
     def _bind_now(self, inputs: Inputs) -> list[Any]:
+        """For the calls that take no stream, and leave the outputs with the context."""
         values = in_order(self._handle, inputs)
-        _, kept = self._bind(values, library_of(values).stream())
+        stream = library_of(values).stream()
+        _, kept = self._bind(values, stream)
         library.tnpy_bind(self._call_address)
+        for entry in self._outputs:
+            if entry.name:
+                library.tn_context_set_output(self._pointer, entry.name, None, 0, HOST_MEMORY)
+        library.tn_context_copy(self._pointer, None, HOST_MEMORY, None, HOST_MEMORY, 0, stream)
         return kept
 
     # ---- Outputs ----
@@ -299,6 +303,16 @@ class Context:
         return arrays if port.kind.endswith("sequence") else arrays[0]
 
     # ---- Running ----
+
+    def _tap(
+        self, inputs: Inputs, names: str | Sequence[str]
+    ) -> tuple[dict[str, Any], dict[str, Tap]]:
+        _kept = self._bind_now(inputs)
+        taps = take_taps(self._handle, self._pointer, names)
+        stream = NUMPY.stream()
+        return {
+            port.name: self._collect(port, NUMPY, stream) for port in self._handle.outputs
+        }, taps
 
     def _run_on(
         self, values: Sequence[Any], home: Library, out: Mapping[str, Any] | None, stream: Any

@@ -12,10 +12,11 @@ import numpy as np
 from . import _arrays, _native
 from ._arrays import Port
 from ._context import Context, Inputs, in_order
+from ._debug import Tap
 from ._dlpack import DeviceArray
 from ._errors import InvalidArgument
 from ._handle import Allocator, Handle, Progress, choose
-from ._libraries import library_of, stream_handle, type_code
+from ._libraries import Library, library_of, stream_handle, type_code
 from ._native import library
 from ._network import Buffer, Network, Path, bytes_view, is_path, path_bytes
 from ._weights import read_weights
@@ -65,16 +66,39 @@ class Engine:
         return size.value
 
     def run(
-        self, inputs: Inputs, *, out: Mapping[str, Any] | None = None, stream: Any = None
+        self,
+        inputs: Inputs,
+        *,
+        out: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        taps: str | Sequence[str] | None = None,
     ) -> dict[str, Any]:
         """Runs on inputs given by name or in order, and returns the outputs by name.
 
         Outputs belong to the library and the device of the inputs, and `out` may supply arrays for
         any of them. With PyTorch tensors on a GPU, the work is queued on PyTorch's current stream,
         or on `stream`. With anything else it has finished on return.
+
+        `taps` are names or patterns of inner tensors, or "all", which join the outputs. All are
+        then NumPy arrays.
         """
+        if taps is not None:
+            if out or stream is not None:
+                raise InvalidArgument("a run with taps takes neither `out` nor `stream`")
+            outputs, found = self.context()._tap(inputs, taps)
+            return outputs | {name: tap.value for name, tap in found.items() if name not in outputs}
         values = in_order(self._handle, inputs)
-        home = library_of([*values, *out.values()] if out else values)
+        return self._run_in(
+            values, library_of([*values, *out.values()] if out else values), out, stream
+        )
+
+    def _run_in(
+        self,
+        values: Sequence[Any],
+        home: Library,
+        out: Mapping[str, Any] | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
         line = home.stream() if stream is None else stream_handle(stream)
         idle = self._idle.setdefault(None if home.waits else line, [])
         try:
@@ -87,6 +111,10 @@ class Engine:
             return context._run_on(values, home, out, line)
         finally:
             idle.append(context)
+
+    def tap(self, inputs: Inputs, names: str | Sequence[str] = "all") -> dict[str, Tap]:
+        """Runs the very plan that `run` would, and returns the tensors that match, in order."""
+        return self.context()._tap(inputs, names)[1]
 
     def wait(self) -> None:
         """Waits for what `run` has queued, and raises any error that the device met there."""

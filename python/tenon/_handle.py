@@ -57,7 +57,8 @@ class Handle:
         self.gpu, self.threads = gpu or 0, threads
         # Output shapes by input shapes, as runs have found them.
         self.shapes: dict[tuple[Any, ...], Any] = {}
-        self._raised: list[BaseException] = []
+        # What a callback raised, for the call that it cancelled to raise again.
+        self.raised: list[BaseException] = []
         self.options = _native.RuntimeOptions(
             device=choose(device, _native.DEVICES, "device"),
             gpu=self.gpu,
@@ -77,7 +78,7 @@ class Handle:
         progress: Progress | None,
         allocator: Allocator | None,
     ) -> _native.Hooks:
-        raised = self._raised
+        raised = self.raised
 
         def on_log(_: int, severity: int, message: bytes) -> None:
             log(_LEVELS.get(severity, logging.DEBUG), message.decode(errors="replace"))
@@ -109,14 +110,14 @@ class Handle:
             hooks.release = _native.address_of(self._release)
         return hooks
 
-    def compiling(self, function: Any, *arguments: Any) -> None:
+    def compiling(self, function: Any, *arguments: Any, context: Any = None) -> None:
         """Calls into the library, open to Ctrl-C and to an exception from `progress`."""
         try:
-            with _native.interruptible():
+            with _native.interruptible(context):
                 function(*arguments)
         except Cancelled:
-            if self._raised:
-                raise self._raised.pop() from None
+            if self.raised:
+                raise self.raised.pop() from None
             raise
 
     def open(self, function: Any, *arguments: Any) -> "Handle":

@@ -1,5 +1,6 @@
 """The array libraries that a run's outputs can belong to. They follow its inputs'."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +36,7 @@ class Library:
 
 
 class Torch(Library):
-    """PyTorch on one device. Its tensors are read directly, which is faster than DLPack."""
+    """PyTorch on a GPU, or at -1. Its tensors are read directly, which is faster than DLPack."""
 
     def __init__(self, gpu: int) -> None:
         torch = self.torch = sys.modules["torch"]
@@ -91,7 +92,7 @@ class Foreign(Library):
 
 
 NUMPY = Library()
-_torches: dict[int, Torch] = {}
+torch_on = functools.cache(Torch)
 
 
 def torch_of(value: Any) -> Torch | None:
@@ -100,12 +101,9 @@ def torch_of(value: Any) -> Torch | None:
     if torch is None or not isinstance(value, torch.Tensor):
         return None
     gpu = value.get_device()
-    found = _torches.get(gpu)
-    if found is None:
-        if not (value.is_cuda or value.is_cpu):
-            raise InvalidArgument(f"a tensor is on {value.device}, which is no CPU or CUDA GPU")
-        found = _torches[gpu] = Torch(gpu)
-    return found
+    if not (value.is_cpu if gpu < 0 else value.is_cuda):
+        raise InvalidArgument(f"a tensor is on {value.device}, which is no CPU or CUDA GPU")
+    return torch_on(gpu)
 
 
 def library_of(values: Sequence[Any]) -> Library:

@@ -47,6 +47,8 @@ class Network:
     @classmethod
     def read(cls, model: Any, folder: Path | None = None) -> "Network":
         """From a path, bytes or a ModelProto. The last two find external data in `folder`."""
+        if isinstance(model, Network):
+            return model
         network = cls()
         if is_path(model):
             library.tn_network_load(path_bytes(model), ctypes.byref(network.handle))
