@@ -165,6 +165,9 @@ TN_API tn_status tn_network_save(const tn_network *network, const char *path);
 
 TN_API void tn_network_destroy(tn_network *network);
 
+// One of the network's inputs, for as long as it lives unchanged. NULL past the last.
+TN_API const tn_port *tn_network_input(const tn_network *network, int index);
+
 // One of the main graph's initializers, at any alignment, for as long as the network lives. False
 // past the last.
 TN_API bool tn_network_weight(const tn_network *network, int index, tn_named_tensor *weight);
@@ -289,6 +292,10 @@ typedef struct tn_build_options {
     // GPUs with no compiler. None of them need be present.
     const int *architectures;
     int architecture_count;
+    // Names of nodes and tensors that `precision` is to leave in float32. In one, * stands for any
+    // text and ? for any one byte. Each must match something. tn_network_calibrate finds them.
+    const char *const *keep_float32;
+    int keep_float32_count;
 } tn_build_options;
 
 TN_API tn_status tn_engine_build(tn_network *network, const tn_build_options *build,

@@ -153,7 +153,10 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
     upstream found = search(weights);
     for (int i = 0; i < found.products.count; i++) {
         expansion e = {&found, found.products.items[i], {.arena = pass->ir->arena}};
-        if (!is_supported(pass, e.product->producer->inputs.items[0], v)) continue;
+        if (!is_supported(pass, e.product->producer->inputs.items[0], v) ||
+            (tn_narrow_type(pass, e.product->origin) != tn_narrow_type(pass, node->origin) &&
+             pass->target->attention_types != TN_TYPE_BIT(TN_FLOAT32)))
+            continue;
         bool zero_empty_rows;
         tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, &e);
         tn_expr *scores = match_softmax(inlined, at.at[2], &zero_empty_rows);

@@ -107,6 +107,16 @@ tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin) {
     return origin && pass->float32_origins[origin->id] ? TN_FLOAT32 : pass->narrow;
 }
 
+bool tn_stays_float32(const tn_pass *pass, const tn_value *value) {
+    if (!value->producer) return tn_pointer_get(&pass->kept_weights, value);
+    const tn_origin *origins[] = {value->origin, value->producer->origin};
+    for (int i = 0; i < TN_COUNT(origins); i++)
+        if (origins[i] &&
+            (pass->float32_origins[origins[i]->id] || pass->float32_results[origins[i]->id]))
+            return true;
+    return false;
+}
+
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type) {
     if (type == TN_FLOAT32) type = tn_narrow_type(pass, pass->ir->origin);
     if (tn_is_float(type) && !(types & TN_TYPE_BIT(type))) type = tn_compute_type(type);

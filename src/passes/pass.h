@@ -11,6 +11,8 @@ typedef struct tn_pass {
     const tn_target *target;
     tn_type narrow;        // what float32 work is stored as
     bool *float32_origins; // by id: those whose work stays float32 all the same
+    bool *float32_results; // by id: those whose results do
+    tn_table kept_weights; // the constants that do
     void *state;           // the pass's own
 
     tn_table replacements;
@@ -39,11 +41,15 @@ void tn_remove_dead_nodes(tn_ir *ir);
 // What the float32 work of an ONNX node is stored as.
 tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin);
 
+// Whether a float32 value is to be stored as that, though the precision is lower.
+bool tn_stays_float32(const tn_pass *pass, const tn_value *value);
+
 // The storage in which a target with these `types` does work of `type`, for the current origin;
 // TN_UNDEFINED if it cannot.
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
 
 // The passes, in the order they run.
+void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count);
 tn_node_visitor tn_center_codes;
 tn_node_visitor tn_float_integer_products;
 tn_node_visitor tn_recognize_attention;

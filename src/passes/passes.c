@@ -13,7 +13,7 @@ static void pin_results(tn_ir *ir) {
     }
 }
 
-void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, bool optimize) {
+void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *build) {
     static const struct {
         tn_node_visitor *visit;
         bool optional;
@@ -25,12 +25,14 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, tn_precision precision, b
         {tn_multiply_codes, true},       {tn_follow_layout, true},
         {tn_split_long_reduce, true},
     };
+    tn_precision precision = build->precision;
+    bool optimize = !build->unoptimized;
     tn_pass pass = {.ir = ir,
                     .target = target,
                     .narrow = precision == TN_PRECISION_FP16   ? TN_FLOAT16
                               : precision == TN_PRECISION_BF16 ? TN_BFLOAT16
                                                                : TN_FLOAT32};
-    pass.float32_origins = TN_NEW(ir->arena, bool, ir->origins.count);
+    tn_keep_float32(&pass, build->keep_float32, build->keep_float32_count);
     pin_results(ir);
     tn_remove_dead_nodes(ir);
     for (int i = 0; i < TN_COUNT(passes); i++)

@@ -3,8 +3,8 @@
 // memory.
 //
 // These stay float32: whatever feeds an index, which also rounds as the reference does; attention's
-// masks; anything made from a constant that the narrow type cannot hold; and statistics over long
-// axes.
+// masks; anything made from a constant that the narrow type cannot hold; statistics over long
+// axes; whole numbers that it would round; and what keep.c found.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -82,7 +82,7 @@ static void trace_back(analysis *a, const tn_block *block) {
 
 typedef struct scan {
     const analysis *a;
-    bool huge, long_reduce;
+    bool huge, long_reduce, counts;
 } scan;
 
 static bool is_huge(const analysis *a, double value) {
@@ -96,6 +96,10 @@ static bool scan_node(void *state, tn_expr *x) {
     if (x->op == TN_CONSTANT) s->huge |= is_huge(s->a, x->constant.real);
     if (x->op == TN_LOAD) s->huge |= marks_of(s->a, x->value) & HUGE;
     if (x->op == TN_REDUCE) s->long_reduce |= x->args[0]->args[0]->high > 16;
+    if (x->op == TN_CAST && !tn_is_float(x->args[0]->type)) {
+        int64_t exact = s->a->pass->narrow == TN_FLOAT16 ? 2048 : 256;
+        s->counts |= x->args[0]->low < -exact || x->args[0]->high > exact;
+    }
     // A clamp to huge limits makes nothing huge.
     if ((x->op == TN_MIN || x->op == TN_MAX) && x->args[1]->op == TN_CONSTANT) {
         tn_visit(x->args[0], scan_node, s);
@@ -108,13 +112,13 @@ static unsigned forward_marks(const analysis *a, tn_expr *body) {
     scan s = {.a = a};
     tn_visit(body, scan_node, &s);
     tn_exprs loads = tn_loads(body);
-    int statistics = 0, others = 0;
+    int statistics = s.counts, others = 0;
     for (int i = 0; i < loads.count; i++) {
         const tn_value *value = loads.items[i]->value;
         if (marks_of(a, value) & STATISTIC)
             statistics++;
         else
-            others += !value->fixed;
+            others += !value->fixed && tn_is_float(value->type);
     }
     return (s.huge ? HUGE : 0) | (s.long_reduce || (statistics && !others) ? STATISTIC : 0);
 }
@@ -126,7 +130,7 @@ static bool is_large(const tn_value *value) {
 static tn_expr *narrow_constant(void *state, tn_expr *x) {
     analysis *a = state;
     if (x->op != TN_LOAD || !x->value->constant || x->value->type != TN_FLOAT32 ||
-        marks_of(a, x->value) || !is_large(x->value))
+        marks_of(a, x->value) || !is_large(x->value) || tn_stays_float32(a->pass, x->value))
         return x;
     tn_value *copy = tn_pointer_get(&a->narrowed, x->value);
     if (!copy) {
@@ -161,10 +165,10 @@ static void choose_storage(tn_pass *pass, tn_node *node) {
     bool lowers = tn_narrow_type(pass, node->origin) != TN_FLOAT32;
     if (node->primitive > TN_ATTENTION_NODE) return;
     tn_value *value = node->outputs.items[0];
+    bool narrows = lowers && value->type == TN_FLOAT32 && !tn_stays_float32(pass, value);
     if (node->primitive != TN_MAP_NODE) {
         // Sums of codes, whose operands have another type, are too large for a narrow one.
-        if (lowers && value->type == TN_FLOAT32 && node->inputs.items[0]->type == TN_FLOAT32)
-            value->storage = pass->narrow;
+        if (narrows && node->inputs.items[0]->type == TN_FLOAT32) value->storage = pass->narrow;
     } else if (tn_is_integer(value->type) && !value->pinned) {
         value->storage = smallest_integer(value);
     } else if (lowers && value->type == TN_FLOAT32) {
@@ -172,10 +176,10 @@ static void choose_storage(tn_pass *pass, tn_node *node) {
         // A target that fuses nothing stores what others keep in registers, and so must not round
         // it.
         bool saves = pass->target->fuses && !value->pinned && (!value->fixed || is_large(value));
-        if (saves && !a->marks[value->id]) value->storage = pass->narrow;
+        if (narrows && saves && !a->marks[value->id]) value->storage = pass->narrow;
     }
     if (!node->body || value->fixed) return;
-    if (lowers && !tn_is_transparent(value))
+    if (lowers && !tn_is_transparent(value) && !tn_stays_float32(pass, value))
         node->body = tn_rewrite(node->body, TN_HAS_LOAD, narrow_constant, a);
     if (lowers || tn_type_bits(value->type) == 16)
         node->body = tn_rewrite(node->body, 0, make_rough, NULL);

@@ -26,7 +26,8 @@ static bool can_merge(const tn_pass *pass, const tn_node *node) {
     const tn_value *product = node->outputs.items[0];
     for (int i = 1; i < node->inputs.count; i++)
         if (!node->inputs.items[i]->fixed) return false;
-    return !product->fixed && tn_narrow_type(pass, node->origin) == pass->narrow && tn_is(product->shape.at[0], 1) &&
+    return !product->fixed && (pass->narrow == TN_FLOAT32 || !tn_stays_float32(pass, product)) &&
+           tn_is(product->shape.at[0], 1) &&
            tn_is_multiple(product->shape.at[2], pass->target->alignment) &&
            !tn_pointer_get(&pass->replacements, product) && !feeds_an_epilogue(pass, product);
 }

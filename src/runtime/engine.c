@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "runtime/engine_file.h"
+#include "runtime/keep.h"
 
 typedef struct opening {
     tn_network *network; // or NULL, to load `path`
@@ -45,6 +46,8 @@ static void read_build_options(tn_engine *engine, const tn_build_options *given)
     for (int i = 0; i < build->architecture_count; i++)
         if (build->architectures[i] <= 0)
             tn_raise(TN_INVALID_ARGUMENT, "%d is not an architecture", build->architectures[i]);
+    build->keep_float32 = tn_checked_patterns(&engine->arena, engine->network, build->keep_float32,
+                                              build->keep_float32_count);
     build->size = sizeof *build;
 }
 

@@ -27,6 +27,7 @@ enum {
     OPTION_MIN_SHAPE = 8,
     OPTION_MAX_SHAPE = 9,
     OPTION_ARCHITECTURES = 10,
+    OPTION_KEEP_FLOAT32 = 11,
 };
 enum { SHAPE_NAME = 1, SHAPE_SIZE = 2 };
 
@@ -51,7 +52,7 @@ typedef struct section_header {
 
 _Static_assert(sizeof(file_header) == ALIGNMENT && sizeof(section_header) == ALIGNMENT, "layout");
 _Static_assert(ALIGNMENT % TN_WEIGHT_ALIGNMENT == 0, "weights must stay aligned in the file");
-_Static_assert(offsetof(tn_build_options, architecture_count) + sizeof(size_t) ==
+_Static_assert(offsetof(tn_build_options, keep_float32_count) + sizeof(size_t) ==
                    sizeof(tn_build_options),
                "a new build option needs a tag in put_options and read_options");
 
@@ -90,6 +91,8 @@ static void put_options(tn_wire_writer *wire, const tn_build_options *build,
     put_shapes(wire, OPTION_MAX_SHAPE, build->max_shapes, build->max_shape_count);
     for (int i = 0; i < build->architecture_count; i++)
         tn_put_integer(wire, OPTION_ARCHITECTURES, build->architectures[i]);
+    for (int i = 0; i < build->keep_float32_count; i++)
+        tn_put_name(wire, OPTION_KEEP_FLOAT32, build->keep_float32[i]);
 }
 
 static tn_bytes encode_options(tn_arena *arena, const tn_build_options *build,
@@ -308,6 +311,12 @@ static void read_options(tn_arena *arena, tn_bytes options, tn_engine_file *file
     build->shapes = read_shapes(arena, options, OPTION_SHAPE, &build->shape_count);
     build->min_shapes = read_shapes(arena, options, OPTION_MIN_SHAPE, &build->min_shape_count);
     build->max_shapes = read_shapes(arena, options, OPTION_MAX_SHAPE, &build->max_shape_count);
+    tn_names kept = {0};
+    tn_bytes rest = options;
+    for (tn_field field; tn_next_field(&rest, &field);)
+        if (field.number == OPTION_KEEP_FLOAT32) TN_PUSH(arena, kept, tn_field_name(arena, &field));
+    build->keep_float32 = kept.items;
+    build->keep_float32_count = kept.count;
     TN_VECTOR(int) architectures = {0};
     for (tn_field field; tn_next_field(&options, &field);)
         if (field.number == OPTION_ARCHITECTURES)

@@ -20,6 +20,11 @@ typedef struct change {
     bool differs;
 } change;
 
+const tn_port *tn_network_input(const tn_network *network, int index) {
+    if (!network || index < 0 || index >= network->graph.inputs.count) return NULL;
+    return &network->graph.inputs.items[index];
+}
+
 bool tn_network_weight(const tn_network *network, int index, tn_named_tensor *weight) {
     if (!network || !weight || index < 0 || index >= network->graph.initializers.count)
         return false;

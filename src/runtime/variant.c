@@ -192,7 +192,7 @@ static void compile(void *argument) {
     build_ir(c);
     if (c->request->lowers_only) return;
     tn_ir *ir = c->ir;
-    tn_run_passes(ir, &device->target, engine->build.precision, !engine->build.unoptimized);
+    tn_run_passes(ir, &device->target, &engine->build);
     log_ir(engine, ir);
     tn_target target = device->target;
     target.fuses &= !engine->build.unoptimized;

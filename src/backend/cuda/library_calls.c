@@ -89,14 +89,16 @@ static bool absorb_epilogue(draft *d) {
     return x->op == TN_GIVEN;
 }
 
-// Such sums are too large for any type but float32.
-static bool sums_codes(const tn_step *step) {
-    return step->node->inputs.items[0]->type != step->node->outputs.items[0]->type;
+// Sums of codes, and those that the user keeps in float32, may be too large for their operands'
+// type.
+static bool has_wide_sums(const tn_step *step) {
+    return tn_type_bits(step->node->outputs.items[0]->storage) >
+           tn_type_bits(step->views[0].value->storage);
 }
 
 static bool writes_directly(const tn_library_call *call) {
     tn_type input = call->views[0].value->storage, output = call->step->outputs.items[0]->storage;
-    return (output == input && !sums_codes(call->step)) ||
+    return (output == input && !has_wide_sums(call->step)) ||
            (tn_kind_of(call->library)->widens && tn_type_bits(input) == 16 && output == TN_FLOAT32);
 }
 
@@ -153,7 +155,7 @@ static void offer_fused(draft d, int ranks, tn_candidates *candidates) {
 void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candidates *candidates) {
     tn_library *library = tn_library_for(device, step->primitive);
     if (!library || step->node->group || tn_multiplies_codes(step->node) ||
-        (sums_codes(step) && !tn_kind_of(library)->widens))
+        (has_wide_sums(step) && !tn_kind_of(library)->widens))
         return;
     tn_ir *ir = step->outputs.items[0]->ir;
     draft plain = {&device->gpu, ir,
