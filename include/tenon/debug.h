@@ -36,6 +36,49 @@ typedef struct tn_tap {
 TN_API tn_status tn_context_tap(tn_context *context, const char *const *patterns, int count,
                                 bool (*receive)(void *user, const tn_tap *tap), void *user);
 
+// ---- Comparing ----
+
+// A float passes if |found - expected| <= atol + rtol * |expected|. A negative number leaves the
+// default: rtol by the precision, and atol as rtol times the tensor's root mean square.
+typedef struct tn_tolerance {
+    const char *pattern; // such tensors must match, as outputs must. NULL sets the default for all
+    double rtol, atol;
+} tn_tolerance;
+
+typedef struct tn_compare_options {
+    size_t size;
+    // What to compare with, if not the reference in float64. It is asked for tensors by name, a
+    // sequence's as NAME/0, NAME/1..., and leaves `tensor` alone if it has none. What it gives must
+    // be valid until its next call. If it fails, comparing ends with TN_CANCELLED.
+    tn_status (*expected)(void *user, const char *name, tn_tensor *tensor);
+    void *user;
+    const char *against;            // what reports call that
+    const tn_tolerance *tolerances; // later ones override earlier ones
+    int tolerance_count;
+    bool finite;   // any NaN or infinity is a failure, even one that was expected
+    bool pictures; // keep histograms and error maps, for TN_REPORT_HTML
+} tn_compare_options;
+
+typedef struct tn_comparison tn_comparison;
+
+// Runs as tn_context_tap does, and judges every tensor. Results that differ are no error.
+TN_API tn_status tn_context_compare(tn_context *context, const tn_compare_options *options,
+                                    tn_comparison **comparison);
+TN_API void tn_comparison_destroy(tn_comparison *comparison);
+
+// The first node that is wrong, for as long as the comparison lives; NULL if it passed.
+TN_API const char *tn_comparison_node(const tn_comparison *comparison);
+
+typedef enum tn_report_format {
+    TN_REPORT_TEXT = 0, // for people, in no fixed format
+    TN_REPORT_JSON = 1,
+    TN_REPORT_HTML = 2, // one page that needs no other file
+} tn_report_format;
+
+// Free the text with tn_text_destroy.
+TN_API tn_status tn_comparison_report(const tn_comparison *comparison, tn_report_format format,
+                                      char **text);
+
 #ifdef __cplusplus
 }
 #endif

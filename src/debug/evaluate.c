@@ -196,16 +196,25 @@ static bool is_discontinuous(const tn_onnx_node *node, const tn_held *output) {
                                              strstr(node->type, "Quantize");
 }
 
+static bool draws(const tn_evaluation *e) {
+    if (!tn_node_is(e->node, "Dropout")) return tn_node_is_random(e->node);
+    const tn_held *training = value_named(e, tn_name_at(&e->node->inputs, 2));
+    return training && training->count == 1 && tn_count_of(training->tensors) &&
+           tn_real_at(training->tensors, 0) != 0;
+}
+
 static void pass_on_traits(const tn_evaluation *e, tn_held *output) {
-    output->fixed = !tn_node_is_random(e->node);
+    output->random = draws(e);
+    output->fixed = !output->random;
     for (int i = 0; i < e->names.count; i++) {
         const tn_held *input = e->values[i];
         if (!input) continue;
+        output->random |= input->random;
         output->fixed &= input->fixed;
         output->fragile |= input->fragile || (!input->fixed && tn_can_widen(input->type) &&
                                               is_discontinuous(e->node, output));
     }
-    output->fragile &= !tn_node_is(e->node, "Shape Size");
+    if (tn_node_is(e->node, "Shape Size")) output->random = output->fragile = false;
 }
 
 static void evaluate(tn_arena *arena, void *argument) {

@@ -53,6 +53,7 @@ tn_held *tn_hold_as(tn_holder *holder, tn_held *value, tn_type type) {
     tn_held *copy = tn_new_held(holder, type, value->count, value->is_sequence);
     copy->declared = value->declared;
     copy->fixed = value->fixed;
+    copy->random = value->random;
     copy->fragile = value->fragile;
     for (int i = 0; i < value->count; i++)
         copy->tensors[i] = tn_copy_tensor(&copy->arena, &value->tensors[i], type);

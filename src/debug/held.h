@@ -15,6 +15,7 @@ typedef struct tn_held {
     tn_type type;     // of the elements here, which may be wider than
     tn_type declared; // the type that the model gives them
     bool fixed;       // it follows from weights and constants alone
+    bool random;      // it follows from random numbers that were not observed
     // Since the last values that were observed, inexact floats were rounded, compared or ranked on
     // the way here. So a few elements may be far from those of another sound computation.
     bool fragile;

@@ -244,8 +244,14 @@ tn_held **tn_hold_inputs(tn_arena *arena, tn_holder *holder, tn_context *context
     return values;
 }
 
+static void destroy_network(void *network) {
+    tn_network_destroy(network);
+}
+
 tn_walker tn_walker_for(tn_arena *arena, const tn_context *context) {
-    return (tn_walker){.network = context->engine->network,
+    tn_network *network = tn_engine_network(context->engine);
+    tn_defer(arena, destroy_network, network);
+    return (tn_walker){.network = network,
                        .holder = tn_new_holder(arena),
                        .wide = TN_FLOAT32, // as inside a kernel
                        .threads = tn_pool_size(context->engine->device->pool)};

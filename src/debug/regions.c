@@ -58,6 +58,7 @@ static tn_held *new_like(const region *r, const tn_held *like, tn_type type, int
                          bool is_sequence) {
     tn_held *value = tn_new_held(r->walker->holder, type, count, is_sequence);
     value->declared = like->declared;
+    value->random = like->random;
     value->fragile = like->fragile;
     return value;
 }

@@ -61,7 +61,7 @@ static bool must_compute(const pass *p, const tn_onnx_node *node) {
     for (int i = 0; i < node->outputs.count; i++) {
         const char *name = node->outputs.items[i];
         if (is_needed(p, name) &&
-            (w->computes_all || !tn_was_observed(w->observed, p->scope, name)))
+            (w->computes_all || w->adopts_only_random || !tn_was_observed(w->observed, p->scope, name)))
             return true;
     }
     return (tn_has_subgraphs(node) || tn_find_function(w->network, node)) &&
@@ -159,15 +159,10 @@ static void call_function(pass *p, const tn_onnx_node *node, const tn_onnx_funct
                        .outputs = outputs});
 }
 
-// Returns the evaluation, if the node was evaluated as one.
 static const tn_evaluation *compute(pass *p, const tn_onnx_node *node, const errand *e,
                                     tn_held **outputs) {
     const tn_walker *w = p->walker;
     tn_arena *arena = &p->scope->arena;
-    const tn_onnx_function *function = tn_find_function(w->network, node);
-    if (function) call_function(p, node, function, outputs);
-    if (function || tn_walk_region(w, p->scope, node, outputs)) return NULL;
-
     tn_held **values = TN_NEW(arena, tn_held *, e->reads.count);
     for (int i = 0; i < e->reads.count; i++) values[i] = value_of(p->scope, e->reads.items[i]);
     tn_evaluation evaluation = {w->holder,
@@ -178,9 +173,12 @@ static const tn_evaluation *compute(pass *p, const tn_onnx_node *node, const err
                                 values,
                                 e->exact ? TN_UNDEFINED : w->wide,
                                 w->threads};
-    if (tn_node_is(node, "Identity") && e->reads.count == 1 && node->outputs.count == 1)
+    const tn_onnx_function *function = tn_find_function(w->network, node);
+    if (function)
+        call_function(p, node, function, outputs);
+    else if (tn_node_is(node, "Identity") && e->reads.count == 1 && node->outputs.count == 1)
         outputs[0] = tn_retain(values[0]);
-    else
+    else if (!tn_walk_region(w, p->scope, node, outputs))
         tn_evaluate_node(&evaluation, outputs);
     return TN_COPY(arena, tn_evaluation, &evaluation, 1);
 }
@@ -193,8 +191,9 @@ static void walk_node(pass *p, int n) {
     const tn_evaluation *evaluation = e->computes ? compute(p, node, e, computed) : NULL;
     for (int i = 0; i < node->outputs.count; i++) {
         const char *name = node->outputs.items[i];
+        bool adopts = !w->adopts_only_random || (computed[i] && computed[i]->random);
         tn_held *seen =
-            is_needed(p, name) ? tn_observed_value(w->observed, w->holder, p->scope, name) : NULL;
+            adopts && is_needed(p, name) ? tn_observed_value(w->observed, w->holder, p->scope, name) : NULL;
         tn_stop stop = {.node = node,
                         .position = i,
                         .name = name,

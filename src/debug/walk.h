@@ -40,7 +40,7 @@ typedef struct tn_stop {
     tn_held *value;
     bool observed;                   // the value is the real run's
     tn_held *computed;               // the walk's own, or NULL if it did not need it
-    const tn_evaluation *evaluation; // of the node; NULL if it was not evaluated as one
+    const tn_evaluation *evaluation; // of the node, if it was computed
 } tn_stop;
 
 typedef struct tn_walker {
@@ -49,6 +49,7 @@ typedef struct tn_walker {
     tn_type wide; // as in tn_evaluation. Floats that lead to an index are never widened
     int threads;
     bool computes_all;                // observed values too
+    bool adopts_only_random;          // of the observed values, those that it cannot reproduce
     struct tn_observations *observed; // may be NULL
 
     void *user;

@@ -1,0 +1,130 @@
+// From a comparison's rows to the node that is to blame, and what to try.
+#include <math.h>
+
+#include "debug/comparison.h"
+
+static const double LEAST_NORMAL_FLOAT16 = 0x1p-14;
+
+// The recomputed tensors between a row and the stored ones before it, in the model's order.
+static tn_rows step_of(tn_comparison *c, const tn_row *last) {
+    bool *member = TN_NEW(&c->arena, bool, last->place + 1);
+    member[last->place] = true;
+    for (int r = last->place; r >= 0; r--) {
+        const tn_rows *inputs = &c->rows.items[r]->inputs;
+        for (int i = 0; member[r] && i < inputs->count; i++) {
+            const tn_row *input = inputs->items[i];
+            member[input->place] |= !input->storage && !input->fixed && input->place < r &&
+                                    tn_is_float(input->tensor.type);
+        }
+    }
+    tn_rows rows = {0};
+    for (int r = 0; r < last->place; r++)
+        if (member[r]) TN_PUSH(&c->arena, rows, c->rows.items[r]);
+    return rows;
+}
+
+static bool is_half(const tn_comparison *c, const tn_row *row) {
+    return row->storage == TN_FLOAT16 || row->tensor.type == TN_FLOAT16 ||
+           c->precision == TN_PRECISION_FP16;
+}
+
+// Values may outgrow float16 well before the step that stores them.
+static void find_overflow(tn_comparison *c, tn_row *evidence) {
+    if (evidence->verdict != TN_WRONG || !evidence->own.lost || !is_half(c, evidence)) return;
+    for (int i = 0; i <= c->fused.count; i++) {
+        tn_row *row = i < c->fused.count ? c->fused.items[i] : evidence;
+        if (row->exact_peak <= tn_float_max(TN_FLOAT16)) continue;
+        row->verdict = evidence->verdict = TN_OVERFLOWS;
+        c->culprit = row;
+        return;
+    }
+}
+
+// Of the tensors that a row is computed from, the first that differs.
+static const tn_row *first_to_differ(tn_comparison *c, const tn_row *last) {
+    bool *feeds = TN_NEW(&c->arena, bool, c->rows.count);
+    const tn_row *first = last;
+    feeds[last->place] = true;
+    for (int r = last->place; r >= 0; r--) {
+        const tn_row *row = c->rows.items[r];
+        // The rows inside a node come just before its own.
+        feeds[r] |= *row->inside && feeds[r + (r < last->place)];
+        if (!feeds[r]) continue;
+        if (row->verdict == TN_ACCUMULATED) first = row;
+        for (int i = 0; i < row->inputs.count; i++) feeds[row->inputs.items[i]->place] = true;
+    }
+    return first;
+}
+
+static void explain_wrong(tn_comparison *c) {
+    const tn_row *row = c->evidence;
+    if (is_half(c, row) && row->exact_peak < LEAST_NORMAL_FLOAT16 && row->exact_peak > 0) {
+        c->finding = tn_format(&c->arena, "underflows: its values are at most %.3g, too small for "
+                                          "float16", row->exact_peak);
+        c->advice = "use bfloat16, which has float32's range, or scale the values up before here";
+        return;
+    }
+    c->finding = "is itself wrong: from the same inputs, the reference computes something else";
+    c->advice = c->precision ? "compare again without --precision. If the node is still wrong, it "
+                               "is a fault in Tenon: `tenon reduce` makes a small case to report"
+                             : "this is likely a fault in Tenon. --no-optimize or another --device "
+                               "may avoid it, and `tenon reduce` makes a small case to report";
+}
+
+static void explain_overflow(tn_comparison *c) {
+    c->finding = tn_format(&c->arena,
+                           "overflows: its values reach %.6g, and float16 ends at 65504",
+                           c->culprit->exact_peak);
+    c->advice = c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
+                    ? "use --precision bf16, which has float32's range, or scale the values down "
+                      "before this node"
+                    : "export the model, or this part of it, in bfloat16 or float32, or scale the "
+                      "values down before this node";
+}
+
+static void explain_departure(tn_comparison *c) {
+    const char *weight = c->culprit->changed_weight;
+    c->finding = tn_format(&c->arena, "is where the model departs from %s: even from the inputs "
+                                      "there, it gives another output", c->against);
+    c->advice = weight ? tn_format(&c->arena, "its weight '%s' has other values there", weight)
+                       : "Tenon agrees with its reference here, so check that both sides have the "
+                         "same weights, constants and attributes for this node";
+}
+
+static void explain_accumulation(tn_comparison *c) {
+    c->finding = "is the first to differ, but is right for the inputs that it got: no step is wrong";
+    c->advice = !c->against_reference && !c->culprit->inputs.count
+                    ? "check that both sides had the same inputs"
+                : !c->against_reference && !c->culprit->inputs.items[0]->total.measured
+                    ? "nothing was expected of the tensors before it. Save them all, as `tenon run "
+                      "--tap all` does, to see where the two part"
+                : c->precision ? "rounding has accumulated. Use a higher --precision, or allow more "
+                                 "with --rtol"
+                               : "rounding has accumulated, or this node magnifies it. Compute this "
+                                 "part in a wider type, or allow more with --rtol";
+}
+
+void tn_conclude(tn_comparison *c) {
+    tn_row *evidence = NULL, *decisive = NULL;
+    for (int r = c->rows.count - 1; r >= 0; r--) {
+        tn_row *row = c->rows.items[r];
+        if (row->verdict >= TN_ACCUMULATED) c->first_differing = row;
+        if (row->verdict >= TN_WRONG) evidence = row;
+        if (row->verdict == TN_ACCUMULATED && row->decisive) decisive = row;
+    }
+    if (!evidence && decisive) {
+        c->culprit = c->evidence = first_to_differ(c, decisive);
+        explain_accumulation(c);
+    }
+    if (!evidence) return;
+    c->culprit = c->evidence = evidence;
+    if (evidence->verdict == TN_WRONG) c->fused = step_of(c, evidence);
+    find_overflow(c, evidence);
+    if (evidence->verdict == TN_WRONG) explain_wrong(c);
+    if (evidence->verdict == TN_OVERFLOWS) explain_overflow(c);
+    if (evidence->verdict == TN_DEPARTS) explain_departure(c);
+    if (evidence->verdict != TN_NOT_FINITE) return;
+    c->finding = evidence->magnitude.nans ? "is the first to give NaN" : "is the first to give infinity";
+    c->advice = "the reference does the same from these inputs, so look at the node's own inputs: "
+                "`tenon run --tap` shows them";
+}
