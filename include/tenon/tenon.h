@@ -392,6 +392,10 @@ TN_API tn_status tn_context_set_input_list(tn_context *context, const char *name
 TN_API tn_status tn_context_invent_inputs(tn_context *context, const tn_named_shape *shapes,
                                           int shape_count, uint64_t seed);
 
+// What is bound to an input: `count` tensors, or TN_ABSENT. They are valid until it is bound again.
+TN_API tn_status tn_context_input(const tn_context *context, const char *name,
+                                  const tn_tensor **tensors, int *count);
+
 // Binds a buffer for a tensor output; NULL unbinds it. A run fails if `capacity` bytes are too few.
 // An output with no buffer goes to the allocate_output callback, else to the context's own memory.
 TN_API tn_status tn_context_set_output(tn_context *context, const char *name, void *data,

@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 // Rounding is expected of a float input, but not of one that holds indices or flags.
@@ -58,23 +59,61 @@ static bool bind_value(pool *memory, tn_context *context, const tn_port *port, v
     return succeeded(tn_context_set_input_list(context, port->name, input->tensors, count));
 }
 
-bool bind_inputs(pool *memory, const model *opened, const char *const *sources, int count) {
-    value_set inputs = empty_values(memory, "input", input_ports(memory, opened->engine));
-    for (int i = 0; i < count; i++)
-        if (!read_values(&inputs, sources[i])) return false;
-
-    const char *missing = quoted_port_names(&inputs, true);
+static bool bind_values(const model *opened, const value_set *inputs) {
+    const char *missing = quoted_port_names(inputs, true);
     if (*missing) {
         record_failure("missing input: %s", missing);
-        return fail_more("the model's inputs are %s", quoted_port_names(&inputs, false));
+        return fail_more("the model's inputs are %s", quoted_port_names(inputs, false));
     }
-    for (int i = 0; i < inputs.ports.count; i++)
-        if (!bind_value(memory, opened->context, inputs.ports.items[i], &inputs.values[i]))
+    for (int i = 0; i < inputs->ports.count; i++)
+        if (!bind_value(inputs->memory, opened->context, inputs->ports.items[i],
+                        &inputs->values[i]))
             return false;
     return true;
 }
 
+bool bind_inputs(pool *memory, const model *opened, const char *const *sources, int count) {
+    value_set inputs = empty_values(memory, "input", input_ports(memory, opened->engine));
+    for (int i = 0; i < count; i++)
+        if (!read_values(&inputs, sources[i])) return false;
+    return bind_values(opened, &inputs);
+}
+
+bool bind_archived_inputs(pool *memory, const model *opened, bytes file) {
+    value_set inputs = empty_values(memory, "input", input_ports(memory, opened->engine));
+    return read_archived_values(&inputs, file) && bind_values(opened, &inputs);
+}
+
+// Draws a made-up input again, evenly from a range. For integers, both ends are included.
+static bool draw_in_range(const arguments *given, const model *opened, named_pair range) {
+    const tn_tensor *made;
+    int count;
+    if (!succeeded(tn_context_input(opened->context, range.name, &made, &count))) return false;
+    if (count != 1 || family_of(made->type) == STRINGS || family_of(made->type) == COMPLEX_NUMBERS)
+        return fail("--range is for tensors of real numbers, and '%s' is not one", range.name);
+    bool whole = family_of(made->type) != FLOATS;
+    double low = whole ? ceil(range.first) : range.first;
+    double high = whole ? floor(range.second) : range.second;
+    if (!(low <= high)) return fail("the --range of '%s' holds no value", range.name);
+
+    int port = find_port(input_ports(given->memory, opened->engine), range.name);
+    unsigned short state[] = {(unsigned short)port, (unsigned short)given->seed, given->seed >> 16};
+    tn_tensor drawn = *made;
+    double *values = pool_allocate(given->memory, element_count(made), sizeof *values);
+    for (int64_t i = element_count(made); i--;) {
+        double share = erand48(state);
+        values[i] = whole ? low + floor(share * (high - low + 1)) : low + share * (high - low);
+    }
+    drawn.type = TN_FLOAT64;
+    drawn.data = values;
+    return (convert_tensor(given->memory, &drawn, made->type, &drawn) &&
+            succeeded(tn_context_set_input(opened->context, range.name, &drawn))) ||
+           fail_more("in the --range of '%s'", range.name);
+}
+
 bool bind_given_inputs(const arguments *given, const model *opened) {
+    if (given->inputs.count && given->ranges.count)
+        return fail("--range is for made-up inputs, and so does not go with --inputs");
     if (given->inputs.count)
         return bind_inputs(given->memory, opened, given->inputs.items, given->inputs.count);
     if (tn_engine_input_count(opened->engine)) note("no --inputs were given, so they are made up");
@@ -86,6 +125,9 @@ bool bind_given_inputs(const arguments *given, const model *opened) {
             repeated |= strcmp(given->shapes.items[i].name, given->shapes.items[count].name) == 0;
         if (repeated) break;
     }
-    return succeeded(
+    bool bound = succeeded(
         tn_context_invent_inputs(opened->context, given->shapes.items, count, given->seed));
+    for (int i = 0; i < given->ranges.count && bound; i++)
+        bound = draw_in_range(given, opened, given->ranges.items[i]);
+    return bound;
 }

@@ -93,17 +93,39 @@ static bool save_value(sink *to, const tn_tap *value) {
     return true;
 }
 
-bool save_outputs(pool *memory, const model *opened, text_list taps, const char *path) {
+static bool take_inputs(sink *to, const model *opened, text_list taps) {
+    (void)taps;
+    to->ports = input_ports(to->memory, opened->engine);
+    for (int i = 0; i < to->ports.count; i++) {
+        tn_tap input = {.name = to->ports.items[i]->name,
+                        .is_sequence = holds_sequence(to->ports.items[i])};
+        if (!succeeded(tn_context_input(opened->context, input.name, &input.tensors, &input.count)) ||
+            !to->take(to, &input))
+            return false;
+    }
+    return true;
+}
+
+static bool save(pool *memory, const model *opened, text_list taps, const char *path,
+                 bool (*fill)(sink *, const model *, text_list)) {
     output_file file;
     if (!create_file(memory, path, &file)) return false;
     sink to = {
         .memory = memory, .take = save_value, .writer = {.memory = memory, .stream = file.stream}};
-    if (!run_into(&to, opened, taps)) {
+    if (!fill(&to, opened, taps)) {
         abandon_file(&file);
         return false;
     }
     finish_zip(&to.writer);
     return commit_file(&file);
+}
+
+bool save_outputs(pool *memory, const model *opened, text_list taps, const char *path) {
+    return save(memory, opened, taps, path, run_into);
+}
+
+bool save_inputs(pool *memory, const model *opened, const char *path) {
+    return save(memory, opened, (text_list){0}, path, take_inputs);
 }
 
 // ---- Summaries ----

@@ -10,5 +10,8 @@
 // a tap that was recomputed has that word as its comment.
 bool save_outputs(pool *memory, const model *opened, text_list taps, const char *path);
 
+// Saves the inputs that are bound in the same way, without running.
+bool save_inputs(pool *memory, const model *opened, const char *path);
+
 // Prints each output's type, its first elements and their range.
 bool summarize_outputs(pool *memory, const model *opened, text_list taps);

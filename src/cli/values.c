@@ -163,11 +163,15 @@ static bool read_npz(value_set *set, const char *path, bytes file) {
         // numpy.savez gives these names to the arrays that it is passed by position.
         if (!read_member(set, i, &from, pool_format(set->memory, "arr_%d", i))) return false;
     }
-    for (int i = 0; i < from.directory.count; i++)
+    for (int i = 0; path && i < from.directory.count; i++)
         if (!from.used[i])
             warn("%s in %s is not one of the model's %ss", from.directory.members[i].name, path,
                  set->role);
     return true;
+}
+
+bool read_archived_values(value_set *set, bytes file) {
+    return read_npz(set, NULL, file);
 }
 
 // ---- ONNX's .pb files ----

@@ -185,3 +185,27 @@ tn_status tn_context_invent_inputs(tn_context *context, const tn_named_shape *sh
     invention v = {context, shapes, shape_count, tn_hash_integer((tn_hash){0}, (int64_t)seed).low};
     return tn_serve(context, invent_with_arena, &v);
 }
+
+// ---- Seeing what is bound ----
+
+typedef struct inquiry {
+    const tn_context *context;
+    const char *name;
+    const tn_binding *found;
+} inquiry;
+
+static void find_input(void *argument) {
+    inquiry *i = argument;
+    i->found = &i->context->inputs[tn_find_port(i->context->engine, true, i->name)];
+}
+
+tn_status tn_context_input(const tn_context *context, const char *name, const tn_tensor **tensors,
+                           int *count) {
+    if (!context || !tensors || !count) return tn_error(TN_INVALID_ARGUMENT, "an argument is NULL");
+    inquiry i = {context, name, NULL};
+    tn_status status = tn_protect(find_input, &i);
+    if (status != TN_OK) return status;
+    *tensors = i.found->tensors;
+    *count = i.found->is_set ? i.found->count : TN_ABSENT;
+    return TN_OK;
+}
