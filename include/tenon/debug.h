@@ -79,6 +79,27 @@ typedef enum tn_report_format {
 TN_API tn_status tn_comparison_report(const tn_comparison *comparison, tn_report_format format,
                                       char **text);
 
+// ---- Sanitizing ----
+
+typedef struct tn_sanitize_options {
+    size_t size;
+    const tn_named_shape *shapes; // to fix inputs at
+    int shape_count;
+    // To extract a part: tensors of the main graph that become inputs, and the new outputs.
+    const char *const *inputs;
+    int input_count;
+    const char *const *outputs;
+    int output_count;
+    // Also rewrite what TensorRT's published table refuses, where there is an equivalent.
+    bool for_tensorrt;
+} tn_sanitize_options;
+
+// Makes a network that computes the same, with functions inlined, constants folded and dead nodes
+// dropped. The report, unless that is NULL, says for people what was done and what is left; free it
+// with tn_text_destroy. Nothing is run to check the result.
+TN_API tn_status tn_network_sanitize(tn_network *network, const tn_sanitize_options *options,
+                                     tn_network **sanitized, char **report);
+
 #ifdef __cplusplus
 }
 #endif

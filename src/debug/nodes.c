@@ -49,6 +49,19 @@ bool tn_has_subgraphs(const tn_onnx_node *node) {
     return false;
 }
 
+int tn_count_nodes(const tn_network *network, const tn_onnx_graph *graph) {
+    int count = graph->nodes.count;
+    for (int n = 0; n < graph->nodes.count; n++) {
+        const tn_onnx_attributes *attributes = &graph->nodes.items[n].attributes;
+        for (int a = 0; a < attributes->count; a++)
+            for (int g = 0; attributes->items[a].graph && g < attributes->items[a].count; g++)
+                count += tn_count_nodes(network, &attributes->items[a].graph[g]);
+    }
+    for (int i = 0; graph == &network->graph && i < network->functions.count; i++)
+        count += tn_count_nodes(network, &network->functions.items[i].body);
+    return count;
+}
+
 // ---- What a node reads ----
 
 static void add_name(tn_table *seen, tn_names *names, const char *name) {

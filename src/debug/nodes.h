@@ -27,6 +27,9 @@ static inline const char *tn_name_at(const tn_names *names, int position) {
 // The names that a node reads, each once: its inputs, and what its subgraphs take from outside.
 tn_names tn_names_read(tn_arena *arena, const tn_onnx_node *node);
 
+// The nodes in a graph and its subgraphs; for the main graph, those of the functions too.
+int tn_count_nodes(const tn_network *network, const tn_onnx_graph *graph);
+
 // A copy of a graph whose vectors, and those of its subgraphs, may be changed. It shares names and
 // tensors.
 tn_onnx_graph tn_copy_graph(tn_arena *arena, const tn_onnx_graph *graph);

@@ -1,0 +1,110 @@
+// Types and shapes for the editor, from lowering the network with no device.
+#include "debug/rewrite/editor.h"
+#include "runtime/engine.h"
+
+tn_facts tn_facts_of(const tn_editor *e, const char *name) {
+    const tn_facts *facts = tn_name_get(&e->facts, name);
+    const tn_onnx_tensor *tensor = facts ? NULL : tn_name_get(&e->constants, name);
+    return facts    ? *facts
+           : tensor ? (tn_facts){tensor->type, tensor->rank, tensor->shape, 0}
+                    : (tn_facts){.rank = -1};
+}
+
+tn_port tn_port_for(tn_arena *arena, const char *name, tn_type type, int rank,
+                    const int64_t *shape) {
+    int count = rank > 0 ? rank : 0;
+    const char **axes = TN_NEW(arena, const char *, count);
+    for (int k = 0; k < count; k++) axes[k] = "";
+    return (tn_port){.size = sizeof(tn_port),
+                     .name = name,
+                     .type = type,
+                     .rank = rank,
+                     .shape = TN_COPY(arena, int64_t, shape, count),
+                     .axis_names = axes};
+}
+
+// A loop's body may have been lowered more than once.
+static void learn(tn_editor *e, const char *name, const tn_value *value) {
+    const tn_facts *before = tn_name_get(&e->facts, name);
+    int64_t *shape = TN_NEW(e->arena, int64_t, value->shape.rank);
+    tn_facts facts = {value->type, value->shape.rank, shape, 0};
+    tn_hash form = {0};
+    for (int k = 0; k < facts.rank; k++) {
+        if (!tn_known(value->shape.at[k], &shape[k]) ||
+            (before && before->rank == facts.rank && before->shape[k] != shape[k]))
+            shape[k] = -1;
+        form = tn_hash_integer(form, (int64_t)value->shape.at[k]->hash);
+    }
+    facts.form = form.low | 1;
+    if (before && before->rank != facts.rank) facts.rank = -1;
+    tn_name_set(&e->facts, name, TN_COPY(e->arena, tn_facts, &facts, 1));
+}
+
+static void learn_port(tn_editor *e, const tn_port *port) {
+    tn_facts facts = {port->type, port->rank, port->shape, 0};
+    if (port->kind == TN_TENSOR && port->type && !tn_name_get(&e->facts, port->name))
+        tn_name_set(&e->facts, port->name, TN_COPY(e->arena, tn_facts, &facts, 1));
+}
+
+static void learn_ports(tn_editor *e, tn_onnx_graph *graph) {
+    for (int i = 0; i < graph->inputs.count; i++) learn_port(e, &graph->inputs.items[i]);
+    // Exporters get the sizes of outputs wrong.
+    for (int i = 0; i < graph->outputs.count; i++) {
+        tn_port port = graph->outputs.items[i];
+        int64_t *shape = TN_NEW(e->arena, int64_t, port.rank > 0 ? port.rank : 0);
+        for (int k = 0; k < port.rank; k++) shape[k] = -1;
+        port.shape = shape;
+        learn_port(e, &port);
+    }
+}
+
+static bool is_in_function(const tn_editor *e, const tn_origin *origin) {
+    for (origin = origin->parent; origin && e->network->functions.count; origin = origin->parent)
+        if (!tn_node_is(&(tn_onnx_node){.type = origin->type, .domain = ""},
+                        "If Loop Scan SequenceMap"))
+            return true;
+    return false;
+}
+
+// Whether the lowering may have taken a likely answer for the only one.
+static bool assumed_anything(const tn_editor *e, const tn_variant *variant) {
+    const tn_ir *ir = variant->program->ir;
+    if (!variant->input_symbol_count) return false;
+    for (int i = 0; i < variant->input_symbol_count; i++)
+        if (ir->symbols.items[i]->low != 1 || ir->symbols.items[i]->high == 1) return true;
+    for (int n = 0; n < e->network->graph.nodes.count; n++)
+        if (tn_has_subgraphs(&e->network->graph.nodes.items[n])) return true;
+    return ir->guards.count;
+}
+
+typedef struct lowering {
+    tn_editor *e;
+    tn_engine engine;
+} lowering;
+
+static void lower(tn_arena *arena, void *argument) {
+    lowering *l = argument;
+    tn_request request = {.inputs = tn_named_shapes(arena, &l->engine, NULL, 0),
+                          .lowers_only = true};
+    if (!request.inputs || !tn_takes_only_tensors(&l->engine)) return;
+    request.real = !tn_open_port(&l->engine, request.inputs);
+    const tn_variant *variant = tn_compile_variant(&l->engine, &request);
+    if (!variant) return;
+    const tn_ir *ir = variant->program->ir;
+    for (int i = 0; i < ir->names.count; i++) {
+        const tn_named *named = &ir->names.items[i];
+        if (!named->value->sequence && !is_in_function(l->e, named->origin))
+            learn(l->e, named->name, named->value);
+    }
+    l->e->shapes_are_sure = !assumed_anything(l->e, variant);
+}
+
+void tn_find_facts(tn_editor *e) {
+    e->facts = (tn_table){.arena = e->arena};
+    e->shapes_are_sure = false;
+    lowering l = {e, {.network = e->network, .fitted.network = e->network}};
+    tn_status status = tn_with_arena(lower, &l);
+    tn_free_variants(l.engine.variants);
+    if (status == TN_OUT_OF_MEMORY) tn_reraise(status);
+    tn_visit_graphs(e, &e->network->graph, learn_ports);
+}
