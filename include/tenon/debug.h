@@ -79,6 +79,38 @@ typedef enum tn_report_format {
 TN_API tn_status tn_comparison_report(const tn_comparison *comparison, tn_report_format format,
                                       char **text);
 
+// ---- Reducing ----
+
+// A case is a folder in ONNX's test layout: model.onnx, and test_data_set_0 with its inputs and the
+// reference's outputs.
+typedef struct tn_reduce_options {
+    size_t size;
+    // Says whether a case fails; an error ends reducing with TN_CANCELLED. Each case is written to
+    // the folder `scratch` in turn.
+    tn_status (*check)(void *user, const char *folder, bool *fails);
+    const char *scratch;
+    // Told of each check after the first, if it is not NULL.
+    void (*report)(void *user, int checks, int nodes, bool fails);
+    void *user;
+    // With no `check`, a case fails if it does so in the same way as the whole model when it is
+    // built and compared with these options.
+    const tn_build_options *build;
+    const tn_runtime_options *runtime;
+    const tn_compare_options *compare;
+} tn_reduce_options;
+
+typedef struct tn_reduction {
+    size_t size;
+    int nodes_before, nodes_after; // in subgraphs and functions too
+    int checks;
+} tn_reduction;
+
+// Shrinks the context's network while it keeps failing on the bound inputs, and writes the smallest
+// case to `folder`. The context itself is not run, so the reference device will do for it. It is an
+// error if the whole model does not fail. `result` may be NULL.
+TN_API tn_status tn_context_reduce(tn_context *context, const tn_reduce_options *options,
+                                   const char *folder, tn_reduction *result);
+
 // ---- Sanitizing ----
 
 typedef struct tn_sanitize_options {

@@ -84,9 +84,8 @@ static void to_wire(void *wire, const void *data, size_t size) {
     tn_put_raw(wire, data, size);
 }
 
-static void put_tensor(encoder *out, int number, const tn_onnx_tensor *tensor) {
+static void put_tensor_fields(encoder *out, const tn_onnx_tensor *tensor) {
     tn_wire_writer *wire = &out->wire;
-    int message = tn_open_message(wire, number);
     for (int i = 0; i < tensor->rank; i++) tn_put_integer(wire, TENSOR_DIMS, tensor->shape[i]);
     tn_put_integer(wire, TENSOR_TYPE, tensor->type);
     put_if_named(out, TENSOR_NAME, tensor->name);
@@ -103,7 +102,12 @@ static void put_tensor(encoder *out, int number, const tn_onnx_tensor *tensor) {
         stream_bytes(bytes, tensor->mapped && wire->emitting, to_wire, wire);
         tn_close_message(wire, raw);
     }
-    tn_close_message(wire, message);
+}
+
+static void put_tensor(encoder *out, int number, const tn_onnx_tensor *tensor) {
+    int message = tn_open_message(&out->wire, number);
+    put_tensor_fields(out, tensor);
+    tn_close_message(&out->wire, message);
 }
 
 static void put_port_shape(encoder *out, const tn_port *port) {
@@ -281,6 +285,42 @@ tn_bytes tn_encode_graph(tn_arena *arena, const tn_onnx_graph *graph) {
     tn_start_emitting(&out.wire, NULL, arena);
     put_graph_fields(&out, graph);
     return (tn_bytes){out.wire.memory, out.wire.position};
+}
+
+static void put_proto(encoder *out, const char *name, tn_kind kind, const tn_tensor *tensors,
+                      int count) {
+    // A container says what it holds: nothing, tensors or a sequence.
+    enum { ELEMENT_KIND = 2, TENSORS = 1, SEQUENCES = 3 };
+    if (kind != TN_TENSOR) {
+        put_if_named(out, CONTAINER_NAME, name);
+        tn_put_integer(&out->wire, ELEMENT_KIND,
+                       count == TN_ABSENT             ? 0
+                       : kind == TN_OPTIONAL_SEQUENCE ? SEQUENCES
+                                                      : TENSORS);
+    }
+    if (kind == TN_OPTIONAL_SEQUENCE && count != TN_ABSENT) {
+        int message = tn_open_message(&out->wire, CONTAINER_SEQUENCE);
+        put_proto(out, "", TN_SEQUENCE, tensors, count);
+        tn_close_message(&out->wire, message);
+        return;
+    }
+    for (const tn_tensor *t = tensors; t < tensors + (count > 0 ? count : 0); t++) {
+        tn_onnx_tensor tensor = {kind == TN_TENSOR ? name : "", t->type, t->rank, t->shape, t->data, false};
+        if (kind == TN_TENSOR)
+            put_tensor_fields(out, &tensor);
+        else
+            put_tensor(out, CONTAINER_TENSOR, &tensor);
+    }
+}
+
+void tn_save_proto(tn_arena *arena, const char *path, const tn_port *port, const tn_tensor *tensors,
+                   int count) {
+    encoder out = {.wire.arena = arena};
+    put_proto(&out, port->name, port->kind, tensors, count);
+    tn_output_file *file = tn_create_file(arena, path);
+    tn_start_emitting(&out.wire, file, NULL);
+    put_proto(&out, port->name, port->kind, tensors, count);
+    tn_commit_file(file, false);
 }
 
 typedef struct saving {

@@ -28,5 +28,9 @@ void tn_stream_weights(const tn_split_model *split, tn_sink *sink, void *argumen
 // A GraphProto in `arena`, with every tensor inside it.
 tn_bytes tn_encode_graph(tn_arena *arena, const tn_onnx_graph *graph);
 
+// Writes a value as the TensorProto, SequenceProto or OptionalProto that its port takes.
+void tn_save_proto(tn_arena *arena, const char *path, const tn_port *port, const tn_tensor *tensors,
+                   int count);
+
 // tn_network_save, with the size past which the weights go to a second file.
 tn_status tn_save_network(const tn_network *network, const char *path, size_t largest_model);

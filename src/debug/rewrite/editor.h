@@ -108,6 +108,9 @@ tn_port tn_port_for(tn_arena *arena, const char *name, tn_type type, int rank,
 tn_rule tn_inline_call;
 void tn_inline_functions(tn_editor *e);
 
+// Drops the nodes and initializers that none of this graph's outputs need.
+tn_graph_visitor tn_drop_dead_nodes;
+
 // Folds constants, and removes copies and whatever no output needs, until nothing changes.
 void tn_simplify(tn_editor *e);
 

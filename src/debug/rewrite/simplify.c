@@ -248,7 +248,7 @@ static void apply_aliases(tn_editor *e, tn_onnx_graph *graph) {
 
 // ---- What nothing needs ----
 
-static void drop_dead(tn_editor *e, tn_onnx_graph *graph) {
+void tn_drop_dead_nodes(tn_editor *e, tn_onnx_graph *graph) {
     tn_table needed = {.arena = e->arena};
     for (int i = 0; i < graph->outputs.count; i++)
         tn_name_set(&needed, graph->outputs.items[i].name, graph);
@@ -280,7 +280,7 @@ void tn_simplify(tn_editor *e) {
         tn_visit_graphs(e, graph, drop_copies);
         tn_visit_graphs(e, graph, apply_aliases);
         e->state = state;
-        tn_visit_graphs(e, graph, drop_dead);
+        tn_visit_graphs(e, graph, tn_drop_dead_nodes);
         tn_find_facts(e);
     } while (tn_apply_rule(e, fold));
 }
