@@ -28,7 +28,7 @@ find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/cli/|/templates/")
-file(GLOB templates CONFIGURE_DEPENDS src/backend/*/templates/*)
+file(GLOB templates CONFIGURE_DEPENDS src/backend/*/templates/* src/debug/templates/*)
 string(REPLACE ";" "|" template_list "${templates}")
 add_custom_command(
     OUTPUT embedded_files.c

@@ -140,6 +140,37 @@ static bool parse_shapes(pool *memory, const char *text, void *field) {
     return false;
 }
 
+// Takes ":NUMBER", or a bare colon, off the end of the text.
+static bool cut_number(char *text, double *number) {
+    char *colon = strrchr(text, ':'), *end;
+    if (!colon) return false;
+    *colon = '\0';
+    *number = NAN;
+    if (!colon[1]) return true;
+    *number = strtod(colon + 1, &end);
+    return !*end && isfinite(*number);
+}
+
+static const named_pair *add_pair(pool *memory, const char *text, pair_list *list) {
+    char *name = pool_format(memory, "%s", text);
+    named_pair pair = {.name = name};
+    if (!cut_number(name, &pair.second) || !cut_number(name, &pair.first) || !*name) return NULL;
+    APPEND(memory, list->items, list->count, pair);
+    return &list->items[list->count - 1];
+}
+
+static bool parse_range(pool *memory, const char *text, void *field) {
+    const named_pair *pair = add_pair(memory, text, field);
+    return pair && pair->first <= pair->second;
+}
+
+static bool parse_tolerance(pool *memory, const char *text, void *field) {
+    const named_pair *pair = add_pair(memory, text, field);
+    return pair && !(pair->first < 0) && !(pair->second < 0);
+}
+
+static const value_kind RANGE = {parse_range, "an input's name and bounds, such as ids:0:999"};
+static const value_kind TOLERANCE = {parse_tolerance, "NAME:RTOL:ATOL, such as logits:1e-3:1e-5"};
 static const value_kind TEXT = {parse_text, "text"};
 static const value_kind PATH = {parse_path, "a file's name"};
 static const value_kind PATHS = {parse_paths, "a file's name"};
@@ -187,10 +218,40 @@ static const flag flags[] = {
     {BENCH_FLAGS, "trace", 0, "OUT.json", &PATH, FIELD(trace),
      "save the steps' times as a trace that Perfetto opens"},
 
+    {COMPARE_FLAGS, "against", 0, "WHAT", &PATH, FIELD(against),
+     "reference (the default, in float64), onnxruntime, or an .npz file"},
+    {COMPARE_FLAGS, "json", 0, "OUT.json", &PATH, FIELD(json), "save the findings as JSON"},
+    {COMPARE_FLAGS, "html", 0, "OUT.html", &PATH, FIELD(html), "save them as one page"},
+
+    {REDUCE_FLAGS, "output", 'o', "SMALL.onnx", &PATH, FIELD(output),
+     "the model to write; its case goes in the folder SMALL.case"},
+    {REDUCE_FLAGS, "check", 0, "'COMMAND {}'", &PATH, FIELD(check),
+     "a shell command that fails on the model at {}; {inputs} stands for\n"
+     "an .npz file of its inputs, and {case} for a folder with both"},
+
+    {JUDGING_FLAGS, "rtol", 0, "R", &NUMBER, FIELD(rtol),
+     "relative tolerance (default: by the precision)"},
+    {JUDGING_FLAGS, "atol", 0, "A", &NUMBER, FIELD(atol),
+     "absolute tolerance (default: rtol times the tensor's typical size)"},
+    {JUDGING_FLAGS, "tolerance", 0, "NAME:R:A", &TOLERANCE, FIELD(tolerances),
+     "rtol and atol that these tensors must meet; repeatable"},
+    {JUDGING_FLAGS, "finite", 0, NULL, NULL, FIELD(finite),
+     "fail on any NaN or infinity, even one that was expected"},
+
+    {SANITIZE_FLAGS, "output", 'o', "OUT.onnx", &PATH, FIELD(output), "the model to write"},
+    {SANITIZE_FLAGS, "for", 0, "tensorrt", &PATH, FIELD(target),
+     "also rewrite what TensorRT's table refuses, and list what is left"},
+    {SANITIZE_FLAGS, "shape", 0, "NAME:1x128", &SHAPES, FIELD(shapes),
+     "fix an input's size, and fold what follows from it; repeatable"},
+    {SANITIZE_FLAGS, "from", 0, "NAME,...", &NAMES, FIELD(from), "make these tensors inputs"},
+    {SANITIZE_FLAGS, "to", 0, "NAME,...", &NAMES, FIELD(to), "make these tensors the only outputs"},
+
     {INPUT_FLAGS, "inputs", 'i', "[NAME=]FILE", &PATHS, FIELD(inputs),
      "an .npz, .npy or .pb file, or a folder of input_N.pb files;\n"
      "repeatable (default: made-up inputs)"},
     {INPUT_FLAGS, "seed", 0, "N", &NATURAL, FIELD(seed), "the seed of made-up inputs (default 0)"},
+    {INPUT_FLAGS, "range", 0, "NAME:LOW:HIGH", &RANGE, FIELD(ranges),
+     "the range of a made-up input's values; repeatable"},
 
     {COMPILER_FLAGS, "precision", 0, "P", &PRECISION, FIELD(precision),
      "do float32 work in tf32, fp16 or bf16 (default: the model's types)"},

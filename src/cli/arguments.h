@@ -17,6 +17,17 @@ typedef struct shape_list {
     int count;
 } shape_list;
 
+// NAME:FIRST:SECOND. A number that was left out is NaN.
+typedef struct named_pair {
+    const char *name;
+    double first, second;
+} named_pair;
+
+typedef struct pair_list {
+    named_pair *items;
+    int count;
+} pair_list;
+
 // A flag that was not given leaves its field zero, except that a double is then NaN.
 typedef struct arguments {
     pool *memory; // lives as long as the command
@@ -36,6 +47,7 @@ typedef struct arguments {
 
     text_list inputs;
     int seed;
+    pair_list ranges;
 
     const char *output;
     const char *outputs;
@@ -47,6 +59,11 @@ typedef struct arguments {
     bool profile;
     const char *json;
     const char *trace;
+
+    const char *against, *html, *check, *target;
+    pair_list tolerances;
+    bool finite;
+    text_list from, to;
 } arguments;
 
 // Each flag belongs to one group, and a command takes whole groups.
@@ -59,6 +76,10 @@ enum flag_group {
     COMPILER_FLAGS = 1 << 5,
     DEVICE_FLAGS = 1 << 6,
     GENERAL_FLAGS = 1 << 7,
+    COMPARE_FLAGS = 1 << 8,
+    JUDGING_FLAGS = 1 << 9,
+    REDUCE_FLAGS = 1 << 10,
+    SANITIZE_FLAGS = 1 << 11,
 };
 
 typedef struct command {

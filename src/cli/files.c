@@ -38,10 +38,18 @@ bool is_folder(const char *path) {
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-bool is_same_file(const char *first, const char *second) {
+static bool is_same(const char *first, const char *second, mode_t kind) {
     struct stat a, b;
-    return stat(first, &a) == 0 && stat(second, &b) == 0 && S_ISREG(a.st_mode) &&
+    return stat(first, &a) == 0 && stat(second, &b) == 0 && (a.st_mode & S_IFMT) == kind &&
            a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+bool is_same_file(const char *first, const char *second) {
+    return is_same(first, second, S_IFREG);
+}
+
+bool is_same_folder(const char *first, const char *second) {
+    return is_same(first, second, S_IFDIR);
 }
 
 static bool is_special(const char *path) {

@@ -17,6 +17,7 @@ bool read_file(pool *memory, const char *path, bytes *contents);
 bool path_exists(const char *path);
 bool is_folder(const char *path);
 bool is_same_file(const char *first, const char *second);
+bool is_same_folder(const char *first, const char *second);
 
 // Fails if `path` plainly cannot be written, so that the user hears before a long build.
 bool check_writable(pool *memory, const char *path);

@@ -10,7 +10,7 @@ bool open_network(const char *path, model *opened) {
     return succeeded(tn_network_load(path, &opened->network));
 }
 
-static tn_runtime_options runtime_options(const arguments *given) {
+tn_runtime_options runtime_options(const arguments *given) {
     // An architecture means nothing to a CPU, so naming one picks the GPU.
     bool implies_cuda = given->architecture && given->device == TN_DEVICE_BEST;
     return (tn_runtime_options){
@@ -24,7 +24,7 @@ static tn_runtime_options runtime_options(const arguments *given) {
     };
 }
 
-static tn_build_options build_options(const arguments *given) {
+tn_build_options build_options(const arguments *given) {
     return (tn_build_options){
         .size = sizeof(tn_build_options),
         .precision = (tn_precision)given->precision,

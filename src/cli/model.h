@@ -11,6 +11,9 @@ typedef struct model {
     double build_seconds; // reading the file included
 } model;
 
+tn_runtime_options runtime_options(const arguments *given);
+tn_build_options build_options(const arguments *given);
+
 // Reads an ONNX file's network, and leaves an engine file for open_engine.
 bool open_network(const char *path, model *opened);
 

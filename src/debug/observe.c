@@ -47,7 +47,7 @@ static void find_stored(tn_observations *seen, const tn_plan *plan, int depth) {
     for (int s = 0; s < plan->steps.count; s++) {
         const tn_step *step = plan->steps.items[s];
         for (int i = 0; i < TN_COUNT(step->plans) && step->plans[i]; i++)
-            if (step->primitive != TN_LOOP_NODE) find_stored(seen, step->plans[i], depth);
+            find_stored(seen, step->plans[i], depth + (step->primitive == TN_LOOP_NODE));
         for (int i = 0; tn_runs_on_device(step->primitive) && i < step->outputs.count; i++) {
             const tn_value *value = step->outputs.items[i], *original = tn_copied_value(value);
             stored *made = TN_NEW(seen->arena, stored, 1);
@@ -124,7 +124,7 @@ static void observe_step(void *state, tn_queue *queue, const tn_step *step, cons
                 queue->device->memory, tn_bytes_of(&tensor));
         capture taken = {tn_spool_tensor(seen->spool, &tensor),
                          TN_COPY(seen->arena, int64_t, frame->symbols, value->ir->symbols.count)};
-        tn_table_set(&made->captures, "", 0, TN_COPY(seen->arena, capture, &taken, 1));
+        tn_table_set(&made->captures, seen->context->iterations, seen->context->loop_depth * sizeof(int64_t), TN_COPY(seen->arena, capture, &taken, 1));
     }
 }
 

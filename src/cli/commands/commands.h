@@ -4,3 +4,4 @@
 #include "../arguments.h"
 
 extern const command build_command, run_command, check_command, bench_command, inspect_command;
+extern const command compare_command, reduce_command, sanitize_command;

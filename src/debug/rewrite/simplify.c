@@ -97,8 +97,7 @@ static void evaluate_constants(tn_arena *arena, void *argument) {
     folding *f = argument;
     tn_editor *e = f->e;
     const tn_onnx_node *node = f->node;
-    tn_evaluation evaluation = {tn_new_holder(arena), e->network, &e->network->opsets, node,
-                                tn_names_read(arena, node)};
+    tn_evaluation evaluation = {.holder = tn_new_holder(arena), .network = e->network, .opsets = &e->network->opsets, .node = node, .names = tn_names_read(arena, node)};
     tn_held **inputs = TN_NEW(arena, tn_held *, evaluation.names.count);
     tn_held **outputs = TN_NEW(arena, tn_held *, node->outputs.count);
     size_t allowed = MOST_GROWTH, bytes = 0;
