@@ -17,15 +17,18 @@
 
 enum {
     MOST_PICTURES = 3000,
-    FEW_ELEMENTS = 16,   // too few for their own size to say what an error is small against
-    FRAGILE_SHARE = 50,  // one element in this many may fall on the other side of a rounding
+    FEW_ELEMENTS = 16,  // too few for their own size to say what an error is small against
+    FRAGILE_SHARE = 50, // one element in this many may fall on the other side of a rounding
 };
 
 // The default relative tolerances, by the coarsest arithmetic that the walk has met so far.
-typedef enum grain { FINE, HALF, BRAIN } grain;
+typedef enum grain { FINE, HALF, QUANTIZED, BRAIN } grain;
 static const struct {
     double step, total;
-} defaults[] = {[FINE] = {1e-4, 1e-3}, [HALF] = {1e-2, 5e-2}, [BRAIN] = {8e-2, 4e-1}};
+} defaults[] = {[FINE] = {1e-4, 1e-3},
+                [HALF] = {1e-2, 5e-2},
+                [QUANTIZED] = {1e-2, 2e-1},
+                [BRAIN] = {8e-2, 4e-1}};
 
 typedef struct comparing {
     tn_comparison *result;
@@ -84,10 +87,12 @@ static tn_held *expected_tensor(comparing *c, const char *key) {
     if (c->options.expected && c->options.expected(c->options.user, key, &tensor) != TN_OK)
         tn_raise(TN_CANCELLED, "the expected value of '%s' could not be had", key);
     if (!kept && !tensor.type) return NULL;
-    if (!kept && (!tn_type_bits(tensor.type) || tensor.memory != TN_HOST_MEMORY || tensor.rank < 0 ||
-                  tn_count_of(&tensor) < 0 || (!tensor.data && tn_count_of(&tensor))))
+    if (!kept &&
+        (!tn_type_bits(tensor.type) || tensor.memory != TN_HOST_MEMORY || tensor.rank < 0 ||
+         tn_count_of(&tensor) < 0 || (!tensor.data && tn_count_of(&tensor))))
         tn_raise(TN_INVALID_ARGUMENT, "what is expected of '%s' is no tensor in host memory", key);
-    tn_held *value = tn_new_held(c->walker.holder, kept ? kept->tensor.type : tensor.type, 1, false);
+    tn_held *value =
+        tn_new_held(c->walker.holder, kept ? kept->tensor.type : tensor.type, 1, false);
     *value->tensors = kept ? tn_unspool(c->spool, kept, &value->arena)
                            : tn_copy_tensor(&value->arena, &tensor, tensor.type);
     return value;
@@ -98,7 +103,10 @@ static tn_held *expected_tensor(comparing *c, const char *key) {
 static void follow_grain(comparing *c, const tn_stop *stop) {
     tn_type type = stop->value->declared;
     bool quantizes = stop->node && strstr(stop->node->type, "Quantize");
-    grain met = type == TN_BFLOAT16 ? BRAIN : type == TN_FLOAT16 || quantizes ? HALF : FINE;
+    grain met = type == TN_BFLOAT16  ? BRAIN
+                : quantizes          ? QUANTIZED
+                : type == TN_FLOAT16 ? HALF
+                                     : FINE;
     if (met > c->grain && !stop->value->fixed) c->grain = met;
 }
 
@@ -157,7 +165,8 @@ static tn_held *expected_input(comparing *c, const tn_walk_scope *scope, const c
     const tn_named_value *named = tn_look_up(scope, name);
     tn_held *own = named->value;
     if (named->is_initializer || own->count < 1) return tn_retain(own);
-    tn_held *value = own->is_sequence ? expected_sequence(c, named) : expected_tensor(c, named->key);
+    tn_held *value =
+        own->is_sequence ? expected_sequence(c, named) : expected_tensor(c, named->key);
     if (value && (value->type == TN_STRING) == (own->type == TN_STRING)) {
         value->declared = own->declared;
         return value;
@@ -237,7 +246,8 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
     tn_row *row = TN_NEW(arena, tn_row, 1);
     *row = (tn_row){
         .place = c->result->rows.count,
-        .name = tn_format(arena, "%s", item_key(c->arena, stop->key, stop->value->is_sequence, item)),
+        .name =
+            tn_format(arena, "%s", item_key(c->arena, stop->key, stop->value->is_sequence, item)),
         .node = tn_format(arena, "%s", tn_node_label(stop->node)),
         .operation = tn_format(arena, "%s", stop->node->type),
         .source = tn_format(arena, "%s", stop->node->source),
@@ -287,15 +297,16 @@ static bool has_length(comparing *c, const tn_stop *stop) {
 static void judge(comparing *c, const tn_stop *stop, int item) {
     tn_row *row = new_row(c, stop, item);
     const tn_tensor *found = &stop->value->tensors[item];
-    const tn_tensor *computed = stop->observed && !stop->computed->random && item < stop->computed->count
-                                    ? &stop->computed->tensors[item]
-                                    : NULL;
+    const tn_tensor *computed =
+        stop->observed && !stop->computed->random && item < stop->computed->count
+            ? &stop->computed->tensors[item]
+            : NULL;
     tn_held *held = stop->value->random ? NULL : expected_tensor(c, row->name);
     const tn_tensor *expected = held ? held->tensors : NULL;
     row->scale = scale_of(row, expected ? expected : computed ? computed : found);
     if (expected) {
-        row->total =
-            tn_measure_difference(found, expected, allowance(c, row, stop->name, false), row->scale);
+        row->total = tn_measure_difference(found, expected, allowance(c, row, stop->name, false),
+                                           row->scale);
         row->expected_shape = tn_format_shape(&c->result->arena, expected->rank, expected->shape);
         if (stop->value->is_sequence && !item && !has_length(c, stop)) {
             row->total.other_shape = true;

@@ -25,7 +25,8 @@ static void fix_shapes(tn_editor *e, const tn_sanitize_options *options) {
     const tn_input_shape *shapes =
         tn_named_shapes(e->arena, &engine, options->shapes, options->shape_count);
     if (!shapes)
-        tn_raise(TN_INVALID_ARGUMENT, "the model does not give every input's rank, so fix them all");
+        tn_raise(TN_INVALID_ARGUMENT,
+                 "the model does not give every input's rank, so fix them all");
     for (int i = 0; i < graph->inputs.count; i++) {
         tn_port *port = &graph->inputs.items[i];
         if (port->kind != TN_TENSOR) continue;
@@ -41,7 +42,7 @@ static void settle_outputs(tn_editor *e) {
     for (int i = 0; i < e->network->graph.outputs.count; i++) {
         tn_port *port = &e->network->graph.outputs.items[i];
         tn_facts facts = tn_facts_of(e, port->name);
-        if (port->kind != TN_TENSOR || facts.rank < 0 || !e->shapes_are_sure) continue;
+        if (port->kind != TN_TENSOR || facts.rank < 0 || !facts.sure) continue;
         tn_port settled = tn_port_for(e->arena, port->name, facts.type, facts.rank, facts.shape);
         if (port->rank == settled.rank) settled.axis_names = port->axis_names;
         *port = settled;
@@ -78,7 +79,8 @@ static tn_port cut_port(tn_editor *e, const tn_onnx_graph *graph, const char *na
                  "the type and rank of '%s' are not known without a run, so it cannot be a port\n"
                  "  fix the inputs' shapes, or cut at another tensor",
                  name);
-    return tn_port_for(e->arena, tn_format(e->arena, "%s", name), facts.type, facts.rank, facts.shape);
+    return tn_port_for(e->arena, tn_format(e->arena, "%s", name), facts.type, facts.rank,
+                       facts.shape);
 }
 
 // Whatever defined the name now defines one that nothing reads.
@@ -146,7 +148,8 @@ static void suit_tensorrt(tn_editor *e, tn_text *report) {
             earlier += same && j < i;
         }
         if (!earlier)
-            tn_print(report, "rewrote %s, %d time%s\n", done.items[i], count, count == 1 ? "" : "s");
+            tn_print(report, "rewrote %s, %d time%s\n", done.items[i], count,
+                     count == 1 ? "" : "s");
     }
     tn_text left = {.arena = report->arena};
     int count = tn_list_refusals(e, &left);
@@ -179,10 +182,9 @@ static void sanitize(tn_arena *arena, void *argument) {
     tn_drop_unused_imports(e->network);
     tn_network_freeze(e->network);
     if (s->report) {
-        *s->report = strdup(tn_format(arena, "%d nodes became %d\n%s",
-                                      tn_count_nodes(s->original, &s->original->graph),
-                                      tn_count_nodes(e->network, &e->network->graph),
-                                      tn_text_string(&rewrites)));
+        *s->report = strdup(tn_format(
+            arena, "%d nodes became %d\n%s", tn_count_nodes(s->original, &s->original->graph),
+            tn_count_nodes(e->network, &e->network->graph), tn_text_string(&rewrites)));
         if (!*s->report) tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
     }
     *s->result = tn_network_retain(e->network);

@@ -11,6 +11,7 @@ typedef struct tn_facts {
     int rank;             // -1 if it is not known
     const int64_t *shape; // -1 where a dimension varies
     uint64_t form;        // equal for tensors whose shapes are the same expressions; 0 if unknown
+    bool sure;            // the shape holds for all inputs, and not just for the likely ones
 } tn_facts;
 
 typedef struct tn_editor {
@@ -21,7 +22,6 @@ typedef struct tn_editor {
     tn_table producers; // from a name to its node, as the last pass began
     tn_table constants; // from a name to its tn_onnx_tensor
     tn_table facts;
-    bool shapes_are_sure; // the facts' shapes hold for every input, and not just for likely ones
 
     // During a pass.
     tn_onnx_graph *graph;

@@ -6,7 +6,7 @@ tn_facts tn_facts_of(const tn_editor *e, const char *name) {
     const tn_facts *facts = tn_name_get(&e->facts, name);
     const tn_onnx_tensor *tensor = facts ? NULL : tn_name_get(&e->constants, name);
     return facts    ? *facts
-           : tensor ? (tn_facts){tensor->type, tensor->rank, tensor->shape, 0}
+           : tensor ? (tn_facts){tensor->type, tensor->rank, tensor->shape, 0, true}
                     : (tn_facts){.rank = -1};
 }
 
@@ -27,7 +27,7 @@ tn_port tn_port_for(tn_arena *arena, const char *name, tn_type type, int rank,
 static void learn(tn_editor *e, const char *name, const tn_value *value) {
     const tn_facts *before = tn_name_get(&e->facts, name);
     int64_t *shape = TN_NEW(e->arena, int64_t, value->shape.rank);
-    tn_facts facts = {value->type, value->shape.rank, shape, 0};
+    tn_facts facts = {value->type, value->shape.rank, shape, 0, false};
     tn_hash form = {0};
     for (int k = 0; k < facts.rank; k++) {
         if (!tn_known(value->shape.at[k], &shape[k]) ||
@@ -40,21 +40,22 @@ static void learn(tn_editor *e, const char *name, const tn_value *value) {
     tn_name_set(&e->facts, name, TN_COPY(e->arena, tn_facts, &facts, 1));
 }
 
-static void learn_port(tn_editor *e, const tn_port *port) {
-    tn_facts facts = {port->type, port->rank, port->shape, 0};
+static void learn_port(tn_editor *e, const tn_port *port, bool sure) {
+    tn_facts facts = {port->type, port->rank, port->shape, 0, sure};
     if (port->kind == TN_TENSOR && port->type && !tn_name_get(&e->facts, port->name))
         tn_name_set(&e->facts, port->name, TN_COPY(e->arena, tn_facts, &facts, 1));
 }
 
 static void learn_ports(tn_editor *e, tn_onnx_graph *graph) {
-    for (int i = 0; i < graph->inputs.count; i++) learn_port(e, &graph->inputs.items[i]);
+    for (int i = 0; i < graph->inputs.count; i++)
+        learn_port(e, &graph->inputs.items[i], graph == &e->network->graph);
     // Exporters get the sizes of outputs wrong.
     for (int i = 0; i < graph->outputs.count; i++) {
         tn_port port = graph->outputs.items[i];
         int64_t *shape = TN_NEW(e->arena, int64_t, port.rank > 0 ? port.rank : 0);
         for (int k = 0; k < port.rank; k++) shape[k] = -1;
         port.shape = shape;
-        learn_port(e, &port);
+        learn_port(e, &port, false);
     }
 }
 
@@ -66,15 +67,34 @@ static bool is_in_function(const tn_editor *e, const tn_origin *origin) {
     return false;
 }
 
-// Whether the lowering may have taken a likely answer for the only one.
-static bool assumed_anything(const tn_editor *e, const tn_variant *variant) {
-    const tn_ir *ir = variant->program->ir;
-    if (!variant->input_symbol_count) return false;
-    for (int i = 0; i < variant->input_symbol_count; i++)
-        if (ir->symbols.items[i]->low != 1 || ir->symbols.items[i]->high == 1) return true;
-    for (int n = 0; n < e->network->graph.nodes.count; n++)
-        if (tn_has_subgraphs(&e->network->graph.nodes.items[n])) return true;
-    return ir->guards.count;
+// Whether the lowering took a likely size for the only one.
+static bool assumed_sizes(const tn_ir *ir) {
+    for (int i = 0; i < ir->symbols.count && !ir->symbols.items[i]->definer; i++)
+        if (ir->symbols.items[i]->low == ir->symbols.items[i]->high) return true;
+    for (int i = 0; i < ir->guards.count; i++) {
+        tn_expr *guard = ir->guards.items[i];
+        if (guard->op == TN_EQUAL &&
+            (tn_known(guard->args[0], NULL) || tn_known(guard->args[1], NULL)))
+            return true;
+    }
+    return false;
+}
+
+// Where sizes vary, the lowering may have followed just the likely branch of an If.
+static void find_sure(tn_editor *e, bool sizes_vary) {
+    const tn_onnx_graph *graph = &e->network->graph;
+    tn_table doubtful = {.arena = e->arena};
+    for (int n = 0; n < graph->nodes.count; n++) {
+        const tn_onnx_node *node = &graph->nodes.items[n];
+        bool doubt = sizes_vary && (tn_has_subgraphs(node) || tn_find_function(e->network, node));
+        for (int i = 0; i < node->inputs.count; i++)
+            doubt |= tn_name_get(&doubtful, node->inputs.items[i]) != NULL;
+        for (int i = 0; i < node->outputs.count; i++) {
+            tn_facts *facts = tn_name_get(&e->facts, node->outputs.items[i]);
+            if (doubt && *node->outputs.items[i]) tn_name_set(&doubtful, node->outputs.items[i], e);
+            if (facts) facts->sure = !doubt;
+        }
+    }
 }
 
 typedef struct lowering {
@@ -89,19 +109,18 @@ static void lower(tn_arena *arena, void *argument) {
     if (!request.inputs || !tn_takes_only_tensors(&l->engine)) return;
     request.real = !tn_open_port(&l->engine, request.inputs);
     const tn_variant *variant = tn_compile_variant(&l->engine, &request);
-    if (!variant) return;
-    const tn_ir *ir = variant->program->ir;
+    if (!variant || !tn_engine_input_count(&l->engine)) return;
+    const tn_ir *ir = variant->inputs->value->ir;
     for (int i = 0; i < ir->names.count; i++) {
         const tn_named *named = &ir->names.items[i];
         if (!named->value->sequence && !is_in_function(l->e, named->origin))
             learn(l->e, named->name, named->value);
     }
-    l->e->shapes_are_sure = !assumed_anything(l->e, variant);
+    if (!assumed_sizes(ir)) find_sure(l->e, !request.real);
 }
 
 void tn_find_facts(tn_editor *e) {
     e->facts = (tn_table){.arena = e->arena};
-    e->shapes_are_sure = false;
     lowering l = {e, {.network = e->network, .fitted.network = e->network}};
     tn_status status = tn_with_arena(lower, &l);
     tn_free_variants(l.engine.variants);

@@ -57,7 +57,8 @@ static void mark_imports(const tn_network *network, const tn_onnx_graph *graph, 
             mark_imports(network, &function->body, domains, called);
         }
         for (int a = 0; a < node->attributes.count; a++)
-            for (int g = 0; node->attributes.items[a].graph && g < node->attributes.items[a].count; g++)
+            for (int g = 0; node->attributes.items[a].graph && g < node->attributes.items[a].count;
+                 g++)
                 mark_imports(network, &node->attributes.items[a].graph[g], domains, called);
     }
 }
@@ -72,7 +73,8 @@ void tn_drop_unused_imports(tn_network *network) {
         if (called[i]) TN_PUSH(arena, kept.functions, network->functions.items[i]);
     for (int i = 0; i < network->opsets.count; i++) {
         tn_onnx_opset opset = network->opsets.items[i];
-        if (!*opset.domain || tn_name_get(&domains, opset.domain)) TN_PUSH(arena, kept.opsets, opset);
+        if (!*opset.domain || tn_name_get(&domains, opset.domain))
+            TN_PUSH(arena, kept.opsets, opset);
     }
     network->functions = kept.functions;
     network->opsets = kept.opsets;
@@ -97,7 +99,11 @@ static void evaluate_constants(tn_arena *arena, void *argument) {
     folding *f = argument;
     tn_editor *e = f->e;
     const tn_onnx_node *node = f->node;
-    tn_evaluation evaluation = {.holder = tn_new_holder(arena), .network = e->network, .opsets = &e->network->opsets, .node = node, .names = tn_names_read(arena, node)};
+    tn_evaluation evaluation = {.holder = tn_new_holder(arena),
+                                .network = e->network,
+                                .opsets = &e->network->opsets,
+                                .node = node,
+                                .names = tn_names_read(arena, node)};
     tn_held **inputs = TN_NEW(arena, tn_held *, evaluation.names.count);
     tn_held **outputs = TN_NEW(arena, tn_held *, node->outputs.count);
     size_t allowed = MOST_GROWTH, bytes = 0;
@@ -115,8 +121,9 @@ static void evaluate_constants(tn_arena *arena, void *argument) {
     f->folded = bytes <= allowed || tn_node_is(node, "Constant");
     for (int i = 0; f->folded && i < node->outputs.count; i++)
         if (outputs[i])
-            tn_emit_constant_as(e, node->outputs.items[i],
-                                tn_constant_from(e->arena, "", outputs[i]->tensors, outputs[i]->type));
+            tn_emit_constant_as(
+                e, node->outputs.items[i],
+                tn_constant_from(e->arena, "", outputs[i]->tensors, outputs[i]->type));
 }
 
 // Quantising nodes tell their consumer which kernels to use, even on weights.
@@ -131,15 +138,14 @@ static bool may_fold(const tn_editor *e, const tn_onnx_node *node) {
 // Shape or Size, or one dimension of a Shape, where the facts tell it.
 static bool fold_shape(tn_editor *e, const tn_onnx_node *node) {
     int64_t position = 0;
-    bool picks = tn_node_is(node, "Gather") &&
-                 tn_known_integer(e, tn_name_at(&node->inputs, 1), &position);
+    bool picks =
+        tn_node_is(node, "Gather") && tn_known_integer(e, tn_name_at(&node->inputs, 1), &position);
     const tn_onnx_node *shape = picks ? tn_name_get(&e->producers, node->inputs.items[0]) : node;
-    if (!shape || !tn_node_is(shape, picks ? "Shape" : "Shape Size") || !e->shapes_are_sure ||
-        e->graph != &e->network->graph)
-        return false;
+    if (!shape || !tn_node_is(shape, picks ? "Shape" : "Shape Size")) return false;
     tn_facts facts = tn_facts_of(e, tn_name_at(&shape->inputs, 0));
-    if (facts.rank < 0) return false;
-    int64_t ends[] = {tn_node_integer(shape, "start", 0), tn_node_integer(shape, "end", facts.rank)};
+    if (facts.rank < 0 || !facts.sure) return false;
+    int64_t ends[] = {tn_node_integer(shape, "start", 0),
+                      tn_node_integer(shape, "end", facts.rank)};
     for (int i = 0; i < 2; i++) {
         if (ends[i] < 0) ends[i] += facts.rank;
         ends[i] = ends[i] < 0 ? 0 : ends[i] > facts.rank ? facts.rank : ends[i];
@@ -157,7 +163,8 @@ static bool fold_shape(tn_editor *e, const tn_onnx_node *node) {
         tensor.rank = index->rank;
         tensor.shape = index->shape;
     }
-    tn_emit_constant_as(e, node->outputs.items[0], tn_constant_from(e->arena, "", &tensor, TN_INT64));
+    tn_emit_constant_as(e, node->outputs.items[0],
+                        tn_constant_from(e->arena, "", &tensor, TN_INT64));
     return true;
 }
 
@@ -197,7 +204,8 @@ static bool fold(tn_editor *e, tn_onnx_node *node) {
         value = tn_name_get(&e->constants, tn_name_at(&node->inputs, 0));
         if (value) tn_name_set(&e->constants, first, value);
     }
-    if (*first && (fold_shape(e, node) || (tn_node_is(node, "Cast CastLike") && simplify_cast(e, node))))
+    if (*first &&
+        (fold_shape(e, node) || (tn_node_is(node, "Cast CastLike") && simplify_cast(e, node))))
         return true;
     // A node that cannot be evaluated stays, and fails if it is ever run.
     folding f = {e, node, false};
@@ -220,7 +228,8 @@ static void drop_copies(tn_editor *e, tn_onnx_graph *graph) {
     for (int n = 0; n < graph->nodes.count; n++) {
         const tn_onnx_node *node = &graph->nodes.items[n];
         if (tn_node_is(node, "Identity") && node->inputs.count == 1 && node->outputs.count == 1) {
-            const char *from = resolved(aliases, node->inputs.items[0]), *to = node->outputs.items[0];
+            const char *from = resolved(aliases, node->inputs.items[0]),
+                       *to = node->outputs.items[0];
             bool inner = *to && !is_output(graph, to);
             bool moves = !inner && *to && tn_name_get(&made_here, from) && !is_output(graph, from);
             if (inner || moves) tn_name_set(aliases, inner ? to : from, inner ? from : to);
@@ -263,7 +272,8 @@ void tn_drop_dead_nodes(tn_editor *e, tn_onnx_graph *graph) {
         graph->nodes.items[--first] = node;
     }
     graph->nodes.count -= first;
-    for (int n = 0; n < graph->nodes.count; n++) graph->nodes.items[n] = graph->nodes.items[first + n];
+    for (int n = 0; n < graph->nodes.count; n++)
+        graph->nodes.items[n] = graph->nodes.items[first + n];
     for (int i = 0; i < graph->initializers.count; i++)
         if (tn_name_get(&needed, graph->initializers.items[i].name))
             graph->initializers.items[kept++] = graph->initializers.items[i];

@@ -9,7 +9,8 @@ enum { MOST_PIECES = 4096 };
 static int64_t even_length(const tn_editor *e, const tn_onnx_node *split) {
     const char *lengths = tn_name_at(&split->inputs, 1);
     int64_t length = 1;
-    bool even = !*lengths || (tn_known_integer(e, lengths, &length) && !tn_facts_of(e, lengths).rank);
+    bool even =
+        !*lengths || (tn_known_integer(e, lengths, &length) && !tn_facts_of(e, lengths).rank);
     return even && length > 0 && length <= INT32_MAX ? length : 0;
 }
 
@@ -37,7 +38,7 @@ static bool list_pieces(tn_editor *e, const tn_onnx_node *split, tn_names *items
     int64_t axis = tn_node_integer(split, "axis", 0), length = even_length(e, split);
     if (length) {
         if (axis < 0) axis += whole.rank;
-        if (!e->shapes_are_sure || axis < 0 || axis >= whole.rank || whole.shape[axis] < 0 ||
+        if (!whole.sure || axis < 0 || axis >= whole.rank || whole.shape[axis] < 0 ||
             whole.shape[axis] / length > MOST_PIECES)
             return false;
         for (int64_t i = 0; i * length < whole.shape[axis]; i++)
@@ -85,7 +86,8 @@ static bool list_items(tn_editor *e, const char *sequence, tn_names *items) {
          node = tn_producer(e, tn_name_at(&node->inputs, 0)))
         TN_PUSH(e->arena, edits, node);
     if (!node || !tn_node_is(node, "SequenceEmpty SequenceConstruct SplitToSequence") ||
-        (tn_node_is(node, "SplitToSequence") && (!node->inputs.count || !list_pieces(e, node, items))))
+        (tn_node_is(node, "SplitToSequence") &&
+         (!node->inputs.count || !list_pieces(e, node, items))))
         return false;
     for (int i = 0; tn_node_is(node, "SequenceConstruct") && i < node->inputs.count; i++)
         TN_PUSH(e->arena, *items, node->inputs.items[i]);
@@ -94,7 +96,8 @@ static bool list_items(tn_editor *e, const char *sequence, tn_names *items) {
     return true;
 }
 
-static const char *read_even_split(tn_editor *e, const tn_onnx_node *node, const tn_onnx_node *split) {
+static const char *read_even_split(tn_editor *e, const tn_onnx_node *node,
+                                   const tn_onnx_node *split) {
     if (tn_node_is(node, "SequenceLength"))
         return tn_emit_on_axis(e, "Squeeze", even_count(e, split), 0, 13);
     const char *given = tn_name_at(&node->inputs, 1);
