@@ -1,21 +1,17 @@
-// A unit of work is a row where the step has reduces to share, and otherwise a run of one row's
-// columns.
+// A unit of work is a row where the step has reduces to share, and otherwise a piece of one row.
+// Units are counted like an odometer, so that only a task's first needs divisions.
 #include "backend/cpu/elementwise.h"
 
+#include "backend/cpu/runs.h"
 #include "backend/source/rows.h"
+#include "ir/tensor.h"
 
-// Lanes for one pass of a loop `first` that steps by `width` up to `end`.
-static tn_lanes open_run(tn_printer *p, tn_dim axis, const char *begin, const char *end, int width,
-                         bool whole) {
-    const char *first = tn_new_name(p, "first"), *count = NULL;
-    tn_open(p, "for (tn_index %s = %s; %s < %s; %s += %d)", first, begin, first, end, first, width);
-    if (!whole) {
-        count = tn_new_name(p, "count");
-        tn_line(p, "const int %s = %s - %s < %d ? (int)(%s - %s) : %d;", count, end, first, width,
-                end, first, width);
-    }
-    return (tn_lanes){.axis = axis, .first = first, .width = width, .count = count};
-}
+enum {
+    LONG_PIECE = 2048,
+    ACROSS_PIECE = 256, // so many cache lines stay near while the next rows read them too
+    PLAIN_WIDTH = 256,
+    GATHERING_WIDTH = 128,
+};
 
 // Each lane keeps a total of its own, and those are then combined by halves.
 static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
@@ -30,10 +26,10 @@ static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
     tn_line(p, "%s %s[%d];", tn_c_type(x->type), totals, width);
     tn_line(p, "for (int lane = 0; lane < %d; lane++) %s = %s;", width, total,
             tn_emit(p, tn_identity(p->ir, combine, x->type)));
-    tn_open_lanes(p, open_run(p, axis, "0", end, width, tn_is_multiple(extent, width)), &x->args[1],
-                  1);
+    tn_runs runs = {axis, "0", end, width, vector_lanes, 1, {x->args[1]}, NULL};
+    tn_open_runs(p, &runs);
     tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, combine, x->type, total, tn_emit(p, x->args[1])));
+            tn_combine_text(p, combine, x->type, total, tn_emit(p, runs.exprs[0])));
     tn_close(p);
     tn_close(p);
     for (int half = width / 2; half; half /= 2)
@@ -45,39 +41,130 @@ static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
     tn_bind(p, x, result);
 }
 
+// ---- The shape of the loops ----
+
+typedef struct period_search {
+    uint64_t column;
+    int64_t period;
+} period_search;
+
+static bool find_period(void *state, tn_expr *x) {
+    period_search *s = state;
+    int64_t divisor;
+    if ((x->op == TN_QUOTIENT || x->op == TN_REMAINDER) && x->axes & s->column &&
+        tn_known(x->args[1], &divisor) && divisor <= TN_MOST_RUN_EXPRS)
+        s->period = divisor;
+    return x->axes & s->column;
+}
+
+// Has each lane make a few neighbouring elements, if the columns are too few to be lanes, or take
+// turns as in a shuffle of channels. Returns how many, with their expressions in `exprs`.
+static int interleave(tn_rows *rows, tn_expr **exprs) {
+    enum { CHEAP = 48, BEARABLE = 600, MANY = 16 };
+    tn_ir *ir = rows->body->ir;
+    int rank = rows->outer.rank;
+    int64_t period;
+    tn_dim column = tn_axis(rank, rows->columns);
+    exprs[0] = rows->body;
+    if (tn_known(rows->columns, &period) && period <= TN_MOST_RUN_EXPRS) {
+        if (!rank || period < 1 || rows->reduces.count || period * tn_cost(rows->body) > BEARABLE)
+            return 1;
+        for (int i = 0; i < period; i++)
+            exprs[i] = tn_replace_axis(rows->body, column, tn_size(ir, i));
+        rows->columns = rows->outer.at[--rows->outer.rank];
+        return (int)period;
+    }
+    period_search s = {TN_AXIS_BIT(rank), 1};
+    tn_visit(rows->body, find_period, &s);
+    if (s.period < 2 || rows->body->holds & TN_HAS_REDUCE || tn_cost(rows->body) > CHEAP ||
+        !tn_is_multiple(rows->columns, s.period) || tn_hint(rows->columns) < MANY * s.period)
+        return 1;
+    rows->columns = tn_quotient(rows->columns, tn_size(ir, s.period));
+    for (int i = 0; i < s.period; i++)
+        exprs[i] = tn_replace_axis(rows->body, column,
+                                   tn_plus(tn_times(tn_axis(rank, rows->columns), s.period), i));
+    return (int)s.period;
+}
+
+// The outer axis along which a load is contiguous, if it strides along the columns; else the rank.
+static int transposed_axis(const tn_rows *rows, tn_expr *body) {
+    int rank = rows->outer.rank;
+    tn_exprs loads = tn_loads(body);
+    for (int i = 0; i < loads.count; i++) {
+        tn_dim offset = loads.items[i]->args[0],
+               across = tn_stride(offset, tn_axis(rank, rows->columns));
+        for (int k = rank - 1; k >= 0 && across && tn_hint(across) >= 16; k--) {
+            tn_dim along = tn_stride(offset, tn_axes(rows->outer).at[k]);
+            if (along && tn_is(along, 1)) return k;
+        }
+    }
+    return rank;
+}
+
+static bool gathers_rows(tn_expr *body) {
+    tn_exprs loads = tn_loads(body);
+    for (int i = 0; i < loads.count; i++)
+        if (loads.items[i]->args[0]->holds & TN_HAS_CHECK) return true;
+    return false;
+}
+
+// Opens the loop over units, with a counter for each extent, the last the fastest.
+static void open_odometer(tn_printer *p, const tn_dim *extents, int count, const char **counters) {
+    tn_text advance = {.arena = p->ir->arena};
+    tn_line(p, "uint64_t rest = first;");
+    for (int k = count - 1; k >= 0; k--) {
+        counters[k] = "0";
+        if (tn_is(extents[k], 1)) continue;
+        const char *extent = tn_emit(p, extents[k]), *name = counters[k] = tn_new_name(p, "at");
+        tn_line(p, "tn_index %s = 0;", name);
+        tn_line(p, "if (rest) %s = rest %% %s, rest /= %s;", name, extent, extent);
+        tn_print(&advance, "++%s < %s || (%s = 0) || ", name, extent, name);
+    }
+    tn_open(p, "for (tn_index unit = first; unit < end; unit++, %s0)", tn_text_string(&advance));
+}
+
 tn_dim tn_print_cpu_map(tn_printer *p, const char *name, const tn_step *step, int lanes) {
-    enum { LONG_RUN = 2048 };
     tn_ir *ir = p->ir;
     const tn_value *output = step->outputs.items[0];
     tn_rows rows = tn_find_rows(step, 0);
-    tn_dim column = tn_axis(rows.outer.rank, rows.columns);
-    // What is held for each lane should stay in registers.
-    bool holds_lanes = !rows.reduces.count && rows.body->holds & TN_HAS_REDUCE;
-    int width = holds_lanes ? 4 * lanes : 256;
-    while (width > lanes && !tn_is_multiple(rows.columns, width) &&
-           tn_is_multiple(rows.columns, lanes) && (holds_lanes || rows.columns->high < width))
-        width /= 2;
-    tn_dim runs =
-        rows.reduces.count ? tn_size(ir, 1) : tn_ceil_quotient(rows.columns, tn_size(ir, LONG_RUN));
+    tn_runs runs = {
+        .begin = "begin", .end = "stop", .width = PLAIN_WIDTH, .least = PLAIN_WIDTH / 4};
+    runs.count = interleave(&rows, runs.exprs);
+    int rank = rows.outer.rank;
+    runs.axis = tn_axis(rank, rows.columns);
+    // What is held for each lane should stay in registers, or for rows from afar, near them.
+    if (!rows.reduces.count && rows.body->holds & TN_HAS_REDUCE) {
+        runs.width = gathers_rows(rows.body) ? GATHERING_WIDTH : 4 * lanes;
+        runs.least = lanes;
+    }
+    int place = rows.reduces.count ? rank : transposed_axis(&rows, runs.exprs[0]);
+    int piece = place < rank ? ACROSS_PIECE : LONG_PIECE;
+    tn_dim pieces =
+        rows.reduces.count ? tn_size(ir, 1) : tn_ceil_quotient(rows.columns, tn_size(ir, piece));
+    tn_dim extents[TN_MAX_RANK + 1];
+    const char *counters[TN_MAX_RANK + 1];
+    for (int k = 0; k <= rank; k++)
+        extents[k] = k == place ? pieces : rows.outer.at[k - (k > place)];
 
     tn_begin_function(p, "void %s(const tn_arguments *args, int64_t first, int64_t end)", name);
-    const char *columns = tn_emit(p, rows.columns), *run_count = tn_emit(p, runs);
-    tn_open(p, "for (tn_index unit = first; unit < end; unit++)");
-    tn_line(p, "const tn_index row = unit / %s, begin = unit %% %s * %d;", run_count, run_count,
-            LONG_RUN);
+    const char *columns = tn_emit(p, rows.columns);
+    open_odometer(p, extents, rank + 1, counters);
+    tn_dims at = tn_axes(rows.outer);
+    for (int k = 0; k < rank; k++) tn_bind(p, at.at[k], counters[k + (k >= place)]);
+    tn_line(p, "const tn_index begin = %s * %d;", counters[place], piece);
     tn_line(p, "const tn_index stop = %s;",
-            tn_is(runs, 1) ? columns
-                           : tn_format(ir->arena, "begin + %d < %s ? begin + %d : %s", LONG_RUN,
-                                       columns, LONG_RUN, columns));
-    tn_bind_row(p, rows.outer, "row");
+            tn_is(pieces, 1) ? columns
+                             : tn_format(ir->arena, "begin + %d < %s ? begin + %d : %s", piece,
+                                         columns, piece, columns));
+    const char *start = tn_emit(p, tn_multiply(tn_flatten(ir, at, rows.outer), rows.columns));
     for (int i = 0; i < rows.reduces.count; i++) print_reduce(p, rows.reduces.items[i], lanes);
-    tn_hoist(p, rows.body, TN_AXIS_BIT(rows.outer.rank));
+    for (int i = 0; i < runs.count; i++) tn_hoist(p, runs.exprs[i], TN_AXIS_BIT(rank));
 
-    tn_lanes run = open_run(p, column, "begin", "stop", width, tn_is_multiple(rows.columns, width));
-    tn_open_lanes(p, run, &rows.body, 1);
-    tn_line(p, "%s[row * %s + %s + lane] = %s;", tn_buffer_name(p, output), columns, run.first,
-            tn_to_storage(p, output, tn_emit(p, rows.body)));
+    tn_open_runs(p, &runs);
+    for (int i = 0; i < runs.count; i++)
+        tn_line(p, "%s[(%s + %s + lane) * %d + %d] = %s;", tn_buffer_name(p, output), start,
+                runs.first, runs.count, i, tn_to_storage(p, output, tn_emit(p, runs.exprs[i])));
     for (int scope = 0; scope < 3; scope++) tn_close(p);
     tn_end_function(p);
-    return tn_multiply(tn_volume(ir, rows.outer), runs);
+    return tn_multiply(tn_volume(ir, rows.outer), pieces);
 }

@@ -1,6 +1,7 @@
 // Several neighbouring elements at once. Whatever would keep the loop over the lanes from being
 // straight vector code goes before it, into an array with an entry for each lane: a reduce, a
 // choice that all lanes make alike, and in CUDA a load from consecutive addresses.
+#include "backend/source/prefetch.h"
 #include "backend/source/spelling.h"
 
 // Axis numbers above any that an expression uses.
@@ -66,6 +67,12 @@ static const char *new_array(const gathering *g, tn_type type) {
     return tn_format(g->p->ir->arena, "%s[lane]", name);
 }
 
+static bool is_held(const tn_lanes *lanes, tn_expr *x) {
+    for (int i = 0; i < lanes->held.count; i++)
+        if (lanes->held.items[i].expr == x) return true;
+    return false;
+}
+
 static bool gather(void *state, tn_expr *x);
 
 typedef struct lifting {
@@ -106,6 +113,7 @@ static const char *gather_reduce(gathering *g, tn_expr *x) {
     tn_open(p, "%sfor (tn_index %s = 0; %s < %s; %s++)", unrolls ? "_Pragma(\"unroll 8\") " : "", k,
             k, extent, k);
     tn_bind(p, axis, k);
+    if (p->dialect == TN_DIALECT_C) tn_prefetch_gathers(p, &g->lanes, x);
     tn_open_lanes(p, lanes_within(g, axis), &x->args[1], 1);
     tn_line(p, "%s = %s;", total,
             tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, x->args[1])));
@@ -114,16 +122,25 @@ static const char *gather_reduce(gathering *g, tn_expr *x) {
     return total;
 }
 
-static const char *gather_choice(const gathering *g, tn_expr *x) {
+static void assign_choice(const gathering *g, tn_expr *x, const char *chosen) {
     tn_printer *p = g->p;
-    const char *condition = emit_for_first_lane(g, x->args[0]), *chosen = new_array(g, x->type);
+    if (x->op != TN_CHOOSE || is_held(&g->lanes, x) || !is_uniform(g, x->args[0])) {
+        tn_open_lanes(p, g->lanes, &x, 1);
+        tn_line(p, "%s = %s;", chosen, tn_emit(p, x));
+        tn_close(p);
+        return;
+    }
+    const char *condition = emit_for_first_lane(g, x->args[0]);
     for (int side = 1; side <= 2; side++) {
         tn_open(p, "%s", side == 1 ? tn_format(p->ir->arena, "if (%s)", condition) : "else");
-        tn_open_lanes(p, g->lanes, &x->args[side], 1);
-        tn_line(p, "%s = %s;", chosen, tn_emit(p, x->args[side]));
-        tn_close(p);
+        assign_choice(g, x->args[side], chosen);
         tn_close(p);
     }
+}
+
+static const char *gather_choice(const gathering *g, tn_expr *x) {
+    const char *chosen = new_array(g, x->type);
+    assign_choice(g, x, chosen);
     return chosen;
 }
 
@@ -144,12 +161,6 @@ static const char *gather_load(const gathering *g, tn_expr *x) {
     const char *element =
         tn_from_storage(p, x->value->storage, tn_format(p->ir->arena, "%s.at[lane]", name));
     return tn_format(p->ir->arena, "((%s)%s)", tn_c_type(x->type), element);
-}
-
-static bool is_held(const tn_lanes *lanes, tn_expr *x) {
-    for (int i = 0; i < lanes->held.count; i++)
-        if (lanes->held.items[i].expr == x) return true;
-    return false;
 }
 
 static bool gather(void *state, tn_expr *x) {

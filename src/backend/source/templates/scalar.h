@@ -262,10 +262,12 @@ TN_INLINE float tn_rough_erf(float x) {
 }
 #else
 TN_INLINE float tn_min(float a, float b) {
+    if (__builtin_constant_p(b) && b == b) return a >= b ? b : a;
     return (a < b) | (a != a) ? a : b;
 }
 
 TN_INLINE float tn_max(float a, float b) {
+    if (__builtin_constant_p(b) && b == b) return a <= b ? b : a;
     return (a > b) | (a != a) ? a : b;
 }
 
@@ -282,7 +284,7 @@ TN_INLINE float tn_fma(float a, float b, float c) {
 #endif
 }
 
-// The polynomials below are minimax fits, and each function is within 2 units in the last place.
+// The polynomials below are minimax fits, and each function is within 3 units in the last place.
 TN_INLINE float tn_exp(float x) {
     x = x > 89 ? 89 : x;
     x = x < -104 ? -104 : x;
@@ -295,23 +297,33 @@ TN_INLINE float tn_exp(float x) {
     return p * tn_float32_to_float(half << 23) * tn_float32_to_float((exponent - half) << 23);
 }
 
+// 1 - 2^(x p(x)), with the whole part of the power kept apart so that nothing cancels near 0.
 TN_INLINE float tn_erf(float x) {
-    float size = fabsf(x), square = x * x, far = size > 4 ? 4 : size;
-    float p = tn_fma(tn_fma(7.88894592e-05f, square, -0.000802079552f), square, 0.00518953089f);
-    p = tn_fma(tn_fma(tn_fma(p, square, -0.0268544426f), square, 0.112836001f), square,
-               -0.376126271f);
-    float q = tn_fma(tn_fma(0.00015426422f, far, -0.00263936437f), far, 0.0206324552f);
-    q = tn_fma(tn_fma(tn_fma(q, far, -0.100646178f), far, -0.640911836f), far, -1.12546193f);
-    float tail = copysignf(1 - tn_exp(tn_fma(q, far, -0.000732939032f)), x);
-    return size < 1 ? x * tn_fma(p, square, 1.12837917f) : tail;
+    float size = fabsf(x);
+    size = 4 < size ? 4 : size;
+    float p = tn_fma(tn_fma(1.25692022e-05f, size, -0.000163494115f), size, 0.000893504475f);
+    p = tn_fma(tn_fma(tn_fma(p, size, -0.00237423461f), size, 0.000205349279f), size,
+               0.0276435986f);
+    p = tn_fma(tn_fma(tn_fma(p, size, -0.148279503f), size, -0.918447435f), size, -1.62790704f);
+    float shifted = tn_fma(p, size, 0x1.8p23f + 127),
+          r = tn_fma(p, size, 0x1.8p23f + 127 - shifted);
+    float scale = tn_float32_to_float(tn_float_to_float32(shifted) << 23);
+    float q = tn_fma(tn_fma(0.000153820729f, r, 0.0013387386f), r, 0.00961831119f);
+    q = tn_fma(tn_fma(tn_fma(q, r, 0.0555036739f), r, 0.240226492f), r, 0.693147182f);
+    return copysignf(tn_fma(q, r * scale, scale - 1), x);
 }
 
+// t / (t + 2), for t = exp(2x) - 1 by the same means.
 TN_INLINE float tn_tanh(float x) {
-    float size = fabsf(x), square = x * x;
-    float p = tn_fma(tn_fma(-0.00571687425f, square, 0.0206504461f), square, -0.0537434585f);
-    p = tn_fma(tn_fma(p, square, 0.133314909f), square, -0.333332839f);
-    float tail = copysignf(1 - 2 / (tn_exp(2 * size) + 1), x);
-    return size < 0.625f ? tn_fma(x * square, p, x) : tail;
+    float twice = 2 * fabsf(x);
+    twice = 20 < twice ? 20 : twice;
+    float shifted = tn_fma(twice, 1.44269504f, 0x1.8p23f + 127);
+    float r = tn_fma(shifted - (0x1.8p23f + 127), -0.693147182f, twice);
+    float scale = tn_float32_to_float(tn_float_to_float32(shifted) << 23);
+    float q = tn_fma(tn_fma(0.0013869839f, r, 0.00836625323f), r, 0.0416674428f);
+    q = tn_fma(tn_fma(tn_fma(q, r, 0.166665465f), r, 0.49999997f), r * r, r);
+    float t = tn_fma(q, scale, scale - 1);
+    return copysignf(t / (t + 2), x);
 }
 
 #define tn_rough_divide(a, b) ((a) / (b))

@@ -1,0 +1,164 @@
+// A comparison of the position with a bound, as in a concatenation or a padding, and its quotient
+// by a size, as in a reshape, each stay the same for long stretches. A run ends wherever one of
+// them changes, so that within it they are those of its first lane, and loads are plain again.
+// Loads that still jump about are fetched by a loop of their own, which leaves the arithmetic to
+// vectors.
+#include "backend/cpu/runs.h"
+
+enum {
+    FIRST = 58,    // an axis number above any that an expression uses
+    SHORT_RUN = 8, // a stretch that is shorter does not fill a vector
+    MOST_EDGES = 64,
+    WORTH_FETCHING = 12, // instructions of arithmetic
+};
+
+typedef struct cutting {
+    tn_dim axis, first;
+    uint64_t steady; // the axes that are bound outside the loop
+    int width;
+    int alignment;    // divides the length of every run
+    tn_exprs lengths; // from `first` to where something changes
+    bool ragged;      // some reduce has an extent for each lane
+    tn_table done;
+} cutting;
+
+static void add_edge(cutting *c, tn_dim length, tn_dim place) {
+    while (c->alignment > 1 && !tn_is_multiple(place, c->alignment)) c->alignment /= 2;
+    for (int i = 0; i < c->lengths.count; i++)
+        if (c->lengths.items[i] == length) return;
+    TN_PUSH(length->ir->arena, c->lengths, length);
+}
+
+// Whether x can be worked out before the run, and moves by `stride` with each lane.
+static bool moves_by(const cutting *c, tn_dim x, int64_t stride) {
+    if (x->holds & (TN_HAS_LOAD | TN_HAS_REDUCE | TN_HAS_CHECK) ||
+        x->axes & ~(c->steady | TN_AXIS_BIT(c->axis->detail)))
+        return false;
+    tn_dim own = tn_stride(x, c->axis);
+    return own && tn_is(own, (double)stride);
+}
+
+// x with the lanes' own axis at 0, and so at some multiple of the alignment from any run's start.
+static tn_dim at_start(const cutting *c, tn_dim x) {
+    return tn_replace_axis(x, c->axis, tn_like(x, 0));
+}
+
+static tn_expr *cut_at_comparison(cutting *c, tn_expr *x) {
+    tn_dim excess = tn_plus(tn_subtract(x->args[0], x->args[1]), x->op == TN_LESS ? 0 : -1);
+    // Something that rises with the lanes, and for which the answer changes as it reaches 0.
+    tn_dim rising = moves_by(c, excess, 1) ? excess : tn_plus(tn_times(excess, -1), -1);
+    if (!moves_by(c, rising, 1)) return x;
+    tn_dim now = tn_replace_axis(rising, c->axis, c->first);
+    add_edge(c, tn_select(tn_less(now, tn_like(now, 0)), tn_times(now, -1), tn_like(now, c->width)),
+             at_start(c, rising));
+    return tn_replace_axis(x, c->axis, c->first);
+}
+
+static tn_expr *cut_at_division(cutting *c, tn_expr *x) {
+    tn_dim dividend = x->args[0], divisor = x->args[1];
+    if (!tn_is_symbolic(divisor) || divisor->low < 1 || tn_hint(divisor) < SHORT_RUN ||
+        !moves_by(c, dividend, 1))
+        return x;
+    tn_dim now = tn_replace_axis(dividend, c->axis, c->first), rest = tn_remainder(now, divisor);
+    add_edge(c, tn_subtract(divisor, rest), divisor);
+    add_edge(c, tn_subtract(divisor, rest), at_start(c, dividend));
+    return x->op == TN_QUOTIENT ? tn_quotient(now, divisor)
+                                : tn_add(rest, tn_subtract(c->axis, c->first));
+}
+
+// What does not move with the lanes stays as it is: a reduce that is done is known by its address.
+static tn_expr *cut(cutting *c, tn_expr *x) {
+    if (!(x->axes & TN_AXIS_BIT(c->axis->detail)) || x->op == TN_AXIS) return x;
+    tn_expr *result = tn_pointer_get(&c->done, x);
+    if (result) return result;
+    tn_expr **args = TN_NEW(x->ir->arena, tn_expr *, x->count);
+    for (int i = 0; i < x->count; i++) args[i] = cut(c, x->args[i]);
+    result = tn_with_args(x, args);
+    tn_op op = result->op;
+    if (result->axes & TN_AXIS_BIT(c->axis->detail) && c->lengths.count < MOST_EDGES) {
+        if (op == TN_QUOTIENT || op == TN_REMAINDER)
+            result = cut_at_division(c, result);
+        else if ((op == TN_LESS || op == TN_LESS_EQUAL) && result->args[0]->type == TN_INDEX)
+            result = cut_at_comparison(c, result);
+    }
+    tn_pointer_set(&c->done, x, result);
+    return result;
+}
+
+static bool note_reduce(void *state, tn_expr *x) {
+    cutting *c = state;
+    if (!(x->axes & TN_AXIS_BIT(c->axis->detail)) || !(x->holds & TN_HAS_REDUCE)) return false;
+    if (x->op != TN_REDUCE) return true;
+    c->steady &= ~TN_AXIS_BIT(x->args[0]->detail);
+    c->ragged |= (x->args[0]->args[0]->axes & TN_AXIS_BIT(c->axis->detail)) != 0;
+    return true;
+}
+
+static void find_edges(cutting *c, tn_runs *runs) {
+    if (c->axis->op != TN_AXIS) return;
+    c->first = tn_axis(FIRST, c->axis->args[0]);
+    c->steady = ~TN_GIVEN_BIT;
+    for (int i = 0; i < runs->count; i++) tn_visit(runs->exprs[i], note_reduce, c);
+    for (int i = 0; i < runs->count && !c->ragged; i++) runs->exprs[i] = cut(c, runs->exprs[i]);
+}
+
+// ---- Loads that jump about ----
+
+typedef struct fetching {
+    tn_printer *p;
+    tn_lanes *lanes;
+} fetching;
+
+static bool fetch(void *state, tn_expr *x) {
+    const fetching *f = state;
+    tn_printer *p = f->p;
+    if (!(x->axes & TN_AXIS_BIT(f->lanes->axis->detail)) || x->op == TN_CHOOSE ||
+        x->op == TN_REDUCE)
+        return false;
+    if (x->op != TN_LOAD_AT) return true;
+    if (tn_stride(x->args[0], f->lanes->axis)) return false;
+    const char *name = tn_new_name(p, "fetched");
+    tn_line(p, "%s %s[%d];", tn_c_type(x->type), name, f->lanes->width);
+    tn_open_lanes(p, *f->lanes, &x, 1);
+    tn_line(p, "%s[lane] = %s;", name, tn_emit(p, x));
+    tn_close(p);
+    TN_PUSH(p->ir->arena, f->lanes->held, (tn_held){x, tn_format(p->ir->arena, "%s[lane]", name)});
+    return false;
+}
+
+static tn_expr *without_loads(void *state, tn_expr *x) {
+    (void)state;
+    return x->op == TN_LOAD_AT ? tn_given(x->ir, x->type) : x;
+}
+
+void tn_open_runs(tn_printer *p, tn_runs *runs) {
+    tn_ir *ir = p->ir;
+    tn_dim extent = runs->axis->op == TN_AXIS ? runs->axis->args[0] : tn_size(ir, 1);
+    int width = runs->width;
+    while (width > 1 && width / 2 >= extent->high) width /= 2;
+    cutting c = {.axis = runs->axis, .width = width, .alignment = width, .done.arena = ir->arena};
+    while (c.alignment > 1 && !tn_is_multiple(extent, c.alignment)) c.alignment /= 2;
+    find_edges(&c, runs);
+    if (c.alignment >= runs->least) width = c.alignment;
+
+    const char *first = runs->first = tn_new_name(p, "first"), *count = tn_new_name(p, "count");
+    tn_open(p, "for (tn_index %s = %s, %s = %d; %s < %s; %s += %s)", first, runs->begin, count,
+            width, first, runs->end, first, count);
+    if (c.lengths.count) tn_bind(p, c.first, first);
+    tn_lanes lanes = {.axis = runs->axis, .first = first, .width = width};
+    if (c.alignment < width) {
+        tn_line(p, "%s = %s - %s < %d ? %s - %s : %d;", count, runs->end, first, width, runs->end,
+                first, width);
+        for (int i = 0; i < c.lengths.count; i++) {
+            const char *length = tn_emit(p, c.lengths.items[i]);
+            tn_line(p, "if (%s < %s) %s = %s;", length, count, count, length);
+        }
+        // Told what divides the count, the compiler leaves out the loops for a remainder.
+        lanes.count = tn_format(ir->arena, "((int)%s & -%d)", count, c.alignment);
+    }
+    for (int i = 0; i < runs->count; i++)
+        if (runs->axis->op == TN_AXIS &&
+            tn_cost(tn_rewrite(runs->exprs[i], TN_HAS_LOAD, without_loads, NULL)) >= WORTH_FETCHING)
+            tn_visit(runs->exprs[i], fetch, &(fetching){p, &lanes});
+    tn_open_lanes(p, lanes, runs->exprs, runs->count);
+}
