@@ -11,7 +11,7 @@ from ._arrays import Port
 from ._context import Context
 from ._debug import Tap
 from ._dlpack import DeviceArray
-from ._engine import Engine, compile, load
+from ._engine import Engine, compile, load, load_plugin
 from ._errors import (
     Cancelled,
     DeviceError,
@@ -62,6 +62,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "load",
+    "load_plugin",
 ]
 
 for _name in __all__:

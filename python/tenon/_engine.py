@@ -301,6 +301,11 @@ def reopen(source: Any, handle: Handle) -> Engine:
     return Engine(handle.open(library.tn_engine_parse, data.ctypes.data, data.size))
 
 
+def load_plugin(path: Path) -> None:
+    """Runs a plugin's code, and adds its operators to every later build and load."""
+    library.tn_plugin_load(path_bytes(path))
+
+
 def is_engine(model: Any) -> bool:
     """Whether a path or bytes are an engine's, and not an ONNX model's."""
     if is_path(model):

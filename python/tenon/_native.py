@@ -192,6 +192,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tn_network_destroy": (None, P),
     "tn_network_weight": (c_bool, P, c_int, P),
     "tn_network_infer": (STATUS, P, P, P),
+    "tn_plugin_load": (STATUS, c_char_p),
     "tn_is_engine_file": (c_bool, c_char_p),
     "tn_engine_build": (STATUS, P, P, P, P),
     "tn_engine_load": (STATUS, c_char_p, P, P),

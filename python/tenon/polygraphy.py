@@ -12,7 +12,13 @@ from polygraphy import constants, util
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from polygraphy.logger import G_LOGGER
-from polygraphy.tools.args import ModelArgs, OnnxLoadArgs, TrtConfigArgs
+from polygraphy.tools.args import (
+    ComparatorCompareArgs,
+    ModelArgs,
+    OnnxLoadArgs,
+    RunnerSelectArgs,
+    TrtConfigArgs,
+)
 from polygraphy.tools.args import util as args_util
 from polygraphy.tools.args.base import BaseRunnerArgs
 from polygraphy.tools.script import make_invocable
@@ -97,8 +103,10 @@ class TenonRunnerArgs(BaseRunnerArgs):
 
     Depends on:
 
+        - ComparatorCompareArgs
         - ModelArgs
         - OnnxLoadArgs
+        - RunnerSelectArgs
         - TrtConfigArgs
     """
 
@@ -130,6 +138,9 @@ class TenonRunnerArgs(BaseRunnerArgs):
         outputs = args_util.get(args, "tenon_outputs")
         self.outputs = ["*"] if outputs == ["mark", "all"] else outputs
         self.device = args_util.get(args, "tenon_device")
+        # Later versions take --warm-up only with --sequential-runners, which older scripts lack.
+        if "tenon" in self.arg_groups[RunnerSelectArgs].runners and args_util.get(args, "warm_up"):
+            self.arg_groups[ComparatorCompareArgs].streaming = False
 
     def add_to_script_impl(self, script: Any) -> None:
         model, loader = self.arg_groups[ModelArgs], self.arg_groups[OnnxLoadArgs]

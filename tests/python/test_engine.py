@@ -82,8 +82,8 @@ def test_types_come_and_go(name, values):
 
 
 def test_sequences_and_optionals():
-    engine = on_reference("""g (seq(float[N]) s, optional(float[N]) o) => (seq(float[N]) t, bool has)
-        { t = Identity(s)  has = OptionalHasElement(o) }""")
+    engine = on_reference("""g (seq(float[N]) s, optional(float[N]) o)
+        => (seq(float[N]) t, bool has) { t = Identity(s)  has = OptionalHasElement(o) }""")
     items = [np.ones(2, np.float32), np.arange(3, dtype=np.float32)]
     found = engine.run({"s": items})
     assert [item.tolist() for item in found["t"]] == [[1, 1], [0, 1, 2]]

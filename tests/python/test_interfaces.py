@@ -77,7 +77,17 @@ def test_polygraphy_compares_every_tensor(polygraphy, precision):
     graph = onnx.load(model).graph
     output = polygraphy(
         *f"{model} --tenon --onnxrt --tenon-outputs mark all --onnx-outputs mark all".split(),
-        *"--validate --seed 3 --warm-up 1 --iterations 2 --workspace 1000000000".split(),
+        *[
+            "--validate",
+            "--seed",
+            "3",
+            "--warm-up",
+            "1",
+            "--iterations",
+            "2",
+            "--workspace",
+            "1000000000",
+        ],
         *("--input-shapes", *(f"{port.name}:[2,9]" for port in graph.input)),
         *("--val-range", "[0,2]", "input_ids:[0,40]", "attention_mask:[1,2]", *precision),
     )

@@ -188,7 +188,7 @@ def grid_sample(g: Graph, x: Value, grid: Value, mode: int, padding: int, corner
 
 @converts("_embedding_bag.default", "_embedding_bag_forward_only.default")
 def embedding_bag(g: Graph, table: Value, indices: Value, offsets: Value, *settings: Any) -> Any:
-    """Each index learns its bag by counting the offsets up to it, and its row is scattered there."""
+    """An index finds its bag by counting the offsets up to it, and its row is scattered there."""
     _, mode, _, sample_weights, _, padding_index = settings
     _fixed(mode, padding_index)
     mean, maximum = mode == 1, mode == 2

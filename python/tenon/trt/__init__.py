@@ -4,8 +4,8 @@
 
 from typing import Any
 
-from ._basics import missing as _missing
 from ._basics import Dims, IHostMemory, ILogger, Logger, Weights, volume
+from ._basics import missing as _missing
 from ._builder import Builder, IBuilderConfig, IInt8Calibrator, IOptimizationProfile, ITimingCache
 from ._context import IExecutionContext, IOutputAllocator
 from ._enums import (

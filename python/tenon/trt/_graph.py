@@ -20,6 +20,7 @@ from ._enums import DTYPES, DataType, LayerType, TensorLocation, data_type
 
 OPSET, DOMAIN = 21, "tenon.trt"
 LARGE = 1024  # bytes, from which a weight's values cannot matter to any shape
+_GRAPH_FIELD = b"\x3a"
 _numbers = itertools.count()
 
 
@@ -28,6 +29,21 @@ def port_proto(name: str, dtype: Any, shape: Iterable[Any] | None) -> onnx.Value
     return helper.make_tensor_value_info(
         name, 0 if dtype is None else CODES[np.dtype(dtype)], sizes
     )
+
+
+def split(model: onnx.ModelProto) -> tuple[bytes, bytes]:
+    """The bytes of a model without its graph, and of the graph. The model is used up."""
+    graph = model.graph.SerializeToString()
+    model.ClearField("graph")
+    return model.SerializeToString(), graph
+
+
+def _merge(*models: tuple[bytes, bytes]) -> bytes:
+    """Joining the bytes of protocol buffers merges them, and copies the weights only once."""
+    heads, graphs = zip(*models, strict=True)
+    size = sum(map(len, graphs))
+    length = bytes(size >> shift & 0x7F | 0x80 for shift in range(0, 35, 7)) + bytes([size >> 35])
+    return b"".join([*heads, _GRAPH_FIELD, length, *graphs])
 
 
 class ITensor(Object):
@@ -256,7 +272,7 @@ class Graph:
         self.outputs: list[ITensor] = []
         self.layers: list[ILayer] = []
         # A parsed model with no inputs or outputs: whole, and with its large weights as inputs.
-        self.parsed = self.skeleton = b""
+        self.parsed = self.skeleton = (b"", b"")
         self.folder: str | None = None
         self.parsed_tensors: dict[str, ITensor] = {}
 
@@ -283,11 +299,10 @@ class Graph:
         return list(ordered)
 
     def _model(self, layers: Sequence[ILayer], has_weights: bool) -> onnx.ModelProto:
-        """To be merged into the parsed model, by joining their bytes."""
+        """What is to be merged into the parsed model."""
         model = onnx.ModelProto(ir_version=10)
-        model.graph.SetInParent()
         model.opset_import.add(domain=DOMAIN, version=1)
-        if not self.parsed:
+        if not self.parsed_tensors:
             model.opset_import.add(domain="", version=OPSET)
         for layer in layers:
             body = layer._body = layer._body or layer._make_body()
@@ -329,7 +344,7 @@ class Graph:
                 port_proto(source._key, source._port.dtype, source._port.shape)
             )
         model.graph.output.extend(helper.make_empty_tensor_value_info(x._key) for x in tensors)
-        network = Network.read(self.skeleton + model.SerializeToString(), self.folder)
+        network = Network.read(_merge(self.skeleton, split(model)), self.folder)
         for tensor, port in zip(tensors, network.infer(), strict=True):
             tensor._port = port if port.shape is not None else tensor._declared or port
 
@@ -360,7 +375,7 @@ class Graph:
                     tensor.name,
                     None if tensor._outer_type is None else _outer(tensor, port),
                 )
-        return Network.read(self.parsed + model.SerializeToString(), self.folder)
+        return Network.read(_merge(self.parsed, split(model)), self.folder)
 
 
 def _outer(tensor: ITensor, port: Port) -> Any:

@@ -12,7 +12,7 @@ from .._errors import Error, FileError, InvalidArgument, InvalidModel, Unsupport
 from .._network import Network, bytes_view
 from ._basics import ILogger, Object
 from ._enums import ErrorCode, LayerType
-from ._graph import LARGE, Graph, ILayer, ITensor, port_proto
+from ._graph import LARGE, Graph, ILayer, ITensor, port_proto, split
 from ._network import INetworkDefinition
 
 _LAYER_TYPES = {
@@ -133,12 +133,13 @@ def _take_over(graph: Graph, model: onnx.ModelProto) -> None:
         for node in scope.node:
             node.input[:] = [keys.get(name, name) for name in node.input]
             node.output[:] = [keys.get(name, name) for name in node.output]
-    graph.parsed = model.SerializeToString()
+    whole = main.SerializeToString()
     for index, tensor in reversed(list(enumerate(main.initializer))):
         if byte_count(tensor.data_type, tuple(tensor.dims)) >= LARGE:
             main.input.append(port_proto(tensor.name, DTYPES[tensor.data_type], tensor.dims))
             del main.initializer[index]
-    graph.skeleton = model.SerializeToString()
+    graph.skeleton = split(model)
+    graph.parsed = graph.skeleton[0], whole
 
 
 class OnnxParser(Object):
@@ -151,7 +152,7 @@ class OnnxParser(Object):
         graph = self._graph
         folder = os.path.dirname(os.path.abspath(path)) if path else os.getcwd()
         try:
-            if graph.parsed:
+            if graph.parsed_tensors:
                 raise InvalidArgument("a model was parsed into this network already")
             Network.read(source, folder).infer()
             if source is path:

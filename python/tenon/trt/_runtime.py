@@ -16,7 +16,7 @@ from ._enums import DataType, TensorFormat, TensorIOMode, TensorLocation, data_t
 
 
 def current_gpu() -> int:
-    """TensorRT uses the calling thread's current GPU, as torch.cuda.set_device or PyCUDA sets it."""
+    """TensorRT uses the thread's current GPU, as torch.cuda.set_device or PyCUDA sets it."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())

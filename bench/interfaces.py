@@ -1,0 +1,244 @@
+"""Measures the Python package and the server's contract on BERT-base.
+
+`prepare` exports the model and builds its engines, and the other parts read them. Each figure is
+printed beside what it is compared with.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
+
+import tenon  # noqa: E402
+from common import relative_error  # noqa: E402
+from tenon._native import library  # noqa: E402
+
+NAMES = ("input_ids", "attention_mask")
+SIZES = ((1, 128), (32, 128))
+MOST = (8, 128)
+
+
+def tokens(batch: int, length: int) -> list[np.ndarray]:
+    ids = np.random.default_rng(length).integers(1, 30000, (batch, length))
+    return [ids, np.ones_like(ids)]
+
+
+def on_gpu(batch: int, length: int) -> list[Any]:
+    import torch
+
+    return [torch.from_numpy(x).cuda() for x in tokens(batch, length)]
+
+
+def options(given: argparse.Namespace) -> dict[str, Any]:
+    return {"device": given.device, "precision": "fp16" if given.device == "cuda" else None}
+
+
+def prepare(given: argparse.Namespace) -> None:
+    import onnx
+    import torch
+
+    from workloads import WORKLOADS
+
+    module, inputs = WORKLOADS["bert_1x128"]()
+    path, axes = given.folder / "bert.onnx", dict.fromkeys(NAMES, {0: "batch", 1: "length"})
+    inputs = tuple(x.repeat(2, 1) for x in inputs)
+    inputs[1][0, -1] = 0
+    torch.onnx.export(
+        module, inputs, path, input_names=NAMES, dynamic_axes=axes, opset_version=20, dynamo=False
+    )
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        changed = onnx.numpy_helper.to_array(tensor) * np.float32(1.02)
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.raw_data = changed.tobytes()
+    onnx.save(model, given.folder / "retrained.onnx")
+    shapes = [dict.fromkeys(NAMES, size) for size in SIZES if given.device == "cuda"]
+    tenon.compile(path, shapes=shapes, **options(given)).save(given.folder / "bert.tenon")
+
+
+def median_us(call: Callable[[], Any], after: Callable[[], Any], count: int = 500) -> float:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        after()
+    return 1e6 * statistics.median(times)
+
+
+def calls(given: argparse.Namespace) -> None:
+    """The host's time for one call, against that of tn_context_run alone."""
+    import torch
+
+    engine, inputs = tenon.load(given.folder / "bert.tenon"), on_gpu(1, 128)
+    named, context = dict(zip(NAMES, inputs, strict=True)), engine.context()
+    _outputs = context.run(named)
+    bare = median_us(lambda: library.tn_context_run(context._pointer, 0), torch.cuda.synchronize)
+    whole = median_us(lambda: engine.run(named), torch.cuda.synchronize)
+    print(
+        f"calls: engine.run {whole:.1f} us, tn_context_run {bare:.1f} us: {whole - bare:.1f} more"
+    )
+
+
+def queued_ms(call: Callable[[], Any], count: int = 100) -> float:
+    """The time of a call among many that are queued back to back."""
+    import torch
+
+    def many() -> None:
+        for _ in range(count):
+            call()
+        torch.cuda.synchronize()
+
+    return median_us(many, lambda: None, 5) / 1e3 / count
+
+
+def routes(given: argparse.Namespace) -> None:
+    """torch.compile and tenon.torch.compile, against the same model by way of ONNX."""
+    import torch
+
+    import tenon.torch
+    from workloads import WORKLOADS
+
+    module = WORKLOADS["bert_1x128"]()[0].cuda()
+    engine = tenon.load(given.folder / "bert.tenon")
+    inputs = on_gpu(*SIZES[given.size])
+    with torch.no_grad():
+        expected = module(*inputs).cpu().numpy()
+        compiled = torch.compile(module, backend="tenon", options={"precision": "fp16"})
+        if given.ahead:
+            compiled = tenon.torch.compile(module, inputs, dynamic_shapes=False, precision="fp16")
+        error = relative_error(compiled(*inputs).cpu().numpy(), expected)
+        ours, theirs = queued_ms(lambda: compiled(*inputs)), queued_ms(lambda: engine.run(inputs))
+    print(
+        f"routes {SIZES[given.size]}: {'tenon.torch.compile' if given.ahead else 'torch.compile'} "
+        f"{ours:.3f} ms, ONNX {theirs:.3f} ms: {ours / theirs:.2f} times; error {error:.1e}"
+    )
+
+
+def streams(given: argparse.Namespace) -> None:
+    import torch
+
+    engine, inputs = tenon.load(given.folder / "bert.tenon"), on_gpu(1, 128)
+    [(name, expected)] = engine.run(inputs).items()
+    lanes = [
+        (engine.context(), torch.cuda.Stream(), {name: torch.empty_like(expected)})
+        for _ in range(4)
+    ]
+    torch.cuda.synchronize()
+
+    def rate(count: int) -> float:
+        def each() -> None:
+            for context, stream, out in lanes[:count]:
+                with torch.cuda.stream(stream):
+                    context.run(inputs, out=out)
+
+        return 1e3 * count / queued_ms(each)
+
+    one, weights = rate(1), lanes[0][0].statistics["weight_bytes"]
+    four, after = rate(4), lanes[3][0].statistics
+    same = all(torch.equal(out[name], expected) for _, _, out in lanes)
+    print(
+        f"streams: one {one:.0f}/s, four {four:.0f}/s: {four / one:.2f} times; the same bits: "
+        f"{same}; weights {weights / 1e6:.0f} MB then {after['weight_bytes'] / 1e6:.0f} MB, and "
+        f"{after['context_bytes'] / 1e6:.1f} MB a context"
+    )
+
+
+def refit(given: argparse.Namespace) -> None:
+    import onnx
+
+    engine = tenon.load(given.folder / "bert.tenon", device=given.device)
+    context, inputs = engine.context(), tokens(1, 128)
+    [before] = context.run(inputs).values()
+    graph = onnx.load(given.folder / "retrained.onnx").graph
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    compiled, start, busy = context.statistics["compiler_calls"], time.time(), time.process_time()
+    engine.refit(weights)
+    seconds, busy = time.time() - start, time.process_time() - busy
+    [after] = context.run(inputs).values()
+    shapes = dict.fromkeys(NAMES, (1, 128)) if given.device == "cuda" else None
+    fresh = tenon.compile(given.folder / "retrained.onnx", shapes=shapes, **options(given))
+    [expected] = fresh.run(inputs).values()
+    print(
+        f"refit: {seconds:.2f} s ({busy:.2f} s of CPU) for "
+        f"{sum(x.nbytes for x in weights.values()) / 1e6:.0f} MB, "
+        f"{context.statistics['compiler_calls'] - compiled} compiler calls; from a fresh build "
+        f"{relative_error(after, expected):.1e}, and {relative_error(before, expected):.1e} before"
+    )
+
+
+def seal(given: argparse.Namespace) -> None:
+    """Builds as a machine with no GPU would."""
+    os.environ["TENON_CUDA_DRIVER"] = "none"
+    most = dict.fromkeys(NAMES, MOST)
+    engine = tenon.compile(
+        given.folder / "bert.onnx", seal=True, max_shapes=most, arch=given.arch, **options(given)
+    )
+    engine.save(given.folder / "sealed.tenon")
+
+
+def sealed(given: argparse.Namespace) -> None:
+    """Serves requests of random sizes with NVRTC, the C compiler and the disk cache hidden."""
+    checked = [(1, 1), (3, 77), MOST]
+    if os.environ.get("TENON_NVRTC") != "none":
+        hidden = {"TENON_NVRTC": "none", "CC": "/nonexistent", "TENON_CACHE": ""}
+        command = [sys.executable, __file__, str(given.folder), "sealed"]
+        subprocess.run(command, env=os.environ | hidden, check=True)
+        engine = tenon.load(given.folder / "bert.tenon")
+        with np.load(given.folder / "sealed.npz") as found:
+            pairs = zip(found.values(), checked, strict=True)
+            errors = [relative_error(y, *engine.run(tokens(*size)).values()) for y, size in pairs]
+        print(f"sealed: at most {max(errors):.1e} from the unsealed engine")
+        return
+    start = time.time()
+    engine = tenon.load(given.folder / "sealed.tenon", device="cuda")
+    context, loaded = engine.context(), time.time() - start
+    context.run(tokens(1, 1))
+    before, random, times = context.statistics, np.random.default_rng(0), []
+    for _ in range(10000):
+        inputs, start = tokens(*(random.integers(1, most + 1) for most in MOST)), time.time()
+        context.run(inputs)
+        times.append(1e3 * (time.time() - start))
+    counts = {key: context.statistics[key] - before[key] for key in ("allocations", "variants")}
+    counts["compiler_calls"] = context.statistics["compiler_calls"]
+    print(
+        f"sealed: loaded in {loaded:.1f} s; over 10,000 requests {json.dumps(counts)}, median "
+        f"{np.median(times):.2f} ms, p99 {np.percentile(times, 99):.2f} ms; scratch "
+        f"{engine.scratch_size / 1e6:.0f} MB at worst, {context.scratch_size(tokens(*MOST)) / 1e6:.0f}"
+        " MB at the greatest size"
+    )
+    outputs = [y for size in checked for y in context.run(tokens(*size)).values()]
+    np.savez(given.folder / "sealed.npz", *outputs)
+    try:
+        context.run(tokens(1, MOST[1] + 1))
+    except tenon.InvalidArgument as error:
+        print(f"sealed: {error}")
+
+
+def main() -> None:
+    parts = {f.__name__: f for f in (prepare, calls, routes, streams, refit, seal, sealed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the model and its engines")
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--device", default="cuda", help="cpu works for prepare and refit")
+    parser.add_argument("--arch", nargs="+", default=["sm_90"], help="for seal, which runs alone")
+    parser.add_argument("--size", type=int, default=0, help=f"for routes: an index into {SIZES}")
+    parser.add_argument("--ahead", action="store_true", help="routes times tenon.torch.compile")
+    given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
+    for name in given.parts:
+        parts[name](given)
+
+
+if __name__ == "__main__":
+    main()
