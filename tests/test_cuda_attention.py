@@ -57,6 +57,15 @@ PADDED = Score(
     padding,
     lambda product, bias: product / 8 + bias,
 )
+KEPT = Score(
+    """scaled = Mul(product, eighth)
+    bias = Where(keep, nothing, never)
+    score = Add(scaled, bias)""",
+    ", bool[B, 1, 1, N] keep",
+    lambda random, shape: {"keep": random.random((shape[0], 1, 1, shape[3])) < 0.5},
+    lambda product, keep: np.where(keep, product / 8, -np.inf),
+    SCALED.constants | {"nothing": np.float32(0), "never": np.float32(-np.inf)},
+)
 CAUSAL = Score(
     """size = Shape<start = 2>(product)
     ones = Expand(true, size)
@@ -255,3 +264,9 @@ def test_relative_positions_need_no_matmul_of_their_own(cuda, sides, form, size,
 
 def test_relative_positions_at_every_length(cuda):
     check(cuda, "attention", relative("query", "key"), (2, 37, 70), (2, 1, 1), (3, 130, 33))
+
+
+@pytest.mark.parametrize("form", ["attention mma 1", "wgmma 128x"])
+def test_a_mask_whose_rows_end_inside_a_vector(cuda, form):
+    heads = 3 if cuda.name == "twin" else 48
+    check(cuda, form, KEPT, (2, 300, 300), heads=heads, bind=True)
