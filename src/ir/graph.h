@@ -90,7 +90,7 @@ struct tn_value {
 // SCATTER    out[0] is in[0], with `body` combined into the element at `offset` for each index of
 //            `domain`. A negative offset is skipped.
 // COMPACT    in: bool [n]. out: int32 or int64 [n] that starts with the true positions; and their
-//            int64 count [].
+//            int64 count []. In place of the input it may have `body`, over `domain`.
 // SUPPRESS   in: float32 boxes [rows, n, 4] as low and high corners, best first; bool [rows, n],
 //            which may be taken; a float32 overlap threshold []. sizes: the most to take from a
 //            row, at most n. out: bool [rows, n], which were taken.

@@ -33,6 +33,8 @@ typedef struct tn_target {
     int64_t parallelism;
     // Whether maps are fused, into one another and into epilogues.
     bool fuses;
+    // Whether a compact computes its own tests, as its `body`.
+    bool fuses_compact;
     // Whether 32-bit indices are worth a guard.
     bool prefers_narrow_indices;
 } tn_target;

@@ -137,6 +137,10 @@ void tn_prepare_operands(tn_pass *pass, tn_node *node) {
         if (node->inputs.count > 2) in[2] = dense(pass, in[2], TN_FLOAT32);
     } else if (node->primitive == TN_ATTENTION_NODE) {
         prepare_attention(pass, node);
+    } else if (node->primitive == TN_COMPACT_NODE && pass->target->fuses_compact) {
+        node->domain = in[0]->shape;
+        node->body = tn_load(in[0], tn_axes(node->domain));
+        node->inputs.count = 0;
     } else {
         for (int i = 0; i < node->inputs.count; i++) in[i] = as_declared(pass, in[i]);
     }

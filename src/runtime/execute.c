@@ -23,7 +23,8 @@ void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame)
         tn_copy(queue, frame->buffers[output->buffer], memory,
                 frame->buffers[step->inputs.items[0]->buffer], memory, bytes);
     }
-    if (!is_empty(step->domain, frame->symbols)) queue->device->backend->launch(queue, step, frame);
+    // A compact of nothing still has a count.
+    if (step->primitive == TN_COMPACT_NODE || !is_empty(step->domain, frame->symbols)) queue->device->backend->launch(queue, step, frame);
 }
 
 void tn_raise_fault(tn_queue *queue, const tn_ir *ir) {
@@ -99,10 +100,18 @@ bool tn_is_last_use(const tn_execution *e, const tn_step *step, const tn_value *
     return false;
 }
 
+// Where a kernel writes a value straight to the host, which saves a copy; or NULL.
+static void *mail_for(const tn_execution *e, const tn_value *value) {
+    char *mailbox = e->context->queue->mailbox;
+    return mailbox && e->program->buffers.items[value->buffer].mailed ? mailbox : NULL;
+}
+
 // A late value that holds a block already was put there by its loop, or works in place.
 void tn_provide_memory(tn_execution *e, const tn_value *value) {
     tn_home home = e->program->buffers.items[value->buffer].home;
-    if (home == TN_HOME_OUTPUT && !e->instance->is_static) {
+    if (mail_for(e, value)) {
+        e->frame->buffers[value->buffer] = mail_for(e, value);
+    } else if (home == TN_HOME_OUTPUT && !e->instance->is_static) {
         e->frame->buffers[value->buffer] = tn_place_output(e, value->buffer);
     } else if (home == TN_HOME_LATE && !e->instance->blocks[value->buffer]) {
         tn_assign(e, value, new_share(e, tn_bytes_now(e, value)));
@@ -135,21 +144,20 @@ static void run_on_device(tn_execution *e, const tn_step *step) {
         tn_launch_step(context->queue, step, &frame);
 }
 
-// A value's contents on the host, in memory that lasts for the run.
-static void *fetch(tn_execution *e, const tn_value *value, void *room, size_t room_size) {
+static void read_symbols(tn_execution *e, const tn_step *step) {
     tn_queue *queue = e->context->queue;
+    const tn_value *value = step->inputs.items[0];
+    int64_t room[TN_MAX_RANK], *values = mail_for(e, value);
     size_t bytes = tn_bytes_now(e, value);
-    if (bytes > room_size) room = tn_allocate(&e->context->run_arena, bytes, 1);
-    tn_copy(queue, room, TN_HOST_MEMORY, e->frame->buffers[value->buffer], queue->device->memory,
-            bytes);
+    if (values) {
+        tn_wait(queue);
+    } else {
+        values = bytes > sizeof room ? tn_allocate(&e->context->run_arena, bytes, 1) : room;
+        tn_copy(queue, values, TN_HOST_MEMORY, e->frame->buffers[value->buffer],
+                queue->device->memory, bytes);
+    }
     // Nothing that was computed from a bad index may become a size.
     tn_raise_fault(queue, e->program->ir);
-    return room;
-}
-
-static void read_symbols(tn_execution *e, const tn_step *step) {
-    int64_t room[TN_MAX_RANK];
-    const int64_t *values = fetch(e, step->inputs.items[0], room, sizeof room);
     for (int i = 0; i < step->node->symbols.count; i++)
         e->frame->symbols[step->node->symbols.items[i]->id] = values[i];
 }

@@ -95,6 +95,18 @@ static void release_values(planner *p, tn_step *step, const tn_values *values, i
     }
 }
 
+static void find_mail(planner *p, const tn_step *step, const tn_step *next, int place) {
+    if (!tn_runs_on_device(step->primitive) || step->primitive == TN_SCATTER_NODE ||
+        next->primitive != TN_READ_NODE)
+        return;
+    const tn_value *read = next->inputs.items[0];
+    tn_buffer *buffer = buffer_of(p, read);
+    for (int i = 0; i < step->outputs.count; i++)
+        buffer->mailed |= step->outputs.items[i]->buffer == read->buffer &&
+                          buffer->home == TN_HOME_LATE && p->last_use[read->buffer] == place + 1 &&
+                          buffer->bytes->high <= TN_MAILBOX_BYTES;
+}
+
 // A plan frees only what it makes and a loop's parameters, and not its results.
 static void plan_lifetimes(planner *p, const tn_plan *plan) {
     bool prepares = plan == &p->program->prepare;
@@ -117,6 +129,7 @@ static void plan_lifetimes(planner *p, const tn_plan *plan) {
         p->last_use[plan->block->results.items[i]->buffer] = -1;
     for (int s = 0; s < plan->steps.count; s++) {
         tn_step *step = plan->steps.items[s];
+        if (s + 1 < plan->steps.count) find_mail(p, step, plan->steps.items[s + 1], s);
         if (plan == &p->program->main) place_outputs(p, step, s);
         release_values(p, step, &step->reads, s);
         release_values(p, step, &step->outputs, s);

@@ -74,7 +74,10 @@ typedef struct tn_buffer {
     tn_dim bytes;    // exactly; NULL for a sequence
     tn_dim capacity; // a bound in input symbols, or NULL
     int slot;        // TN_HOME_SLOT: values in one slot are never alive together
+    bool mailed;     // only the next step reads it, a READ, so it may lie in the queue's mailbox
 } tn_buffer;
+
+enum { TN_MAILBOX_BYTES = 256 };
 
 typedef struct tn_program {
     tn_ir *ir;

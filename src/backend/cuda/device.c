@@ -172,6 +172,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .alignment = 8,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
+        .fuses_compact = true,
         .prefers_narrow_indices = true,
     };
 }

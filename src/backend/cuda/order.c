@@ -63,7 +63,7 @@ void tn_cuda_compact_candidates(const tn_gpu *gpu, const tn_step *step, tn_candi
         tn_print(&kernel.printer->text, "#define TN_WRITES %d\n#define TN_MOST_BLOCKS %d\n", writes,
                  MOST_SEGMENTS);
         tn_define_size(&kernel, "TN_LENGTH", length);
-        tn_define_load(&kernel, "tn_is_true", step->inputs.items[0]);
+        tn_define_function(&kernel, "tn_is_true", tn_axis(0, length), step->body);
         tn_define_store(&kernel, "tn_put_position", step->outputs.items[0]);
         tn_define_store(&kernel, "tn_put_count", step->outputs.items[1]);
         kernel.grid[0] = writes ? blocks : tn_only_if(tn_less(one, blocks), blocks);

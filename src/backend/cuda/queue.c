@@ -33,9 +33,11 @@ static void acquire_resources(void *argument) {
     for (int i = 0; i < 2; i++) TN_DRIVER(device, cuEventCreate, &queue->staged[i], 0);
 
     // Addressing is unified, so kernels reach this at the host's address.
+    enum { MAILBOX_OFFSET = 256 };
     void *fault = NULL;
-    TN_DRIVER(device, cuMemHostAlloc, &fault, sizeof(tn_fault), TN_CU_MEMHOSTALLOC_DEVICEMAP);
+    TN_DRIVER(device, cuMemHostAlloc, &fault, MAILBOX_OFFSET + TN_MAILBOX_BYTES, TN_CU_MEMHOSTALLOC_DEVICEMAP);
     queue->base.fault = memset(fault, 0, sizeof(tn_fault));
+    queue->base.mailbox = (char *)fault + MAILBOX_OFFSET;
 
     size_t bytes = TN_CUDA_COUNTERS * sizeof(unsigned);
     queue->counters = tn_cuda_allocate(&device->base, bytes);

@@ -211,12 +211,22 @@ TN_INLINE long long tn_power_signed(long long base, long long exponent) {
 
 // An index from data. One out of range is written to the tn_fault, and reads as 0.
 TN_INLINE long long tn_checked(void *fault, long long origin, long long index, long long extent) {
+#ifdef __CUDA_ARCH__
+    // With no branch, the loads of an unrolled loop can all be under way at once.
+    const long long place = index < 0 ? index + extent : index;
+    const bool bad = place < 0 || place >= extent;
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p st.global.v2.b64 [%0], {%1, %2};"
+                 "@p st.global.b64 [%0 + 16], %3;}" ::"l"(fault),
+                 "l"(origin), "l"(index), "l"(extent), "r"((int)bad));
+    return bad ? 0 : place;
+#else
     if (index >= -extent && index < extent) return index < 0 ? index + extent : index;
     volatile long long *record = (volatile long long *)fault;
     record[1] = index;
     record[2] = extent;
     record[0] = origin;
     return 0;
+#endif
 }
 
 // ---- Float32 functions ----
