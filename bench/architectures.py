@@ -10,16 +10,16 @@ Exit status: 0 all matched; 1 some did not; 2 bad usage.
 import argparse
 import contextlib
 import fnmatch
-import io
 import json
 import logging
 import lzma
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -105,12 +105,28 @@ def write_case(path: Path, case: Path) -> int:
 # ---- Commands ----
 
 
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """The exporters print whole graphs, partly from C++."""
+    kept = {stream: os.dup(stream.fileno()) for stream in (sys.stdout, sys.stderr)}
+    with open(os.devnull, "w") as nowhere:
+        for stream in kept:
+            os.dup2(nowhere.fileno(), stream.fileno())
+    try:
+        yield
+    finally:
+        for stream, original in kept.items():
+            stream.flush()
+            os.dup2(original, stream.fileno())
+            os.close(original)
+
+
 def export_one(name: str, path: Path, scratch: Path) -> None:
     from zoo import ARCHITECTURES
 
     architecture, exporter = name.split(".")
     made = ARCHITECTURES[architecture]()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with silence():
         made.export(scratch / "model.onnx", exporter)
     data_sets = [{n: x.numpy() for n, x in inputs.items()} for inputs in made.data_sets]
     draft = scratch / "draft"

@@ -39,6 +39,26 @@ def describe_classes(logits: Array, labels: list[str]) -> list[str]:
     return [f"{labels[row.argmax()]} {row.max() / row.sum():.4f}" for row in shares]
 
 
+def describe_tokens(logits: Array, labels: list[str]) -> list[str]:
+    """The last twelve tokens that greedy decoding takes."""
+    return [repr("".join(labels[token] for token in row[-12:])) for row in logits.argmax(-1)]
+
+
+def describe_detections(queries: Array, labels: list[str]) -> list[str]:
+    def found(query: Array) -> str:
+        box = " ".join(f"{side:.3f}" for side in query[-4:])
+        return f"{labels[query[:-5].argmax()]} {query[:-5].max():.4f} at {box}"
+
+    return ["; ".join(found(q) for q in image if q[:-5].max() > 0.9) for image in queries]
+
+
+DESCRIBERS = {
+    "classes": describe_classes,
+    "tokens": describe_tokens,
+    "detections": describe_detections,
+}
+
+
 def sentence_embeddings(hidden: Array, mask: Array) -> Array:
     """The mean over each sentence's tokens, at unit length."""
     sums = (hidden.astype(np.float64) * mask[..., None]).sum(1)
@@ -50,8 +70,8 @@ def describe(
     about: dict[str, Any], inputs: dict[str, Array], actual: Array, expected: Array
 ) -> list[str]:
     """What Tenon and PyTorch make of each sample."""
-    if about["kind"] == "classes":
-        labels = [describe_classes(logits, about["labels"]) for logits in (actual, expected)]
+    if about["kind"] in DESCRIBERS:
+        labels = [DESCRIBERS[about["kind"]](x, about["labels"]) for x in (actual, expected)]
         return [f"{ours} (PyTorch: {theirs})" for ours, theirs in zip(*labels, strict=True)]
     ours, theirs = (sentence_embeddings(x, inputs["attention_mask"]) for x in (actual, expected))
     return [
@@ -78,7 +98,7 @@ def check_case(case: Path, options: argparse.Namespace, engine: Path) -> list[li
         error = common.relative_error(actual, expected)
         bound = common.error_bound(facts["pytorch_error"].get(precision))
         right = error <= bound
-        if right and about["kind"] == "classes":
+        if right and about["kind"] in ("classes", "tokens"):
             right = np.array_equal(actual.argmax(-1), expected.argmax(-1))
         if math.isfinite(error):
             findings = describe(about, inputs, actual, expected)
@@ -134,7 +154,10 @@ def main() -> int:
     parser.add_argument("step", choices=["write", "check"])
     parser.add_argument("folder", type=Path, help="holds a folder for each case")
     parser.add_argument(
-        "cases", nargs="*", default=[], help="distilbert resnet18 minilm; default: all"
+        "cases",
+        nargs="*",
+        default=[],
+        help="distilbert resnet18 minilm gpt2 whisper detr; default: all",
     )
     common.add_tenon_option(parser)
     parser.add_argument("--device", choices=["cuda", "cpu", "reference"])

@@ -6,7 +6,10 @@ sample, and PyTorch's own error at each lower precision.
 """
 
 import copy
+import io
 import json
+import subprocess
+import wave
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,8 @@ from torch import Tensor, nn
 
 from common import relative_error
 from workloads import TEXT, Encoder
+from zoo.architecture import Wrapped
+from zoo.language import transcribe
 
 # Named inputs, and a caption for each of their samples.
 Batch = tuple[dict[str, Tensor], list[str]]
@@ -54,6 +59,10 @@ SENTENCES = [
 ]
 
 
+PROMPTS = ["The capital of France is a city that", "To compile a program, you"]
+SPEECH = ["The quick brown fox jumps over the lazy dog.", "Please call me tomorrow morning."]
+
+
 def answer(module: nn.Module, inputs: dict[str, Tensor], dtype: torch.dtype) -> Any:
     module = copy.deepcopy(module).to(dtype)
     with torch.no_grad():
@@ -81,12 +90,15 @@ def write_data_sets(folder: Path, module: nn.Module, batches: list[Batch], **abo
     (folder / "about.json").write_text(json.dumps(about | {"data_sets": data_sets}, indent=1))
 
 
-def export(module: nn.Module, batch: Batch, axes: dict[int, str], folder: Path) -> None:
+def export(
+    module: nn.Module, batch: Batch, axes: dict[int, str], folder: Path, **own: dict[int, str]
+) -> None:
+    """`axes` vary in each input, but for those that are given their `own`."""
     inputs = batch[0]
     torch.onnx.export(
         module, tuple(inputs.values()), folder / "model.onnx", input_names=list(inputs),
         output_names=["logits"], opset_version=18, dynamo=False,
-        dynamic_axes=dict.fromkeys(inputs, axes) | {"logits": {0: "batch"}},
+        dynamic_axes=dict.fromkeys(inputs, axes) | own | {"logits": {0: "batch"}},
     )  # fmt: skip
 
 
@@ -113,15 +125,21 @@ def distilbert(folder: Path) -> None:
     write_data_sets(folder, module, batches, source=source, kind="classes", labels=labels)
 
 
+def photograph() -> Any:
+    from matplotlib import cbook
+    from PIL import Image
+
+    return Image.open(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+
+
 def resnet18(folder: Path) -> None:
     import timm
-    from matplotlib import cbook
-    from PIL import Image, ImageOps
+    from PIL import ImageOps
 
     source = "timm/resnet18.a1_in1k"
     module = timm.create_model("hf-hub:" + source, pretrained=True).eval()
     config = timm.data.resolve_model_data_config(module)
-    portrait = Image.open(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    portrait = photograph()
     views = {
         "Grace Hopper's portrait": portrait,
         "the portrait, mirrored": ImageOps.mirror(portrait),
@@ -171,6 +189,78 @@ def minilm(folder: Path) -> None:
     write_data_sets(folder, module, batches, source=source, kind="embeddings")
 
 
+def vocabulary(tokenizer: Any) -> list[str]:
+    return [tokenizer.decode([token]) for token in range(len(tokenizer))]
+
+
+def gpt2(folder: Path) -> None:
+    """Each input is a prompt and PyTorch's greedy continuation of it."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    source = "openai-community/gpt2"
+    model = AutoModelForCausalLM.from_pretrained(source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    module = Wrapped(
+        model, lambda model, ids, mask: model(ids, attention_mask=mask, use_cache=False).logits
+    ).eval()
+    batches: list[Batch] = []
+    for prompt in PROMPTS:
+        ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=12)[:, :-1]
+        batches.append(({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, [prompt]))
+    export(module, batches[0], TEXT, folder)
+    labels = vocabulary(tokenizer)
+    write_data_sets(folder, module, batches, source=source, kind="tokens", labels=labels)
+
+
+def spoken(sentence: str) -> Any:
+    """The sentence in espeak-ng's voice, at 16 kHz."""
+    sound = subprocess.run(["espeak-ng", "--stdout", sentence], capture_output=True, check=True)
+    with wave.open(io.BytesIO(sound.stdout)) as file:
+        samples = np.frombuffer(file.readframes(len(sound.stdout)), np.int16) / 32768
+        times = np.arange(0, len(samples), file.getframerate() / 16000)
+    return np.interp(times, np.arange(len(samples)), samples)
+
+
+def whisper(folder: Path) -> None:
+    """The encoder and the decoder, on speech and PyTorch's greedy transcript of it."""
+    from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
+
+    source = "openai/whisper-tiny"
+    model = AutoModelForSpeechSeq2Seq.from_pretrained(source)
+    processor = AutoProcessor.from_pretrained(source)
+    module = Wrapped(model, transcribe).eval()
+    batches: list[Batch] = []
+    for sentence in SPEECH:
+        mel = processor(spoken(sentence), sampling_rate=16000, return_tensors="pt").input_features
+        ids = model.generate(mel, language="en", return_dict_in_generate=True).sequences[:, :-1]
+        batches.append(({"mel": mel, "ids": ids}, [sentence]))
+    export(module, batches[0], TEXT, folder, mel={0: "batch"})
+    labels = vocabulary(processor.tokenizer)
+    write_data_sets(folder, module, batches, source=source, kind="tokens", labels=labels)
+
+
+def detr(folder: Path) -> None:
+    """Each query's output is its probabilities, the last for no object, and then its box."""
+    from transformers import AutoImageProcessor, AutoModelForObjectDetection
+
+    def detect(model: nn.Module, images: Tensor) -> Tensor:
+        found = model(images)
+        return torch.cat([found.logits.softmax(-1), found.pred_boxes], -1)
+
+    source = "facebook/detr-resnet-50"
+    model = AutoModelForObjectDetection.from_pretrained(source)
+    processor = AutoImageProcessor.from_pretrained(source)
+    module = Wrapped(model, detect).eval()
+    batches: list[Batch] = []
+    for edge in (320, 225):
+        size = {"shortest_edge": edge, "longest_edge": 2 * edge}
+        images = processor(photograph(), size=size, return_tensors="pt").pixel_values
+        batches.append(({"images": images}, ["Grace Hopper's portrait"]))
+    export(module, batches[0], {0: "batch", 2: "height", 3: "width"}, folder)
+    labels = [label for _, label in sorted(model.config.id2label.items())]
+    write_data_sets(folder, module, batches, source=source, kind="detections", labels=labels)
+
+
 CASES: dict[str, Callable[[Path], None]] = {
-    case.__name__: case for case in (distilbert, resnet18, minilm)
+    case.__name__: case for case in (distilbert, resnet18, minilm, gpt2, whisper, detr)
 }

@@ -57,7 +57,7 @@ def register(make: Callable[[], Architecture], name: str = "") -> None:
 
 
 def fill_weights(model: nn.Module) -> None:
-    """Gives each layer a gain near 1 and a bias, so that every part of a model shows in its outputs.
+    """Gives each layer a gain near 1 and a bias, so that all of a model shows in its outputs.
 
     The weights cycle through a prime number of values, which lets the exports compress.
     """

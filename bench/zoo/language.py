@@ -109,6 +109,11 @@ def t5() -> Architecture:
     )
 
 
+def transcribe(model: nn.Module, mel: Tensor, ids: Tensor) -> Tensor:
+    mask = torch.ones_like(ids)
+    return model(mel, decoder_input_ids=ids, decoder_attention_mask=mask, use_cache=False).logits
+
+
 @register
 def whisper() -> Architecture:
     settings = {"vocab_size": WORDS, "d_model": WIDTH, "num_mel_bins": 8, "pad_token_id": 1}
@@ -120,7 +125,7 @@ def whisper() -> Architecture:
 
     return Architecture(
         configured("whisper", "AutoModelForSpeechSeq2Seq", max_source_positions=20, **settings),
-        lambda model, mel, ids: model(mel, decoder_input_ids=ids, use_cache=False).logits,
+        transcribe,
         [clip(2, 4), clip(1, 9)],
         {"mel": {0: "batch"}, "ids": TOKENS},
     )
@@ -138,4 +143,9 @@ def waveform_model(name: str, **settings: Any) -> Architecture:
 
 
 register(partial(waveform_model, "wav2vec2"), "wav2vec2")
-register(partial(waveform_model, "wav2vec2-conformer", conv_depthwise_kernel_size=5), "conformer")
+register(
+    partial(
+        waveform_model, "wav2vec2-conformer", conv_depthwise_kernel_size=5, max_source_positions=40
+    ),
+    "conformer",
+)

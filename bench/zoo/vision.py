@@ -170,7 +170,7 @@ def set_detector(name: str, **settings: Any) -> Architecture:
     backbone = ResNetConfig(embedding_size=8, layer_type="basic", **stages)
     settings |= {"backbone_config": backbone, "d_model": 32, "num_queries": 6, "num_labels": 4}
     for side in ("encoder", "decoder"):
-        settings |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
+        settings |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
     return on_images(configured(name, "AutoModelForObjectDetection", **settings), best_detections)
 
 
