@@ -29,8 +29,6 @@ from large_build import measure
 HERE = Path(__file__).resolve().parent
 DENSE = ["bert_1x128", "deberta_1x128", "resnet50_1", "vit_1", "mobilenet_1"]
 OTHERS = ["embedding_bag", "minilm_int8", "lstm_1x128", "lstm_16x128"]
-# Once one activation rounds to another code, all that follow differ by the quantisation's noise.
-BOUNDS = {"minilm_int8": 0.1}
 
 Call = Callable[[], Any]
 
@@ -117,6 +115,17 @@ def operations(model: Path, options: argparse.Namespace) -> float:
     return sum(step["operations"] for step in steps)
 
 
+def error_bound(model: Path, expected: common.Array) -> float:
+    """Once one activation rounds to another code, all that follow differ by quantisation's noise.
+
+    So a quantised model's bound is the peer's own distance from the model in float32.
+    """
+    unquantised = model.with_suffix(".float32.npy")
+    if not unquantised.exists():
+        return common.FLOAT32_BOUND
+    return common.relative_error(np.load(unquantised), expected)
+
+
 def speed(options: argparse.Namespace) -> bool:
     [peak] = run_c("fma_peak.c", ["-march=native", "-ffp-contract=fast"], [])
     print(f"One core's FMA peak is {peak:.1f} GFLOP/s.\n")
@@ -129,10 +138,9 @@ def speed(options: argparse.Namespace) -> bool:
         work = operations(model, options) if name in DENSE else 0
         for threads in options.threads:
             calls = [tenon_call(model, threads, options.dynamic), peer_call(model, threads)]
-            error = common.relative_error(
-                next(iter(calls[0]().values())), np.asarray(calls[1]()[0])
-            )
-            right &= error <= BOUNDS.get(name, common.FLOAT32_BOUND)
+            expected = np.asarray(calls[1]()[0])
+            error = common.relative_error(next(iter(calls[0]().values())), expected)
+            right &= error <= error_bound(model, expected)
             ours, theirs = time_in_turn(calls, options, threads)
             if name in DENSE:
                 ratios[threads].append(theirs / ours)

@@ -63,12 +63,17 @@ def lstm(batch: int, path: Path) -> None:
 
 
 def quantised_minilm(path: Path) -> None:
+    import onnxruntime
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), path)
+    source = "Xenova/all-MiniLM-L6-v2"
+    shutil.copyfile(hf_hub_download(source, "onnx/model_quantized.onnx"), path)
     torch.manual_seed(0)
     ids, mask = workloads.padded_tokens(1, 128, 30000)
     save_inputs(path, ["input_ids", "attention_mask", "token_type_ids"], (ids, mask, 0 * ids))
+    session = onnxruntime.InferenceSession(hf_hub_download(source, "onnx/model.onnx"))
+    [output] = session.run(None, dict(np.load(path.with_suffix(".npz"))))
+    np.save(path.with_suffix(".float32.npy"), output)
 
 
 def ten_nodes(path: Path) -> None:

@@ -1,6 +1,9 @@
 // Each step prints its functions under the same names, so that like steps print the same text. Each
-// distinct text becomes a numbered section of one C file, in which TN_NAME adds the number to a
-// name.
+// distinct text becomes a numbered section of a C file, in which TN_NAME adds the number to a name.
+// A large model's sections are dealt into several files, which compile side by side.
+#include <math.h>
+#include <string.h>
+
 #include "backend/cpu/attention.h"
 #include "backend/cpu/callbacks.h"
 #include "backend/cpu/elementwise.h"
@@ -10,11 +13,20 @@
 #include "backend/host/primitives.h"
 #include "base/embedded.h"
 
+typedef struct section {
+    const char *text;
+    int number;
+    double work; // instructions, if it only runs while weights are prepared; else infinite
+    const tn_module *module;
+} section;
+
+typedef TN_VECTOR(section *) sections;
+
 typedef struct printed_step {
     tn_cpu_code *code;
     tn_printer *printer;
     bool has[TN_CPU_FUNCTIONS];
-    int section;
+    section *section;
 } printed_step;
 
 static const char *new_function(printed_step *s, int function) {
@@ -102,25 +114,68 @@ static const char *print_step(const tn_isa *isa, printed_step *s, const tn_step 
     }
 }
 
-static int add_section(tn_text *source, tn_table *sections, const tn_printer *p) {
-    const char *text = tn_format(source->arena, "#define tn_index %s\n%s",
-                                 p->wide ? "int64_t" : "int32_t", tn_text_string(&p->text));
-    int *number = tn_name_get(sections, text);
-    if (number) return *number;
-    number = TN_NEW(source->arena, int, 1);
-    *number = (int)sections->count;
-    tn_name_set(sections, text, number);
-    tn_print(source, "\n#define TN_NAME(name) name##_%d\n%s#undef TN_NAME\n#undef tn_index\n",
-             *number, text);
-    return *number;
+// ---- Sections and files ----
+
+static section *add_section(tn_table *by_text, sections *all, const printed_step *s,
+                            const tn_step *step) {
+    const tn_printer *p = s->printer;
+    tn_arena *arena = p->ir->arena;
+    const char *text = tn_format(arena, "#define tn_index %s\n%s", p->wide ? "int64_t" : "int32_t",
+                                 tn_text_string(&p->text));
+    section *found = tn_name_get(by_text, text);
+    if (!found) {
+        found = TN_COPY(arena, section, &((section){.text = text, .number = all->count}), 1);
+        tn_name_set(by_text, text, found);
+        TN_PUSH(arena, *all, found);
+    }
+    bool once = step->primitive == TN_MAP_NODE && step->outputs.items[0]->fixed;
+    found->work += once ? (double)tn_hint(s->code->elements) * (8 + s->code->cost) : INFINITY;
+    return found;
+}
+
+enum { FILE_BYTES = 24 << 10, MOST_FILES = 16 };
+
+// Adds files that hold the sections. How many depends on the text alone, so that stored code serves
+// any count of threads.
+static int deal(tn_arena *arena, sections own, bool hasty, tn_module *modules) {
+    int64_t bytes = 0;
+    for (int i = 0; i < own.count; i++) bytes += (int64_t)strlen(own.items[i]->text);
+    int count =
+        (int)tn_least(tn_least(1 + bytes / FILE_BYTES / (hasty ? 4 : 1), MOST_FILES), own.count);
+    for (int file = 0; file < count; file++) {
+        tn_text source = {.arena = arena};
+        tn_print(&source, "%s\n%s", tn_embedded("scalar.h"), tn_embedded("cpu_prelude.h"));
+        for (int i = file; i < own.count; i += count) {
+            own.items[i]->module = &modules[file];
+            tn_print(&source,
+                     "\n#define TN_NAME(name) name##_%d\n%s#undef TN_NAME\n#undef tn_index\n",
+                     own.items[i]->number, own.items[i]->text);
+        }
+        modules[file] = (tn_module){.source = source.bytes, .hasty = hasty};
+    }
+    return count;
+}
+
+static void load_sections(tn_device *device, tn_arena *arena, sections all) {
+    // Optimising a section takes as long as this much work does, and a file costs as a few do.
+    const double little = 4e7;
+    enum { FEW = 4 };
+    int small = 0;
+    for (int i = 0; i < all.count; i++) small += all.items[i]->work < little;
+    sections kinds[2] = {{0}};
+    for (int i = 0; i < all.count; i++)
+        TN_PUSH(arena, kinds[small >= FEW && all.items[i]->work < little], all.items[i]);
+    tn_module *modules = TN_NEW(arena, tn_module, 2L * MOST_FILES);
+    int count = deal(arena, kinds[0], false, modules);
+    count += deal(arena, kinds[1], true, modules + count);
+    tn_load_modules(arena, device, ((tn_cpu_device *)device)->isa, modules, count);
 }
 
 void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
     const tn_isa *isa = ((tn_cpu_device *)device)->isa;
     printed_step *printed = TN_NEW(ir->arena, printed_step, steps.count);
-    tn_table sections = {.arena = ir->arena};
-    tn_text source = {.arena = ir->arena};
-    tn_print(&source, "%s\n%s", tn_embedded("scalar.h"), tn_embedded("cpu_prelude.h"));
+    tn_table by_text = {.arena = ir->arena};
+    sections all = {0};
     for (int i = 0; i < steps.count; i++) {
         tn_step *step = steps.items[i];
         printed_step *s = &printed[i];
@@ -132,13 +187,13 @@ void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
         if (s->code->scratch_size)
             step->workspace =
                 tn_size(ir, (int64_t)s->code->scratch_size * tn_pool_size(device->pool));
-        if (s->printer->text.length) s->section = add_section(&source, &sections, s->printer);
+        if (s->printer->text.length) s->section = add_section(&by_text, &all, s, step);
     }
-    if (sections.count == 0) return;
-    tn_module *module = tn_load_module(ir->arena, device, isa, source.bytes);
+    load_sections(device, ir->arena, all);
     for (const printed_step *s = printed; s < printed + steps.count; s++)
         for (int i = 0; i < TN_CPU_FUNCTIONS; i++)
             if (s->has[i])
                 s->code->functions[i] =
-                    tn_module_symbol(module, tn_format(ir->arena, "function%d_%d", i, s->section));
+                    tn_module_symbol(s->section->module,
+                                     tn_format(ir->arena, "function%d_%d", i, s->section->number));
 }

@@ -20,16 +20,23 @@ typedef struct loading {
     tn_arena *arena; // temporary
     tn_device *device;
     const tn_isa *isa;
-    const char *source;
+    tn_arena *lasting;
+    tn_module *modules;
+    int count;
     const char *folder; // made when first needed
-    void *handle;
+    int files;
 } loading;
+
+typedef struct compilation {
+    tn_module *module;
+    tn_hash key;
+    const char *compiler, *output, *log;
+    pid_t child; // 0 unless it is running
+} compilation;
 
 // Arithmetic keeps its order and its roundings; only errno and floating-point traps are given up.
 static const char *const common_flags[] = {
     "-std=gnu11",
-    "-O2",
-    "-ftree-vectorize",
     "-fopenmp-simd",
     "-ffp-contract=off",
     "-fno-math-errno",
@@ -42,6 +49,12 @@ static const char *const common_flags[] = {
     "-w",
     NULL,
 };
+
+static const char *const *effort_flags(const tn_module *module) {
+    static const char *const hasty[] = {"-Og", NULL}, *const full[] = {"-O2", "-ftree-vectorize",
+                                                                       NULL};
+    return module->hasty ? hasty : full;
+}
 
 static void remove_path(void *path) {
     if (unlink(path) != 0) rmdir(path);
@@ -60,7 +73,7 @@ static const char *temporary_path(loading *l, const char *name) {
         tn_defer(l->arena, remove_path, folder);
         l->folder = folder;
     }
-    char *path = tn_format(l->arena, "%s/%s", l->folder, name);
+    char *path = tn_format(l->arena, "%s/%d-%s", l->folder, l->files++, name);
     tn_defer(l->arena, remove_path, path);
     return path;
 }
@@ -75,8 +88,8 @@ static const char *temporary_file(loading *l, const char *name, const void *data
 
 // ---- Compiling.
 
-// Returns the command's wait status, or -1 if it cannot be started.
-static int run_command(const char *const *command, const char *log) {
+// Returns 0 if the command cannot be started.
+static pid_t start_command(const char *const *command, const char *log) {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     sigset_t signals;
@@ -97,22 +110,30 @@ static int run_command(const char *const *command, const char *log) {
         posix_spawnp(&child, command[0], &actions, &attributes, (char *const *)command, environ);
     posix_spawn_file_actions_destroy(&actions);
     posix_spawnattr_destroy(&attributes);
-    if (error) return -1;
-    // A program that reaps its own children hides the status, and then the output has to tell.
+    return error ? 0 : child;
+}
+
+// A program that reaps its own children hides the status, and then the output has to tell.
+static int await_compiler(compilation *c) {
     int status = 0;
-    while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
+    while (c->child && waitpid(c->child, &status, 0) < 0 && errno == EINTR) continue;
+    c->child = 0;
     return status;
 }
 
+static void abandon(void *c) {
+    await_compiler(c);
+}
+
 // $CC may hold arguments too, as in "ccache gcc".
-static words command_for(loading *l, const char *compiler, const char *source, const char *output) {
+static words command_for(loading *l, const compilation *c, const char *source) {
     words command = {0};
     char *rest = NULL;
-    for (char *word = strtok_r(tn_format(l->arena, "%s", compiler), " \t", &rest); word;
+    for (char *word = strtok_r(tn_format(l->arena, "%s", c->compiler), " \t", &rest); word;
          word = strtok_r(NULL, " \t", &rest))
         TN_PUSH(l->arena, command, word);
-    const char *const *lists[] = {common_flags, l->isa->flags,
-                                  (const char *[]){source, "-o", output, "-lm", NULL}};
+    const char *const *lists[] = {common_flags, effort_flags(c->module), l->isa->flags,
+                                  (const char *[]){source, "-o", c->output, "-lm", NULL}};
     for (int i = 0; i < TN_COUNT(lists); i++)
         for (const char *const *word = lists[i]; *word; word++) TN_PUSH(l->arena, command, *word);
     TN_PUSH(l->arena, command, NULL);
@@ -124,22 +145,18 @@ static const char *chosen_compiler(void) {
     return compiler && compiler[strspn(compiler, " \t")] ? compiler : NULL;
 }
 
-static tn_bytes compile(loading *l) {
-    const char *source = temporary_file(l, "kernels.c", l->source, strlen(l->source));
-    const char *output = temporary_path(l, "kernels.so"), *log = temporary_path(l, "log");
-    const char *const chosen[] = {chosen_compiler(), NULL}, *const usual[] = {"cc", "gcc", "clang",
-                                                                              NULL};
+static void start_compiler(loading *l, compilation *c) {
+    const char *source =
+        temporary_file(l, "kernels.c", c->module->source, strlen(c->module->source));
+    c->output = temporary_path(l, "kernels.so");
+    c->log = temporary_path(l, "log");
+    tn_defer(l->arena, abandon, c);
+    const char *const chosen[] = {chosen_compiler(), NULL};
+    const char *const usual[] = {"cc", "gcc", "clang", NULL};
     for (const char *const *compiler = chosen[0] ? chosen : usual; *compiler; compiler++) {
-        int status = run_command(command_for(l, *compiler, source, output).items, log);
-        if (status == -1) continue;
-        l->device->compiler_calls++;
-        if (status == 0 && access(output, R_OK) == 0) return tn_map_file(l->arena, output);
-        tn_bytes said = tn_map_file(l->arena, log);
-        tn_raise(TN_UNAVAILABLE,
-                 "the C compiler '%s' failed on the CPU's kernels\n%.*s\n  set CC to a working GCC "
-                 "or Clang, or use the reference device",
-                 *compiler, (int)tn_least((int64_t)said.size, 1500),
-                 said.size ? (const char *)said.data : "");
+        c->compiler = *compiler;
+        c->child = start_command(command_for(l, c, source).items, c->log);
+        if (c->child) return;
     }
     tn_raise(TN_UNAVAILABLE,
              "the cpu device needs a C compiler, and cannot run %s\n  install GCC or Clang, name "
@@ -148,16 +165,28 @@ static tn_bytes compile(loading *l) {
                        : "cc, gcc or clang");
 }
 
+static tn_bytes compiled_code(loading *l, compilation *c) {
+    l->device->compiler_calls++;
+    if (await_compiler(c) == 0 && access(c->output, R_OK) == 0)
+        return tn_map_file(l->arena, c->output);
+    tn_bytes said = tn_map_file(l->arena, c->log);
+    tn_raise(TN_UNAVAILABLE,
+             "the C compiler '%s' failed on the CPU's kernels\n%.*s\n  set CC to a working GCC "
+             "or Clang, or use the reference device",
+             c->compiler, (int)tn_least((int64_t)said.size, 1500),
+             said.size ? (const char *)said.data : "");
+}
+
 // The compiler counts by the name that it is asked for under, as its version cannot be had without
 // it.
-static tn_hash key_of(const loading *l) {
+static tn_hash key_of(const loading *l, const tn_module *module) {
     struct utsname system = {0};
     uname(&system);
     tn_hash key = tn_hash_string(tn_hash_string((tn_hash){0}, system.machine), l->isa->name);
     key = tn_hash_string(key, chosen_compiler() ? chosen_compiler() : "");
     for (const char *const *flag = common_flags; *flag; flag++) key = tn_hash_string(key, *flag);
     for (const char *const *flag = l->isa->flags; *flag; flag++) key = tn_hash_string(key, *flag);
-    return tn_hash_string(key, l->source);
+    return tn_hash_string(tn_hash_string(key, effort_flags(module)[0]), module->source);
 }
 
 // ---- Loading.
@@ -188,47 +217,59 @@ static void *open_code(loading *l, tn_bytes code) {
                            RTLD_NOW | RTLD_LOCAL);
 }
 
-static void dump_source(const loading *l, tn_hash key) {
+static void dump_source(const loading *l, const char *source, tn_hash key) {
     const char *folder = getenv("TENON_DUMP");
     if (!folder || !*folder) return;
     uint64_t number;
     memcpy(&number, &key, sizeof number);
     tn_output_file *file = tn_create_file(
         l->arena, tn_format(l->arena, "%s/cpu-%016llx.c", folder, (unsigned long long)number));
-    tn_write_file(file, l->source, strlen(l->source));
+    tn_write_file(file, source, strlen(source));
     tn_commit_file(file, false);
-}
-
-static void load(tn_arena *arena, void *argument) {
-    loading *l = argument;
-    l->arena = arena;
-    tn_hash key = key_of(l);
-    dump_source(l, key);
-    tn_bytes code = tn_store_get(l->device->store, TN_BLOB_HOST_CODE, key);
-    // Stored code may have been linked against a later C library than this machine's.
-    if (code.data) l->handle = open_code(l, code);
-    if (l->handle) return;
-    code = compile(l);
-    l->handle = open_code(l, code);
-    if (!l->handle)
-        tn_raise(TN_UNAVAILABLE, "cannot load the CPU's compiled kernels: %s", dlerror());
-    tn_store_put(l->device->store, (tn_blob){TN_BLOB_HOST_CODE, key, code});
 }
 
 static void unload(void *handle) {
     dlclose(handle);
 }
 
-tn_module *tn_load_module(tn_arena *arena, tn_device *device, const tn_isa *isa,
-                          const char *source) {
-    loading l = {.device = device, .isa = isa, .source = source};
-    tn_check(tn_with_arena(load, &l));
-    tn_defer(arena, unload, l.handle);
-    return l.handle;
+static bool open_module(loading *l, tn_module *module, tn_bytes code) {
+    module->handle = open_code(l, code);
+    if (module->handle) tn_defer(l->lasting, unload, module->handle);
+    return module->handle;
 }
 
-void *tn_module_symbol(tn_module *module, const char *name) {
-    void *symbol = dlsym(module, name);
+static void load(tn_arena *arena, void *argument) {
+    loading *l = argument;
+    l->arena = arena;
+    compilation *missing = TN_NEW(arena, compilation, l->count);
+    int count = 0;
+    for (tn_module *module = l->modules; module < l->modules + l->count; module++) {
+        tn_hash key = key_of(l, module);
+        dump_source(l, module->source, key);
+        tn_bytes code = tn_store_get(l->device->store, TN_BLOB_HOST_CODE, key);
+        // Stored code may have been linked against a later C library than this machine's.
+        if (!code.data || !open_module(l, module, code))
+            missing[count++] = (compilation){.module = module, .key = key};
+    }
+    int at_once = tn_pool_size(l->device->pool);
+    for (int i = 0, started = 0; i < count; i++) {
+        while (started < count && started < i + at_once) start_compiler(l, &missing[started++]);
+        tn_bytes code = compiled_code(l, &missing[i]);
+        if (!open_module(l, missing[i].module, code))
+            tn_raise(TN_UNAVAILABLE, "cannot load the CPU's compiled kernels: %s", dlerror());
+        tn_store_put(l->device->store, (tn_blob){TN_BLOB_HOST_CODE, missing[i].key, code});
+    }
+}
+
+void tn_load_modules(tn_arena *arena, tn_device *device, const tn_isa *isa, tn_module *modules,
+                     int count) {
+    loading l = {
+        .device = device, .isa = isa, .lasting = arena, .modules = modules, .count = count};
+    tn_check(tn_with_arena(load, &l));
+}
+
+void *tn_module_symbol(const tn_module *module, const char *name) {
+    void *symbol = dlsym(module->handle, name);
     if (!symbol) tn_raise(TN_INTERNAL, "internal error: the compiled kernels lack %s", name);
     return symbol;
 }

@@ -4,12 +4,16 @@
 #include "backend/backend.h"
 #include "backend/cpu/isa.h"
 
-typedef struct tn_module tn_module;
+typedef struct tn_module {
+    const char *source;
+    bool hasty; // its code does little work, so compiling fast matters more than running fast
+    void *handle;
+} tn_module;
 
-// Needs a compiler only if the device's store lacks the result, and raises TN_UNAVAILABLE if there
-// is then none. The code stays loaded as long as the arena lives.
-tn_module *tn_load_module(tn_arena *arena, tn_device *device, const tn_isa *isa,
-                          const char *source);
+// Loads each module, for as long as the arena lives. Those that the device's store lacks are
+// compiled side by side, and then it raises TN_UNAVAILABLE if there is no compiler.
+void tn_load_modules(tn_arena *arena, tn_device *device, const tn_isa *isa, tn_module *modules,
+                     int count);
 
 // Raises if the module has no such symbol.
-void *tn_module_symbol(tn_module *module, const char *name);
+void *tn_module_symbol(const tn_module *module, const char *name);

@@ -139,7 +139,8 @@ void tn_open_runs(tn_printer *p, tn_runs *runs) {
     cutting c = {.axis = runs->axis, .width = width, .alignment = width, .done.arena = ir->arena};
     while (c.alignment > 1 && !tn_is_multiple(extent, c.alignment)) c.alignment /= 2;
     find_edges(&c, runs);
-    if (c.alignment >= runs->least) width = c.alignment;
+    if (c.alignment >= runs->least || (c.lengths.count && c.alignment >= 2 * SHORT_RUN))
+        width = c.alignment;
 
     const char *first = runs->first = tn_new_name(p, "first"), *count = tn_new_name(p, "count");
     tn_open(p, "for (tn_index %s = %s, %s = %d; %s < %s; %s += %s)", first, runs->begin, count,
