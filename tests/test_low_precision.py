@@ -96,6 +96,7 @@ def test_fp8_runs_in_float16_where_there_is_none(cuda, precision):
     [
         ("mma", 24, "pads = [1, 1, 1, 1]", 5),
         ("teams", 64, "pads = [1, 0, 1, 2], dilations = [1, 2]", -128),
+        ("teams", 64, "pads = [1, 1, 1, 2]", 0),
         ("prompt", 144, "pads = [1, 1, 1, 1], strides = [2, 2]", 0),
         ("teams", 3, "pads = [1, 1, 1, 1], strides = [2, 2]", -14),
     ],

@@ -16,6 +16,7 @@ typedef struct tn_target {
     // depth or the channels of such a product are made a multiple of.
     uint32_t code_types, conv_code_types;
     int code_alignment;
+    int code_run; // how many channels of codes it reads as fast as one; 0 if that makes no odds
     // For a matmul with 4-bit weights: their panel width, or 0 if it has none, and the least group.
     int nibble_panel, nibble_group;
     // Attention's D and E are constants, multiples of `alignment` and at most this.

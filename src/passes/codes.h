@@ -6,9 +6,9 @@
 
 // The expressions are over the value's axes.
 typedef struct tn_codes {
-    tn_type type;  // that holds the codes: an integer or a float of at most 8 bits
-    tn_expr *code; // int32 or float32
-    tn_expr *zero; // of the same type; always 0 for floats
+    tn_type type;   // that holds the codes: an integer or a float of at most 8 bits
+    tn_expr *code;  // int32 or float32
+    tn_expr *zero;  // of the same type; always 0 for floats
     tn_expr *scale; // float32
 } tn_codes;
 
@@ -21,3 +21,8 @@ tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_c
 
 // x with zeros after it along an axis, up to a multiple of `alignment`.
 tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment);
+
+// Changes a convolution whose pixels have far fewer than `run` channels into one over runs of
+// neighbouring pixels, where it can. `in` is its input, weights and bias, which may be NULL.
+void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *padding,
+                    tn_dims *output);

@@ -7,6 +7,10 @@
 // place. Any product that stays wider than its operands' codes says why.
 #include "passes/codes.h"
 
+// An int32 holds the sum of so many products of bytes. FP8 tensor cores sum in about 14 bits, with
+// a relative error that grows with the depth, and passes 5e-3 not far beyond this one.
+enum { DEEPEST_INTEGERS = 1 << 16, DEEPEST_FLOATS = 28672 };
+
 typedef struct product {
     tn_pass *pass;
     tn_ir *ir;
@@ -71,7 +75,8 @@ static bool fits(tn_expr *code, int64_t shift, tn_type type) {
 
 // Moves integer codes into one of `types`, by preference their own.
 static bool move_into(tn_codes *codes, uint32_t types) {
-    tn_type own = tn_compute_type(codes->type), order[] = {own, own == TN_INT8 ? TN_UINT8 : TN_INT8};
+    tn_type own = tn_compute_type(codes->type),
+            order[] = {own, own == TN_INT8 ? TN_UINT8 : TN_INT8};
     for (int i = 0; i < 2; i++) {
         int64_t shift = fits(codes->code, 0, order[i]) ? 0 : order[i] == TN_INT8 ? -128 : 128;
         if (!(types & TN_TYPE_BIT(order[i])) || !fits(codes->code, shift, order[i])) continue;
@@ -88,19 +93,19 @@ static const char *choose_narrow_types(product *p) {
     const tn_target *target = p->pass->target;
     uint32_t types = p->is_conv ? target->conv_code_types : target->code_types;
     tn_codes a = p->codes[0], b = p->codes[1];
-    bool found = tn_is_integer(a.type)
-                     ? tn_is_integer(b.type) && move_into(&a, types) &&
-                           move_into(&b, TN_TYPE_BIT(TN_INT8))
-                     : tn_is_float(b.type) && types & TN_TYPE_BIT(a.type) && types & TN_TYPE_BIT(b.type);
+    bool found =
+        tn_is_integer(a.type)
+            ? tn_is_integer(b.type) && move_into(&a, types) && move_into(&b, TN_TYPE_BIT(TN_INT8))
+            : tn_is_float(b.type) && types & TN_TYPE_BIT(a.type) && types & TN_TYPE_BIT(b.type);
     if (!found)
         return tn_format(p->ir->arena, "this device has no %s of %s by %s",
                          p->is_conv ? "convolution" : "matmul", tn_type_name(p->codes[0].type),
                          tn_type_name(p->codes[1].type));
     if (p->is_conv && p->node->window.groups > 1) return "the convolution has groups";
     if (p->is_conv && !tn_is(b.zero, 0)) return "the convolution's weights have zero points";
-    // An int32 holds the sum of this many products of bytes.
-    if (tn_is_integer(a.type) && tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2)) > 1 << 16)
-        return "the sum is too long for int32";
+    int64_t depth = tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2));
+    if (depth > (tn_is_integer(a.type) ? DEEPEST_INTEGERS : DEEPEST_FLOATS))
+        return "the sum is too long for the hardware's accumulator";
     p->codes[0] = a;
     p->codes[1] = b;
     return NULL;
@@ -108,7 +113,8 @@ static const char *choose_narrow_types(product *p) {
 
 static bool choose_float16(product *p) {
     const tn_target *target = p->pass->target;
-    if (!((p->is_conv ? target->conv_types : target->matmul_types) & TN_TYPE_BIT(TN_FLOAT16)) || (p->is_conv && p->node->window.groups > 1))
+    if (!((p->is_conv ? target->conv_types : target->matmul_types) & TN_TYPE_BIT(TN_FLOAT16)) ||
+        (p->is_conv && p->node->window.groups > 1))
         return false;
     for (int side = 0; side < 2; side++) {
         tn_codes *codes = &p->codes[side];
@@ -150,16 +156,20 @@ static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *rea
         const tn_codes *codes = &p->codes[side];
         in[side] = tn_map(codes->type, p->in[side]->shape, tn_cast(codes->code, codes->type));
         if (p->is_conv && !side) in[0] = with_border(p, in[0], &padding);
-            in[side] = tn_padded_to_multiple(in[side], p->is_conv ? 3 : 2 - side,
-                                             codes->type == TN_FLOAT16 ? target->alignment : target->code_alignment);
+        in[side] = tn_padded_to_multiple(in[side], p->is_conv ? 3 : 2 - side,
+                                         codes->type == TN_FLOAT16 ? target->alignment
+                                                                   : target->code_alignment);
     }
+    tn_window window = p->node->window;
+    tn_dims shape = p->out->shape;
+    if (p->is_conv && !reason) tn_join_pixels(target->code_run, in, &window, &padding, &shape);
     tn_node *node = tn_new_node(p->ir, p->node->primitive, 3, in);
-    node->window = p->node->window;
+    node->window = window;
     node->sizes = padding;
     node->fallback = reason;
-    tn_value *sums = tn_new_output(p->ir, node, TN_FLOAT32, p->out->shape);
+    tn_value *sums = tn_new_output(p->ir, node, TN_FLOAT32, shape);
     sums->origin = p->out->origin;
-    return sums;
+    return tn_reshape(sums, p->out->shape);
 }
 
 static tn_value *product_of_codes(const product *p, const char *reason) {
@@ -178,15 +188,18 @@ static tn_value *product_of_codes(const product *p, const char *reason) {
         excess = none;
     }
     if (!tn_is(b->zero, 0))
-        excess = tn_add(excess, tn_multiply(depth_sum(p, 0, a->code), tn_cast(b->zero, TN_FLOAT32)));
+        excess =
+            tn_add(excess, tn_multiply(depth_sum(p, 0, a->code), tn_cast(b->zero, TN_FLOAT32)));
 
     tn_expr *scale = tn_multiply(a->scale, by_column(p, b->scale));
     if (!a->scale->axes && is_fixed(scale))
         scale = stored(p, scale);
     else
         scale = tn_multiply(a->scale, stored(p, by_column(p, b->scale)));
-    tn_expr *y = tn_multiply(tn_subtract(tn_load(sums_of_codes(p, bias, reason), at), excess), scale);
-    if (p->node->inputs.count > 2) y = tn_add(y, tn_load_broadcast(p->node->inputs.items[2], shape));
+    tn_expr *y =
+        tn_multiply(tn_subtract(tn_load(sums_of_codes(p, bias, reason), at), excess), scale);
+    if (p->node->inputs.count > 2)
+        y = tn_add(y, tn_load_broadcast(p->node->inputs.items[2], shape));
     return tn_map(p->out->type, shape, y);
 }
 
@@ -199,7 +212,8 @@ static tn_value *rewrite(product *p, const char **reason) {
     bool coded[2];
     for (int side = 0; side < 2; side++) coded[side] = tn_read_codes(p->in[side], &p->codes[side]);
     if (!coded[1]) {
-        if (coded[0] && !tn_is(p->codes[0].scale, 1)) *reason = "its second operand is not quantised";
+        if (coded[0] && !tn_is(p->codes[0].scale, 1))
+            *reason = "its second operand is not quantised";
         return NULL;
     }
     bool separable = coded[0] && is_separable(p, 0) && is_separable(p, 1);
@@ -219,12 +233,14 @@ void tn_multiply_codes(tn_pass *pass, tn_node *node) {
     if (node->primitive == TN_ATTENTION_NODE && tn_read_codes(in[0], &codes))
         node->fallback = "attention has no form on codes";
     if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return;
-    product p = {pass, pass->ir, node, node->primitive == TN_CONV_NODE, {in[0], in[1]},
-                 .out = node->outputs.items[0]};
+    product p = {pass,           pass->ir,
+                 node,           node->primitive == TN_CONV_NODE,
+                 {in[0], in[1]}, .out = node->outputs.items[0]};
     if (!pass->target->fuses || p.out->fixed || tn_compute_type(p.out->type) != TN_FLOAT32) return;
     tn_value *made = rewrite(&p, &node->fallback);
     // Winograd's method would not sum whole numbers exactly.
-    if (!made && p.is_conv && pass->target->winograd && node->origin && pass->float32_origins[node->origin->id] && node->window.groups == 1)
+    if (!made && p.is_conv && pass->target->winograd && node->origin &&
+        pass->float32_origins[node->origin->id] && node->window.groups == 1)
         made = tn_conv_by_matmul(node);
     if (made) tn_replace_value(pass, p.out, made);
 }

@@ -22,20 +22,32 @@ static bool is_byte(tn_type type) {
     return type == TN_INT8 || type == TN_UINT8;
 }
 
-// (x + ROUNDER) + shift - ROUNDER, which every rounded number and every byte becomes below.
+static bool has_constant(tn_expr *x, tn_op op, double *constant) {
+    if (x->op != op || x->type != TN_FLOAT32 || x->args[1]->op != TN_CONSTANT) return false;
+    *constant = x->args[1]->constant.real;
+    return true;
+}
+
+static tn_expr *plus(tn_expr *x, double constant) {
+    return tn_add(x, tn_like(x, constant));
+}
+
+// ---- Whole numbers, as (x + ROUNDER) + (shift - ROUNDER) ----
+
 typedef struct whole {
     tn_expr *raised; // x + ROUNDER
     double shift;
 } whole;
 
 static tn_expr *spell(whole w) {
-    return tn_add(w.raised, tn_like(w.raised, w.shift - ROUNDER));
+    return plus(w.raised, w.shift - ROUNDER);
 }
 
 static bool read_whole(tn_expr *x, whole *w) {
-    if (x->op != TN_ADD || x->type != TN_FLOAT32 || x->args[1]->op != TN_CONSTANT) return false;
+    double constant;
+    if (!has_constant(x, TN_ADD, &constant)) return false;
     tn_expr *raised = x->args[0];
-    *w = (whole){raised, x->args[1]->constant.real + ROUNDER};
+    *w = (whole){raised, constant + ROUNDER};
     return fabs(w->shift) < 1 << 20 &&
            (raised->op == TN_DECODE || (raised->op == TN_ADD && tn_is(raised->args[1], ROUNDER)));
 }
@@ -44,37 +56,69 @@ static tn_expr *real_byte(tn_expr *byte) {
     bool is_signed = byte->type == TN_INT8;
     tn_expr *rounder = tn_encode(tn_number(byte->ir, TN_FLOAT32, ROUNDER), TN_FLOAT32);
     tn_expr *bits = tn_cast(tn_cast(byte, TN_UINT8), TN_UINT32);
-    bits = tn_binary(TN_XOR, bits, tn_add(rounder, tn_like(rounder, is_signed ? 128 : 0)));
+    bits = tn_binary(TN_XOR, bits, plus(rounder, is_signed ? 128 : 0));
     return spell((whole){tn_decode(bits, TN_FLOAT32), is_signed ? -128 : 0});
 }
 
+// ---- Scales ----
+
+// The sums were not rounded as a float product's are, so a last bit decides nothing here, and
+// constant factors may be gathered.
+static tn_expr *times(tn_expr *x, double factor) {
+    double own, other;
+    if (has_constant(x, TN_MULTIPLY, &own) && isnormal((float)(own * factor)))
+        return tn_multiply(x->args[0], tn_like(x, own * factor));
+    if (x->op == TN_MAX && tn_is(x->args[1], 0) && factor > 0)
+        return tn_max(times(x->args[0], factor), x->args[1]);
+    if (x->op == TN_ADD && has_constant(x->args[0], TN_MULTIPLY, &own) &&
+        has_constant(x->args[1], TN_MULTIPLY, &other))
+        return tn_add(times(x->args[0], factor), times(x->args[1], factor));
+    return tn_multiply(x, tn_like(x, factor));
+}
+
+// Whether rounding x + shift is as good as rounding x first. The two differ at exact halves, if the
+// shift is odd; and a scale that is no power of two has already moved those.
+static bool may_shift_first(tn_expr *x, double shift) {
+    double factor;
+    if (x->op == TN_ADD || x->op == TN_MAX) x = x->args[0];
+    return fmod(shift, 2) == 0 ||
+           (has_constant(x, TN_MULTIPLY, &factor) && frexp(fabs(factor), &(int){0}) != 0.5);
+}
+
+// ---- Quantisers ----
+
+// A clamp to 256 values is moved to start at 0, where one instruction does it and the rounding.
+static tn_expr *rounded(tn_expr *clamp, double low, double high) {
+    tn_expr *x = clamp->args[0]->args[0];
+    if (x->op == TN_MAX && tn_is(x->args[1], 0) && low >= 0) x = x->args[0];
+    double shift = high - low == 255 && low == rint(low) && may_shift_first(x, low) ? low : 0;
+    x = tn_clamp(plus(x, -shift), tn_like(x, low - shift), tn_like(x, high - shift));
+    return spell((whole){plus(x, ROUNDER), shift});
+}
+
 // Whether a cast to bytes changes no value of its argument, a quantiser's result.
-static bool only_retypes(tn_expr *cast) {
-    whole w;
-    double low, high;
-    return cast->op == TN_CAST && is_byte(cast->type) && read_whole(cast->args[0], &w) &&
-           w.raised->op == TN_ADD && tn_is_clamped(w.raised->args[0], &low, &high) &&
-           low + w.shift >= (double)tn_integer_min(cast->type) &&
-           high + w.shift <= (double)tn_integer_max(cast->type);
+static bool only_retypes(tn_expr *cast, whole *w, double *low, double *high) {
+    return cast->op == TN_CAST && is_byte(cast->type) && read_whole(cast->args[0], w) &&
+           w->raised->op == TN_ADD && tn_is_clamped(w->raised->args[0], low, high) &&
+           *low + w->shift >= (double)tn_integer_min(cast->type) &&
+           *high + w->shift <= (double)tn_integer_max(cast->type);
 }
 
 static tn_expr *hasten(void *state, tn_expr *x) {
     (void)state;
     whole w;
-    double low, high;
-    if (x->type != TN_FLOAT32 || !x->count) return x;
+    double low, high, constant;
+    if (x->type != TN_FLOAT32 || !x->count || x->care == TN_EXACT) return x;
     tn_expr *first = x->args[0];
     if (x->op == TN_RINT && tn_is_clamped(first, &low, &high) && fmax(-low, high) < 1 << 20)
-        return spell((whole){tn_add(first, tn_like(x, ROUNDER)), 0});
+        return rounded(first, low, high);
     if (x->op == TN_CAST && is_byte(first->type))
-        return only_retypes(first) ? first->args[0] : real_byte(first);
-    if (x->count != 2 || x->args[1]->op != TN_CONSTANT) return x;
-    double constant = x->args[1]->constant.real;
-    // The sums were not rounded as a float product's are, so a last bit here decides nothing.
-    if (x->op == TN_DIVIDE && x->care != TN_EXACT && isnormal((float)(1 / constant)))
-        return tn_multiply(first, tn_like(x, 1 / constant));
-    if ((x->op == TN_ADD || x->op == TN_SUBTRACT) && read_whole(first, &w) &&
-        constant == rint(constant) && fabs(constant) < 1 << 16)
+        return only_retypes(first, &w, &low, &high) ? first->args[0] : real_byte(first);
+    if (has_constant(x, TN_DIVIDE, &constant) && isnormal((float)(1 / constant)))
+        return times(first, 1 / constant);
+    if (has_constant(x, TN_MULTIPLY, &constant)) return times(first, constant);
+    if ((has_constant(x, TN_ADD, &constant) || has_constant(x, TN_SUBTRACT, &constant)) &&
+        read_whole(first, &w) && constant == rint(constant) && fabs(constant) < 1 << 16)
         return spell((whole){w.raised, w.shift + (x->op == TN_ADD ? constant : -constant)});
     return x;
 }
@@ -84,7 +128,42 @@ tn_expr *tn_code_epilogue(tn_expr *body, tn_type output) {
     if (output == TN_FLOAT8_E4M3FN && body->op == TN_NARROW && body->saturate) return body->args[0];
     if (!is_byte(output)) return body;
     whole w;
-    if (only_retypes(body) && read_whole(body->args[0], &w))
-        return tn_add(w.raised, tn_like(w.raised, w.shift));
-    return tn_decode(tn_cast(tn_cast(body, TN_UINT8), TN_UINT32), TN_FLOAT32);
+    double low, high, inner;
+    if (body->type != output || !only_retypes(body, &w, &low, &high))
+        return real_byte(tn_cast(body, output));
+    if (high - low < 255 || fmod(w.shift, 2) != 0) return body->args[0];
+    tn_expr *x = w.raised->args[0]->args[0]->args[0];
+    bool joins = has_constant(x, TN_ADD, &inner) && fabs(inner) <= 255 && inner == rint(inner);
+    return joins ? plus(x->args[0], inner + w.shift) : plus(x, w.shift);
+}
+
+tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual) {
+    tn_type storage = residual->value->storage;
+    tn_expr *bits = tn_given(p->ir, TN_UINT32);
+    tn_bind(p, bits,
+            storage == TN_INT8 ? "tn_pick_bytes(residual[lane] ^ 0x8080, 0x4b400000, 0x7650 + lane)"
+                               : "tn_pick_bytes(residual[lane], 0x4b400000, 0x7650 + lane)");
+    if (tn_is_float(storage))
+        return tn_replace(epilogue, residual, tn_decode(tn_cast(bits, TN_UINT8), storage));
+    if (residual->type != storage) return epilogue;
+    return tn_replace(epilogue, real_byte(residual)->args[0], tn_decode(bits, TN_FLOAT32));
+}
+
+static bool bind_quantizer(void *printer, tn_expr *x) {
+    tn_printer *p = printer;
+    double constant, low, high;
+    if (!(x->axes & TN_GIVEN_BIT) || x->op == TN_CHOOSE || x->op == TN_REDUCE) return false;
+    if (!has_constant(x, TN_ADD, &constant) || constant != ROUNDER ||
+        !tn_is_clamped(x->args[0], &low, &high) || low != 0 || high != 255)
+        return true;
+    tn_expr *steps = x->args[0]->args[0]->args[0];
+    tn_visit(steps, bind_quantizer, p);
+    const char *text = tn_emit(p, steps), *name = tn_new_name(p, "raised");
+    tn_line(p, "const float %s = tn_raised_byte(%s);", name, text);
+    tn_bind(p, x, name);
+    return false;
+}
+
+void tn_emit_quantizers(tn_printer *p, tn_expr *epilogue) {
+    tn_visit(epilogue, bind_quantizer, p);
 }

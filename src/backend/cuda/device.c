@@ -164,6 +164,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .code_types = codes,
         .conv_code_types = codes,
         .code_alignment = 16,
+        .code_run = gpu->has_wgmma ? 128 : 0,
         .nibble_panel = TN_NIBBLE_PANEL,
         .nibble_group = TN_LEAST_NIBBLE_GROUP,
         .attention_types = narrow,

@@ -38,7 +38,8 @@ static bool read_matmul(tn_product *product) {
         product->offsets[i] = in_elements(product, product->step->views[i].offset);
     if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
     return tn_is(a->strides[1], 1) && in_chunks(product->k) && in_chunks(product->a_stride) &&
-           in_chunks(product->b_stride) && in_chunks(product->offsets[0]) && in_chunks(product->offsets[1]);
+           in_chunks(product->b_stride) && in_chunks(product->offsets[0]) &&
+           in_chunks(product->offsets[1]);
 }
 
 static bool read_conv(tn_product *product) {
@@ -116,7 +117,8 @@ static tn_expr *find_residual(const tn_product *product) {
         tn_expr *load = loads.items[i];
         tn_type storage = load->value->storage, output = step->outputs.items[0]->storage;
         if (load->op == TN_LOAD_AT && load->args[0] == dense &&
-            (is_half(output) ? is_half(storage) : tn_type_bits(storage) == 8 && storage != TN_BOOL) &&
+            (is_half(output) ? is_half(storage)
+                             : tn_type_bits(storage) == 8 && storage != TN_BOOL) &&
             tn_volume(product->ir, load->value->shape) == tn_volume(product->ir, step->domain))
             return load;
     }
@@ -135,13 +137,17 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
     };
+    if (product->of_codes && step->body)
+        product->epilogue_cost = tn_cost(tn_code_epilogue(step->body, output)) * 2 / 3;
     product->k = in_elements(product, step->depth);
-    bool takes_types = product->of_codes || (is_half(step->views[0].value->storage) && (is_half(output) || output == TN_FLOAT32));
+    bool takes_types = product->of_codes || (is_half(step->views[0].value->storage) &&
+                                             (is_half(output) || output == TN_FLOAT32));
     if (gpu->architecture < 80 || step->node->panel || !takes_types) return false;
     if (!(product->is_conv ? read_conv(product) : read_matmul(product))) return false;
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
     product->steps = steps < MOST_STEPS ? (int)steps : 0;
-    product->copies_output = product->steps && output != TN_FLOAT32 && tn_is_multiple(product->n, 128 / tn_type_bits(output));
+    product->copies_output = product->steps && output != TN_FLOAT32 &&
+                             tn_is_multiple(product->n, 128 / tn_type_bits(output));
     if (product->copies_output) product->residual = find_residual(product);
     return true;
 }

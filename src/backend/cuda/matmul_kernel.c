@@ -46,13 +46,11 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     tn_type output = step->outputs.items[0]->storage;
     if (step->body) {
         tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
-        if (residual)
-            body = tn_replace(
-                body, residual,
-                tn_cast(tn_decode(tn_cast(bits, tn_type_bits(output) == 8 ? TN_UINT8 : TN_UINT16),
-                                  residual->value->storage),
-                        residual->type));
         if (w->product->of_codes) body = tn_code_epilogue(body, output);
+        if (residual && tn_type_bits(output) == 8)
+            body = tn_with_given_bytes(p, body, residual);
+        else if (residual)
+            body = tn_replace(body, residual, tn_decode(bits, residual->value->storage));
         tn_dims axes = tn_axes(step->domain);
         tn_bind(p, axes.at[0], "batch");
         tn_bind(p, axes.at[1], "row");
@@ -60,6 +58,7 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
         tn_bind(p, bits, "residual[lane]");
         tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "column", .width = lanes}, &body,
                       1);
+        if (w->product->of_codes) tn_emit_quantizers(p, body);
         tn_line(p, "values[lane] = %s;", tn_emit(p, body));
         tn_close(p);
     }
@@ -111,6 +110,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "OUTPUT_FLOAT32", output->storage == TN_FLOAT32);
     define(w, "OUTPUT_BFLOAT", output->storage == TN_BFLOAT16);
     define(w, "OUTPUT_BYTES", tn_type_bits(output->storage) / 8);
+    define(w, "OUTPUT_SIGNED", output->storage == TN_INT8);
     define(w, "OUTPUT_FLOAT8", output->storage == TN_FLOAT8_E4M3FN);
     define(w, "INTEGERS", tn_is_integer(step->views[0].value->storage));
     if (product->of_codes)
@@ -120,6 +120,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     if (residual) define_value(w, "RESIDUAL", residual->value);
     for (int i = 0; i < 2; i++)
         tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset", product->offsets[i]);
+    tn_print(&w->printer->text, "#include \"codes.cuh\"\n");
     print_epilogue(w, lanes, residual);
 }
 

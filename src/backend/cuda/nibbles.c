@@ -4,13 +4,14 @@
 
 typedef struct tiling {
     int row_tiles, warps_k, warps_n;
+    bool prefetches;               // its one panel, whole
     int64_t least_rows, most_rows; // that it is worth timing for
 } tiling;
 
 static const tiling tilings[] = {
-    {1, 4, 1, 1, 8},          {1, 8, 1, 1, 8},           {1, 16, 1, 1, 8},
-    {2, 4, 1, 9, 32},         {2, 8, 1, 9, 32},          {4, 4, 1, 17, 256},
-    {8, 2, 4, 33, INT64_MAX}, {8, 1, 4, 129, INT64_MAX}, {4, 1, 4, 65, INT64_MAX},
+    {1, 8, 1, true, 1, 8},   {1, 4, 1, true, 1, 8},     {1, 16, 1, true, 1, 8},
+    {1, 8, 1, false, 1, 8},  {1, 16, 1, false, 1, 8},   {2, 4, 1, true, 9, 32},
+    {2, 4, 1, false, 9, 32}, {4, 4, 1, false, 17, 256}, {8, 2, 4, false, 33, INT64_MAX},
 };
 
 // How many groups a warp has in flight: what about ten vectors of registers hold, or it has.
@@ -43,6 +44,7 @@ static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
                    {"ROW_TILES", t->row_tiles},
                    {"WARPS_K", t->warps_k},
                    {"WARPS_N", t->warps_n},
+                   {"PREFETCHES", t->prefetches},
                    {"FLOAT32", type == TN_FLOAT32},
                    {"BFLOAT", type != TN_FLOAT16}};
     for (int i = 0; i < TN_COUNT(numbers); i++)
@@ -57,8 +59,9 @@ static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
     kernel.shared_bytes = t->warps_k * rows * (columns + 4) * (int)sizeof(float);
     kernel.grid[0] = tn_multiply(tn_ceil_quotient(step->domain.at[1], tn_size(ir, rows)),
                                  tn_ceil_quotient(step->domain.at[2], tn_size(ir, columns)));
-    tn_candidate candidate = {
-        .label = tn_format(ir->arena, "mma nibbles %dx%d split %d", rows, columns, t->warps_k)};
+    tn_candidate candidate = {.label = tn_format(ir->arena, "mma nibbles %dx%d split %d%s", rows,
+                                                 columns, t->warps_k,
+                                                 t->prefetches ? " prefetching" : "")};
     tn_finish_draft(&kernel, "matmul_nibbles.cuh", &candidate);
     return candidate;
 }

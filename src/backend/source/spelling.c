@@ -155,9 +155,13 @@ static const char *division_text(const tn_printer *p, tn_expr *x, const char *a,
                   natural, b);
 }
 
-static const char *cast_text(tn_expr *x, const char *a) {
+static const char *cast_text(const tn_printer *p, tn_expr *x, const char *a) {
     tn_arena *arena = x->ir->arena;
     tn_expr *source = x->args[0];
+    // A GPU converts bytes at an eighth of the rate at which it adds. 0x4b400000 is 1.5 * 2^23.
+    if (p->dialect == TN_DIALECT_CUDA && x->type == TN_FLOAT32 && tn_is_integer(source->type) &&
+        tn_type_bits(source->type) == 8)
+        return FORMAT("tn_float32_to_float(0x4b400000 + %s) - 0x1.8p23f", a);
     if (!tn_is_float(source->type) || tn_is_float(x->type))
         return FORMAT("(%s)%s", tn_c_type(x->type), a);
     // A clamp to what an int holds leaves only NaN to take care of.
@@ -208,7 +212,7 @@ const char *tn_spell(const tn_printer *p, tn_expr *x, const char *const *args) {
         return a;
     case TN_QUOTIENT:
     case TN_REMAINDER: return division_text(p, x, a, b);
-    case TN_CAST: return cast_text(x, a);
+    case TN_CAST: return cast_text(p, x, a);
     case TN_NARROW: return narrow_text(x, a);
     case TN_ENCODE: return encoded(arena, (tn_type)x->detail, a);
     case TN_DECODE: return decoded(arena, (tn_type)x->detail, a);

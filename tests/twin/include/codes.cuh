@@ -37,6 +37,20 @@ TN_DEVICE unsigned tn_pack_float8_e4m3fn(float low, float high) {
            tn_float_to_float8_e4m3fn(tn_max(tn_min(high, 448), -448)) << 8;
 }
 
+template <bool is_signed>
+TN_DEVICE unsigned tn_pack_integers(float low, float high, unsigned upper) {
+    auto byte = [](float x) {
+        return x == x
+                   ? (int)rintf(fminf(fmaxf(x, is_signed ? -128 : 0), is_signed ? 127 : 255)) & 0xff
+                   : 0;
+    };
+    return upper << 16 | byte(high) << 8 | byte(low);
+}
+
+TN_DEVICE float tn_raised_byte(float x) {
+    return tn_float32_to_float(tn_pack_integers<false>(x, 0, 0x4b40));
+}
+
 TN_DEVICE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
     unsigned long long bytes = (unsigned long long)y << 32 | x;
     unsigned picked = 0;
@@ -48,8 +62,12 @@ template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsig
     return (x & mask) | bits;
 }
 
-template <bool bfloat> TWIN_OUT_OF_LINE unsigned tn_add_pairs(unsigned x, unsigned y) {
+template <bool bfloat> TWIN_OUT_OF_LINE unsigned tn_fma_pairs(unsigned x, unsigned y, unsigned z) {
     auto read = bfloat ? tn_bfloat16_to_float : tn_float16_to_float;
-    return (bfloat ? tn_pack_bfloat16 : tn_pack_float16)(read(x) + read(y),
-                                                         read(x >> 16) + read(y >> 16));
+    return (bfloat ? tn_pack_bfloat16 : tn_pack_float16)(
+        read(x) * read(y) + read(z), read(x >> 16) * read(y >> 16) + read(z >> 16));
+}
+
+TN_DEVICE void tn_prefetch_line(const void *global) {
+    (void)*(const volatile unsigned char *)global;
 }

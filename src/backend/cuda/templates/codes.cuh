@@ -27,6 +27,24 @@ TN_DEVICE unsigned tn_pack_float8_e4m3fn(float low, float high) {
     return pair;
 }
 
+// The same for bytes of integers, with `upper` in the word's other half. From sm_86 on, this is one
+// instruction.
+template <bool is_signed>
+TN_DEVICE unsigned tn_pack_integers(float low, float high, unsigned upper) {
+    int whole[] = {__float2int_rn(low), __float2int_rn(high)};
+    if (is_signed)
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(upper) : "r"(whole[1]), "r"(whole[0]));
+    else
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(upper) : "r"(whole[1]), "r"(whole[0]));
+    return upper;
+}
+
+// 1.5 * 2^23 plus x, clamped to a byte and rounded. The other byte is 0, spelt so that the
+// assembler does not see a constant, beside which it would take two slower instructions.
+TN_DEVICE float tn_raised_byte(float x) {
+    return tn_float32_to_float(tn_pack_integers<false>(x, x * 0.0f, 0x4b40));
+}
+
 // Each nibble of `places` picks one of the eight bytes of x and y.
 TN_DEVICE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
     return __byte_perm(x, y, places);
@@ -38,10 +56,16 @@ template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsig
     return x;
 }
 
-template <bool bfloat> TN_DEVICE unsigned tn_add_pairs(unsigned x, unsigned y) {
+// x * y + z, on pairs.
+template <bool bfloat> TN_DEVICE unsigned tn_fma_pairs(unsigned x, unsigned y, unsigned z) {
     if (bfloat)
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(0x3f803f80u), "r"(y));
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
     else
-        asm("add.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
     return x;
+}
+
+// Brings 128 bytes into L2.
+TN_DEVICE void tn_prefetch_line(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

@@ -40,12 +40,11 @@ template <int chunks> TN_DEVICE int tn_swizzled(int row, int chunk) {
     return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
 }
 
-// An epilogue leaves an integer code in its result's low byte.
 TN_DEVICE unsigned tn_pack_output(float low, float high) {
 #if TN_OUTPUT_FLOAT8
     return tn_pack_float8_e4m3fn(low, high);
 #elif TN_OUTPUT_BYTES == 1
-    return tn_pick_bytes(tn_float_to_float32(low), tn_float_to_float32(high), 0x40);
+    return tn_pack_integers<TN_OUTPUT_SIGNED>(low, high, 0);
 #else
     return TN_OUTPUT_BFLOAT ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
 #endif
@@ -110,7 +109,9 @@ TN_DEVICE void tn_finish(const tn_arguments *args, tn_index batch, tn_index row,
 
 TN_DEVICE void tn_finish_pair(const tn_arguments *args, tn_index batch, tn_index row,
                               tn_index column, float *values, unsigned residual) {
-    unsigned short halves[2] = {(unsigned short)residual, (unsigned short)(residual >> (TN_OUTPUT_BYTES == 1 ? 8 : 16))};
+    // Of a pair of bytes, the epilogue picks each lane's.
+    unsigned short halves[2] = {(unsigned short)residual,
+                                (unsigned short)(TN_OUTPUT_BYTES == 1 ? residual : residual >> 16)};
     tn_finish<2>(args, batch, row, column, values, halves);
 }
 

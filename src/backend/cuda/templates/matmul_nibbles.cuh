@@ -9,13 +9,15 @@
 #include "codes.cuh"
 
 enum {
-    TN_UNITS = TN_GROUP / 32, // in which a lane has one word for each of its four columns
+    TN_UNITS = TN_GROUP / 32,          // in which a lane has one word for each of its four columns
+    TN_GROUP_LINES = TN_GROUP / 8 + 1, // of 128 bytes
     TN_ROWS = 8 * TN_ROW_TILES,
     TN_COLUMNS = 32 * TN_WARPS_N,
     TN_PITCH = TN_COLUMNS + 4,
     TN_TERMS = TN_FLOAT32 ? 3 : 1,
     // A nibble in the low bits of this is 128 or 1024 more than itself.
     TN_OFFSET = TN_BFLOAT ? 0x43004300 : 0x64006400,
+    TN_ONES = TN_BFLOAT ? 0x3f803f80 : 0x3c003c00,
 };
 
 typedef tn_vector<unsigned, 4> tn_words;
@@ -44,9 +46,19 @@ TN_DEVICE void tn_unpack(tn_weights &weights, const tn_words &codes, const tn_wo
         unsigned minus_zero =
             tn_mask_and_set<0x000f000f, TN_OFFSET | 0x80008000>(tn_pick_bytes(scales.at[c], 0, 0));
 #pragma unroll
-        for (int pair = 0; pair < 4; pair++)
-            weights[c / 2][pair / 2][pair % 2 * 2 + c % 2] = tn_add_pairs<TN_BFLOAT>(
-                tn_mask_and_set<0x000f000f, TN_OFFSET>(codes.at[c] >> 4 * pair), minus_zero);
+        for (int pair = 0; pair < 4; pair++) {
+            unsigned &made = weights[c / 2][pair / 2][pair % 2 * 2 + c % 2];
+            if (TN_BFLOAT || pair % 2 == 0) {
+                made = tn_mask_and_set<0x000f000f, TN_OFFSET>(codes.at[c] >> 4 * pair);
+                made = tn_fma_pairs<TN_BFLOAT>(made, TN_ONES, minus_zero);
+            } else {
+                // Float16 has room for the nibble where it lies: (1024 + 16 code) / 16 - (64 +
+                // zero).
+                made = tn_mask_and_set<0x00f000f0, TN_OFFSET>(codes.at[c] >> 4 * (pair - 1));
+                made = tn_fma_pairs<false>(made, 0x2c002c00,
+                                           tn_fma_pairs<false>(minus_zero, TN_ONES, 0x63806380));
+            }
+        }
     }
 }
 
@@ -111,6 +123,13 @@ TN_KERNEL(TN_THREADS, TN_ROW_TILES <= 2 ? 512 / TN_THREADS : 1) {
     tn_group ring[TN_AHEAD];
 #pragma unroll
     for (int i = 0; i < TN_AHEAD; i++) ring[i] = tn_fetch_group(panel, warp_k + i * TN_WARPS_K);
+#if TN_PREFETCHES
+        // Memory then streams at its own pace, however few groups the registers hold.
+#pragma unroll 1
+    for (int line = threadIdx.x + TN_AHEAD * TN_WARPS_K * TN_GROUP_LINES;
+         line < TN_GROUPS * TN_GROUP_LINES; line += TN_THREADS)
+        tn_prefetch_line(panel + 8 * line);
+#endif
     tn_count starts[TN_ROW_TILES];
 #pragma unroll
     for (int r = 0; r < TN_ROW_TILES; r++) {
