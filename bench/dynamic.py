@@ -75,7 +75,8 @@ def embedding_bag(case: str, rows: int) -> Workload:
     return Workload(model, inputs, {"bag.weight": table}, pytorch_bag)
 
 
-RAGGED_SQUARES = """g (int64[N] indices, int64[B] offsets, float[N, 1] scales) => (float[B, 128] y)
+RAGGED_SQUARES = """g (int64[N] indices, int64[B] offsets, float[N, 1] scales)
+    => (float[B, 128] y)
     <int64[1] zero = {0}, int64[1] one = {1}> {
     total = Shape(indices)
     cuts = Concat<axis = 0>(offsets, total)
@@ -137,7 +138,8 @@ def suppression(count: int) -> Workload:
 
 
 def lstm(steps: int, batch: int, width: int) -> Workload:
-    model = parse(f"""g (float[T, B, {width}] x) => (float[T, B, {width}] y) <int64[1] one = {{1}}> {{
+    model = parse(f"""g (float[T, B, {width}] x) => (float[T, B, {width}] y)
+        <int64[1] one = {{1}}> {{
         all = LSTM<hidden_size = {width}>(x, w, r)
         y = Squeeze(all, one)
     }}""")
@@ -187,7 +189,8 @@ def compare(work: Workload, engine: Any, device: str) -> list[str]:
     return [*figures, str(context.statistics["launches"]), f"{error:.1e}"]
 
 
-APPENDING = """g (int64 n, float[4] x) => (float[N, 4] scanned, float[M] joined) <int64 last = {-1}> {
+APPENDING = """g (int64 n, float[4] x) => (float[N, 4] scanned, float[M] joined)
+    <int64 last = {-1}> {
     start = SequenceConstruct(x)
     list, scanned = Loop(n, "", start) <body = b (int64 i, bool go, seq(float[4]) s)
         => (bool more, seq(float[4]) t, float[4] v) {
@@ -206,7 +209,7 @@ def growth(device: str) -> str:
         statistics.median(context.time({"n": np.array(n), "x": normal(4)}, 3))
         for n in (10_000, 100_000)
     )
-    return f"10,000 appends take {short:.1f} ms and 100,000 take {long:.1f}: {long / short:.1f} times"
+    return f"10,000 appends: {short:.1f} ms; 100,000: {long:.1f} ms, or {long / short:.1f} times"
 
 
 def main() -> None:

@@ -140,7 +140,8 @@ def test_a_value_that_grows_by_what_the_data_says(device):
     model = """g (float[R, 4] x, float[1] first) => (float[K] kept) <float zero = {0}> {
         shape = Shape<end = 1>(x)
         n = Squeeze(shape)
-        kept = Loop(n, "", first) <body = l (int64 i, bool c, float[A] all) => (bool more, float[B] all2) {
+        kept = Loop(n, "", first)
+            <body = l (int64 i, bool c, float[A] all) => (bool more, float[B] all2) {
             more = Identity(c)
             row = Gather(x, i)
             positive = Greater(row, zero)
@@ -161,7 +162,8 @@ def test_nested_loops_with_captures_and_shadowed_names(device):
             more = Identity(c)
             seen = Identity(x)
             step = Cast<to = 1>(i)
-            x3 = Loop(i, c, x) <body = inner (int64 i, bool c, float[2] x) => (bool again, float[2] x2) {
+            x3 = Loop(i, c, x) <body = inner (int64 i, bool c, float[2] x)
+                => (bool again, float[2] x2) {
                 again = Identity(c)
                 own = Cast<to = 1>(i)
                 scaled = Mul(x, gain)
@@ -214,7 +216,8 @@ def test_a_scan_output_that_changes_its_shape_is_an_error(reference):
 def test_a_scatter_into_a_carried_value(device):
     model = """g (int64 n, float[9, 4] table) => (float[9, 4] y, float[9, 4] original)
         <int64[2] cell = {1, 1}, int64[1] first = {0}> {
-        y = Loop(n, "", table) <body = l (int64 i, bool c, float[9, 4] t) => (bool more, float[9, 4] u) {
+        y = Loop(n, "", table) <body = l (int64 i, bool c, float[9, 4] t)
+            => (bool more, float[9, 4] u) {
             more = Identity(c)
             place = Reshape(i, cell)
             row = ReduceMean(t, first)
@@ -225,13 +228,16 @@ def test_a_scatter_into_a_carried_value(device):
     device.check(model, *counts(9, 3, 0, table=normal(9, 4)))
 
 
-DECODER = """g (int64[1, 1] prompt, int64 n, int64 stop, float[1, 2, P, 8] keys, float[1, 2, P, 8] values)
+DECODER = """g (int64[1, 1] prompt, int64 n, int64 stop,
+        float[1, 2, P, 8] keys, float[1, 2, P, 8] values)
     => (int64[1, 1] last, float[1, 2, Q, 8] k, float[1, 2, Q, 8] v, int64[T, 1, 1] tokens)
     <int64[4] heads = {1, 2, 1, 8}, int64[3] flat = {1, 1, 16}, int64[3] thirds = {16, 16, 16}> {
     go = Constant<value = bool {1}>()
     last, k, v, tokens = Loop(n, go, prompt, keys, values)
-        <body = step (int64 i, bool c, int64[1, 1] token, float[1, 2, S, 8] k0, float[1, 2, S, 8] v0)
-        => (bool more, int64[1, 1] next, float[1, 2, U, 8] k1, float[1, 2, U, 8] v1, int64[1, 1] out) {
+        <body = step (int64 i, bool c, int64[1, 1] token,
+            float[1, 2, S, 8] k0, float[1, 2, S, 8] v0)
+        => (bool more, int64[1, 1] next, float[1, 2, U, 8] k1, float[1, 2, U, 8] v1,
+            int64[1, 1] out) {
         word = Gather(words, token)
         place = Gather(places, i)
         x = Add(word, place)
@@ -276,8 +282,10 @@ def test_scan_with_axes_and_directions(device):
     model = """g (float[2] start, float[2, T] x, float[T, 3] z)
         => (float[2] last, float[2, T] sums, float[T, 3] squares) {
         last, sums, squares = Scan(start, x, z) <num_scan_inputs = 2, scan_input_axes = [-1, 0],
-            scan_input_directions = [1, 0], scan_output_axes = [1, 0], scan_output_directions = [0, 1],
-            body = b (float[2] s, float[2] u, float[3] w) => (float[2] t, float[2] seen, float[3] square) {
+            scan_input_directions = [1, 0], scan_output_axes = [1, 0],
+            scan_output_directions = [0, 1],
+            body = b (float[2] s, float[2] u, float[3] w)
+                => (float[2] t, float[2] seen, float[3] square) {
                 sum = Add(s, u)
                 t = Tanh(sum)
                 seen = Identity(t)

@@ -35,8 +35,8 @@ def test_embedding_bag_is_a_kernel_or_two(cpu, name, most):
 
 def ragged(body, width="4", weights="N"):
     """A loop over slices `rows` of x and `scales` of w, whose body makes `r`."""
-    return f"""g (float[N, 4] x, float[{weights}, 1] w, int64[B] starts, int64[B] ends, float[4, 4] m)
-        => (float[B, {width}] y)
+    return f"""g (float[N, 4] x, float[{weights}, 1] w, int64[B] starts, int64[B] ends,
+        float[4, 4] m) => (float[B, {width}] y)
         <int64[1] first = {{0}}, int64[1] one = {{1}}, float zero = {{0}}, int64 unit = {{1}}> {{
         n = Size(starts)
         y = Loop(n, "") <body = l (int64 i, bool c) => (bool more, float[{width}] r) {{
@@ -83,7 +83,8 @@ BODIES = {
     ),
     "an inner loop that sums": ragged("""length = Size(scales)
         nothing = Constant<value = float[4] {0, 0, 0, 0}>()
-        r = Loop(length, "", nothing) <body = k (int64 j, bool d, float[4] sum) => (bool again, float[4] sum2) {
+        r = Loop(length, "", nothing) <body = k (int64 j, bool d, float[4] sum)
+            => (bool again, float[4] sum2) {
             again = Identity(d)
             row = Gather(rows, j)
             cube = Sin(row)
@@ -122,7 +123,8 @@ def test_a_bad_index_in_a_bag_names_its_node(device):
     assert "index 77 is out of range for a dimension of 50" in error and "/bag/Gather_4" in error
 
 
-COUNTER = """g (int32 from, int32 to, float[N] x) => (int32 end, float[K] kept, float largest)
+COUNTER = """g (int32 from, int32 to, float[N] x)
+    => (int32 end, float[K] kept, float largest)
     <int32 step = {3}, float zero = {0}, int64[1] one = {1}, float[0] none = {}> {
     go = LessOrEqual(from, to)
     end, kept, largest = Loop("", go, from, none, zero)

@@ -95,7 +95,8 @@ def test_elements_of_different_ranks(reference):
 
 @pytest.mark.parametrize("flags", [[], ["--no-optimize"]])
 def test_a_loop_that_reads_and_changes_its_sequences(device, flags):
-    model = """g (int64 n, float[2] x) => (seq(float[2]) log, seq(float[A]) queue, seq(float[2]) fork)
+    model = """g (int64 n, float[2] x)
+        => (seq(float[2]) log, seq(float[A]) queue, seq(float[2]) fork)
         <int64 first = {0}, int64 last = {-1}, float zero = {0}> {
         none = SequenceEmpty()
         one = SequenceConstruct(x)
@@ -123,7 +124,8 @@ def test_a_loop_that_reads_and_changes_its_sequences(device, flags):
 
 
 def test_two_appends_to_one_sequence_stay_apart(device):
-    model = """g (float[N, 2] x, float[1, 2] a, float[3, 2] b) => (seq(float[A, 2]) p, seq(float[B, 2]) q) {
+    model = """g (float[N, 2] x, float[1, 2] a, float[3, 2] b)
+        => (seq(float[A, 2]) p, seq(float[B, 2]) q) {
         rows = SplitToSequence(x)
         start = SequenceInsert(rows, a)
         p = SequenceInsert(start, a)
@@ -133,7 +135,8 @@ def test_two_appends_to_one_sequence_stay_apart(device):
 
 
 def test_optionals(device):
-    model = """g (optional(float[N]) maybe, float[N] x, bool c) => (float[N] y, optional(float[N]) z) {
+    model = """g (optional(float[N]) maybe, float[N] x, bool c)
+        => (float[N] y, optional(float[N]) z) {
         has = OptionalHasElement(maybe)
         y = If(has) <
             then_branch = t () => (float[N] p) { p = OptionalGetElement(maybe) },
