@@ -37,18 +37,17 @@ TN_DEVICE unsigned tn_pack_float8_e4m3fn(float low, float high) {
            tn_float_to_float8_e4m3fn(tn_max(tn_min(high, 448), -448)) << 8;
 }
 
-template <bool is_signed>
-TN_DEVICE unsigned tn_pack_integers(float low, float high, unsigned upper) {
+template <bool is_signed> TN_DEVICE unsigned tn_pack_integers(float low, float high) {
     auto byte = [](float x) {
         return x == x
                    ? (int)rintf(fminf(fmaxf(x, is_signed ? -128 : 0), is_signed ? 127 : 255)) & 0xff
                    : 0;
     };
-    return upper << 16 | byte(high) << 8 | byte(low);
+    return byte(high) << 8 | byte(low);
 }
 
 TN_DEVICE float tn_raised_byte(float x) {
-    return tn_float32_to_float(tn_pack_integers<false>(x, 0, 0x4b40));
+    return tn_float32_to_float(tn_pack_integers<false>(x, 0) + 0x4b400000);
 }
 
 TN_DEVICE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {

@@ -27,22 +27,22 @@ TN_DEVICE unsigned tn_pack_float8_e4m3fn(float low, float high) {
     return pair;
 }
 
-// The same for bytes of integers, with `upper` in the word's other half. From sm_86 on, this is one
-// instruction.
-template <bool is_signed>
-TN_DEVICE unsigned tn_pack_integers(float low, float high, unsigned upper) {
+// The same for bytes of integers. From sm_86 on, this is one instruction.
+template <bool is_signed> TN_DEVICE unsigned tn_pack_integers(float low, float high) {
+    unsigned pair;
     int whole[] = {__float2int_rn(low), __float2int_rn(high)};
     if (is_signed)
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(upper) : "r"(whole[1]), "r"(whole[0]));
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(whole[1]), "r"(whole[0]));
     else
-        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(upper) : "r"(whole[1]), "r"(whole[0]));
-    return upper;
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(whole[1]), "r"(whole[0]));
+    return pair;
 }
 
-// 1.5 * 2^23 plus x, clamped to a byte and rounded. The other byte is 0, spelt so that the
-// assembler does not see a constant, beside which it would take two slower instructions.
+// 1.5 * 2^23 plus x, clamped to a byte and rounded.
 TN_DEVICE float tn_raised_byte(float x) {
-    return tn_float32_to_float(tn_pack_integers<false>(x, x * 0.0f, 0x4b40));
+    unsigned byte;
+    asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
+    return tn_float32_to_float(byte + 0x4b400000);
 }
 
 // Each nibble of `places` picks one of the eight bytes of x and y.

@@ -44,7 +44,7 @@ TN_DEVICE unsigned tn_pack_output(float low, float high) {
 #if TN_OUTPUT_FLOAT8
     return tn_pack_float8_e4m3fn(low, high);
 #elif TN_OUTPUT_BYTES == 1
-    return tn_pack_integers<TN_OUTPUT_SIGNED>(low, high, 0);
+    return tn_pack_integers<TN_OUTPUT_SIGNED>(low, high);
 #else
     return TN_OUTPUT_BFLOAT ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
 #endif
