@@ -52,7 +52,7 @@ include(GNUInstallDirs)
 find_package(ZLIB REQUIRED)
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(tenon_command ${command_sources})
-target_link_libraries(tenon_command PRIVATE tenon ZLIB::ZLIB m)
+target_link_libraries(tenon_command PRIVATE tenon Threads::Threads ZLIB::ZLIB m)
 # The command finds the library beside itself, or in the same installation, wherever that is moved.
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(tenon_command PROPERTIES

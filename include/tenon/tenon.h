@@ -370,7 +370,9 @@ typedef struct tn_context_options {
     // It returns `bytes` of the engine's device's memory, or NULL to fail the run.
     void *(*allocate_output)(void *user, const char *name, const tn_tensor *output, size_t bytes);
     void *user;
-    size_t scratch_limit; // a run that needs more fails with TN_OUT_OF_MEMORY
+    // A run that needs more for its inner tensors, those whose sizes depend on data included, fails
+    // with TN_OUT_OF_MEMORY.
+    size_t scratch_limit;
 } tn_context_options;
 
 TN_API tn_status tn_context_create(tn_engine *engine, const tn_context_options *options,
@@ -456,12 +458,13 @@ TN_API tn_status tn_context_time(tn_context *context, int count, double *millise
 
 typedef struct tn_statistics {
     size_t size;
-    int64_t launches;       // kernels that the last run executed
-    int64_t weight_bytes;   // device memory that the engine holds
-    int64_t context_bytes;  // device memory that this context holds
-    int64_t variants;       // compiled so far, for this engine
-    int64_t compiler_calls; // to NVRTC or the C compiler so far, for this engine
-    int64_t allocations;    // of device memory so far, by this context
+    int64_t launches;            // kernels that the last run executed
+    int64_t weight_bytes;        // device memory that the engine holds
+    int64_t context_bytes;       // device memory that this context holds
+    int64_t variants;            // compiled so far, for this engine
+    int64_t compiler_calls;      // to NVRTC or the C compiler so far, for this engine
+    int64_t allocations;         // of device memory so far, by this context
+    int64_t enqueue_nanoseconds; // the host's mean time in a run, in the last tn_context_time
 } tn_statistics;
 
 TN_API tn_status tn_context_statistics(const tn_context *context, tn_statistics *statistics);

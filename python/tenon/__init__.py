@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 
 from ._arrays import Port
+from ._compare import Comparison
 from ._context import Context
 from ._debug import Tap
 from ._dlpack import DeviceArray
@@ -40,6 +41,7 @@ __version__: str = _library.tn_version().decode()
 __all__ = [
     "Allocator",
     "Cancelled",
+    "Comparison",
     "Context",
     "DeviceArray",
     "DeviceError",

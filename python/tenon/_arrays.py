@@ -41,6 +41,8 @@ _TYPES: dict[int, tuple[Any, int]] = {
     24: (ml_dtypes.float8_e8m0fnu, 8),
     25: (ml_dtypes.uint2, 2),
     26: (ml_dtypes.int2, 2),
+    27: (ml_dtypes.float6_e2m3fn, 6),
+    28: (ml_dtypes.float6_e3m2fn, 6),
 }
 DTYPES: dict[int, np.dtype[Any]] = {code: np.dtype(kind) for code, (kind, _) in _TYPES.items()}
 BITS = {code: bits for code, (_, bits) in _TYPES.items()}
@@ -132,6 +134,12 @@ def lay_out(array: np.ndarray, name: str) -> tuple[int, int, Any]:
     elif not (array.flags.c_contiguous and array.flags.aligned):
         array = array.copy()
     return code, array.ctypes.data, (array, text)
+
+
+def host_tensor(array: np.ndarray, name: str) -> tuple[_native.Tensor, Any]:
+    """A tn_tensor of the array, and what must be kept alive for it."""
+    code, address, owner = lay_out(array, name)
+    return _native.Tensor(code, array.ndim, _native.sizes_of(array.shape), address), owner
 
 
 def view_bytes(address: int | None, count: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _arrays, _native
-from ._native import encode, library
+from ._native import encode, library, names_of
 from ._network import Network
 
 _FLOAT, _INT, _STRING, _FLOATS, _INTS = 1, 2, 3, 6, 7
@@ -30,10 +30,6 @@ class _Operation(_native.Sized):
         ("attributes", POINTER(_Attribute)),
         ("attribute_count", c_int),
     ]
-
-
-def _names(names: Sequence[str]) -> "ctypes.Array[c_char_p]":
-    return (c_char_p * len(names))(*map(encode, names))
 
 
 def _attribute(name: str, value: Any, kept: list[Any]) -> _Attribute:
@@ -62,13 +58,12 @@ class Builder(Network):
             type=code,
             rank=len(shape),
             shape=_native.sizes_of([-1 if isinstance(size, str) else size for size in shape]),
-            axis_names=_names([size if isinstance(size, str) else "" for size in shape]),
+            axis_names=names_of([size if isinstance(size, str) else "" for size in shape]),
         )
         library.tn_network_add_input(self.handle, byref(port))
 
     def add_constant(self, name: str, array: np.ndarray) -> None:
-        code, address, _owner = _arrays.lay_out(array, name)
-        tensor = _native.Tensor(code, array.ndim, _native.sizes_of(array.shape), address)
+        tensor, _owner = _arrays.host_tensor(array, name)
         library.tn_network_add_constant(self.handle, encode(name), byref(tensor))
 
     def add_operation(
@@ -83,9 +78,9 @@ class Builder(Network):
         operation = _Operation(
             type=encode(kind),
             name=encode(outputs[0]),
-            inputs=_names(inputs),
+            inputs=names_of(inputs),
             input_count=len(inputs),
-            outputs=_names(outputs),
+            outputs=names_of(outputs),
             output_count=len(outputs),
             attributes=(_Attribute * len(listed))(*listed),
             attribute_count=len(listed),

@@ -48,7 +48,7 @@ def _read_tap(tap: _Tap) -> Tap:
 def take_taps(handle: Handle, context: c_void_p, names: str | Sequence[str]) -> dict[str, Tap]:
     """Runs a context whose inputs are bound."""
     listed = ["*"] if names == "all" else [names] if isinstance(names, str) else names
-    patterns = (c_char_p * len(listed))(*map(_native.encode, listed))
+    patterns = _native.names_of(listed)
     taps: dict[str, Tap] = {}
 
     def receive(_: int, found: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _arrays, _native
 from ._arrays import Port
+from ._compare import Comparison, compare
 from ._context import Context, Inputs, in_order
 from ._debug import Tap
 from ._dlpack import DeviceArray
@@ -116,6 +117,24 @@ class Engine:
         """Runs the very plan that `run` would, and returns the tensors that match, in order."""
         return self.context()._tap(inputs, names)[1]
 
+    def compare(
+        self,
+        inputs: Inputs,
+        against: Mapping[str, Any] | None = None,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        finite: bool = False,
+    ) -> Comparison:
+        """Judges every tensor of a run, and names the first node that is wrong.
+
+        `against` holds expected tensors by name; by default they are the reference's, in float64.
+        With `finite`, any NaN or infinity is a failure.
+        """
+        context = self.context()
+        _kept = context._bind_now(inputs)
+        return compare(self._handle, context._pointer, against, rtol, atol, finite)
+
     def wait(self) -> None:
         """Waits for what `run` has queued, and raises any error that the device met there."""
         for idle in list(self._idle.values()):
@@ -204,6 +223,7 @@ def build_options(
     min_shapes: Shapes | Sequence[Shapes] | None = None,
     max_shapes: Shapes | Sequence[Shapes] | None = None,
     arch: int | str | Sequence[int | str] | None = None,
+    keep_fp32: Sequence[str] = (),
     **switches: bool,
 ) -> _native.BuildOptions:
     precision = None if precision in ("model", "fp32") else precision
@@ -213,6 +233,8 @@ def build_options(
     options.shapes, options.shape_count = _shape_list(shapes)
     options.min_shapes, options.min_shape_count = _shape_list(min_shapes)
     options.max_shapes, options.max_shape_count = _shape_list(max_shapes)
+    kept = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
+    options.keep_float32, options.keep_float32_count = _native.names_of(kept), len(kept)
     if isinstance(arch, int | str):
         options.architecture = _architecture(arch)
     elif arch:
@@ -226,6 +248,7 @@ def compile(
     *,
     device: str | None = None,
     precision: str | None = None,
+    keep_fp32: Sequence[str] = (),
     shapes: Shapes | Sequence[Shapes] | None = None,
     seal: bool = False,
     min_shapes: Shapes | None = None,
@@ -244,6 +267,7 @@ def compile(
 
     device: "cuda", "cuda:N", "cpu" or "reference"; by default the best that is present.
     precision: "tf32", "fp16" or "bf16" for float32 work; by default the model's own types.
+    keep_fp32: names or patterns of the nodes and tensors that `precision` is to leave alone.
     shapes: input sizes to specialise for, or several sets of them. Other sizes still run.
     seal: never compile during a run, and serve only from min_shapes (default 1) to max_shapes.
     arch: a GPU architecture to compile for, such as "sm_90", or a list to hold kernels for.
@@ -263,6 +287,7 @@ def compile(
         min_shapes,
         max_shapes,
         arch,
+        keep_fp32,
         sealed=seal,
         deterministic=deterministic,
         unoptimized=not optimize,

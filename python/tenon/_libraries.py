@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._arrays import CODES, DTYPES, PLAIN
+from ._arrays import CODES, DTYPES, PLAIN, as_array
 from ._dlpack import LEGACY_STREAM, DeviceArray, gpu_of
 from ._errors import InvalidArgument
 from ._handle import Handle
@@ -104,6 +104,11 @@ def torch_of(value: Any) -> Torch | None:
     if not (value.is_cpu if gpu < 0 else value.is_cuda):
         raise InvalidArgument(f"a tensor is on {value.device}, which is no CPU or CUDA GPU")
     return torch_on(gpu)
+
+
+def host_array(value: Any, name: str) -> np.ndarray:
+    torch = torch_of(value)
+    return torch.to_numpy(value) if torch else as_array(value, name)
 
 
 def library_of(values: Sequence[Any]) -> Library:

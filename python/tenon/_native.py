@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -21,7 +21,6 @@ from typing import Any
 from ._errors import BY_STATUS, Cancelled, Error, InvalidArgument
 from ._files import native_folder
 
-MAX_RANK = 16
 ABSENT = -1
 INTERRUPTED = -1
 HOST_MEMORY, DEVICE_MEMORY = 0, 1
@@ -107,6 +106,8 @@ class BuildOptions(Sized):
         ("max_shape_count", c_int),
         ("architectures", POINTER(c_int)),
         ("architecture_count", c_int),
+        ("keep_float32", POINTER(c_char_p)),
+        ("keep_float32_count", c_int),
     ]
 
 
@@ -229,6 +230,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tn_context_time": (STATUS, P, c_int, POINTER(c_double)),
     "tn_context_statistics": (STATUS, P, P),
     "tn_context_tap": (STATUS, P, P, c_int, P, P),
+    "tn_context_compare": (STATUS, P, P, P),
+    "tn_comparison_node": (c_char_p, P),
+    "tn_comparison_report": (STATUS, P, c_int, P),
+    "tn_comparison_destroy": (None, P),
     "tnpy_watch": (None, P),
     "tnpy_unwatch": (c_bool,),
     "tnpy_bind": (STATUS, P),
@@ -258,6 +263,10 @@ def address_of(function: Any) -> int | None:
 
 def sizes_of(shape: Any) -> "ctypes.Array[c_int64]":
     return (c_int64 * len(shape))(*shape)
+
+
+def names_of(names: Sequence[str]) -> "ctypes.Array[c_char_p]":
+    return (c_char_p * len(names))(*map(encode, names))
 
 
 def take_text(text: c_void_p) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import _arrays, _native
 from ._errors import FileError, InvalidArgument
-from ._libraries import torch_of
+from ._libraries import host_array
 from ._network import Network, Path, is_path
 
 _SAFETENSORS_TYPES = {
@@ -59,10 +59,7 @@ def read_weights(source: Any) -> tuple[list[_native.NamedTensor], Any]:
         return list(source.weights()), source
     weights, kept = [], []
     for name, value in source.items():
-        torch = torch_of(value)
-        array = torch.to_numpy(value) if torch else _arrays.as_array(value, name)
-        code, address, owner = _arrays.lay_out(array, name)
-        tensor = _native.Tensor(code, array.ndim, _native.sizes_of(array.shape), address)
+        tensor, owner = _arrays.host_tensor(host_array(value, name), name)
         weights.append(_native.NamedTensor(_native.encode(name), tensor))
         kept.append(owner)
     return weights, kept

@@ -139,7 +139,8 @@ class TenonRunnerArgs(BaseRunnerArgs):
         self.outputs = ["*"] if outputs == ["mark", "all"] else outputs
         self.device = args_util.get(args, "tenon_device")
         # Later versions take --warm-up only with --sequential-runners, which older scripts lack.
-        if "tenon" in self.arg_groups[RunnerSelectArgs].runners and args_util.get(args, "warm_up"):
+        chosen = self.arg_groups[RunnerSelectArgs].runners.keys()
+        if "tenon" in chosen and args_util.get(args, "warm_up") is not None:
             self.arg_groups[ComparatorCompareArgs].streaming = False
 
     def add_to_script_impl(self, script: Any) -> None:

@@ -78,8 +78,16 @@ static bool parse_number(pool *memory, const char *text, void *field) {
     return end != text && !*end && isfinite(value) && value >= 0;
 }
 
-static bool parse_architecture(pool *memory, const char *text, void *field) {
-    return parse_count(memory, strncmp(text, "sm_", 3) ? text : text + 3, field);
+// sm_90[,sm_80...]
+static bool parse_architectures(pool *memory, const char *text, void *field) {
+    number_list *list = field;
+    do {
+        int64_t value;
+        if (strncmp(text, "sm_", 3) == 0) text += 3;
+        if (!read_digits(&text, &value) || value < 1 || value > INT_MAX) return false;
+        APPEND(memory, list->items, list->count, (int)value);
+    } while (*text == ',' && *++text);
+    return !*text;
 }
 
 static bool choose(const char *const *names, int count, const char *text, int *choice) {
@@ -178,7 +186,7 @@ static const value_kind NAMES = {parse_names, "names, separated by commas"};
 static const value_kind NATURAL = {parse_natural, "a whole number, 0 or more"};
 static const value_kind COUNT = {parse_count, "a whole number, 1 or more"};
 static const value_kind NUMBER = {parse_number, "a number, 0 or more"};
-static const value_kind ARCHITECTURE = {parse_architecture, "an architecture such as sm_90"};
+static const value_kind ARCHITECTURE = {parse_architectures, "an architecture such as sm_90"};
 static const value_kind DEVICE = {parse_device, "cuda, cpu or reference"};
 static const value_kind PRECISION = {parse_precision, "model, tf32, fp16 or bf16"};
 static const value_kind SHAPES = {parse_shapes, "an input's name and sizes, such as ids:1x128"};
@@ -199,6 +207,9 @@ typedef struct flag {
 
 static const flag flags[] = {
     {BUILD_FLAGS, "output", 'o', "OUT.tenon", &PATH, FIELD(output), "the engine file to write"},
+
+    {REFIT_FLAGS, "weights", 0, "FILE", &PATHS, FIELD(weights),
+     "an ONNX, .npz or safetensors file; repeatable"},
 
     {RUN_FLAGS, "outputs", 'o', "OUT.npz", &PATH, FIELD(outputs),
      "save the outputs under their names, instead of printing a summary"},
@@ -258,8 +269,9 @@ static const flag flags[] = {
     {COMPILER_FLAGS, "shape", 0, "NAME:1x128", &SHAPES, FIELD(shapes),
      "specialise for an input's size; other sizes still run; repeatable,\n"
      "and naming an input again starts another set of sizes"},
-    {COMPILER_FLAGS, "arch", 0, "sm_90", &ARCHITECTURE, FIELD(architecture),
-     "compile for this GPU architecture, even with no GPU present"},
+    {COMPILER_FLAGS, "arch", 0, "sm_90", &ARCHITECTURE, FIELD(architectures),
+     "compile for this GPU architecture, even with no GPU present; with\n"
+     "several, as in sm_80,sm_90, the engine holds kernels for each"},
     {COMPILER_FLAGS, "deterministic", 0, NULL, NULL, FIELD(deterministic),
      "give the same bits on every run, at some cost in speed"},
     {COMPILER_FLAGS, "no-optimize", 0, NULL, NULL, FIELD(unoptimized),
@@ -370,6 +382,9 @@ bool parse_arguments(const command *chosen, int count, char **words, arguments *
     }
     if (given->help) return true;
 
+    if (!chosen->operand)
+        return !given->operands.count ||
+               fail("tenon %s takes no '%s'", chosen->name, given->operands.items[0]);
     int name_length = (int)strcspn(chosen->operand, ".");
     if (given->operands.count == 0)
         return fail("tenon %s needs a %.*s", chosen->name, name_length, chosen->operand);
@@ -395,11 +410,13 @@ static void print_flag_help(const flag *option, FILE *stream) {
 }
 
 void print_command_help(const command *chosen, FILE *stream) {
-    fprintf(stream, "usage: tenon %s %s %s\n\n%s\n", chosen->name, chosen->operand, chosen->usage,
+    fprintf(stream, "usage: tenon %s %s%s%s\n\n%s\n", chosen->name,
+            chosen->operand ? chosen->operand : "", chosen->operand ? " " : "", chosen->usage,
             chosen->description);
+    if (chosen->print_flags) chosen->print_flags(stream);
     const char *heading = "";
     for (const flag *option = flags; option < flags + COUNT_OF(flags); option++) {
-        if (!takes(chosen, option)) continue;
+        if (chosen->print_flags || !takes(chosen, option)) continue;
         if (strcmp(heading, group_heading(option->group)) != 0) {
             heading = group_heading(option->group);
             fprintf(stream, "\n%s:\n", heading);

@@ -12,6 +12,11 @@ typedef struct text_list {
     int count;
 } text_list;
 
+typedef struct number_list {
+    int *items;
+    int count;
+} number_list;
+
 typedef struct shape_list {
     tn_named_shape *items;
     int count;
@@ -41,7 +46,7 @@ typedef struct arguments {
     text_list plugins;
 
     int precision; // a tn_precision
-    int architecture;
+    number_list architectures;
     shape_list shapes, min_shapes, max_shapes;
     bool deterministic, unoptimized, sealed;
 
@@ -51,6 +56,7 @@ typedef struct arguments {
 
     const char *output;
     const char *outputs;
+    text_list weights;
     text_list taps;
     double rtol, atol;
     int jobs;
@@ -80,17 +86,21 @@ enum flag_group {
     JUDGING_FLAGS = 1 << 9,
     REDUCE_FLAGS = 1 << 10,
     SANITIZE_FLAGS = 1 << 11,
+    REFIT_FLAGS = 1 << 16,
 };
 
 typedef struct command {
     const char *name;
-    const char *operand; // such as "MODEL"; one that ends in "..." may repeat
+    const char *operand; // such as "MODEL"; one that ends in "..." may repeat; NULL for none
     const char *usage;   // what follows the operand in the usage line
     const char *summary;
     const char *description;
     const char *example;
     unsigned groups;
     int (*run)(const arguments *given); // returns the exit status
+    // For a command with a syntax of its own, in place of `groups` and `run`.
+    int (*run_words)(int count, char **words);
+    void (*print_flags)(FILE *stream);
 } command;
 
 // `words` are those after the command's name.

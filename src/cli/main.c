@@ -8,7 +8,9 @@
 #include <tenon/plugin.h>
 
 static const command *const commands[] = {
-    &build_command, &run_command, &check_command, &bench_command, &inspect_command, &compare_command, &reduce_command, &sanitize_command,
+    &build_command,   &run_command,     &check_command,  &bench_command,
+    &inspect_command, &compare_command, &reduce_command, &sanitize_command,
+    &refit_command,   &exec_command,    &doctor_command,
 };
 
 static void print_help(FILE *stream) {
@@ -38,6 +40,7 @@ static bool load_plugins(const text_list *paths) {
 }
 
 static int run_with_words(const command *chosen, int count, char **words) {
+    if (chosen->run_words) return chosen->run_words(count, words);
     pool memory = {0};
     arguments given = {.memory = &memory};
     int status = EXIT_SUCCESS;

@@ -12,7 +12,7 @@ bool open_network(const char *path, model *opened) {
 
 tn_runtime_options runtime_options(const arguments *given) {
     // An architecture means nothing to a CPU, so naming one picks the GPU.
-    bool implies_cuda = given->architecture && given->device == TN_DEVICE_BEST;
+    bool implies_cuda = given->architectures.count && given->device == TN_DEVICE_BEST;
     return (tn_runtime_options){
         .size = sizeof(tn_runtime_options),
         .device = implies_cuda ? TN_DEVICE_CUDA : (tn_device_kind)given->device,
@@ -30,7 +30,9 @@ tn_build_options build_options(const arguments *given) {
         .precision = (tn_precision)given->precision,
         .shapes = given->shapes.items,
         .shape_count = given->shapes.count,
-        .architecture = given->architecture,
+        .architecture = given->architectures.count == 1 ? given->architectures.items[0] : 0,
+        .architectures = given->architectures.items,
+        .architecture_count = given->architectures.count > 1 ? given->architectures.count : 0,
         .deterministic = given->deterministic,
         .unoptimized = given->unoptimized,
         .sealed = given->sealed,
@@ -47,7 +49,7 @@ static void warn_of_unused_flags(const arguments *given, const char *path) {
         const char *name;
     } flags[] = {
         {given->precision != 0, "precision"},
-        {given->architecture != 0, "arch"},
+        {given->architectures.count != 0, "arch"},
         {given->deterministic, "deterministic"},
         {given->unoptimized, "no-optimize"},
         {given->sealed, "seal"},

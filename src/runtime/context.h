@@ -83,6 +83,7 @@ struct tn_context {
     int loop_depth;                     // how many loops are around the step at hand
     int64_t iterations[TN_MAX_NESTING]; // their numbers, outermost first
     int64_t launches;
+    double enqueue_seconds;
     int64_t bound_shape[TN_MAX_RANK];
 };
 

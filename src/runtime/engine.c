@@ -179,6 +179,8 @@ static void add_architectures(tn_network *network, const tn_device *common) {
                         .store = common->store,
                         .pool = common->pool,
                         .elsewhere = true};
+    // A sealed engine is for a machine with no compiler, whose GPU may not be this one.
+    if (build.sealed && build.architecture) compile_and_close(network, TN_DEVICE_CUDA, &absent);
     for (int i = 0; i < build.architecture_count; i++) {
         build.architecture = build.architectures[i];
         compile_and_close(network, TN_DEVICE_CUDA, &absent);
@@ -186,7 +188,7 @@ static void add_architectures(tn_network *network, const tn_device *common) {
 }
 
 void tn_fill_store(tn_network *network, tn_device_kind kind, const tn_device *common) {
-    add_architectures(network, common);
+    if (kind == TN_DEVICE_CUDA) add_architectures(network, common);
     if (kind != TN_DEVICE_CUDA || !common->build->architecture_count)
         compile_and_close(network, kind, common);
 }
@@ -231,7 +233,7 @@ static void open_engine(void *argument) {
         if (file.blobs.items[i].kind != TN_BLOB_HOST_CODE || runtime.trust_host_code)
             tn_store_adopt(common.store, file.blobs.items[i]);
     open_device(engine, &common, runtime.device ? runtime.device : file.device, !runtime.device);
-    if (o->network) add_architectures(engine->network, &common);
+    if (o->network && engine->kind == TN_DEVICE_CUDA) add_architectures(engine->network, &common);
     // An engine file is opened to be run, so a GPU that is not there will not do.
     if (!o->network && !runtime.device && engine->device->absent) {
         close_device(engine);

@@ -186,6 +186,10 @@ void tn_place_scratch(tn_context *context, tn_instance *instance) {
         tn_raise(TN_OUT_OF_MEMORY,
                  "these inputs need %zu bytes of scratch memory, and the limit is %zu",
                  instance->scratch_size, limit);
+    // What is left of the limit goes to the late values. No block is as small as one byte.
+    size_t whole = context->options.scratch_limit;
+    context->pool.limit =
+        whole > instance->scratch_size ? whole - instance->scratch_size : whole > 0;
     if (!context->lent_scratch.data) reserve_scratch(context, instance->scratch_size);
     char *scratch = context->lent_scratch.data ? context->lent_scratch.data : context->scratch.data;
     if (scratch == instance->scratch) return;

@@ -29,14 +29,35 @@ typedef struct timing {
     double *milliseconds;
 } timing;
 
+// Whether a run has been made that leaves nothing to prepare or to stage.
+static bool is_resident(const tn_context *context) {
+    if (!context->has_run || context->shapes_changed) return false;
+    for (int i = 0; i < tn_engine_input_count(context->engine); i++) {
+        for (int item = 0; item < context->shapes[i].count; item++) {
+            const tn_tensor *tensor = &context->shapes[i].tensors[item];
+            if (tensor->memory != context->engine->device->memory || (uintptr_t)tensor->data % 16)
+                return false;
+        }
+    }
+    return true;
+}
+
+static void run_by_the_clock(void *argument) {
+    const timing *t = argument;
+    double start = tn_seconds();
+    tn_run(t->context);
+    t->context->enqueue_seconds += (tn_seconds() - start) / t->count;
+}
+
 static void time_runs(void *argument) {
     const timing *t = argument;
     if (t->count < 0 || (t->count && !t->milliseconds))
         tn_raise(TN_INVALID_ARGUMENT,
                  "the count is negative, or there is nowhere to put the times");
-    tn_run(t->context);
+    if (!is_resident(t->context)) tn_run(t->context);
     t->context->resident = true;
-    time_calls(t->context->queue, tn_run, t->context, t->count, t->milliseconds);
+    t->context->enqueue_seconds = 0;
+    time_calls(t->context->queue, run_by_the_clock, argument, t->count, t->milliseconds);
     tn_raise_fault(t->context->queue, t->context->last_ir);
 }
 
@@ -150,7 +171,8 @@ tn_status tn_context_statistics(const tn_context *context, tn_statistics *statis
                           .context_bytes = context->heap.bytes,
                           .variants = engine->variant_count,
                           .compiler_calls = engine->device->compiler_calls,
-                          .allocations = context->heap.allocations};
+                          .allocations = context->heap.allocations,
+                          .enqueue_nanoseconds = (int64_t)(1e9 * context->enqueue_seconds)};
     memcpy(statistics, &ours, ours.size < sizeof ours ? ours.size : sizeof ours);
     return TN_OK;
 }

@@ -72,6 +72,11 @@ static int size_class(size_t *size) {
 
 tn_pooled *tn_take_block(tn_block_pool *pool, size_t size) {
     tn_pooled **list = &pool->free[size_class(&size)], *block = *list;
+    if (pool->limit && pool->used + size > pool->limit)
+        tn_raise(TN_OUT_OF_MEMORY,
+                 "a tensor whose size depends on data needs %zu bytes, which is past the limit on "
+                 "scratch memory",
+                 size);
     if (block) {
         *list = block->next_free;
     } else {
@@ -86,12 +91,14 @@ tn_pooled *tn_take_block(tn_block_pool *pool, size_t size) {
         pool->all = block;
     }
     block->references = 1;
+    pool->used += size;
     return block;
 }
 
 void tn_drop_block(tn_block_pool *pool, tn_pooled *block) {
     if (!block || --block->references) return;
     size_t size = block->region.size;
+    pool->used -= size;
     tn_pooled **list = &pool->free[size_class(&size)];
     block->next_free = *list;
     *list = block;

@@ -33,6 +33,7 @@ typedef struct tn_pooled {
 
 typedef struct tn_block_pool {
     tn_heap *heap;
+    size_t used, limit; // the bytes of blocks with references, and the most; 0 for no limit
     tn_pooled *all;
     tn_pooled *free[256]; // by size class
 } tn_block_pool;

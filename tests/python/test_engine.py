@@ -164,6 +164,17 @@ def test_taps_join_the_outputs(target):
     assert {"x", "product", "y"} <= taps.keys()
 
 
+def test_compare_names_the_first_wrong_node(target):
+    engine, x = tenon.compile(MODEL, device=target), rows(2)
+    assert engine.compare([x])
+    wrong = engine.run([x], taps="all")
+    wrong["total"][0, 0] += 1
+    wrong["y"] += 1
+    comparison = engine.compare([x], wrong)
+    assert not comparison
+    assert comparison.node == comparison.details["node"] == "total"
+
+
 def test_threads_share_an_engine():
     engine, wrong = tenon.compile(MODEL, device="cpu"), []
 
