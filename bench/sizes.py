@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import tenon
+import torch
 
 import common
 
@@ -40,10 +41,11 @@ def median_ms(engine: tenon.Engine, size: tuple[int, ...]) -> float:
 
 
 def first_call_ms(context: tenon.Context, size: tuple[int, ...]) -> float:
-    """By the host's clock, with the copies to and from the host."""
-    inputs = inputs_of(size)
+    """By the host's clock, until the outputs are ready on the GPU."""
+    inputs = {name: torch.from_numpy(array).cuda() for name, array in inputs_of(size).items()}
     start = time.perf_counter()
     context.run(inputs)
+    context.wait()
     return 1000 * (time.perf_counter() - start)
 
 
@@ -66,7 +68,7 @@ def main() -> None:
 
         general = tenon.load(path)
         context = general.context()
-        context.run(inputs_of((2, 50)))
+        first_call_ms(context, (2, 50))
         rows = []
         for size in sizes:
             first = first_call_ms(context, size)

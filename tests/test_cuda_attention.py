@@ -66,6 +66,19 @@ KEPT = Score(
     lambda product, keep: np.where(keep, product / 8, -np.inf),
     SCALED.constants | {"nothing": np.float32(0), "never": np.float32(-np.inf)},
 )
+PAIRED = Score(
+    """pairs = Mul(row_marks, key_marks)
+    keep = Cast<to = 9>(pairs)
+    scaled = Mul(product, eighth)
+    score = Where(keep, scaled, lowest)""",
+    ", int64[B, 1, M, 1] row_marks, int64[B, 1, 1, N] key_marks",
+    lambda random, shape: {
+        "row_marks": random.integers(0, 5, (shape[0], 1, shape[2], 1)),
+        "key_marks": random.integers(0, 3, (shape[0], 1, 1, shape[3])),
+    },
+    lambda product, row_marks, key_marks: np.where(row_marks * key_marks, product / 8, LOWEST),
+    SCALED.constants | {"lowest": LOWEST},
+)
 CAUSAL = Score(
     """size = Shape<start = 2>(product)
     ones = Expand(true, size)
@@ -196,7 +209,7 @@ def check(
     flags = ["--verbose"]
     for name, value in data_sets[0].items() if bind else ():
         flags += ["--shape", f"{name}:{'x'.join(map(str, value.shape))}"]
-    env = {"TENON_CUDA_ONLY": form}
+    env = {"TENON_CUDA_ONLY": form, "TENON_PRINT_IR": "1"}
     if "wgmma" in form or "persistent" in form:
         env["TENON_TWIN_ARCH"] = "90"
     result = cuda.check(
@@ -270,3 +283,9 @@ def test_relative_positions_at_every_length(cuda):
 def test_a_mask_whose_rows_end_inside_a_vector(cuda, form):
     heads = 3 if cuda.name == "twin" else 48
     check(cuda, form, KEPT, (2, 300, 300), heads=heads, bind=True)
+
+
+@pytest.mark.parametrize("keys", [96, 128])
+def test_a_computed_mask_is_read_as_bits(cuda, keys):
+    log = check(cuda, "mma 32x", PAIRED, (2, 21, keys), heads=2, bind=True)
+    assert f"uint32[2, 1, 21, {keys // 32}]" in log

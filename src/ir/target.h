@@ -21,6 +21,7 @@ typedef struct tn_target {
     int nibble_panel, nibble_group;
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
+    bool packs_masks;        // attention reads a mask faster as bits
     bool relative_attention; // it takes attention's tables of relative positions
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;

@@ -37,7 +37,7 @@ static tn_value *with_bias(const convolution *c, tn_expr *sum) {
     return tn_map(c->y->type, c->y->shape, sum);
 }
 
-tn_value *tn_conv_by_map(const tn_node *conv) {
+tn_value *tn_conv_by_map(const tn_pass *pass, const tn_node *conv) {
     convolution c = read_convolution(conv);
     tn_dims at = tn_axes(c.y->shape), kernel = c.weights->shape;
     tn_dims tap = TN_DIMS(tn_fresh_axis(kernel.at[1]), tn_fresh_axis(kernel.at[2]),
@@ -46,8 +46,9 @@ tn_value *tn_conv_by_map(const tn_node *conv) {
         tn_quotient(at.at[3], tn_quotient(kernel.at[0], tn_size(c.ir, c.window->groups)));
     // With the output channel last in the weights too, neighbouring outputs read neighbouring
     // weights.
-    tn_value *weights =
-        tn_pinned_copy(tn_move_axis(c.weights, 0, 3), tn_wide_type(c.weights->type));
+    tn_type storage = tn_working_type(pass, pass->target->conv_types, c.weights->type);
+    if (!storage || tn_stays_float32(pass, c.y)) storage = tn_wide_type(c.weights->type);
+    tn_value *weights = tn_pinned_copy(tn_move_axis(c.weights, 0, 3), storage);
     tn_expr *sum = tn_multiply(load_tap(&c, tn_dims_range(at, 0, 3), tap,
                                         tn_add(tn_multiply(group, kernel.at[3]), tap.at[2])),
                                tn_load(weights, tn_dims_append(tap, at.at[3])));
@@ -146,7 +147,7 @@ void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
     if (c.window->groups > 1) {
         bool kept = pass->target->depthwise && tn_is_depthwise(node);
         if (tn_is(c.weights->shape.at[3], 1) && !kept)
-            tn_replace_value(pass, c.y, tn_conv_by_map(node));
+            tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
     } else if (tiles_input(&c)) {
         tn_replace_value(pass, c.y, tn_conv_by_matmul(node));
     } else if (!tn_is_multiple(c.x->shape.at[3], alignment)) {

@@ -27,5 +27,6 @@ void tn_expand_unsupported(tn_pass *pass, tn_node *node) {
         tn_replace_value(pass, output, matmul_by_map(node));
     else if (is_conv &&
              (may_be_empty || !tn_working_type(pass, pass->target->conv_types, output->type)))
-        tn_replace_value(pass, output, has_matmul ? tn_conv_by_matmul(node) : tn_conv_by_map(node));
+        tn_replace_value(pass, output,
+                         has_matmul ? tn_conv_by_matmul(node) : tn_conv_by_map(pass, node));
 }

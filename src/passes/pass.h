@@ -54,6 +54,7 @@ tn_node_visitor tn_center_codes;
 tn_node_visitor tn_float_integer_products;
 tn_node_visitor tn_recognize_attention;
 tn_node_visitor tn_absorb_relative_positions;
+tn_node_visitor tn_pack_masks;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_expand_unsupported;
@@ -71,4 +72,4 @@ tn_value *tn_conv_by_matmul(const tn_node *conv);
 // Whether each channel has one filter of its own.
 bool tn_is_depthwise(const tn_node *conv);
 // A convolution as a map with a reduce.
-tn_value *tn_conv_by_map(const tn_node *conv);
+tn_value *tn_conv_by_map(const tn_pass *pass, const tn_node *conv);

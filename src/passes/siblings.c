@@ -9,7 +9,9 @@ static bool feeds_an_epilogue(const tn_pass *pass, const tn_value *product) {
     for (int r = 0; r < readers.count; r++) {
         const tn_node *reader = readers.items[r];
         if (!reader || reader->primitive != TN_MAP_NODE || reader->body->holds & TN_HAS_REDUCE ||
-            tn_is_transparent(reader->outputs.items[0]))
+            tn_is_transparent(reader->outputs.items[0]) ||
+            tn_volume(pass->ir, reader->outputs.items[0]->shape) !=
+                tn_volume(pass->ir, product->shape))
             return false;
         tn_exprs loads = tn_loads(reader->body);
         for (int i = 0; i < loads.count; i++) {

@@ -10,6 +10,9 @@ void tn_make_steps(tn_program *program, const tn_fate *fates);
 // Turns each load into one by offset.
 tn_expr *tn_flatten_loads(tn_expr *x);
 
+// Reorders the reduces in a flattened expression, where that makes their loads contiguous.
+tn_expr *tn_reduce_in_memory_order(tn_expr *x);
+
 // Sets a MAP or SCATTER step's domain, body and offset from flattened expressions over the axes of
 // `shape`, with as few axes as will do. `offset` may be NULL.
 void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset);

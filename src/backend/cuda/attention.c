@@ -9,7 +9,7 @@
 
 #include "backend/cuda/candidate.h"
 
-enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536 };
+enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
 
 // As named in the templates.
 typedef struct tiling {
@@ -197,6 +197,9 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
     int multiprocessors = a->gpu->multiprocessors;
     int64_t wanted = t.splits_keys ? 2 : divide_up(expected(kernel.grid[0]), multiprocessors);
     int resident = clamp(wanted, 1, blocks_that_fit(a, t));
+    if (blocks_that_fit(a, t) > resident && !t.splits_keys)
+        kernel.block_cycles =
+            tn_quotient(tn_times(a->keys, block_rows(t)), tn_size(a->ir, SCORES_PER_CYCLE));
     if (t.splits_keys) split_keys(a, t, &candidate, &kernel);
     if (t.persistent)
         kernel.grid[0] =

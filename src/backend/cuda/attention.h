@@ -26,6 +26,7 @@ typedef struct tn_score {
 tn_score tn_split_score(const tn_step *step, bool reorders);
 
 // Prints the constants TERMS, TERM_ORDERS (two bits each), LANES and EXPONENT_SCALE, and
-//   void term(args, int which, batch, row, column, float *values): LANES values, or one ALONG_KEYS
+//   void term(args, int which, batch, row, group, column, float *values): LANES values, or one
+//     ALONG_KEYS, from key 32 * group + column
 //   float score(args, batch, row, column, float product, const float *terms)
 void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes);

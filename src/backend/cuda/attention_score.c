@@ -92,16 +92,35 @@ tn_score tn_split_score(const tn_step *step, bool reorders) {
     return score;
 }
 
+#define TERM_PARAMETERS                                                                            \
+    "tn_index batch, tn_index row, tn_index group, tn_index column, float *values"
+
+// The key comes as a group of 32 and a column in it, so that what a group shares is loaded once.
+static void print_term(tn_printer *p, const tn_score *score, int which, int lanes) {
+    tn_dim size = tn_size(p->ir, 32);
+    const tn_dim *extents = score->domain.at;
+    tn_dims at = tn_axes(TN_DIMS(extents[0], extents[1], tn_ceil_quotient(extents[2], size), size));
+    tn_dim key = tn_add(tn_multiply(at.at[2], size), at.at[3]);
+    tn_expr *body =
+        tn_substitute(tn_cast(score->terms[which], TN_FLOAT32), TN_DIMS(at.at[0], at.at[1], key));
+    tn_begin_function(p, "TN_DEVICE void term_%d(const tn_arguments *args, " TERM_PARAMETERS ")",
+                      which);
+    static const char *const names[] = {"batch", "row", "group"};
+    for (int i = 0; i < 3; i++) tn_bind(p, at.at[i], names[i]);
+    tn_open_lanes(p, (tn_lanes){.axis = at.at[3], .first = "column", .width = lanes}, &body, 1);
+    tn_line(p, "values[lane] = %s;", tn_emit(p, body));
+    tn_close(p);
+    tn_end_function(p);
+}
+
 static void print_terms(tn_printer *p, const tn_score *score, int lanes) {
     for (int i = 0; i < score->term_count; i++)
-        tn_print_lanes_function(p, tn_format(p->ir->arena, "term_%d", i), score->domain,
-                                tn_cast(score->terms[i], TN_FLOAT32),
-                                score->orders[i] == TN_ALONG_KEYS ? 1 : lanes);
-    tn_print(&p->text, "TN_DEVICE void term(const tn_arguments *args, int which, tn_index batch, "
-                       "tn_index row, tn_index column, float *values) {\n");
+        print_term(p, score, i, score->orders[i] == TN_ALONG_KEYS ? 1 : lanes);
+    tn_print(&p->text,
+             "TN_DEVICE void term(const tn_arguments *args, int which, " TERM_PARAMETERS ") {\n");
     for (int i = 0; i < score->term_count; i++)
-        tn_print(&p->text, "    if (which == %d) term_%d(args, batch, row, column, values);\n", i,
-                 i);
+        tn_print(&p->text,
+                 "    if (which == %d) term_%d(args, batch, row, group, column, values);\n", i, i);
     tn_print(&p->text, "}\n");
 }
 

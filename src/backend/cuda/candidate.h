@@ -1,5 +1,5 @@
-// Ways to run a step on the GPU. Each generator offers the candidates that suit a step; the back end
-// compiles them, times them where there is a choice, and keeps the fastest.
+// Ways to run a step on the GPU. Each generator offers the candidates that suit a step; the back
+// end compiles them, times them where there is a choice, and keeps the fastest.
 #pragma once
 
 #include "backend/backend.h"
@@ -32,8 +32,8 @@ typedef struct tn_tensor_map {
 
 // One launch of one NVRTC program, whose source is, in order:
 //   TN_ARCH and TN_NAME; #include "warp.cuh"; #include "scalar.h"; `tn_index`;
-//   struct tn_arguments { tn_tensor_map maps[]; tn_slot slot[]; }, each map 128 bytes aligned to 64;
-//   the printer's text, which may #include any embedded template and opens one TN_KERNEL.
+//   struct tn_arguments { tn_tensor_map maps[]; tn_slot slot[]; }, each map 128 bytes aligned to
+//   64; the printer's text, which may #include any embedded template and opens one TN_KERNEL.
 // Its caller's buffers are aligned to 16 bytes, and all others to 256. It must keep the rules of
 // programmatic dependent launch. A launch with an empty grid is skipped.
 typedef struct tn_kernel {
@@ -42,6 +42,8 @@ typedef struct tn_kernel {
     tn_dim grid[3]; // NULL means 1
     int threads;
     int shared_bytes;
+    // About how many of a multiprocessor's cycles one block uses up, if several fit on it; or NULL.
+    tn_dim block_cycles;
     int cluster[3]; // all 0 for none
     int map_count;
     tn_tensor_map maps[4];

@@ -169,6 +169,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .nibble_group = TN_LEAST_NIBBLE_GROUP,
         .attention_types = narrow,
         .attention_width = 256,
+        .packs_masks = true,
         .relative_attention = true,
         .alignment = 8,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,

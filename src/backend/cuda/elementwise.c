@@ -30,6 +30,12 @@ static int vector_width(const tn_step *step, tn_dim extent) {
     return width;
 }
 
+// A block's cycles, for `elements` of a body. Each also costs a load or a store.
+static tn_dim cycles_for(tn_dim elements, tn_expr *body) {
+    enum { LANES = 128, ACCESS = 8 };
+    return tn_quotient(tn_times(elements, tn_cost(body) + ACCESS), tn_size(elements->ir, LANES));
+}
+
 static void print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
                         const char *offset) {
     const char *type =
@@ -67,6 +73,7 @@ static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const 
         new_kernel(step, "pointwise",
                    tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
     tn_printer *p = kernel.printer;
+    kernel.block_cycles = cycles_for(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
     begin_items(&kernel, items);
 
     tn_dim item = tn_axis(58, items), vectors = tn_quotient(rows->columns, tn_size(ir, width));
@@ -101,10 +108,24 @@ typedef struct team {
     int registers; // held so far
 } team;
 
+// A vector must not straddle the runs that a load makes along the sweep's axis.
+static bool fit_to_runs(void *state, tn_expr *x) {
+    sweep *s = state;
+    if (x->op != TN_LOAD_AT) return x->holds & TN_HAS_LOAD;
+    tn_dim offset = x->args[0];
+    for (int i = 0; offset->op == TN_SUM && i < offset->count; i++) {
+        tn_dim term = offset->args[i];
+        if (offset->factors[i] != 1 || term->op != TN_REMAINDER || term->args[0] != s->axis)
+            continue;
+        while (s->width > 2 && !tn_is_multiple(term->args[1], s->width)) s->width /= 2;
+    }
+    return false;
+}
+
 static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, tn_expr *body) {
-    TN_PUSH(
-        t->p->ir->arena, t->sweeps,
-        (sweep){.axis = axis, .extent = extent, .body = body, .width = vector_width(step, extent)});
+    sweep s = {.axis = axis, .extent = extent, .body = body, .width = vector_width(step, extent)};
+    if (body) tn_visit(body, fit_to_runs, &s);
+    TN_PUSH(t->p->ir->arena, t->sweeps, s);
 }
 
 static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
@@ -259,6 +280,9 @@ static tn_kernel row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_row
     kernel.threads = t.size >= WARP && (t.size > WARP || few_rows) ? t.size : 128;
     kernel.shared_bytes = t.size > WARP ? rows->reduces.count * WARP * 8 : 0;
     kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, kernel.threads / t.size));
+    if (tn_is_symbolic(t.sweeps.items[1].extent))
+        kernel.block_cycles = cycles_for(
+            tn_times(t.sweeps.items[1].extent, kernel.threads / t.size), t.sweeps.items[1].body);
     begin_kernel(&kernel);
     // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
     const char *row_count = tn_emit(p, count);

@@ -74,6 +74,14 @@ static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *l
             slots[i].pointer = (char *)frame->workspace + evaluate_or(linked->offsets[i], frame, 0);
 }
 
+// Blocks that start early go to whichever multiprocessors have room first. A few heavy ones would
+// pile up there, and lose more than the early start gains.
+static bool would_crowd(const tn_gpu *gpu, const tn_kernel *kernel, const tn_frame *frame) {
+    enum { LAUNCH_CYCLES = 1500, FEW_EACH = 4 };
+    return evaluate_or(kernel->block_cycles, frame, 0) > LAUNCH_CYCLES &&
+           evaluate_or(kernel->grid[0], frame, 1) <= (int64_t)FEW_EACH * gpu->multiprocessors;
+}
+
 static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
                           const tn_frame *frame) {
     const tn_kernel *kernel = linked->kernel;
@@ -94,7 +102,8 @@ static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
         for (int i = 0; i < 3; i++)
             cluster->value[i] = kernel->cluster[i] ? (unsigned)kernel->cluster[i] : 1;
     }
-    if (queue->device->overlaps && !queue->wrote_fixed)
+    if (queue->device->overlaps && !queue->wrote_fixed &&
+        !would_crowd(&queue->device->gpu, kernel, frame))
         attributes[config.attribute_count++] = (tn_launch_attribute){
             TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
 

@@ -88,13 +88,22 @@ TN_DEVICE int term_order(int which) {
     return TERM_ORDERS >> 2 * which & 3;
 }
 
-// A term at 8 keys, spaced as a thread's own are. Those past the end repeat earlier ones.
-TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place, tn_index key,
-                         float (&values)[8]) {
+// A term at `lanes` keys of a group. Those past the end repeat earlier ones.
+TN_DEVICE void fetch_lanes(const tn_arguments *args, int which, query_place place, tn_index group,
+                           int column, int lanes, float *values) {
+    if (!WHOLE_TILES) {
+        tn_index key = lesser<tn_index>(32 * group + column, KEY_COUNT - lanes);
+        group = key >> 5;
+        column = (int)(key & 31);
+    }
+    term(args, which, place.batch, place.row, group, column, values);
+}
+
+// A term at 8 keys, spaced as a thread's own are.
+TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place, tn_index group,
+                         int column, float (&values)[8]) {
     UNROLLED for (int i = 0; i < 8; i += LANES) {
-        tn_index column = key + own_key_at(i);
-        if (!WHOLE_TILES) column = lesser<tn_index>(column, KEY_COUNT - LANES);
-        term(args, which, place.batch, place.row, column, values + i);
+        fetch_lanes(args, which, place, group, column + own_key_at(i), LANES, values + i);
     }
 }
 
@@ -103,21 +112,20 @@ TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place,
 TN_DEVICE void fetch_terms(const tn_arguments *args, corner first, score_terms &terms) {
     int lane = threadIdx.x % 32;
     UNROLLED for (int t = 0; t < TERMS; t++) UNROLLED for (int g = 0; g < GROUPS; g++) {
-        tn_index key = first.key + 32 * g;
+        tn_index group = (first.key >> 5) + g;
         UNROLLED for (int r = 0; r < ROWS; r++) {
             float(&values)[8] = terms.at[t][g][r];
             UNROLLED for (int i = 0; i < 8; i++) values[i] = 0.0f;
             if (term_order(t) == IN_PLACE) {
                 query_place place = locate(args, first.stack, first.row + 8 * r + lane / 4);
-                fetch_run(args, t, place, key + first_own_key(), values);
+                fetch_run(args, t, place, group, first_own_key(), values);
             } else if (term_order(t) == ALONG_ROWS) {
                 query_place place = locate(args, first.stack, first.row + lane % WARP_ROWS);
-                fetch_run(args, t, place, key + (lane / WARP_ROWS * ROWS + r) * 8, values);
+                fetch_run(args, t, place, group, (lane / WARP_ROWS * ROWS + r) * 8, values);
             } else {
-                tn_index column = lesser<tn_index>(key + lane, KEY_COUNT - 1);
                 UNROLLED for (int i = 0; i < 8; i++) {
                     query_place place = locate(args, first.stack, first.row + 8 * r + i);
-                    term(args, t, place.batch, place.row, column, values + i);
+                    fetch_lanes(args, t, place, group, lane, 1, values + i);
                 }
             }
         }

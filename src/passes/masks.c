@@ -1,0 +1,39 @@
+// A computed mask over queries and keys is read again by every head, and usually by every layer. As
+// bits it is an eighth of the size, and one word serves a thread for a whole group of keys.
+#include "passes/pass.h"
+
+enum { WORD_BITS = 32 };
+
+static tn_value *packed(tn_value *mask) {
+    int last = mask->shape.rank - 1;
+    tn_dim bits = tn_size(mask->ir, WORD_BITS), bit = tn_fresh_axis(bits);
+    tn_dims shape = tn_dims_set(mask->shape, last, tn_quotient(mask->shape.at[last], bits));
+    tn_dims at = tn_axes(shape);
+    at.at[last] = tn_add(tn_multiply(at.at[last], bits), bit);
+    tn_expr *placed =
+        tn_binary(TN_SHIFT_LEFT, tn_cast(tn_load(mask, at), TN_UINT32), tn_cast(bit, TN_UINT32));
+    return tn_map(TN_UINT32, shape, tn_reduce(TN_OR, bit, placed));
+}
+
+static tn_expr *load_bit(void *state, tn_expr *x) {
+    const tn_dims *at = state;
+    if (x->op != TN_LOAD || x->type != TN_BOOL || !tn_is_map(x->value) || x->count < 2 ||
+        !(x->value->producer->body->holds & TN_HAS_LOAD))
+        return x;
+    int last = x->count - 1;
+    tn_dim key = x->args[last], bits = tn_size(x->ir, WORD_BITS);
+    if (key != at->at[2] || !(x->axes & at->at[1]->axes) ||
+        !tn_is_multiple(x->value->shape.at[last], WORD_BITS))
+        return x;
+    tn_expr *word =
+        tn_load(packed(x->value), tn_dims_set(tn_load_index(x), last, tn_quotient(key, bits)));
+    tn_expr *moved = tn_binary(TN_SHIFT_RIGHT, word, tn_cast(tn_remainder(key, bits), TN_UINT32));
+    return tn_equal(tn_and(moved, tn_like(moved, 1)), tn_like(moved, 1));
+}
+
+void tn_pack_masks(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_ATTENTION_NODE || !pass->target->packs_masks) return;
+    tn_value *const *in = node->inputs.items;
+    tn_dims at = tn_axes(TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]));
+    node->body = tn_rewrite(node->body, TN_HAS_LOAD, load_bit, &at);
+}
