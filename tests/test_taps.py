@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from support import CASES, as_model
-from support.taps import case_inputs, onnxruntime_tensors, tensor_names
+from support.graphs import case_inputs, onnxruntime_tensors, tensor_names
 
 CORE = sorted((CASES / "core").iterdir())
 ALL = ["--tap", "all"]

@@ -97,7 +97,6 @@ static void orphan(tn_editor *e, const char *name) {
 
 static void extract(tn_editor *e, const tn_sanitize_options *options) {
     tn_onnx_graph *graph = &e->network->graph, cut = {0};
-    tn_index_network(e);
     tn_find_facts(e);
     for (int i = 0; i < options->output_count; i++) {
         tn_port port = cut_port(e, graph, options->outputs[i]);

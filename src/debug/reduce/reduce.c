@@ -178,7 +178,6 @@ static void start(tn_reducer *r) {
     tn_walker walker = tn_walker_for(r->arena, r->context);
     tn_editor *e = r->editor = tn_start_editing(r->arena, (tn_network *)walker.network);
     const tn_onnx_graph *graph = &e->network->graph;
-    tn_index_network(e);
     tn_find_facts(e);
     r->spool = tn_new_spool(r->arena);
     r->inputs = r->outputs = (tn_table){.arena = r->arena};

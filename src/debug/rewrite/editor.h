@@ -12,6 +12,7 @@ typedef struct tn_facts {
     const int64_t *shape; // -1 where a dimension varies
     uint64_t form;        // equal for tensors whose shapes are the same expressions; 0 if unknown
     bool sure;            // the shape holds for all inputs, and not just for the likely ones
+    bool all_true;        // a comparison of sizes that always holds, if it is sure
 } tn_facts;
 
 typedef struct tn_editor {
@@ -94,7 +95,7 @@ bool tn_known_integer(const tn_editor *e, const char *name, int64_t *value);
 
 // ---- facts.c ----
 
-// Fills `facts`, for as much of the network as can be lowered without running it.
+// Indexes the network, and fills `facts` for as much of the network as can be lowered without running it.
 void tn_find_facts(tn_editor *e);
 tn_facts tn_facts_of(const tn_editor *e, const char *name);
 

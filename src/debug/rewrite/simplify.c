@@ -168,6 +168,16 @@ static bool fold_shape(tn_editor *e, const tn_onnx_node *node) {
     return true;
 }
 
+// Sizes that are the same expression are equal, whatever they are.
+static bool fold_equality(tn_editor *e, const tn_onnx_node *node) {
+    tn_facts facts = tn_facts_of(e, node->outputs.items[0]);
+    if (!tn_node_is(node, "Equal") || !facts.sure || !facts.all_true) return false;
+    tn_tensor truths = tn_new_tensor(e->arena, TN_BOOL, facts.rank, facts.shape);
+    memset(truths.data, 1, tn_bytes_of(&truths));
+    tn_emit_constant_as(e, node->outputs.items[0], tn_constant_from(e->arena, "", &truths, TN_BOOL));
+    return true;
+}
+
 static bool take_branch(tn_editor *e, const tn_onnx_node *node) {
     int64_t taken;
     if (!tn_known_integer(e, tn_name_at(&node->inputs, 0), &taken)) return false;
@@ -205,7 +215,7 @@ static bool fold(tn_editor *e, tn_onnx_node *node) {
         if (value) tn_name_set(&e->constants, first, value);
     }
     if (*first &&
-        (fold_shape(e, node) || (tn_node_is(node, "Cast CastLike") && simplify_cast(e, node))))
+        (fold_shape(e, node) || fold_equality(e, node) || (tn_node_is(node, "Cast CastLike") && simplify_cast(e, node))))
         return true;
     // A node that cannot be evaluated stays, and fails if it is ever run.
     folding f = {e, node, false};

@@ -1,4 +1,4 @@
-"""Every tensor of a model's main graph, as ONNX Runtime computes it."""
+"""The nodes and tensors of a model, for the tests of the debugging tools."""
 
 import onnx
 import onnxruntime
@@ -29,3 +29,17 @@ def case_inputs(case, data_set=0):
         port.name: onnx.numpy_helper.to_array(onnx.load_tensor(folder / f"input_{index}.pb"))
         for index, port in enumerate(graph.input)
     }
+
+
+def graphs_in(graph):
+    """The graph, and all those within it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                yield from graphs_in(attribute.g)
+
+
+def all_nodes(model):
+    tops = [model.graph, *model.functions]
+    return [node for top in tops for graph in graphs_in(top) for node in graph.node]
