@@ -16,7 +16,9 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def compare(device, model, *flags, status, env=None):
     path = device.new_path("findings.json")
-    result = device.tenon("compare", device.save(model), "--json", path, *flags, status=status, env=env)
+    result = device.tenon(
+        "compare", device.save(model), "--json", path, *flags, status=status, env=env
+    )
     findings = json.loads(path.read_text())
     assert findings["passed"] == (status == 0)
     assert (f"FAIL: node {findings['node']}" if status else "PASS") in result.stdout
@@ -53,7 +55,6 @@ def test_a_planted_fault_is_found_at_its_node(reference, name):
         node = plant_fault(model, place, random)
         findings = compare(reference, model, "--against", saved, status=1)
         assert (findings["node"], findings["verdict"]) == (node.name, "departs")
-        assert findings["source"] or name != "bert_dynamo"
 
 
 LOOP = """g (float[N, 4] x) => (float[N, 4] y, float[5, N, 4] all)
@@ -92,8 +93,10 @@ def test_onnxruntime_shows_only_the_main_graph(cpu):
     assert (found["all"], found["loop[4]/bent"]) == ("matches", "unchecked")
 
 
-def test_a_wrong_kernel_is_told_from_what_inherits_its_error(cpu):
-    findings = compare(cpu, LOOP, status=1, env=with_wrong_tanh(cpu))
+@pytest.mark.parametrize("trips", [5, 20])  # unrolled, and not
+def test_a_wrong_kernel_is_told_from_what_inherits_its_error(cpu, trips):
+    model = LOOP.replace("{5}", f"{{{trips}}}").replace("[5,", f"[{trips},")
+    findings = compare(cpu, model, status=1, env=with_wrong_tanh(cpu))
     assert (findings["node"], findings["tensor"]) == ("bend", "loop[0]/bent")
     found = verdicts(findings)
     assert found["loop[0]/scaled"] == "matches"
@@ -180,7 +183,18 @@ def test_random_numbers_are_no_fault(cpu):
 )
 def test_refusals(reference, arrays, flags, message):
     zeros = reference.save_inputs({"x": np.zeros(40, "f")})
-    flags = ["--against", reference.save_inputs(arrays), *(zeros if f == "zeros" else f for f in flags)]
+    flags = [
+        "--against",
+        reference.save_inputs(arrays),
+        *(zeros if f == "zeros" else f for f in flags),
+    ]
     env = {"TENON_PYTHON": "/no/python"}
     result = reference.tenon("compare", reference.save(ROOTS), *flags, status=2, env=env)
     assert message in result.stderr
+
+
+def test_the_users_source_line_is_given(reference):
+    model = as_model(ROOTS)
+    trace = 'File "/app/net.py", line 12, in forward\n    a = x.sqrt()'
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=trace)
+    assert compare(reference, model, "--finite", status=1)["source"] == "net.py:12"

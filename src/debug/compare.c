@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/pattern.h"
 #include "debug/comparison.h"
 #include "debug/nodes.h"
 #include "debug/observe.h"
@@ -114,8 +115,8 @@ static tn_allowance allowance(const comparing *c, tn_row *row, const char *name,
     double rtol = for_step ? defaults[c->grain].step : defaults[c->grain].total, atol = -1;
     for (int i = 0; i < c->options.tolerance_count; i++) {
         const tn_tolerance *given = &c->options.tolerances[i];
-        if (given->pattern && !tn_matches(given->pattern, row->name) &&
-            !tn_matches(given->pattern, name))
+        if (given->pattern && !tn_matches_pattern(given->pattern, row->name) &&
+            !tn_matches_pattern(given->pattern, name))
             continue;
         row->decisive |= given->pattern != NULL;
         if (given->rtol >= 0) rtol = given->rtol;
@@ -358,8 +359,8 @@ static void check_patterns(const comparing *c) {
         const char *inner = pattern ? tn_format(c->arena, "*/%s", pattern) : NULL;
         bool used = !pattern;
         for (int r = 0; r < c->result->rows.count && !used; r++)
-            used = tn_matches(pattern, c->result->rows.items[r]->name) ||
-                   tn_matches(inner, c->result->rows.items[r]->name);
+            used = tn_matches_pattern(pattern, c->result->rows.items[r]->name) ||
+                   tn_matches_pattern(inner, c->result->rows.items[r]->name);
         if (!used)
             tn_log(&c->context->engine->hooks, TN_WARNING,
                    "the tolerance for '%s' matches no tensor of this run", pattern);
@@ -379,6 +380,7 @@ static void compare(tn_arena *arena, void *argument) {
                                                      : "the expected tensors");
     result->device = tn_format(&result->arena, "%s", engine->device->name);
     result->precision = engine->build.precision;
+    result->widens_operands = engine->kind == TN_DEVICE_CPU && !engine->build.keep_float32_count;
     c->grain = result->precision == TN_PRECISION_BF16 ? BRAIN : result->precision ? HALF : FINE;
     c->arena = c->reference.arena = c->rows.arena = arena;
     c->spool = tn_new_spool(arena);

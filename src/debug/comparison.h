@@ -7,7 +7,7 @@
 
 // X(verdict, name). From WRONG on, the fault starts at the row's own node or step.
 #define TN_VERDICTS(X)                                                                             \
-    X(UNCHECKED, unchecked)     /* nothing was expected of it */                                   \
+    X(UNCHECKED, unchecked) /* nothing was expected of it */                                       \
     X(MATCHES, matches)                                                                            \
     X(ACCUMULATED, accumulated) /* it differs, but is right for the inputs that it got */          \
     X(WRONG, wrong)             /* the run's value is not the reference's for the same inputs */   \
@@ -27,9 +27,9 @@ typedef TN_VECTOR(tn_row *) tn_rows;
 struct tn_row {
     int place; // in the comparison's rows
     const char *name, *node, *operation, *source;
-    const char *inside; // the prefix of its scope
-    tn_tensor tensor;   // with no data
-    tn_type storage;    // TN_UNDEFINED if it was recomputed
+    const char *inside;   // the prefix of its scope
+    tn_tensor tensor;     // with no data
+    tn_type storage;      // TN_UNDEFINED if it was recomputed
     bool fixed, decisive; // a decisive tensor must match: an output, or one with its own tolerance
     bool is_output;
     tn_rows inputs;
@@ -37,8 +37,8 @@ struct tn_row {
     const char *changed_weight; // that the node reads, and that is not as expected; or NULL
 
     tn_magnitude magnitude;
-    double scale;       // against which its errors are relative
-    double exact_peak;  // as the reference computed it from the run's inputs
+    double scale;        // against which its errors are relative
+    double exact_peak;   // as the reference computed it from the run's inputs
     tn_difference total; // from what was expected
     tn_difference own;   // of its step or node alone
     tn_verdict verdict;
@@ -50,6 +50,7 @@ struct tn_comparison {
     const char *against, *device;
     bool against_reference;
     tn_precision precision;
+    bool widens_operands; // the device multiplies matrices in float32, whatever their type
     tn_rows rows;
 
     const tn_row *first_differing; // whether or not that fails the comparison

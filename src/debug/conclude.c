@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "debug/comparison.h"
+#include "debug/nodes.h"
 
 static const double LEAST_NORMAL_FLOAT16 = 0x1p-14;
 
@@ -28,16 +29,30 @@ static bool is_half(const tn_comparison *c, const tn_row *row) {
            c->precision == TN_PRECISION_FP16;
 }
 
+static bool outgrows_half(const tn_row *row) {
+    return row->exact_peak > tn_float_max(TN_FLOAT16);
+}
+
 // Values may outgrow float16 well before the step that stores them.
 static void find_overflow(tn_comparison *c, tn_row *evidence) {
-    if (evidence->verdict != TN_WRONG || !evidence->own.lost || !is_half(c, evidence)) return;
     for (int i = 0; i <= c->fused.count; i++) {
         tn_row *row = i < c->fused.count ? c->fused.items[i] : evidence;
-        if (row->exact_peak <= tn_float_max(TN_FLOAT16)) continue;
+        if (!outgrows_half(row)) continue;
         row->verdict = evidence->verdict = TN_OVERFLOWS;
         c->culprit = row;
         return;
     }
+}
+
+// An operand that does not fit float16, and that only this device's wider arithmetic has saved.
+static tn_row *hidden_overflow(const tn_comparison *c, const tn_row *row) {
+    tn_onnx_node node = {.type = row->operation, .domain = ""};
+    if (!c->widens_operands || !tn_node_is(&node, "MatMul Gemm Conv")) return NULL;
+    for (int i = 0; i < row->inputs.count; i++) {
+        tn_row *input = row->inputs.items[i];
+        if (!input->fixed && is_half(c, input) && outgrows_half(input)) return input;
+    }
+    return NULL;
 }
 
 // Of the tensors that a row is computed from, the first that differs.
@@ -59,8 +74,10 @@ static const tn_row *first_to_differ(tn_comparison *c, const tn_row *last) {
 static void explain_wrong(tn_comparison *c) {
     const tn_row *row = c->evidence;
     if (is_half(c, row) && row->exact_peak < LEAST_NORMAL_FLOAT16 && row->exact_peak > 0) {
-        c->finding = tn_format(&c->arena, "underflows: its values are at most %.3g, too small for "
-                                          "float16", row->exact_peak);
+        c->finding = tn_format(&c->arena,
+                               "underflows: its values are at most %.3g, too small for "
+                               "float16",
+                               row->exact_peak);
         c->advice = "use bfloat16, which has float32's range, or scale the values up before here";
         return;
     }
@@ -72,59 +89,70 @@ static void explain_wrong(tn_comparison *c) {
 }
 
 static void explain_overflow(tn_comparison *c) {
-    c->finding = tn_format(&c->arena,
-                           "overflows: its values reach %.6g, and float16 ends at 65504",
-                           c->culprit->exact_peak);
-    c->advice = c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
-                    ? "use --precision bf16, which has float32's range, or scale the values down "
-                      "before this node"
-                    : "export the model, or this part of it, in bfloat16 or float32, or scale the "
-                      "values down before this node";
+    c->finding =
+        tn_format(&c->arena, "overflows: its values reach %.6g, and float16 ends at 65504%s",
+                  c->culprit->exact_peak,
+                  c->evidence->own.lost ? "" : ". This device kept them wider; a GPU does not");
+    c->advice =
+        c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
+            ? "use --precision bf16, which has float32's range, or name this node and those "
+              "that take its values in --keep-fp32"
+            : "export the model, or this part of it, in bfloat16 or float32, or scale the "
+              "values down before this node";
 }
 
 static void explain_departure(tn_comparison *c) {
     const char *weight = c->culprit->changed_weight;
-    c->finding = tn_format(&c->arena, "is where the model departs from %s: even from the inputs "
-                                      "there, it gives another output", c->against);
+    c->finding = tn_format(&c->arena,
+                           "is where the model departs from %s: even from the inputs "
+                           "there, it gives another output",
+                           c->against);
     c->advice = weight ? tn_format(&c->arena, "its weight '%s' has other values there", weight)
                        : "Tenon agrees with its reference here, so check that both sides have the "
                          "same weights, constants and attributes for this node";
 }
 
 static void explain_accumulation(tn_comparison *c) {
-    c->finding = "is the first to differ, but is right for the inputs that it got: no step is wrong";
+    c->finding =
+        "is the first to differ, but is right for the inputs that it got: no step is wrong";
     c->advice = !c->against_reference && !c->culprit->inputs.count
                     ? "check that both sides had the same inputs"
                 : !c->against_reference && !c->culprit->inputs.items[0]->total.measured
                     ? "nothing was expected of the tensors before it. Save them all, as `tenon run "
                       "--tap all` does, to see where the two part"
-                : c->precision ? "rounding has accumulated. Use a higher --precision, or allow more "
-                                 "with --rtol"
-                               : "rounding has accumulated, or this node magnifies it. Compute this "
-                                 "part in a wider type, or allow more with --rtol";
+                : c->precision
+                    ? "rounding has accumulated. Use a higher --precision, or allow more "
+                      "with --rtol"
+                    : "rounding has accumulated, or this node magnifies it. Compute this "
+                      "part in a wider type, or allow more with --rtol";
 }
 
 void tn_conclude(tn_comparison *c) {
-    tn_row *evidence = NULL, *decisive = NULL;
+    tn_row *evidence = NULL, *decisive = NULL, *hidden = NULL;
     for (int r = c->rows.count - 1; r >= 0; r--) {
         tn_row *row = c->rows.items[r];
         if (row->verdict >= TN_ACCUMULATED) c->first_differing = row;
         if (row->verdict >= TN_WRONG) evidence = row;
+        if (hidden_overflow(c, row)) hidden = hidden_overflow(c, row);
         if (row->verdict == TN_ACCUMULATED && row->decisive) decisive = row;
     }
+    if (!evidence) evidence = hidden;
     if (!evidence && decisive) {
         c->culprit = c->evidence = first_to_differ(c, decisive);
         explain_accumulation(c);
     }
     if (!evidence) return;
     c->culprit = c->evidence = evidence;
-    if (evidence->verdict == TN_WRONG) c->fused = step_of(c, evidence);
-    find_overflow(c, evidence);
+    bool overflows = evidence == hidden ||
+                     (evidence->verdict == TN_WRONG && evidence->own.lost && is_half(c, evidence));
+    if (overflows || evidence->verdict == TN_WRONG) c->fused = step_of(c, evidence);
+    if (overflows) find_overflow(c, evidence);
     if (evidence->verdict == TN_WRONG) explain_wrong(c);
     if (evidence->verdict == TN_OVERFLOWS) explain_overflow(c);
     if (evidence->verdict == TN_DEPARTS) explain_departure(c);
     if (evidence->verdict != TN_NOT_FINITE) return;
-    c->finding = evidence->magnitude.nans ? "is the first to give NaN" : "is the first to give infinity";
+    c->finding =
+        evidence->magnitude.nans ? "is the first to give NaN" : "is the first to give infinity";
     c->advice = "the reference does the same from these inputs, so look at the node's own inputs: "
                 "`tenon run --tap` shows them";
 }

@@ -165,23 +165,3 @@ tn_onnx_graph tn_instantiate(tn_arena *arena, const tn_onnx_function *function,
                              const tn_onnx_node *call) {
     return copy_graph(&(copying){arena, function, call}, &function->body);
 }
-
-// On a mismatch, the last star takes one more byte.
-bool tn_matches(const char *pattern, const char *text) {
-    const char *after_star = NULL, *resume = NULL;
-    while (*text) {
-        if (*pattern == '*') {
-            after_star = ++pattern;
-            resume = text;
-        } else if (*pattern == '?' || *pattern == *text) {
-            pattern++;
-            text++;
-        } else if (after_star) {
-            pattern = after_star;
-            text = ++resume;
-        } else {
-            return false;
-        }
-    }
-    return !pattern[strspn(pattern, "*")];
-}

@@ -37,6 +37,3 @@ tn_onnx_graph tn_copy_graph(tn_arena *arena, const tn_onnx_graph *graph);
 // Such a copy of a function's body, with the call's attributes in place of the references.
 tn_onnx_graph tn_instantiate(tn_arena *arena, const tn_onnx_function *function,
                              const tn_onnx_node *call);
-
-// Whether `text` matches a pattern in which * stands for any text and ? for any one byte.
-bool tn_matches(const char *pattern, const char *text);

@@ -21,8 +21,10 @@ typedef struct stored {
     tn_table captures; // by those loops' iterations
 } stored;
 
-// What one name was lowered to. Both branches of an If may use the name.
+// What one name was lowered to. Both branches of an If may use the name, and a loop's body may have
+// been lowered for several iterations.
 typedef struct lowered {
+    const tn_origin *owner;
     const tn_value *value, *source;
     const stored *from;
     const struct lowered *other;
@@ -59,13 +61,16 @@ static void find_stored(tn_observations *seen, const tn_plan *plan, int depth) {
     }
 }
 
-// Prints the place of the graphs that a node holds, and returns how many loops they are in.
+static bool is_loop(const tn_origin *origin) {
+    return tn_node_is(&(tn_onnx_node){.type = origin->type, .domain = ""}, "Loop Scan SequenceMap");
+}
+
+// Prints the place of the graphs that a node holds, and returns how many LOOP nodes they are in.
 static int print_place(tn_text *text, const tn_origin *owner) {
     if (!owner) return 0;
     int depth = print_place(text, owner->parent);
     tn_print(text, "%s/", owner->name);
-    return depth +
-           tn_node_is(&(tn_onnx_node){.type = owner->type, .domain = ""}, "Loop Scan SequenceMap");
+    return depth + (is_loop(owner) && !owner->is_inlined);
 }
 
 static tn_hash name_key(const char *place, const char *name) {
@@ -92,10 +97,11 @@ static void prepare(tn_observations *seen, const tn_variant *variant) {
         const tn_value *source = tn_stored_source(&seen->stored, named->value);
         const stored *from = source ? tn_pointer_get(&seen->stored, source) : NULL;
         tn_text place = {.arena = seen->arena};
-        // A loop that was unrolled, or became an axis, has no iterations to go by.
+        // A loop that became an axis has no iterations to go by.
         if (!from || from->depth != print_place(&place, named->origin->parent)) continue;
         tn_hash key = name_key(tn_text_string(&place), named->name);
-        lowered made = {named->value, source, from, tn_table_get(&seen->lowered, &key, sizeof key)};
+        lowered made = {named->origin->parent, named->value, source, from,
+                        tn_table_get(&seen->lowered, &key, sizeof key)};
         tn_table_set(&seen->lowered, &key, sizeof key, TN_COPY(seen->arena, lowered, &made, 1));
         if (named->origin->parent) want(seen, source);
     }
@@ -124,7 +130,9 @@ static void observe_step(void *state, tn_queue *queue, const tn_step *step, cons
                 queue->device->memory, tn_bytes_of(&tensor));
         capture taken = {tn_spool_tensor(seen->spool, &tensor),
                          TN_COPY(seen->arena, int64_t, frame->symbols, value->ir->symbols.count)};
-        tn_table_set(&made->captures, seen->context->iterations, seen->context->loop_depth * sizeof(int64_t), TN_COPY(seen->arena, capture, &taken, 1));
+        tn_table_set(&made->captures, seen->context->iterations,
+                     seen->context->loop_depth * sizeof(int64_t),
+                     TN_COPY(seen->arena, capture, &taken, 1));
     }
 }
 
@@ -167,14 +175,25 @@ void tn_observe(tn_arena *arena, tn_context *context, tn_walker *walker) {
 
 // ---- Afterwards ----
 
+static const capture *capture_in(const lowered *l, const tn_walk_scope *scope) {
+    int64_t numbers[TN_MAX_NESTING + 1];
+    int level = scope->depth, left = l->from->depth;
+    for (const tn_origin *owner = l->owner; owner; owner = owner->parent) {
+        if (!is_loop(owner)) continue;
+        if (!level || left > TN_MAX_NESTING) return NULL;
+        int64_t number = scope->iterations[--level] - owner->iteration;
+        if (owner->is_inlined && number) return NULL;
+        if (!owner->is_inlined) numbers[--left] = number;
+    }
+    return tn_table_get(&l->from->captures, numbers, l->from->depth * sizeof *numbers);
+}
+
 // The one capture that holds a tensor, or NULL.
 static const capture *find_capture(const tn_observations *seen, const tn_walk_scope *scope,
                                    const char *name, const lowered **how) {
     const capture *found = NULL;
     for (const lowered *l = find_lowered(seen, scope->place, name); l; l = l->other) {
-        const capture *taken =
-            tn_table_get(&l->from->captures, scope->depth ? (const void *)scope->iterations : "",
-                         scope->depth * sizeof(int64_t));
+        const capture *taken = capture_in(l, scope);
         if (!taken) continue;
         if (found && l->value != (*how)->value) return NULL;
         found = taken;

@@ -1,6 +1,7 @@
 // Taps: one observed run, and then a walk that hands over the tensors that were asked for.
 #include <string.h>
 
+#include "base/pattern.h"
 #include "base/text.h"
 #include "debug/nodes.h"
 #include "debug/observe.h"
@@ -20,7 +21,8 @@ typedef struct tapping {
 static bool wants(void *user, const char *key, const char *name) {
     const tapping *t = user;
     for (int i = 0; i < t->count; i++)
-        if (tn_matches(t->patterns[i], key) || tn_matches(t->patterns[i], name)) return true;
+        if (tn_matches_pattern(t->patterns[i], key) || tn_matches_pattern(t->patterns[i], name))
+            return true;
     return false;
 }
 
@@ -55,13 +57,13 @@ static bool node_has_match(const search *s, const tn_onnx_node *node, const char
 
 static bool graph_has_match(const search *s, const tn_onnx_graph *graph, const char *prefix) {
     for (int i = 0; i < graph->inputs.count; i++)
-        if (tn_matches(s->pattern, graph->inputs.items[i].name)) return true;
+        if (tn_matches_pattern(s->pattern, graph->inputs.items[i].name)) return true;
     for (int i = 0; i < graph->initializers.count; i++)
-        if (tn_matches(s->pattern, graph->initializers.items[i].name)) return true;
+        if (tn_matches_pattern(s->pattern, graph->initializers.items[i].name)) return true;
     for (int n = 0; n < graph->nodes.count; n++) {
         const tn_onnx_node *node = &graph->nodes.items[n];
         for (int i = 0; i < node->outputs.count; i++)
-            if (*node->outputs.items[i] && tn_matches(s->pattern, node->outputs.items[i]))
+            if (*node->outputs.items[i] && tn_matches_pattern(s->pattern, node->outputs.items[i]))
                 return true;
         const char *label = tn_node_label(node);
         if (node_has_match(s, node,

@@ -20,6 +20,10 @@ struct tn_origin {
     const char *type;
     const char *source;      // a line of the user's program, or ""
     const tn_origin *parent; // the node whose subgraph or function holds it
+    // In a loop's, as the parent of its body's: the iteration that the body was lowered for, or the
+    // first of those that a LOOP node runs.
+    int64_t iteration;
+    bool is_inlined;
 };
 
 // An integer that the host knows at run time. An input symbol is an input's dimension. A late
