@@ -294,3 +294,28 @@ def test_a_newer_opset_builds_with_a_warning(reference):
     model = '<ir_version: 10, opset_import: ["" : 99]>' + graph(IMAGE, ["Neg(x)"])
     path = reference.save(model)
     assert "warning: the model's opset is 99" in reference.tenon("run", path).stderr
+
+
+def test_sampling_many_channels(device):
+    """These store their images with the channels last."""
+    calls = [
+        "GridSample(x, grid)",
+        "RoiAlign<output_height = 2, output_width = 3>(x, boxes, images)",
+        "DeformConv<group = 2, offset_group = 4>(x, w, offsets)",
+    ]
+    inputs = "float[N, 24, 5, 6] x, float[N, 3, 2, 2] grid, float[N, 16, 4, 6] offsets"
+    sets = [
+        {"x": normal(n, 24, 5, 6), "grid": normal(n, 3, 2, 2), "offsets": normal(n, 16, 4, 6)}
+        for n in (1, 3)
+    ]
+    constants = floats(boxes=[[0, 1, 5, 4], [2, 2, 9, 3]]) | {"images": [0, 0]}
+    device.check(graph(inputs, calls), *sets, constants=constants | {"w": normal(4, 12, 2, 1)})
+
+
+@pytest.mark.parametrize("name", ["Sin", "Cos", "Log", "Log1p", "Expm1", "Exp", "Tanh"])
+def test_float32_function_over_its_whole_range(cpu, name):
+    x = np.arange(0, 2**32, 20011).astype(np.uint32).view(np.float32)
+    model = '<ir_version: 13, opset_import: ["" : 29]>' + graph("float[N] x", [f"{name}(x)"])
+    with np.errstate(all="ignore"):
+        y = getattr(np, name.lower())(x.astype(np.float64)).astype(np.float32)
+    cpu.check(model, {"x": x}, expected=[[y]], rtol=2**-21, atol=2**-148)

@@ -27,6 +27,12 @@ def test_dft_of_a_known_length(device, length):
     device.check(model, {"x": x}, expected=[[as_pairs(np.fft.fft(as_complex(x), axis=1))]])
 
 
+def test_dft_of_many_rows(device):
+    x = floats(20, 96, 2)
+    model = "g (float[20, 96, 2] x) => (float[] y) { y = DFT(x) }"
+    device.check(model, {"x": x}, expected=[[as_pairs(np.fft.fft(as_complex(x)))]])
+
+
 def test_real_dft_and_back_at_any_length(cpu):
     model = """g (float[B, N, 1] x, int64 n) => (float[] spectrum, float[] back) {
         spectrum = DFT<onesided = 1>(x, n)

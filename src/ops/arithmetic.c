@@ -76,7 +76,8 @@ static void lower_mod(tn_lowering *op) {
                              tn_and(tn_less(zero, rest), tn_less(divisor, zero)));
     tn_expr *floored = tn_select(opposed, tn_add(rest, divisor), rest);
     if (tn_is_float(rest->type))
-        floored = tn_select(tn_equal(rest, zero), tn_divide(zero, divisor), floored);
+        floored = tn_select(tn_equal(rest, zero),
+                            tn_select(tn_less(divisor, zero), tn_like(zero, -0.0), zero), floored);
     result(op, integer_attribute(op, "fmod", 0) ? rest : floored);
 }
 

@@ -242,7 +242,7 @@ static tn_value *per_tap(tn_lowering *op, int position, tn_value *x, const tn_sl
     return given;
 }
 
-// What each tap sees, as [groups, N, output positions, C / groups, taps].
+// What each tap sees, as [groups, N, output positions, taps, C / groups].
 static tn_value *deformed_samples(tn_lowering *op, tn_value *x, const tn_sliding *window,
                                   int64_t groups) {
     tn_ir *ir = op->ir;
@@ -257,13 +257,13 @@ static tn_value *deformed_samples(tn_lowering *op, tn_value *x, const tn_sliding
         fail(op, "DeformConv samples an input of shape %s, which is empty", shape_text(x));
     tn_value *offsets = per_tap(op, 2, x, window, tn_times(fields, rank));
 
-    tn_dims shape = TN_DIMS(size(op, groups), x->shape.at[0], tn_volume(ir, window->size),
-                            tn_quotient(channels, size(op, groups)), area);
+    tn_dims shape = TN_DIMS(size(op, groups), x->shape.at[0], tn_volume(ir, window->size), area,
+                            tn_quotient(channels, size(op, groups)));
     tn_dims at = tn_axes(shape), place = tn_unflatten(at.at[2], window->size);
-    tn_dim channel = tn_add(tn_multiply(at.at[0], shape.at[3]), at.at[3]);
+    tn_dim channel = tn_add(tn_multiply(at.at[0], shape.at[4]), at.at[4]);
     tn_dim field = tn_quotient(channel, tn_max(tn_quotient(channels, fields), size(op, 1)));
-    tn_dim tap = tn_add(tn_multiply(field, area), at.at[4]);
-    tn_dims regular = tn_window_position(window, place, tn_unflatten(at.at[4], window->kernel));
+    tn_dim tap = tn_add(tn_multiply(field, area), at.at[3]);
+    tn_dims regular = tn_window_position(window, place, tn_unflatten(at.at[3], window->kernel));
     tn_taps taps[TN_MAX_RANK];
     for (int k = 0; k < rank; k++) {
         tn_expr *offset = tn_load(
@@ -271,12 +271,12 @@ static tn_value *deformed_samples(tn_lowering *op, tn_value *x, const tn_sliding
         tn_expr *position = tn_add(tn_cast(regular.at[k], offset->type), offset);
         taps[k] = tn_pad_with_zeros(tn_linear_taps(2 + k, position), x->shape.at[2 + k]);
     }
-    tn_expr *sample =
-        tn_interpolate(x, tn_dims_join(TN_DIMS(at.at[1], channel), place), taps, rank, TN_ADD);
+    tn_expr *sample = tn_interpolate(
+        tn_stored_along(x, 1), tn_dims_join(TN_DIMS(at.at[1], channel), place), taps, rank, TN_ADD);
     if (optional_input(op, 4))
         sample = tn_multiply(sample, tn_load(per_tap(op, 4, x, window, fields),
                                              tn_dims_join(TN_DIMS(at.at[1], tap), place)));
-    return tn_map(x->type, shape, sample);
+    return tn_pinned_copy(tn_map(x->type, shape, sample), x->type);
 }
 
 static void lower_deform_conv(tn_lowering *op) {
@@ -290,8 +290,8 @@ static void lower_deform_conv(tn_lowering *op) {
            width = tn_quotient(weights->shape.at[0], size(op, groups));
     tn_value *rows =
         tn_reshape(samples, TN_DIMS(size(op, groups), tn_span(ir, samples->shape, 1, 3), depth));
-    tn_value *columns =
-        tn_move_axis(tn_reshape(weights, TN_DIMS(size(op, groups), width, depth)), 1, 2);
+    tn_value *columns = tn_move_axis(
+        tn_reshape(channels_last(weights), TN_DIMS(size(op, groups), width, depth)), 1, 2);
     tn_value *product = tn_matmul(rows, columns);
 
     tn_dims places = tn_dims_insert(window.size, 0, x->shape.at[0]);

@@ -30,3 +30,7 @@ tn_taps tn_pad_with_zeros(tn_taps taps, tn_dim extent);
 // Combines, by ADD or MAX, the weighted elements of x at `index` with the tapped dimensions
 // replaced. The result has the weights' type, or x's if there are none.
 tn_expr *tn_interpolate(tn_value *x, tn_dims index, const tn_taps *taps, int count, tn_op combine);
+
+// x, stored with that axis last if it is long. For work whose positions do not vary along the axis:
+// each is then worked out once for a whole vector, and each load is of neighbouring elements.
+tn_value *tn_stored_along(tn_value *x, int axis);

@@ -75,8 +75,8 @@ static void lower_grid_sample(tn_lowering *op) {
         tn_expr *position = to_pixels(unit, x->shape.at[k], aligned);
         taps[k - 2] = confine(grid_taps(mode, k, position), padding, x->shape.at[k], aligned);
     }
-    tn_expr *sample = tn_interpolate(x, at, taps, rank - 2, TN_ADD);
-    output(op, 0, tn_map(x->type, shape, tn_cast(sample, x->type)));
+    tn_expr *sample = tn_interpolate(tn_stored_along(x, 1), at, taps, rank - 2, TN_ADD);
+    output(op, 0, tn_stored_along(tn_map(x->type, shape, tn_cast(sample, x->type)), 1));
 }
 
 // The inverse of to_pixels. A single pixel is at 0.
@@ -193,12 +193,12 @@ static void lower_roi_align(tn_lowering *op) {
         taps[i].used = tn_and(tn_less_equal(tn_like(position, -1), position),
                               tn_less_equal(position, tn_cast(extent, position->type)));
     }
-    tn_expr *pooled = tn_interpolate(x, index, taps, 2, combine);
+    tn_expr *pooled = tn_interpolate(tn_stored_along(x, 1), index, taps, 2, combine);
     pooled = tn_reduce(combine, bins[0].sample, tn_reduce(combine, bins[1].sample, pooled));
     tn_dim count = tn_multiply(bins[0].count, bins[1].count);
     if (combine == TN_ADD) pooled = tn_divide(pooled, tn_cast(count, pooled->type));
     pooled = tn_select(tn_less(size(op, 0), count), pooled, tn_like(pooled, 0));
-    output(op, 0, tn_map(x->type, shape, pooled));
+    output(op, 0, tn_stored_along(tn_map(x->type, shape, pooled), 1));
 }
 
 static tn_dim round_half_away(tn_expr *x) {
@@ -231,9 +231,10 @@ static void lower_max_roi_pool(tn_lowering *op) {
         index.at[k] = tn_add(first, pixels.at[k]);
         filled = tn_and(filled, tn_less(first, past));
     }
-    tn_expr *peak =
-        tn_reduce(TN_MAX, pixels.at[2], tn_reduce(TN_MAX, pixels.at[3], tn_load(x, index)));
-    output(op, 0, tn_map(x->type, shape, tn_select(filled, peak, tn_like(peak, 0))));
+    tn_expr *pixel = tn_load(tn_stored_along(x, 1), index);
+    tn_expr *peak = tn_reduce(TN_MAX, pixels.at[2], tn_reduce(TN_MAX, pixels.at[3], pixel));
+    output(op, 0,
+           tn_stored_along(tn_map(x->type, shape, tn_select(filled, peak, tn_like(peak, 0))), 1));
 }
 
 const tn_operator tn_sampling_operators[] = {

@@ -25,6 +25,8 @@ UNDEFINED = (
 FAILURES = {
     "attention_4d_causal_fp16": ROUNDED,
     "attention_4d_causal_fp16_expanded": ROUNDED,
+    "attention_4d_gqa_with_past_and_present_fp16": ROUNDED,
+    "geglu_float16": "for a float16 result the GPU's erf is within 7e-7, and this allows 1e-7",
     **{
         pattern.format(f"{source}_to_{target}"): UNDEFINED
         for pattern in ["cast_{}", "castlike_{}", "castlike_{}_expanded"]

@@ -435,6 +435,7 @@ def global_pool(g, x):
 
 @move(least_rank=4, most_rank=4, floats=True)
 def sample(g, x):
+    x = g.choose(x, g.node("Tile", x, [1, 8, 1, 1]))
     grid = g.node("Mul", g.input([(len(a), 3, 4, 2) for a in x.arrays]), np.float32(0.4375))
     padding = g.choose("zeros", "border", "reflection")
     return g.node("GridSample", x, grid, padding_mode=padding, rounds=True)

@@ -12,15 +12,18 @@ from . import standard
 from .cache import cached
 
 
-def _tensor_inputs(model):
-    return [port for port in model.graph.input if port.type.HasField("tensor_type")]
-
-
 def _make_symbolic(model, data):
-    for number, port in enumerate(_tensor_inputs(model)):
-        for axis, dimension in enumerate(port.type.tensor_type.shape.dim):
-            if dimension.dim_value:
-                dimension.dim_param = f"size_{number}_{axis}"
+    """An empty dimension stays known, since a build refuses a model that only those can run."""
+    for number, port in enumerate(model.graph.input):
+        path = data / f"input_{number}.pb"
+        if not port.type.HasField("tensor_type") or not path.exists():
+            continue
+        dimensions = port.type.tensor_type.shape.dim
+        for axis, size in enumerate(onnx.load_tensor(path).dims[: len(dimensions)]):
+            if size:
+                dimensions[axis].dim_param = f"size_{number}_{axis}"
+            else:
+                dimensions[axis].dim_value = 0
 
 
 def _make_constant(model, data, kept):

@@ -75,6 +75,18 @@ static const char *infix(tn_op op) {
     }
 }
 
+// Whether scalar.h has it for float32.
+static bool has_own_function(tn_op op) {
+    return (op >= TN_EXP && op <= TN_COS) || op == TN_TANH || op == TN_ERF || op == TN_MIN ||
+           op == TN_MAX;
+}
+
+// A sum, such as a sigmoid's or a softmax's, is taken to have a reciprocal that a float holds.
+static bool is_moderate(tn_expr *divisor) {
+    return (divisor->op == TN_ADD && divisor->args[1]->op == TN_CONSTANT) ||
+           (divisor->op == TN_REDUCE && divisor->detail == TN_ADD);
+}
+
 static const char *float_text(tn_arena *arena, tn_op op, tn_type type, tn_care care, const char *a,
                               const char *b) {
     bool single = type == TN_FLOAT32;
@@ -89,9 +101,8 @@ static const char *float_text(tn_arena *arena, tn_op op, tn_type type, tn_care c
                  : FORMAT("(float)%s((double)%s)", name, a);
     if ((op == TN_MIN || op == TN_MAX) && !single)
         return FORMAT("%s %s %s || %s != %s ? %s : %s", a, op == TN_MIN ? "<" : ">", b, a, a, a, b);
-    bool own = op == TN_MIN || op == TN_MAX || op == TN_EXP || op == TN_ERF || op == TN_TANH;
-    return single && own ? FORMAT("tn_%s(%s)", name, operands)
-                         : FORMAT("%s%s(%s)", name, single ? "f" : "", operands);
+    return single && has_own_function(op) ? FORMAT("tn_%s(%s)", name, operands)
+                                          : FORMAT("%s%s(%s)", name, single ? "f" : "", operands);
 }
 
 static const char *integer_text(tn_arena *arena, tn_op op, tn_type type, const char *a,
@@ -220,6 +231,8 @@ const char *tn_spell(const tn_printer *p, tn_expr *x, const char *const *args) {
     default: break;
     }
     tn_type type = x->args[0]->type;
+    if (x->op == TN_DIVIDE && x->care == TN_ROUGH && !is_moderate(x->args[1]))
+        return FORMAT("tn_full_range_divide(%s, %s)", a, b);
     if (tn_is_float(type)) return float_text(arena, x->op, type, x->care, a, b);
     bool plain_division = (x->op == TN_DIVIDE || x->op == TN_MODULO) && x->args[1]->low > 0;
     if (plain_division) return FORMAT("(%s)(%s %s %s)", tn_c_type(type), a, infix(x->op), b);

@@ -250,6 +250,17 @@ TN_INLINE float tn_max(float a, float b) {
 #define tn_exp expf
 #define tn_erf erff
 #define tn_tanh tanhf
+#define tn_expm1 expm1f
+#define tn_log logf
+#define tn_log1p log1pf
+#define tn_sin sinf
+#define tn_cos cosf
+
+// For any divisor. The rough one needs the reciprocal to be neither subnormal nor infinite.
+TN_INLINE float tn_full_range_divide(float a, float b) {
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
 
 TN_INLINE float tn_rough_divide(float a, float b) {
     return a * tn_rough_reciprocal(b);
@@ -294,7 +305,7 @@ TN_INLINE float tn_fma(float a, float b, float c) {
 #endif
 }
 
-// The polynomials below are minimax fits, and each function is within 3 units in the last place.
+// The polynomials below are minimax fits, and each function is within 4 units in the last place.
 TN_INLINE float tn_exp(float x) {
     x = x > 89 ? 89 : x;
     x = x < -104 ? -104 : x;
@@ -336,6 +347,63 @@ TN_INLINE float tn_tanh(float x) {
     return copysignf(t / (t + 2), x);
 }
 
+TN_INLINE float tn_expm1(float x) {
+    float p = tn_fma(tn_fma(0.000198497568f, x, 0.00139961764f), x, 0.00833357964f);
+    p = tn_fma(tn_fma(tn_fma(p, x, 0.0416653603f), x, 0.166666642f), x, 0.50000006f);
+    float near = x * tn_fma(p, x, 1), far = tn_exp(x) - 1;
+    return fabsf(x) < 0.5f ? near : far;
+}
+
+// As a power of two times 1 + r, which lies between the square roots of a half and of two.
+TN_INLINE float tn_log(float x) {
+    int subnormal = x < 0x1p-126f;
+    unsigned bits = tn_float_to_float32(x * (subnormal ? 0x1p23f : 1)) - 0x3f3504f3u;
+    float power = (float)((int)bits >> 23) - (subnormal ? 23.0f : 0);
+    float r = tn_float32_to_float((bits & 0x007fffffu) + 0x3f3504f3u) - 1;
+    float p = tn_fma(tn_fma(-0.0762175918f, r, 0.129044101f), r, -0.132429838f);
+    p = tn_fma(tn_fma(tn_fma(p, r, 0.141818285f), r, -0.166090831f), r, 0.200019732f);
+    p = tn_fma(tn_fma(tn_fma(p, r, -0.250015825f), r, 0.333333254f), r, -0.499999881f);
+    float usual = tn_fma(power, 0.693147181f, tn_fma(p, r * r, r));
+    float other = x == 0 ? -TN_INFINITY : TN_NAN;
+    usual = x > 0 ? usual : other;
+    return x == TN_INFINITY ? x : usual;
+}
+
+// The second term puts back what the sum rounded away.
+TN_INLINE float tn_log1p(float x) {
+    float sum = 1 + x, lost = (x - (sum - 1)) / sum;
+    return copysignf(tn_log(sum) + (lost == lost ? lost : 0), x);
+}
+
+TN_INLINE double tn_past_whole(double x) {
+    return x - rint(x);
+}
+
+// sin(x + 2 pi turns). The products with the first four pieces of 1 / (2 pi) are exact, so whole
+// turns drop out of any float without a branch.
+TN_INLINE float tn_turned_sin(double x, double turns) {
+    turns += tn_past_whole(x * 0x1.45f306dp-3);
+    turns += tn_past_whole(x * 0x1.9391054p-32);
+    turns += tn_past_whole(x * 0x1.4fe13abp-61);
+    turns += tn_past_whole(x * 0x1.d1f534dp-90);
+    double halves = 2 * tn_past_whole(turns + x * 0x1.b81b6c52b3279p-119), whole = rint(halves);
+    float r = (float)(halves - whole), square = r * r;
+    float p = tn_fma(tn_fma(0.0775603876f, square, -0.598242104f), square, 2.55006981f);
+    p = tn_fma(tn_fma(p, square, -5.16770983f), square, 3.14159274f) * r;
+    p = fabsf(r) > 0.49992f ? copysignf(1, r) : p;
+    return (float)whole == 0 ? p : -p;
+}
+
+TN_INLINE float tn_sin(float x) {
+    float sine = tn_turned_sin(x, 0);
+    return fabsf(x) < 0x1p-12f ? x : sine;
+}
+
+TN_INLINE float tn_cos(float x) {
+    return tn_turned_sin(x, 0.25);
+}
+
+#define tn_full_range_divide(a, b) ((a) / (b))
 #define tn_rough_divide(a, b) ((a) / (b))
 #define tn_rough_sqrt sqrtf
 #define tn_rough_exp tn_exp
