@@ -3,6 +3,7 @@
 // loop-invariant parts are evaluated once. Sums of floats run in float64.
 #include "backend/backend.h"
 #include "backend/host/primitives.h"
+#include "backend/reference/product.h"
 
 typedef struct instruction {
     tn_expr *expr;
@@ -167,26 +168,12 @@ static void run_elements(machine *m, const tn_step *step, const int64_t *extents
     } while (advance(m, step->domain.rank, extents));
 }
 
-static double read_real(const tn_frame *frame, const tn_value *value, int64_t offset) {
-    return tn_read_element(value->storage, frame->buffers[value->buffer], offset).real;
-}
-
-static void run_matmul(machine *m, const tn_step *step, const int64_t *extents) {
-    const tn_frame *frame = m->frame;
-    const tn_value *output = step->outputs.items[0];
-    int64_t depth = tn_evaluate_size(step->depth, frame->symbols), strides[2][2], next = 0;
-    for (int i = 0; i < 4; i++)
-        strides[i / 2][i % 2] = tn_evaluate_size(step->views[i / 2].strides[i % 2], frame->symbols);
+static void run_matmul(machine *m, const tn_step *step, const int64_t *extents, tn_pool *pool) {
     do {
-        int64_t column = m->axes[2].value.integer;
-        int64_t a = evaluate(m, m->code->body).integer + m->axes[1].value.integer * strides[0][0];
-        int64_t b = evaluate(m, m->code->offset).integer + column * strides[1][1];
-        tn_scalar sum = {.real = step->bias ? read_real(frame, step->bias, column) : 0};
-        for (int64_t k = 0; k < depth; k++)
-            sum.real += read_real(frame, step->views[0].value, a + k * strides[0][1]) *
-                        read_real(frame, step->views[1].value, b + k * strides[1][0]);
-        tn_write_element(output->storage, frame->buffers[output->buffer], next++, sum);
-    } while (advance(m, 3, extents));
+        tn_reference_product(pool, step, m->frame, evaluate(m, m->code->body).integer,
+                             evaluate(m, m->code->offset).integer,
+                             m->axes[0].value.integer * extents[1] * extents[2]);
+    } while (advance(m, 1, extents));
 }
 
 static void launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
@@ -201,7 +188,10 @@ static void launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
     int64_t extents[TN_MAX_RANK] = {0};
     for (int k = 0; k < step->domain.rank; k++)
         extents[k] = tn_evaluate_size(step->domain.at[k], frame->symbols);
-    (step->primitive == TN_MATMUL_NODE ? run_matmul : run_elements)(&m, step, extents);
+    if (step->primitive == TN_MATMUL_NODE)
+        run_matmul(&m, step, extents, queue->device->pool);
+    else
+        run_elements(&m, step, extents);
 }
 
 static tn_device *open_device(tn_arena *arena, const tn_device *common) {
