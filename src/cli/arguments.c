@@ -249,6 +249,13 @@ static const flag flags[] = {
     {JUDGING_FLAGS, "finite", 0, NULL, NULL, FIELD(finite),
      "fail on any NaN or infinity, even one that was expected"},
 
+    {QUANTIZE_FLAGS, "output", 'o', "OUT.onnx", &PATH, FIELD(output), "the model to write"},
+    {QUANTIZE_FLAGS, "to", 0, "fp8|int8", &TEXT, FIELD(target), "the type of the codes"},
+    {QUANTIZE_FLAGS, "calibrate", 0, "SAMPLES.npz", &PATHS, FIELD(samples),
+     "typical inputs, which set the activations' scales; repeatable"},
+    {QUANTIZE_FLAGS, "keep-fp32", 0, "PATTERN,...", &NAMES, FIELD(kept),
+     "leave these nodes as they are; * stands for any text"},
+
     {SANITIZE_FLAGS, "output", 'o', "OUT.onnx", &PATH, FIELD(output), "the model to write"},
     {SANITIZE_FLAGS, "for", 0, "tensorrt", &PATH, FIELD(target),
      "also rewrite what TensorRT's table refuses, and list what is left"},
@@ -266,6 +273,10 @@ static const flag flags[] = {
 
     {COMPILER_FLAGS, "precision", 0, "P", &PRECISION, FIELD(precision),
      "do float32 work in tf32, fp16 or bf16 (default: the model's types)"},
+    {COMPILER_FLAGS, "keep-fp32", 0, "PATTERN,...", &NAMES, FIELD(kept),
+     "leave these nodes and tensors in float32; * stands for any text"},
+    {COMPILER_FLAGS, "calibrate", 0, "SAMPLES.npz", &PATHS, FIELD(samples),
+     "find what must stay float32, by running these inputs; repeatable"},
     {COMPILER_FLAGS, "shape", 0, "NAME:1x128", &SHAPES, FIELD(shapes),
      "specialise for an input's size; other sizes still run; repeatable,\n"
      "and naming an input again starts another set of sizes"},

@@ -49,6 +49,7 @@ typedef struct arguments {
     number_list architectures;
     shape_list shapes, min_shapes, max_shapes;
     bool deterministic, unoptimized, sealed;
+    text_list kept, samples;
 
     text_list inputs;
     int seed;
@@ -87,6 +88,7 @@ enum flag_group {
     REDUCE_FLAGS = 1 << 10,
     SANITIZE_FLAGS = 1 << 11,
     REFIT_FLAGS = 1 << 16,
+    QUANTIZE_FLAGS = 1 << 17,
 };
 
 typedef struct command {

@@ -8,9 +8,9 @@
 #include <tenon/plugin.h>
 
 static const command *const commands[] = {
-    &build_command,   &run_command,     &check_command,  &bench_command,
-    &inspect_command, &compare_command, &reduce_command, &sanitize_command,
-    &refit_command,   &exec_command,    &doctor_command,
+    &build_command,    &run_command,     &check_command,  &bench_command,
+    &inspect_command,  &compare_command, &reduce_command, &sanitize_command,
+    &quantize_command, &refit_command,   &exec_command,   &doctor_command,
 };
 
 static void print_help(FILE *stream) {

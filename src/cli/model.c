@@ -1,5 +1,6 @@
 #include "model.h"
 
+#include "calibration.h"
 #include "files.h"
 #include "report.h"
 
@@ -40,6 +41,8 @@ tn_build_options build_options(const arguments *given) {
         .min_shape_count = given->min_shapes.count,
         .max_shapes = given->max_shapes.items,
         .max_shape_count = given->max_shapes.count,
+        .keep_float32 = given->kept.items,
+        .keep_float32_count = given->kept.count,
     };
 }
 
@@ -53,6 +56,8 @@ static void warn_of_unused_flags(const arguments *given, const char *path) {
         {given->deterministic, "deterministic"},
         {given->unoptimized, "no-optimize"},
         {given->sealed, "seal"},
+        {given->kept.count != 0, "keep-fp32"},
+        {given->samples.count != 0, "calibrate"},
         {given->shapes.count && given->output, "shape"},
     };
     for (int i = 0; i < COUNT_OF(flags); i++)
@@ -68,6 +73,8 @@ bool open_engine(const arguments *given, const char *path, model *opened) {
     tn_build_options build = build_options(given);
     if (!open_network(path, opened)) return false;
     if (!opened->network) warn_of_unused_flags(given, path);
+    if (opened->network && !choose_what_to_keep(given, opened->network, &runtime, &build))
+        return false;
 
     start_progress();
     bool built = succeeded(opened->network
@@ -97,6 +104,9 @@ bool check_output_path(const arguments *given, const char *path) {
     for (int i = 0; i < given->inputs.count; i++)
         if (is_same_file(path, given->inputs.items[i]))
             return fail("writing %s would overwrite the inputs; choose another name", path);
+    for (int i = 0; i < given->samples.count; i++)
+        if (is_same_file(path, given->samples.items[i]))
+            return fail("writing %s would overwrite the samples; choose another name", path);
     return check_writable(given->memory, path);
 }
 

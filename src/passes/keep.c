@@ -42,9 +42,11 @@ static void store_wide(keeping *k, const tn_value *value, bool for_readers) {
     for (int i = 0; i < loads.count; i++) store_wide(k, loads.items[i]->value, for_readers);
 }
 
-static bool is_kept(const keeping *k, const tn_value *value) {
-    const tn_expr *body = tn_is_transparent(value) ? value->producer->body : NULL;
-    return k->kept[value->id] || (body && body->op == TN_LOAD && k->kept[body->value->id]);
+// Whether a node's operand is a kept tensor or a view of one, other than its own result.
+static bool is_kept_operand(const keeping *k, const tn_node *node, const tn_value *value) {
+    if (tn_is_transparent(value) && value->producer->body->op == TN_LOAD)
+        value = value->producer->body->value;
+    return k->kept[value->id] && (!value->producer || value->origin != node->origin);
 }
 
 static void mark_angles(keeping *k, tn_expr *x) {
@@ -85,7 +87,7 @@ static void survey_block(keeping *k, const tn_block *block, const bool *named) {
         for (int i = 0; i < reads.count; i++) {
             // A bias is float32 in any case.
             bool is_bias = node->inputs.count > 2 && reads.items[i] == node->inputs.items[2];
-            k->reads_kept[id] |= is_kept(k, reads.items[i]) && !is_bias;
+            k->reads_kept[id] |= is_kept_operand(k, node, reads.items[i]) && !is_bias;
             if (named[id]) store_wide(k, reads.items[i], false);
         }
     }
