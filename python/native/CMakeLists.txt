@@ -1,6 +1,6 @@
 # What the Python package cannot do through ctypes. It serves every version of Python, and builds
 # without Python's headers.
-add_library(tenon_python MODULE calls.c dlpack.c)
+add_library(tenon_python MODULE calls.c dlpack.c repeat.c)
 target_link_libraries(tenon_python PRIVATE tenon)
 set_target_properties(tenon_python PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}

@@ -2,10 +2,10 @@
 //
 // Python's own handler only sets a flag, which nothing reads while the main thread is in C. So for
 // the length of a call another handler stands in front of it, and cancels the work.
-#include <pthread.h>
+#include "calls.h"
+
 #include <signal.h>
 #include <stdatomic.h>
-#include <tenon/tenon.h>
 
 // ---- Ctrl-C. Only Python's main thread may watch. ----
 
@@ -67,31 +67,6 @@ TN_API void *tnpy_allocate(void *user, size_t bytes) {
 
 // ---- Running ----
 
-typedef struct input {
-    const char *name;
-    const tn_tensor *tensors;
-    int count;
-} input;
-
-typedef struct output {
-    const char *name; // NULL for one that takes no buffer
-    void *data;
-    size_t capacity;
-    tn_memory memory;
-} output;
-
-typedef struct call {
-    tn_context *context;
-    const input *inputs;
-    const output *outputs;
-    int input_count, output_count;
-    void *stream;
-    bool watches, waits;
-} call;
-
-// tnpy_run's answer when Ctrl-C stopped it.
-enum { INTERRUPTED = -1 };
-
 TN_API tn_status tnpy_bind(const call *c) {
     tn_status status = TN_OK;
     for (const input *in = c->inputs; !status && in < c->inputs + c->input_count; in++)
@@ -99,16 +74,17 @@ TN_API tn_status tnpy_bind(const call *c) {
     return status;
 }
 
-TN_API int tnpy_run(const call *c) {
+int tnpy_run(const call *c) {
     tn_status status = tnpy_bind(c);
     for (const output *out = c->outputs; !status && out < c->outputs + c->output_count; out++)
         if (out->name)
             status =
                 tn_context_set_output(c->context, out->name, out->data, out->capacity, out->memory);
     if (status) return status;
-    if (c->watches) tnpy_watch(c->context);
+    bool watches = pthread_equal(c->main_thread, pthread_self());
+    if (watches) tnpy_watch(c->context);
     status = tn_context_run(c->context, c->stream);
     if (!status && c->waits) status = tn_context_wait(c->context);
-    bool was_interrupted = c->watches && tnpy_unwatch();
+    bool was_interrupted = watches && tnpy_unwatch();
     return was_interrupted && status == TN_CANCELLED ? INTERRUPTED : (int)status;
 }

@@ -1,19 +1,9 @@
 // Hands memory to other libraries as DLPack capsules. They may let go of one on any thread, while
 // an exception is in flight, or as Python ends: no place for a ctypes callback.
 #include <stdlib.h>
-#include <string.h>
 #include <tenon/tenon.h>
 
-// From Python's stable ABI, which the interpreter provides.
-int Py_IsInitialized(void);
-int PyGILState_Ensure(void);
-void PyGILState_Release(int state);
-void Py_IncRef(void *object);
-void Py_DecRef(void *object);
-void *PyErr_NoMemory(void);
-void *PyCapsule_New(void *pointer, const char *name, void (*destructor)(void *capsule));
-int PyCapsule_IsValid(void *capsule, const char *name);
-void *PyCapsule_GetPointer(void *capsule, const char *name);
+#include "stable_abi.h"
 
 // DLTensor
 typedef struct description {
@@ -29,7 +19,7 @@ typedef struct description {
 // DLManagedTensor, followed by its shape and strides
 typedef struct managed {
     description tensor;
-    void *owner;
+    py_object *owner;
     void (*deleter)(struct managed *self);
     int64_t sizes[];
 } managed;
@@ -46,12 +36,12 @@ static void let_go(managed *self) {
     free(self);
 }
 
-static void destroy_capsule(void *capsule) {
+static void destroy_capsule(py_object *capsule) {
     if (PyCapsule_IsValid(capsule, untaken)) let_go(PyCapsule_GetPointer(capsule, untaken));
 }
 
 // A capsule of a dense tensor, which keeps `owner` alive. The caller holds the GIL.
-TN_API void *tnpy_export(const description *tensor, void *owner) {
+TN_API py_object *tnpy_export(const description *tensor, py_object *owner) {
     managed *made = malloc(sizeof *made + 2 * sizeof(int64_t) * (size_t)tensor->rank);
     if (!made) return PyErr_NoMemory();
     *made = (managed){*tensor, owner, let_go};
@@ -62,7 +52,7 @@ TN_API void *tnpy_export(const description *tensor, void *owner) {
         made->tensor.strides[k] = stride;
     }
     Py_IncRef(owner);
-    void *capsule = PyCapsule_New(made, untaken, destroy_capsule);
+    py_object *capsule = PyCapsule_New(made, untaken, destroy_capsule);
     if (!capsule) let_go(made);
     return capsule;
 }

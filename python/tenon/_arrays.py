@@ -126,14 +126,14 @@ def lay_out(array: np.ndarray, name: str) -> tuple[int, int, Any]:
         code = CODES.get(array.dtype)
     if code is None:
         raise InvalidArgument(f"'{name}' is {array.dtype}, which ONNX has no type for")
-    text = None
     if code == STRING:
-        array, text = _encode_strings(array, name)
-    elif code not in PLAIN:
+        strings = _encode_strings(array, name)
+        return code, strings[0].ctypes.data, strings
+    if code not in PLAIN:
         array = _pack(array, BITS[code])
     elif not (array.flags.c_contiguous and array.flags.aligned):
         array = array.copy()
-    return code, array.ctypes.data, (array, text)
+    return code, array.ctypes.data, array
 
 
 def host_tensor(array: np.ndarray, name: str) -> tuple[_native.Tensor, Any]:

@@ -1,7 +1,8 @@
 """A context: binding a run's inputs, placing its outputs, and running it."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -42,6 +43,15 @@ def in_order(handle: Handle, inputs: Inputs) -> Sequence[Any]:
                 f"the model has no input named {name!r}\n  its inputs are: {', '.join(names)}"
             )
     return [inputs.get(name) for name in names]
+
+
+def check_repeat(answer: dict[str, Any] | int) -> dict[str, Any] | None:
+    """The outputs of a repeated run; None if Ctrl-C stopped it and no exception came of that."""
+    if isinstance(answer, dict):
+        return answer
+    if answer != _native.INTERRUPTED:
+        _native.check(answer)
+    return None
 
 
 class _Slot:
@@ -87,6 +97,9 @@ class Context:
             if self._places.setdefault(port.name, index) == index and port.kind == "tensor":
                 outputs[index].name = _native.encode(port.name)
         self._call = _native.Call(self._pointer, inputs, outputs, len(inputs), len(outputs))
+        self._call.main_thread = threading.main_thread().ident
+        self._repeat: Callable[[Any], Any] | None = None
+        self._last_shapes: tuple[Any, ...] | None = None
         self._call_address = ctypes.addressof(self._call)
         self._scratch = None
         if scratch is not None:
@@ -99,6 +112,10 @@ class Context:
         self, inputs: Inputs, *, out: Mapping[str, Any] | None = None, stream: Any = None
     ) -> dict[str, Any]:
         """As Engine.run."""
+        if self._repeat and out is None and stream is None:
+            results = self._repeat(inputs)
+            if results is not None and (results := check_repeat(results)):
+                return results
         values = in_order(self._handle, inputs)
         home = library_of([*values, *out.values()] if out else values)
         return self._run_on(values, home, out, stream)
@@ -194,6 +211,7 @@ class Context:
 
     def _bind(self, values: Sequence[Any], stream: int) -> tuple[tuple[Any, ...], list[Any]]:
         """Describes the inputs. Returns their shapes, and what must stay alive for the run."""
+        self._repeat = None
         shapes: list[Any] = []
         kept: list[Any] = []
         for index, port in enumerate(self._handle.inputs):
@@ -314,6 +332,26 @@ class Context:
             port.name: self._collect(port, NUMPY, stream) for port in self._handle.outputs
         }, taps
 
+    def _plan_repeat(
+        self, values: Sequence[Any], views: list[Any], home: Library, expected: list[Any]
+    ) -> None:
+        """Lets native code repeat the run just made, if every input was read where it lay."""
+        handle, inputs = self._handle, []
+        for port, value, view in zip(handle.inputs, values, views, strict=True):
+            if port.kind != "tensor" or type(value) not in home.array_types:
+                return
+            if view[4] is not value or view[3] != home.memory:
+                return
+            inputs.append((port.name, *(x for ask in home.questions() for x in (ask, ask(value)))))
+        if not inputs or len(self._places) < len(expected):
+            return
+        outputs = [(name, home.maker(*expected[index][:2])) for name, index in self._places.items()]
+        conditions: tuple[Any, ...] = (handle.refits.__len__, len(handle.refits))
+        conditions += (home.stream, self._call.stream or 0)
+        kind = type(values[0])
+        plan = self._call_address, kind, tuple(inputs), tuple(outputs), home.address_of, conditions
+        self._repeat = _native.repeater(plan)
+
     def _run_on(
         self, values: Sequence[Any], home: Library, out: Mapping[str, Any] | None, stream: Any
     ) -> dict[str, Any]:
@@ -332,7 +370,7 @@ class Context:
         self, values: Sequence[Any], home: Library, out: Mapping[str, Any] | None, stream: int
     ) -> dict[str, Any]:
         handle, call = self._handle, self._call
-        call.stream, call.waits, call.watches = stream, home.waits, _native.is_main_thread()
+        call.stream, call.waits = stream, home.waits
         shapes, kept = self._bind(values, stream)
         expected = handle.shapes.get(shapes) or self._learn_outputs(shapes)
 
@@ -361,4 +399,7 @@ class Context:
         if home.memory == DEVICE_MEMORY and home.waits:
             for name in results.keys() - (out or {}).keys():
                 results[name] = home.finish(results[name])
+        if shapes == self._last_shapes and not (late or out):
+            self._plan_repeat(values, kept, home, expected)
+        self._last_shapes = shapes
         return results

@@ -12,7 +12,7 @@ import numpy as np
 from . import _arrays, _native
 from ._arrays import Port
 from ._compare import Comparison, compare
-from ._context import Context, Inputs, in_order
+from ._context import Context, Inputs, check_repeat, in_order
 from ._debug import Tap
 from ._dlpack import DeviceArray
 from ._errors import InvalidArgument
@@ -32,6 +32,7 @@ class Engine:
         self._handle = handle
         # Contexts that are free. One whose work may still be queued is kept under its stream.
         self._idle: dict[int | None, list[Context]] = {}
+        self._recent: list[Context] = []
 
     def __repr__(self) -> str:
         inputs, outputs = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
@@ -83,6 +84,8 @@ class Engine:
         `taps` are names or patterns of inner tensors, or "all", which join the outputs. All are
         then NumPy arrays.
         """
+        if out is None and stream is None and taps is None and (results := self._repeat(inputs)):
+            return results
         if taps is not None:
             if out or stream is not None:
                 raise InvalidArgument("a run with taps takes neither `out` nor `stream`")
@@ -93,6 +96,19 @@ class Engine:
             values, library_of([*values, *out.values()] if out else values), out, stream
         )
 
+    def _repeat(self, inputs: Inputs) -> dict[str, Any] | None:
+        """Runs the quick way, if the inputs are like those of a recent run."""
+        idle = self._recent
+        try:
+            context = idle.pop()
+        except IndexError:
+            return None
+        try:
+            answer = context._repeat(inputs) if context._repeat else None
+        finally:
+            idle.append(context)
+        return answer if answer is None or type(answer) is dict else check_repeat(answer)
+
     def _run_in(
         self,
         values: Sequence[Any],
@@ -101,7 +117,7 @@ class Engine:
         stream: Any = None,
     ) -> dict[str, Any]:
         line = home.stream() if stream is None else stream_handle(stream)
-        idle = self._idle.setdefault(None if home.waits else line, [])
+        idle = self._recent = self._idle.setdefault(None if home.waits else line, [])
         try:
             context = idle.pop()
         except IndexError:
@@ -167,6 +183,7 @@ class Engine:
         array = (_native.NamedTensor * len(tensors))(*tensors)
         self._handle.compiling(library.tn_engine_refit, self._handle.pointer, array, len(array))
         self._handle.shapes.clear()
+        self._handle.refits.append(None)
 
     def save(self, path: Path) -> None:
         """Writes an engine file, atomically."""

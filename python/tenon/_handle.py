@@ -57,6 +57,7 @@ class Handle:
         self.gpu, self.threads = gpu or 0, threads
         # Output shapes by input shapes, as runs have found them.
         self.shapes: dict[tuple[Any, ...], Any] = {}
+        self.refits: list[None] = []  # its length counts them
         # What a callback raised, for the call that it cancelled to raise again.
         self.raised: list[BaseException] = []
         self.options = _native.RuntimeOptions(

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,18 @@ class Library:
     def finish(self, array: Any) -> Any:
         return array
 
+    # What a run needs to be repeated with no Python code: see python/native/repeat.c.
+
+    array_types: tuple[Any, ...] = (np.ndarray,)
+    address_of: Any = None
+
+    def questions(self) -> tuple[Callable[[Any], Any], ...]:
+        """Two arrays that give the same answers are bound alike."""
+        return attrgetter("dtype"), attrgetter("shape")
+
+    def maker(self, code: int, shape: tuple[int, ...]) -> Callable[[], Any]:
+        return functools.partial(np.empty, shape, DTYPES[code])
+
 
 class Torch(Library):
     """PyTorch on a GPU, or at -1. Its tensors are read directly, which is faster than DLPack."""
@@ -44,6 +57,7 @@ class Torch(Library):
         self.types = {code: dtype for code, dtype in named.items() if dtype is not None}
         self.codes = {dtype: code for code, dtype in self.types.items()}
         self.gpu = gpu
+        self.array_types, self.address_of = (torch.Tensor,), torch.Tensor.data_ptr
         self.device = torch.device("cpu" if gpu < 0 else f"cuda:{gpu}")
         self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         if gpu >= 0:
@@ -60,6 +74,15 @@ class Torch(Library):
         tensor = self.torch.empty(shape, dtype=self.types[code], device=self.device)
         return tensor, tensor.data_ptr()
 
+    def questions(self) -> tuple[Callable[[Any], Any], ...]:
+        tensor = self.torch.Tensor
+        return *super().questions(), attrgetter("device"), tensor.is_contiguous, tensor.is_conj
+
+    def maker(self, code: int, shape: tuple[int, ...]) -> Callable[[], Any]:
+        return functools.partial(
+            self.torch.empty, shape, dtype=self.types[code], device=self.device
+        )
+
     def to_numpy(self, tensor: Any) -> np.ndarray:
         dense = tensor.detach().cpu().resolve_conj().contiguous()
         raw = dense.reshape(-1).view(self.torch.uint8).numpy()
@@ -70,6 +93,7 @@ class Foreign(Library):
     """Any other library on a GPU, such as CuPy or JAX, met through DLPack."""
 
     memory = _native.DEVICE_MEMORY
+    array_types = ()
 
     def __init__(self, example: Any) -> None:
         if hasattr(example, "__array_namespace__"):

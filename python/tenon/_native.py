@@ -145,7 +145,7 @@ class Call(Structure):
         ("input_count", c_int),
         ("output_count", c_int),
         ("stream", c_void_p),
-        ("watches", c_bool),
+        ("main_thread", ctypes.c_ulong),
         ("waits", c_bool),
     ]
 
@@ -255,6 +255,9 @@ def _declare(path: str) -> ctypes.CDLL:
 # libtenon's symbols are found through the library that links it. Calls release the GIL.
 PATH = str(native_folder() / "libtenon_python.so")
 library = _declare(PATH)
+
+
+repeater = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("tnpy_repeater", library))
 
 
 def address_of(function: Any) -> int | None:

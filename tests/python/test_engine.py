@@ -46,6 +46,21 @@ def test_sizes_vary_and_outputs_are_the_callers_own(target):
         assert_close(result, dense_output(x, WEIGHTS))
 
 
+def test_a_repeated_run_notices_what_differs(target):
+    engine, x = tenon.compile(MODEL, device=target), rows(8)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    for other in (rows(8, seed=2), x.T, x[:4], unaligned, x.astype(">f4"), x.tolist()):
+        for _ in range(3):
+            engine.run({"x": x})
+        assert engine._repeat({"x": x}) is not None
+        assert_close(engine.run({"x": other}), dense_output(np.float32(other), WEIGHTS))
+    for wrong in ({"x": x.view(np.int32)}, {"x": x, "z": x}, {"z": x}):
+        for _ in range(3):
+            engine.run({"x": x})
+        with pytest.raises(tenon.InvalidArgument):
+            engine.run(wrong)
+
+
 def test_outputs_that_depend_on_data_have_their_true_size(target):
     engine = tenon.compile(NONZERO, device=target)
     for x in (np.eye(3, dtype=np.float32), np.zeros((3, 3), np.float32), rows(2)):
@@ -115,9 +130,11 @@ def test_bad_inputs_are_refused_and_the_engine_goes_on(inputs, message):
 def test_a_fault_on_the_device_is_raised_by_its_own_run(target):
     text = "g (float[4] x, int64[N] i) => (float[N] y) { y = Gather(x, i) }"
     engine, x = tenon.compile(as_model(text), device=target), np.arange(4, dtype=np.float32)
-    with pytest.raises(tenon.InvalidArgument, match="index 9 is out of range"):
-        engine.run([x, [1, 9]])
-    assert engine.run([x, [1, 3]])["y"].tolist() == [1, 3]
+    for _ in range(2):
+        with pytest.raises(tenon.InvalidArgument, match="index 9 is out of range"):
+            engine.run([x, np.int64([1, 9])])
+        for _ in range(3):
+            assert engine.run([x, np.int64([1, 3])])["y"].tolist() == [1, 3]
 
 
 def test_failures_are_exceptions_of_their_kind(tmp_path):

@@ -89,8 +89,8 @@ def test_polygraphy_compares_every_tensor(polygraphy, precision):
             "1000000000",
         ],
         *("--input-shapes", *(f"{port.name}:[2,9]" for port in graph.input)),
-        *("--val-range", "[0,2]", "input_ids:[0,40]", "attention_mask:[1,2]", *precision),
+        *("--val-range", "[0,1]", "input_ids:[0,40]", *precision),
     )
     tensors = sum(len(node.output) for node in graph.node if node.op_type != "Constant")
     assert output.count("Comparing Output") == 2 * tensors
-    assert "PASSED" in output.splitlines()[-1]
+    assert "PASSED | Runtime" in output

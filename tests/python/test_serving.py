@@ -192,7 +192,8 @@ def test_a_refit_that_breaks_the_model_changes_nothing():
     engine = tenon.compile(as_model(text, constants={"shape": [2, 3]}), device="reference")
     with pytest.raises(tenon.InvalidModel, match="Reshape"):
         engine.refit({"shape": np.int64([4, 4])})
-    assert engine.run([np.zeros(6, np.float32)])["y"].shape == (2, 3)
+    for _ in range(3):
+        assert engine.run([np.zeros(6, np.float32)])["y"].shape == (2, 3)
     engine.refit({"shape": np.int64([3, 2])})
     assert engine.run([np.zeros(6, np.float32)])["y"].shape == (3, 2)
 

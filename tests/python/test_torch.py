@@ -48,7 +48,7 @@ def aten_calls(function, *arguments):
 
 def test_tensors_come_back_as_tensors(place):
     engine, x = tenon.compile(MODEL, device=place), torch.from_numpy(rows(8)).to(place)
-    for view in (x, x.T, x[1::2], x.flatten()[1:9].reshape(1, 8), x[:0]):
+    for view in (x, x, x + 1, x.T, x[1::2], x.flatten()[1:9].reshape(1, 8), x[:0]):
         y = engine.run({"x": view})["y"]
         assert y.device == x.device
         assert_close({"y": y.cpu().numpy()}, dense_output(view.cpu().numpy(), WEIGHTS))

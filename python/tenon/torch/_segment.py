@@ -159,7 +159,8 @@ class Segment(torch.nn.Module):
         if built is None:
             return self.module(*arguments)
         values = [arguments[index] for index in built.fed]
-        results = list(built.engine._run_in(values, self._home).values())
+        engine = built.engine
+        results = list((engine._repeat(values) or engine._run_in(values, self._home)).values())
         for index in self._unusual:
             example, order = self._outputs[index].meta["val"], self._orders[index]
             if not isinstance(example, torch.Tensor):

@@ -3,20 +3,28 @@
 
 #include <stdlib.h>
 
-static const float left[] = {1, 2, 3, 4}, product[] = {7, 10, 15, 22};
+static const float left[] = {1, 2, 3, 4.5F}, product[] = {7, 11, 15, 24};
 static const int64_t square[] = {2, 2};
 
+// A product, which may go to a library, and a kernel that must be compiled.
 static bool make_network(tn_network **network) {
     tn_port x = {.size = sizeof x, .name = "x", .type = TN_FLOAT32, .rank = 2, .shape = square};
     tn_port y = {.size = sizeof y, .name = "y"};
+    tn_operation floor = {.size = sizeof floor,
+                          .type = "Floor",
+                          .inputs = &x.name,
+                          .input_count = 1,
+                          .outputs = (const char *[]){"whole"},
+                          .output_count = 1};
     tn_operation multiply = {.size = sizeof multiply,
                              .type = "MatMul",
-                             .inputs = (const char *[]){"x", "x"},
+                             .inputs = (const char *[]){"whole", "x"},
                              .input_count = 2,
                              .outputs = &y.name,
                              .output_count = 1};
     return succeeded(tn_network_create(21, network)) &&
            succeeded(tn_network_add_input(*network, &x)) &&
+           succeeded(tn_network_add_operation(*network, &floor)) &&
            succeeded(tn_network_add_operation(*network, &multiply)) &&
            succeeded(tn_network_add_output(*network, &y));
 }
