@@ -1,0 +1,42 @@
+"""The optimisations that speed rests on are taken, and keep the answers."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support import CASES
+
+GROUP_NORM = """
+g (float[N, 8, H, W] x) => (float[N, 16, H, W] y) {
+    features = Conv<pads = [1, 1, 1, 1]>(x, weights)
+    size = Shape(features)
+    groups = Reshape(features, grouped)
+    normal = InstanceNormalization(groups, ones, zeros)
+    y = Reshape(normal, size)
+}"""
+
+
+def steps_of(plan):
+    return re.findall(r"^ +\d+  (\w+)", plan, re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", ["bert_dynamic", "bert_dynamo", "deberta_v3_sign"])
+def test_each_encoder_layer_has_one_attention_and_four_matmuls(cpu, name):
+    steps = steps_of(cpu.inspect(CASES / "core" / name / "model.onnx"))
+    first, second = (i for i, step in enumerate(steps) if step == "attention")
+    assert steps[first:second].count("matmul") == 4
+
+
+@pytest.mark.parametrize("groups", [2, 4, 8])
+def test_a_group_norm_between_convolutions(device, groups):
+    random = np.random.default_rng(0)
+    constants = {
+        "weights": random.standard_normal((16, 8, 3, 3), np.float32),
+        "grouped": np.int64([0, groups, -1]),
+        "ones": np.ones(groups, np.float32),
+        "zeros": np.zeros(groups, np.float32),
+    }
+    images = [random.standard_normal(s, np.float32) for s in [(2, 8, 6, 8), (1, 8, 5, 3)]]
+    flags = ["--shape", "x:2x8x6x8"]
+    device.check(GROUP_NORM, *({"x": x} for x in images), constants=constants, flags=flags)
