@@ -85,7 +85,8 @@ def test_calibration_searches_for_what_the_outputs_are_sensitive_to(reference):
 
 def test_calibration_sees_inside_loops(reference):
     model = """g (float[2, 8] x) => (float[2, 8] y) {
-        [again] y = Loop(three, , x) <body = b (int64 i, bool c, float[2, 8] s) => (bool d, float[2, 8] t) {
+        [again] y = Loop(three, , x) <body = b (int64 i, bool c, float[2, 8] s)
+            => (bool d, float[2, 8] t) {
             d = Identity(c)   [up] big = MatMul(s, up)   [down] t = MatMul(big, down) }> }"""
     eye = np.eye(8, dtype="f")
     constants = {"three": np.int64(3), "up": eye * 6e4, "down": eye / 1e3}
@@ -187,7 +188,8 @@ def test_quantize_leaves_what_is_kept(reference):
 
 def test_quantize_raises_old_opsets(reference):
     model = """g (float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] y, float[1, 2, 8, 8] up,
-            float[1, 2, 2, 6] padded, float[1, 2, 4, 2] top, float[1, 1, 4] mean, float[1, 2, 4, 4] e) {
+            float[1, 2, 2, 6] padded, float[1, 2, 4, 2] top,
+            float[1, 1, 4] mean, float[1, 2, 4, 4] e) {
         y = MatMul(x, w)
         up = Upsample <mode = "nearest"> (x, twice)
         cut = Slice <starts = [1], ends = [3], axes = [2]> (x)
@@ -208,7 +210,8 @@ def test_quantize_raises_old_opsets(reference):
 
 
 def test_quantize_raises_recent_opsets(reference):
-    model = """g (float[1, 2, 4, 2] x) => (float[1, 2, 4, 2] y, float[1, 2, 2, 4] s, float[1, 2, 4, 2] f) {
+    model = """g (float[1, 2, 4, 2] x)
+        => (float[1, 2, 4, 2] y, float[1, 2, 2, 4] s, float[1, 2, 4, 2] f) {
         y = MatMul(x, w)
         s = GridSample <mode = "bicubic"> (x, x)
         f = DFT(x) }"""

@@ -175,6 +175,26 @@ def test_onnxruntime_operator_forms(reference):
     reference.check(model, inputs)
 
 
+GGUF = """q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq4_nl iq4_xs tq1_0 tq2_0 mxfp4
+    nvfp4 q1_0 q2_0"""
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gguf_blocks(reference):
+    layouts = pytest.importorskip("onnx.reference.ops.op_dequantize_packed")
+    inputs, outputs, lines = {}, [], []
+    for name in GGUF.split():
+        elements, size = layouts.GGUF_BLOCK_SIZES[layouts.GGUF_FORMATS[f"gguf:{name}"]]
+        inputs[name] = codes(np.uint8, 4096 // elements * size)
+        inputs[name][:: 2 * size], inputs[name][size :: 4 * size] = 255, 127
+        outputs.append(f"float[8, 512] y_{name}")
+        attributes = f'format = "gguf:{name}", shape = [8, 512], output_dtype = 1'
+        lines.append(f"y_{name} = DequantizePacked <{attributes}> ({name})")
+    ports = ", ".join(f"uint8[{len(data)}] {name}" for name, data in inputs.items())
+    model = f"g ({ports}) => ({', '.join(outputs)}) {{ {' '.join(lines)} }}"
+    reference.check(model, inputs, opset=29, oracle="reference", rtol=0, atol=0)
+
+
 def to_fp8(x):
     return np.clip(x, -448, 448).astype(E4M3)
 

@@ -51,7 +51,8 @@ tn_expr *tn_lone_parameter(tn_lowering *op, tn_value *parameter) {
 static bool is_uniform(const tn_value *x) {
     int64_t count = x->constant ? tn_hint(tn_volume(x->ir, x->shape)) : 0;
     for (int64_t i = 1; i < count; i++)
-        if (tn_read_element(x->type, x->data, i).raw[0] != tn_read_element(x->type, x->data, 0).raw[0])
+        if (tn_read_element(x->type, x->data, i).raw[0] !=
+            tn_read_element(x->type, x->data, 0).raw[0])
             return false;
     return count > 0;
 }
@@ -81,7 +82,8 @@ tn_expr *tn_parameter_element(tn_lowering *op, tn_value *parameter, tn_dims shap
              op->node->type, shape_text(parameter), along, tn_shape_text(op->ir, shape),
              block ? tn_format(op->ir->arena, " in blocks of %lld", (long long)block) : "",
              tn_shape_text(op->ir, wanted));
-    return tn_cast(tn_load(parameter, is_uniform(parameter) ? first_index(op, index) : index), TN_FLOAT32);
+    return tn_cast(tn_load(parameter, is_uniform(parameter) ? first_index(op, index) : index),
+                   TN_FLOAT32);
 }
 
 static tn_quantizer read_quantizer(tn_lowering *op, tn_value *scale, tn_value *zero,
@@ -289,6 +291,7 @@ static void lower_mx_dequantize(tn_lowering *op) {
 // TensorRT knows Transformer Engine's operators in any domain, so some files leave theirs out.
 const tn_operator tn_quantization_operators[] = {
     {"DequantizeLinear", lower_dequantize, 0},
+    {"DequantizePacked", tn_lower_dequantize_packed, 0},
     {"DynamicQuantizeLinear", lower_dynamic_quantize, 0},
     {"QuantizeLinear", lower_quantize, 0},
     {"TRT_FP8DequantizeLinear", lower_fp8_dequantize, 0},

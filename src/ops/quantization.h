@@ -38,3 +38,5 @@ typedef struct tn_dynamic_codes {
 } tn_dynamic_codes;
 
 tn_dynamic_codes tn_quantize_dynamically(tn_value *x);
+
+void tn_lower_dequantize_packed(tn_lowering *op);
