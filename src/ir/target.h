@@ -29,6 +29,8 @@ typedef struct tn_target {
     int panel;
     // Whether a convolution with one filter for each channel stays one, with packed weights.
     bool depthwise;
+    // A convolution's groups are joined until each has this many filters; 0 to leave them.
+    int group_width;
     // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.
     const double (*winograd)[3];
     // How many elements it works on at once, all cores together.

@@ -60,6 +60,7 @@ tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_expand_unsupported;
 tn_node_visitor tn_merge_sibling_matmuls;
 tn_node_visitor tn_multiply_codes;
+tn_node_visitor tn_join_groups;
 tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);

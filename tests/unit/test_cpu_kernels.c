@@ -146,6 +146,7 @@ static void check_matmul(const int64_t size[4], layout left, layout right) {
         m.b = (tn_matrices){.base = packed(b.base, m.depth, m.columns)};
         m.packed = true;
     }
+    m.backwards = left == SPACED;
     m.output = next_output(&a);
     tn_run_matmul(&workers, &m);
     for (int64_t i = 0; i < m.batches * m.rows * m.columns; i++) {

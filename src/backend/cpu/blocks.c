@@ -164,6 +164,10 @@ static void run_blocks(void *argument, int64_t task, int worker) {
                       .first_column = panel * width};
         at.rows = tn_least(p->block_rows, p->matmul.rows - at.first_row);
         at.columns = tn_least(panels * width, p->matmul.columns - at.first_column);
+        if (p->matmul.backwards && p->units == p->panels) {
+            at.first_column = (units.first + end - unit - panels) * width;
+            at.columns = tn_least(panels * width, p->matmul.columns - at.first_column);
+        }
         run_block(p, &at, memory);
         unit += panels;
     }

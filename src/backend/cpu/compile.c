@@ -6,6 +6,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/callbacks.h"
+#include "backend/cpu/depthwise.h"
 #include "backend/cpu/elementwise.h"
 #include "backend/cpu/module.h"
 #include "backend/cpu/step_code.h"
@@ -50,10 +51,15 @@ static void print_map(const tn_isa *isa, printed_step *s, const tn_step *step) {
 }
 
 // A group of a few filters would leave most of each vector idle.
-static bool is_nearly_depthwise(const tn_step *step) {
-    int64_t groups = step->node->window.groups;
-    return step->primitive == TN_CONV_NODE && groups > 1 && !step->node->panel &&
-           tn_hint(step->domain.at[2]) < 4 * groups;
+static bool is_better_generated(const tn_step *step) {
+    const tn_window *window = &step->node->window;
+    if (step->primitive != TN_CONV_NODE || window->groups == 1) return false;
+    if (!step->node->panel) return tn_hint(step->domain.at[2]) < 4 * window->groups;
+    tn_cpu_conv conv = {.height.window = window->size[0],
+                        .width = {.window = window->size[1],
+                                  .stride = window->stride[1],
+                                  .dilation = window->dilation[1]}};
+    return !tn_suits_depthwise(&conv);
 }
 
 static const tn_value *find_residual(const tn_step *step) {
@@ -78,7 +84,7 @@ static const char *convolution_label(printed_step *s, const tn_step *step) {
 }
 
 static const char *print_product(const tn_isa *isa, printed_step *s, const tn_step *step) {
-    if (is_nearly_depthwise(step)) {
+    if (is_better_generated(step)) {
         print_map(isa, s, tn_step_as_map(step));
         return "fused kernel";
     }

@@ -1,141 +1,117 @@
-// A unit of work is a piece of one line of the output, by a block of channels. Its sums stay in the
-// first-level cache until the epilogue has read them. Pixels whose windows are wholly inside the
-// image go several at a time; each of the others takes the taps that it has.
+// A unit of work is a piece of one line of the output, whose sums stay in the first-level cache
+// until the epilogue has read them. The kernel finds the input through a table of pointers, in
+// which the padding points at zeros, so that the image's edges need no code of their own.
 #include "backend/cpu/depthwise.h"
 
-#include "backend/cpu/patches.h"
+#include <string.h>
 
-enum { BLOCK_CHANNELS = 256, BLOCK_SUMS = 4096 };
+enum { BLOCK_CHANNELS = 256, BLOCK_SUMS = 4096, TABLE = 8192 };
 
 typedef struct scratch {
     float sums[BLOCK_SUMS];
     float bias[BLOCK_CHANNELS];
+    float
+        end[BLOCK_CHANNELS + TN_MAX_PANEL]; // the input's last floats, with room to read past them
+    const tn_loose_float *table[TABLE];
 } scratch;
 
 typedef struct job {
     const tn_workers *workers;
     const tn_cpu_conv *conv;
-    tn_range inside; // the pixels of a line that have every tap
-    int64_t block_channels, block_pixels, lines, units, tasks;
+    int64_t block_channels, block_pixels, pieces, units, tasks;
 } job;
 
-typedef struct unit {
-    int64_t image, top; // the input line under the window's first row
-    tn_range tap_rows, pixels, channels;
-} unit;
-
-// The taps that are inside the input, for a window that starts at `start`.
-static tn_range taps_inside(const tn_conv_axis *axis, int64_t start) {
-    tn_range taps = {0, axis->window};
-    while (taps.first < taps.end && start + taps.first * axis->dilation < 0) taps.first++;
-    while (taps.first < taps.end && start + (taps.end - 1) * axis->dilation >= axis->input)
-        taps.end--;
-    return taps;
+// The input columns under some pixels.
+static int64_t span(const tn_conv_axis *width, int64_t pixels) {
+    return (pixels - 1) * width->stride + (width->window - 1) * width->dilation + 1;
 }
 
-static void slide_plainly(const tn_window_run *run, int64_t panel, int64_t channels) {
-    for (int64_t channel = 0; channel < channels; channel++) {
-        float sum = run->bias[channel];
-        for (int64_t row = 0; row < run->tap_rows; row++)
-            for (int64_t tap = 0; tap < run->tap_columns; tap++)
-                sum += run->x[row * run->row_step + tap * run->column_step + channel] *
-                       run->weights[row * run->weights_row_step + tap * panel + channel];
-        run->sums[channel] = sum;
+bool tn_suits_depthwise(const tn_cpu_conv *conv) {
+    const tn_conv_axis *width = &conv->width;
+    return width->stride < TABLE && width->dilation < TABLE && width->window < TABLE &&
+           conv->height.window <= TABLE / span(width, TN_SLIDE_PIXELS);
+}
+
+// `safe` is the last place in the input from which the block's whole vectors can be read.
+static void find_columns(const tn_cpu_conv *conv, int64_t line, int64_t pixel, int64_t channel,
+                         int64_t safe, int64_t columns, scratch *memory) {
+    const tn_conv_axis *height = &conv->height, *width = &conv->width;
+    int64_t y = line % height->output * height->stride - height->padding;
+    int64_t image = line / height->output, left = pixel * width->stride - width->padding;
+    int64_t first = tn_least(left < 0 ? -left : 0, columns),
+            end = tn_least(width->input - left, columns);
+    const tn_loose_float **table = memory->table, *x = conv->x;
+    for (int64_t row = 0; row < height->window; row++, y += height->dilation, table += columns) {
+        int64_t i = 0, step = conv->channels;
+        if (y >= 0 && y < height->input) {
+            int64_t at =
+                ((image * height->input + y) * width->input + left + first) * step + channel;
+            for (; i < first; i++) table[i] = tn_zeros;
+            for (; i < end && at <= safe; i++, at += step) table[i] = x + at;
+            for (; i < end; i++, at += step) table[i] = memory->end + (at - safe);
+        }
+        for (; i < columns; i++) table[i] = tn_zeros;
     }
 }
 
-// Sums up to `count` pixels from `first`, which have the same taps. Returns how many it did.
-static int64_t sum_pixels(const job *j, const unit *u, int64_t first, int64_t count,
-                          scratch *memory) {
+static void run_channels(const job *j, tn_range units, int64_t channel, scratch *memory) {
     const tn_cpu_conv *conv = j->conv;
     const tn_conv_axis *height = &conv->height, *width = &conv->width;
     const tn_isa *isa = j->workers->isa;
-    int64_t left = first * width->stride - width->padding, line = width->input * conv->channels;
-    tn_range taps = taps_inside(width, left);
-    tn_window_run run = {.tap_rows =
-                             taps.first < taps.end ? u->tap_rows.end - u->tap_rows.first : 0,
-                         .tap_columns = taps.end - taps.first,
-                         .pixel_step = width->stride * conv->channels,
-                         .row_step = height->dilation * line,
-                         .column_step = width->dilation * conv->channels,
-                         .weights_row_step = width->window * isa->panel,
-                         .pixels = count,
+    int64_t channels = tn_least(j->block_channels, conv->channels - channel);
+    int64_t size = conv->images * height->input * width->input * conv->channels;
+    int64_t safe = size - tn_vectors(isa, channels) * isa->lanes, from = safe < 0 ? 0 : safe;
+    memset(memory->end, 0, sizeof memory->end);
+    if (size)
+        memcpy(memory->end + (from - safe), (const char *)conv->x + from * 4,
+               (size_t)(size - from) * 4);
+    tn_copy_bias(memory->bias, &conv->output, channel, channels);
+    tn_window_run run = {.columns = memory->table,
+                         .weights = (const tn_loose_float *)conv->weights +
+                                    channel * height->window * width->window,
+                         .rows = height->window,
+                         .taps = width->window,
+                         .stride = width->stride,
+                         .dilation = width->dilation,
+                         .channels = channels,
+                         .bias = memory->bias,
+                         .sums = memory->sums,
                          .sums_stride = j->block_channels};
-    int64_t corner = 0, tap = 0;
-    bool overruns = false;
-    if (run.tap_rows) {
-        corner = (u->image * height->input + u->top) * line + u->tap_rows.first * run.row_step +
-                 left * conv->channels + taps.first * run.column_step;
-        tap = u->tap_rows.first * width->window + taps.first;
-        // Whole vectors reach past a pixel's channels, which only matters at the input's very end.
-        int64_t room = conv->images * height->input * line - corner -
-                       (run.tap_rows - 1) * run.row_step - (run.tap_columns - 1) * run.column_step -
-                       ((u->channels.end + isa->lanes - 1) & -(int64_t)isa->lanes);
-        overruns = room < 0;
-        if (room < (count - 1) * run.pixel_step)
-            run.pixels = overruns ? 1 : room / run.pixel_step + 1;
+    for (int64_t unit = units.first; unit < units.end; unit++) {
+        int64_t line = unit / j->pieces, pixel = unit % j->pieces * j->block_pixels;
+        run.pixels = tn_least(j->block_pixels, width->output - pixel);
+        run.span = span(width, tn_whole_pieces(run.pixels, TN_SLIDE_PIXELS));
+        find_columns(conv, line, pixel, channel, safe, run.span, memory);
+        isa->slide(&run);
+        tn_finish_block(conv, line * width->output + pixel, run.pixels, channel, channels,
+                        memory->sums, j->block_channels);
     }
-    for (int64_t channel = u->channels.first; channel < u->channels.end; channel += isa->panel) {
-        int64_t channels = tn_least(isa->panel, u->channels.end - channel);
-        run.x = (const tn_loose_float *)conv->x + (run.tap_rows ? corner + channel : 0);
-        run.weights = (const tn_loose_float *)conv->weights +
-                      channel * height->window * width->window + tap * isa->panel;
-        run.bias = memory->bias + (channel - u->channels.first);
-        run.sums = memory->sums + (first - u->pixels.first) * run.sums_stride + channel -
-                   u->channels.first;
-        if (overruns)
-            slide_plainly(&run, isa->panel, channels);
-        else
-            isa->slide[tn_vectors(isa, channels) - 1](&run);
-    }
-    return run.pixels;
-}
-
-static void run_piece(const job *j, const unit *u, int64_t line, scratch *memory) {
-    const tn_cpu_conv *conv = j->conv;
-    for (int64_t pixel = u->pixels.first; pixel < u->pixels.end;) {
-        bool inside = pixel >= j->inside.first && pixel < j->inside.end;
-        pixel += sum_pixels(j, u, pixel,
-                            inside ? tn_least(j->inside.end, u->pixels.end) - pixel : 1, memory);
-    }
-    tn_finish_block(conv, line * conv->width.output + u->pixels.first,
-                    u->pixels.end - u->pixels.first, u->channels.first,
-                    u->channels.end - u->channels.first, memory->sums, j->block_channels);
 }
 
 static void run_task(void *argument, int64_t task, int worker) {
     const job *j = argument;
-    const tn_cpu_conv *conv = j->conv;
-    scratch *memory = tn_scratch_of(j->workers, worker);
     tn_range units = tn_task_units(j->workers, j->units, j->tasks, task);
-    int64_t pieces = j->units / j->lines;
-    unit u;
-    for (int64_t channel = 0; channel < conv->channels; channel += j->block_channels) {
-        u.channels = (tn_range){channel, tn_least(channel + j->block_channels, conv->channels)};
-        tn_copy_bias(memory->bias, &conv->output, channel, u.channels.end - channel);
-        for (int64_t i = units.first; i < units.end; i++) {
-            int64_t line = i / pieces, pixel = i % pieces * j->block_pixels;
-            u.image = line / conv->height.output;
-            u.top = line % conv->height.output * conv->height.stride - conv->height.padding;
-            u.tap_rows = taps_inside(&conv->height, u.top);
-            u.pixels = (tn_range){pixel, tn_least(pixel + j->block_pixels, conv->width.output)};
-            run_piece(j, &u, line, memory);
-        }
-    }
+    for (int64_t channel = 0; channel < j->conv->channels; channel += j->block_channels)
+        run_channels(j, units, channel, tn_scratch_of(j->workers, worker));
 }
 
 void tn_run_depthwise(const tn_workers *workers, const tn_cpu_conv *conv) {
-    job j = {workers, conv, tn_outputs_inside(&conv->width, (tn_range){0, conv->width.window}),
-             .lines = conv->images * conv->height.output};
-    if (!j.lines || !conv->width.output) return;
+    const tn_conv_axis *width = &conv->width;
     const tn_isa *isa = workers->isa;
+    int64_t lines = conv->images * conv->height.output;
+    if (!lines || !width->output) return;
+    job j = {.workers = workers, .conv = conv};
     j.block_channels = tn_even_piece(conv->channels, BLOCK_CHANNELS,
                                      conv->channels > BLOCK_CHANNELS ? isa->panel : isa->lanes);
-    j.block_pixels = tn_even_piece(conv->width.output, BLOCK_SUMS / j.block_channels, 1);
-    j.units = j.lines * tn_pieces(conv->width.output, j.block_pixels);
+    int64_t most = tn_least(BLOCK_SUMS / j.block_channels,
+                            (TABLE / conv->height.window - span(width, 1)) / width->stride + 1);
+    j.block_pixels =
+        tn_even_piece(width->output, most / TN_SLIDE_PIXELS * TN_SLIDE_PIXELS, TN_SLIDE_PIXELS);
+    j.pieces = tn_pieces(width->output, j.block_pixels);
+    j.units = lines * j.pieces;
     // A tap takes about as long as two of a matmul's multiply-adds, and moving an element as 16.
-    double elements = (double)j.lines * (double)(conv->width.output * conv->channels);
-    double each = 16 + 2 * (double)(conv->height.window * conv->width.window);
+    double elements = (double)lines * (double)(width->output * conv->channels);
+    double each = 16 + 2 * (double)(conv->height.window * width->window);
     j.tasks = tn_task_count(workers, j.units, elements * each);
     tn_parallel(workers->pool, j.tasks, run_task, &j);
 }

@@ -3,5 +3,8 @@
 
 #include "backend/cpu/matmul.h"
 
+// False for a window that is too large. It reads only the window.
+bool tn_suits_depthwise(const tn_cpu_conv *conv);
+
 // The weights are packed. It needs tn_product_scratch_size for each worker.
 void tn_run_depthwise(const tn_workers *workers, const tn_cpu_conv *conv);

@@ -24,6 +24,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .alignment = 1,
         .panel = device->isa->panel,
         .depthwise = true,
+        .group_width = device->isa->lanes,
         .winograd = tn_winograd_factors,
         .parallelism = 256,
         .fuses = true,
@@ -32,7 +33,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
 }
 
 static tn_queue *open_queue(tn_arena *arena, tn_device *device) {
-    tn_queue *queue = TN_NEW(arena, tn_queue, 1);
+    tn_queue *queue = &TN_NEW(arena, tn_cpu_queue, 1)->common;
     queue->device = device;
     queue->fault = TN_NEW(arena, tn_fault, 1);
     return queue;

@@ -86,6 +86,37 @@ static int interleave(tn_rows *rows, tn_expr **exprs) {
     return (int)s.period;
 }
 
+static int joint_cost(tn_expr *const *exprs, int count) {
+    tn_expr *all = exprs[0];
+    for (int i = 1; i < count; i++) all = tn_select(tn_given(all->ir, TN_BOOL), exprs[i], all);
+    return tn_cost(all);
+}
+
+// Finds a short outer axis whose places share most of their work, as the states of a recurrent cell
+// do, and has each lane make them all. Returns -1 if there is none.
+static int unroll_shared(const tn_rows *rows, tn_runs *runs) {
+    enum { WORTH_SHARING = 24 };
+    if (runs->count > 1 || rows->body->holds & TN_HAS_REDUCE || tn_cost(rows->body) < WORTH_SHARING)
+        return -1;
+    for (int k = 0; k < rows->outer.rank; k++) {
+        int64_t places;
+        if (!tn_known(rows->outer.at[k], &places) || places < 2 || places > TN_MOST_RUN_EXPRS)
+            continue;
+        tn_expr *exprs[TN_MOST_RUN_EXPRS];
+        int apart = 0;
+        for (int i = 0; i < places; i++) {
+            exprs[i] =
+                tn_replace_axis(rows->body, tn_axes(rows->outer).at[k], tn_size(rows->body->ir, i));
+            apart += tn_cost(exprs[i]);
+        }
+        if (4 * joint_cost(exprs, (int)places) > 3 * apart) continue;
+        for (runs->count = 0; runs->count < places; runs->count++)
+            runs->exprs[runs->count] = exprs[runs->count];
+        return k;
+    }
+    return -1;
+}
+
 // The outer axis along which a load is contiguous, if it strides along the columns; else the rank.
 static int transposed_axis(const tn_rows *rows, tn_expr *body) {
     int rank = rows->outer.rank;
@@ -130,7 +161,7 @@ tn_dim tn_print_cpu_map(tn_printer *p, const char *name, const tn_step *step, in
     tn_runs runs = {
         .begin = "begin", .end = "stop", .width = PLAIN_WIDTH, .least = PLAIN_WIDTH / 4};
     runs.count = interleave(&rows, runs.exprs);
-    int rank = rows.outer.rank;
+    int period = runs.count, unrolled = unroll_shared(&rows, &runs), rank = rows.outer.rank;
     runs.axis = tn_axis(rank, rows.columns);
     // What is held for each lane should stay in registers, or for rows from afar, near them.
     if (!rows.reduces.count && rows.body->holds & TN_HAS_REDUCE) {
@@ -141,10 +172,10 @@ tn_dim tn_print_cpu_map(tn_printer *p, const char *name, const tn_step *step, in
     int piece = place < rank ? ACROSS_PIECE : LONG_PIECE;
     tn_dim pieces =
         rows.reduces.count ? tn_size(ir, 1) : tn_ceil_quotient(rows.columns, tn_size(ir, piece));
+    tn_dims counted = unrolled < 0 ? rows.outer : tn_dims_set(rows.outer, unrolled, tn_size(ir, 1));
     tn_dim extents[TN_MAX_RANK + 1];
     const char *counters[TN_MAX_RANK + 1];
-    for (int k = 0; k <= rank; k++)
-        extents[k] = k == place ? pieces : rows.outer.at[k - (k > place)];
+    for (int k = 0; k <= rank; k++) extents[k] = k == place ? pieces : counted.at[k - (k > place)];
 
     tn_begin_function(p, "void %s(const tn_arguments *args, int64_t first, int64_t end)", name);
     const char *columns = tn_emit(p, rows.columns);
@@ -156,15 +187,20 @@ tn_dim tn_print_cpu_map(tn_printer *p, const char *name, const tn_step *step, in
             tn_is(pieces, 1) ? columns
                              : tn_format(ir->arena, "begin + %d < %s ? begin + %d : %s", piece,
                                          columns, piece, columns));
-    const char *start = tn_emit(p, tn_multiply(tn_flatten(ir, at, rows.outer), rows.columns));
+    const char *starts[TN_MOST_RUN_EXPRS];
+    for (int i = 0; i < runs.count; i++) {
+        if (unrolled >= 0) at.at[unrolled] = tn_size(ir, i);
+        tn_dim start = tn_times(tn_multiply(tn_flatten(ir, at, rows.outer), rows.columns), period);
+        starts[i] = tn_format(ir->arena, "%s + %d", tn_emit(p, start), unrolled < 0 ? i : 0);
+    }
     for (int i = 0; i < rows.reduces.count; i++) print_reduce(p, rows.reduces.items[i], lanes);
     for (int i = 0; i < runs.count; i++) tn_hoist(p, runs.exprs[i], TN_AXIS_BIT(rank));
 
     tn_open_runs(p, &runs);
     for (int i = 0; i < runs.count; i++)
-        tn_line(p, "%s[(%s + %s + lane) * %d + %d] = %s;", tn_buffer_name(p, output), start,
-                runs.first, runs.count, i, tn_to_storage(p, output, tn_emit(p, runs.exprs[i])));
+        tn_line(p, "%s[%s + (%s + lane) * %d] = %s;", tn_buffer_name(p, output), starts[i],
+                runs.first, period, tn_to_storage(p, output, tn_emit(p, runs.exprs[i])));
     for (int scope = 0; scope < 3; scope++) tn_close(p);
     tn_end_function(p);
-    return tn_multiply(tn_volume(ir, rows.outer), pieces);
+    return tn_multiply(tn_volume(ir, counted), pieces);
 }

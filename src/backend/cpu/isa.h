@@ -45,16 +45,19 @@ typedef struct tn_nibbles {
     int64_t group;
 } tn_nibbles;
 
-// A depthwise convolution's sums for a run of pixels along a line and at most a panel of channels,
-// over the taps of the window that all of them have inside the image. It reads whole vectors.
+// So many pixels' sums and a row of 7 taps fit in 16 registers.
+enum { TN_SLIDE_PIXELS = 7 };
+
+// A depthwise convolution's sums for a run of pixels along a line. It works on whole vectors of
+// channels and whole groups of TN_SLIDE_PIXELS.
 typedef struct tn_window_run {
-    const tn_loose_float *x, *weights; // at the first of those taps
-    int64_t tap_rows, tap_columns;
-    int64_t pixel_step, row_step, column_step; // in x
-    int64_t weights_row_step;                  // a step along a row is one panel
+    const tn_loose_float *const *columns; // [rows][span]: the input's pixels under the run
+    const tn_loose_float *weights;        // packed
+    int64_t rows, taps, stride, dilation; // of the window; all but the first along the line
+    int64_t span, pixels, channels;
     const float *bias;
     float *sums;
-    int64_t pixels, sums_stride;
+    int64_t sums_stride;
 } tn_window_run;
 
 // One step of a running softmax. For each row, it raises the maximum to cover `count` more scores,
@@ -84,8 +87,7 @@ typedef struct tn_isa {
     void (*add_nibble_row)(float *sums, const float *x, const float *group_sums,
                            const tn_nibbles *b, int64_t depth);
 
-    // By vectors - 1.
-    void (*slide[TN_TILE_VECTORS])(const tn_window_run *run);
+    void (*slide)(const tn_window_run *run);
 
     // Copies `depth` rows of at most `panel` columns to packed[depth][panel], with zeros up to a
     // whole vector.

@@ -63,7 +63,7 @@ static tn_product_output output_of(const launch *l) {
                     address_of(l, l->code->residual)}};
 }
 
-static void launch_matmul(const launch *l) {
+static void launch_matmul(const launch *l, tn_cpu_queue *queue) {
     const tn_step *step = l->step;
     tn_cpu_matmul matmul = {
         .batches = size_of(l, step->domain.at[0]),
@@ -78,6 +78,8 @@ static void launch_matmul(const launch *l) {
         .output = output_of(l),
         .arguments = l->slots,
     };
+    matmul.backwards = queue->backwards = queue->weights == matmul.b.base && !queue->backwards;
+    queue->weights = matmul.b.base;
     if (l->codes) {
         matmul.depth /= 4;
         matmul.a.row_stride /= 4;
@@ -163,7 +165,7 @@ void tn_cpu_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
         return;
     }
     switch (step->primitive) {
-    case TN_MATMUL_NODE: launch_matmul(&l); break;
+    case TN_MATMUL_NODE: launch_matmul(&l, (tn_cpu_queue *)queue); break;
     case TN_CONV_NODE: launch_conv(&l); break;
     case TN_ATTENTION_NODE: launch_attention(&l); break;
     default: tn_run_host_primitive(step, frame, device->common.pool);

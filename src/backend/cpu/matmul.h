@@ -43,7 +43,8 @@ typedef struct tn_cpu_matmul {
     // If not NULL, the operands are this set's codes, and sizes count them by fours along the
     // depth.
     const tn_code_set *codes;
-    int64_t group; // if not 0, b is packed, and of 4-bit weights in groups of so many
+    bool backwards; // the columns may as well be taken last first
+    int64_t group;  // if not 0, b is packed, and of 4-bit weights in groups of so many
     tn_product_output output;
     const void *arguments; // for the callbacks
 } tn_cpu_matmul;

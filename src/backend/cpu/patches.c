@@ -5,7 +5,8 @@
 
 enum { FEW_CHANNELS = 16 }; // below this, a tap is too short a run to read in place
 
-tn_range tn_outputs_inside(const tn_conv_axis *axis, tn_range taps) {
+// The outputs along an axis that have all of some taps inside the input.
+static tn_range outputs_inside(const tn_conv_axis *axis, tn_range taps) {
     int64_t before = axis->padding - taps.first * axis->dilation;
     int64_t room = axis->input + axis->padding - (taps.end - 1) * axis->dilation;
     int64_t end = room > 0 ? tn_least(tn_pieces(room, axis->stride), axis->output) : 0;
@@ -40,7 +41,7 @@ static void find_segment(const tn_patches *p, const segment *s, const tn_loose_f
     bool one_tap = s->taps.end - s->taps.first == 1;
     tn_range in_place = {0, 0};
     if (one_tap || (width->dilation == 1 && conv->groups == 1))
-        in_place = tn_outputs_inside(width, s->taps);
+        in_place = outputs_inside(width, s->taps);
     int64_t step = width->stride * conv->channels;
     int64_t shift = (s->taps.first * width->dilation - width->padding) * conv->channels;
     int64_t line = p->first_row / width->output, x = p->first_row % width->output;

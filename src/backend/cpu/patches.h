@@ -16,6 +16,3 @@ typedef struct tn_patches {
 // Sets the tile's `segments` and `depth` for the slice that starts at term `first`, and fills the
 // table.
 void tn_find_patches(const tn_patches *patches, int64_t first, tn_tile *tile);
-
-// The outputs along an axis that have all of some taps inside the input. Empty if there are none.
-tn_range tn_outputs_inside(const tn_conv_axis *axis, tn_range taps);

@@ -11,6 +11,14 @@ typedef struct tn_cpu_device {
     const tn_code_set *codes; // or NULL
 } tn_cpu_device;
 
+typedef struct tn_cpu_queue {
+    tn_queue common;
+    // The last matmul's weights, and the way that it went through them. Weights that are used again
+    // at once, as in a recurrent network, go the other way, and start with what is still in cache.
+    const void *weights;
+    bool backwards;
+} tn_cpu_queue;
+
 // The generated functions that a step may have. A view's offset is TN_CPU_OFFSET + its number.
 enum { TN_CPU_BODY, TN_CPU_OFFSET, TN_CPU_FUNCTIONS = TN_CPU_OFFSET + TN_FIRST_TABLE_VIEW + 2 };
 

@@ -32,46 +32,59 @@ INLINE vector greatest_lane(vector x) {
     return x;
 }
 
-INLINE void slide_pixels(const tn_window_run *run, int64_t first, int pixels, int vectors) {
-    vector sums[8][TN_TILE_VECTORS];
-    UNROLLED for (int i = 0; i < pixels; i++) {
-        UNROLLED for (int64_t v = 0; v < vectors; v++) sums[i][v] = load(run->bias + v * LANES);
-    }
-    int64_t step = run->pixel_step;
-    for (int64_t row = 0; row < run->tap_rows; row++) {
-        const tn_loose_float *x = run->x + first * step + row * run->row_step;
-        const tn_loose_float *weights = run->weights + row * run->weights_row_step;
-        for (int64_t tap = 0; tap < run->tap_columns; tap++) {
-            UNROLLED for (int64_t v = 0; v < vectors; v++) {
-                vector weight = load(weights + tap * PANEL + v * LANES);
-                UNROLLED for (int i = 0; i < pixels; i++) {
-                    const tn_loose_float *pixel = x + tap * run->column_step + i * step;
-                    sums[i][v] = MULTIPLY_ADD(load(pixel + v * LANES), weight, sums[i][v]);
-                }
+// With `taps` and `stride` known, each input is loaded once for all the pixels that it is under.
+INLINE void add_window_row(vector *sums, const tn_loose_float *const *columns, int64_t channel,
+                           const tn_loose_float *weights, int taps, int stride) {
+    UNROLLED for (int phase = 0; phase < stride; phase++) {
+        vector held[7];
+        UNROLLED for (int64_t tap = phase; tap < taps; tap += stride) held[tap] = load(weights + tap * PANEL);
+        UNROLLED for (int i = phase; i < (TN_SLIDE_PIXELS - 1) * stride + taps; i += stride) {
+            vector x = load(columns[i] + channel);
+            KEEP_IN_REGISTER(x);
+            UNROLLED for (int tap = phase; tap < taps; tap += stride) {
+                int pixel = (i - tap) / stride;
+                if (i >= tap && pixel < TN_SLIDE_PIXELS) sums[pixel] = MULTIPLY_ADD(x, held[tap], sums[pixel]);
             }
         }
     }
-    float *to = run->sums + first * run->sums_stride;
-    int64_t stride = run->sums_stride;
-    UNROLLED for (int i = 0; i < pixels; i++) {
-        UNROLLED for (int64_t v = 0; v < vectors; v++) store(to + i * stride + v * LANES, sums[i][v]);
+}
+
+// `taps` is 0 for any window.
+INLINE void slide_window(const tn_window_run *given, int taps, int stride) {
+    const tn_window_run run = *given;
+    for (int64_t pixel = 0; pixel < run.pixels; pixel += TN_SLIDE_PIXELS) {
+        for (int64_t channel = 0; channel < run.channels; channel += LANES) {
+            const tn_loose_float *const *columns = run.columns + pixel * run.stride;
+            const tn_loose_float *weights =
+                run.weights + (channel & -PANEL) * run.rows * run.taps + (channel & (PANEL - 1));
+            vector sums[TN_SLIDE_PIXELS];
+            UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) sums[i] = load(run.bias + channel);
+            for (int64_t row = 0; row < run.rows; row++, columns += run.span, weights += run.taps * PANEL) {
+                if (taps) add_window_row(sums, columns, channel, weights, taps, stride);
+                for (int64_t tap = 0; !taps && tap < run.taps; tap++) {
+                    UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) {
+                        vector x = load(columns[i * run.stride + tap * run.dilation] + channel);
+                        sums[i] = MULTIPLY_ADD(x, load(weights + tap * PANEL), sums[i]);
+                    }
+                }
+            }
+            UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) {
+                store(run.sums + (pixel + i) * run.sums_stride + channel, sums[i]);
+            }
+        }
     }
 }
 
-// The last group of pixels overlaps the one before it.
-INLINE void slide(const tn_window_run *run, int vectors) {
-    const int group = vectors == 1 ? 8 : vectors == 2 ? 4 : 3;
-    int64_t pixel = 0, pixels = run->pixels;
-    for (; pixels >= group && pixel < pixels - 1; pixel += group)
-        slide_pixels(run, tn_least(pixel, pixels - group), group, vectors);
-    for (; pixel < pixels; pixel++) slide_pixels(run, pixel, 1, vectors);
-}
-
-#define DEFINE_SLIDE(unused, vectors)                                                              \
-    static TARGET void slide_##vectors(const tn_window_run *run) {                                 \
-        slide(run, vectors);                                                                       \
+static TARGET void slide(const tn_window_run *run) {
+    switch (run->dilation == 1 && run->stride <= 2 ? 10 * run->taps + run->stride : 0) {
+    case 31: slide_window(run, 3, 1); break;
+    case 32: slide_window(run, 3, 2); break;
+    case 51: slide_window(run, 5, 1); break;
+    case 52: slide_window(run, 5, 2); break;
+    case 71: slide_window(run, 7, 1); break;
+    default: slide_window(run, 0, 0);
     }
-TILE_WIDTHS(DEFINE_SLIDE, 0)
+}
 
 // Interleaving the two halves of a square, log2(LANES) times, transposes it.
 INLINE void transpose_square(float *packed, const tn_loose_float *source, int64_t stride,
@@ -256,7 +269,6 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
     }
 }
 
-#define LIST_SLIDE(unused, vectors) slide_##vectors,
 #define DEFINE_NAMED_ISA(isa)                                                                      \
     const tn_isa tn_isa_##isa = {                                                                  \
         .name = #isa,                                                                              \
@@ -265,7 +277,7 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
         .lanes = LANES,                                                                            \
         .panel = PANEL,                                                                            \
         .tiles = &float_tiles,                                                                     \
-        .slide = {TILE_WIDTHS(LIST_SLIDE, 0)},                                                     \
+        .slide = slide,                                                                            \
         .unpack_nibbles = unpack_nibbles,                                                          \
         .add_nibble_row = add_nibble_row,                                                          \
         .pack = pack,                                                                              \

@@ -13,6 +13,13 @@ typedef uint32_t lane_bits __attribute__((vector_size(LANES * 4)));
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 16")
 
+// Stops the compiler from loading a value again for each of its uses.
+#if defined(__x86_64__)
+#define KEEP_IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define KEEP_IN_REGISTER(x) (void)(x)
+#endif
+
 #if defined(__clang__)
 #define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
 #else

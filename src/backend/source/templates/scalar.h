@@ -309,13 +309,13 @@ TN_INLINE float tn_fma(float a, float b, float c) {
 TN_INLINE float tn_exp(float x) {
     x = x > 89 ? 89 : x;
     x = x < -104 ? -104 : x;
-    float shifted = tn_fma(x, 1.44269504f, 0x1.8p23f), whole = shifted - 0x1.8p23f;
+    float shifted = tn_fma(x, 1.44269504f, 0x1.8p23f + 254), whole = shifted - (0x1.8p23f + 254);
     float r = tn_fma(whole, 2.12194440e-4f, tn_fma(whole, -0.693359375f, x));
     float p = tn_fma(tn_fma(0.0013950498f, r, 0.00836889397f), r, 0.0416662057f);
     p = tn_fma(tn_fma(tn_fma(p, r, 0.166665188f), r, 0.5f), r * r, r) + 1;
     // In two factors, so that the result can be subnormal or infinite.
-    unsigned exponent = tn_float_to_float32(shifted) - 0x4b400000u + 254, half = exponent >> 1;
-    return p * tn_float32_to_float(half << 23) * tn_float32_to_float((exponent - half) << 23);
+    unsigned exponent = tn_float_to_float32(shifted), half = exponent << 22 & 0x7f800000u;
+    return p * tn_float32_to_float(half) * tn_float32_to_float((exponent << 23) - half);
 }
 
 // 1 - 2^(x p(x)), with the whole part of the power kept apart so that nothing cancels near 0.
