@@ -101,7 +101,8 @@ def test_loops_that_are_cut_unrolled_or_turned(cpu, bound):
 def test_exp_erf_and_tanh_are_within_three_units_in_the_last_place(cpu, isa):
     from math import erf
 
-    model = "g (float[N] x) => (float[N] a, float[N] b, float[N] c) { a = Exp(x) b = Erf(x) c = Tanh(x) }"
+    model = "g (float[N] x) => (float[N] a, float[N] b, float[N] c)"
+    model += "{ a = Exp(x)   b = Erf(x)   c = Tanh(x) }"
     x = np.arange(0, 0x42B00000, 40009, dtype=np.uint32).view("f")
     x = np.concatenate([x, -x, np.float32([-100, np.inf, -np.inf, np.nan])])
     found, wide = cpu.run(model, {"x": x}, env=isa), x.astype("d")
@@ -148,6 +149,13 @@ def test_four_bit_weights_stay_packed(cpu, isa):
     data = [{"x": normal(rows, 200)} for rows in (1, 2, 60)]
     cpu.check(model, *data, constants=constants, oracle="reference", env=isa)
     assert "x 4 bits" in cpu.inspect(model, constants=constants, env=isa)
+
+
+def test_rows_summed_from_a_large_table(cpu):
+    model = """g (int64[N, M] picks) => (float[N, 1, 40] y) {
+        rows = Gather(table, picks)   y = ReduceSum(rows, one) }"""
+    data = [{"picks": rng.integers(-60000, 60000, shape)} for shape in [(5, 30), (1, 1)]]
+    cpu.check(model, *data, constants={"table": normal(60000, 40), "one": [1]})
 
 
 def test_the_count_of_threads_changes_no_bit(cpu):

@@ -10,13 +10,40 @@ typedef struct preparation {
     bool *needed;           // by buffer
 } preparation;
 
-// Kernels on the host read a constant where it lies.
-static bool needs_no_copy(const preparation *p, const tn_value *value) {
-    return value->constant && p->engine->device->memory == TN_HOST_MEMORY;
-}
-
 static size_t bytes_of(const tn_buffer *buffer) {
     return (size_t)tn_evaluate_size(buffer->bytes, NULL);
+}
+
+typedef struct table_search {
+    const tn_value *table;
+    uint64_t reduced; // the axes of the reduces around this place
+    bool *found;
+} table_search;
+
+static bool find_lookups(void *state, tn_expr *x) {
+    table_search s = *(const table_search *)state;
+    if (x->op == TN_REDUCE) {
+        s.reduced |= TN_AXIS_BIT(x->args[0]->detail);
+        tn_visit(x->args[1], find_lookups, &s);
+        return false;
+    }
+    tn_dim offset = x->op == TN_LOAD_AT && x->value == s.table ? x->args[0] : NULL;
+    for (int i = 0; offset && i < offset->count; i++)
+        *s.found |= offset->args[i]->holds & TN_HAS_CHECK && offset->args[i]->axes & s.reduced;
+    return x->holds & TN_HAS_CHECK;
+}
+
+// Kernels on the host read a constant where it lies. But to sum rows from all over a large table is
+// mostly to wait for page tables, which a copy in large pages spares.
+static bool needs_no_copy(const preparation *p, const tn_buffer *buffer) {
+    const tn_value *value = buffer->value;
+    if (!value->constant || p->engine->device->memory != TN_HOST_MEMORY) return false;
+    const tn_steps *steps = &p->program->main.steps;
+    bool large = value->mapped && bytes_of(buffer) > (size_t)8 << 20, summed = false;
+    for (int i = 0; large && i < steps->count; i++)
+        if (steps->items[i]->body)
+            tn_visit(steps->items[i]->body, find_lookups, &(table_search){value, 0, &summed});
+    return !summed;
 }
 
 static tn_hash key_of(const tn_value *value) {
@@ -32,14 +59,14 @@ static void provide(preparation *p, int place) {
     const tn_buffer *buffer = &p->program->buffers.items[place];
     tn_engine *engine = p->engine;
     if (p->frame.buffers[place]) return;
-    if (needs_no_copy(p, buffer->value)) {
+    if (needs_no_copy(p, buffer)) {
         p->frame.buffers[place] = (void *)buffer->value->data;
         return;
     }
     tn_reserve(&engine->heap, NULL, &p->temporaries[place], bytes_of(buffer));
     p->frame.buffers[place] = p->temporaries[place].data;
     if (!buffer->value->constant) return;
-    tn_copy(engine->queue, p->frame.buffers[place], TN_DEVICE_MEMORY, buffer->value->data,
+    tn_copy(engine->queue, p->frame.buffers[place], engine->device->memory, buffer->value->data,
             TN_HOST_MEMORY, bytes_of(buffer));
     evict(buffer);
 }

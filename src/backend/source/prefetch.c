@@ -42,11 +42,10 @@ static bool prefetch(void *state, tn_expr *x) {
     offset = tn_rewrite(tn_replace_axis(offset, f->step, tn_plus(f->step, STEPS_AHEAD)), 0,
                         safe_if_moving, state);
     const char *start = tn_emit(p, offset);
-    tn_line(p, "for (int i = 0; i <= %s * %d; i += %d)",
-            f->lanes->count ? f->lanes->count : tn_format(p->ir->arena, "%d", f->lanes->width),
-            bytes, CACHE_LINE);
-    tn_line(p, "  __builtin_prefetch((const char *)(%s + %s + %s) + i, 0, 2);",
-            tn_buffer_name(p, x->value), start, f->lanes->first);
+    // Two lines set the processor's own prefetcher going, and more only wait for its buffers.
+    for (int line = 0; line < 2 && line * CACHE_LINE < f->lanes->width * bytes; line++)
+        tn_line(p, "__builtin_prefetch((const char *)(%s + %s + %s) + %d, 0, 2);",
+                tn_buffer_name(p, x->value), start, f->lanes->first, line * CACHE_LINE);
     return false;
 }
 
