@@ -4,6 +4,7 @@
 # make test-gpu        only the tests that need a GPU
 # make conformance     whole sweeps of operators and types on DEVICE; SWEEP holds further arguments
 # make test-sanitized  the C tests and the command's, under ASan and UBSan
+# make test-python     the Python package's, with PyTorch, Ray and pip's installs as well
 # make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
 # make install         into PREFIX, under DESTDIR if that is set
 #
@@ -15,7 +16,7 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all demo test test-programs test-gpu test-sanitized conformance format install clean \
+.PHONY: all demo test test-programs test-gpu test-python test-sanitized conformance format install clean \
 	lint lint-format lint-python lint-tidy
 .NOTPARALLEL:
 
@@ -82,6 +83,11 @@ DEVICE ?= cpu
 
 conformance: all $(PYTHON_READY)
 	TENON_BUILD=$(BUILD) PYTHONPATH=tests $(PYTHON) -m conformance $(DEVICE) $(SWEEP)
+
+# These packages are several gigabytes, so `make test` skips what needs them.
+test-python: test-programs $(PYTHON_READY)
+	$(if $(PYTHON_READY),$(PYTHON) -m pip install --quiet torch 'ray[serve,data]')
+	TENON_BUILD=$(BUILD) TENON_SLOW_TESTS=1 $(PYTHON) -m pytest -q $(or $(TESTS),tests/python)
 
 SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli
 

@@ -210,12 +210,12 @@ def sealed(given: argparse.Namespace) -> None:
         context.run(inputs)
         times.append(1e3 * (time.time() - start))
     counts = {key: context.statistics[key] - before[key] for key in ("allocations", "variants")}
+    worst, greatest = engine.scratch_size / 1e6, context.scratch_size(tokens(*MOST)) / 1e6
     counts["compiler_calls"] = context.statistics["compiler_calls"]
     print(
         f"sealed: loaded in {loaded:.1f} s; over 10,000 requests {json.dumps(counts)}, median "
         f"{np.median(times):.2f} ms, p99 {np.percentile(times, 99):.2f} ms; scratch "
-        f"{engine.scratch_size / 1e6:.0f} MB at worst, {context.scratch_size(tokens(*MOST)) / 1e6:.0f}"
-        " MB at the greatest size"
+        f"{worst:.0f} MB at worst, and {greatest:.0f} MB at the greatest size"
     )
     outputs = [y for size in checked for y in context.run(tokens(*size)).values()]
     np.savez(given.folder / "sealed.npz", *outputs)

@@ -263,6 +263,12 @@ class Context:
         expected = known[shapes] = [self._expect(entry) for entry in self._outputs]
         return expected
 
+    def _foresee(self, values: Sequence[Any]) -> list[Expected]:
+        """Checks inputs on the host as a run would, and tells what their outputs will be."""
+        shapes, _kept = self._bind(values, 0)
+        library.tnpy_bind(self._call_address)
+        return self._handle.shapes.get(shapes) or self._learn_outputs(shapes)
+
     def _writable(self, array: Any, name: str, stream: int) -> View:
         if isinstance(array, DeviceArray):
             code = _arrays.CODES[array.dtype]

@@ -130,9 +130,9 @@ def torch_of(value: Any) -> Torch | None:
     return torch_on(gpu)
 
 
-def host_array(value: Any, name: str) -> np.ndarray:
+def host_array(value: Any, name: str, wanted: np.dtype[Any] | None = None) -> np.ndarray:
     torch = torch_of(value)
-    return torch.to_numpy(value) if torch else as_array(value, name)
+    return torch.to_numpy(value) if torch else as_array(value, name, wanted)
 
 
 def library_of(values: Sequence[Any]) -> Library:

@@ -1,7 +1,14 @@
+import os
+
 import pytest
 
 from support import Device
 from support.command import TWIN
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("TENON_SLOW_TESTS"):
+        pytest.skip("it is slow; `make test-python` runs it")
 
 
 def _enter(name, monkeypatch, folder):

@@ -71,7 +71,17 @@ def polygraphy(tmp_path):
     return lambda *words: run_python("-c", start + "sys.exit(main())", "run", *words)
 
 
-@pytest.mark.parametrize("precision", [["--atol", "1e-4"], ["--fp16", "--atol", "1e-1"]])
+HALF = ["--fp16", "--atol", "1e-1"]
+
+
+@pytest.mark.parametrize(
+    "precision",
+    [
+        ["--atol", "1e-4"],
+        pytest.param(HALF, marks=pytest.mark.slow),
+        pytest.param(HALF, marks=pytest.mark.gpu),
+    ],
+)
 def test_polygraphy_compares_every_tensor(polygraphy, precision):
     model = CORE / "bert_dynamic/model.onnx"
     graph = onnx.load(model).graph
