@@ -1,6 +1,7 @@
 #include "ir/guards.h"
 
 #include "ir/internal.h"
+#include "ir/region.h"
 #include "ir/tensor.h"
 
 // Past this, guards are still recorded but teach nothing, so that building stays linear.
@@ -141,10 +142,31 @@ static bool is_late(tn_expr *x) {
     return x->holds & TN_HAS_LATE_SYMBOL;
 }
 
+static bool ask_the_data(tn_expr *condition) {
+    tn_ir *ir = condition->ir;
+    tn_way *way = ir->assumptions->way;
+    for (int i = 0; way && i < way->asked; i++)
+        if (way->questions[i] == condition) return way->answers[i];
+    tn_dim number = tn_cast(condition, TN_INDEX);
+    if (!way || way->block != ir->block || way->asked == TN_MOST_FORKS ||
+        tn_pointer_get(&ir->settled, number))
+        return tn_settle(number);
+    int place = way->asked++;
+    way->questions[place] = condition;
+    if (place < way->count) {
+        // This way has worked the condition out for a second time.
+        tn_require(way->answers[place] ? condition : tn_not(condition));
+        return way->answers[place];
+    }
+    way->forks[place] = tn_new_region(ir, TN_IF_NODE);
+    ir->block = way->block = way->forks[place]->blocks[0];
+    return way->answers[place] = true;
+}
+
 bool tn_ask(tn_expr *condition, bool likely) {
     bool answer;
     if (recall(condition, &answer)) return answer;
-    if (is_late(condition)) return tn_settle(tn_cast(condition, TN_INDEX));
+    if (is_late(condition)) return ask_the_data(condition);
     tn_assumptions *assumptions = condition->ir->assumptions;
     assumptions->guessed |= !assumptions->real;
     answer = assumptions->real ? tn_hint(condition) : likely;

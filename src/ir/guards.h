@@ -27,6 +27,19 @@ typedef enum tn_interruption {
     TN_NESTED_DECISION // a decision came up inside a region, which must be inlined instead
 } tn_interruption;
 
+// One way through a block that may branch where a question about data comes up, since a region can
+// hold no decision. The first `count` answers are given; each further one is yes, and opens the
+// first block of a new IF node, which the caller completes.
+enum { TN_MOST_FORKS = 4 };
+
+typedef struct tn_way {
+    tn_block *block; // where it has got to
+    int count, asked;
+    bool answers[TN_MOST_FORKS];
+    tn_expr *questions[TN_MOST_FORKS];
+    tn_node *forks[TN_MOST_FORKS];
+} tn_way;
+
 // Outlives the attempts to build one variant's IR.
 typedef struct tn_assumptions {
     tn_arena *arena;
@@ -39,6 +52,7 @@ typedef struct tn_assumptions {
     int restarts;
     bool guessed; // some answer came from sizes that are not real
     int decisions_used;
+    tn_way *way; // or NULL
     tn_interruption interruption; // why the last attempt raised, if it was no error
 } tn_assumptions;
 

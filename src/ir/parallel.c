@@ -1,10 +1,11 @@
 // Turns a loop's iterations into one more axis.
 //
 // A value whose shape is the same in each iteration gains a first dimension. One whose shape varies
-// (a ragged one) is never stored: its readers compute it, so it must end in a reduce, whose extent
-// then depends on the new axis. A size that the host would read becomes a load, a check becomes a
+// (a ragged one) is never stored: its readers compute it, so it must end in a piece, or in a reduce, whose extent then depends on the new axis.
+// A size that the host would read becomes a load, a check becomes a
 // condition on all that follows it, and a reduce over a compact's positions becomes a masked reduce
 // over everything.
+#include "ir/guards.h"
 #include "ir/order.h"
 #include "ir/region.h"
 #include "ir/tensor.h"
@@ -28,10 +29,14 @@ typedef struct lifter {
     bool failed;
 } lifter;
 
-static bool is_ragged(const lifter *l, const tn_value *value) {
-    for (int k = 0; k < value->shape.rank; k++)
-        if (tn_varies_in(l->loop, value->shape.at[k])) return true;
+static bool varies_from(const lifter *l, tn_dims shape, int first) {
+    for (int k = first; k < shape.rank; k++)
+        if (tn_varies_in(l->loop, shape.at[k])) return true;
     return false;
+}
+
+static bool is_ragged(const lifter *l, const tn_value *value) {
+    return varies_from(l, value->shape, 0);
 }
 
 // ---- Expressions ----
@@ -85,13 +90,19 @@ static tn_expr *lift_leaf(void *state, tn_expr *x) {
     return stack ? tn_load(stack, tn_dims_insert(tn_load_index(x), 0, l->iteration)) : x;
 }
 
-// The map that has `body`, an expression of the block over the axes of `shape`, for each iteration.
-static tn_value *lifted_map(lifter *l, tn_type type, tn_dims shape, tn_expr *body) {
+// An expression of the block as one of the iteration's axis.
+static tn_expr *lifted(lifter *l, tn_expr *body) {
     bool varies = tn_varies_in(l->loop, body);
     body = tn_rewrite(unfolded(l, body), TN_HAS_LOAD | TN_HAS_LATE_SYMBOL | TN_HAS_CHECK, lift_leaf,
                       l);
     if (l->fits && varies)
         body = tn_choose(tn_load(l->fits, TN_DIMS(l->iteration)), body, tn_like(body, 0));
+    return body;
+}
+
+// The map that has `body`, an expression of the block over the axes of `shape`, for each iteration.
+static tn_value *lifted_map(lifter *l, tn_type type, tn_dims shape, tn_expr *body) {
+    body = lifted(l, body);
     l->failed |= shape.rank == TN_MAX_RANK;
     if (l->failed) return NULL;
     shape = tn_dims_insert(shape, 0, l->count);
@@ -168,14 +179,10 @@ static void lift_read(lifter *l, const tn_node *node) {
         tn_pointer_set(&l->compacts, node->symbols.items[0], producer);
 }
 
-// No index is in range for an extent of -1, which the runtime reports as sizes that do not fit.
 static void lift_check(lifter *l, const tn_node *node) {
-    tn_dim zero = tn_size(l->ir, 0), fault = tn_checked(zero, tn_size(l->ir, -1));
     tn_expr *yes = tn_boolean(l->ir, true);
-    tn_expr *holds = tn_replace(node->sizes.items[0], tn_less(zero, l->count), yes);
-    if (holds == yes) return;
-    tn_expr *fits = tn_choose(holds, yes, tn_cast(tn_cast(fault, TN_FLOAT32), TN_BOOL));
-    l->fits = lifted_map(l, TN_BOOL, (tn_dims){0}, fits);
+    tn_expr *holds = tn_replace(node->sizes.items[0], tn_less(tn_size(l->ir, 0), l->count), yes);
+    if (holds != yes) l->fits = lifted_map(l, TN_BOOL, (tn_dims){0}, tn_checked_condition(holds));
 }
 
 static void lift_node(lifter *l, const tn_node *node) {
@@ -191,7 +198,79 @@ static void lift_node(lifter *l, const tn_node *node) {
     }
 }
 
-tn_value **tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
+// ---- Pieces ----
+
+tn_value *tn_running_totals(tn_value *lengths) {
+    tn_value *ends = tn_scan(tn_convert_value(lengths, TN_INT64), 0, TN_ADD);
+    tn_dims shape = TN_DIMS(tn_plus(lengths->shape.at[0], 1));
+    tn_dims before = TN_DIMS(tn_plus(tn_axes(shape).at[0], -1));
+    return tn_map(TN_INT64, shape, tn_load_padded(ends, before, tn_integer(ends->ir, TN_INT64, 0)));
+}
+
+tn_expr *tn_length_condition(tn_dim length, tn_dim *otherwise) {
+    if (length->op != TN_SELECT || !(tn_is(length->args[1], 0) || tn_is(length->args[2], 0)))
+        return NULL;
+    bool negated = tn_is(length->args[1], 0);
+    *otherwise = length->args[1 + negated];
+    return negated ? tn_not(length->args[0]) : length->args[0];
+}
+
+// Pieces of one length, which only the iterations that are `kept` give.
+static tn_value *join_even(lifter *l, tn_value *piece, tn_dim length, tn_expr *kept) {
+    tn_dims shape = tn_dims_set(piece->shape, 0, length);
+    tn_expr *body = tn_choose(kept, tn_load(piece, tn_axes(shape)), tn_number(l->ir, piece->type, 0));
+    tn_value *stack = lifted_map(l, piece->type, shape, body);
+    tn_value *mask = lifted_map(l, TN_BOOL, (tn_dims){0}, kept);
+    if (l->failed) return NULL;
+    shape = stack->shape;
+    tn_dims at = tn_axes(shape);
+    if (!tn_is(kept, 1) && !tn_is(l->count, 0)) {
+        tn_value *positions = tn_true_positions(mask);
+        shape.at[0] = positions->shape.at[0];
+        at.at[0] = tn_position(positions, tn_axes(positions->shape));
+    }
+    tn_dims joined = tn_dims_set(piece->shape, 0, tn_span(l->ir, shape, 0, 2));
+    return tn_reshape(tn_map(stack->type, shape, tn_load(stack, at)), joined);
+}
+
+// For each row of the joined pieces, its iteration: each marks its first row, and a scan spreads it.
+static tn_value *find_owners(const lifter *l, tn_value *places) {
+    tn_dim total = tn_position(places, TN_DIMS(l->count)), zero = tn_size(l->ir, 0);
+    if (!tn_is_symbolic(total))
+        total = tn_read_count(tn_map(TN_INT64, (tn_dims){0}, tn_load(places, TN_DIMS(l->count))), NULL);
+    tn_value *owners = tn_map(TN_INT64, TN_DIMS(total), zero);
+    if (tn_is(total, 0)) return owners;
+    tn_dim iteration = tn_axis(0, l->count), first = tn_position(places, TN_DIMS(iteration));
+    tn_expr *has_rows = tn_less(first, tn_position(places, TN_DIMS(tn_plus(iteration, 1))));
+    owners = tn_scatter(owners, TN_DIMS(l->count), TN_DIMS(first), tn_cast(iteration, TN_INT64),
+                        TN_MAX, has_rows);
+    return tn_scan(owners, 0, TN_MAX);
+}
+
+static tn_value *join_ragged(lifter *l, tn_value *piece, tn_value *places) {
+    tn_expr *body = lifted(l, tn_load(piece, tn_axes(piece->shape)));
+    if (l->failed) return NULL;
+    tn_value *owners = find_owners(l, places);
+    tn_dims shape = tn_dims_set(piece->shape, 0, owners->shape.at[0]), at = tn_axes(shape);
+    tn_dim owner = tn_position(owners, TN_DIMS(at.at[0]));
+    at.at[0] = tn_subtract(at.at[0], tn_position(places, TN_DIMS(owner)));
+    return tn_map(piece->type, shape, tn_replace_axis(tn_substitute(body, at), l->iteration, owner));
+}
+
+static tn_gathered join(lifter *l, tn_value *piece) {
+    tn_dim length = piece->shape.at[0], some;
+    tn_value *lengths = lifted_map(l, TN_INT64, (tn_dims){0}, tn_cast(length, TN_INT64));
+    l->failed |= varies_from(l, piece->shape, 1);
+    if (l->failed) return (tn_gathered){0};
+    tn_value *places = tn_running_totals(lengths);
+    tn_expr *kept = tn_length_condition(length, &some);
+    if (!tn_varies_in(l->loop, length))
+        return (tn_gathered){join_even(l, piece, length, tn_boolean(l->ir, true)), places};
+    bool even = kept && !tn_varies_in(l->loop, some);
+    return (tn_gathered){even ? join_even(l, piece, some, kept) : join_ragged(l, piece, places), places};
+}
+
+tn_gathered *tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
     const tn_block *block = loop->blocks[0];
     const tn_origin *origin = ir->origin;
     lifter l = {.ir = ir, .loop = loop, .count = count};
@@ -203,12 +282,14 @@ tn_value **tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
         lift_node(&l, block->nodes.items[i]);
     }
     ir->origin = origin;
-    tn_value **stacks = TN_NEW(ir->arena, tn_value *, block->results.count);
+    tn_gathered *results = TN_NEW(ir->arena, tn_gathered, block->results.count);
     int64_t most = MOST_ELEMENTS;
     for (int i = 0; i < block->results.count && !l.failed; i++) {
-        stacks[i] = stacked(&l, block->results.items[i]);
-        int64_t elements = stacks[i] ? tn_hint(tn_volume(ir, stacks[i]->shape)) : 0;
-        if (i >= block->parameters.count && elements > most) most = elements;
+        tn_value *result = block->results.items[i];
+        bool is_piece = i >= block->parameters.count;
+        results[i] = is_piece ? join(&l, result) : (tn_gathered){stacked(&l, result), NULL};
+        int64_t elements = tn_hint(tn_multiply(count, tn_volume(ir, result->shape)));
+        if (is_piece && elements > most) most = elements;
     }
-    return l.failed || l.largest > most ? NULL : stacks;
+    return l.failed || l.largest > most ? NULL : results;
 }

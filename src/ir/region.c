@@ -17,10 +17,12 @@ void tn_place_node(tn_ir *ir, tn_node *node) {
 
 bool tn_try_block(tn_ir *ir, tn_block *block, void (*build)(void *), void *argument) {
     const tn_origin *origin = ir->origin;
+    tn_way *way = ir->assumptions->way;
     ir->block = block;
     tn_status status = tn_protect(build, argument);
     ir->block = block->parent;
     ir->origin = origin;
+    ir->assumptions->way = way;
     if (ir->assumptions->interruption == TN_NESTED_DECISION)
         ir->assumptions->interruption = TN_NOT_INTERRUPTED;
     else if (status != TN_INVALID_MODEL)
@@ -72,6 +74,13 @@ bool tn_varies_in(const tn_node *region, tn_expr *x) {
     search s = {.region = region};
     search_expr(&s, x);
     return s.varies;
+}
+
+// No index is in range for an extent of -1, which the runtime reports as sizes that do not fit.
+tn_expr *tn_checked_condition(tn_expr *condition) {
+    tn_ir *ir = condition->ir;
+    tn_dim fault = tn_checked(tn_size(ir, 0), tn_size(ir, -1));
+    return tn_choose(condition, tn_boolean(ir, true), tn_cast(tn_cast(fault, TN_FLOAT32), TN_BOOL));
 }
 
 // ---- Hoisting ----

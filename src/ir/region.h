@@ -49,6 +49,24 @@ typedef struct tn_liveness {
 // With `prune`, it also removes the nodes that are not needed.
 tn_liveness tn_find_live(tn_ir *ir, tn_block *block, bool prune);
 
-// For a loop that carries nothing: each of its block's results for all iterations at once, stacked
-// along a new first axis, made in the current block. NULL if the block does not allow that.
-tn_value **tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count);
+// The condition, which is a run-time error at the current origin wherever it is false.
+tn_expr *tn_checked_condition(tn_expr *condition);
+
+// ---- parallel.c ----
+
+// The running totals of a vector of lengths, from 0: where each begins, and then where all end.
+tn_value *tn_running_totals(tn_value *lengths);
+
+// If a length is either zero or some other size: the condition for the latter, and that size.
+tn_expr *tn_length_condition(tn_dim length, tn_dim *otherwise);
+
+// One result of all of a loop's iterations.
+typedef struct tn_gathered {
+    tn_value *value;
+    tn_value *places; // for pieces: where each iteration's begins, as tn_running_totals has it
+} tn_gathered;
+
+// Runs a loop's iterations at once, in the current block, if no result reads a parameter. There is
+// a result for each parameter, which is stacked along a new first axis; the rest are pieces, which
+// are joined. NULL if the block does not allow that.
+tn_gathered *tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count);

@@ -4,7 +4,7 @@
 #include "ops/lowering.h"
 
 static inline bool tn_is_sequence(const tn_datum *x) {
-    return x->is_list || x->stack || (x->value && x->value->sequence);
+    return x->is_list || x->stack || x->whole || (x->value && x->value->sequence);
 }
 
 tn_dim tn_sequence_length(tn_ir *ir, const tn_datum *x);
@@ -12,6 +12,16 @@ tn_dim tn_sequence_length(tn_ir *ir, const tn_datum *x);
 // The element of a stack, and a tensor as a stack of one.
 tn_value *tn_stack_element(tn_value *stack, tn_dim position);
 tn_value *tn_stack_of_one(tn_value *x);
+
+static inline tn_datum tn_cut(tn_value *whole, int axis, tn_value *places) {
+    return (tn_datum){.whole = whole, .places = places, .axis = axis};
+}
+
+// The element at a position that is in range.
+tn_value *tn_sequence_element(tn_ir *ir, const tn_datum *x, tn_dim position);
+
+// Inserts a tensor in one of the run's lists, or erases one if `added` is NULL.
+tn_value *tn_edit_list(tn_value *list, const tn_value *like, tn_dim position, tn_value *added);
 
 // A sequence as a stack; NULL unless it is one, or a list of tensors that all have one shape.
 tn_value *tn_as_stack(const tn_datum *x);
@@ -30,10 +40,7 @@ tn_value *tn_as_run_time_list(tn_ir *ir, const tn_datum *x, const tn_value *like
 // The output of a SEQUENCE, IF or LOOP node that is such a list.
 tn_value *tn_new_list_output(tn_ir *ir, tn_node *node, const tn_value *like, tn_dim length);
 
-// The element of such a list at a position that is in range.
-tn_value *tn_list_element(tn_value *list, tn_dim position);
-
-// x in a form that the runtime delivers, which a stack is not.
+// x in a form that the runtime delivers, which a stack or a cut tensor is not.
 tn_datum tn_as_output(tn_ir *ir, const tn_datum *x);
 
 // ---- Through regions ----

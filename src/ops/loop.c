@@ -10,10 +10,10 @@
 // Where no assumptions hold, as when a rank changes, one iteration is inlined and it starts again.
 #include "ops/loop.h"
 
-#include "ir/order.h"
+#include "ops/branch.h"
 #include "ops/recurrence.h"
 
-typedef enum role { CARRIED, INVARIANT, COUNTER, APPENDED } role;
+typedef enum role { CARRIED, INVARIANT, COUNTER, APPENDED, CUT } role;
 
 // One value of what the loop carries.
 typedef struct part {
@@ -24,7 +24,8 @@ typedef struct part {
     tn_dim step;   // COUNTER: what it gains itself
     // From the latest attempt.
     tn_value *parameter, *next;
-    int piece, axis; // APPENDED
+    int piece, axis; // APPENDED; and CUT, which is for a list whose elements differ along the axis
+    tn_value *places; // CUT
     tn_op combine;   // if it accumulates
 } part;
 
@@ -109,6 +110,18 @@ static bool revise_steps(const builder *b, part *p) {
     return changed;
 }
 
+// The next values, the pieces and the condition.
+static tn_datum *one_way(void *argument) {
+    builder *b = argument;
+    int carried = b->loop->carried_count, pieces = b->loop->piece_count;
+    b->iteration = run_body(b, b->number, b->iteration.carried);
+    tn_datum *results = TN_NEW(b->ir->arena, tn_datum, carried + pieces + 1);
+    for (int i = 0; i < carried; i++) results[i] = b->iteration.next[i];
+    for (int i = 0; i < pieces; i++) results[carried + i].value = b->iteration.pieces[i];
+    results[carried + pieces].value = tn_map(TN_BOOL, (tn_dims){0}, b->iteration.goes_on);
+    return results;
+}
+
 static void fill_block(void *argument) {
     builder *b = argument;
     tn_ir *ir = b->ir;
@@ -122,7 +135,11 @@ static void fill_block(void *argument) {
     tn_value *const *cursor = parameters;
     tn_datum *carried = TN_NEW(ir->arena, tn_datum, count);
     for (int i = 0; i < count; i++) carried[i] = tn_put_together(ir, &b->forms[i], &cursor);
-    b->iteration = run_body(b, b->number, carried);
+    b->iteration.carried = carried;
+    tn_datum *results = tn_lower_each_way(ir, count + b->loop->piece_count + 1, one_way, b);
+    b->iteration.next = results;
+    for (int i = 0; i < b->loop->piece_count; i++) b->iteration.pieces[i] = results[count + i].value;
+    b->iteration.goes_on = element(results[count + b->loop->piece_count].value);
 
     b->outcome = TN_UNCHANGED;
     for (int i = 0; i < count; i++) {
@@ -226,16 +243,28 @@ static bool stays_a_stack(const builder *b, const tn_datum *list, const tn_value
            (list->stack && tn_same_dims(tn_dims_remove(list->stack->shape, 0), added->shape));
 }
 
-static void find_appends(builder *b) {
+// What a list gains in an iteration, as a piece of a stack or of a tensor that is cut; or NULL.
+static tn_value *list_piece(const builder *b, part *p, tn_value *added, role as) {
+    const tn_datum *list = &b->loop->carried[p->datum];
+    tn_dim gain = tn_subtract(p->next->length, p->parameter->length);
+    if (as == APPENDED)
+        return stays_a_stack(b, list, added) && gain->low >= 0 && gain->high <= 1
+                   ? tn_slice(tn_stack_of_one(added), 0, tn_size(b->ir, 0), gain)
+                   : NULL;
+    if (!list->is_list || list->items.count || !tn_is(gain, 1) || has_even_shape(b, added, 0))
+        return NULL;
+    for (p->axis = 0; !tn_varies_in(b->node, added->shape.at[p->axis]);) p->axis++;
+    return tn_move_axis(added, p->axis, 0);
+}
+
+static void find_appends(builder *b, role as) {
     b->ir->block = b->node->blocks[0];
     for (part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
-        tn_value *piece =
-            p->role == CARRIED ? tn_appended_part(b->node, p->parameter, p->next, &p->axis) : NULL;
-        if (piece && p->initial->sequence)
-            piece = stays_a_stack(b, &b->loop->carried[p->datum], piece) ? tn_stack_of_one(piece)
-                                                                         : NULL;
+        if (p->role != CARRIED || (as == CUT && !p->initial->sequence)) continue;
+        tn_value *piece = tn_appended_part(b->node, p->parameter, p->next, &p->axis);
+        if (piece && p->initial->sequence) piece = list_piece(b, p, piece, as);
         if (!piece) continue;
-        p->role = APPENDED;
+        p->role = as;
         p->piece = b->pieces.count;
         TN_PUSH(b->ir->arena, b->pieces, piece);
         if (!is_read(p, set_results(b, false))) continue;
@@ -246,32 +275,6 @@ static void find_appends(builder *b) {
 }
 
 // ---- As one more axis ----
-
-// A piece that only some iterations give becomes one that all give, and whether to keep it.
-static void add_padded_piece(builder *b, tn_value *piece) {
-    tn_ir *ir = b->ir;
-    tn_dim length;
-    tn_expr *kept = tn_length_condition(piece->shape.at[0], &length);
-    if (kept) {
-        tn_dims shape = tn_dims_set(piece->shape, 0, length);
-        tn_expr *zero = tn_number(ir, piece->type, 0);
-        piece = tn_map(piece->type, shape, tn_choose(kept, tn_load(piece, tn_axes(shape)), zero));
-    }
-    TN_PUSH(ir->arena, ir->block->results, piece);
-    TN_PUSH(ir->arena, ir->block->results,
-            tn_map(TN_BOOL, (tn_dims){0}, kept ? kept : tn_boolean(ir, true)));
-}
-
-static tn_value *join_kept(tn_value *stack, tn_value *kept) {
-    tn_dims shape = stack->shape, at = tn_axes(shape);
-    if (!tn_is(element(kept), 1) && !tn_is(shape.at[0], 0)) {
-        tn_value *positions = tn_true_positions(kept);
-        shape.at[0] = positions->shape.at[0];
-        at.at[0] = tn_position(positions, tn_axes(positions->shape));
-    }
-    tn_dims joined = tn_dims_set(tn_dims_remove(shape, 0), 0, tn_span(stack->ir, shape, 0, 2));
-    return tn_reshape(tn_map(stack->type, shape, tn_load(stack, at)), joined);
-}
 
 static tn_value *accumulated(const part *p, tn_value *terms) {
     tn_dim iteration = tn_fresh_axis(terms->shape.at[0]);
@@ -296,7 +299,7 @@ static bool make_independent(builder *b, tn_block *block) {
         TN_PUSH(ir->arena, block->parameters, p->parameter);
         TN_PUSH(ir->arena, block->results, term);
     }
-    for (int i = 0; i < b->pieces.count; i++) add_padded_piece(b, b->pieces.items[i]);
+    for (int i = 0; i < b->pieces.count; i++) TN_PUSH(ir->arena, block->results, b->pieces.items[i]);
     return true;
 }
 
@@ -309,15 +312,31 @@ static tn_value **in_parallel(builder *b) {
     bool independent = make_independent(b, block);
     ir->block = block->parent;
     if (independent) tn_find_live(ir, block, true);
-    tn_value **stacks = independent ? tn_run_in_parallel(ir, b->node, b->count) : NULL;
+    const tn_gathered *results = independent ? tn_run_in_parallel(ir, b->node, b->count) : NULL;
+    int terms = block->parameters.count, made = 0;
     *block = before;
-    if (!stacks) return NULL;
-    int made = 0;
-    for (const part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++)
-        if (p->role == CARRIED) stacks[made] = accumulated(p, stacks[made]), made++;
-    for (int i = 0; i < b->pieces.count; i++)
-        stacks[made + i] = join_kept(stacks[made + 2 * i], stacks[made + 2 * i + 1]);
-    return stacks;
+    if (!results) return NULL;
+    tn_value **outputs = TN_NEW(ir->arena, tn_value *, terms + b->pieces.count);
+    for (int i = 0; i < terms + b->pieces.count; i++) outputs[i] = results[i].value;
+    for (part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+        if (p->role == CUT) p->places = results[terms + p->piece].places;
+        if (p->role != CARRIED) continue;
+        outputs[made] = accumulated(p, outputs[made]);
+        made++;
+    }
+    return outputs;
+}
+
+// A list of uneven elements is worth cutting from one tensor only if that frees the iterations.
+static tn_value **try_in_parallel(builder *b) {
+    int pieces = b->pieces.count;
+    find_appends(b, CUT);
+    tn_value **outputs = in_parallel(b);
+    if (outputs) return outputs;
+    b->pieces.count = pieces;
+    for (int i = 0; i < b->parts.count; i++)
+        if (b->parts.items[i].role == CUT) b->parts.items[i].role = CARRIED;
+    return NULL;
 }
 
 // ---- As a node ----
@@ -408,17 +427,22 @@ static void deliver(builder *b, tn_value *const *outputs, tn_dim count) {
     tn_value **finals = TN_NEW(b->ir->arena, tn_value *, b->parts.count);
     for (int i = 0; i < b->parts.count; i++) {
         const part *p = &b->parts.items[i];
-        if (p->role != APPENDED) finals[i] = p->role == CARRIED ? *outputs++ : counted(p, count);
+        if (p->role < APPENDED) finals[i] = p->role == CARRIED ? *outputs++ : counted(p, count);
     }
     for (int i = 0; i < b->parts.count; i++) {
         const part *p = &b->parts.items[i];
-        if (p->role != APPENDED) continue;
-        finals[i] = appended(b, p, outputs[p->piece]);
-        if (p->initial->sequence) b->forms[p->datum] = (tn_datum){.stack = finals[i]};
+        if (p->role == APPENDED) finals[i] = appended(b, p, outputs[p->piece]);
     }
     tn_value *const *cursor = finals;
     for (int i = 0; i < b->loop->carried_count; i++)
         b->loop->carried[i] = tn_put_together(b->ir, &b->forms[i], &cursor);
+    for (int i = 0; i < b->parts.count; i++) {
+        const part *p = &b->parts.items[i];
+        tn_datum *list = &b->loop->carried[p->datum];
+        if (p->role == APPENDED && p->initial->sequence) *list = (tn_datum){.stack = finals[i]};
+        if (p->role == CUT)
+            *list = tn_cut(tn_move_axis(outputs[p->piece], 0, p->axis), p->axis, p->places);
+    }
     for (int i = 0; i < b->loop->piece_count; i++) TN_PUSH(b->ir->arena, b->early[i], outputs[i]);
 }
 
@@ -436,14 +460,14 @@ static void inline_iteration(builder *b) {
 // Lowers all the iterations that are left, if some assumptions hold for them.
 static bool lower_rest(builder *b) {
     if (!settle_assumptions(b)) return false;
-    bool optimizes = !b->ir->unoptimized;
+    bool optimizes = !b->ir->unoptimized && !b->loop->literal;
     find_count(b);
     b->pieces = (tn_values){0};
     for (int i = 0; i < b->loop->piece_count; i++)
         TN_PUSH(b->ir->arena, b->pieces, b->iteration.pieces[i]);
-    if (optimizes) find_appends(b);
+    if (optimizes) find_appends(b, APPENDED);
     tn_dim count = b->count ? b->count : b->done;
-    tn_value **outputs = optimizes && b->count ? in_parallel(b) : NULL;
+    tn_value **outputs = optimizes && b->count ? try_in_parallel(b) : NULL;
     if (!outputs) set_results(b, true);
     int64_t unrolled;
     if (!outputs && optimizes && is_worth_unrolling(b, &unrolled))
@@ -453,9 +477,12 @@ static bool lower_rest(builder *b) {
     return true;
 }
 
-static bool runs_again(const tn_loop *loop) {
-    if (loop->limit && !tn_ask(tn_less(tn_like(loop->limit, 0), loop->limit), true)) return false;
-    return tn_ask(tn_cast(on_host(loop->goes_on), TN_BOOL), true);
+// Where the sizes are only guesses, the guess is that it soon ends.
+static bool runs_again(const builder *b) {
+    const tn_loop *loop = b->loop;
+    bool likely = b->inlined < 2;
+    if (loop->limit && !tn_ask(tn_less(tn_like(loop->limit, 0), loop->limit), likely)) return false;
+    return tn_ask(tn_cast(on_host(loop->goes_on), TN_BOOL), likely);
 }
 
 static tn_value *join_pieces(tn_lowering *op, tn_values pieces) {
@@ -483,7 +510,7 @@ void tn_lower_loop(tn_loop *loop) {
     if (!loop->goes_on) loop->goes_on = tn_boolean(ir, true);
     // Exporters write "no limit" as the largest integer.
     if (loop->limit && loop->limit->low >= INT64_MAX / 2) loop->limit = NULL;
-    while (!lower_rest(&b) && runs_again(loop)) inline_iteration(&b);
+    while (!lower_rest(&b) && runs_again(&b)) inline_iteration(&b);
     loop->joined = TN_NEW(ir->arena, tn_value *, loop->piece_count);
     for (int i = 0; i < loop->piece_count; i++) loop->joined[i] = join_pieces(loop->op, b.early[i]);
 }

@@ -26,6 +26,7 @@ typedef struct tn_loop {
     // It is called several times, and only some of what it makes is kept.
     void (*body)(const struct tn_loop *loop, tn_iteration *iteration);
     void *state;
+    bool literal; // it must stay a LOOP node that carries its lists
 } tn_loop;
 
 void tn_lower_loop(tn_loop *loop);

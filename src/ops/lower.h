@@ -12,6 +12,9 @@ typedef struct tn_datum {
     tn_values items;
     tn_type type;    // a list's element type
     tn_value *stack; // a sequence whose elements are this tensor's slices along its first axis
+    // A sequence whose elements are the parts of `whole` along an axis, between neighbouring places.
+    tn_value *whole, *places;
+    int axis;
 } tn_datum;
 
 // Adds the network's nodes to the IR. There is a datum for each of its inputs and outputs.

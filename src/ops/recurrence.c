@@ -85,14 +85,6 @@ tn_dim tn_trip_count(const tn_node *loop, tn_dim number, tn_expr *goes_on, tn_di
 
 // ---- Appending ----
 
-tn_expr *tn_length_condition(tn_dim length, tn_dim *otherwise) {
-    if (length->op != TN_SELECT || !(tn_is(length->args[1], 0) || tn_is(length->args[2], 0)))
-        return NULL;
-    bool negated = tn_is(length->args[1], 0);
-    *otherwise = length->args[1 + negated];
-    return negated ? tn_not(length->args[0]) : length->args[0];
-}
-
 static tn_value *appended_element(tn_value *parameter, const tn_value *next) {
     const tn_node *node = next->producer;
     bool appends = node && node->primitive == TN_SEQUENCE_NODE &&

@@ -13,12 +13,9 @@ tn_dim tn_counter_step(const tn_node *loop, tn_value *parameter, tn_value *next)
 tn_dim tn_trip_count(const tn_node *loop, tn_dim number, tn_expr *goes_on, tn_dim limit);
 
 // If `next` is the parameter and then more along one axis: that part, with `axis` moved first. For
-// a list that gains one element at its end: the element. Else NULL. Made in the current block.
+// a list that may gain one element at its end: the element. Else NULL. Made in the current block.
 tn_value *tn_appended_part(const tn_node *loop, tn_value *parameter, tn_value *next, int *axis);
 
 // If `next` is the parameter combined with some term: the term, made in the current block.
 tn_value *tn_accumulated_term(const tn_node *loop, tn_value *parameter, tn_value *next,
                               tn_op *combine);
-
-// If a length is either zero or some other size: the condition for the latter, and that size.
-tn_expr *tn_length_condition(tn_dim length, tn_dim *otherwise);

@@ -1,6 +1,6 @@
 // Sequences and optionals. A sequence stays a list of values while its structure is known, and a
-// stack while its elements have one shape. Only otherwise is it a list that the run keeps.
-#include "ir/order.h"
+// stack or a cut tensor while its elements are the slices of one. Only otherwise is it a list that the run keeps.
+#include "ir/region.h"
 #include "ops/loop.h"
 
 // The longest list that is made from a tensor or a stack, or that one kernel chooses from.
@@ -23,7 +23,7 @@ static tn_datum as_list(tn_values items, tn_type type) {
 }
 
 static tn_type element_type(const tn_datum *x) {
-    return x->is_list ? x->type : x->stack ? x->stack->type : x->value->type;
+    return x->is_list ? x->type : (x->stack ? x->stack : x->whole ? x->whole : x->value)->type;
 }
 
 static bool is_short(tn_dim length) {
@@ -50,14 +50,6 @@ static tn_dim checked_position(tn_lowering *op, int input_number, tn_dim length,
              tn_dim_text(position), tn_dim_text(length));
     }
     return tn_select(tn_less(position, zero), tn_add(position, length), position);
-}
-
-// The sequence as one of the run's lists that could hold `other` as well; NULL if it cannot be one.
-static tn_value *kept_list(tn_ir *ir, const tn_datum *x, const tn_datum *other, tn_value **like) {
-    tn_datum form = *x;
-    if (!tn_describe_elements(ir, &form, other, NULL)) return NULL;
-    *like = form.value;
-    return tn_as_run_time_list(ir, x, form.value);
 }
 
 // ---- Making and changing ----
@@ -87,14 +79,10 @@ static tn_datum edited(tn_lowering *op, const tn_datum *x, tn_dim position, tn_v
     tn_dim length = tn_sequence_length(ir, x);
     bool known = tn_known(position, NULL) && (x->is_list || (x->stack && is_short(length)));
     tn_datum other = {.is_list = true, .items = {&added, added != NULL, 1}};
-    tn_value *like, *list = known ? NULL : kept_list(ir, x, &other, &like);
-    if (list) {
-        tn_node *node = tn_new_node(ir, TN_SEQUENCE_NODE, 2, (tn_value *[]){list, added});
-        node->list_operation = added ? TN_LIST_INSERT : TN_LIST_ERASE;
-        TN_PUSH(ir->arena, node->sizes, position);
-        length = added ? tn_plus(length, 1) : tn_max(tn_plus(length, -1), size(op, 0));
-        return (tn_datum){.value = tn_new_list_output(ir, node, like, length)};
-    }
+    tn_datum form = *x;
+    if (!known && tn_describe_elements(ir, &form, &other, NULL))
+        return (tn_datum){.value = tn_edit_list(tn_as_run_time_list(ir, x, form.value), form.value,
+                                                position, added)};
     tn_values old = tn_as_list(ir, x), items = {0};
     int64_t place = tn_settle(position);
     for (int i = 0; i <= old.count; i++) {
@@ -125,18 +113,6 @@ static void lower_sequence_length(tn_lowering *op) {
            tn_map(TN_INT64, (tn_dims){0}, tn_sequence_length(op->ir, sequence_input(op, 0))));
 }
 
-static tn_value *element_at(tn_ir *ir, const tn_datum *x, tn_dim position) {
-    if (x->stack) return tn_stack_element(x->stack, position);
-    tn_value *like,
-        *list = x->is_list && tn_known(position, NULL) ? NULL : kept_list(ir, x, x, &like);
-    if (list) return tn_list_element(list, position);
-    // A position that is out of range has failed its check by the time that it is decided on.
-    tn_values items = tn_as_list(ir, x);
-    int64_t place = tn_settle(position);
-    TN_ASSERT(place >= 0 && place < items.count);
-    return items.items[place];
-}
-
 // An element of a stack is chosen on the device, with no wait.
 static void lower_sequence_at(tn_lowering *op) {
     const tn_datum *x = sequence_input(op, 0);
@@ -147,7 +123,7 @@ static void lower_sequence_at(tn_lowering *op) {
     if (stack)
         output(op, 0, tn_stack_element(stack, tn_index_into(op, stack, 0, index, (tn_dims){0})));
     else
-        output(op, 0, element_at(op->ir, x, checked_position(op, 1, length, tn_plus(length, -1))));
+        output(op, 0, tn_sequence_element(op->ir, x, checked_position(op, 1, length, tn_plus(length, -1))));
 }
 
 // ---- From and to tensors ----
@@ -163,7 +139,7 @@ static int concat_axis(tn_lowering *op, int element_rank) {
 }
 
 static void concat_body(const tn_loop *loop, tn_iteration *iteration) {
-    tn_value *x = tn_list_element(loop->state, iteration->number);
+    tn_value *x = tn_sequence_element(loop->op->ir, loop->state, iteration->number);
     iteration->pieces[0] = joinable(loop->op, x, concat_axis(loop->op, x->shape.rank));
 }
 
@@ -193,57 +169,22 @@ static tn_value *concat_stack(tn_lowering *op, tn_value *stack) {
 static void lower_concat_from_sequence(tn_lowering *op) {
     const tn_datum *x = sequence_input(op, 0);
     if (x->is_list && !x->items.count) fail(op, "ConcatFromSequence's sequence is empty");
-    if (!x->value) {
+    if (x->is_list || x->stack) {
         output(op, 0, x->stack ? concat_stack(op, x->stack) : concat_list(op, x->items));
         return;
     }
-    int axis = concat_axis(op, x->value->shape.rank);
+    int axis = concat_axis(op, (x->whole ? x->whole : x->value)->shape.rank);
+    if (x->whole && axis == x->axis && !integer_attribute(op, "new_axis", 0)) {
+        output(op, 0, x->whole);
+        return;
+    }
     tn_loop loop = {.op = op,
-                    .limit = x->value->length,
+                    .limit = tn_sequence_length(op->ir, x),
                     .piece_count = 1,
                     .body = concat_body,
-                    .state = x->value};
+                    .state = (void *)x};
     tn_lower_loop(&loop);
     output(op, 0, tn_move_axis(loop.joined[0], 0, axis));
-}
-
-// A loop that appends to each of `count` sequences, which are its outputs.
-static void collect(tn_lowering *op, tn_loop loop, const tn_type *types) {
-    loop.carried = TN_NEW(op->ir->arena, tn_datum, loop.carried_count);
-    for (int i = 0; i < loop.carried_count; i++)
-        loop.carried[i] = as_list((tn_values){0}, types[i]);
-    tn_lower_loop(&loop);
-    for (int i = 0; i < op->output_count && i < loop.carried_count; i++)
-        op->outputs[i] = loop.carried[i];
-}
-
-static tn_datum with_last(tn_lowering *op, const tn_datum *x, tn_value *added) {
-    return edited(op, x, tn_sequence_length(op->ir, x), added);
-}
-
-// Where each part begins, and after them where the last ends.
-typedef struct cuts {
-    tn_dim length;    // of each part but the last; or NULL
-    tn_value *places; // otherwise
-} cuts;
-
-static tn_value *split_part(tn_lowering *op, const cuts *c, tn_dim number) {
-    tn_value *x = input(op, 0);
-    int axis = axis_attribute(op, 0, x->shape.rank);
-    tn_dim extent = x->shape.at[axis], zero = size(op, 0);
-    if (c->length) {
-        tn_dim start = tn_multiply(number, c->length);
-        return tn_slice(x, axis, start, tn_clamp(tn_subtract(extent, start), zero, c->length));
-    }
-    const tn_dim *ends = tn_sizes_of(tn_slice(c->places, 0, number, size(op, 2)), NULL);
-    if (!tn_require(tn_and(tn_less_equal(ends[0], ends[1]), tn_less_equal(ends[1], extent))))
-        fail(op, "SplitToSequence's lengths do not fit dimension %d of %s", axis, shape_text(x));
-    return tn_slice(x, axis, ends[0], tn_max(tn_subtract(ends[1], ends[0]), zero));
-}
-
-static void split_body(const tn_loop *loop, tn_iteration *iteration) {
-    iteration->next[0] = with_last(loop->op, &iteration->carried[0],
-                                   split_part(loop->op, loop->state, iteration->number));
 }
 
 static tn_datum split_by_lengths(tn_lowering *op, tn_value *x, int axis) {
@@ -266,58 +207,71 @@ static tn_datum split_by_lengths(tn_lowering *op, tn_value *x, int axis) {
     return list;
 }
 
-static tn_value *running_totals(tn_lowering *op, tn_value *lengths, tn_dim extent) {
-    tn_value *ends = tn_scan(tn_convert_value(lengths, TN_INT64), 0, TN_ADD);
-    tn_dims shape = TN_DIMS(tn_plus(lengths->shape.at[0], 1));
-    tn_dims before = TN_DIMS(tn_plus(tn_axes(shape).at[0], -1));
-    tn_value *places =
-        tn_map(TN_INT64, shape, tn_load_padded(ends, before, tn_integer(op->ir, TN_INT64, 0)));
-    if (!tn_require(tn_equal(size_from(tn_load(places, lengths->shape)), extent)))
-        fail(op, "SplitToSequence's lengths do not add up to %s", tn_dim_text(extent));
-    return places;
+// The kernel that finds the places checks them, so the host need not wait for it.
+static tn_datum split_by_data(tn_value *x, int axis, tn_value *lengths) {
+    tn_value *totals = tn_running_totals(lengths);
+    tn_dim place = tn_axis(0, totals->shape.at[0]), next = tn_plus(place, 1);
+    tn_expr *extent = tn_cast(x->shape.at[axis], TN_INT64), *own = element(totals);
+    tn_expr *fits = tn_choose(tn_less(next, totals->shape.at[0]),
+                              tn_less_equal(own, tn_load(totals, TN_DIMS(next))),
+                              tn_equal(own, extent));
+    own = tn_select(tn_checked_condition(fits), own, extent);
+    return tn_cut(x, axis, tn_map(TN_INT64, totals->shape, own));
 }
 
-static tn_datum split_evenly(tn_lowering *op, tn_value *x, int axis, tn_dim count, tn_dim length) {
-    tn_dims shape = tn_dims_insert(tn_dims_set(x->shape, axis, length), axis, count);
-    bool squeezes = !optional_input(op, 1) && !integer_attribute(op, "keepdims", 1);
-    return (tn_datum){.stack = tn_move_axis(squeezes ? x : tn_reshape(x, shape), axis, 0)};
+// The last part is shorter if need be. The standard ignores keepdims once there is a length, but
+// PyTorch's exporter and ONNX Runtime drop the axis for a length of 1.
+static tn_datum split_evenly(tn_lowering *op, tn_value *x, int axis, tn_dim length, bool scalar) {
+    tn_dim extent = x->shape.at[axis], count = tn_ceil_quotient(extent, length);
+    if (scalar && tn_is(length, 1) && !integer_attribute(op, "keepdims", 1))
+        return (tn_datum){.stack = tn_move_axis(x, axis, 0)};
+    if (tn_multiply(count, length) == extent) {
+        tn_dims shape = tn_dims_insert(tn_dims_set(x->shape, axis, length), axis, count);
+        return (tn_datum){.stack = tn_move_axis(tn_reshape(x, shape), axis, 0)};
+    }
+    tn_dims shape = TN_DIMS(tn_plus(count, 1));
+    tn_dim place = tn_min(tn_multiply(tn_axes(shape).at[0], length), extent);
+    tn_datum parts = tn_cut(x, axis, tn_map(TN_INT64, shape, place));
+    return is_short(count) ? as_list(tn_as_list(op->ir, &parts), x->type) : parts;
 }
 
 static void lower_split_to_sequence(tn_lowering *op) {
     tn_value *x = input(op, 0), *split = optional_input(op, 1) ? input_of_rank(op, 1, 0, 1) : NULL;
     int axis = axis_attribute(op, 0, x->shape.rank);
-    tn_dim extent = x->shape.at[axis], one = size(op, 1), count;
-    cuts c = {0};
-    if (split && split->shape.rank) {
-        count = split->shape.at[0];
-        if (is_short(count)) {
-            output_datum(op, split_by_lengths(op, x, axis));
-            return;
-        }
-        c.places = running_totals(op, split, extent);
-    } else {
-        c.length = split ? tn_sizes_of(split, NULL)[0] : one;
-        if (!tn_require(tn_less_equal(one, c.length)))
-            fail(op, "SplitToSequence cannot make parts of %s", tn_dim_text(c.length));
-        c.length = tn_max(c.length, one);
-        count = tn_ceil_quotient(extent, c.length);
+    tn_dim extent = x->shape.at[axis], one = size(op, 1);
+    if (!split || !split->shape.rank) {
+        tn_dim length = split ? tn_sizes_of(split, NULL)[0] : one;
+        if (!tn_require(tn_less_equal(one, length)))
+            fail(op, "SplitToSequence cannot make parts of %s", tn_dim_text(length));
+        output_datum(op, split_evenly(op, x, axis, tn_max(length, one), true));
+        return;
     }
-    if (c.length && tn_multiply(count, c.length) == extent) {
-        output_datum(op, split_evenly(op, x, axis, count, c.length));
-    } else if (is_short(count)) {
-        tn_datum list = as_list((tn_values){0}, x->type);
-        for (int i = 0; i < count->high; i++)
-            TN_PUSH(op->ir->arena, list.items, split_part(op, &c, size(op, i)));
-        output_datum(op, list);
-    } else {
-        collect(op,
-                (tn_loop){
-                    .op = op, .limit = count, .carried_count = 1, .body = split_body, .state = &c},
-                &x->type);
-    }
+    tn_dim count = split->shape.at[0], each = tn_cast(element(split), TN_INDEX);
+    bool even = tn_is_symbolic(each) && each->low > 0;
+    if (even && !tn_require(tn_equal(tn_multiply(count, each), extent)))
+        fail(op, "SplitToSequence's lengths do not add up to dimension %d of %s", axis,
+             shape_text(x));
+    output_datum(op, even && tn_exact_quotient(extent, each)
+                         ? split_evenly(op, x, axis, each, false)
+                     : is_short(count) ? split_by_lengths(op, x, axis)
+                                       : split_by_data(x, axis, split));
 }
 
 // ---- SequenceMap ----
+
+// A loop that appends to each of `count` sequences, which are its outputs.
+static void collect(tn_lowering *op, tn_loop loop, const tn_type *types) {
+    loop.carried = TN_NEW(op->ir->arena, tn_datum, loop.carried_count);
+    for (int i = 0; i < loop.carried_count; i++)
+        loop.carried[i] = as_list((tn_values){0}, types[i]);
+    tn_lower_loop(&loop);
+    for (int i = 0; i < op->output_count && i < loop.carried_count; i++)
+        op->outputs[i] = loop.carried[i];
+}
+
+static tn_datum with_last(tn_lowering *op, const tn_datum *x, tn_value *added) {
+    return edited(op, x, tn_sequence_length(op->ir, x), added);
+}
 
 static void map_body(const tn_loop *loop, tn_iteration *iteration) {
     tn_lowering *op = loop->op;
@@ -326,7 +280,7 @@ static void map_body(const tn_loop *loop, tn_iteration *iteration) {
     for (int i = 0; i < op->input_count; i++) {
         inputs[i] = *input_datum(op, i);
         if (tn_is_sequence(&inputs[i]))
-            inputs[i] = (tn_datum){.value = element_at(op->ir, &inputs[i], iteration->number)};
+            inputs[i] = (tn_datum){.value = tn_sequence_element(op->ir, &inputs[i], iteration->number)};
     }
     const tn_datum *results = tn_lower_subgraph(op, body, inputs);
     for (int i = 0; i < loop->carried_count; i++) {

@@ -33,7 +33,7 @@ void tn_raise_fault(tn_queue *queue, const tn_ir *ir) {
     tn_fault fault = *queue->fault;
     queue->fault->origin = 0;
     if (fault.extent < 0)
-        tn_error(TN_INVALID_ARGUMENT, "the sizes found in one of a loop's iterations do not fit");
+        tn_error(TN_INVALID_ARGUMENT, "the sizes found in this run do not fit");
     else
         tn_error(TN_INVALID_ARGUMENT, "index %lld is out of range for a dimension of %lld",
                  (long long)fault.index, (long long)fault.extent);
