@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support import CASES
+from support.devices import without_compiler, without_twin
 
 rng = np.random.default_rng(0)
 
@@ -17,6 +18,7 @@ def both_ways(**inputs):
 
 
 @pytest.mark.parametrize("name", ["if_branches_differ_in_rank", "loop_data_dependent_exit"])
+@without_twin
 def test_field_case(device, name):
     device.check_cases(CASES / "field" / name)
 
@@ -39,6 +41,7 @@ BRANCHES = """g (bool c, float[N, 3] x, float[3, 3] w) => (float[A, B] y, float[
 }""".replace("int64[2, K]", "float[2, K]")
 
 
+@without_twin
 def test_branches_of_different_shapes(device):
     sets = both_ways(x=normal(5, 3), w=normal(3, 3)) + both_ways(x=normal(2, 3), w=normal(3, 3))
     device.check(BRANCHES, *sets)
@@ -49,6 +52,7 @@ def test_inspect_shows_the_wait_and_both_branches(reference):
     assert "waits for the device" in plan and " if " in plan and "else" in plan
 
 
+@without_compiler
 def test_branches_of_different_ranks(device):
     model = """g (bool c, float[N, 3] x) => (float[K] y, int64[R] shape) <int64[1] all = {-1}> {
         chosen = If(c) <
@@ -71,6 +75,7 @@ GUARDED_GATHER = """g (float[N] x, int64 i) => (float y) {
 }"""
 
 
+@without_twin
 def test_a_bad_index_in_the_branch_not_taken_is_no_error(device):
     device.check(GUARDED_GATHER, *({"x": normal(4), "i": np.array(i)} for i in (2, 4, 1 << 40)))
 
@@ -100,6 +105,7 @@ def counts(*values, **inputs):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-optimize"]])
+@without_compiler
 def test_carried_values_and_scan_outputs(device, flags):
     model = """g (int64 n, float[3] a, float[3] b, float limit)
         => (float[3] p, float[3] q, float[K, 3] all, int64[K] numbers) {
@@ -119,6 +125,7 @@ def test_carried_values_and_scan_outputs(device, flags):
     device.check(model, *sets, flags=flags)
 
 
+@without_compiler
 def test_values_that_grow_and_shrink(device):
     model = """g (int64 n, float[2, P] past, float[S] pile) => (float[2, Q] grown, float[T] left)
         <int64[1] one = {1}, int64[1] end = {99999}> {
@@ -136,6 +143,7 @@ def test_values_that_grow_and_shrink(device):
     device.check(model, *sets, *counts(3, past=normal(2, 0), pile=normal(2)))
 
 
+@without_twin
 def test_a_value_that_grows_by_what_the_data_says(device):
     model = """g (float[R, 4] x, float[1] first) => (float[K] kept) <float zero = {0}> {
         shape = Shape<end = 1>(x)
@@ -154,6 +162,7 @@ def test_a_value_that_grows_by_what_the_data_says(device):
     )
 
 
+@without_twin
 def test_nested_loops_with_captures_and_shadowed_names(device):
     model = """g (int64 n, float[2] x, float[2] gain) => (float[2] y, float[K, 2] trace) {
         go = Constant<value = bool {1}>()
@@ -187,6 +196,25 @@ def test_a_carried_value_that_changes_its_rank(reference):
     reference.check(model, *counts(2, 0, 3, x=normal(2)), expected=expected)
 
 
+@without_compiler
+def test_a_rank_that_depends_on_the_data_inside_a_loop(device):
+    model = """g (float[N, 3] x) => (int64[N] ranks) {
+        n = Shape<end = 1>(x)
+        ranks = Loop(n, "") <body = l (int64 i, bool c) => (bool more, int64 rank) {
+            more = Identity(c)
+            row = Gather(x, i)
+            positive = Relu(row)
+            found = NonZero(positive)
+            squeezed = Squeeze(found)
+            shape = Shape(squeezed)
+            rank = Size(shape)
+        }>
+    }"""
+    device.check(model, {"x": normal(40, 3)})
+    assert "decide" not in device.inspect(model)
+
+
+@without_compiler
 def test_carried_integers_wrap_around(device):
     model = """g (int64 n) => (int64 y, int8 small)
         <int64 seed = {1}, int64 factor = {1103515245}, int8 zero = {0}, int8 step = {50}> {
@@ -264,6 +292,7 @@ DECODER = """g (int64[1, 1] prompt, int64 n, int64 stop,
 }"""
 
 
+@without_twin
 def test_a_greedy_decoder_with_a_growing_cache(device):
     constants = {"words": normal(20, 16), "places": normal(40, 16), "unembed": normal(16, 20)}
     constants["mix"] = normal(16, 48) / 4
@@ -278,6 +307,7 @@ def test_a_greedy_decoder_with_a_growing_cache(device):
 # ---- Scan ----
 
 
+@without_twin
 def test_scan_with_axes_and_directions(device):
     model = """g (float[2] start, float[2, T] x, float[T, 3] z)
         => (float[2] last, float[2, T] sums, float[T, 3] squares) {
@@ -296,6 +326,7 @@ def test_scan_with_axes_and_directions(device):
     device.check(model, *sets)
 
 
+@without_compiler
 def test_scan_of_opset_8_pads_each_item(device):
     model = """g (int64[B] lengths, float[B, 2] start, float[B, T, 2] x)
         => (float[B, 2] last, float[B, T, 2] sums) {
@@ -312,6 +343,7 @@ def test_scan_of_opset_8_pads_each_item(device):
 # ---- Functions ----
 
 
+@without_compiler
 def test_functions_nest_and_take_attributes_overloads_and_their_own_opsets(device):
     model = """<ir_version: 10, opset_import: ["" : 21, "my" : 1]>
     g (bool c, float[2, 3] x) => (float[2, 3] y, float[2, 3] z) {

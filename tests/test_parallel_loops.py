@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support import CASES
+from support.devices import without_twin
 
 rng = np.random.default_rng(0)
 
@@ -23,6 +24,7 @@ def steps(plan):
 
 
 @pytest.mark.parametrize("name", BAGS)
+@without_twin
 def test_embedding_bag(device, name):
     device.check_cases(CASES / "core" / f"embedding_bag_{name}")
 
@@ -94,6 +96,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("name", BODIES)
+@without_twin
 def test_ragged_slices(device, name):
     ends_far_away = slices([-5, 3, -(2**62), 2**32], [2**63 - 1, -30, 2**32 + 2, 2**33])
     sets = [slices([0, 3, 3, 10, 39], [3, 4, 10, 40, 40]), slices([2], [9]), ends_far_away]
@@ -109,6 +112,7 @@ def test_ragged_slices_need_no_loop_and_no_wait(cpu, name):
     assert not {"loop", "read", "check"} & set(steps(cpu.inspect(BODIES[name])))
 
 
+@without_twin
 def test_sizes_that_do_not_fit_in_one_iteration_are_an_error(device):
     inputs = device.save_inputs(slices([0, 10], [5, 40]) | {"w": normal(20, 1)})
     model = device.save(BODIES["weights of a length of their own"])
@@ -133,7 +137,10 @@ COUNTER = """g (int32 from, int32 to, float[N] x)
         v = Gather(x, j)
         positive = Greater(v, zero)
         some2 = If(positive) <
-            then_branch = t () => (float[C] p) { u = Reshape(v, one) p = Concat<axis = 0>(some, u) },
+            then_branch = t () => (float[C] p) {
+                u = Reshape(v, one)
+                p = Concat<axis = 0>(some, u)
+            },
             else_branch = e () => (float[D] p) { p = Identity(some) }>
         top2 = Max(top, v)
         j2 = Add(j, step)
@@ -142,8 +149,67 @@ COUNTER = """g (int32 from, int32 to, float[N] x)
 }"""
 
 
+@without_twin
 def test_a_counter_a_conditional_append_and_a_maximum(device):
     ranges = [(0, 29), (4, 4), (7, 2), (1, 28), (-9, -1)]
     sets = [{"from": np.int32(a), "to": np.int32(b), "x": normal(30)} for a, b in ranges]
     device.check(COUNTER, *sets)
     assert "loop" not in steps(device.inspect(COUNTER))
+
+
+@without_twin
+def test_uneven_pieces_are_joined(device):
+    """As PyTorch exports repeat_interleave."""
+    model = """g (float[N, 2] x, int64[N] times) => (float[K, 2] y, seq(float[A, 2]) parts)
+        <int64[1] one = {1}> {
+        n = Size(times)
+        none = SequenceEmpty()
+        parts = Loop(n, "", none) <body = l (int64 i, bool c, seq(float[B, 2]) s)
+            => (bool more, seq(float[C, 2]) t) {
+            more = Identity(c)
+            place = Reshape(i, one)
+            row = Gather(x, place)
+            count = Gather(times, place)
+            repeats = Concat<axis = 0>(count, one)
+            rows = Tile(row, repeats)
+            t = SequenceInsert(s, rows)
+        }>
+        y = ConcatFromSequence<axis = 0>(parts)
+    }"""
+    all_times = [[0, 2, 0, 0, 3, 1, 0], [4], [0, 0], rng.integers(0, 9, 300)]
+    device.check(model, *({"x": normal(len(t), 2), "times": np.array(t)} for t in all_times))
+    assert "loop" not in steps(device.inspect(model.replace(", seq(float[A, 2]) parts", "")))
+
+
+SEGMENTS = """g (float[N, 4] x, int64[B] lengths) => (float[K, 4] y)
+    <int64[1] first = {0}, float zero = {0}> {
+    [cut] segments = SplitToSequence(x, lengths)
+    n = SequenceLength(segments)
+    none = SequenceEmpty()
+    sums = Loop(n, "", none) <body = l (int64 i, bool c, seq(float[4]) s)
+        => (bool more, seq(float[4]) t) {
+        more = Identity(c)
+        rows = SequenceAt(segments, i)
+        sum = ReduceSum<keepdims = 0>(rows, first)
+        top = ReduceMax<keepdims = 0>(sum)
+        positive = Greater(top, zero)
+        t = If(positive) <
+            then_branch = a () => (seq(float[4]) p) { p = SequenceInsert(s, sum) },
+            else_branch = b () => (seq(float[4]) p) { p = Identity(s) }>
+    }>
+    y = ConcatFromSequence<axis = 0, new_axis = 1>(sums)
+}"""
+
+
+@without_twin
+def test_segments_of_a_split_and_a_conditional_insert(device):
+    all_lengths = [[3, 0, 5, 1, 1, 1, 1, 9], [2] * 100]
+    device.check(SEGMENTS, *({"x": normal(sum(n), 4), "lengths": np.array(n)} for n in all_lengths))
+    assert "loop" not in steps(device.inspect(SEGMENTS))
+
+
+@pytest.mark.parametrize("lengths", [[3, 4], [9, -3]])
+def test_lengths_that_do_not_fit_are_an_error(reference, lengths):
+    inputs = reference.save_inputs({"x": normal(6, 4), "lengths": np.array(lengths)})
+    error = reference.tenon("run", reference.save(SEGMENTS), "--inputs", inputs, status=2).stderr
+    assert "do not fit" in error and "cut" in error

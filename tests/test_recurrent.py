@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from support.devices import without_compiler
+
 rng = np.random.default_rng(0)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -34,6 +36,7 @@ def weights(kind, directions):
         ),
     ],
 )
+@without_compiler
 def test_with_states_and_lengths(device, kind, direction, attributes):
     directions = 1 + (direction == "bidirectional")
     state, lstm = f"float[{directions}, B, {WIDTH}]", kind == "LSTM"

@@ -80,3 +80,14 @@ def test_an_index_out_of_range_is_named(device):
     message = device.tenon("run", device.save(model), "--inputs", inputs, status=2).stderr
     assert "77" in message
     assert "put" in message
+
+
+def test_the_mean_neither_overflows_nor_rounds_up(cpu):
+    model = """<ir_version: 10, opset_import: ["" : 29]>
+    g (int64[3] x, int64[4] places, int64[4] updates) => (int64[3] y) {
+        y = ScatterElements<reduction = "mean">(x, places, updates)
+    }"""
+    top = 2**63 - 1
+    inputs = {"x": [top, -1, 5], "places": [0, 1, 0, 1], "updates": [top, -3, top - 1, 0]}
+    inputs = {name: np.array(values) for name, values in inputs.items()}
+    cpu.check(model, inputs, expected=[[np.array([top - 1, -2, 5])]])

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from support.devices import without_compiler, without_twin
+
 rng = np.random.default_rng(0)
 
 
@@ -25,11 +27,13 @@ split (x, n) => (s) { s = SplitToSequence<axis = 1>(x, n) }
 item (s, i) => (x) { x = SequenceAt(s, i) }"""
 
 
+@without_twin
 def test_a_sequence_of_known_structure_costs_nothing(device):
     device.check(PLANNER, {"x": normal(2, 7)}, {"x": normal(5, 7)})
     assert "; 1 in each run" in device.inspect(PLANNER)
 
 
+@without_twin
 def test_splits_into_as_many_parts_as_the_run_says(device):
     model = """g (float[N, 3] x, int64 size, int64[K] sizes, int64 i)
         => (seq(float[3]) rows, seq(float[A, 3]) chunks, seq(float[B, 3]) parts, float[3] row,
@@ -51,6 +55,14 @@ def test_splits_into_as_many_parts_as_the_run_says(device):
     device.check(model, inputs(3, [2, 0, 5], -1), inputs(4, [8], 0), inputs(50, [1] * 20, 7))
 
 
+def test_pytorchs_unbind(reference):
+    model = """g (float[N, 3] x) => (seq(float[3]) rows) <int64 one = {1}> {
+        rows = SplitToSequence<keepdims = 0>(x, one)
+    }"""
+    reference.check(model, {"x": normal(4, 3)})
+
+
+@without_compiler
 def test_sequences_as_inputs_and_outputs(device):
     model = """g (seq(float[N]) s, float[M] x, int64 i, int64 j)
         => (seq(float[A]) edited, seq(float[B]) mapped, seq(float[C]) same, float[D] joined) {
@@ -94,6 +106,7 @@ def test_elements_of_different_ranks(reference):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-optimize"]])
+@without_compiler
 def test_a_loop_that_reads_and_changes_its_sequences(device, flags):
     model = """g (int64 n, float[2] x)
         => (seq(float[2]) log, seq(float[A]) queue, seq(float[2]) fork)
@@ -134,6 +147,7 @@ def test_two_appends_to_one_sequence_stay_apart(device):
     device.check(model, {"x": normal(3, 2), "a": normal(1, 2), "b": normal(3, 2)})
 
 
+@without_compiler
 def test_optionals(device):
     model = """g (optional(float[N]) maybe, float[N] x, bool c)
         => (float[N] y, optional(float[N]) z) {

@@ -276,6 +276,15 @@ static tn_dim *read_sizes(tn_value *x, int count) {
     return made.sizes;
 }
 
+// A shape is often put together from data and from known sizes, which should stay known.
+static tn_expr *see_through(void *state, tn_expr *x) {
+    int *budget = state;
+    if (x->op != TN_LOAD || !tn_is_map(x->value) || x->axes ||
+        x->value->producer->body->holds & TN_HAS_REDUCE || --*budget < 0)
+        return x;
+    return tn_rewrite(tn_inline(x->value, tn_load_index(x)), TN_HAS_LOAD, see_through, budget);
+}
+
 tn_dim *tn_sizes_of(tn_value *x, int *count) {
     tn_ir *ir = x->ir;
     if (!tn_has_range(x->type))
@@ -284,7 +293,9 @@ tn_dim *tn_sizes_of(tn_value *x, int *count) {
     if (count) *count = length;
     tn_dim *sizes = TN_NEW(ir->arena, tn_dim, length), *read = NULL;
     for (int i = 0; i < length; i++) {
-        sizes[i] = tn_cast(tn_load_flat(x, tn_size(ir, i)), TN_INDEX);
+        tn_expr *element = tn_load_flat(x, tn_size(ir, i));
+        int budget = length > 1 && length <= 2 * TN_MAX_RANK ? 16 : 0;
+        sizes[i] = tn_cast(tn_rewrite(element, TN_HAS_LOAD, see_through, &budget), TN_INDEX);
         if (tn_is_symbolic(sizes[i])) continue;
         if (!read) read = read_sizes(x, length);
         sizes[i] = read[i];

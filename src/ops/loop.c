@@ -24,9 +24,9 @@ typedef struct part {
     tn_dim step;   // COUNTER: what it gains itself
     // From the latest attempt.
     tn_value *parameter, *next;
-    int piece, axis; // APPENDED; and CUT, which is for a list whose elements differ along the axis
+    int piece, axis;  // APPENDED; and CUT, which is for a list whose elements differ along the axis
     tn_value *places; // CUT
-    tn_op combine;   // if it accumulates
+    tn_op combine;    // if it accumulates
 } part;
 
 typedef struct builder {
@@ -51,7 +51,16 @@ static tn_iteration run_body(builder *b, tn_dim number, const tn_datum *carried)
                               TN_NEW(b->ir->arena, tn_datum, b->loop->carried_count),
                               TN_NEW(b->ir->arena, tn_value *, b->loop->piece_count),
                               tn_boolean(b->ir, true)};
+    // Taps tell by the origin which iteration a value belongs to.
+    const tn_origin *whole = b->ir->origin;
+    if (whole) {
+        tn_origin *own = TN_COPY(b->ir->arena, tn_origin, whole, 1);
+        own->iteration = b->inlined;
+        own->is_inlined = tn_known(number, NULL);
+        b->ir->origin = own;
+    }
     b->loop->body(b->loop, &iteration);
+    b->ir->origin = whole;
     return iteration;
 }
 
@@ -138,7 +147,8 @@ static void fill_block(void *argument) {
     b->iteration.carried = carried;
     tn_datum *results = tn_lower_each_way(ir, count + b->loop->piece_count + 1, one_way, b);
     b->iteration.next = results;
-    for (int i = 0; i < b->loop->piece_count; i++) b->iteration.pieces[i] = results[count + i].value;
+    for (int i = 0; i < b->loop->piece_count; i++)
+        b->iteration.pieces[i] = results[count + i].value;
     b->iteration.goes_on = element(results[count + b->loop->piece_count].value);
 
     b->outcome = TN_UNCHANGED;
@@ -299,7 +309,8 @@ static bool make_independent(builder *b, tn_block *block) {
         TN_PUSH(ir->arena, block->parameters, p->parameter);
         TN_PUSH(ir->arena, block->results, term);
     }
-    for (int i = 0; i < b->pieces.count; i++) TN_PUSH(ir->arena, block->results, b->pieces.items[i]);
+    for (int i = 0; i < b->pieces.count; i++)
+        TN_PUSH(ir->arena, block->results, b->pieces.items[i]);
     return true;
 }
 

@@ -107,8 +107,8 @@ static void close_context(void *argument) {
     tn_drop_instances(context, 0);
     release_bindings(context, context->inputs, tn_engine_input_count(context->engine));
     release_bindings(context, context->outputs, tn_engine_output_count(context->engine));
-    tn_trim_blocks(&context->pool, true);
-    tn_trim_blocks(&context->host_pool, true);
+    tn_free_blocks(&context->pool);
+    tn_free_blocks(&context->host_pool);
     tn_release(&context->heap, &context->scratch);
     tn_release(&context->heap, &context->workspace);
     tn_arena_release(&context->run_arena);

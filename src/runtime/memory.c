@@ -70,26 +70,43 @@ static int size_class(size_t *size) {
     return 4 * shift + (int)units;
 }
 
+static void add_free(tn_block_pool *pool, tn_pooled *block) {
+    size_t size = block->region.size;
+    tn_pooled **list = &pool->free[size_class(&size)];
+    block->next_free = *list;
+    *list = block;
+}
+
+// Small blocks come many to an allocation, since a sequence may hold a great number of them.
+static void add_blocks(tn_block_pool *pool, size_t size) {
+    enum { SLAB = 64 << 10 };
+    size_t count = size < SLAB / 8 ? SLAB / size : 1;
+    tn_region slab = {0};
+    tn_reserve(pool->heap, NULL, &slab, count * size);
+    tn_pooled *blocks = calloc(count, sizeof *blocks);
+    if (!blocks) {
+        tn_release(pool->heap, &slab);
+        tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
+    }
+    blocks->slab = slab;
+    for (size_t i = 0; i < count; i++) {
+        blocks[i].region = (tn_region){(char *)slab.data + i * size, size};
+        blocks[i].next = pool->all;
+        pool->all = &blocks[i];
+        add_free(pool, &blocks[i]);
+    }
+}
+
 tn_pooled *tn_take_block(tn_block_pool *pool, size_t size) {
-    tn_pooled **list = &pool->free[size_class(&size)], *block = *list;
+    tn_pooled **list = &pool->free[size_class(&size)];
     if (pool->limit && pool->used + size > pool->limit)
         tn_raise(TN_OUT_OF_MEMORY,
                  "a tensor whose size depends on data needs %zu bytes, which is past the limit on "
                  "scratch memory",
                  size);
-    if (block) {
-        *list = block->next_free;
-    } else {
-        tn_region region = {0};
-        tn_reserve(pool->heap, NULL, &region, size);
-        block = malloc(sizeof *block);
-        if (!block) {
-            tn_release(pool->heap, &region);
-            tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
-        }
-        *block = (tn_pooled){.region = region, .next = pool->all};
-        pool->all = block;
-    }
+    if (!*list) add_blocks(pool, size);
+    tn_pooled *block = *list;
+    *list = block->next_free;
     block->references = 1;
     pool->used += size;
     return block;
@@ -97,22 +114,17 @@ tn_pooled *tn_take_block(tn_block_pool *pool, size_t size) {
 
 void tn_drop_block(tn_block_pool *pool, tn_pooled *block) {
     if (!block || --block->references) return;
-    size_t size = block->region.size;
-    pool->used -= size;
-    tn_pooled **list = &pool->free[size_class(&size)];
-    block->next_free = *list;
-    *list = block;
+    pool->used -= block->region.size;
+    add_free(pool, block);
 }
 
-void tn_trim_blocks(tn_block_pool *pool, bool all) {
-    for (tn_pooled **link = &pool->all; *link;) {
-        tn_pooled *block = *link;
-        if (block->references && !all) {
-            link = &block->next;
-            continue;
-        }
-        *link = block->next;
-        tn_release(pool->heap, &block->region);
+// A slab's first block comes after its others.
+void tn_free_blocks(tn_block_pool *pool) {
+    while (pool->all) {
+        tn_pooled *block = pool->all;
+        pool->all = block->next;
+        if (!block->slab.data) continue;
+        tn_release(pool->heap, &block->slab);
         free(block);
     }
     memset((void *)pool->free, 0, sizeof pool->free);

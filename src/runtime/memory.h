@@ -27,6 +27,7 @@ void tn_release(tn_heap *heap, tn_region *region);
 // since the context's work is in order.
 typedef struct tn_pooled {
     tn_region region;
+    tn_region slab; // the allocation that it shares with others, if it is their first
     int references;
     struct tn_pooled *next_free, *next;
 } tn_pooled;
@@ -42,8 +43,8 @@ typedef struct tn_block_pool {
 tn_pooled *tn_take_block(tn_block_pool *pool, size_t size);
 // Drops a reference. NULL is ignored.
 void tn_drop_block(tn_block_pool *pool, tn_pooled *block);
-// Frees the blocks that have no references, or all of them. The device must be done with them.
-void tn_trim_blocks(tn_block_pool *pool, bool all);
+// Frees every block, which nothing else does: recordings hold their addresses.
+void tn_free_blocks(tn_block_pool *pool);
 
 // The back end's optional calls, for any back end.
 void tn_copy(tn_queue *queue, void *target, tn_memory target_memory, const void *source,

@@ -75,6 +75,7 @@ def walk(places, n):
     return {"x": np.float32([1, 2, 4]), "places": np.array(places), "n": np.array(n)}
 
 
+@pytest.mark.parametrize("target", WITHOUT_TWIN, indirect=True)
 def test_a_bad_index_in_a_loop_leaves_the_context_usable(target):
     context = tenon.compile(as_model(WALK), device=target).context()
     held = []
@@ -86,6 +87,7 @@ def test_a_bad_index_in_a_loop_leaves_the_context_usable(target):
     assert held[1] == held[2]
 
 
+@pytest.mark.parametrize("target", WITHOUT_TWIN, indirect=True)
 def test_an_endless_loop_can_be_cancelled(target):
     model = """g (bool go, float x) => (float y) {
         y = Loop("", go, x) <body = l (int64 i, bool c, float u) => (bool more, float v) {

@@ -51,6 +51,7 @@ RULES = {
         "$a = Concat<axis = 0>($R, $V) $b = Size($a) $c = Mod($I, $b) $o = Gather($a, $c)",
         "$o = Cast<to = 1>($I)",
         "$o = Add($S, $s)",
+        "$a = Squeeze($R) $b = Shape($a) $c = Size($b) $o = Cast<to = 1>($c)",
     ],
     "I": [
         "$o = Size($R)",
@@ -66,6 +67,9 @@ RULES = {
         "$o = SequenceInsert($Q, $R, zero)",
         "$a = SequenceInsert($Q, $V) $o = SequenceErase($a, zero)",
         "$o = SequenceEmpty()",
+        "$a = Concat<axis = 0>($R, $V) $o = SplitToSequence($a, three)",
+        "$a = Greater($R, none) $b = Cast<to = 7>($a) $c = Compress($R, $a)"
+        " $d = Concat<axis = 0>($b, first) $o = SplitToSequence($c, $d)",
         "$a = Concat<axis = 0>($R, $V) $o = SplitToSequence($a)",
     ],
 }
