@@ -10,6 +10,7 @@ Exit status: 0 every figure is within its bound; 1 one is not.
 
 import argparse
 import itertools
+import logging
 import random
 import re
 import subprocess
@@ -98,19 +99,20 @@ def minilm(options: argparse.Namespace) -> Iterator[Row]:
         original = options.work / "minilm.onnx"
         original.write_bytes(Path(hf_hub_download(source, "onnx/model.onnx")).read_bytes())
         quantize_dynamic(original, paths["dynamic"])
-        # With its masks quantised too, the model is useless in any runtime.
         models.quantize_by_onnxruntime(
             original, paths["static"], [samples], op_types_to_quantize=["MatMul"]
         )
         quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(onnx.load(original), block_size=32)
+        logging.disable(logging.INFO)
         quantizer.process()
         quantizer.model.save_model_to_file(paths["4-bit"])
     for kind, path in paths.items():
         states = np.stack([output(options, path, inputs), peer_output(path, inputs)])
         embeddings = (states * inputs["attention_mask"][..., None]).sum(2)
         ours, theirs = embeddings / np.linalg.norm(embeddings, axis=-1, keepdims=True)
-        cosine = (ours * theirs).sum(-1).min()
-        yield f"MiniLM, {kind}: the least cosine of 32 is {cosine:.4f}", cosine >= 0.99
+        cosines = np.sort((ours * theirs).sum(-1))
+        least = f"the least of 32 are {cosines[0]:.4f} and {cosines[1]:.4f}"
+        yield f"MiniLM, {kind}: a mean cosine of {cosines.mean():.4f}; {least}", cosines[0] >= 0.99
 
 
 def distilbert(options: argparse.Namespace) -> Iterator[Row]:

@@ -14,6 +14,11 @@ FP16 = ["--precision=fp16"]
 rng = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    monkeypatch.setenv("TENON_CUDA_TUNE", "0")
+
+
 def floats(*shape):
     return rng.standard_normal(shape).astype(np.float32)
 
@@ -48,7 +53,6 @@ def kept_by(device, model, *samples, flags=FP16):
 )
 def test_calibration_keeps_just_what_overflows(device):
     model, inputs = three_layers(6e4)
-    device.env["TENON_CUDA_TUNE"] = "0"
     (expected,) = expected_outputs(model, inputs)
     assert not np.isfinite(device.run(model, inputs, flags=FP16)["y"]).all()
     engine, kept, notes = kept_by(device, model, inputs)

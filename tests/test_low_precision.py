@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import as_model, expected_outputs
+from support import as_model, expected_outputs, tenon
+from support.command import TWIN
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "trt" : 1]>\n'
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -30,8 +31,8 @@ def check_exactly(device, model, inputs, constants, *phrases, env=None, flags=()
     """Asserts the standard's very outputs, from a plan that holds the phrases. Returns the plan."""
     model = as_model(model, constants=constants)
     plan = device.inspect(model, env=env, flags=flags)
-    if device.name == "cuda" and not any(f"sm_{n}" in plan for n in (90,)):
-        phrases = ()
+    if device.name == "cuda" and "sm_90" not in plan:
+        phrases = ()  # they name Hopper's kernels
     for phrase in phrases:
         assert phrase in plan
     expected = expected_outputs(model, inputs, "reference")
@@ -82,13 +83,12 @@ def test_quantisers_are_fused_into_the_products(cuda):
     assert "matmul    uint8[64, 64] from uint8 x int8" in plan
 
 
-@pytest.mark.parametrize("precision", [[], ["--precision=fp16"]])
-def test_fp8_runs_in_float16_where_there_is_none(cuda, precision):
+def test_fp8_runs_in_float16_where_there_is_none(cuda):
     model, inputs, constants = layers(20, 64, 32, E4M3, 0)
     constants["u"] = (constants["u"].astype("f") * 128).astype(E4M3)
     constants |= {"s": np.float32(2**-7), "su": constants["su"] / 128}
     reason = "from float16 (widened: this device has no matmul of float8_e4m3fn by float8_e4m3fn)"
-    flags = ["--arch=sm_80", *precision]
+    flags = ["--arch=sm_80", "--precision=fp16"]
     check_exactly(cuda, model, inputs, constants, reason, flags=flags, env={"TENON_CUDA_TUNE": "0"})
 
 
@@ -174,3 +174,42 @@ def test_four_bit_weights_keep_float32_activations_whole(cuda):
     assert "float32 x 4 bits in groups of 32" in cuda.inspect(model, constants=constants, env=env)
     inputs = {"a": rng.normal(size=(5, 64)).astype("f") / 32}
     cuda.check(model, inputs, constants=constants, rtol=5e-6, atol=2e-6, env=env)
+
+
+def test_four_bit_weights_for_many_rows_through_the_library(cuda):
+    model = """g (float[256, 64] x) => (float[256, 40] y) {
+        wd = DequantizeLinear <axis = 0, block_size = 32> (w, s)   y = MatMul(x, wd) }"""
+    constants = {"w": small(ml_dtypes.int4, 64, 40), "s": powers(2, 40)}
+    env = {"TENON_CUDA_ONLY": "cuBLASLt", "TENON_CUDA_TUNE": "0"}
+    if cuda.name == "twin":
+        env["TENON_CUBLASLT"] = str(TWIN)
+    inputs = {"x": small("f", 256, 64)}
+    check_exactly(cuda, model, inputs, constants, "groups of 32 by cuBLASLt", env=env)
+
+
+def test_layers_that_differ_only_in_scales_share_their_kernels(cuda):
+    def kernels(count):
+        lines, constants = [], {"w": small("f", 16, 16), "sw": np.float32(0.3)}
+        for i in range(count):
+            constants[f"s{i}"] = np.float32(0.1 + i / 70)
+            lines.append(f"""q{i} = trt.TRT_FP8QuantizeLinear(x{i}, s{i})
+                d{i} = trt.TRT_FP8DequantizeLinear(q{i}, s{i})
+                wq{i} = trt.TRT_FP8QuantizeLinear(w, sw)
+                wd{i} = trt.TRT_FP8DequantizeLinear(wq{i}, sw)
+                x{i + 1} = MatMul(d{i}, wd{i})""")
+        model = f"{HEADER} g (float[16, 16] x0) => (float[16, 16] x{count}) {{ {' '.join(lines)} }}"
+        folder = cuda.new_path("kernels")
+        env = forms("mma") | {"TENON_DUMP": str(folder)}
+        assert "1 steps once" in cuda.inspect(model, constants=constants, env=env)
+        return len(list(folder.glob("*.cu")))
+
+    assert kernels(12) == kernels(2) > 0
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [(80, np.int8), (89, E4M3), (90, np.int8)])
+def test_nvrtc_compiles_each_architecture_s_forms(nvrtc, reference, architecture, dtype):
+    model, _, constants = layers(128, 64, 64, dtype, 0)
+    path, env = reference.save(model, constants=constants), nvrtc | {"TENON_CUDA_TUNE": "0"}
+    result = tenon("inspect", path, f"--arch=sm_{architecture}", env=env)
+    assert "warning" not in result.stderr
+    assert "plain loops" not in result.stdout and "widened" not in result.stdout

@@ -22,6 +22,11 @@ on_host = pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
 rng = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
+    monkeypatch.setenv("TENON_CUDA_TUNE", "0")
+
+
 def floats(*shape):
     return rng.standard_normal(shape).astype(np.float32)
 

@@ -37,7 +37,7 @@ static bool is_named(const keeping *k, const char *name, const tn_origin *parent
 static void store_wide(keeping *k, const tn_value *value, bool for_readers) {
     if (for_readers) k->kept[value->id] = true;
     if (value->producer && value->origin) k->pass->float32_results[value->origin->id] = true;
-    if (!tn_is_transparent(value)) return;
+    if (!value->producer || !tn_is_transparent(value)) return;
     tn_exprs loads = tn_loads(value->producer->body);
     for (int i = 0; i < loads.count; i++) store_wide(k, loads.items[i]->value, for_readers);
 }

@@ -15,7 +15,7 @@ static tn_expr *load_view(const tn_view *view, tn_dim row, tn_dim column) {
                                                   tn_multiply(column, view->strides[1]))));
 }
 
-static tn_expr *load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
+tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
     tn_ir *ir = b->ir;
     tn_dim group = tn_size(ir, step->node->group), two = tn_size(ir, 2), eight = tn_size(ir, 8);
@@ -36,7 +36,7 @@ static tn_expr *load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
 
 static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
-    if (step->node->group) return load_nibble(step, k, column);
+    if (step->node->group) return tn_load_nibble(step, k, column);
     if (step->node->panel) {
         tn_dim width = tn_size(b->ir, step->node->panel);
         tn_dim run = tn_size(b->ir, tn_multiplies_codes(step->node) ? 4 : 1);

@@ -17,6 +17,9 @@ tn_expr *tn_reduce_in_memory_order(tn_expr *x);
 // `shape`, with as few axes as will do. `offset` may be NULL.
 void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset);
 
+// A weight of a matmul step that has a `group`, as float32.
+tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column);
+
 // Decides each step's `wide`, and guards the sizes that the others rely on.
 void tn_choose_index_widths(tn_program *program, const tn_target *target);
 

@@ -1,8 +1,12 @@
 // Fits a step to what a library can do. Kernels before the call put operands into a form that it
 // takes, and one after it finishes any epilogue beyond a bias, a residual and a ReLU.
 #include "backend/cuda/library.h"
+#include "schedule/steps.h"
 
 enum { WORKSPACE_ALIGNMENT = 256, CALLER_ALIGNMENT = 16 };
+
+// With so many rows, it can pay to unpack 4-bit weights into the workspace at every run.
+enum { ROWS_WORTH_UNPACKING = 256 };
 
 // A candidate in the making.
 typedef struct draft {
@@ -22,21 +26,34 @@ static tn_value *new_temporary(draft *d, tn_type type, tn_dims shape) {
     return value;
 }
 
-// A temporary that a kernel fills, before the call, with `source` at `offset` over tn_axes(shape).
-static tn_value *gather(draft *d, tn_type type, tn_dims shape, tn_value *source, tn_dim offset) {
+// A temporary that a kernel fills, before the call, with `body` over tn_axes(shape).
+static tn_value *fill(draft *d, tn_type type, tn_dims shape, tn_value *source, tn_expr *body) {
     tn_arena *arena = d->ir->arena;
     tn_value *value = new_temporary(d, type, shape);
     tn_step *map = TN_NEW(arena, tn_step, 1);
     *map = (tn_step){.primitive = TN_MAP_NODE,
                      .node = d->call.step->node,
                      .domain = shape,
-                     .body = tn_load_at(source, offset),
+                     .body = body,
                      .wide = d->call.step->wide};
     TN_PUSH(arena, map->outputs, value);
     TN_PUSH(arena, map->reads, source);
     d->kernels[d->kernel_count++] = tn_cuda_map_kernel(d->gpu, map);
     d->call.leading++;
     return value;
+}
+
+static tn_value *gather(draft *d, tn_type type, tn_dims shape, tn_value *source, tn_dim offset) {
+    return fill(d, type, shape, source, tn_load_at(source, offset));
+}
+
+static void add_unpacked_weights(draft *d) {
+    const tn_step *step = d->call.step;
+    tn_dims shape = TN_DIMS(step->domain.at[2], step->depth), at = tn_axes(shape);
+    tn_value *weights = fill(d, step->views[0].value->storage, shape, step->views[1].value,
+                             tn_load_nibble(step, at.at[1], at.at[0]));
+    d->call.batch_strides[1] = tn_size(d->ir, 0);
+    d->call.views[1] = (tn_view){weights, tn_size(d->ir, 0), {tn_size(d->ir, 1), step->depth}};
 }
 
 // A library needs a batch's matrices evenly spaced. Others, such as attention's heads, are copied.
@@ -154,8 +171,9 @@ static void offer_fused(draft d, int ranks, tn_candidates *candidates) {
 
 void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candidates *candidates) {
     tn_library *library = tn_library_for(device, step->primitive);
-    if (!library || step->node->group || tn_multiplies_codes(step->node) ||
-        (has_wide_sums(step) && !tn_kind_of(library)->widens))
+    bool unpacks = step->node->group;
+    if (!library || (unpacks && step->domain.at[1]->low < ROWS_WORTH_UNPACKING) ||
+        tn_multiplies_codes(step->node) || (has_wide_sums(step) && !tn_kind_of(library)->widens))
         return;
     tn_ir *ir = step->outputs.items[0]->ir;
     draft plain = {&device->gpu, ir,
@@ -164,7 +182,9 @@ void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candi
                             .output = step->outputs.items[0],
                             .temporary_bytes = tn_size(ir, 0)}};
     for (int i = 0; i < 2; i++) {
-        if (step->primitive == TN_MATMUL_NODE)
+        if (unpacks && i == 1)
+            add_unpacked_weights(&plain);
+        else if (step->primitive == TN_MATMUL_NODE)
             add_matmul_operand(&plain, i);
         else
             plain.call.views[i] = (tn_view){step->views[i].value, .offset = tn_size(ir, 0)};
