@@ -206,7 +206,7 @@ def sealed(given: argparse.Namespace) -> None:
     context.run(tokens(1, 1))
     before, random, times = context.statistics, np.random.default_rng(0), []
     for _ in range(10000):
-        inputs, start = tokens(*(random.integers(1, most + 1) for most in MOST)), time.time()
+        inputs, start = tokens(*(int(random.integers(most)) + 1 for most in MOST)), time.time()
         context.run(inputs)
         times.append(1e3 * (time.time() - start))
     counts = {key: context.statistics[key] - before[key] for key in ("allocations", "variants")}

@@ -3,6 +3,8 @@ import os
 import pytest
 
 pytest.register_assert_rewrite("support")
+# ONNX Runtime otherwise reaches for the network as soon as it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from support import Device, find_nvrtc, has_gpu  # noqa: E402
 from support.command import TWIN  # noqa: E402

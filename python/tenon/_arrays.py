@@ -145,7 +145,7 @@ def host_tensor(array: np.ndarray, name: str) -> tuple[_native.Tensor, Any]:
 def view_bytes(address: int | None, count: int) -> np.ndarray:
     if not address or not count:
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_uint8 * count).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * count).from_address(address)), np.uint8)
 
 
 def copy_out(tensor: _native.Tensor) -> np.ndarray:

@@ -16,7 +16,7 @@ from ctypes import (
     c_size_t,
     c_void_p,
 )
-from typing import Any
+from typing import Any, ClassVar
 
 from ._errors import BY_STATUS, Cancelled, Error, InvalidArgument
 from ._files import native_folder
@@ -34,7 +34,7 @@ Sizes = POINTER(c_int64)
 class Sized(Structure):
     """A struct that starts with its size."""
 
-    _fields_ = [("size", c_size_t)]
+    _fields_: ClassVar[Any] = [("size", c_size_t)]
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(size=ctypes.sizeof(self), **fields)

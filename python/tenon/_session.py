@@ -130,7 +130,9 @@ class InferenceSession:
         **options: Any,
     ) -> None:
         self._model, self._options = path_or_bytes, sess_options or SessionOptions()
-        self._given = {"threads": self._options.intra_op_num_threads or None} | options
+        self._given: dict[str, Any] = {
+            "threads": self._options.intra_op_num_threads or None
+        } | options
         self._given.pop("disabled_optimizers", None)
         self.set_providers(providers, provider_options)
 

@@ -108,7 +108,8 @@ def partition(
         if isinstance(node.meta.get("val"), torch.Tensor)
         and all(isinstance(size, int) for size in node.meta["val"].shape)
     }
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     runs = itertools.groupby(
         _order(module.graph), lambda node: node.op == "call_function" and node not in obstacles
     )

@@ -82,7 +82,7 @@ class Segment(torch.nn.Module):
         examples = [node.meta.get("val") for node in module.graph.nodes]
         gpus = [x.device.index for x in examples if isinstance(x, torch.Tensor) and x.is_cuda]
         self._home = torch_on(gpus[0] or 0 if gpus else -1)
-        self._options = {"device": str(self._home.device)} | options
+        self._options: dict[str, Any] = {"device": str(self._home.device)} | options
         if gpus and torch.get_float32_matmul_precision() != "highest":
             self._options.setdefault("precision", "tf32")
         # The outputs that are numbers, belong on another device, or are not row-major.

@@ -1,6 +1,5 @@
 """Loggers, dimensions, weights and host memory."""
 
-import ctypes
 import logging
 import math
 import operator
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._arrays import view_bytes
 from ._enums import DTYPES, DataType, _numbered, data_type
 
 _Self = TypeVar("_Self")
@@ -104,8 +104,7 @@ class Weights(Object):
         given = type if a is None else a
         if given is None or isinstance(given, DataType):
             dtype = DTYPES[given or DataType.FLOAT]
-            memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(ptr) if count else b""
-            given = np.frombuffer(memory, dtype)
+            given = view_bytes(ptr, count * dtype.itemsize).view(dtype)
         self._array = given.numpy() if isinstance(given, Weights) else np.asarray(given).ravel()
         self.dtype = data_type(self._array.dtype)
         self.size, self.nbytes = self._array.size, self._array.nbytes

@@ -183,7 +183,7 @@ class Builder(Object):
             if any(shapes.keys() != profiles[0].keys() for shapes in profiles):
                 raise InvalidArgument("the optimisation profiles do not name the same inputs")
             least, usual, most = (
-                [{name: shapes[name][k] for name in profiles[0]} for shapes in profiles]
+                [{name: shapes[name][k][:] for name in profiles[0]} for shapes in profiles]
                 for k in range(3)
             )
             options = build_options(self._precision(network, config), usual, least, most)

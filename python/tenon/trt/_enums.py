@@ -15,7 +15,8 @@ class _Enum(enum.IntEnum):
 
 
 def _numbered(name: str, members: str) -> Any:
-    return _Enum(name, members, start=0, module="tenon.trt")  # type: ignore[call-overload]
+    make: Any = _Enum
+    return make(name, members, start=0, module="tenon.trt")
 
 
 class DataType(_Enum):

@@ -358,9 +358,12 @@ class Graph:
         graph = model.graph
 
         def join(source: str, target: str, dtype: Any) -> None:
-            if source != target:
-                kind, to = ("Identity", {}) if dtype is None else ("Cast", {"to": CODES[dtype]})
-                graph.node.append(helper.make_node(kind, [source], [target], **to))
+            if source == target:
+                return
+            if dtype is None:
+                graph.node.append(helper.make_node("Identity", [source], [target]))
+            else:
+                graph.node.append(helper.make_node("Cast", [source], [target], to=CODES[dtype]))
 
         for tensor in self.inputs:
             port = self.port_of(tensor)
