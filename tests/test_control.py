@@ -229,6 +229,28 @@ def test_carried_integers_wrap_around(device):
     device.check(model, {"n": np.array(7)}, expected=[[wrapped, np.array(350 - 256, np.int8)]])
 
 
+@without_compiler
+def test_strings_and_narrow_types_pass_through_a_loop(device):
+    model = """g (int64 n, string[2] words, float[3] x)
+        => (string[2] text, string[N, 2] all, float[3] last) {
+        start = Cast<to = 22>(x)
+        text, codes, all = Loop(n, "", words, start)
+            <body = l (int64 i, bool c, string[2] s, int4[3] u)
+            => (bool more, string[2] t, int4[3] v, string[2] seen) {
+            more = Identity(c)
+            t = StringConcat(s, words)
+            seen = Identity(s)
+            wide = Cast<to = 1>(u)
+            moved = Sub(x, wide)
+            v = Cast<to = 22>(moved)
+        }>
+        last = Cast<to = 1>(codes)
+    }"""
+    inputs = {"n": np.array(2), "words": np.array(["a", "bc"]), "x": np.float32([1, -2, 3])}
+    texts = [np.array(["aaa", "bcbcbc"]), np.array([["a", "bc"], ["aa", "bcbc"]])]
+    device.check(model, inputs, expected=[[*texts, inputs["x"]]])
+
+
 def test_a_scan_output_that_changes_its_shape_is_an_error(reference):
     model = """g (int64 n) => (int64[N, K] y) <int64 zero = {0}, int64 one = {1}> {
         [repeat] y = Loop(n, "") <body = l (int64 i, bool c) => (bool more, int64[K] r) {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.devices import without_compiler
+from support.devices import without_compiler, without_twin
 
 rng = np.random.default_rng(0)
 
@@ -61,3 +61,14 @@ def test_the_loop_holds_one_matmul_and_one_map(cpu):
     plan = cpu.inspect(model, constants=weights("LSTM", 2))
     inner = [line.split()[1] for line in plan.splitlines() if line.startswith(" " * 10)]
     assert inner == ["matmul", "map"] and "waits" not in plan
+
+
+@without_twin
+def test_with_the_batch_first_in_half_precision(device):
+    model = f"""g (float[B, T, {FEATURES}] x)
+        => (float[B, T, 1, {WIDTH}] y, float[B, 1, {WIDTH}] h) {{
+        y, h = GRU<hidden_size = {WIDTH}, layout = 1>(x, w, r, b)
+    }}"""
+    sets = [{"x": normal(2, 3, FEATURES)}] * 3
+    options = {"constants": weights("GRU", 1), "oracle": "reference"}
+    device.check(model, *sets, flags=["--precision=fp16"], atol=5e-3, **options)

@@ -6,9 +6,9 @@
 // ---- Sequences ----
 
 tn_dim tn_sequence_length(tn_ir *ir, const tn_datum *x) {
-    if (x->is_list) return tn_size(ir, x->items.count);
     if (x->whole) return tn_max(tn_plus(x->places->shape.at[0], -1), tn_size(ir, 0));
-    return x->stack ? x->stack->shape.at[0] : x->value->length;
+    if (x->stack) return x->stack->shape.at[0];
+    return x->value ? x->value->length : tn_size(ir, x->items.count);
 }
 
 tn_value *tn_stack_element(tn_value *stack, tn_dim position) {
@@ -156,7 +156,8 @@ tn_datum tn_as_output(tn_ir *ir, const tn_datum *x) {
     if (!source) return *x;
     tn_dim length = tn_sequence_length(ir, x);
     tn_datum form = *x;
-    if ((tn_known(length, NULL) && length->high <= FEW) || !tn_describe_elements(ir, &form, x, NULL))
+    if ((tn_known(length, NULL) && length->high <= FEW) ||
+        !tn_describe_elements(ir, &form, x, NULL))
         return (tn_datum){.is_list = true, .items = tn_as_list(ir, x), .type = source->type};
     return (tn_datum){.value = tn_as_run_time_list(ir, x, form.value)};
 }

@@ -177,7 +177,8 @@ static bool attempt(builder *b) {
 static bool find_roles(builder *b) {
     bool found = false;
     tn_hoist_invariants(b->ir, b->node);
-    for (part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+    for (int i = 0; i < b->parts.count; i++) {
+        part *p = &b->parts.items[i];
         if (p->role != CARRIED) continue;
         p->step = tn_counter_step(b->node, p->parameter, p->next);
         p->role = p->next == p->parameter ? INVARIANT : p->step ? COUNTER : CARRIED;
@@ -220,7 +221,8 @@ static tn_liveness set_results(builder *b, bool prune) {
     tn_block *block = b->node->blocks[0];
     block->results = (tn_values){0};
     block->sizes.count = TN_LOOP_CONDITION + 1;
-    for (const part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+    for (int i = 0; i < b->parts.count; i++) {
+        const part *p = &b->parts.items[i];
         if (p->role != CARRIED) continue;
         TN_PUSH(ir->arena, block->results, p->next);
         for (int k = 0; k < p->steps.rank; k++)
@@ -232,9 +234,9 @@ static tn_liveness set_results(builder *b, bool prune) {
 }
 
 static bool is_read(const part *p, tn_liveness live) {
-    for (int k = 0; k < p->steps.rank; k++)
-        if (!p->steps.at[k] && live.symbols[tn_part_sizes(p->parameter).at[k]->symbol->id])
-            return true;
+    tn_dims sizes = tn_part_sizes(p->parameter);
+    for (int k = 0; k < sizes.rank; k++)
+        if (!p->steps.at[k] && live.symbols[sizes.at[k]->symbol->id]) return true;
     return live.values[p->parameter->id];
 }
 
@@ -269,7 +271,8 @@ static tn_value *list_piece(const builder *b, part *p, tn_value *added, role as)
 
 static void find_appends(builder *b, role as) {
     b->ir->block = b->node->blocks[0];
-    for (part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+    for (int i = 0; i < b->parts.count; i++) {
+        part *p = &b->parts.items[i];
         if (p->role != CARRIED || (as == CUT && !p->initial->sequence)) continue;
         tn_value *piece = tn_appended_part(b->node, p->parameter, p->next, &p->axis);
         if (piece && p->initial->sequence) piece = list_piece(b, p, piece, as);
@@ -302,7 +305,8 @@ static bool make_independent(builder *b, tn_block *block) {
         if (block->nodes.items[i]->blocks[0]) return false;
     block->results = block->parameters = (tn_values){0};
     block->sizes.count = 0;
-    for (part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+    for (int i = 0; i < b->parts.count; i++) {
+        part *p = &b->parts.items[i];
         if (p->role != CARRIED) continue;
         tn_value *term = tn_accumulated_term(b->node, p->parameter, p->next, &p->combine);
         if (!term) return false;
@@ -329,7 +333,8 @@ static tn_value **in_parallel(builder *b) {
     if (!results) return NULL;
     tn_value **outputs = TN_NEW(ir->arena, tn_value *, terms + b->pieces.count);
     for (int i = 0; i < terms + b->pieces.count; i++) outputs[i] = results[i].value;
-    for (part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+    for (int i = 0; i < b->parts.count; i++) {
+        part *p = &b->parts.items[i];
         if (p->role == CUT) p->places = results[terms + p->piece].places;
         if (p->role != CARRIED) continue;
         outputs[made] = accumulated(p, outputs[made]);
@@ -398,7 +403,8 @@ static tn_value **as_node(builder *b, tn_dim count) {
     TN_PUSH(ir->arena, node->sizes, b->count ? tn_size(ir, 1) : on_host(b->loop->goes_on));
     block->parameters.count = 0;
     node->symbols.count = block->sizes.count = node->sizes.count;
-    for (const part *p = b->parts.items; p && p < b->parts.items + b->parts.count; p++) {
+    for (int i = 0; i < b->parts.count; i++) {
+        const part *p = &b->parts.items[i];
         if (p->role != CARRIED) continue;
         tn_dims sizes = tn_part_sizes(p->initial);
         for (int k = 0; k < sizes.rank; k++)

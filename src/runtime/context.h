@@ -122,5 +122,5 @@ void tn_drop_instances(tn_context *context, int kept);
 
 // ---- run.c ----
 
-// As tn_context_run, raising, on the queue's stream.
-void tn_run(void *context);
+// As tn_context_run, raising, on the queue's stream. The argument is the context.
+void tn_run(void *argument);

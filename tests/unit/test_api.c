@@ -236,6 +236,45 @@ static void test_outputs_from_a_callback(void **state) {
     tn_context_destroy(context);
 }
 
+// y[2, count] = NonZero(x[2, 3]).
+static tn_network *nonzero_network(void) {
+    tn_network *network;
+    OK(tn_network_create(17, &network));
+    add_input(network, "x", TN_FLOAT32, 2, SHAPE(2, 3));
+    add_node(network, "NonZero", NAMES("x"), "y", NULL, 0);
+    add_output(network, "y");
+    return network;
+}
+
+static void *lend_for_two_places(void *user, const char *name, const tn_tensor *output,
+                                 size_t bytes) {
+    (void)name;
+    return output->shape[1] == 2 && bytes == 4 * sizeof(int64_t) ? user : NULL;
+}
+
+static void test_an_output_whose_size_depends_on_data(void **state) {
+    (void)state;
+    float x[] = {0, 7, 0, 0, 0, 7};
+    int64_t lent[4], bound[12], places[] = {0, 1, 1, 2};
+    tn_context_options options = {
+        .size = sizeof options, .allocate_output = lend_for_two_places, .user = lent};
+    tn_context *context = start_and_drop(build_and_drop(nonzero_network()), &options);
+    tn_tensor y;
+    OK(bind_rows(context, x, 2));
+    OK(tn_context_output_bound(context, "y", &y));
+    assert_memory_equal(y.shape, SHAPE(2, 6), 2 * sizeof(int64_t));
+    OK(tn_context_run(context, NULL));
+    assert_memory_equal(lent, places, sizeof places);
+
+    OK(tn_context_set_output(context, "y", bound, sizeof bound, TN_HOST_MEMORY));
+    x[1] = 0;
+    assert_run_gives(context, SHAPE(1, 2), 2 * sizeof(int64_t));
+    OK(tn_context_output(context, "y", &y));
+    assert_memory_equal(y.shape, SHAPE(2, 1), 2 * sizeof(int64_t));
+    assert_ptr_equal(y.data, bound);
+    tn_context_destroy(context);
+}
+
 // y = (x @ x) @ x, whose first product needs scratch memory.
 static tn_network *cube_network(void) {
     tn_network *network;
@@ -496,6 +535,7 @@ int main(void) {
         cmocka_unit_test(test_networks_and_engines_are_saved_and_loaded),
         cmocka_unit_test(test_a_bound_output),
         cmocka_unit_test(test_outputs_from_a_callback),
+        cmocka_unit_test(test_an_output_whose_size_depends_on_data),
         cmocka_unit_test(test_scratch_memory),
         cmocka_unit_test(test_contexts_on_threads_share_an_engine),
         cmocka_unit_test(test_a_new_size_calls_no_compiler),
