@@ -83,6 +83,21 @@ def test_quantisers_are_fused_into_the_products(cuda):
     assert "matmul    uint8[64, 64] from uint8 x int8" in plan
 
 
+@pytest.mark.parametrize(("weights", "dtype"), [("w", np.int8), ("w", E4M3), ("wd", np.uint8)])
+def test_a_product_of_floats_quantises_its_result(device, weights, dtype):
+    model = f"""g (float[20, 32] x) => (float[20, 32] y, float[32, 20] t) {{
+        wd = DequantizeLinear(nibbles, one)
+        p = MatMul(x, {weights})   q = QuantizeLinear(p, s, z)
+        y = DequantizeLinear(q, s, z)
+        turned = Transpose(q)   t = DequantizeLinear(turned, s, z) }}"""
+    constants = {"w": small("f", 32, 32), "nibbles": small(ml_dtypes.int4, 32, 32)}
+    constants |= {"one": np.float32(1), "s": np.float32(0.25), "z": np.array(0, dtype)}
+    phrases = [f"matmul    {np.dtype(dtype).name}["] * (device.flag == "cuda")
+    env = {"TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    inputs = {"x": small("f", 20, 32)}
+    check_exactly(device, model, inputs, constants, *phrases, env=env, flags=["--precision=fp16"])
+
+
 def test_fp8_runs_in_float16_where_there_is_none(cuda):
     model, inputs, constants = layers(20, 64, 32, E4M3, 0)
     constants["u"] = (constants["u"].astype("f") * 128).astype(E4M3)

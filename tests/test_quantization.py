@@ -180,8 +180,8 @@ def test_onnxruntime_operator_forms(reference):
     reference.check(model, inputs)
 
 
-GGUF = """q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq4_nl iq4_xs tq1_0 tq2_0 mxfp4
-    nvfp4 q1_0 q2_0"""
+GGUF = """q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq4_nl iq4_xs tq1_0
+    tq2_0 mxfp4 nvfp4 q1_0 q2_0"""
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

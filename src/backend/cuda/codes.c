@@ -62,8 +62,8 @@ static tn_expr *real_byte(tn_expr *byte) {
 
 // ---- Scales ----
 
-// The sums were not rounded as a float product's are, so a last bit decides nothing here, and
-// constant factors may be gathered.
+// The sums were not rounded as the standard's arithmetic rounds them, so a last bit decides nothing
+// here, and constant factors may be gathered.
 static tn_expr *times(tn_expr *x, double factor) {
     double own, other;
     if (has_constant(x, TN_MULTIPLY, &own) && isnormal((float)(own * factor)))

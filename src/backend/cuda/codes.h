@@ -11,9 +11,9 @@ tn_generator tn_cuda_nibble_candidates;
 // PTX's name for the type of a tensor core's operand.
 const char *tn_ptx_type(tn_type type);
 
-// The epilogue of a product of codes, with few instructions and no conversions between integers and
-// floats, which run at an eighth of the usual rate. It gives a float32, which the template rounds
-// and saturates if the output has 8 bits.
+// The epilogue of a product that takes or makes codes, with few instructions and no conversions
+// between integers and floats, which run at an eighth of the usual rate. It gives a float32, which
+// the template rounds and saturates if the output has 8 bits.
 tn_expr *tn_code_epilogue(tn_expr *body, tn_type output);
 
 // Makes such an epilogue take a load of bytes from `residual[lane]`, which holds two lanes' each.

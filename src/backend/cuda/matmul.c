@@ -137,11 +137,12 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
     };
-    if (product->of_codes && step->body)
+    product->quantized = product->of_codes || tn_type_bits(output) == 8;
+    if (product->quantized && step->body)
         product->epilogue_cost = tn_cost(tn_code_epilogue(step->body, output)) * 2 / 3;
     product->k = in_elements(product, step->depth);
-    bool takes_types = product->of_codes || (is_half(step->views[0].value->storage) &&
-                                             (is_half(output) || output == TN_FLOAT32));
+    bool takes_types =
+        product->of_codes || (is_half(step->views[0].value->storage) && tn_type_bits(output) <= 32);
     if (gpu->architecture < 80 || step->node->panel || !takes_types) return false;
     if (!(product->is_conv ? read_conv(product) : read_matmul(product))) return false;
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;

@@ -24,6 +24,7 @@ typedef struct tn_product {
     tn_dim batch, m, n, k;
     bool is_conv;
     bool of_codes;
+    bool quantized;    // its operands or its output are codes
     tn_dim offsets[2]; // of a and b
     tn_conv_geometry conv;
     bool b_n_major;

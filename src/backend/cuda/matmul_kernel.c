@@ -46,7 +46,7 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     tn_type output = step->outputs.items[0]->storage;
     if (step->body) {
         tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
-        if (w->product->of_codes) body = tn_code_epilogue(body, output);
+        if (w->product->quantized) body = tn_code_epilogue(body, output);
         if (residual && tn_type_bits(output) == 8)
             body = tn_with_given_bytes(p, body, residual);
         else if (residual)
@@ -58,7 +58,7 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
         tn_bind(p, bits, "residual[lane]");
         tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "column", .width = lanes}, &body,
                       1);
-        if (w->product->of_codes) tn_emit_quantizers(p, body);
+        if (w->product->quantized) tn_emit_quantizers(p, body);
         tn_line(p, "values[lane] = %s;", tn_emit(p, body));
         tn_close(p);
     }

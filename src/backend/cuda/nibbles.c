@@ -24,8 +24,8 @@ static int64_t groups_ahead(const tiling *t, int group, int64_t groups) {
 static void print_epilogue(tn_printer *p, const tn_step *step) {
     tn_expr *given = tn_given(p->ir, TN_FLOAT32), *sum = given;
     if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, tn_axes(step->domain).at[2]));
-    tn_print_lanes_function(p, "tn_epilogue", step->domain,
-                            step->body ? tn_replace(step->body, given, sum) : sum, 1);
+    if (step->body) sum = tn_cast(tn_replace(step->body, given, sum), TN_FLOAT32);
+    tn_print_lanes_function(p, "tn_epilogue", step->domain, sum, 1);
 }
 
 static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
