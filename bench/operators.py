@@ -190,8 +190,16 @@ def measure(operator: Operator, given: argparse.Namespace, folder: Path) -> str:
     model, inputs, outputs, report = (folder / n for n in ["m.onnx", "i.npz", "o.npz", "r.json"])
     onnx.save(as_model(operator), model)
     np.savez(inputs, **operator.inputs)
-    flags = [model, "--inputs", inputs, f"--device={given.device}", f"--threads={given.threads}"]
-    for command in (["run", "--outputs", outputs], ["bench", "--json", report, "--duration=0.2"]):
+    flags = [
+        str(model),
+        f"--inputs={inputs}",
+        f"--device={given.device}",
+        f"--threads={given.threads}",
+    ]
+    for command in (
+        ["run", f"--outputs={outputs}"],
+        ["bench", f"--json={report}", "--duration=0.2"],
+    ):
         subprocess.run([given.tenon, *command, *flags, "-q"], check=True, stdout=subprocess.DEVNULL)
     own = json.loads(report.read_text())["median_ms"]
 

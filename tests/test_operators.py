@@ -319,3 +319,14 @@ def test_float32_function_over_its_whole_range(cpu, name):
     with np.errstate(all="ignore"):
         y = getattr(np, name.lower())(x.astype(np.float64)).astype(np.float32)
     cpu.check(model, {"x": x}, expected=[[y]], rtol=2**-21, atol=2**-148)
+
+
+def test_a_model_that_only_an_empty_input_fits_builds(reference):
+    model = graph("float[N, K] x", ["MatMul(x, w)"])
+    reference.check(model, {"x": normal(2, 0)}, constants={"w": normal(0, 3)})
+
+
+def test_symmetric_resize_keeps_a_tie(reference):
+    options = 'coordinate_transformation_mode = "half_pixel_symmetric", nearest_mode = "ceil"'
+    model = graph("float[5] x", [f"Resize<{options}>(x, , scales)"])
+    reference.check(model, {"x": normal(5)}, constants=floats(scales=[2.5]))

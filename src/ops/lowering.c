@@ -196,9 +196,13 @@ tn_dims checked_shape(tn_lowering *op, const tn_dim *sizes, int count) {
 }
 
 void require_equal(tn_lowering *op, tn_value *a, int a_axis, tn_value *b, int b_axis) {
-    if (!tn_require(tn_equal(a->shape.at[a_axis], b->shape.at[b_axis])))
-        fail(op, "%s needs dimension %d of %s to equal dimension %d of %s", op->node->type, a_axis,
-             shape_text(a), b_axis, shape_text(b));
+    tn_dim left = a->shape.at[a_axis], right = b->shape.at[b_axis];
+    if (tn_require(tn_equal(left, right))) return;
+    // Until a run says otherwise an input is taken not to be empty, and that is a guess too.
+    if ((tn_is(left, 0) || tn_is(right, 0)) && (left->holds | right->holds) & TN_HAS_INPUT_SYMBOL)
+        op->ir->assumptions->guessed |= !op->ir->assumptions->real;
+    fail(op, "%s needs dimension %d of %s to equal dimension %d of %s", op->node->type, a_axis,
+         shape_text(a), b_axis, shape_text(b));
 }
 
 tn_dims broadcast_or_fail(tn_lowering *op, tn_dims a, tn_dims b) {

@@ -159,9 +159,12 @@ static bool is_unchanged(const resize_axis *a) {
 // ---- Positions ----
 
 // A scale such as 0.6 is a float32 near it. Rounding the quotient as one too puts 3 / 0.6 at 5.
-static tn_expr *unscaled(const resize *r, const resize_axis *a, tn_expr *x) {
-    x = tn_divide(tn_multiply(x, a->denominator), a->numerator);
+static tn_expr *snapped(const resize *r, tn_expr *x) {
     return r->by_scales && r->mode == NEAREST ? real(tn_cast(x, TN_FLOAT32)) : x;
+}
+
+static tn_expr *unscaled(const resize *r, const resize_axis *a, tn_expr *x) {
+    return snapped(r, tn_divide(tn_multiply(x, a->denominator), a->numerator));
 }
 
 // Where in the input an output lies.
@@ -176,7 +179,7 @@ static tn_expr *source_position(const resize *r, const resize_axis *a, tn_dim ou
     case HALF_PIXEL_FOR_NEAREST: return tn_add(centred, half);
     case HALF_PIXEL_SYMMETRIC: {
         tn_expr *covered = tn_divide(tn_multiply(real(a->to), a->denominator), a->numerator);
-        return tn_add(centred, tn_multiply(tn_subtract(real(a->from), covered), half));
+        return snapped(r, tn_add(centred, tn_multiply(tn_subtract(real(a->from), covered), half)));
     }
     default: {
         tn_expr *span = tn_multiply(tn_subtract(a->end, a->start), last);
