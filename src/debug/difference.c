@@ -84,11 +84,11 @@ tn_difference tn_measure_difference(const tn_tensor *found, const tn_tensor *exp
         d.lost += !isfinite(got) && isfinite(wanted);
         if (isfinite(error) && error > d.absolute) d.absolute = error;
         d.relative = fmax(d.relative, relative_error(error, wanted, scale));
-        if (excess <= furthest) continue;
+        if (d.failures ? excess <= furthest : error < d.absolute) continue;
         furthest = excess;
         d.worst = i / parts;
-        d.found = got;
-        d.expected = wanted;
+        d.found = isnan(got) ? NAN : got;
+        d.expected = isnan(wanted) ? NAN : wanted;
     }
     d.failures = (d.failures + parts - 1) / parts;
     return d;

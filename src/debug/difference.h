@@ -16,7 +16,7 @@ typedef struct tn_difference {
     int64_t lost;    // elements that are NaN or infinite, and were expected to be finite
     double absolute; // the greatest error among finite elements
     double relative; // the greatest of error / (|expected| + scale)
-    int64_t worst;   // the position of the element that is furthest past what is allowed
+    int64_t worst;   // the position of the element furthest past what is allowed, else furthest off
     double found, expected; // there
 } tn_difference;
 

@@ -111,6 +111,12 @@ static tn_named_value *define(pass *p, tn_stop stop) {
     return named;
 }
 
+// So that a walk does not leave all the weights in memory a second time.
+static void evict(void *argument) {
+    const tn_bytes *bytes = argument;
+    tn_evict_mapped(bytes->data, bytes->size);
+}
+
 static void define_inputs(pass *p) {
     const tn_walker *w = p->walker;
     const tn_onnx_graph *graph = p->scope->graph;
@@ -125,6 +131,7 @@ static void define_inputs(pass *p) {
         tn_tensor view = tn_view_of(tensor);
         tn_held *value = tn_hold_view(w->holder, &view);
         value->fixed = true;
+        if (tensor->mapped) tn_defer(&value->arena, evict, TN_COPY(&value->arena, tn_bytes, (&(tn_bytes){view.data, tn_bytes_of(&view)}), 1));
         define(p, (tn_stop){.name = tensor->name, .value = value, .observed = true})
             ->is_initializer = true;
     }
