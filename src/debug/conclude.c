@@ -95,8 +95,7 @@ static void explain_overflow(tn_comparison *c) {
                   c->evidence->own.lost ? "" : ". This device kept them wider; a GPU does not");
     c->advice =
         c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
-            ? "use --precision bf16, which has float32's range, or name this node and those "
-              "that take its values in --keep-fp32"
+            ? "use --precision bf16, or let --calibrate or --keep-fp32 keep it in float32"
             : "export the model, or this part of it, in bfloat16 or float32, or scale the "
               "values down before this node";
 }

@@ -74,6 +74,7 @@ static void compare_case(tn_arena *arena, void *argument) {
     tn_defer(arena, destroy_comparison, comparison);
     if (!comparison->culprit) return;
     t->failure = FIRST_VERDICT + (int)comparison->culprit->verdict;
+    r->tensor = tn_format(r->arena, "%s", comparison->culprit->name);
     r->place = tn_format(r->arena, "%s", comparison->culprit->inside);
 }
 
@@ -146,7 +147,20 @@ static void try_ancestors(tn_reducer *r) {
     if (first) tn_try_nodes(r, (tn_node_list){kept + first, r->nodes.count - first, 0});
 }
 
+// A comparison has said where to look, which spares building large parts.
+static void try_neighbours(tn_reducer *r) {
+    enum { NEARBY = 24 };
+    for (int n = 0; n < r->nodes.count && r->nodes.count > 4 * NEARBY; n++) {
+        if (strcmp(tn_name_at(&r->nodes.items[n].outputs, 0), r->tensor) != 0) continue;
+        int first = n > NEARBY ? n - NEARBY : 0;
+        int end = n + NEARBY < r->nodes.count ? n + NEARBY : r->nodes.count;
+        tn_try_nodes(r, (tn_node_list){r->nodes.items + first, end - first, 0});
+        return;
+    }
+}
+
 static void shrink_list(tn_reducer *r) {
+    if (*r->tensor) try_neighbours(r);
     for (int passing = 0; r->nodes.count - passing > 1;) {
         int middle = (passing + r->nodes.count) / 2;
         if (!try_gap(r, middle, r->nodes.count)) passing = middle;
@@ -182,7 +196,7 @@ static void start(tn_reducer *r) {
     r->spool = tn_new_spool(r->arena);
     r->inputs = r->outputs = (tn_table){.arena = r->arena};
     r->nodes = (tn_node_list){graph->nodes.items, graph->nodes.count, 0};
-    r->place = "";
+    r->place = r->tensor = "";
     tn_push_samples(r);
     tn_held **inputs = tn_hold_inputs(r->arena, walker.holder, r->context);
     for (int i = 0; i < graph->inputs.count; i++) {

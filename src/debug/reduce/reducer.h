@@ -36,7 +36,8 @@ typedef struct tn_reducer {
 
     tn_node_list nodes; // the fewest that are known to fail
     int failure;        // what kind of failure the whole model has
-    const char *place;  // of the wrong node in the last failing comparison, or ""
+    const char *tensor; // that the last failing comparison found wrong, or ""
+    const char *place;  // the prefix of its scope
     int checks;
 } tn_reducer;
 
