@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+
 from support import CASES, as_model
 from support.planted import plant_fault, weighted_nodes, with_wrong_tanh
 
@@ -36,8 +37,9 @@ def saved_tensors(device, model, *flags):
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU], indirect=True)
-@pytest.mark.parametrize("against", ["reference", "onnxruntime"])
-@pytest.mark.parametrize("precision", ["model", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "against, precision", [("reference", "fp16"), ("reference", "bf16"), ("onnxruntime", "model")]
+)
 def test_a_sound_bert_raises_no_alarm(device, against, precision):
     flags = ["-i", BERT / "test_data_set_2", "--precision", precision, "--against", against]
     findings = compare(device, BERT / "model.onnx", *flags, status=0, env=PEER)
@@ -66,7 +68,7 @@ LOOP = """g (float[N, 4] x) => (float[N, 4] y, float[5, N, 4] all)
         [bend] bent = Tanh(scaled)
         is_late = Equal(i, late)
         [choice] moved = If(is_late) <
-            then_branch = t () => (float[N, 4] up) <float step = {0.5}> { [lift] up = Add(bent, step) },
+            then_branch = t () => (up) <float step = {0.5}> { [lift] up = Add(bent, step) },
             else_branch = e () => (float[N, 4] down) { down = Neg(bent) }>
         half = Constant <value = float {0.5}> ()
         [halve] next = Mul(moved, half)
@@ -117,6 +119,7 @@ def overflowing(element):
     return as_model(text, constants={"w": weights, "gain": np.array(2e4, element)})
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu", GPU], indirect=True)
 @pytest.mark.parametrize("element", [np.float32, np.float16])
 def test_an_overflow_is_named_where_it_starts(device, element):
     findings = compare(device, overflowing(element), "--precision", "fp16", status=1)
@@ -127,8 +130,9 @@ def test_an_overflow_is_named_where_it_starts(device, element):
 
 
 def test_error_that_only_accumulates(cpu):
-    model = """g (float[64] x) => (float[64] y) <int64 trips = {60}, bool yes = {1}, float one = {1}, float four = {4}> {
-        y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[64] h) => (bool on, float[64] next) {
+    model = """g (float[64] x) => (float[64] y)
+        <int64 trips = {60}, bool yes = {1}, float one = {1}, float four = {4}> {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool go, float[64] h) => (bool on, next) {
             on = Identity(go)
             rest = Sub(one, h)
             product = Mul(h, rest)

@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+
 from support import as_model
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")

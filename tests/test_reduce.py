@@ -5,6 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
+
 from support import BUILD, CASES, as_model, tenon
 from support.graphs import all_nodes, case_inputs, onnxruntime_tensors
 from support.planted import with_wrong_tanh

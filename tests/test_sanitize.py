@@ -6,13 +6,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+
 from support import CASES, as_model, tenon
 from support.graphs import all_nodes, case_inputs
 
 SEQUENCES = {
     "ConcatFromSequence",
     "SplitToSequence",
-    *(f"Sequence{name}" for name in "At Construct Empty Erase Insert Length Map".split()),
+    *(
+        f"Sequence{name}"
+        for name in ["At", "Construct", "Empty", "Erase", "Insert", "Length", "Map"]
+    ),
     *(f"Optional{name}" for name in ("", "GetElement", "HasElement")),
 }
 TENSORRT = ["--for", "tensorrt"]

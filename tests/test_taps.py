@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+
 from support import CASES, as_model
 from support.graphs import case_inputs, onnxruntime_tensors, tensor_names
 
@@ -63,6 +64,7 @@ def test_stored_values_are_the_runs_own_and_the_rest_are_labelled(cpu):
     assert taps["positive"].dtype == bool
 
 
+@pytest.mark.parametrize("device", ["cpu", GPU], indirect=True)
 def test_names_and_patterns_on_an_engine(device):
     engine = device.new_path("model.tenon")
     device.tenon("build", device.save(CHAIN, constants=WEIGHTS), "-o", engine)
@@ -91,3 +93,29 @@ def test_awkward_names_stay_as_they_are(reference):
     listed = ",".join(name.replace(",", "\\,") for name in names)
     taps = reference.run(model, {"x": np.ones(2, np.float32)}, flags=["--tap", listed])
     assert [taps[name][0] for name in names] == [-1, 1, -1, 1, -1, 1]
+
+
+@pytest.mark.parametrize("trips", [3, 20])  # unrolled, and not
+def test_functions_branches_and_iterations(cpu, trips):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 18, "mine": 1]>
+        g (float[N] x) => (float[N] y) <int64 trips = {{{trips}}}, int64 one = {{1}}> {{
+            [loop] y = Loop(trips, "", x) <body = b (int64 i, bool go, float[N] h) => (on, next) {{
+                on = Identity(go)
+                second = Equal(i, one)
+                [pick] moved = If(second) <then_branch = t () => (up) {{ up = Abs(h) }},
+                                           else_branch = e () => (down) {{ down = Neg(h) }}>
+                [call] next = mine.centre(moved)
+            }}>
+        }}
+        <domain: "mine", opset_import: ["": 18]>
+        centre (a) => (b) {{ mean = ReduceMean(a)  half = Cos(mean)  b = Sub(a, half) }}""")
+    h = np.array([1, -2, 4], np.float32)
+    taps = cpu.run(model, {"x": h}, flags=["--tap", "mean,loop[1]/*,down"])
+    for i in range(trips):
+        moved = np.abs(h) if i == 1 else -h
+        branch = taps[f"loop[{i}]/pick/{'up' if i == 1 else 'down'}"]
+        np.testing.assert_allclose(branch, moved, 1e-5, 1e-5)
+        np.testing.assert_allclose(taps[f"loop[{i}]/call/mean"], moved.mean(), 1e-5, 1e-5)
+        h = branch - np.cos(branch.mean())
+    assert "loop[1]/i" in taps and "loop[0]/i" not in taps and "loop[1]/pick/down" not in taps
