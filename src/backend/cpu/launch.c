@@ -121,7 +121,7 @@ static void launch_conv(const launch *l) {
         tn_run_depthwise(&l->workers, &conv);
     } else if (step->node->spread && tn_suits_winograd(&conv)) {
         conv.weights = (const tn_loose_float *)conv.weights +
-                       tn_whole_pieces(conv.filters, step->node->panel) * 9 * conv.channels;
+                       tn_whole_pieces(conv.filters, l->workers.isa->panel) * 9 * conv.channels;
         tn_run_winograd(&l->workers, &conv);
     } else {
         tn_run_conv(&l->workers, &conv);

@@ -252,8 +252,10 @@ static void load(tn_arena *arena, void *argument) {
             missing[count++] = (compilation){.module = module, .key = key};
     }
     int at_once = tn_pool_size(l->device->pool);
-    for (int i = 0, started = 0; i < count; i++) {
-        while (started < count && started < i + at_once) start_compiler(l, &missing[started++]);
+    for (int i = 0; i < count; i++) {
+        if (!missing[i].output) start_compiler(l, &missing[i]);
+        for (int next = i + 1; next < count && next < i + at_once; next++)
+            if (!missing[next].output) start_compiler(l, &missing[next]);
         tn_bytes code = compiled_code(l, &missing[i]);
         if (!open_module(l, missing[i].module, code))
             tn_raise(TN_UNAVAILABLE, "cannot load the CPU's compiled kernels: %s", dlerror());
