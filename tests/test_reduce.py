@@ -60,7 +60,7 @@ def test_regions_are_entered(reference, name, operator):
 
 
 SCAN = """g (float[2] start, float[N, 2] xs) => (float[2] end, float[N, 2] ys) {
-    end, ys = Scan <num_scan_inputs = 1, body = b (float[2] s, float[2] x) => (float[2] t, float[2] y) {
+    end, ys = Scan <num_scan_inputs = 1, body = b (float[2] s, float[2] x) => (t, y) {
         t = Add(s, x)
         size = Abs(s)
         root = Sqrt(t)
@@ -91,7 +91,7 @@ def test_two_nodes_far_apart(reference):
 def test_by_default_it_shrinks_while_tenon_is_wrong(cpu):
     model = """g (float[N, 4] x) => (float[N, 4] y) <int64 trips = {3}, bool yes = {1}> {
         a = Exp(x)
-        b = Loop(trips, yes, a) <body = b (int64 i, bool go, float[N, 4] h) => (bool on, float[N, 4] next) {
+        b = Loop(trips, yes, a) <body = b (int64 i, bool go, float[N, 4] h) => (on, next) {
             on = Identity(go)
             twice = Add(h, h)
             bent = Tanh(twice)

@@ -100,12 +100,14 @@ def test_weights_keep_their_quantising_nodes_and_broadcasts_are_not_stored(refer
 
 @pytest.mark.parametrize("test", ["Equal(n, m)", "Equal(n, one)", "Less(n, many)"])
 def test_a_branch_on_a_size_is_kept(reference, test):
-    model = as_model(f"""g (float[N] x, float[M] z) => (int64 y) <int64 one = {{1}}, int64 many = {{5}}> {{
+    model = as_model(f"""g (float[N] x, float[M] z) => (int64 y)
+        <int64 one = {{1}}, int64 many = {{5}}> {{
         n = Size(x)
         m = Size(z)
         holds = {test}
-        picked = If(holds) <then_branch = a () => (float[2] t) {{ t = Constant <value = float[2] {{1, 2}}> () }},
-                            else_branch = b () => (float[N] e) {{ e = Neg(x) }}>
+        picked = If(holds) <
+            then_branch = a () => (float[2] t) {{ t = Constant <value = float[2] {{1, 2}}> () }},
+            else_branch = b () => (float[N] e) {{ e = Neg(x) }}>
         y = Size(picked)
     }}""")
     clean, _ = sanitize(reference, model)
@@ -166,11 +168,13 @@ def test_scatter(reference, reduction, depth):
         "s = SplitToSequence <axis = 1> (x, two) y = SequenceAt(s, last)",
         "s = SplitToSequence <axis = 1> (x, two) y = SequenceAt(s, at)",
         "s = SplitToSequence <axis = 1> (x, parts) y = SequenceAt(s, last)",
-        "s = SplitToSequence <axis = 1, keepdims = 0> (x) y = ConcatFromSequence <axis = 0, new_axis = 1> (s)",
-        """s = SplitToSequence (x, two) n = SequenceLength(s) f = Cast <to = 1> (n) y = Mul(x, f)""",
-        """e = SequenceConstruct(x, x) n = Neg(x) i = SequenceInsert(e, n, last) j = SequenceInsert(i, n)
-           k = SequenceErase(j, two) y = ConcatFromSequence <axis = 0> (k)""",
-        "o = Optional(x) g = OptionalGetElement(o) h = OptionalHasElement(o) n = Neg(x) y = Where(h, g, n)",
+        """s = SplitToSequence <axis = 1, keepdims = 0> (x)
+           y = ConcatFromSequence <axis = 0, new_axis = 1> (s)""",
+        "s = SplitToSequence (x, two) n = SequenceLength(s) f = Cast <to = 1> (n) y = Mul(x, f)",
+        """e = SequenceConstruct(x, x) n = Neg(x) i = SequenceInsert(e, n, last)
+           j = SequenceInsert(i, n) k = SequenceErase(j, two) y = ConcatFromSequence <axis = 0> (k)""",
+        """o = Optional(x) g = OptionalGetElement(o) h = OptionalHasElement(o)
+           n = Neg(x) y = Where(h, g, n)""",
     ],
 )
 def test_sequences_of_known_structure(reference, body):

@@ -47,7 +47,9 @@ def with_wrong_tanh(cpu):
     compiler = cpu.new_path("cc")
     compiler.write_text(
         "#!/bin/sh\n"
-        'for word; do case $word in *.c) sed -i "s/= tn_tanh/= 1.01f * tn_tanh/" "$word";; esac; done\n'
+        "for word; do case $word in\n"
+        '    *.c) sed -i "s/= tn_tanh/= 1.01f * tn_tanh/" "$word";;\n'
+        "esac; done\n"
         'exec cc "$@"\n'
     )
     compiler.chmod(0o755)
