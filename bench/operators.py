@@ -7,6 +7,7 @@ float32, and the error is Tenon's relative L2 distance from ONNX Runtime.
 import argparse
 import fnmatch
 import json
+import os
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -16,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from common import add_tenon_option, host_median_ms, relative_error
 
@@ -202,6 +202,9 @@ def measure(operator: Operator, given: argparse.Namespace, folder: Path) -> str:
     ):
         subprocess.run([given.tenon, *command, *flags, "-q"], check=True, stdout=subprocess.DEVNULL)
     own = json.loads(report.read_text())["median_ms"]
+
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reaches for the network
+    import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = given.threads

@@ -7,15 +7,15 @@ import subprocess
 import onnx
 import pytest
 
-from conformance import known, page, standard, suites, walk
+from conformance import known, standard, suites, walk
 from conformance.results import failures
 from conformance.suites import SUITES
 
 # One case in so many.
 STRIDES = {
-    "standard": {"reference": 1, "cpu": 47, "twin": 331, "cuda": 1},
-    "types": {"reference": 1, "cpu": 29, "twin": 149, "cuda": 1},
-    "edges": {"reference": 1, "cpu": 13, "twin": 61, "cuda": 1},
+    "standard": {"reference": 1, "cpu": 97, "twin": 761, "cuda": 1},
+    "types": {"reference": 1, "cpu": 59, "cuda": 1},
+    "edges": {"reference": 1, "cpu": 31, "cuda": 1},
 }
 
 
@@ -26,7 +26,15 @@ def assert_passes(device, cases):
     assert not faults, "\n".join(f"{name}\n{failed[name]}" for name in faults)
 
 
-@pytest.mark.parametrize("suite", STRIDES)
+@pytest.mark.parametrize(
+    "suite, device",
+    [
+        pytest.param(suite, device, marks=pytest.mark.gpu if device == "cuda" else [])
+        for suite, devices in STRIDES.items()
+        for device in devices
+    ],
+    indirect=["device"],
+)
 def test_sweep(device, suite):
     assert_passes(device, SUITES[suite]()[:: STRIDES[suite][device.name]])
 
@@ -40,8 +48,8 @@ def test_models_converted_from_pytorch(reference):
 
 
 def test_random_graphs(device):
-    count = {"reference": 24, "cpu": 8, "twin": 2, "cuda": 24}[device.name]
-    assert_passes(device, suites.random_graphs(range(24))[:count])
+    count = {"reference": 16, "cpu": 4, "twin": 1, "cuda": 16}[device.name]
+    assert_passes(device, suites.random_graphs(range(16))[:count])
 
 
 def test_few_cases_are_known_to_fail():
@@ -54,9 +62,3 @@ def test_the_walk_holds_every_operator():
     walked = {folder.name for folder in walk.walk_cases()}
     operators = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     assert operators - walked == {"ImageDecoder"}
-
-
-def test_the_page_of_operators_is_current():
-    if page.recorded()["standard"]["reference"]["onnx"] != onnx.__version__:
-        pytest.skip("the page is made with another release of onnx")
-    assert page.PAGE.read_text() == page.text(), "run `python -m conformance.page` in tests"

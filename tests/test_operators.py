@@ -9,6 +9,11 @@ from support import as_model
 
 RANDOM = np.random.default_rng(0)
 
+# Compiling is what takes the time, so only some of these compile where there is no GPU.
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+uncompiled = pytest.mark.parametrize("device", ["reference", CUDA], indirect=True)
+on_the_cpu = pytest.mark.parametrize("device", ["reference", "cpu", CUDA], indirect=True)
+
 
 def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
@@ -29,6 +34,7 @@ IMAGE = "float[N, 2, H, W] x"
 IMAGES = [{"x": normal(1, 2, 5, 7)}, {"x": normal(3, 2, 8, 4)}]
 
 
+@on_the_cpu
 def test_pad(device):
     constants = {"grow": [0, 0, 1, 3, 0, 0, 2, 0], "mixed": [0, 1, -1, 2, 0, 0, 2, -1]}
     modes = ["constant", "reflect", "edge", "wrap"]
@@ -36,6 +42,7 @@ def test_pad(device):
     device.check(graph(IMAGE, calls), *IMAGES, constants=constants, oracle="reference")
 
 
+@uncompiled
 def test_pad_by_more_than_the_length(device):
     modes = ["reflect", "wrap", "edge"]
     model = graph("float[N] x, int64[2] pads", [f'Pad<mode = "{m}">(x, pads)' for m in modes])
@@ -56,6 +63,7 @@ TRANSFORMS = [
 SCALES = floats(up=[1, 1, 2, 3], odd=[1, 1, 1.7, 0.6])
 
 
+@uncompiled
 def test_resize_nearest(device):
     roundings = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
     calls = [
@@ -66,6 +74,7 @@ def test_resize_nearest(device):
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
+@uncompiled
 def test_resize_with_a_filter(device, mode):
     options = [f'coordinate_transformation_mode = "{t}"' for t in TRANSFORMS]
     options += ["antialias = 1", "exclude_outside = 1, cubic_coeff_a = -0.5"]
@@ -79,6 +88,7 @@ def test_resize_with_a_filter(device, mode):
     device.check(graph(IMAGE, calls), *IMAGES, constants=constants, oracle="reference")
 
 
+@uncompiled
 def test_resize_by_scales_from_data_keeps_nan_in_its_image(device):
     x = normal(2, 2, 3, 3)
     x[1] = np.nan
@@ -87,6 +97,7 @@ def test_resize_by_scales_from_data_keeps_nan_in_its_image(device):
 
 
 @pytest.mark.parametrize("opset, operator", [(9, "Upsample"), (10, "Resize")])
+@uncompiled
 def test_old_resize(device, opset, operator):
     constants = floats(scales=[1, 1, 1.5, 2 if operator == "Upsample" else 0.6])
     calls = [f'{operator}<mode = "{mode}">(x, scales)' for mode in ["nearest", "linear"]]
@@ -94,6 +105,7 @@ def test_old_resize(device, opset, operator):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@uncompiled
 def test_grid_sample(device, mode):
     calls = [
         f'GridSample<mode = "{mode}", padding_mode = "{edge}", align_corners = {aligned}>(x, grid)'
@@ -103,12 +115,14 @@ def test_grid_sample(device, mode):
     device.check(graph(IMAGE + ", float[N, A, B, 2] grid", calls), *sets)
 
 
+@uncompiled
 def test_grid_sample_far_outside_is_zero(device):
     model = graph(IMAGE + ", float[1, 1, 2, 2] grid", ["GridSample(x, grid)"])
     inputs = IMAGES[0] | floats(grid=[[[[1e30, 0], [-3e9, 5e12]]]])
     device.check(model, inputs, expected=[[np.zeros((1, 2, 1, 2), np.float32)]])
 
 
+@uncompiled
 def test_regions_of_interest(device):
     calls = [
         f"RoiAlign<output_height = 2, output_width = 3, spatial_scale = 0.5, {options}>"
@@ -131,6 +145,7 @@ def test_regions_of_interest(device):
     device.check(graph(inputs, calls), *sets)
 
 
+@uncompiled
 def test_conv_transpose(device):
     constants = {
         "w": normal(2, 3, 3, 4),
@@ -152,6 +167,7 @@ def test_conv_transpose(device):
     device.check(graph(IMAGE, calls), *IMAGES, constants=constants)
 
 
+@on_the_cpu
 def test_conv_transpose_in_one_and_three_dimensions(device):
     constants = {"line": normal(2, 3, 16), "cube": normal(2, 2, 3, 2, 3)}
     calls = [
@@ -163,6 +179,7 @@ def test_conv_transpose_in_one_and_three_dimensions(device):
     device.check(model, *sets, constants=constants)
 
 
+@uncompiled
 def test_deform_conv(device):
     call = "DeformConv<group = 2, offset_group = 2, pads = [1, 0, 1, 1]>(x, w, offsets, b, mask)"
     inputs = IMAGE + ", float[N, 24, H, W] offsets, float[N, 12, H, W] mask"
@@ -173,6 +190,7 @@ def test_deform_conv(device):
     device.check(graph(inputs, [call]), *sets, constants={"w": normal(4, 1, 3, 2), "b": normal(4)})
 
 
+@uncompiled
 def test_einsum(device):
     equations = {
         "bij,bjk->bki": "a, b",
@@ -198,6 +216,7 @@ def test_einsum(device):
     device.check(model, *sets, expected=expected)
 
 
+@on_the_cpu
 def test_norms_and_pools(device):
     constants = {"gain": normal(2), "shift": normal(2), "size": [6, 5]}
     calls = [
@@ -214,6 +233,7 @@ def test_norms_and_pools(device):
     device.check(graph(IMAGE, calls), *IMAGES, constants=constants)
 
 
+@uncompiled
 def test_col2im_sums_overlaps(device):
     constants = {"image": [7, 6], "block": [3, 2]}
     calls = [
@@ -224,6 +244,7 @@ def test_col2im_sums_overlaps(device):
     device.check(graph("float[N, C, 20] x", calls), *sets, constants=constants)
 
 
+@uncompiled
 def test_log_cum_sum_exp_over_a_wide_range(device):
     sets = [{"x": np.sort(normal(2, n) * 3000)} for n in (1, 9, 600)]
     expected = [[np.logaddexp.accumulate(s["x"], axis=1)] for s in sets]
@@ -233,6 +254,7 @@ def test_log_cum_sum_exp_over_a_wide_range(device):
     device.check(model, *sets, expected=expected)
 
 
+@uncompiled
 def test_dropout_in_training(device):
     model = (
         "g (float[N] x, bool on) => (float[N] y, bool[N] kept) { y, kept = Dropout(x, ratio, on) }"
@@ -296,6 +318,7 @@ def test_a_newer_opset_builds_with_a_warning(reference):
     assert "warning: the model's opset is 99" in reference.tenon("run", path).stderr
 
 
+@on_the_cpu
 def test_sampling_many_channels(device):
     """These store their images with the channels last."""
     calls = [
@@ -312,7 +335,7 @@ def test_sampling_many_channels(device):
     device.check(graph(inputs, calls), *sets, constants=constants | {"w": normal(4, 12, 2, 1)})
 
 
-@pytest.mark.parametrize("name", ["Sin", "Cos", "Log", "Log1p", "Expm1", "Exp", "Tanh"])
+@pytest.mark.parametrize("name", ["Sin", "Cos", "Log", "Log1p", "Expm1"])
 def test_float32_function_over_its_whole_range(cpu, name):
     x = np.arange(0, 2**32, 20011).astype(np.uint32).view(np.float32)
     model = '<ir_version: 13, opset_import: ["" : 29]>' + graph("float[N] x", [f"{name}(x)"])

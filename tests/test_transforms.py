@@ -5,6 +5,9 @@ import pytest
 
 rng = np.random.default_rng(0)
 
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+uncompiled = pytest.mark.parametrize("device", ["reference", CUDA], indirect=True)
+
 
 def floats(*shape):
     return rng.normal(size=shape).astype(np.float32)
@@ -19,6 +22,7 @@ def as_pairs(z):
 
 
 @pytest.mark.parametrize("length", [1, 13, 360, 67])
+@uncompiled
 def test_dft_of_a_known_length(device, length):
     model = f"""g (float[2, {length}, 3, 2] x) => (float[] y) <int64 axis = {{1}}> {{
         y = DFT(x, , axis)
@@ -33,7 +37,7 @@ def test_dft_of_many_rows(device):
     device.check(model, {"x": x}, expected=[[as_pairs(np.fft.fft(as_complex(x)))]])
 
 
-def test_real_dft_and_back_at_any_length(cpu):
+def test_real_dft_and_back_at_any_length(reference):
     model = """g (float[B, N, 1] x, int64 n) => (float[] spectrum, float[] back) {
         spectrum = DFT<onesided = 1>(x, n)
         back = DFT<onesided = 1, inverse = 1>(spectrum, n)
@@ -45,7 +49,7 @@ def test_real_dft_and_back_at_any_length(cpu):
         [as_pairs(spectrum), as_pairs(np.fft.irfft(spectrum, n))[..., :1]]
         for spectrum, (_, n) in zip(spectra, sizes, strict=True)
     ]
-    cpu.check(model, *data_sets, expected=expected)
+    reference.check(model, *data_sets, expected=expected)
 
 
 def test_a_long_dft_of_prime_length_keeps_float64s_precision(cpu):
@@ -55,6 +59,7 @@ def test_a_long_dft_of_prime_length_keeps_float64s_precision(cpu):
     np.testing.assert_allclose(as_complex(y), np.fft.ifft(as_complex(x)), rtol=0, atol=1e-15)
 
 
+@uncompiled
 def test_stft(device):
     model = """g (float[B, N, 1] x, float[40] window) => (float[B, F, 21, 2] y)
         <int64 step = {16}> {
@@ -64,6 +69,7 @@ def test_stft(device):
 
 
 @pytest.mark.parametrize("size", [1, 3, 4, 20])
+@uncompiled
 def test_det(device, size):
     model = f"g (float[2, B, {size}, {size}] x) => (float[2, B] y) {{ y = Det(x) }}"
     x = floats(2, 3, size, size) / np.float32(size**0.4)

@@ -1,8 +1,12 @@
-"""Writes docs/operators.md from the operators' tables, ONNX's schemas and the recorded results."""
+"""Writes docs/operators.md from the operators' tables, ONNX's schemas and the recorded results.
+
+`python -m conformance.page [DEVICE LOG]` first records the sweeps in a log from another machine.
+"""
 
 import collections
 import json
 import re
+import sys
 from pathlib import Path
 
 import onnx
@@ -68,7 +72,7 @@ def _operators_by_domain():
 
 def _score(result):
     if not result:
-        return "not run"
+        return ""
     release = "" if result["onnx"] == onnx.__version__ else f" (onnx {result['onnx']})"
     return f"{result['cases'] - len(result['failed'])} of {result['cases']}{release}"
 
@@ -148,4 +152,8 @@ def text():
 
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        device, log = sys.argv[1:]
+        for suite, result in re.findall(r"^(\w+) (\{.*\})$", Path(log).read_text(), re.MULTILINE):
+            record(suite, device, json.loads(result))
     PAGE.write_text(text())
