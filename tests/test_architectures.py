@@ -5,9 +5,8 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from support import BUILD, CASES, ROOT
+from support.nodes import on_a_gpu_and
 
 STORED = sorted(path.name.split(".")[:2] for path in (CASES / "architectures").iterdir())
 # Compiling is what takes the time, so the printed kernels get one of each kind.
@@ -29,9 +28,7 @@ def check(device, names):
     return result.stdout.count("ok at")
 
 
-@pytest.mark.parametrize(
-    "device", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@on_a_gpu_and("reference")
 def test_every_architecture(device):
     assert len({architecture for architecture, _ in STORED}) >= 25
     assert check(device, []) == len(STORED)

@@ -6,6 +6,8 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from support.nodes import on_a_gpu_and
+
 
 def casts(source, *targets, opset=25, **attributes):
     """A model that casts one vector to each of the types."""
@@ -29,6 +31,7 @@ def check_exactly(device, model, *pairs):
 
 
 @pytest.mark.skipif(not hasattr(TensorProto, "FLOAT6E2M3"), reason="onnx lacks six-bit floats")
+@on_a_gpu_and("reference", "cpu")
 def test_six_bit_floats_straddle_bytes_at_every_length(device):
     types = [TensorProto.FLOAT6E2M3, TensorProto.FLOAT6E3M2]
     narrow = [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn]
@@ -61,6 +64,7 @@ def test_six_bit_floats_are_read_from_one_integer_each(reference):
         ("nearest", 0, [None, None, -126, 0, 0, 1, None, None, None]),
     ],
 )
+@on_a_gpu_and("cpu")
 def test_powers_of_two_round_by_their_mode(device, mode, saturate, exponents):
     x = np.array([0, 2**-140, 1.5 * 2**-127, 1, 1.25, 1.5, 1.75 * 2**127, np.inf, np.nan], "f")
     codes = np.array([255 if e is None else e + 127 for e in exponents], np.uint8)
@@ -74,6 +78,7 @@ def test_floats_beyond_a_packed_integer_wrap(reference):
     check_exactly(reference, model, (x, [np.array([7, -8, 7, -8]).astype(ml_dtypes.int4)]))
 
 
+@on_a_gpu_and("reference")
 def test_numbers_become_text(device):
     to_text = [
         (np.array([0.1, -0.0, 1e20, np.nan, -np.inf], "f"), ["0.1", "-0", "1e+20", "NaN", "-INF"]),
@@ -86,6 +91,7 @@ def test_numbers_become_text(device):
         check_exactly(device, model, (x, [strings(*texts)]))
 
 
+@on_a_gpu_and("reference")
 def test_text_becomes_numbers(device):
     model = casts(TensorProto.STRING, TensorProto.INT64, TensorProto.FLOAT)
     x = strings("9007199254740993", " -100.5 ", "1E3")

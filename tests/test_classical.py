@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from support.nodes import check_nodes, node_model, refusal
+from support.nodes import check_nodes, node_model, on_a_gpu_and, refusal
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
 WORDS = np.array([["b", "", "zz"], ["a", "b", "A"]], dtype=object)
@@ -56,6 +56,7 @@ def forest(rng, prefix, votes, depth=4, trees=5):
     return {name: list(column) for name, column in zip(names, columns, strict=True)}
 
 
+@on_a_gpu_and("reference")
 def test_tree_regressors(device, rng):
     def regressor(x, votes, depth=4, **attributes):
         trees = forest(rng, "target", votes, depth)
@@ -78,6 +79,7 @@ def test_tree_regressors(device, rng):
     check_nodes(device, cases)
 
 
+@on_a_gpu_and("cpu")
 def test_tree_classifiers(device, rng):
     def classifier(votes, labels, **attributes):
         key = "classlabels_strings" if isinstance(labels[0], str) else "classlabels_int64s"
@@ -149,6 +151,7 @@ def test_a_damaged_tree_is_explained(reference, changes, message):
     assert message in refusal(reference, "ai.onnx.ml/TreeEnsemble", x, **stump(0, **changes))
 
 
+@on_a_gpu_and("cpu")
 def test_linear_models_and_support_vectors(device, rng):
     x = rng.normal(size=(9, 4)).astype("f")
     linear = {"coefficients": floats(rng, 12), "intercepts": floats(rng, 3)}
@@ -180,6 +183,7 @@ def test_linear_models_and_support_vectors(device, rng):
     check_nodes(device, cases)
 
 
+@on_a_gpu_and("reference")
 def test_preparing_features(device, rng):
     x = samples(rng, 5)
     whole = rng.integers(-5, 60, (4, 30))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.nodes import check_nodes, given, node_model, refusal
+from support.nodes import check_nodes, given, node_model, on_a_gpu_and, refusal
 
 B, S, PAST, H, D = 2, 5, 3, 4, 16
 RNG = np.random.default_rng(0)
@@ -21,6 +21,7 @@ def lengths(*values):
     return np.array(values, np.int32)
 
 
+@on_a_gpu_and("reference")
 def test_fused_layers(device):
     x, row = normal(B, S, D), normal(D)
     skip = {"x": x, "skip": normal(1, S, D), "gain": normal(D)}
@@ -106,9 +107,7 @@ def rotary_cases():
 
 
 @pytest.mark.parametrize("cases", [projecting_cases, multi_head_cases, grouped_cases, rotary_cases])
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
+@on_a_gpu_and("reference")
 def test_fused_attention(device, cases):
     check_nodes(device, cases())
 
@@ -142,7 +141,11 @@ def standard_attention():
 @pytest.mark.parametrize(
     "case", [standard_attention(), grouped(S, 0, [S, S])], ids=["onnx", "grouped"]
 )
-@pytest.mark.parametrize("device, dtype", [("cpu", "f"), ("twin", "e")], indirect=["device"])
+@pytest.mark.parametrize(
+    "device, dtype",
+    [("cpu", "f"), pytest.param("cuda", "e", marks=pytest.mark.gpu)],
+    indirect=["device"],
+)
 def test_attention_becomes_the_primitive(device, dtype, case):
     operator, inputs, outputs, attributes = case
     inputs = {k: v.astype(dtype) if v.dtype == "f" else v for k, v in given(inputs).items()}
@@ -187,6 +190,7 @@ def check_nms(device, inputs, expected, operator="TRT/EfficientNMS_TRT", **attri
     device.check(model, inputs, expected=[expected])
 
 
+@on_a_gpu_and("cpu")
 def test_efficient_nms_by_class(device):
     low = RNG.random((2, 30, 1, 2), "f")
     corners, scores = np.concatenate([low, low + 0.5], -1), RNG.random((2, 30, 3), "f")
@@ -197,6 +201,7 @@ def test_efficient_nms_by_class(device):
     check_nms(device, inputs, expected, max_output_boxes=9, score_threshold=0.6, background_class=1)
 
 
+@on_a_gpu_and("reference")
 def test_efficient_nms_decodes_anchors(device):
     offsets, logits = normal(2, 6, 2, 4) / 4, normal(2, 6, 2)
     anchors = RNG.random((1, 6, 1, 4), "f") + np.float32(0.5)

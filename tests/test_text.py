@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from support.nodes import check_nodes, node_model, refusal
+from support.nodes import check_nodes, node_model, on_a_gpu_and, refusal
 
 
 def strings(*texts):
@@ -93,6 +93,7 @@ def test_a_bad_pattern_is_explained(reference, pattern, message):
     assert message in refusal(reference, "RegexFullMatch", {"x": strings("a")}, pattern=pattern)
 
 
+@on_a_gpu_and("reference")
 def test_ngrams_are_counted_and_weighed(device):
     tokens = np.random.default_rng(0).integers(0, 4, (3, 20))
     pool = [0, 2, 1, 1, 2, 0, 0, 1, 2]

@@ -73,7 +73,7 @@ def fill_weights(model: nn.Module) -> None:
             weight.data = weight.data.clamp(min=0.5)
 
 
-def configured(name: str, model: str = "AutoModel", **settings: Any) -> nn.Module:
+def configured(name: str, model: str = "AutoModel", /, **settings: Any) -> nn.Module:
     """A model of transformers, by the name of its architecture."""
     import transformers
 

@@ -1,6 +1,7 @@
 // What each scalar operation means. Constant folding, the runtime's sizes and the reference back
 // end all come here. Float32 arithmetic is done in float64 and rounded once.
 #include <math.h>
+#include <string.h>
 
 #include "ir/internal.h"
 
@@ -151,14 +152,27 @@ tn_scalar tn_apply(tn_expr *x, const tn_scalar *args) {
 }
 
 // With no table of symbols, they take their hints, and all that is not symbolic takes a guess.
-tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols) {
+// A size that passes through many layers is exponential as a tree. Most are small, so values are
+// remembered only once an evaluation has gone on for a while.
+enum { FORGETFUL_STEPS = 64, MEMORIES = 1024 };
+
+typedef struct evaluation {
+    const int64_t *symbols;
+    int steps;
+    int owners[MEMORIES];     // an id, or -1
+    int64_t values[MEMORIES]; // a number is all in a scalar's first word
+} evaluation;
+
+static tn_scalar evaluate(evaluation *e, tn_expr *x);
+
+static tn_scalar compute(evaluation *e, tn_expr *x) {
     tn_scalar args[3];
     int64_t total = 0;
     switch (x->op) {
     case TN_CONSTANT: return x->constant;
-    case TN_SYMBOL: return integer(symbols ? symbols[x->symbol->id] : x->symbol->hint);
+    case TN_SYMBOL: return integer(e->symbols ? e->symbols[x->symbol->id] : x->symbol->hint);
     case TN_AXIS:
-    case TN_CHECKED: return integer(tn_evaluate(x->args[x->count - 1], symbols).integer / 2);
+    case TN_CHECKED: return integer(evaluate(e, x->args[x->count - 1]).integer / 2);
     case TN_GIVEN:
     case TN_REDUCE:
     case TN_LOAD:
@@ -166,15 +180,33 @@ tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols) {
     case TN_SUM:
     case TN_PRODUCT:
         for (int i = 0; i < x->count; i++)
-            total = accumulate(x, i, total, tn_evaluate(x->args[i], symbols).integer);
+            total = accumulate(x, i, total, evaluate(e, x->args[i]).integer);
         return integer(total);
     case TN_SELECT:
-    case TN_CHOOSE:
-        return tn_evaluate(x->args[tn_evaluate(x->args[0], symbols).integer ? 1 : 2], symbols);
+    case TN_CHOOSE: return evaluate(e, x->args[evaluate(e, x->args[0]).integer ? 1 : 2]);
     default:
-        for (int i = 0; i < x->count; i++) args[i] = tn_evaluate(x->args[i], symbols);
+        for (int i = 0; i < x->count; i++) args[i] = evaluate(e, x->args[i]);
         return tn_apply(x, args);
     }
+}
+
+static tn_scalar evaluate(evaluation *e, tn_expr *x) {
+    if (!x->count || tn_type_bits(x->type) > 64) return compute(e, x);
+    if (e->steps < FORGETFUL_STEPS && ++e->steps == FORGETFUL_STEPS)
+        memset(e->owners, -1, sizeof e->owners);
+    int place = x->id % MEMORIES;
+    if (e->steps == FORGETFUL_STEPS && e->owners[place] == x->id) return integer(e->values[place]);
+    tn_scalar value = compute(e, x);
+    e->owners[place] = x->id;
+    e->values[place] = value.integer;
+    return value;
+}
+
+tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols) {
+    evaluation e;
+    e.symbols = symbols;
+    e.steps = 0;
+    return evaluate(&e, x);
 }
 
 int64_t tn_evaluate_size(tn_dim x, const int64_t *symbols) {

@@ -56,8 +56,22 @@ static tn_fact *fact_of(tn_dim symbol) {
     return &symbol->ir->assumptions->facts[symbol->symbol->id];
 }
 
+// A strided window's size is a quotient, and a bound on that is one on its dividend. NULL if x is
+// not of that form.
+static tn_dim without_quotient(tn_dim x) {
+    if (x->op == TN_QUOTIENT) return x->args[0];
+    int64_t divisor;
+    if (x->op != TN_SUM || x->count != 1 || x->args[0]->op != TN_QUOTIENT ||
+        !tn_known(x->args[0]->args[1], &divisor) || (x->factors[0] != 1 && x->factors[0] != -1))
+        return NULL;
+    tn_dim bound = tn_times(tn_size(x->ir, x->constant.integer), divisor);
+    return tn_add_scaled(tn_plus(bound, x->factors[0] < 0 ? divisor - 1 : 0), x->factors[0],
+                         x->args[0]->args[0]);
+}
+
 // Learns from x >= 0, if that bounds one symbol.
 static bool learn_bound(tn_dim x) {
+    for (tn_dim plainer; (plainer = without_quotient(x));) x = plainer;
     if (!is_linear(x) || x->count > 1) return false;
     tn_term term = tn_term_at(x, 0);
     tn_fact *fact = fact_of(term.monomial);

@@ -1,11 +1,18 @@
 """Models of one node, whose ports follow from the arrays that are fed to it."""
 
 import numpy as np
+import pytest
 from onnx import helper
 
 from .cases import write_case
 
 OPSETS = {"": 23, "ai.onnx.ml": 3, "com.microsoft": 1}
+
+
+def on_a_gpu_and(*devices):
+    """Limits a test's `device`, where compiling for each would take long and show nothing more."""
+    chosen = [*devices, pytest.param("cuda", marks=pytest.mark.gpu)]
+    return pytest.mark.parametrize("device", chosen, indirect=True)
 
 
 def node_model(operator, inputs, outputs=1, *, versions=None, fixed=(), **attributes):

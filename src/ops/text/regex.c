@@ -89,7 +89,7 @@ static int32_t next(parser *p) {
 static int32_t take_number(parser *p, int base, int most) {
     int32_t number = -1;
     for (; most && p->rest.length; most--) {
-        int c = *p->rest.bytes, letter = (c | ' ') - 'a';
+        int c = (unsigned char)*p->rest.bytes, letter = (c | ' ') - 'a';
         int digit = c >= '0' && c <= '9' ? c - '0' : letter >= 0 ? letter + 10 : base;
         if (digit >= base) break;
         number = (number < 0 ? 0 : number * base) + digit;
