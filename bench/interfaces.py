@@ -1,6 +1,6 @@
 """Measures the Python package and the server's contract on BERT-base.
 
-`prepare` exports the model and builds its engines, and the other parts read them. Each figure is
+`export` and `build` make the model and its engine, and the other parts read them. Each figure is
 printed beside what it is compared with.
 """
 
@@ -24,7 +24,6 @@ from common import relative_error  # noqa: E402
 from tenon._native import library  # noqa: E402
 
 NAMES = ("input_ids", "attention_mask")
-SIZES = ((1, 128), (32, 128))
 MOST = (8, 128)
 
 
@@ -33,37 +32,52 @@ def tokens(batch: int, length: int) -> list[np.ndarray]:
     return [ids, np.ones_like(ids)]
 
 
-def on_gpu(batch: int, length: int) -> list[Any]:
+def tensors(given: argparse.Namespace) -> list[Any]:
     import torch
 
-    return [torch.from_numpy(x).cuda() for x in tokens(batch, length)]
+    return [torch.from_numpy(x).to(given.device) for x in tokens(given.batch, 128)]
 
 
-def options(given: argparse.Namespace) -> dict[str, Any]:
-    return {"device": given.device, "precision": "fp16" if given.device == "cuda" else None}
-
-
-def prepare(given: argparse.Namespace) -> None:
-    import onnx
-    import torch
-
+def bert() -> Any:
     from workloads import WORKLOADS
 
-    module, inputs = WORKLOADS["bert_1x128"]()
-    path, axes = given.folder / "bert.onnx", dict.fromkeys(NAMES, {0: "batch", 1: "length"})
-    inputs = tuple(x.repeat(2, 1) for x in inputs)
+    return WORKLOADS["bert_1x128"]()[0]
+
+
+def options(given: argparse.Namespace, batch: int = 0) -> dict[str, Any]:
+    return {
+        "device": given.device,
+        "precision": "fp16" if given.device == "cuda" else None,
+        "shapes": dict.fromkeys(NAMES, (batch, 128)) if batch else None,
+    }
+
+
+def built(given: argparse.Namespace) -> tenon.Engine:
+    return tenon.load(given.folder / f"bert_{given.batch}.tenon")
+
+
+def finish() -> None:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def export(given: argparse.Namespace) -> None:
+    import torch
+
+    inputs = tuple(map(torch.from_numpy, tokens(2, 128)))
     inputs[1][0, -1] = 0
-    torch.onnx.export(
-        module, inputs, path, input_names=NAMES, dynamic_axes=axes, opset_version=20, dynamo=False
-    )
-    model = onnx.load(path)
-    for tensor in model.graph.initializer:
-        changed = onnx.numpy_helper.to_array(tensor) * np.float32(1.02)
-        if tensor.data_type == onnx.TensorProto.FLOAT:
-            tensor.raw_data = changed.tobytes()
-    onnx.save(model, given.folder / "retrained.onnx")
-    shapes = [dict.fromkeys(NAMES, size) for size in SIZES if given.device == "cuda"]
-    tenon.compile(path, shapes=shapes, **options(given)).save(given.folder / "bert.tenon")
+    axes, path = dict.fromkeys(NAMES, {0: "batch", 1: "length"}), given.folder / "partial.onnx"
+    names = {"input_names": list(NAMES), "output_names": ["hidden"], "dynamic_axes": axes}
+    axes["hidden"] = axes[NAMES[0]]
+    torch.onnx.export(bert(), inputs, path, **names, opset_version=20, dynamo=False)
+    path.rename(given.folder / "bert.onnx")
+
+
+def build(given: argparse.Namespace) -> None:
+    engine = tenon.compile(given.folder / "bert.onnx", **options(given, given.batch))
+    engine.save(given.folder / f"bert_{given.batch}.tenon")
 
 
 def median_us(call: Callable[[], Any], after: Callable[[], Any], count: int = 500) -> float:
@@ -78,13 +92,11 @@ def median_us(call: Callable[[], Any], after: Callable[[], Any], count: int = 50
 
 def calls(given: argparse.Namespace) -> None:
     """The host's time for one call, against that of tn_context_run alone."""
-    import torch
-
-    engine, inputs = tenon.load(given.folder / "bert.tenon"), on_gpu(1, 128)
+    engine, inputs = built(given), tensors(given)
     named, context = dict(zip(NAMES, inputs, strict=True)), engine.context()
     _outputs = context.run(named)
-    bare = median_us(lambda: library.tn_context_run(context._pointer, 0), torch.cuda.synchronize)
-    whole = median_us(lambda: engine.run(named), torch.cuda.synchronize)
+    bare = median_us(lambda: library.tn_context_run(context._pointer, 0), finish)
+    whole = median_us(lambda: engine.run(named), finish)
     print(
         f"calls: engine.run {whole:.1f} us, tn_context_run {bare:.1f} us: {whole - bare:.1f} more"
     )
@@ -92,35 +104,33 @@ def calls(given: argparse.Namespace) -> None:
 
 def queued_ms(call: Callable[[], Any], count: int = 100) -> float:
     """The time of a call among many that are queued back to back."""
-    import torch
 
     def many() -> None:
         for _ in range(count):
             call()
-        torch.cuda.synchronize()
+        finish()
 
     return median_us(many, lambda: None, 5) / 1e3 / count
 
 
 def routes(given: argparse.Namespace) -> None:
-    """torch.compile and tenon.torch.compile, against the same model by way of ONNX."""
+    """torch.compile or tenon.torch.compile, against the same model by way of ONNX."""
     import torch
 
     import tenon.torch
-    from workloads import WORKLOADS
 
-    module = WORKLOADS["bert_1x128"]()[0].cuda()
-    engine = tenon.load(given.folder / "bert.tenon")
-    inputs = on_gpu(*SIZES[given.size])
+    module, inputs, settings = bert().to(given.device), tensors(given), options(given)
     with torch.no_grad():
         expected = module(*inputs).cpu().numpy()
-        compiled = torch.compile(module, backend="tenon", options={"precision": "fp16"})
         if given.ahead:
-            compiled = tenon.torch.compile(module, inputs, dynamic_shapes=False, precision="fp16")
+            compiled = tenon.torch.compile(module, inputs, dynamic_shapes=False, **settings)
+        else:
+            compiled = torch.compile(module, backend="tenon", options=settings)
         error = relative_error(compiled(*inputs).cpu().numpy(), expected)
+        engine = built(given)
         ours, theirs = queued_ms(lambda: compiled(*inputs)), queued_ms(lambda: engine.run(inputs))
     print(
-        f"routes {SIZES[given.size]}: {'tenon.torch.compile' if given.ahead else 'torch.compile'} "
+        f"routes, batch {given.batch}: {'tenon.torch.compile' if given.ahead else 'torch.compile'} "
         f"{ours:.3f} ms, ONNX {theirs:.3f} ms: {ours / theirs:.2f} times; error {error:.1e}"
     )
 
@@ -128,7 +138,7 @@ def routes(given: argparse.Namespace) -> None:
 def streams(given: argparse.Namespace) -> None:
     import torch
 
-    engine, inputs = tenon.load(given.folder / "bert.tenon"), on_gpu(1, 128)
+    engine, inputs = built(given), tensors(given)
     [(name, expected)] = engine.run(inputs).items()
     lanes = [
         (engine.context(), torch.cuda.Stream(), {name: torch.empty_like(expected)})
@@ -157,18 +167,19 @@ def streams(given: argparse.Namespace) -> None:
 def refit(given: argparse.Namespace) -> None:
     import onnx
 
-    engine = tenon.load(given.folder / "bert.tenon", device=given.device)
-    context, inputs = engine.context(), tokens(1, 128)
+    engine, inputs = built(given), tokens(given.batch, 128)
+    context, model = engine.context(), onnx.load(given.folder / "bert.onnx")
     [before] = context.run(inputs).values()
-    graph = onnx.load(given.folder / "retrained.onnx").graph
-    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {}
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            weights[tensor.name] = onnx.numpy_helper.to_array(tensor) * np.float32(1.02)
+            tensor.raw_data = weights[tensor.name].tobytes()
     compiled, start, busy = context.statistics["compiler_calls"], time.time(), time.process_time()
     engine.refit(weights)
     seconds, busy = time.time() - start, time.process_time() - busy
     [after] = context.run(inputs).values()
-    shapes = dict.fromkeys(NAMES, (1, 128)) if given.device == "cuda" else None
-    fresh = tenon.compile(given.folder / "retrained.onnx", shapes=shapes, **options(given))
-    [expected] = fresh.run(inputs).values()
+    [expected] = tenon.compile(model, **options(given, given.batch)).run(inputs).values()
     print(
         f"refit: {seconds:.2f} s ({busy:.2f} s of CPU) for "
         f"{sum(x.nbytes for x in weights.values()) / 1e6:.0f} MB, "
@@ -194,7 +205,7 @@ def sealed(given: argparse.Namespace) -> None:
         hidden = {"TENON_NVRTC": "none", "CC": "/nonexistent", "TENON_CACHE": ""}
         command = [sys.executable, __file__, str(given.folder), "sealed"]
         subprocess.run(command, env=os.environ | hidden, check=True)
-        engine = tenon.load(given.folder / "bert.tenon")
+        engine = built(given)
         with np.load(given.folder / "sealed.npz") as found:
             pairs = zip(found.values(), checked, strict=True)
             errors = [relative_error(y, *engine.run(tokens(*size)).values()) for y, size in pairs]
@@ -226,13 +237,13 @@ def sealed(given: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (prepare, calls, routes, streams, refit, seal, sealed)}
+    parts = {f.__name__: f for f in (export, build, calls, routes, streams, refit, seal, sealed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the model and its engines")
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--device", default="cuda", help="cpu works for prepare and refit")
+    parser.add_argument("--device", default="cuda", help="streams, seal and sealed need cuda")
     parser.add_argument("--arch", nargs="+", default=["sm_90"], help="for seal, which runs alone")
-    parser.add_argument("--size", type=int, default=0, help=f"for routes: an index into {SIZES}")
+    parser.add_argument("--batch", type=int, default=1, help="of sequences of 128 tokens")
     parser.add_argument("--ahead", action="store_true", help="routes times tenon.torch.compile")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)

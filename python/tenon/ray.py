@@ -42,8 +42,12 @@ def start_local(**options: Any) -> None:
     home, stand_in = os.environ.get("HOME", str(Path.home())), tempfile.mkdtemp(prefix="tenon-ray-")
     atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
     Path(stand_in, "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Workers get the real home back, so they must be told where Ray puts this cluster's token.
+    variables = {"HOME": home}
+    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        variables["RAY_AUTH_TOKEN_PATH"] = str(Path(stand_in, ".ray", "auth_token"))
     environment = dict(options.pop("runtime_env", {}))
-    environment["env_vars"] = {"HOME": home} | environment.get("env_vars", {})
+    environment["env_vars"] = variables | environment.get("env_vars", {})
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = stand_in
     try:

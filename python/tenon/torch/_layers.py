@@ -87,6 +87,16 @@ def layer_norm(
     return [g.op("LayerNormalization", x, scale, bias, axis=-len(shape), epsilon=epsilon, **wide)]
 
 
+@converts("_fused_rms_norm.default")
+def rms_norm(g: Graph, x: Value, shape: Sequence[Any], scale: Any, epsilon: Any) -> Any:
+    _fixed(epsilon)
+    wide = g.cast(x, torch.promote_types(x.dtype, torch.float32))
+    squares = g.op("ReduceMean", g.op("Mul", wide, wide), list(range(-len(shape), 0)))
+    squares = g.op("Add", squares, torch.finfo(wide.dtype).eps if epsilon is None else epsilon)
+    normal = g.op("Div", wide, g.op("Sqrt", squares))
+    return [normal if scale is None else g.op("Mul", normal, g.cast(scale, wide.dtype))]
+
+
 def _channel_terms(g: Graph, x: Value, scale: Any, bias: Any) -> list[Value]:
     channels = [x.example.shape[1]]
     return [scale or g.full(channels, 1, x.dtype), bias or g.full(channels, 0, x.dtype)]
