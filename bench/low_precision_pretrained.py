@@ -121,7 +121,7 @@ def distilbert(options: argparse.Namespace) -> Iterator[Row]:
     model, saved = options.work / "distilbert.onnx", options.work / "distilbert_samples.npz"
     if not model.exists():
         export("AutoModelForSequenceClassification", source, samples, model)
-    np.savez(saved, **samples)
+    np.savez(saved, allow_pickle=False, **samples)
     labels = peer_output(model, inputs).argmax(-1)
     for to in "fp8", "int8":
         path = model.with_stem(f"distilbert_{to}")
@@ -140,7 +140,7 @@ def t5(options: argparse.Namespace) -> Iterator[Row]:
     model, saved = options.work / "t5.onnx", options.work / "t5_samples.npz"
     if not model.exists():
         export("T5EncoderModel", source, samples, model)
-    np.savez(saved, **samples)
+    np.savez(saved, allow_pickle=False, **samples)
     engine, expected = model.with_suffix(".tenon"), peer_output(model, inputs)
     notes = tenon(options, "build", model, "--precision=fp16", "--calibrate", saved, "-o", engine)
     engine.with_suffix(".log").write_text(notes)

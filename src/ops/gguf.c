@@ -230,7 +230,7 @@ void tn_lower_dequantize_packed(tn_lowering *op) {
     required_attribute(op, "format", TN_ATTRIBUTE_STRING);
     const struct format *format = &formats[choice_attribute(op, "format", names)];
     tn_value *bytes = input_of_rank(op, 0, 1, 1);
-    tn_type type = type_attribute(op, "output_dtype", TN_UNDEFINED);
+    tn_type type = type_attribute(op, "output_dtype", TN_FLOAT32);
     int rank;
     const tn_dim *sizes = sizes_argument(op, 1, "shape", &rank);
     tn_dims shape = checked_shape(op, sizes, rank);
