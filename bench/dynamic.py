@@ -7,6 +7,7 @@ import argparse
 import fnmatch
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -49,7 +50,7 @@ def bags(rows: int) -> tuple[dict[str, Array], Array]:
     random = np.random.default_rng(0)
     sizes = random.integers(1, 64, 4096)
     inputs = {"indices": random.integers(1, rows, sizes.sum()), "offsets": sizes.cumsum() - sizes}
-    return inputs, normal(rows, 128)
+    return inputs, np.resize(normal(1_000_003), (rows, 128))  # quick, and no two rows are alike
 
 
 def pytorch_bag(indices: Tensor, offsets: Tensor, table: Tensor) -> Tensor:
@@ -170,11 +171,13 @@ def workloads(rows: int) -> dict[str, Callable[[], Workload]]:
     }
 
 
-def build(work: Workload, device: str, dynamic: bool) -> Any:
-    for name, array in work.weights.items():
-        work.model.graph.initializer.append(numpy_helper.from_array(array, name))
+def build(work: Workload, path: Path, device: str, dynamic: bool) -> Any:
+    if not path.exists():
+        for name, array in work.weights.items():
+            work.model.graph.initializer.append(numpy_helper.from_array(array, name))
+        onnx.save(work.model, path)
     shapes = None if dynamic else {name: array.shape for name, array in work.inputs.items()}
-    return tenon.compile(work.model, device=device, shapes=shapes)
+    return tenon.compile(path, device=device, shapes=shapes)
 
 
 def compare(work: Workload, engine: Any, device: str) -> list[str]:
@@ -218,26 +221,27 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--dynamic", action="store_true", help="do not specialise for the sizes")
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the embedding table")
-    parser.add_argument("--save", type=Path, metavar="DIR", help="only write models and inputs")
+    parser.add_argument("--work", type=Path, metavar="DIR", help="keep the models there, for reuse")
+    parser.add_argument("--build-only", action="store_true", help="time nothing")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
+    torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
 
     def wanted(name: str) -> bool:
         return any(fnmatch.fnmatch(name, pattern) for pattern in options.names)
 
     print(markdown_row(["workload", "Tenon ms", "PyTorch ms", "ratio", "launches", "error"]))
-    for name, make in workloads(options.rows).items():
-        if not wanted(name):
-            continue
-        work = make()
-        engine = build(work, options.device, options.dynamic)
-        if options.save:
-            onnx.save(work.model, options.save / f"{name}.onnx")
-            np.savez(options.save / f"{name}.npz", **work.inputs)  # type: ignore[arg-type]
-        else:
-            print(markdown_row([name, *compare(work, engine, options.device)]), flush=True)
-    if wanted("growth") and not options.save:
+    with tempfile.TemporaryDirectory() as temporary:
+        for name, make in workloads(options.rows).items():
+            if not wanted(name):
+                continue
+            work = make()
+            path = Path(options.work or temporary) / f"{name}-{options.rows}.onnx"
+            engine = build(work, path, options.device, options.dynamic)
+            if not options.build_only:
+                print(markdown_row([name, *compare(work, engine, options.device)]), flush=True)
+    if wanted("growth") and not options.build_only:
         print(growth(options.device))
 
 

@@ -11,8 +11,8 @@ static tn_kernel new_kernel(const tn_step *step, const char *name, int threads) 
     return (tn_kernel){.name = name, .printer = p, .threads = threads};
 }
 
-static void begin_kernel(const tn_kernel *kernel) {
-    tn_begin_function(kernel->printer, "TN_KERNEL(%d, 1)", kernel->threads);
+static void begin_kernel(const tn_kernel *kernel, int resident_blocks) {
+    tn_begin_function(kernel->printer, "TN_KERNEL(%d, %d)", kernel->threads, resident_blocks);
     tn_line(kernel->printer, "tn_release_next();");
 }
 
@@ -47,11 +47,20 @@ static void print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, t
     tn_line(p, "*(%s *)(%s + %s) = result;", type, tn_buffer_name(p, output), offset);
 }
 
-// Starts a kernel with a thread for each of `count` items, the variable `item`.
-static void begin_items(tn_kernel *kernel, tn_dim count) {
+static bool find_light_ragged_reduce(void *found, tn_expr *x) {
+    if (x->op == TN_REDUCE && !tn_is_symbolic(x->args[0]->args[0]) && tn_cost(x->args[1]) <= 64)
+        *(bool *)found = true;
+    return x->holds & TN_HAS_REDUCE;
+}
+
+// Starts a kernel with a thread for each of `count` items, the variable `item`. One that gathers
+// ragged slices waits on memory, and needs many threads more than many registers.
+static void begin_items(tn_kernel *kernel, tn_dim count, tn_expr *body) {
+    bool gathers = false;
+    tn_visit(body, find_light_ragged_reduce, &gathers);
     tn_printer *p = kernel->printer;
     kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
-    begin_kernel(kernel);
+    begin_kernel(kernel, gathers ? 1024 / kernel->threads : 1);
     tn_line(p, "const tn_index item = (tn_index)blockIdx.x * %d + (tn_index)threadIdx.x;",
             kernel->threads);
     tn_line(p, "tn_wait_for_previous();");
@@ -74,7 +83,7 @@ static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const 
                    tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
     tn_printer *p = kernel.printer;
     kernel.block_cycles = cycles_for(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
-    begin_items(&kernel, items);
+    begin_items(&kernel, items, rows->body);
 
     tn_dim item = tn_axis(58, items), vectors = tn_quotient(rows->columns, tn_size(ir, width));
     tn_bind(p, item, "item");
@@ -283,7 +292,7 @@ static tn_kernel row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_row
     if (tn_is_symbolic(t.sweeps.items[1].extent))
         kernel.block_cycles = cycles_for(
             tn_times(t.sweeps.items[1].extent, kernel.threads / t.size), t.sweeps.items[1].body);
-    begin_kernel(&kernel);
+    begin_kernel(&kernel, 1);
     // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
     const char *row_count = tn_emit(p, count);
     tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
@@ -345,7 +354,7 @@ static tn_kernel scatter_kernel(const tn_step *step) {
     tn_type type = output->storage;
     tn_kernel kernel = new_kernel(step, "scatter", BLOCK);
     tn_printer *p = kernel.printer;
-    begin_items(&kernel, tn_volume(p->ir, step->domain));
+    begin_items(&kernel, tn_volume(p->ir, step->domain), step->body);
     tn_bind_row(p, step->domain, "item");
     const char *offset = tn_emit(p, step->offset);
     tn_line(p, "if (%s < 0) return;", offset);
