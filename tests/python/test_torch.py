@@ -16,7 +16,12 @@ MODEL, WEIGHTS = dense_layer()
 pytestmark = pytest.mark.filterwarnings("error::tenon.torch.FallbackWarning")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def place(request):
     torch.manual_seed(0)
     torch.compiler.reset()
