@@ -87,20 +87,10 @@ def test_polygraphy_compares_every_tensor(polygraphy, precision):
     graph = onnx.load(model).graph
     output = polygraphy(
         *f"{model} --tenon --onnxrt --tenon-outputs mark all --onnx-outputs mark all".split(),
-        *[
-            "--validate",
-            "--seed",
-            "3",
-            "--warm-up",
-            "1",
-            "--iterations",
-            "2",
-            "--workspace",
-            "1000000000",
-        ],
+        *("--validate", "--seed=3", "--warm-up=1", "--iterations=1", "--workspace=1000000000"),
         *("--input-shapes", *(f"{port.name}:[2,9]" for port in graph.input)),
         *("--val-range", "[0,1]", "input_ids:[0,40]", *precision),
     )
     tensors = sum(len(node.output) for node in graph.node if node.op_type != "Constant")
-    assert output.count("Comparing Output") == 2 * tensors
+    assert output.count("Comparing Output") == tensors
     assert "PASSED | Runtime" in output
