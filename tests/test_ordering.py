@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from support.devices import without_twin
+
 rng = np.random.default_rng(0)
 
 
@@ -20,6 +22,7 @@ def test_cumsum_at_any_size(device):
     device.check(model, *({"x": whole_numbers(*shape)} for shape in shapes), rtol=0, atol=0)
 
 
+@without_twin
 def test_cumulative_types(device):
     model = """g (int64[40] a, float16[3, 3000] b, double[6, 4] c)
         => (int64[40] x, float16[3, 3000] y, double[6, 4] z)

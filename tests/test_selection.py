@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from support.devices import without_twin
+
 rng = np.random.default_rng(0)
 
 
@@ -22,6 +24,7 @@ def test_nonzero_at_any_size(device):
     device.check(model, *({"x": x} for x in inputs))
 
 
+@without_twin
 def test_nonzero_of_other_types_and_ranks(device):
     model = """g (bool[2, 3, 4] a, int64 b, string[4] c)
         => (int64[3, A] x, int64[1, B] y, int64[1, C] z) {
@@ -46,6 +49,7 @@ def test_nonzero_of_what_is_known_needs_no_kernel(reference):
     assert "compact" not in reference.inspect(model)
 
 
+@without_twin
 def test_compress(device):
     model = """g (float[R, C] x, bool[N] keep) => (float[R, A] columns, float[B] elements) {
         columns = Compress<axis = -1>(x, keep)
@@ -61,11 +65,13 @@ def unique_model(name, shape, attributes):
 
 
 @pytest.mark.parametrize("ordered", [0, 1])
+@without_twin
 def test_unique_elements(device, ordered):
     inputs = [rng.integers(-n, n + 1, (2, n)).astype(np.float32) for n in (6, 1, 0, 900)]
     device.check(unique_model("float", "2, N", f"sorted = {ordered}"), *({"x": x} for x in inputs))
 
 
+@without_twin
 def test_unique_slices(device):
     inputs = [rng.integers(-1, 1, (3, n, 1)) for n in (30, 2)]
     device.check(unique_model("int64", "3, N, 1", "axis = 1"), *({"x": x} for x in inputs))
