@@ -3,6 +3,7 @@
 # make test            every test; those that need a GPU or NVRTC are skipped without it
 # make test-gpu        only the tests that need a GPU
 # make conformance     whole sweeps of operators and types on DEVICE; SWEEP holds further arguments
+# make test-templates  the CUDA templates' tests, under compute-sanitizer's memcheck and racecheck
 # make test-sanitized  the C tests and the command's, under ASan and UBSan
 # make test-python     the Python package's, with PyTorch, Ray and pip's installs as well
 # make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout

@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import tenon
 import torch
 
 import common
+import tenon
 
 SIZES = "1x1,1x16,1x77,1x512,4x128,8x300,32x33,32x512"
 HEADS = ["size", "one engine, ms", "specialised, ms", "ratio", "first call, ms"]

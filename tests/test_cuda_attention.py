@@ -193,7 +193,17 @@ def attend(score, q, k, v, **others):
 
 
 def check(
-    cuda, form, score, *sizes, kind="float16", heads=3, sharing=1, depth=64, width=64, bind=False
+    cuda,
+    form,
+    score,
+    *sizes,
+    kind="float16",
+    heads=3,
+    sharing=1,
+    depth=64,
+    width=64,
+    bind=False,
+    skip="",
 ):
     """Runs the candidate whose label has `form` in it, at each of `sizes`: (batch, rows, keys)."""
     random = np.random.default_rng(0)
@@ -209,7 +219,7 @@ def check(
     flags = ["--verbose"]
     for name, value in data_sets[0].items() if bind else ():
         flags += ["--shape", f"{name}:{'x'.join(map(str, value.shape))}"]
-    env = {"TENON_CUDA_ONLY": form, "TENON_PRINT_IR": "1"}
+    env = {"TENON_CUDA_ONLY": form, "TENON_CUDA_SKIP": skip, "TENON_PRINT_IR": "1"}
     if "wgmma" in form or "persistent" in form:
         env["TENON_TWIN_ARCH"] = "90"
     result = cuda.check(
@@ -289,3 +299,9 @@ def test_a_mask_whose_rows_end_inside_a_vector(cuda, form):
 def test_a_computed_mask_is_read_as_bits(cuda, keys):
     log = check(cuda, "mma 32x", PAIRED, (2, 21, keys), heads=2, bind=True)
     assert f"uint32[2, 1, 21, {keys // 32}]" in log
+
+
+@pytest.mark.parametrize("score", [PADDED, relative("query", "key")])
+def test_the_plain_loops_that_check_the_candidates(cuda, score):
+    log = check(cuda, "plain loops", score, (2, 9, 20), (3, 1, 7), skip="attention")
+    assert "plain loops" in log and "attention mma" not in log

@@ -58,8 +58,9 @@ static bool is_static(const tn_program *program) {
 }
 
 // Fills in the zeroed `offsets` of each slot and of the workspace, and returns where they end.
-static size_t lay_out(const tn_program *program, const int64_t *symbols, size_t *offsets) {
-    size_t *sizes = offsets, total = 0;
+static size_t lay_out(tn_arena *arena, const tn_program *program, const int64_t *symbols,
+                      size_t *offsets) {
+    size_t *sizes = TN_NEW(arena, size_t, program->slots.count + 1), total = 0;
     for (int i = 0; i < program->buffers.count; i++) {
         const tn_buffer *buffer = &program->buffers.items[i];
         if (buffer->home != TN_HOME_SLOT) continue;
@@ -70,18 +71,23 @@ static size_t lay_out(const tn_program *program, const int64_t *symbols, size_t 
         const tn_step *step = program->device_steps.items[s];
         if (step->outputs.items[0]->fixed) continue;
         size_t size = step->workspace ? aligned_size(step->workspace, symbols) : 0;
-        if (size > sizes[program->slot_count]) sizes[program->slot_count] = size;
+        if (size > sizes[program->slots.count]) sizes[program->slots.count] = size;
     }
-    for (int i = 0; i <= program->slot_count; i++) {
-        size_t size = sizes[i];
-        offsets[i] = total;
-        total += size;
+    for (int i = 0; i < program->slots.count; i++) {
+        int own = program->slot_order[i];
+        const tn_slot_plan *slot = &program->slots.items[own];
+        for (const int *under = slot->below.items;
+             under && under < slot->below.items + slot->below.count; under++)
+            if (offsets[*under] + sizes[*under] > offsets[own])
+                offsets[own] = offsets[*under] + sizes[*under];
+        if (offsets[own] + sizes[own] > total) total = offsets[own] + sizes[own];
     }
-    return total;
+    offsets[program->slots.count] = total;
+    return total + sizes[program->slots.count];
 }
 
 size_t tn_most_scratch(tn_arena *arena, const tn_program *program) {
-    return lay_out(program, NULL, TN_NEW(arena, size_t, program->slot_count + 1));
+    return lay_out(arena, program, NULL, TN_NEW(arena, size_t, program->slots.count + 1));
 }
 
 typedef struct creation {
@@ -103,8 +109,8 @@ static void fill_instance(void *argument) {
     TN_ASSERT(tn_variant_serves(c->context->engine, instance->variant, c->context->shapes,
                                 instance->frame.symbols));
     instance->is_static = is_static(program);
-    instance->offsets = TN_NEW(arena, size_t, program->slot_count + 1);
-    instance->scratch_size = lay_out(program, instance->frame.symbols, instance->offsets);
+    instance->offsets = TN_NEW(arena, size_t, program->slots.count + 1);
+    instance->scratch_size = lay_out(arena, program, instance->frame.symbols, instance->offsets);
 }
 
 static void destroy_instance(tn_context *context, tn_instance *instance) {
@@ -198,6 +204,6 @@ void tn_place_scratch(tn_context *context, tn_instance *instance) {
         if (program->buffers.items[i].home == TN_HOME_SLOT)
             instance->frame.buffers[i] =
                 scratch + instance->offsets[program->buffers.items[i].slot];
-    instance->frame.workspace = scratch + instance->offsets[program->slot_count];
+    instance->frame.workspace = scratch + instance->offsets[program->slots.count];
     instance->scratch = scratch;
 }

@@ -1,11 +1,14 @@
-// Matmul and convolution steps restated as map steps, for a back end that declines one.
+// Matmul, convolution and attention steps restated as map steps, for a back end that declines one
+// or checks its faster ways against it.
+#include <math.h>
+
 #include "ir/tensor.h"
 #include "schedule/steps.h"
 
-static tn_step *as_map(const tn_step *step, tn_expr *body) {
+static tn_step *as_map(const tn_step *step, tn_dims shape, tn_expr *body) {
     tn_step *map = TN_COPY(body->ir->arena, tn_step, step, 1);
     map->primitive = TN_MAP_NODE;
-    tn_set_domain(map, step->domain, body, NULL);
+    tn_set_domain(map, shape, body, NULL);
     return map;
 }
 
@@ -71,7 +74,42 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
     return tn_choose(inside, element, tn_like(element, 0));
 }
 
+// Attention's score over the step's own domain.
+static tn_expr *score_of(const tn_step *step) {
+    tn_dims at = tn_axes(step->domain);
+    tn_dim d = tn_fresh_axis(step->depth);
+    tn_dim distance = tn_add(tn_subtract(at.at[2], at.at[1]), tn_plus(step->domain.at[1], -1));
+    tn_expr *sides[2] = {load_view(&step->views[0], at.at[1], d),
+                         load_view(&step->views[1], at.at[2], d)};
+    tn_expr *term = tn_multiply(sides[0], sides[1]);
+    for (int side = 0; side < 2; side++) {
+        const tn_view *table = &step->views[TN_FIRST_TABLE_VIEW + side];
+        if (table->value)
+            term = tn_add(term, tn_multiply(sides[side], load_view(table, distance, d)));
+    }
+    tn_expr *product = tn_reduce(TN_ADD, d, term);
+    return step->body ? tn_replace(step->body, tn_given(d->ir, TN_FLOAT32), product) : product;
+}
+
+static tn_step *attention_as_map(const tn_step *step) {
+    tn_dims shape = step->node->outputs.items[0]->shape, at = tn_axes(shape);
+    tn_dim batch = tn_add(tn_multiply(at.at[0], shape.at[2]), at.at[2]);
+    tn_dim key = tn_fresh_axis(step->domain.at[2]);
+    tn_expr *score = tn_substitute(score_of(step), TN_DIMS(batch, at.at[1], key));
+    tn_expr *most = tn_reduce(TN_MAX, key, score);
+    tn_expr *weight = tn_unary(TN_EXP, tn_subtract(score, most));
+    tn_view values = step->views[2];
+    values.offset = tn_substitute(values.offset, TN_DIMS(batch));
+    tn_expr *mixed =
+        tn_divide(tn_reduce(TN_ADD, key, tn_multiply(weight, load_view(&values, key, at.at[3]))),
+                  tn_reduce(TN_ADD, key, weight));
+    if (step->node->zero_empty_rows)
+        mixed = tn_select(tn_equal(most, tn_like(most, -INFINITY)), tn_like(most, 0), mixed);
+    return as_map(step, shape, mixed);
+}
+
 tn_step *tn_step_as_map(const tn_step *step) {
+    if (step->primitive == TN_ATTENTION_NODE) return attention_as_map(step);
     tn_dims at = tn_axes(step->domain);
     tn_dim k = tn_fresh_axis(step->depth);
     tn_expr *left = step->primitive == TN_CONV_NODE ? load_patch(step, at.at[1], k, at.at[2])
@@ -81,7 +119,7 @@ tn_step *tn_step_as_map(const tn_step *step) {
     tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(tn_cast(left, type), tn_cast(right, type)));
     if (type == TN_INT32) sum = tn_cast(sum, TN_FLOAT32);
     if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, at.at[2]));
-    return as_map(step,
+    return as_map(step, step->domain,
                   step->body ? tn_replace(step->body, tn_given(k->ir, TN_FLOAT32), sum) : sum);
 }
 
@@ -89,5 +127,5 @@ tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue) {
     tn_ir *ir = epilogue->ir;
     tn_expr *sum =
         tn_load_at(step->outputs.items[0], tn_flatten(ir, tn_axes(step->domain), step->domain));
-    return as_map(step, tn_replace(epilogue, tn_given(ir, TN_FLOAT32), sum));
+    return as_map(step, step->domain, tn_replace(epilogue, tn_given(ir, TN_FLOAT32), sum));
 }

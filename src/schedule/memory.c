@@ -1,22 +1,14 @@
 // Where each stored value lives. Those of the main plan whose sizes are known or bounded when a run
-// starts share slots of scratch memory: a slot serves values that are never alive together, and is
-// as large as the largest. The rest come from a pool as they are made, and go back after their last
-// use.
+// starts have slots in the scratch memory. The rest come from a pool as they are made, and go back
+// after their last use.
 #include "schedule/steps.h"
 
 // A bound on a data-dependent size is planned for up to this many bytes.
 #define MODEST ((int64_t)256 << 20)
 
-typedef struct slot {
-    int64_t bytes; // at the expected sizes
-    tn_dim last;   // the capacity of the value that had it last
-    bool busy;
-} slot;
-
 typedef struct planner {
     tn_program *program;
     int *last_use; // by buffer: a step's place in the plan at hand
-    TN_VECTOR(slot) slots;
 } planner;
 
 static tn_buffer *buffer_of(const planner *p, const tn_value *value) {
@@ -28,28 +20,15 @@ static void set_homes(planner *p, const tn_values *values, tn_home home) {
         if (!values->items[i]->sequence) buffer_of(p, values->items[i])->home = home;
 }
 
-// The best free slot: one that held this very size, else the smallest that is enough, else the
-// largest.
-static int take_slot(planner *p, tn_dim capacity) {
+static int new_slot(tn_program *program, tn_dim capacity, int place) {
+    const int64_t absurd = (int64_t)1 << 40; // small enough that a sum of them cannot overflow
     int64_t bytes = tn_hint(capacity);
-    int best = -1;
-    for (int i = 0; i < p->slots.count; i++) {
-        const slot *s = &p->slots.items[i];
-        if (s->busy) continue;
-        if (s->last == capacity && s->bytes == bytes) {
-            best = i;
-            break;
-        }
-        int64_t rival = best < 0 ? -1 : p->slots.items[best].bytes;
-        if (rival < bytes ? s->bytes > rival : s->bytes >= bytes && s->bytes < rival) best = i;
-    }
-    if (best < 0) {
-        best = p->slots.count;
-        TN_PUSH(p->program->ir->arena, p->slots, (slot){0});
-    }
-    slot *s = &p->slots.items[best];
-    *s = (slot){s->bytes > bytes ? s->bytes : bytes, capacity, true};
-    return best;
+    TN_PUSH(program->ir->arena, program->slots,
+            (tn_slot_plan){place, INT32_MAX,
+                           .bytes = bytes < 1        ? 1
+                                    : bytes > absurd ? absurd
+                                                     : bytes});
+    return program->slots.count - 1;
 }
 
 static bool loads_base(const tn_step *step) {
@@ -79,7 +58,7 @@ static void place_outputs(planner *p, const tn_step *step, int place) {
             buffer->slot = buffer_of(p, step->inputs.items[0])->slot;
             p->last_use[step->inputs.items[0]->buffer] = -1;
         } else {
-            buffer->slot = take_slot(p, buffer->capacity);
+            buffer->slot = new_slot(p->program, buffer->capacity, place);
         }
     }
 }
@@ -89,7 +68,7 @@ static void release_values(planner *p, tn_step *step, const tn_values *values, i
         const tn_buffer *buffer = buffer_of(p, values->items[i]);
         if (p->last_use[values->items[i]->buffer] != place) continue;
         p->last_use[values->items[i]->buffer] = -1;
-        if (buffer->home == TN_HOME_SLOT) p->slots.items[buffer->slot].busy = false;
+        if (buffer->home == TN_HOME_SLOT) p->program->slots.items[buffer->slot].last = place;
         if (buffer->home == TN_HOME_LATE)
             TN_PUSH(p->program->ir->arena, step->frees, buffer->value);
     }
@@ -154,5 +133,5 @@ void tn_plan_memory(tn_program *program) {
     set_homes(&p, &program->main.block->results, TN_HOME_OUTPUT);
     plan_lifetimes(&p, &program->prepare);
     plan_lifetimes(&p, &program->main);
-    program->slot_count = p.slots.count;
+    tn_stack_slots(program);
 }

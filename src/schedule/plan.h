@@ -73,20 +73,28 @@ typedef struct tn_buffer {
     tn_home home;
     tn_dim bytes;    // exactly; NULL for a sequence
     tn_dim capacity; // a bound in input symbols, or NULL
-    int slot;        // TN_HOME_SLOT: values in one slot are never alive together
+    int slot;        // TN_HOME_SLOT: its own, or that of the scatter's base that it replaces
     bool mailed;     // only the next step reads it, a READ, so it may lie in the queue's mailbox
 } tn_buffer;
 
 enum { TN_MAILBOX_BYTES = 256 };
 
+// A part of the scratch memory, in use from one step of the main plan to another.
+typedef struct tn_slot_plan {
+    int first, last;
+    int64_t bytes;        // at the expected sizes, and at least 1
+    TN_VECTOR(int) below; // it starts where the highest of these slots ends
+} tn_slot_plan;
+
 typedef struct tn_program {
     tn_ir *ir;
     tn_plan prepare; // makes the fixed values, once
     tn_plan main;
-    TN_VECTOR(tn_buffer) buffers; // indexed by tn_value.buffer
-    int slot_count;
-    tn_steps device_steps; // of every plan, nested ones too
-    bool waits;            // some step makes the host wait for the device
+    TN_VECTOR(tn_buffer) buffers;  // indexed by tn_value.buffer
+    TN_VECTOR(tn_slot_plan) slots; // in the order of their first steps
+    int *slot_order;               // each after those below it
+    tn_steps device_steps;         // of every plan, nested ones too
+    bool waits;                    // some step makes the host wait for the device
 } tn_program;
 
 // Where each stored value lies and what each symbol is, during a run.
@@ -98,8 +106,8 @@ typedef struct tn_frame {
 
 tn_program *tn_schedule(tn_ir *ir, const tn_target *target);
 
-// A MAP step that computes what a MATMUL or CONV step does, epilogue included: slow, and always
-// right.
+// A MAP step that computes what a MATMUL, CONV or ATTENTION step does, epilogue included: slow, and
+// always right.
 tn_step *tn_step_as_map(const tn_step *step);
 
 // A MAP step that applies `epilogue`, which is over the step's domain, to the step's output in

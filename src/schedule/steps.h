@@ -23,5 +23,8 @@ tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column);
 // Decides each step's `wide`, and guards the sizes that the others rely on.
 void tn_choose_index_widths(tn_program *program, const tn_target *target);
 
+// Sets each slot's `below`, and the order of the slots.
+void tn_stack_slots(tn_program *program);
+
 // Gives each buffer its home, and each step its `frees`.
 void tn_plan_memory(tn_program *program);

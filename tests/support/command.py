@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 import subprocess
 import zipfile
 from pathlib import Path
@@ -20,6 +21,8 @@ TWIN = BUILD / "libtenon_twin.so"
 def tenon(*arguments, status=0, env=None, cwd=None, timeout=900):
     """Runs the command, asserts its exit status (unless None), and returns the finished process."""
     command = [str(BUILD / "tenon"), *map(str, arguments)]
+    if arguments and arguments[0] in ("run", "check") and "cuda" in arguments:
+        command[:0] = shlex.split(os.environ.get("TENON_TEST_WRAPPER", ""))
     result = subprocess.run(
         command,
         capture_output=True,

@@ -37,7 +37,7 @@ static tn_generator *const generators[TN_READ_NODE] = {
 typedef struct menu {
     tn_step *step;
     tn_routines routines;
-    tn_routine *definition; // a MATMUL or CONV step as a map, once it is needed
+    tn_routine *definition; // the step as a map, once it is needed
 } menu;
 
 typedef struct group {
@@ -61,8 +61,12 @@ typedef struct compilation {
     tn_routines built;
 } compilation;
 
-static bool has_definition(const tn_step *step) {
+static bool is_product(const tn_step *step) {
     return step->primitive == TN_MATMUL_NODE || step->primitive == TN_CONV_NODE;
+}
+
+static bool has_definition(const tn_step *step) {
+    return is_product(step) || step->primitive == TN_ATTENTION_NODE;
 }
 
 static tn_routine *definition_of(compilation *c, menu *m) {
@@ -105,7 +109,7 @@ static menu *make_menu(compilation *c, tn_step *step) {
     }
     tn_candidates candidates = {0};
     generate(&c->device->gpu, step, &candidates);
-    if (has_definition(step)) tn_library_candidates(c->device, step, &candidates);
+    if (is_product(step)) tn_library_candidates(c->device, step, &candidates);
     filter(&candidates, "TENON_CUDA_SKIP", false, !has_definition(step));
     filter(&candidates, "TENON_CUDA_ONLY", true, 1);
     TN_ASSERT(candidates.count || has_definition(step));
@@ -214,9 +218,9 @@ static void store_choice(const compilation *c, const group *g, int size) {
         (tn_blob){TN_BLOB_TUNING, key_at(g, size), {(const uint8_t *)label, strlen(label)}});
 }
 
-// Past this many operations, the definition would take most of a second.
+// Past this many operations, the definition would take most of a second. Attention's repeats work.
 static bool can_check(const menu *m, const int64_t *symbols) {
-    return tn_step_operations(m->step, symbols) <= 1e11;
+    return tn_step_operations(m->step, symbols) <= (is_product(m->step) ? 1e11 : 5e9);
 }
 
 static void open_choices(compilation *c, group *g) {

@@ -18,6 +18,7 @@ typedef struct figures {
     double median_ms, p99_ms, mean_ms, min_ms, max_ms;
     double build_seconds, first_run_seconds;
     tn_statistics statistics;
+    size_t scratch_bytes;
 } figures;
 
 // The first run may compile, and the next ones capture a graph and raise the clocks. Gives the time
@@ -58,7 +59,8 @@ static bool measure(const arguments *given, const model *opened, figures *measur
     measured->min_ms = times[0];
     measured->max_ms = times[runs - 1];
     for (int i = 0; i < runs; i++) measured->mean_ms += times[i] / runs;
-    return succeeded(tn_context_statistics(opened->context, &measured->statistics));
+    return succeeded(tn_context_scratch_size(opened->context, &measured->scratch_bytes)) &&
+           succeeded(tn_context_statistics(opened->context, &measured->statistics));
 }
 
 static int64_t device_bytes(const figures *measured) {
@@ -95,6 +97,7 @@ static bool save_json(pool *memory, const char *path, const figures *measured,
         {"launches", (double)measured->statistics.launches},
         {"device_bytes", (double)device_bytes(measured)},
         {"weight_bytes", (double)measured->statistics.weight_bytes},
+        {"scratch_bytes", (double)measured->scratch_bytes},
         {"build_s", measured->build_seconds},
         {"first_run_s", measured->first_run_seconds},
     };

@@ -29,7 +29,7 @@ constexpr int TILE_ELEMENTS = key_layout::ELEMENTS + value_layout::ELEMENTS;
 
 // The queries' rows are wide enough to carry the results out.
 constexpr int QUERY_PITCH = (DEPTH > WIDTH ? key_layout::PADDED : value_layout::PADDED) + 8;
-constexpr bool KEEPS_QUERIES = WARPGROUPS || DEPTH_STEPS * ROW_TILES <= 8; // in registers
+constexpr bool KEEPS_QUERIES = !WARPGROUPS && DEPTH_STEPS * ROW_TILES <= 8; // in registers
 
 typedef softmax_state<2 * WIDTH_STEPS> warp_state;
 typedef unsigned query_fragments[ROW_TILES][KEEPS_QUERIES ? DEPTH_STEPS : 1][4];

@@ -19,14 +19,20 @@ template <int tiles> TN_DEVICE void pin(float (&sums)[tiles][4]) {
 }
 
 template <int groups>
-TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory,
-                      query_fragments &queries, score_terms &terms, warp_state &state) {
+TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory, query_fragments &,
+                      score_terms &terms, warp_state &state) {
     float products[1][4 * groups][4];
     unsigned long long keys = tn_describe(memory.keys), values = tn_describe(memory.values);
+    // They are loaded anew for each pass. Where an operand of wgmma stays in registers around a
+    // loop, ptxas 13.0 can take it for dead after its first use, and overwrite it.
+    unsigned queries[DEPTH_STEPS][4];
+    UNROLLED for (int step = 0; step < DEPTH_STEPS; step++) {
+        load_query(queries[step], memory.queries, 0, step);
+    }
     tn_begin_products();
     UNROLLED for (int step = 0; step < DEPTH_STEPS; step++) {
         tn_wgmma_from_registers<4 * groups, BFLOAT16, false>(
-            products[0], queries[0][step], keys + (step / 4 * PANEL_BYTES + step % 4 * 32) / 16,
+            products[0], queries[step], keys + (step / 4 * PANEL_BYTES + step % 4 * 32) / 16,
             step > 0);
     }
     tn_commit_products();
