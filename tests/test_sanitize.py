@@ -172,7 +172,8 @@ def test_scatter(reference, reduction, depth):
            y = ConcatFromSequence <axis = 0, new_axis = 1> (s)""",
         "s = SplitToSequence (x, two) n = SequenceLength(s) f = Cast <to = 1> (n) y = Mul(x, f)",
         """e = SequenceConstruct(x, x) n = Neg(x) i = SequenceInsert(e, n, last)
-           j = SequenceInsert(i, n) k = SequenceErase(j, two) y = ConcatFromSequence <axis = 0> (k)""",
+           j = SequenceInsert(i, n) k = SequenceErase(j, two)
+           y = ConcatFromSequence <axis = 0> (k)""",
         """o = Optional(x) g = OptionalGetElement(o) h = OptionalHasElement(o)
            n = Neg(x) y = Where(h, g, n)""",
     ],

@@ -23,7 +23,7 @@ static bool try_graph(tn_reducer *r, int place, const tn_onnx_graph *graph,
                       tn_held *const *arguments) {
     tn_samples *before = r->samples;
     tn_push_samples(r);
-    for (int i = 0; i < graph->inputs.count; i++)
+    for (int i = 0; arguments && i < graph->inputs.count; i++)
         if (arguments[i]) tn_keep_sample(r, graph->inputs.items[i].name, arguments[i], false);
     tn_node_list nodes = spliced(r, place, graph);
     if (nodes.count && tn_sample_nodes(r, nodes, NULL, NULL) == TN_OK && tn_try_nodes(r, nodes))
