@@ -202,3 +202,9 @@ def test_the_users_source_line_is_given(reference):
     trace = 'File "/app/net.py", line 12, in forward\n    a = x.sqrt()'
     model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=trace)
     assert compare(reference, model, "--finite", status=1)["source"] == "net.py:12"
+
+
+def test_a_small_input_is_summed_as_the_run_sums_it(reference):
+    model = "g (float[3] x) => (float[1] y) { y = ReduceSum(x) }"
+    inputs = reference.save_inputs({"x": np.array([1e8, 1, -1e8], "f")})
+    compare(reference, model, "-i", inputs, status=0)

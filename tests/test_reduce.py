@@ -60,7 +60,8 @@ def test_regions_are_entered(reference, name, operator):
 
 
 SCAN = """g (float[2] start, float[N, 2] xs) => (float[2] end, float[N, 2] ys) {
-    end, ys = Scan <num_scan_inputs = 1, body = b (float[2] s, float[2] x) => (t, y) {
+    end, ys = Scan <num_scan_inputs = 1, body = b (float[2] s, float[2] x)
+                                                => (float[2] t, float[2] y) {
         t = Add(s, x)
         size = Abs(s)
         root = Sqrt(t)

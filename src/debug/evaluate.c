@@ -38,7 +38,9 @@ static bool gives_sequence(const tn_evaluation *e, int output) {
 }
 
 static bool is_constant(const tn_held *value) {
+    // Folding adds floats in their own type, where a run adds them in float64.
     return !value->is_sequence && value->count == 1 &&
+           (value->fixed || !tn_is_float(value->type)) &&
            tn_count_of(value->tensors) <= MOST_CONSTANT_ELEMENTS;
 }
 

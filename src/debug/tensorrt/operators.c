@@ -41,6 +41,7 @@ static const char *scatter_by_rows(tn_editor *e, const tn_onnx_node *node, int r
     const char *shape = EMIT(e, "Shape", in[0]), *width = span(e, shape, depth, rank);
     const char *count = span(e, EMIT(e, "Shape", in[1]), 0, index_rank - 1);
     const char *indices = reshape(e, in[1], pair(e, count, tn_emit_size(e, depth)));
+    indices = tn_emit_cast(e, indices, TN_INT64);
     const char *row = tn_emit_size(e, 0);
     for (int64_t k = 0; k < depth; k++) {
         const char *index = tn_emit_slice(e, indices, 1, k, k + 1);
@@ -68,5 +69,6 @@ bool tn_rewrite_scatter(tn_editor *e, tn_onnx_node *node) {
     tn_facts data = tn_facts_of(e, in[0]), indices = tn_facts_of(e, in[1]);
     int64_t depth = indices.rank > 0 ? indices.shape[indices.rank - 1] : -1;
     if (depth < 0 || depth > data.rank) return false;
-    return tn_rewritten(e, scatter_by_rows(e, node, data.rank, indices.rank, depth, reduction), what);
+    return tn_rewritten(e, scatter_by_rows(e, node, data.rank, indices.rank, depth, reduction),
+                        what);
 }
