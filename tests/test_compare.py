@@ -208,3 +208,14 @@ def test_a_small_input_is_summed_as_the_run_sums_it(reference):
     model = "g (float[3] x) => (float[1] y) { y = ReduceSum(x) }"
     inputs = reference.save_inputs({"x": np.array([1e8, 1, -1e8], "f")})
     compare(reference, model, "-i", inputs, status=0)
+
+
+def test_a_changed_weight_shows_through_coarse_arithmetic(reference):
+    model = """g (float[40] x) => (float[40] y) <float gain = {2}> {
+        [bend] a = Exp(x)  [scale] y = Mul(a, gain)
+    }"""
+    flags = ["--against", saved_tensors(reference, model), "--precision", "bf16"]
+    compare(reference, model, *flags, status=0)
+    findings = compare(reference, model.replace("{2}", "{2.02}"), *flags, status=1)
+    assert findings["node"] == "scale"
+    assert "'gain'" in findings["advice"]

@@ -111,8 +111,8 @@ static void follow_grain(comparing *c, const tn_stop *stop) {
     if (met > c->grain && !stop->value->fixed) c->grain = met;
 }
 
-static tn_allowance allowance(const comparing *c, tn_row *row, const char *name, bool for_step) {
-    double rtol = for_step ? defaults[c->grain].step : defaults[c->grain].total, atol = -1;
+static tn_allowance allowance(const comparing *c, tn_row *row, const char *name, double rtol) {
+    double atol = -1;
     for (int i = 0; i < c->options.tolerance_count; i++) {
         const tn_tolerance *given = &c->options.tolerances[i];
         if (given->pattern && !tn_matches_pattern(given->pattern, row->name) &&
@@ -142,6 +142,10 @@ static bool fails(const tn_difference *difference, bool fragile) {
 static bool is_one_step(const comparing *c, const tn_onnx_node *node) {
     return !tn_has_subgraphs(node) && !tn_find_function(c->walker.network, node) &&
            !tn_node_is(node, "LSTM GRU RNN");
+}
+
+static double own_rtol(const comparing *c, const tn_onnx_node *node, grain met) {
+    return is_one_step(c, node) ? defaults[met].step : defaults[met].total;
 }
 
 // ---- A node on the expected inputs ----
@@ -211,8 +215,9 @@ static const char *find_changed_weight(comparing *c, const tn_stop *stop) {
         const tn_named_value *named = tn_look_up(stop->scope, e->names.items[i]);
         tn_held *saved = named && named->is_initializer ? expected_tensor(c, named->key) : NULL;
         if (!saved) continue;
+        const tn_allowance half_rounding = {1e-3, 1e-7};
         tn_difference difference =
-            tn_measure_difference(named->value->tensors, saved->tensors, (tn_allowance){0}, 0);
+            tn_measure_difference(named->value->tensors, saved->tensors, half_rounding, 0);
         tn_drop(saved);
         if (tn_differs(&difference)) return tn_format(&c->result->arena, "%s", named->key);
     }
@@ -221,7 +226,10 @@ static const char *find_changed_weight(comparing *c, const tn_stop *stop) {
 
 static void judge_node(comparing *c, tn_row *row, const tn_stop *stop, int item,
                        const tn_tensor *expected) {
-    tn_allowance allowed = allowance(c, row, stop->name, is_one_step(c, stop->node));
+    // A weight that is another needs no allowance for coarse arithmetic to show.
+    const char *weight = find_changed_weight(c, stop);
+    tn_allowance allowed =
+        allowance(c, row, stop->name, own_rtol(c, stop->node, weight ? FINE : c->grain));
     tn_difference close =
         tn_measure_difference(&stop->value->tensors[item], expected, allowed, row->scale);
     tn_held *replayed = tn_differs(&close) ? replay_node(c, stop) : NULL;
@@ -233,7 +241,7 @@ static void judge_node(comparing *c, tn_row *row, const tn_stop *stop, int item,
         if (fails(&own, rounds && replayed->fragile)) {
             row->own = own;
             row->verdict = TN_DEPARTS;
-            row->changed_weight = find_changed_weight(c, stop);
+            row->changed_weight = weight;
         }
     }
     tn_drop(replayed);
@@ -274,7 +282,7 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
 
 static void judge_step(comparing *c, tn_row *row, const tn_stop *stop, const tn_tensor *found,
                        const tn_tensor *computed) {
-    tn_allowance allowed = allowance(c, row, stop->name, is_one_step(c, stop->node));
+    tn_allowance allowed = allowance(c, row, stop->name, own_rtol(c, stop->node, c->grain));
     row->own = tn_measure_difference(found, computed, allowed, row->scale);
     if (!fails(&row->own, stop->computed->fragile)) return;
     row->exact_peak = tn_measure_magnitude(computed).peak;
@@ -306,8 +314,8 @@ static void judge(comparing *c, const tn_stop *stop, int item) {
     const tn_tensor *expected = held ? held->tensors : NULL;
     row->scale = scale_of(row, expected ? expected : computed ? computed : found);
     if (expected) {
-        row->total = tn_measure_difference(found, expected, allowance(c, row, stop->name, false),
-                                           row->scale);
+        row->total = tn_measure_difference(
+            found, expected, allowance(c, row, stop->name, defaults[c->grain].total), row->scale);
         row->expected_shape = tn_format_shape(&c->result->arena, expected->rank, expected->shape);
         if (stop->value->is_sequence && !item && !has_length(c, stop)) {
             row->total.other_shape = true;
