@@ -17,8 +17,8 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: all demo test test-programs test-gpu test-python test-sanitized conformance format install clean \
-	lint lint-format lint-python lint-tidy
+.PHONY: all demo test test-programs test-gpu test-templates test-python test-sanitized conformance \
+	format install clean lint lint-format lint-python lint-tidy
 .NOTPARALLEL:
 
 CONFIGURED = $(BUILD)/compile_commands.json
@@ -90,6 +90,17 @@ test-python: test-programs $(PYTHON_READY)
 	$(if $(PYTHON_READY),$(PYTHON) -m pip install --quiet torch 'ray[serve,data]')
 	TENON_BUILD=$(BUILD) TENON_SLOW_TESTS=1 $(PYTHON) -m pytest -q $(or $(TESTS),tests/python)
 
+TEMPLATE_TESTS = $(addprefix tests/test_,$(addsuffix .py,\
+	cuda_attention cuda_matmul low_precision ordering scatter selection))
+COMPUTE_SANITIZER = compute-sanitizer --error-exitcode 9 --report-api-errors no \
+	--log-file $(abspath $(BUILD))/sanitizer.%p.log
+
+test-templates:
+	for tool in memcheck racecheck; do \
+		TENON_TEST_WRAPPER="$(COMPUTE_SANITIZER) --tool $$tool" \
+			$(MAKE) test-gpu TESTS='$(TEMPLATE_TESTS)' || exit; \
+	done
+
 SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli
 
 test-sanitized:
@@ -100,7 +111,7 @@ test-sanitized:
 
 C_FILES = $(shell find include src tests examples $(wildcard python bench) -type f \
 	-regex '.*\.\(c\|h\|cc\|cpp\|hpp\|cu\|cuh\)')
-TIDIED_FILES = $(shell find src -name '*.c' -not -path '*/templates/*')
+TIDIED_FILES = $(shell find src tests examples python bench -name '*.c' -not -path '*/templates/*')
 
 lint: lint-format lint-python lint-tidy
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import statistics
 import subprocess
 import time
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reaches for the network
 
 # The relative L2 error allowed where both sides compute in float32.
 FLOAT32_BOUND = 1e-4
