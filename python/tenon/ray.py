@@ -29,6 +29,8 @@ def start_local(**options: Any) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Despite its name, this is what keeps Ray from looking for an outward address on any system.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # On a small machine, Serve's proxy can take longer to start than Ray waits for.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     constants = sys.modules.get("ray._private.ray_constants")
     if constants and constants.ENABLE_RAY_CLUSTER:
         raise InvalidArgument(

@@ -17,6 +17,7 @@ typedef struct change {
     tn_fitting current, made;
     const tn_named_tensor *weights;
     int count;
+    tn_pool *pool;
     bool differs;
 } change;
 
@@ -122,12 +123,29 @@ static bool has_same_elements(const tn_onnx_tensor *old, const tn_tensor *given)
     return true;
 }
 
-static tn_shared_bytes *replace(tn_arena *holder, tn_onnx_tensor *tensor, const tn_tensor *given) {
+enum { PIECE_BYTES = 512 << 10 };
+
+typedef struct copying {
+    char *target;
+    const char *source;
+    size_t size;
+} copying;
+
+static void copy_piece(void *argument, int64_t piece, int worker) {
+    (void)worker;
+    const copying *c = argument;
+    size_t start = (size_t)piece * PIECE_BYTES, left = c->size - start;
+    memcpy(c->target + start, c->source + start, left < PIECE_BYTES ? left : PIECE_BYTES);
+}
+
+static tn_shared_bytes *replace(tn_arena *holder, tn_pool *pool, tn_onnx_tensor *tensor,
+                                const tn_tensor *given) {
     int64_t count = tn_element_count(tensor->rank, tensor->shape);
     size_t size = tn_type_bytes(tensor->type, count);
     tn_shared_bytes *shared = new_bytes(holder, size);
     if (given->type == tensor->type) {
-        memcpy(shared->data, given->data, size);
+        tn_parallel(pool, (int64_t)((size + PIECE_BYTES - 1) / PIECE_BYTES), copy_piece,
+                    &(copying){shared->data, given->data, size});
     } else if (tn_convert(given->type, given->data, tensor->type, shared->data, count) != TN_OK) {
         tn_error_note("in weight '%s'", tensor->name);
         tn_reraise(TN_INVALID_ARGUMENT);
@@ -157,7 +175,7 @@ static void fit(tn_arena *arena, void *argument) {
     tn_shared_bytes **owners = c->made.owners = TN_NEW(holder, tn_shared_bytes *, count);
     for (int i = 0; i < count; i++) {
         if (matches[i] && !has_same_elements(&tensors[i], matches[i])) {
-            owners[i] = replace(holder, &tensors[i], matches[i]);
+            owners[i] = replace(holder, c->pool, &tensors[i], matches[i]);
             c->differs = true;
         } else if (c->current.owners && c->current.owners[i]) {
             owners[i] = c->current.owners[i];
@@ -168,8 +186,8 @@ static void fit(tn_arena *arena, void *argument) {
 }
 
 tn_fitting tn_fit_weights(tn_network *base, tn_fitting current, const tn_named_tensor *weights,
-                          int count) {
-    change c = {.base = base, .current = current, .weights = weights, .count = count};
+                          int count, tn_pool *pool) {
+    change c = {.pool = pool, .base = base, .current = current, .weights = weights, .count = count};
     tn_status status = tn_with_arena(fit, &c);
     if (status == TN_OK && c.differs) return c.made;
     tn_network_destroy(c.made.network);

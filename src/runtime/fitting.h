@@ -1,6 +1,7 @@
 // New weights for a network.
 #pragma once
 
+#include "base/threads.h"
 #include "onnx/network.h"
 
 // A network, and the memory of each of its initializers that a refit has replaced. Successive
@@ -13,4 +14,4 @@ typedef struct tn_fitting {
 // The fitting that has `weights` in place of those of `current`, which is a fitting of `base`.
 // Raises, naming the weight, if one does not suit. The network is NULL if nothing differs.
 tn_fitting tn_fit_weights(tn_network *base, tn_fitting current, const tn_named_tensor *weights,
-                          int count);
+                          int count, tn_pool *pool);

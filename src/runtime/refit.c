@@ -60,7 +60,8 @@ static void swap_fittings(refit *r) {
 static void plan_again(void *argument) {
     refit *r = argument;
     tn_engine *engine = r->engine;
-    r->retired = tn_fit_weights(engine->network, engine->fitted, r->weights, r->count);
+    r->retired =
+        tn_fit_weights(engine->network, engine->fitted, r->weights, r->count, engine->device->pool);
     if (!r->retired.network) return;
     swap_fittings(r);
     engine->drafts = &r->retired_variants;

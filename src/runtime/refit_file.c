@@ -45,14 +45,16 @@ static void refit_file(tn_arena *arena, void *argument) {
     tn_read_sized(hooks, sizeof *hooks, runtime.hooks, "tn_hooks");
     r->file = tn_read_engine_file(r->path);
     tn_network *network = r->file.network;
-    r->fitted = tn_fit_weights(network, (tn_fitting){.network = network}, r->weights, r->count);
+    tn_pool *pool =
+        tn_pool_create(arena, runtime.threads > 0 ? runtime.threads : tn_available_cores());
+    r->fitted =
+        tn_fit_weights(network, (tn_fitting){.network = network}, r->weights, r->count, pool);
     r->common = (tn_device){.build = &r->file.build,
                             .hooks = hooks,
                             .store = tn_store_create(arena, runtime.cache),
+                            .pool = pool,
                             .gpu = runtime.gpu};
     if (r->fitted.network && may_change_kernels(network, r->fitted.network)) {
-        int threads = runtime.threads > 0 ? runtime.threads : tn_available_cores();
-        r->common.pool = tn_pool_create(arena, threads);
         adopt_blobs(r, runtime.trust_host_code);
         tn_status status = tn_protect(compile_what_changed, r);
         if (status != TN_UNAVAILABLE)

@@ -161,6 +161,14 @@ def test_a_refit_compiles_nothing_and_gives_a_fresh_builds_outputs(target):
         assert context.statistics[figure] == before[figure]
 
 
+def test_a_large_table_is_replaced_whole():
+    table = np.arange(300_001, dtype=np.float32)
+    model = as_model("g (int64[N] i) => (y) { y = Gather(t, i) }", constants={"t": table})
+    engine = tenon.compile(model, device="reference")
+    engine.refit({"t": -table})
+    np.testing.assert_array_equal(engine.run([np.arange(table.size)])["y"], -table)
+
+
 def test_weights_that_kernels_hold_are_refitted_too(target):
     text = "g (float[N] x) => (float[N] y) { t = Mul(x, gain)  y = Add(t, offset) }"
     model = as_model(text, constants={"gain": np.float32(2), "offset": np.float32(2)})
