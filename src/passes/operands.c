@@ -48,7 +48,7 @@ static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage, bool for_a
     return usable ? x : stored_copy(pass, x, storage);
 }
 
-// A [1, K, N] operand in panels of columns.
+// A [1, K, N] operand in panels of columns. A panel of 8-bit codes lies as [K / 4, panel, 4].
 static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage) {
     tn_ir *ir = pass->ir;
     tn_dim width = tn_size(ir, pass->target->panel);
