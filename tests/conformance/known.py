@@ -19,7 +19,7 @@ NOISE = "it expects the rounding error of NumPy's float32 FFT, 1.9e-7, where the
 ROUNDED = "it expects a float16 rounding after each step, and allows less than two last places"
 UNDEFINED = (
     "it casts floats that are out of range, which the standard leaves undefined. Tenon wraps them, "
-    "as onnx 1.21's files expect; made with ml_dtypes 0.7, the case expects 0"
+    "and so passes the case as ml_dtypes 0.6 makes it; made with ml_dtypes 0.7, it expects 0"
 )
 
 FAILURES = {
