@@ -11,7 +11,8 @@ enum { NOT_INSTALLED = 3 }; // the script's exit status
 // It needs no onnx package: protobuf merges a second graph into the first, so appending one that
 // has only outputs exposes every tensor.
 static const char script[] =
-    "import mmap, sys, zipfile\n"
+    "import mmap, os, sys, zipfile\n"
+    "os.environ.setdefault('ORT_DISABLE_TELEMETRY', '1')\n"
     "try:\n"
     "    import numpy, onnxruntime\n"
     "except ImportError:\n"

@@ -100,8 +100,12 @@ static void hand_over(void *user, const tn_stop *stop) {
     const tapping *t = user;
     tn_held *value = tn_hold_as(t->holder, stop->value, stop->value->declared);
     // A weight lies in its file at any alignment.
-    if (value->count == 1 && (uintptr_t)value->tensors->data % sizeof(double))
-        *value->tensors = tn_copy_tensor(&value->arena, value->tensors, value->type);
+    if (value->count == 1 && (uintptr_t)value->tensors->data % sizeof(double)) {
+        tn_held *aligned = tn_new_held(t->holder, value->type, 1, value->is_sequence);
+        *aligned->tensors = tn_copy_tensor(&aligned->arena, value->tensors, value->type);
+        tn_drop(value);
+        value = aligned;
+    }
     const tn_onnx_node *node = stop->node;
     tn_tap tap = {.size = sizeof tap,
                   .name = stop->key,

@@ -60,8 +60,8 @@ static bool must_compute(const pass *p, const tn_onnx_node *node) {
     const tn_walker *w = p->walker;
     for (int i = 0; i < node->outputs.count; i++) {
         const char *name = node->outputs.items[i];
-        if (is_needed(p, name) &&
-            (w->computes_all || w->adopts_only_random || !tn_was_observed(w->observed, p->scope, name)))
+        if (is_needed(p, name) && (w->computes_all || w->adopts_only_random ||
+                                   !tn_was_observed(w->observed, p->scope, name)))
             return true;
     }
     return (tn_has_subgraphs(node) || tn_find_function(w->network, node)) &&
@@ -131,9 +131,13 @@ static void define_inputs(pass *p) {
         tn_tensor view = tn_view_of(tensor);
         tn_held *value = tn_hold_view(w->holder, &view);
         value->fixed = true;
-        if (tensor->mapped) tn_defer(&value->arena, evict, TN_COPY(&value->arena, tn_bytes, (&(tn_bytes){view.data, tn_bytes_of(&view)}), 1));
+        if (tensor->mapped)
+            tn_defer(
+                &value->arena, evict,
+                TN_COPY(&value->arena, tn_bytes, (&(tn_bytes){view.data, tn_bytes_of(&view)}), 1));
         define(p, (tn_stop){.name = tensor->name, .value = value, .observed = true})
             ->is_initializer = true;
+        if (tensor->mapped) tn_evict_mapped(view.data, tn_bytes_of(&view));
     }
 }
 
@@ -199,8 +203,9 @@ static void walk_node(pass *p, int n) {
     for (int i = 0; i < node->outputs.count; i++) {
         const char *name = node->outputs.items[i];
         bool adopts = !w->adopts_only_random || (computed[i] && computed[i]->random);
-        tn_held *seen =
-            adopts && is_needed(p, name) ? tn_observed_value(w->observed, w->holder, p->scope, name) : NULL;
+        tn_held *seen = adopts && is_needed(p, name)
+                            ? tn_observed_value(w->observed, w->holder, p->scope, name)
+                            : NULL;
         tn_stop stop = {.node = node,
                         .position = i,
                         .name = name,
