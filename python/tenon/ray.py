@@ -25,7 +25,10 @@ __all__ = ["Predictor", "deployment", "predict", "start_local"]
 
 
 def start_local(**options: Any) -> None:
-    """Starts a Ray that listens on loopback and contacts no other host. Keywords go to ray.init."""
+    """Starts a Ray that listens on loopback and contacts no other host. Keywords go to ray.init.
+
+    Serve's replicas are the exception: Ray gives each an internal port on every interface.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Despite its name, this is what keeps Ray from looking for an outward address on any system.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
