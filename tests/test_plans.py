@@ -16,6 +16,17 @@ g (float[N, 8, H, W] x) => (float[N, 16, H, W] y) {
     y = Reshape(normal, size)
 }"""
 
+PROJECTED_ATTENTION = """
+g (float[L, 16] x) => (float[L, 16] y) {
+    query = MatMul(x, first)
+    biased = Add(query, bias)
+    key = MatMul(x, second)
+    turned = Transpose(key)
+    scores = MatMul(biased, turned)
+    weights = Softmax(scores)
+    y = MatMul(weights, x)
+}"""
+
 
 def steps_of(plan):
     return re.findall(r"^ +\d+  (\w+)", plan, re.MULTILINE)
@@ -40,3 +51,12 @@ def test_a_group_norm_between_convolutions(device, groups):
     images = [random.standard_normal(s, np.float32) for s in [(2, 8, 6, 8), (1, 8, 5, 3)]]
     flags = ["--shape", "x:2x8x6x8"]
     device.check(GROUP_NORM, *({"x": x} for x in images), constants=constants, flags=flags)
+
+
+def test_a_step_names_the_nodes_that_passes_merged_into_it(cpu):
+    first, second = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
+    constants = {"first": first, "second": second, "bias": first[0]}
+    plan = cpu.inspect(PROJECTED_ATTENTION, constants=constants)
+    nodes = dict(re.findall(r"^ +\d+  (\w+) .*  (.+)$", plan, re.MULTILINE))
+    assert nodes["matmul"] == "query, biased, key"
+    assert nodes["attention"] == "scores, weights, y"

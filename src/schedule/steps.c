@@ -4,13 +4,14 @@
 #include <math.h>
 
 #include "ir/tensor.h"
+#include "schedule/origins.h"
 
 typedef struct builder {
     tn_program *program;
     tn_ir *ir;
     const tn_fate *fates;
-    tn_expr **bodies;     // by value id: a map's body with its own inlined inputs expanded
-    const tn_step **seen; // by value id: the last step that listed it among its origins
+    tn_expr **bodies; // by value id: a map's body with its own inlined inputs expanded
+    tn_ancestry *ancestry;
 } builder;
 
 // ---- Expressions ----
@@ -113,25 +114,6 @@ static void add_loads(builder *b, tn_step *step, tn_expr *x) {
     }
 }
 
-static void add_origin(builder *b, tn_step *step, const tn_origin *origin) {
-    for (int i = 0; i < step->origins.count; i++)
-        if (step->origins.items[i] == origin) return;
-    if (origin) TN_PUSH(b->ir->arena, step->origins, origin);
-}
-
-static void add_origins(builder *b, tn_step *step, const tn_node *node) {
-    tn_exprs loads = node->body ? tn_loads(node->body) : (tn_exprs){0};
-    for (int i = 0; i < loads.count; i++) {
-        const tn_value *value = loads.items[i]->value;
-        const tn_fate *fate = &b->fates[value->id];
-        if (!(fate->inlined || fate->absorbed) || b->seen[value->id] == step) continue;
-        b->seen[value->id] = step;
-        add_origins(b, step, value->producer);
-    }
-    add_origin(b, step, node->origin);
-    if (node->outputs.count) add_origin(b, step, node->outputs.items[0]->origin);
-}
-
 // ---- Steps ----
 
 static tn_view view_of(builder *b, tn_step *step, tn_value *operand, bool strided) {
@@ -218,7 +200,7 @@ static tn_step *make_step(builder *b, const tn_node *node) {
     step->primitive = step->node->primitive;
     step->inputs = step->node->inputs;
     step->outputs = node->outputs;
-    add_origins(b, step, node);
+    tn_list_origins(b->ancestry, step, node);
 
     if (step->primitive == TN_MATMUL_NODE || step->primitive == TN_CONV_NODE) {
         set_product(b, step);
@@ -275,7 +257,7 @@ static void plan_block(builder *b, const tn_block *block, tn_plan *plan) {
 void tn_make_steps(tn_program *program, const tn_fate *fates) {
     tn_ir *ir = program->ir;
     builder b = {program, ir, fates, TN_NEW(ir->arena, tn_expr *, ir->values.count),
-                 TN_NEW(ir->arena, const tn_step *, ir->values.count)};
+                 tn_trace_ancestry(ir, fates)};
     plan_block(&b, ir->main, &program->main);
     ir->origin = NULL;
 }

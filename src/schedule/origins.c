@@ -1,0 +1,71 @@
+#include "schedule/origins.h"
+
+#include "ir/region.h"
+
+struct tn_ancestry {
+    tn_ir *ir;
+    const tn_fate *fates;
+    // By value id.
+    const bool *live;
+    tn_values *forebears; // the values that passes replaced by it, or by a view of it
+    const tn_step **seen; // the last step that listed it
+};
+
+static const tn_value *heir_of(const tn_value *value) {
+    for (;;) {
+        if (value->successor)
+            value = value->successor;
+        else if (tn_is_transparent(value) && value->producer->body->op == TN_LOAD)
+            value = value->producer->body->value;
+        else
+            return value;
+    }
+}
+
+tn_ancestry *tn_trace_ancestry(tn_ir *ir, const tn_fate *fates) {
+    tn_ancestry a = {ir, fates, tn_find_live(ir, ir->main, false).values,
+                     TN_NEW(ir->arena, tn_values, ir->values.count),
+                     TN_NEW(ir->arena, const tn_step *, ir->values.count)};
+    for (int i = 0; i < ir->values.count; i++) {
+        tn_value *value = ir->values.items[i];
+        if (!value->successor || !value->producer) continue;
+        tn_values *forebears = &a.forebears[heir_of(value)->id];
+        TN_PUSH(ir->arena, *forebears, value);
+    }
+    return TN_COPY(ir->arena, tn_ancestry, &a, 1);
+}
+
+static void add_origin(tn_ancestry *a, tn_step *step, const tn_origin *origin) {
+    for (int i = 0; i < step->origins.count; i++)
+        if (step->origins.items[i] == origin) return;
+    if (origin) TN_PUSH(a->ir->arena, step->origins, origin);
+}
+
+// A replaced value, after the work that fell away with it.
+static void add_replaced(tn_ancestry *a, tn_step *step, const tn_value *value) {
+    if (a->seen[value->id] == step) return;
+    a->seen[value->id] = step;
+    tn_values reads = tn_node_reads(a->ir, value->producer);
+    for (int i = 0; i < reads.count; i++) {
+        const tn_value *read = reads.items[i];
+        if (read->producer && !a->live[read->id] && !read->successor && read->fixed == value->fixed)
+            add_replaced(a, step, read);
+    }
+    if (!tn_is_transparent(value)) add_origin(a, step, value->producer->origin);
+}
+
+void tn_list_origins(tn_ancestry *a, tn_step *step, const tn_node *node) {
+    tn_exprs loads = node->body ? tn_loads(node->body) : (tn_exprs){0};
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *value = loads.items[i]->value;
+        const tn_fate *fate = &a->fates[value->id];
+        if (!(fate->inlined || fate->absorbed) || a->seen[value->id] == step) continue;
+        a->seen[value->id] = step;
+        tn_list_origins(a, step, value->producer);
+    }
+    const tn_value *output = node->outputs.count ? node->outputs.items[0] : NULL;
+    for (int i = 0; output && i < a->forebears[output->id].count; i++)
+        add_replaced(a, step, a->forebears[output->id].items[i]);
+    add_origin(a, step, node->origin);
+    if (output) add_origin(a, step, output->origin);
+}
