@@ -213,3 +213,45 @@ def test_lengths_that_do_not_fit_are_an_error(reference, lengths):
     inputs = reference.save_inputs({"x": normal(6, 4), "lengths": np.array(lengths)})
     error = reference.tenon("run", reference.save(SEGMENTS), "--inputs", inputs, status=2).stderr
     assert "do not fit" in error and "cut" in error
+
+
+@pytest.mark.parametrize("test", ["Less(i, bound)", "LessOrEqual(i, bound)", "Less(bound, down)"])
+@without_twin
+def test_a_counters_bound_may_be_any_integer(device, test):
+    model = f"""g (int64 n, int64 bound) => (int64[K] y) {{
+        y = Loop(n, "") <body = l (int64 i, bool c) => (bool more, int64 down) {{
+            down = Neg(i)
+            more = {test}
+        }}>
+    }}"""
+    bounds = [2, 0, -3, 2**63 - 1, 2**63 - 2, -(2**63), 1 - 2**63]
+    device.check(model, *({"n": np.array(5), "bound": np.array(bound)} for bound in bounds))
+    assert "loop" not in steps(device.inspect(model))
+
+
+def test_a_product_whose_factors_alone_overflow(reference):
+    model = """g (float[2] x, float[N] factors) => (float[2] y) {
+        y = Scan(x, factors) <num_scan_inputs = 1, body = l (float[2] u, float f) => (float[2] v) {
+            v = Mul(u, f)
+        }>
+    }"""
+    reference.check(model, {"x": np.float32([0, 1e-30]), "factors": np.full(50, 10, np.float32)})
+
+
+@pytest.mark.parametrize(
+    "count, stays",
+    [
+        ("Identity(given)", True),
+        ("Constant<value_int = 1000000000000>()", True),
+        ("Size(x)", False),
+    ],
+)
+def test_a_sum_that_may_never_end_stays_a_loop_that_can_be_cancelled(reference, count, stays):
+    model = f"""g (float[N] x, int64 given) => (float[N] y) {{
+        n = {count}
+        y = Loop(n, "", x) <body = l (int64 i, bool c, float[N] u) => (bool more, float[N] v) {{
+            more = Identity(c)
+            v = Add(u, x)
+        }}>
+    }}"""
+    assert ("loop" in steps(reference.inspect(model))) == stays

@@ -343,11 +343,28 @@ static tn_value **in_parallel(builder *b) {
     return outputs;
 }
 
+// A kernel cannot be cancelled, and a loop that only sums has no output whose size would limit it.
+// An inner loop is left to run as an axis, without which the outer one could not.
+static bool may_be_endless(const builder *b) {
+    const double most_terms = 0x1p32;
+    if (b->pieces.count || b->ir->block != b->ir->main) return false;
+    tn_dim bound = tn_upper_bound(b->count);
+    for (int i = 0; i < b->parts.count; i++) {
+        const part *p = &b->parts.items[i];
+        if (p->role != CARRIED || p->initial->sequence) continue;
+        double width = (double)tn_hint(tn_volume(b->ir, p->initial->shape));
+        if (!bound || (double)tn_hint(bound) > most_terms ||
+            (double)tn_hint(b->count) * width > most_terms)
+            return true;
+    }
+    return false;
+}
+
 // A list of uneven elements is worth cutting from one tensor only if that frees the iterations.
 static tn_value **try_in_parallel(builder *b) {
     int pieces = b->pieces.count;
     find_appends(b, CUT);
-    tn_value **outputs = in_parallel(b);
+    tn_value **outputs = may_be_endless(b) ? NULL : in_parallel(b);
     if (outputs) return outputs;
     b->pieces.count = pieces;
     for (int i = 0; i < b->parts.count; i++)

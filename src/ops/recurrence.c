@@ -58,6 +58,15 @@ tn_dim tn_counter_step(const tn_node *loop, tn_value *parameter, tn_value *next)
     return tn_varies_in(loop, step) ? NULL : step;
 }
 
+// A bound such as the largest integer, brought just so near to a counter's start that no arithmetic
+// on their distance overflows. No loop lives to see the difference.
+static tn_dim within_reach(tn_dim bound, tn_dim start) {
+    const int64_t reach = (int64_t)1 << 61;
+    if (bound->low >= -reach && bound->high <= reach) return bound;
+    return tn_clamp(bound, tn_plus(tn_max(start, tn_like(start, INT64_MIN + reach)), -reach),
+                    tn_plus(tn_min(start, tn_like(start, INT64_MAX - reach)), reach));
+}
+
 static tn_dim trips(const tn_node *loop, tn_dim number, tn_expr *test, tn_dim limit) {
     tn_dim zero = tn_like(number, 0), one = tn_like(number, 1);
     if (!tn_varies_in(loop, test))
@@ -68,9 +77,12 @@ static tn_dim trips(const tn_node *loop, tn_dim number, tn_expr *test, tn_dim li
     }
     if ((test->op != TN_LESS && test->op != TN_LESS_EQUAL) || !can_count(test->args[0]->type))
         return NULL;
+    tn_dim sides[] = {as_polynomial(test->args[0]), as_polynomial(test->args[1])};
+    for (int side = 0; side < 2; side++)
+        if (!tn_varies_in(loop, sides[side]))
+            sides[side] = within_reach(sides[side], tn_replace(sides[!side], number, zero));
     // The test holds while this is positive.
-    tn_dim slack = tn_plus(tn_subtract(as_polynomial(test->args[1]), as_polynomial(test->args[0])),
-                           test->op == TN_LESS_EQUAL);
+    tn_dim slack = tn_plus(tn_subtract(sides[1], sides[0]), test->op == TN_LESS_EQUAL);
     tn_dim first = tn_replace(slack, number, zero);
     tn_dim fall = tn_exact_quotient(tn_subtract(first, slack), number);
     if (!fall || fall->low < 1 || tn_varies_in(loop, first) || tn_varies_in(loop, fall))
@@ -137,7 +149,8 @@ static tn_expr *term_of(tn_expr *x, tn_expr *own, tn_op combine) {
 
 tn_value *tn_accumulated_term(const tn_node *loop, tn_value *parameter, tn_value *next,
                               tn_op *combine) {
-    static const tn_op combiners[] = {TN_ADD, TN_MULTIPLY, TN_MIN, TN_MAX, TN_AND, TN_OR};
+    // The last three are not for floats, whose factors alone may overflow where the whole does not.
+    static const tn_op combiners[] = {TN_ADD, TN_MIN, TN_MAX, TN_MULTIPLY, TN_AND, TN_OR};
     tn_type type = parameter->type;
     bool exact = type == TN_BOOL || tn_is_integer(type);
     if (parameter->sequence || !tn_same_dims(parameter->shape, next->shape) ||
@@ -145,7 +158,7 @@ tn_value *tn_accumulated_term(const tn_node *loop, tn_value *parameter, tn_value
         return NULL;
     tn_dims at = tn_axes(next->shape);
     tn_expr *body = unfolded(loop, tn_load(next, at), parameter);
-    for (int i = 0; i < TN_COUNT(combiners) - (exact ? 0 : 2); i++) {
+    for (int i = 0; i < TN_COUNT(combiners) - (exact ? 0 : 3); i++) {
         tn_expr *term = term_of(body, tn_load(parameter, at), *combine = combiners[i]);
         if (term) return tn_map(type, next->shape, term);
     }
