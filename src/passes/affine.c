@@ -1,5 +1,7 @@
 // Takes a fixed shift or gain for each column into the matmul or convolution before it: a bias, a
 // batch normalisation, a layer's scale.
+#include <math.h>
+
 #include "passes/pass.h"
 
 // x = product * gain + shift, where gain and shift depend on the product's column alone.
@@ -76,6 +78,22 @@ static tn_value *absorb(const affine *form) {
     return tn_new_output(ir, clone, old->type, old->shape);
 }
 
+// Whether the weights can hold the gain. Float16 has too little range for a layer scale of 1e-6, so
+// that stays an epilogue. A normalisation's gain, which comes with a shift, undoes the size of the
+// weights instead. The values of a vector cannot decide, since a refit may change them.
+static bool fits_weights(const tn_pass *pass, const affine *form) {
+    const double widest = 256;
+    const tn_value *product = form->product->value;
+    if (tn_is(form->gain, 1)) return true;
+    if (!product->producer->inputs.items[1]->fixed) return false;
+    tn_type type = product->type;
+    if (type == TN_FLOAT32) type = tn_narrow_type(pass, product->producer->origin);
+    if (type != TN_FLOAT16) return true;
+    if (form->gain->op != TN_CONSTANT) return !tn_is(form->shift, 0);
+    double size = fabs(form->gain->constant.real);
+    return size >= 1 / widest && size <= widest;
+}
+
 void tn_absorb_affine(tn_pass *pass, tn_node *node) {
     affine form;
     if (node->primitive != TN_MAP_NODE || node->body->type != TN_FLOAT32 ||
@@ -84,8 +102,7 @@ void tn_absorb_affine(tn_pass *pass, tn_node *node) {
     tn_value *output = node->outputs.items[0], *product = form.product->value;
     if (output->pinned || output->type != product->type || tn_readers(pass, product).count != 1 ||
         product->producer->block != node->block ||
-        !tn_known(product->shape.at[product->shape.rank - 1], NULL) ||
-        (!tn_is(form.gain, 1) && !product->producer->inputs.items[1]->fixed))
+        !tn_known(product->shape.at[product->shape.rank - 1], NULL) || !fits_weights(pass, &form))
         return;
     pass->ir->origin = product->origin;
     tn_value *absorbed = absorb(&form);
