@@ -74,7 +74,7 @@ def library_symbols(which):
 def test_the_library_exports_what_the_headers_declare():
     headers = "".join(path.read_text() for path in ROOT.glob("include/tenon/*.h"))
     declared = set(re.findall(r"^TN_API [^(]*?(\w+)\(", headers, re.MULTILINE))
-    assert library_symbols("--defined-only") == declared
+    assert library_symbols("--defined-only") == declared - {"tn_plugin_operators"}  # a plugin's
 
 
 def test_the_library_needs_libc_alone_and_never_exits_or_prints():

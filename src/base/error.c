@@ -72,11 +72,8 @@ void tn_raise(tn_status status, const char *format, ...) {
 }
 
 void tn_reraise(tn_status status) {
-    if (!innermost) {
-        // Every public entry point protects, so only Tenon's own tests can arrive here.
-        (void)fprintf(stderr, "tenon: raised outside tn_protect: %s\n", message);
-        abort();
-    }
+    // Every public entry point protects, so only Tenon's own tests can lack a handler.
+    if (!innermost) __builtin_trap();
     raised = status == TN_OK ? TN_INTERNAL : status;
     _longjmp(*innermost, 1);
 }
