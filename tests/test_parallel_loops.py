@@ -255,3 +255,17 @@ def test_a_sum_that_may_never_end_stays_a_loop_that_can_be_cancelled(reference, 
         }}>
     }}"""
     assert ("loop" in steps(reference.inspect(model))) == stays
+
+
+@pytest.mark.parametrize("side, stays", [(4, False), (512, True)])
+def test_large_values_are_not_stored_for_any_number_of_iterations(reference, side, stays):
+    model = f"""g (float[{side}, {side}] x, int64 n) => (float[K] y) {{
+        y = Loop(n, "") <body = l (int64 i, bool c) => (bool more, float top) {{
+            more = Identity(c)
+            shift = Cast<to = 1>(i)
+            shifted = Add(x, shift)
+            product = MatMul(shifted, x)
+            top = ReduceMax<keepdims = 0>(product)
+        }}>
+    }}"""
+    assert ("loop" in steps(reference.inspect(model))) == stays

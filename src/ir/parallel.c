@@ -1,10 +1,10 @@
 // Turns a loop's iterations into one more axis.
 //
 // A value whose shape is the same in each iteration gains a first dimension. One whose shape varies
-// (a ragged one) is never stored: its readers compute it, so it must end in a piece, or in a reduce, whose extent then depends on the new axis.
-// A size that the host would read becomes a load, a check becomes a
-// condition on all that follows it, and a reduce over a compact's positions becomes a masked reduce
-// over everything.
+// (a ragged one) is never stored: its readers compute it, so it must end in a piece, or in a
+// reduce, whose extent then depends on the new axis. A size that the host would read becomes a
+// load, a check becomes a condition on all that follows it, and a reduce over a compact's positions
+// becomes a masked reduce over everything.
 #include "ir/guards.h"
 #include "ir/order.h"
 #include "ir/region.h"
@@ -15,6 +15,8 @@ enum { ITERATION_AXIS = 48 };
 
 // The most elements that one value may have for all iterations together, unless a result has more.
 #define MOST_ELEMENTS ((int64_t)1 << 27)
+// The same for each iteration of an outermost loop whose count may be any number.
+enum { MOST_IN_EACH = 2048 };
 
 typedef struct lifter {
     tn_ir *ir;
@@ -218,7 +220,8 @@ tn_expr *tn_length_condition(tn_dim length, tn_dim *otherwise) {
 // Pieces of one length, which only the iterations that are `kept` give.
 static tn_value *join_even(lifter *l, tn_value *piece, tn_dim length, tn_expr *kept) {
     tn_dims shape = tn_dims_set(piece->shape, 0, length);
-    tn_expr *body = tn_choose(kept, tn_load(piece, tn_axes(shape)), tn_number(l->ir, piece->type, 0));
+    tn_expr *body =
+        tn_choose(kept, tn_load(piece, tn_axes(shape)), tn_number(l->ir, piece->type, 0));
     tn_value *stack = lifted_map(l, piece->type, shape, body);
     tn_value *mask = lifted_map(l, TN_BOOL, (tn_dims){0}, kept);
     if (l->failed) return NULL;
@@ -233,11 +236,13 @@ static tn_value *join_even(lifter *l, tn_value *piece, tn_dim length, tn_expr *k
     return tn_reshape(tn_map(stack->type, shape, tn_load(stack, at)), joined);
 }
 
-// For each row of the joined pieces, its iteration: each marks its first row, and a scan spreads it.
+// For each row of the joined pieces, its iteration: each marks its first row, and a scan spreads
+// it.
 static tn_value *find_owners(const lifter *l, tn_value *places) {
     tn_dim total = tn_position(places, TN_DIMS(l->count)), zero = tn_size(l->ir, 0);
     if (!tn_is_symbolic(total))
-        total = tn_read_count(tn_map(TN_INT64, (tn_dims){0}, tn_load(places, TN_DIMS(l->count))), NULL);
+        total =
+            tn_read_count(tn_map(TN_INT64, (tn_dims){0}, tn_load(places, TN_DIMS(l->count))), NULL);
     tn_value *owners = tn_map(TN_INT64, TN_DIMS(total), zero);
     if (tn_is(total, 0)) return owners;
     tn_dim iteration = tn_axis(0, l->count), first = tn_position(places, TN_DIMS(iteration));
@@ -254,7 +259,8 @@ static tn_value *join_ragged(lifter *l, tn_value *piece, tn_value *places) {
     tn_dims shape = tn_dims_set(piece->shape, 0, owners->shape.at[0]), at = tn_axes(shape);
     tn_dim owner = tn_position(owners, TN_DIMS(at.at[0]));
     at.at[0] = tn_subtract(at.at[0], tn_position(places, TN_DIMS(owner)));
-    return tn_map(piece->type, shape, tn_replace_axis(tn_substitute(body, at), l->iteration, owner));
+    return tn_map(piece->type, shape,
+                  tn_replace_axis(tn_substitute(body, at), l->iteration, owner));
 }
 
 static tn_gathered join(lifter *l, tn_value *piece) {
@@ -267,7 +273,8 @@ static tn_gathered join(lifter *l, tn_value *piece) {
     if (!tn_varies_in(l->loop, length))
         return (tn_gathered){join_even(l, piece, length, tn_boolean(l->ir, true)), places};
     bool even = kept && !tn_varies_in(l->loop, some);
-    return (tn_gathered){even ? join_even(l, piece, some, kept) : join_ragged(l, piece, places), places};
+    return (tn_gathered){even ? join_even(l, piece, some, kept) : join_ragged(l, piece, places),
+                         places};
 }
 
 tn_gathered *tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
@@ -283,7 +290,10 @@ tn_gathered *tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
     }
     ir->origin = origin;
     tn_gathered *results = TN_NEW(ir->arena, tn_gathered, block->results.count);
-    int64_t most = MOST_ELEMENTS;
+    bool is_open = ir->block == ir->main && !tn_upper_bound(count);
+    int64_t most = is_open && tn_hint(count) < MOST_ELEMENTS / MOST_IN_EACH
+                       ? MOST_IN_EACH * tn_hint(count)
+                       : MOST_ELEMENTS;
     for (int i = 0; i < block->results.count && !l.failed; i++) {
         tn_value *result = block->results.items[i];
         bool is_piece = i >= block->parameters.count;
