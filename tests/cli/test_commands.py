@@ -109,7 +109,7 @@ def test_json_to_a_redirected_standard_output_keeps_what_was_printed(tmp_path):
 
 def test_inspect(cpu):
     text = cpu.inspect(DEMO)
-    for word in ("tokens", "int64", "batch", "scores", "LayerNormalization", "cpu"):
+    for word in ("tokens", "int64", "batch", "scores", "LayerNormalization", "engine for CPU"):
         assert word in text
 
 

@@ -220,6 +220,7 @@ static void *open_code(loading *l, tn_bytes code) {
 static void dump_source(const loading *l, const char *source, tn_hash key) {
     const char *folder = getenv("TENON_DUMP");
     if (!folder || !*folder) return;
+    mkdir(folder, 0777);
     uint64_t number;
     memcpy(&number, &key, sizeof number);
     tn_output_file *file = tn_create_file(
