@@ -15,7 +15,7 @@ enum { ITERATION_AXIS = 48 };
 
 // The most elements that one value may have for all iterations together, unless a result has more.
 #define MOST_ELEMENTS ((int64_t)1 << 27)
-// The same for each iteration of an outermost loop whose count may be any number.
+// Up to so many elements for each iteration, it does not matter that a later run may have more.
 enum { MOST_IN_EACH = 2048 };
 
 typedef struct lifter {
@@ -277,6 +277,17 @@ static tn_gathered join(lifter *l, tn_value *piece) {
                          places};
 }
 
+// Whether the largest value can be stored for all iterations, in every run of this variant.
+static bool has_room(const lifter *l) {
+    if (l->largest > MOST_ELEMENTS) return false;
+    int64_t count = tn_hint(l->count), each = count > 0 ? l->largest / count : 0;
+    if (each <= MOST_IN_EACH || l->ir->block != l->ir->main) return true;
+    tn_dim bound = tn_upper_bound(l->count);
+    int64_t most = MOST_ELEMENTS / each;
+    return bound && tn_hint(bound) <= most &&
+           tn_ask(tn_less(bound, tn_like(bound, most + 1)), true);
+}
+
 tn_gathered *tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
     const tn_block *block = loop->blocks[0];
     const tn_origin *origin = ir->origin;
@@ -290,16 +301,13 @@ tn_gathered *tn_run_in_parallel(tn_ir *ir, const tn_node *loop, tn_dim count) {
     }
     ir->origin = origin;
     tn_gathered *results = TN_NEW(ir->arena, tn_gathered, block->results.count);
-    bool is_open = ir->block == ir->main && !tn_upper_bound(count);
-    int64_t most = is_open && tn_hint(count) < MOST_ELEMENTS / MOST_IN_EACH
-                       ? MOST_IN_EACH * tn_hint(count)
-                       : MOST_ELEMENTS;
+    int64_t given = 0;
     for (int i = 0; i < block->results.count && !l.failed; i++) {
         tn_value *result = block->results.items[i];
         bool is_piece = i >= block->parameters.count;
         results[i] = is_piece ? join(&l, result) : (tn_gathered){stacked(&l, result), NULL};
         int64_t elements = tn_hint(tn_multiply(count, tn_volume(ir, result->shape)));
-        if (is_piece && elements > most) most = elements;
+        if (is_piece && elements > given) given = elements;
     }
-    return l.failed || l.largest > most ? NULL : results;
+    return l.failed || (l.largest > given && !has_room(&l)) ? NULL : results;
 }

@@ -113,6 +113,22 @@ def test_an_endless_loop_can_be_cancelled(target):
     assert context.run({"go": np.array(False), "x": np.float32(2)})["y"] == 2
 
 
+def test_many_iterations_after_few_do_not_take_memory_for_all():
+    model = """g (float[64, 64] x, float[N] shifts) => (float[N] y) {
+        y = Scan(shifts) <num_scan_inputs = 1, body = l (float shift) => (float top) {
+            shifted = Add(x, shift)
+            product = MatMul(shifted, x)
+            top = ReduceMax<keepdims = 0>(product)
+        }>
+    }"""
+    context = tenon.compile(as_model(model), device="cpu").context()
+    for count in (2, 33_000):
+        shifts = np.arange(count, dtype=np.float32) % 7
+        y = context.run({"x": np.ones((64, 64), np.float32), "shifts": shifts})["y"]
+        assert np.array_equal(y, 64 * (shifts + 1))
+    assert context.statistics["context_bytes"] < 2**24
+
+
 def same(ours, theirs):
     if isinstance(theirs, list):
         return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
