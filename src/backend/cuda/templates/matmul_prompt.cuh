@@ -209,14 +209,12 @@ TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
     if (threadIdx.x < TN_STAGES) {
         tn_mbarrier_init(&barriers->full[threadIdx.x], 1);
         tn_mbarrier_init(&barriers->empty[threadIdx.x], TN_WARPS);
-        if (TN_SPLIT > 1 && threadIdx.x == 0) {
-            tn_mbarrier_init(&barriers->sums, 1);
-            tn_mbarrier_expect(&barriers->sums, TN_SUMS_BYTES);
-        }
+        if (TN_SPLIT > 1 && threadIdx.x == 0) tn_mbarrier_init(&barriers->sums, 1);
         tn_publish_mbarriers();
     }
     tn_barrier();
     if (TN_SPLIT > 1) {
+        if (threadIdx.x == 0) tn_mbarrier_expect(&barriers->sums, TN_SUMS_BYTES);
         tn_cluster_arrive();
         tn_cluster_wait();
     }

@@ -103,7 +103,13 @@ TN_INLINE unsigned short tn_float_to_bfloat16(float x) {
 #endif
 
 TN_INLINE float tn_bfloat16_to_float(unsigned short bits) {
+#ifdef __CUDA_ARCH__
+    float x;
+    asm("mov.b32 %0, {0, %1};" : "=f"(x) : "h"(bits));
+    return x;
+#else
     return tn_float32_to_float((unsigned)bits << 16);
+#endif
 }
 
 // The floats of 8 bits and fewer. `largest` is the code of the greatest finite value; `overflow`
