@@ -42,8 +42,8 @@ typedef struct tn_queue {
     tn_device *device;
     void *stream;             // set by the runtime before each run
     volatile tn_fault *fault; // the host reads and clears it, and kernels write it, at one address
-    void *mailbox; // NULL, or TN_MAILBOX_BYTES that the host and kernels share in the same way
-    int64_t launches;         // the back end adds each kernel that it runs or replays
+    void *mailbox;    // NULL, or TN_MAILBOX_BYTES that the host and kernels share in the same way
+    int64_t launches; // the back end adds each kernel that it runs or replays
 } tn_queue;
 
 // Queued work that can be replayed as a whole.

@@ -99,7 +99,8 @@ static bool take_inputs(sink *to, const model *opened, text_list taps) {
     for (int i = 0; i < to->ports.count; i++) {
         tn_tap input = {.name = to->ports.items[i]->name,
                         .is_sequence = holds_sequence(to->ports.items[i])};
-        if (!succeeded(tn_context_input(opened->context, input.name, &input.tensors, &input.count)) ||
+        if (!succeeded(
+                tn_context_input(opened->context, input.name, &input.tensors, &input.count)) ||
             !to->take(to, &input))
             return false;
     }

@@ -93,11 +93,10 @@ static void explain_overflow(tn_comparison *c) {
         tn_format(&c->arena, "overflows: its values reach %.6g, and float16 ends at 65504%s",
                   c->culprit->exact_peak,
                   c->evidence->own.lost ? "" : ". This device kept them wider; a GPU does not");
-    c->advice =
-        c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
-            ? "use --precision bf16, or let --calibrate or --keep-fp32 keep it in float32"
-            : "export the model, or this part of it, in bfloat16 or float32, or scale the "
-              "values down before this node";
+    c->advice = c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
+                    ? "use --precision bf16, or let --calibrate or --keep-fp32 keep it in float32"
+                    : "export the model, or this part of it, in bfloat16 or float32, or scale the "
+                      "values down before this node";
 }
 
 static void explain_departure(tn_comparison *c) {

@@ -50,7 +50,8 @@ static bool same_element(const tn_tensor *a, const tn_tensor *b, int64_t positio
     if (a->type != TN_STRING)
         return tn_read_element(a->type, a->data, position).integer ==
                tn_read_element(b->type, b->data, position).integer;
-    tn_string x = ((const tn_string *)a->data)[position], y = ((const tn_string *)b->data)[position];
+    tn_string x = ((const tn_string *)a->data)[position],
+              y = ((const tn_string *)b->data)[position];
     return x.length == y.length && (!x.length || !memcmp(x.bytes, y.bytes, x.length));
 }
 
@@ -73,7 +74,7 @@ tn_difference tn_measure_difference(const tn_tensor *found, const tn_tensor *exp
     double furthest = -INFINITY;
     for (int64_t i = 0; i < d.count * parts && !d.other_shape; i++) {
         double got = reals ? tn_real_at(&a, i) : 0, wanted = reals ? tn_real_at(&b, i) : 0;
-        double error = floats                   ? error_of(got, wanted)
+        double error = floats                    ? error_of(got, wanted)
                        : same_element(&a, &b, i) ? 0
                                                  : fmax(fabs(got - wanted), 1);
         if (error == 0) continue;

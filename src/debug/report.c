@@ -84,9 +84,12 @@ static void print_difference(tn_text *text, const tn_row *row, const tn_differen
 
 static void print_failure(tn_text *text, const tn_comparison *c) {
     const tn_row *culprit = c->culprit, *evidence = c->evidence;
-    tn_print(text, "FAIL: node %s (%s)", shown(text, culprit->node), shown(text, culprit->operation));
+    tn_print(text, "FAIL: node %s (%s)", shown(text, culprit->node),
+             shown(text, culprit->operation));
     if (*culprit->inside)
-        tn_print(text, ", in %s", shown(text, tn_format(text->arena, "%.*s", (int)strlen(culprit->inside) - 1, culprit->inside)));
+        tn_print(text, ", in %s",
+                 shown(text, tn_format(text->arena, "%.*s", (int)strlen(culprit->inside) - 1,
+                                       culprit->inside)));
     if (*culprit->source) tn_print(text, ", from %s", shown(text, culprit->source));
     tn_print(text, "\n  %s\n", shown(text, c->finding));
     if (evidence != culprit)
@@ -174,7 +177,8 @@ static void put_picture(tn_text *text, const tn_picture *p) {
              tn_format_shape(text->arena, TN_BINS, p->found),
              tn_format_shape(text->arena, TN_BINS, p->expected),
              tn_format_shape(text->arena, TN_COUNT(p->levels), p->levels));
-    tn_print(text, "\"rows\": %d, \"columns\": %d, \"map\": \"%s\"}, ", p->rows, p->columns, p->map);
+    tn_print(text, "\"rows\": %d, \"columns\": %d, \"map\": \"%s\"}, ", p->rows, p->columns,
+             p->map);
 }
 
 static void put_row(tn_text *text, const tn_row *row, bool with_picture) {

@@ -52,7 +52,7 @@ typedef struct tn_assumptions {
     int restarts;
     bool guessed; // some answer came from sizes that are not real
     int decisions_used;
-    tn_way *way; // or NULL
+    tn_way *way;                  // or NULL
     tn_interruption interruption; // why the last attempt raised, if it was no error
 } tn_assumptions;
 

@@ -305,7 +305,8 @@ static void put_proto(encoder *out, const char *name, tn_kind kind, const tn_ten
         return;
     }
     for (const tn_tensor *t = tensors; t < tensors + (count > 0 ? count : 0); t++) {
-        tn_onnx_tensor tensor = {kind == TN_TENSOR ? name : "", t->type, t->rank, t->shape, t->data, false};
+        tn_onnx_tensor tensor = {
+            kind == TN_TENSOR ? name : "", t->type, t->rank, t->shape, t->data, false};
         if (kind == TN_TENSOR)
             put_tensor_fields(out, &tensor);
         else

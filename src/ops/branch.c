@@ -26,7 +26,8 @@ static bool is_slight(tn_ir *ir, const tn_node *region, int side) {
     tn_find_live(ir, block, true);
     int maps = 0, appends = 0;
     for (int i = 0; i < block->results.count; i++) {
-        const tn_value *own = block->results.items[i], *other = region->blocks[!side]->results.items[i];
+        const tn_value *own = block->results.items[i],
+                       *other = region->blocks[!side]->results.items[i];
         if (!own->sequence || own == other || extends(other, own)) continue;
         if (!extends(own, other) || own->producer->block != block) return false;
         appends++;
@@ -137,7 +138,8 @@ typedef struct forking {
     void *argument;
 } forking;
 
-// Each other way starts from the beginning of the body again, and shares what it can with the first.
+// Each other way starts from the beginning of the body again, and shares what it can with the
+// first.
 static tn_datum *follow(const forking *f, tn_way way) {
     tn_ir *ir = f->ir;
     tn_way *outer = ir->assumptions->way;

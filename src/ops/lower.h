@@ -12,7 +12,8 @@ typedef struct tn_datum {
     tn_values items;
     tn_type type;    // a list's element type
     tn_value *stack; // a sequence whose elements are this tensor's slices along its first axis
-    // A sequence whose elements are the parts of `whole` along an axis, between neighbouring places.
+    // A sequence whose elements are the parts of `whole` along an axis, between neighbouring
+    // places.
     tn_value *whole, *places;
     int axis;
 } tn_datum;

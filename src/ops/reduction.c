@@ -53,8 +53,8 @@ tn_expr *tn_logarithm(tn_expr *x) {
     tn_expr *zero = tn_like(x, 0), *is_one = tn_equal(term->args[0], zero);
     tn_expr *parts[] = {tn_cast(is_one, x->type), tn_select(is_one, zero, term)};
     for (int i = 0; i < TN_COUNT(parts); i++)
-        parts[i] = tn_load(each(x->value, tn_reduce(TN_ADD, sum->args[0], parts[i])),
-                           tn_load_index(x));
+        parts[i] =
+            tn_load(each(x->value, tn_reduce(TN_ADD, sum->args[0], parts[i])), tn_load_index(x));
     tn_expr *excess = tn_add(tn_subtract(parts[0], tn_like(x, 1)), parts[1]);
     return tn_select(tn_less(zero, parts[0]), tn_unary(TN_LOG1P, excess),
                      tn_unary(TN_LOG, parts[1]));

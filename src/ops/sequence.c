@@ -1,5 +1,6 @@
 // Sequences and optionals. A sequence stays a list of values while its structure is known, and a
-// stack or a cut tensor while its elements are the slices of one. Only otherwise is it a list that the run keeps.
+// stack or a cut tensor while its elements are the slices of one. Only otherwise is it a list that
+// the run keeps.
 #include "ir/region.h"
 #include "ops/loop.h"
 
@@ -123,7 +124,9 @@ static void lower_sequence_at(tn_lowering *op) {
     if (stack)
         output(op, 0, tn_stack_element(stack, tn_index_into(op, stack, 0, index, (tn_dims){0})));
     else
-        output(op, 0, tn_sequence_element(op->ir, x, checked_position(op, 1, length, tn_plus(length, -1))));
+        output(
+            op, 0,
+            tn_sequence_element(op->ir, x, checked_position(op, 1, length, tn_plus(length, -1))));
 }
 
 // ---- From and to tensors ----
@@ -212,9 +215,9 @@ static tn_datum split_by_data(tn_value *x, int axis, tn_value *lengths) {
     tn_value *totals = tn_running_totals(lengths);
     tn_dim place = tn_axis(0, totals->shape.at[0]), next = tn_plus(place, 1);
     tn_expr *extent = tn_cast(x->shape.at[axis], TN_INT64), *own = element(totals);
-    tn_expr *fits = tn_choose(tn_less(next, totals->shape.at[0]),
-                              tn_less_equal(own, tn_load(totals, TN_DIMS(next))),
-                              tn_equal(own, extent));
+    tn_expr *fits =
+        tn_choose(tn_less(next, totals->shape.at[0]),
+                  tn_less_equal(own, tn_load(totals, TN_DIMS(next))), tn_equal(own, extent));
     own = tn_select(tn_checked_condition(fits), own, extent);
     return tn_cut(x, axis, tn_map(TN_INT64, totals->shape, own));
 }
@@ -280,7 +283,8 @@ static void map_body(const tn_loop *loop, tn_iteration *iteration) {
     for (int i = 0; i < op->input_count; i++) {
         inputs[i] = *input_datum(op, i);
         if (tn_is_sequence(&inputs[i]))
-            inputs[i] = (tn_datum){.value = tn_sequence_element(op->ir, &inputs[i], iteration->number)};
+            inputs[i] =
+                (tn_datum){.value = tn_sequence_element(op->ir, &inputs[i], iteration->number)};
     }
     const tn_datum *results = tn_lower_subgraph(op, body, inputs);
     for (int i = 0; i < loop->carried_count; i++) {

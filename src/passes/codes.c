@@ -90,8 +90,7 @@ static bool read_codes(tn_expr *x, int *budget, tn_codes *codes) {
                (x->args[0]->op == TN_LOAD || x->args[0]->type == TN_INT32) &&
                read_codes(x->args[0], budget, codes);
     case TN_ADD:
-    case TN_SUBTRACT:
-        return tn_type_bits(x->type) == 32 && read_shifted(x, budget, codes);
+    case TN_SUBTRACT: return tn_type_bits(x->type) == 32 && read_shifted(x, budget, codes);
     case TN_MULTIPLY:
     case TN_DIVIDE: return read_scaled(x, budget, codes);
     case TN_SELECT:

@@ -40,8 +40,9 @@ static tn_value *packed(const tn_codes *weights, tn_dims shape, int panel, int g
                         int64_t lowest) {
     tn_ir *ir = weights->code->ir;
     tn_dim words = tn_size(ir, group / WORD_NIBBLES), width = tn_size(ir, panel);
-    tn_dims tiles = TN_DIMS(tn_ceil_quotient(shape.at[2], width),
-                            tn_ceil_quotient(shape.at[1], tn_size(ir, group)), tn_plus(words, 1), width);
+    tn_dims tiles =
+        TN_DIMS(tn_ceil_quotient(shape.at[2], width),
+                tn_ceil_quotient(shape.at[1], tn_size(ir, group)), tn_plus(words, 1), width);
     tn_dims at = tn_axes(tiles);
     tn_dim column = tn_add(tn_times(at.at[PANEL], panel), at.at[COLUMN]);
     tn_dim first = tn_times(at.at[GROUP], group);
@@ -56,7 +57,8 @@ static tn_value *packed(const tn_codes *weights, tn_dims shape, int panel, int g
         codes = tn_or(codes, tn_binary(TN_SHIFT_LEFT, code, tn_like(code, shift)));
     }
     tn_expr *scale = tn_encode(at_place(weights->scale, first, column), TN_FLOAT32);
-    scale = tn_and(tn_add(scale, tn_like(scale, (NIBBLE + 1) / 2.0)), tn_not(tn_like(scale, NIBBLE)));
+    scale =
+        tn_and(tn_add(scale, tn_like(scale, (NIBBLE + 1) / 2.0)), tn_not(tn_like(scale, NIBBLE)));
     tn_expr *last = tn_or(scale, as_nibble(at_place(weights->zero, first, column), lowest));
     tn_expr *word = tn_choose(tn_less(at.at[WORD], words), codes, last);
     tn_value *value = tn_map(TN_UINT32, tiles, tn_choose(tn_less(column, shape.at[2]), word, none));

@@ -56,7 +56,7 @@ struct tn_engine {
     tn_arena arena;
     atomic_int references;
     tn_network *network; // with the weights that it was built with
-    tn_port *outputs; // the network's, completed where it leaves a type to the compiler
+    tn_port *outputs;    // the network's, completed where it leaves a type to the compiler
     tn_build_options build;
     tn_hooks hooks;
     tn_device_kind kind;
@@ -91,7 +91,7 @@ void tn_fill_store(tn_network *network, tn_device_kind kind, const tn_device *co
 
 // An output's port, with what a variant (or NULL) knows of its type and shape.
 tn_port tn_inferred_output(tn_arena *arena, const tn_engine *engine, const tn_variant *variant,
- int output);
+                           int output);
 
 // ---- range.c ----
 

@@ -24,7 +24,8 @@ void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame)
                 frame->buffers[step->inputs.items[0]->buffer], memory, bytes);
     }
     // A compact of nothing still has a count.
-    if (step->primitive == TN_COMPACT_NODE || !is_empty(step->domain, frame->symbols)) queue->device->backend->launch(queue, step, frame);
+    if (step->primitive == TN_COMPACT_NODE || !is_empty(step->domain, frame->symbols))
+        queue->device->backend->launch(queue, step, frame);
 }
 
 void tn_raise_fault(tn_queue *queue, const tn_ir *ir) {

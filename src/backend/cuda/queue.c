@@ -35,7 +35,8 @@ static void acquire_resources(void *argument) {
     // Addressing is unified, so kernels reach this at the host's address.
     enum { MAILBOX_OFFSET = 256 };
     void *fault = NULL;
-    TN_DRIVER(device, cuMemHostAlloc, &fault, MAILBOX_OFFSET + TN_MAILBOX_BYTES, TN_CU_MEMHOSTALLOC_DEVICEMAP);
+    TN_DRIVER(device, cuMemHostAlloc, &fault, MAILBOX_OFFSET + TN_MAILBOX_BYTES,
+              TN_CU_MEMHOSTALLOC_DEVICEMAP);
     queue->base.fault = memset(fault, 0, sizeof(tn_fault));
     queue->base.mailbox = (char *)fault + MAILBOX_OFFSET;
 

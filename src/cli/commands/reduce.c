@@ -32,12 +32,14 @@ static const char *shell_word(pool *memory, const char *folder, const char *file
 static const char *fill_in(pool *memory, const char *command, const char *folder) {
     static const char *const holes[][2] = {
         {"{}", "/model.onnx"}, {"{inputs}", "/test_data_set_0"}, {"{case}", ""}};
-    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-";
+    static const char plain[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-";
     const char *filled = "";
     bool used = false;
     while (*command) {
         int hole = 0;
-        while (hole < COUNT_OF(holes) && strncmp(command, holes[hole][0], strlen(holes[hole][0])) != 0)
+        while (hole < COUNT_OF(holes) &&
+               strncmp(command, holes[hole][0], strlen(holes[hole][0])) != 0)
             hole++;
         if (hole == COUNT_OF(holes)) {
             filled = pool_format(memory, "%s%c", filled, *command++);
@@ -97,7 +99,8 @@ static bool open_on_reference(reducing *r) {
     runtime.device = TN_DEVICE_REFERENCE;
     tn_build_options build = r->opened.engine ? *tn_engine_options(r->opened.engine)
                                               : (tn_build_options){.size = sizeof build};
-    return succeeded(tn_engine_build(r->opened.network, &build, &runtime, &r->on_reference.engine)) &&
+    return succeeded(
+               tn_engine_build(r->opened.network, &build, &runtime, &r->on_reference.engine)) &&
            succeeded(tn_context_create(r->on_reference.engine, NULL, &r->on_reference.context)) &&
            bind_given_inputs(r->given, &r->on_reference);
 }
@@ -137,15 +140,15 @@ static bool reduce(reducing *r) {
     tn_build_options build = build_options(given);
     tn_compare_options compare = compare_options(given);
     if (r->opened.engine) runtime.device = tn_engine_device(r->opened.engine);
-    tn_reduce_options options = {
-        .size = sizeof options,
-        .check = given->check ? run_check : NULL,
-        .scratch = r->scratch,
-        .report = report_check,
-        .user = r,
-        .build = r->opened.engine ? tn_engine_options(r->opened.engine) : &build,
-        .runtime = &runtime,
-        .compare = &compare};
+    tn_reduce_options options = {.size = sizeof options,
+                                 .check = given->check ? run_check : NULL,
+                                 .scratch = r->scratch,
+                                 .report = report_check,
+                                 .user = r,
+                                 .build = r->opened.engine ? tn_engine_options(r->opened.engine)
+                                                           : &build,
+                                 .runtime = &runtime,
+                                 .compare = &compare};
     tn_reduction result = {.size = sizeof result};
     tn_status status = tn_context_reduce(r->on_reference.context, &options, folder, &result);
     if (r->broken || !succeeded(status) || !copy_model(saved, given->output)) return false;

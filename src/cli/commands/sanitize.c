@@ -39,7 +39,8 @@ static bool keep_tap(void *user, const tn_tap *tap) {
         value *kept = &set->values[i];
         *kept = (value){.given = true};
         for (int item = 0; item < tap->count; item++)
-            APPEND(set->memory, kept->tensors, kept->count, copy_of(set->memory, tap->tensors[item]));
+            APPEND(set->memory, kept->tensors, kept->count,
+                   copy_of(set->memory, tap->tensors[item]));
         kept->count = tap->count;
     }
     return true;
@@ -50,7 +51,8 @@ static bool tap_original(const sanitizing *s, value_set *set) {
     pool *memory = s->given->memory;
     port_list ports = input_ports(memory, s->result.engine),
               outputs = output_ports(memory, s->result.engine);
-    for (int i = 0; i < outputs.count; i++) APPEND(memory, ports.items, ports.count, outputs.items[i]);
+    for (int i = 0; i < outputs.count; i++)
+        APPEND(memory, ports.items, ports.count, outputs.items[i]);
     const char **names = pool_allocate(memory, ports.count, sizeof *names);
     for (int i = 0; i < ports.count; i++) names[i] = ports.items[i]->name;
     *set = empty_values(memory, "tensor", ports);
@@ -80,7 +82,8 @@ static bool compare_outputs(sanitizing *s, const value_set *expected, const valu
         const tn_port *port = expected->ports.items[i];
         value found;
         const tn_tensor *tensors;
-        if (!succeeded(tn_context_read_output(s->result.context, port->name, &tensors, &found.count)))
+        if (!succeeded(
+                tn_context_read_output(s->result.context, port->name, &tensors, &found.count)))
             return false;
         if (!has_same_bits(&expected->values[i], &again->values[i]))
             warn("output '%s' changes from run to run, so it was not checked", port->name);
@@ -128,7 +131,8 @@ static bool sanitize(sanitizing *s) {
         model stored = {0};
         arguments plain = *given;
         plain.shapes.count = 0;
-        if (open_engine(&plain, path, &stored)) s->original.network = tn_engine_network(stored.engine);
+        if (open_engine(&plain, path, &stored))
+            s->original.network = tn_engine_network(stored.engine);
         close_model(&stored);
         if (!s->original.network) return false;
     }
@@ -140,7 +144,8 @@ static bool sanitize(sanitizing *s) {
                                    .outputs = given->to.items,
                                    .output_count = given->to.count,
                                    .for_tensorrt = given->target != NULL};
-    if (!succeeded(tn_network_sanitize(s->original.network, &options, &s->result.network, &s->report)))
+    if (!succeeded(
+            tn_network_sanitize(s->original.network, &options, &s->result.network, &s->report)))
         return false;
     fputs(s->report, stdout);
     if (!run_both(s)) return false;

@@ -39,7 +39,8 @@ tn_held *tn_hold_sample(const tn_reducer *r, tn_holder *holder, const char *name
     for (int i = 0; i < value->count; i++) {
         tn_tensor *tensor = &value->tensors[i];
         *tensor = tn_unspool(r->spool, &sample->tensors[i], &value->arena);
-        if (tensor->type != sample->type) *tensor = tn_copy_tensor(&value->arena, tensor, sample->type);
+        if (tensor->type != sample->type)
+            *tensor = tn_copy_tensor(&value->arena, tensor, sample->type);
     }
     return value;
 }
@@ -94,7 +95,7 @@ static tn_port port_of(tn_arena *arena, const tn_reducer *r, const char *name) {
     if (!sample) return tn_port_for(arena, name, TN_UNDEFINED, -1, NULL);
     if (sample->is_sequence || sample->count != 1) {
         tn_port port = tn_port_for(arena, name, sample->type, -1, NULL);
-        port.kind = !sample->is_sequence          ? TN_OPTIONAL_TENSOR
+        port.kind = !sample->is_sequence         ? TN_OPTIONAL_TENSOR
                     : sample->count == TN_ABSENT ? TN_OPTIONAL_SEQUENCE
                                                  : TN_SEQUENCE;
         return port;
@@ -120,8 +121,9 @@ static void add_source(tn_arena *arena, const tn_reducer *r, tn_case *made, cons
         return;
     }
     if (value)
-        constant = (tn_onnx_tensor){name, value->type, value->tensors->rank, value->tensors->shape,
-                                    value->tensors->data, false};
+        constant = (tn_onnx_tensor){
+            name, value->type, value->tensors->rank, value->tensors->shape, value->tensors->data,
+            false};
     constant.name = name;
     TN_PUSH(arena, graph->initializers, constant);
 }
@@ -131,7 +133,8 @@ static void add_outputs(tn_arena *arena, const tn_reducer *r, tn_onnx_graph *gra
     for (int n = 0; n < graph->nodes.count; n++) {
         const tn_names *names = &graph->nodes.items[n].outputs;
         bool is_read = false;
-        for (int i = 0; i < names->count; i++) is_read |= tn_name_get(read, names->items[i]) != NULL;
+        for (int i = 0; i < names->count; i++)
+            is_read |= tn_name_get(read, names->items[i]) != NULL;
         for (int i = 0; i < names->count; i++) {
             const tn_port *whole = tn_name_get(&r->outputs, names->items[i]);
             if (!*names->items[i] || (is_read && !whole)) continue;
@@ -177,7 +180,8 @@ tn_case tn_make_case(tn_arena *arena, const tn_reducer *r, tn_node_list nodes) {
         if (tn_name_get(&read, whole->graph.inputs.items[i].name))
             add_source(arena, r, &made, whole->graph.inputs.items[i].name);
     for (int i = 0; i < sources.count; i++)
-        if (!tn_name_get(&r->inputs, sources.items[i])) add_source(arena, r, &made, sources.items[i]);
+        if (!tn_name_get(&r->inputs, sources.items[i]))
+            add_source(arena, r, &made, sources.items[i]);
     add_outputs(arena, r, &network->graph, &read);
     tn_drop_unused_imports(network);
     tn_network_freeze(network);

@@ -108,14 +108,14 @@ static int failure_of(tn_reducer *r, tn_node_list nodes) {
 }
 
 static int count_nodes(tn_node_list nodes) {
-    return tn_count_nodes(&(tn_network){0}, &(tn_onnx_graph){.nodes = {nodes.items, nodes.count, 0}});
+    return tn_count_nodes(&(tn_network){0},
+                          &(tn_onnx_graph){.nodes = {nodes.items, nodes.count, 0}});
 }
 
 bool tn_try_nodes(tn_reducer *r, tn_node_list nodes) {
     bool fails = failure_of(r, nodes) == r->failure;
     if (fails) r->nodes = nodes;
-    if (r->options.report)
-        r->options.report(r->options.user, r->checks, count_nodes(nodes), fails);
+    if (r->options.report) r->options.report(r->options.user, r->checks, count_nodes(nodes), fails);
     return fails;
 }
 
@@ -215,7 +215,8 @@ static void reduce(tn_arena *arena, void *argument) {
     r->arena = arena;
     tn_read_sized(&r->options, sizeof r->options, call->options, "tn_reduce_options");
     if (!call->folder || (r->options.check && !r->options.scratch))
-        tn_raise(TN_INVALID_ARGUMENT, "reducing needs a folder for its result, and one for a check");
+        tn_raise(TN_INVALID_ARGUMENT,
+                 "reducing needs a folder for its result, and one for a check");
     start(r);
     r->failure = failure_of(r, r->nodes);
     if (!r->failure)

@@ -1,6 +1,6 @@
-// Shrinking a model. All that is tried is a list of nodes: what they read and do not make becomes an
-// input or a constant, with the value that it really had, and what they make and do not read becomes
-// an output.
+// Shrinking a model. All that is tried is a list of nodes: what they read and do not make becomes
+// an input or a constant, with the value that it really had, and what they make and do not read
+// becomes an output.
 #pragma once
 
 #include "debug/rewrite/editor.h"

@@ -57,7 +57,8 @@ static void note_stop(void *user, const tn_stop *stop) {
     while (top->parent->owner) top = top->parent;
     if (top->iterations[0] == s->iterations.count)
         TN_PUSH(s->arena, s->iterations,
-                (iteration){top->iterations[0], TN_NEW(s->arena, tn_held *, s->body->inputs.count),
+                (iteration){top->iterations[0],
+                            TN_NEW(s->arena, tn_held *, s->body->inputs.count),
                             {.arena = s->arena}});
     iteration *current = &s->iterations.items[s->iterations.count - 1];
     tn_name_set(&current->reached, stop->name, s);
@@ -91,13 +92,15 @@ static int64_t suspect(const survey *s) {
 static void add_first_iteration(survey *s, const tn_onnx_node *node) {
     if (!tn_node_is(node, "Loop") || s->body->inputs.count < 2) return;
     tn_held **arguments = TN_NEW(s->arena, tn_held *, s->body->inputs.count);
-    arguments[0] = tn_hold_view(s->holder, &(tn_tensor){TN_INT64, .data = TN_NEW(s->arena, int64_t, 1)});
+    arguments[0] =
+        tn_hold_view(s->holder, &(tn_tensor){TN_INT64, .data = TN_NEW(s->arena, int64_t, 1)});
     arguments[1] = tn_hold_view(s->holder, &(tn_tensor){TN_BOOL, .data = "\1"});
     for (int i = 2; i < s->body->inputs.count; i++) {
         const char *name = tn_name_at(&node->inputs, i);
         const tn_onnx_tensor *weight = tn_name_get(&s->r->editor->constants, name);
         tn_tensor view = weight ? tn_view_of(weight) : (tn_tensor){0};
-        arguments[i] = weight ? tn_hold_view(s->holder, &view) : tn_hold_sample(s->r, s->holder, name);
+        arguments[i] =
+            weight ? tn_hold_view(s->holder, &view) : tn_hold_sample(s->r, s->holder, name);
     }
     TN_PUSH(s->arena, s->iterations, (iteration){.arguments = arguments});
 }
@@ -113,7 +116,8 @@ static void enter_loop(tn_arena *arena, void *argument) {
     iteration *all = s->iterations.items;
     int count = s->iterations.count;
     int64_t first = suspect(s);
-    s->entered = first >= 0 && first < count && try_graph(r, s->place, s->body, all[first].arguments);
+    s->entered =
+        first >= 0 && first < count && try_graph(r, s->place, s->body, all[first].arguments);
     if (count) qsort(all, count, sizeof *all, by_reach);
     int tries = count < MOST_ITERATIONS_TRIED ? count : MOST_ITERATIONS_TRIED;
     for (int64_t i = 0; i < tries && !s->entered; i++)
@@ -169,7 +173,8 @@ static tn_onnx_graph *find_node(tn_onnx_graph *graph, const char *name, int *pla
         for (int a = 0; a < node->attributes.count; a++) {
             const tn_onnx_attribute *attribute = &node->attributes.items[a];
             for (int g = 0; attribute->graph && g < attribute->count; g++) {
-                tn_onnx_graph *found = find_node((tn_onnx_graph *)&attribute->graph[g], name, place);
+                tn_onnx_graph *found =
+                    find_node((tn_onnx_graph *)&attribute->graph[g], name, place);
                 if (found) return found;
             }
         }
@@ -208,7 +213,8 @@ bool tn_hollow_regions(tn_reducer *r) {
     for (int n = 0; n < r->nodes.count; n++) {
         tn_names names = {0};
         r->editor->state = &names;
-        tn_visit_graphs(r->editor, &(tn_onnx_graph){.nodes = {&r->nodes.items[n], 1, 1}}, list_names);
+        tn_visit_graphs(r->editor, &(tn_onnx_graph){.nodes = {&r->nodes.items[n], 1, 1}},
+                        list_names);
         r->editor->state = NULL;
         while (names.count--)
             shrunk |= *names.items[names.count] && try_without(r, n, names.items[names.count]);

@@ -9,8 +9,7 @@
 const char *tn_fresh_name(tn_editor *e, const char *base) {
     int *uses = tn_name_get(&e->names, base);
     const char *name = base;
-    while (uses && tn_name_get(&e->names, name))
-        name = tn_format(e->arena, "%s_%d", base, ++*uses);
+    while (uses && tn_name_get(&e->names, name)) name = tn_format(e->arena, "%s_%d", base, ++*uses);
     tn_name_set(&e->names, name, TN_NEW(e->arena, int, 1));
     return name;
 }
@@ -47,7 +46,8 @@ static void rename_subgraphs(const renaming *r, const tn_onnx_node *node) {
 
 static void rename_graph(const renaming *outer, tn_onnx_graph *graph) {
     renaming r = {outer->e, outer->prefix, {.arena = outer->e->arena}, outer};
-    for (int i = 0; i < graph->inputs.count; i++) rename_definition(&r, &graph->inputs.items[i].name);
+    for (int i = 0; i < graph->inputs.count; i++)
+        rename_definition(&r, &graph->inputs.items[i].name);
     for (int i = 0; i < graph->initializers.count; i++)
         rename_definition(&r, &graph->initializers.items[i].name);
     for (int n = 0; n < graph->nodes.count; n++) {
@@ -56,12 +56,14 @@ static void rename_graph(const renaming *outer, tn_onnx_graph *graph) {
             node->name = tn_format(r.e->arena, "%s%s", r.prefix, node->name);
         for (int i = 0; i < node->inputs.count; i++) rename_use(&r, &node->inputs.items[i]);
         rename_subgraphs(&r, node);
-        for (int i = 0; i < node->outputs.count; i++) rename_definition(&r, &node->outputs.items[i]);
+        for (int i = 0; i < node->outputs.count; i++)
+            rename_definition(&r, &node->outputs.items[i]);
     }
     for (int i = 0; i < graph->outputs.count; i++) rename_use(&r, &graph->outputs.items[i].name);
 }
 
-void tn_rename_graph(tn_editor *e, tn_onnx_graph *graph, const char *prefix, const tn_table *outer) {
+void tn_rename_graph(tn_editor *e, tn_onnx_graph *graph, const char *prefix,
+                     const tn_table *outer) {
     rename_graph(&(renaming){e, prefix, *outer, NULL}, graph);
 }
 
@@ -190,7 +192,8 @@ const char *tn_emit_node(tn_editor *e, const char *type, int count, const char *
 }
 
 void tn_emit_as(tn_editor *e, const char *name, const char *value) {
-    if (*name) add_node(e, "Identity", (tn_names){TN_COPY(e->arena, const char *, &value, 1), 1, 1}, name);
+    if (*name)
+        add_node(e, "Identity", (tn_names){TN_COPY(e->arena, const char *, &value, 1), 1, 1}, name);
 }
 
 static void add_attribute(tn_editor *e, tn_onnx_attribute attribute) {

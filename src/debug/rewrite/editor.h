@@ -95,7 +95,8 @@ bool tn_known_integer(const tn_editor *e, const char *name, int64_t *value);
 
 // ---- facts.c ----
 
-// Indexes the network, and fills `facts` for as much of the network as can be lowered without running it.
+// Indexes the network, and fills `facts` for as much of the network as can be lowered without
+// running it.
 void tn_find_facts(tn_editor *e);
 tn_facts tn_facts_of(const tn_editor *e, const char *name);
 

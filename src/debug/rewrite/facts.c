@@ -54,7 +54,8 @@ static void learn_carried(tn_editor *e, const tn_onnx_node *node) {
     const tn_onnx_graph *body = tn_node_is(node, "Loop") ? tn_node_graph(node, "body") : NULL;
     for (int i = 2; body && i < body->inputs.count; i++) {
         tn_type type = tn_facts_of(e, tn_name_at(&node->inputs, i)).type;
-        learn_port(e, &(tn_port){.name = body->inputs.items[i].name, .type = type, .rank = -1}, false);
+        learn_port(e, &(tn_port){.name = body->inputs.items[i].name, .type = type, .rank = -1},
+                   false);
     }
 }
 
@@ -114,7 +115,8 @@ static bool tied_sizes(const tn_editor *e, const tn_variant *variant) {
             tn_dim dim = variant->inputs[i].value->shape.at[k];
             if (port->shape[k] >= 0) continue;
             const char *name = tn_pointer_get(&names, dim);
-            if (dim->op != TN_SYMBOL || (name && (!*name || strcmp(name, port->axis_names[k]) != 0)))
+            if (dim->op != TN_SYMBOL ||
+                (name && (!*name || strcmp(name, port->axis_names[k]) != 0)))
                 return true;
             tn_pointer_set(&names, dim, port->axis_names[k]);
         }

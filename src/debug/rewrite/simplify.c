@@ -174,7 +174,8 @@ static bool fold_equality(tn_editor *e, const tn_onnx_node *node) {
     if (!tn_node_is(node, "Equal") || !facts.sure || !facts.all_true) return false;
     tn_tensor truths = tn_new_tensor(e->arena, TN_BOOL, facts.rank, facts.shape);
     memset(truths.data, 1, tn_bytes_of(&truths));
-    tn_emit_constant_as(e, node->outputs.items[0], tn_constant_from(e->arena, "", &truths, TN_BOOL));
+    tn_emit_constant_as(e, node->outputs.items[0],
+                        tn_constant_from(e->arena, "", &truths, TN_BOOL));
     return true;
 }
 
@@ -214,8 +215,8 @@ static bool fold(tn_editor *e, tn_onnx_node *node) {
         value = tn_name_get(&e->constants, tn_name_at(&node->inputs, 0));
         if (value) tn_name_set(&e->constants, first, value);
     }
-    if (*first &&
-        (fold_shape(e, node) || fold_equality(e, node) || (tn_node_is(node, "Cast CastLike") && simplify_cast(e, node))))
+    if (*first && (fold_shape(e, node) || fold_equality(e, node) ||
+                   (tn_node_is(node, "Cast CastLike") && simplify_cast(e, node))))
         return true;
     // A node that cannot be evaluated stays, and fails if it is ever run.
     folding f = {e, node, false};

@@ -184,7 +184,8 @@ static const char *emit_mask(tn_editor *e, const bags *b) {
     const char *length = EMIT(e, "Gather", EMIT(e, "Shape", b->indices), zero);
     const char *positions = EMIT(e, "Range", zero, length, one);
     const char *begun = EMIT(e, "Not", EMIT(e, "Less", positions, column(e, b->starts, b->count)));
-    const char *mask = EMIT(e, "And", begun, EMIT(e, "Less", positions, column(e, b->ends, b->count)));
+    const char *mask =
+        EMIT(e, "And", begun, EMIT(e, "Less", positions, column(e, b->ends, b->count)));
     if (!b->padding) return mask;
     const char *padded = EMIT(e, "Equal", tn_emit_cast(e, b->indices, TN_INT64), b->padding);
     return EMIT(e, "And", mask, EMIT(e, "Not", padded));
@@ -210,8 +211,9 @@ static const char *emit_bags(tn_editor *e, const bags *b, tn_type type) {
 bool tn_rewrite_embedding_bag(tn_editor *e, tn_onnx_node *node) {
     bags b;
     if (node->outputs.count != 1 || e->opset < 11 ||
-        !(tn_node_is(node, "Loop") ? match_traced(e, node, &b)
-                                   : tn_node_is(node, "ConcatFromSequence") && match_dynamo(e, node, &b)))
+        !(tn_node_is(node, "Loop")
+              ? match_traced(e, node, &b)
+              : tn_node_is(node, "ConcatFromSequence") && match_dynamo(e, node, &b)))
         return false;
     tn_facts rows = tn_facts_of(e, b.table ? b.table : b.rows);
     if (rows.rank != 2 || !tn_is_float(rows.type) || tn_facts_of(e, b.indices).rank != 1 ||

@@ -99,7 +99,8 @@ static const char *refused_use(const tn_editor *e, const tn_onnx_node *node) {
     if (tn_node_is(node, "Resize") && (!strcmp(tn_node_string(node, "mode", ""), "cubic") ||
                                        tn_node_integer(node, "antialias", 0)))
         return "it is cubic or antialiased";
-    return tn_node_is(node, "MaxPool AveragePool LpPool") && is_dilated(node) ? "it is dilated" : NULL;
+    return tn_node_is(node, "MaxPool AveragePool LpPool") && is_dilated(node) ? "it is dilated"
+                                                                              : NULL;
 }
 
 static const char *refusal(const tn_editor *e, const tn_onnx_node *node) {

@@ -129,7 +129,8 @@ TN_DEVICE void tn_fetch_residual(const tn_arguments *args, const tn_tile &tile, 
 #pragma unroll
         for (int slab = 0; slab < TN_SLOTS; slab++)
             tn_load_box<false>(tn_slots_of(warp) + slab * TN_SLAB_BYTES, &args->maps[3], arrived,
-                               ((int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS) / TN_MAPPED_COLUMNS,
+                               ((int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS) /
+                                   TN_MAPPED_COLUMNS,
                                (int)tile.row + slab / TN_BAND_SLABS * 64, (int)tile.batch);
     }
     tn_warp_barrier();
@@ -208,7 +209,8 @@ TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, in
         tn_fence_for_copy_engine();
         tn_warp_barrier();
         if (tn_elect())
-            tn_store_box(&args->maps[2], slab, ((int)left - part * 32) / TN_MAPPED_COLUMNS, (int)top, (int)tile.batch);
+            tn_store_box(&args->maps[2], slab, ((int)left - part * 32) / TN_MAPPED_COLUMNS,
+                         (int)top, (int)tile.batch);
         slot = slot + 1 == TN_SLOTS ? 0 : slot + 1;
     }
 #else

@@ -1,6 +1,7 @@
-// Every operation between threads that a kernel may use. The tests hold a host twin of this file, so a
-// kernel that keeps to it and to plain C++ also runs without a GPU. TN_ARCH (80, 86, 89, 90, ...) says
-// which forms to use, and TN_NAME names the kernel. Shared memory is addressed by plain pointers.
+// Every operation between threads that a kernel may use. The tests hold a host twin of this file,
+// so a kernel that keeps to it and to plain C++ also runs without a GPU. TN_ARCH (80, 86, 89, 90,
+// ...) says which forms to use, and TN_NAME names the kernel. Shared memory is addressed by plain
+// pointers.
 #pragma once
 
 #define TN_DEVICE static __device__ __forceinline__
