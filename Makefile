@@ -111,7 +111,10 @@ test-sanitized:
 
 C_FILES = $(shell find include src tests examples $(wildcard python bench) -type f \
 	-regex '.*\.\(c\|h\|cc\|cpp\|hpp\|cu\|cuh\)')
-TIDIED_FILES = $(shell find src tests examples python bench -name '*.c' -not -path '*/templates/*')
+TIDIED_FILES = $(shell find src python tests/unit tests/twin -name '*.c' -not -path '*/templates/*')
+# CMake does not build these. bench/small_calls.c is left out: it needs ONNX Runtime's headers.
+LOOSE_FILES = $(wildcard examples/*.c tests/plugins/*.c) bench/fma_peak.c
+LOOSE_FLAGS = -Iinclude -march=native -DDRIVER='"libcuda.so.1"'
 
 lint: lint-format lint-python lint-tidy
 
@@ -123,6 +126,7 @@ lint-tidy: $(CONFIGURED)
 	@cmake $(BUILD) >/dev/null
 	@echo clang-tidy; echo $(TIDIED_FILES) | \
 		xargs -n 4 -P $(JOBS) clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
+	@clang-tidy --quiet $(LOOSE_FILES) -- $(LOOSE_FLAGS) -fno-caret-diagnostics
 
 lint-python: $(PYTHON_READY)
 	$(PYTHON) -m ruff format --check .

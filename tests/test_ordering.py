@@ -46,6 +46,7 @@ def test_top_k_at_any_size_and_k(device):
     device.check(
         model,
         *({"x": whole_numbers(rows, n, limit=n), "k": np.array([k])} for rows, n, k in sizes),
+        oracle="reference",  # ONNX Runtime 1.30 crashes on one of these sizes
         rtol=0,
         atol=0,
     )

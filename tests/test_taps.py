@@ -18,8 +18,10 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 @pytest.mark.parametrize("case", CORE, ids=lambda case: case.name)
 def test_every_tensor_of_a_case(device, case):
     model, inputs = onnx.load(case / "model.onnx"), case_inputs(case, 1)
-    plain = device.run(case / "model.onnx", inputs)
-    tapped = device.run(case / "model.onnx", inputs, flags=ALL)
+    # On a GPU, a scatter's additions come in an order that differs from run to run.
+    flags = ["--deterministic"] if case.name == "fp8_planner" else []
+    plain = device.run(case / "model.onnx", inputs, flags=flags)
+    tapped = device.run(case / "model.onnx", inputs, flags=[*flags, *ALL])
     for name, output in plain.items():
         assert tapped[name].tobytes() == output.tobytes(), name
     weights = [weight.name for weight in model.graph.initializer]

@@ -21,7 +21,8 @@ static tn_value *stored_copy(tn_pass *pass, tn_value *x, tn_type storage) {
 }
 
 static tn_value *dense(tn_pass *pass, tn_value *x, tn_type storage) {
-    const tn_value *stored = tn_is_transparent(x) ? tn_dense_source(x) : x;
+    if (!tn_is_transparent(x)) return x->storage == storage ? x : stored_copy(pass, x, storage);
+    const tn_value *stored = tn_dense_source(x);
     return stored && stored->storage == storage ? x : stored_copy(pass, x, storage);
 }
 

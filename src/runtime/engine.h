@@ -77,11 +77,12 @@ struct tn_engine {
 
 // ---- engine.c ----
 
-// Raises, listing them, if the network has operators with no lowering. For tn_with_arena.
-void tn_check_operators(tn_arena *arena, void *engine);
+// Raises, listing them, if the network has operators with no lowering. For tn_with_arena, with an
+// engine.
+void tn_check_operators(tn_arena *arena, void *argument);
 
-// Compiles the variants that the build options ask for. For tn_with_arena.
-void tn_compile_ahead(tn_arena *arena, void *engine);
+// Compiles the variants that the build options ask for. For tn_with_arena, with an engine.
+void tn_compile_ahead(tn_arena *arena, void *argument);
 
 // Adds to `common->store` all that the network takes on a device, and on the further architectures
 // of `common->build`.

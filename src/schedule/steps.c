@@ -210,7 +210,7 @@ static tn_step *make_step(builder *b, const tn_node *node) {
     } else {
         for (int i = 0; i < node->inputs.count; i++) add_read(b, step, node->inputs.items[i]);
         tn_expr *body = node->body ? tn_flatten_loads(expanded(b, node->body)) : NULL;
-        if (node->primitive == TN_MAP_NODE)
+        if (node->primitive == TN_MAP_NODE && output)
             tn_set_domain(step, output->shape, stored_form(output, tn_reduce_in_memory_order(body)),
                           NULL);
         else if (body)

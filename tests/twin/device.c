@@ -109,7 +109,8 @@ int twin_context_error(void) {
 }
 
 int twin_fail_context(void) {
-    return lasting_error = TWIN_LAUNCH_FAILED;
+    lasting_error = TWIN_LAUNCH_FAILED;
+    return TWIN_LAUNCH_FAILED;
 }
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
