@@ -129,6 +129,20 @@ def test_an_overflow_is_named_where_it_starts(device, element):
         compare(device, overflowing(element), "--precision", "bf16", status=0)
 
 
+@pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
+def test_an_operand_overflows_though_its_product_would_fit(device):
+    text = """g (float[8, 64] x) => (float[8, 64] y) {
+        [boost] a = Mul(x, gain)
+        [bend] b = Relu(a)
+        [product] y = MatMul(b, w)
+    }"""
+    weights = np.random.default_rng(0).normal(0, 1e-3, (64, 64)).astype(np.float32)
+    model = as_model(text, constants={"w": weights, "gain": np.array(1e6, np.float32)})
+    findings = compare(device, model, "--precision", "fp16", status=1)
+    assert (findings["node"], findings["verdict"]) == ("boost", "overflow")
+    compare(device, model, "--precision", "fp16", "--keep-fp32", "boost,bend,product", status=0)
+
+
 def test_error_that_only_accumulates(cpu):
     model = """g (float[64] x) => (float[64] y)
         <int64 trips = {60}, bool yes = {1}, float one = {1}, float four = {4}> {
@@ -172,6 +186,8 @@ def test_tolerances(reference):
 def test_random_numbers_are_no_fault(cpu):
     model = "g (float[40] x) => (float[40] y) { r = RandomNormalLike(x) s = Add(x, r) y = Exp(s) }"
     compare(cpu, model, status=0)
+    findings = compare(cpu, model, "--against", saved_tensors(cpu, model), status=1)
+    assert "random numbers" in findings["finding"]
 
 
 @pytest.mark.parametrize(

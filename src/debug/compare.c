@@ -265,6 +265,7 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
                    TN_COPY(arena, int64_t, found->shape, found->rank), NULL, TN_HOST_MEMORY},
         .storage = tn_observed_storage(c->walker.observed, stop->scope, stop->name),
         .fixed = stop->computed->fixed,
+        .random = stop->computed->random,
         .magnitude = tn_measure_magnitude(found)};
     row->exact_peak = row->magnitude.peak;
     const tn_onnx_graph *main = &c->walker.network->graph;
@@ -388,7 +389,8 @@ static void compare(tn_arena *arena, void *argument) {
                                                      : "the expected tensors");
     result->device = tn_format(&result->arena, "%s", engine->device->name);
     result->precision = engine->build.precision;
-    result->widens_operands = engine->kind == TN_DEVICE_CPU && !engine->build.keep_float32_count;
+    result->keeps_float32 = engine->build.keep_float32_count > 0;
+    result->widens_operands = engine->kind == TN_DEVICE_CPU && !result->keeps_float32;
     c->grain = result->precision == TN_PRECISION_BF16 ? BRAIN : result->precision ? HALF : FINE;
     c->arena = c->reference.arena = c->rows.arena = arena;
     c->spool = tn_new_spool(arena);

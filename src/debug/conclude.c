@@ -33,26 +33,46 @@ static bool outgrows_half(const tn_row *row) {
     return row->exact_peak > tn_float_max(TN_FLOAT16);
 }
 
-// Values may outgrow float16 well before the step that stores them.
-static void find_overflow(tn_comparison *c, tn_row *evidence) {
-    for (int i = 0; i <= c->fused.count; i++) {
-        tn_row *row = i < c->fused.count ? c->fused.items[i] : evidence;
-        if (!outgrows_half(row)) continue;
-        row->verdict = evidence->verdict = TN_OVERFLOWS;
-        c->culprit = row;
-        return;
+static tn_row *oversized_input(const tn_comparison *c, const tn_row *row) {
+    for (int i = 0; i < row->inputs.count; i++) {
+        tn_row *input = row->inputs.items[i];
+        if (!input->fixed && tn_is_float(input->tensor.type) && is_half(c, input) &&
+            outgrows_half(input) && input->place < row->place)
+            return input;
     }
+    return NULL;
+}
+
+// A matrix product rounds its operands to float16, however they are stored.
+static tn_row *oversized_operand(const tn_comparison *c, const tn_row *row) {
+    tn_onnx_node node = {.type = row->operation, .domain = ""};
+    return tn_node_is(&node, "MatMul Gemm Conv") ? oversized_input(c, row) : NULL;
 }
 
 // An operand that does not fit float16, and that only this device's wider arithmetic has saved.
 static tn_row *hidden_overflow(const tn_comparison *c, const tn_row *row) {
-    tn_onnx_node node = {.type = row->operation, .domain = ""};
-    if (!c->widens_operands || !tn_node_is(&node, "MatMul Gemm Conv")) return NULL;
-    for (int i = 0; i < row->inputs.count; i++) {
-        tn_row *input = row->inputs.items[i];
-        if (!input->fixed && is_half(c, input) && outgrows_half(input)) return input;
+    return c->widens_operands ? oversized_operand(c, row) : NULL;
+}
+
+// Values may outgrow float16 well before the step that stores them, or the product that rounds
+// them.
+static tn_row *first_oversized(const tn_comparison *c, tn_row *evidence, bool in_operands) {
+    for (int i = 0; i <= c->fused.count; i++) {
+        tn_row *row = i < c->fused.count ? c->fused.items[i] : evidence;
+        tn_row *earlier = in_operands ? oversized_operand(c, row) : NULL;
+        for (; earlier; earlier = oversized_input(c, row)) row = earlier;
+        if (outgrows_half(row)) return row;
     }
     return NULL;
+}
+
+// A product that was kept in float32 rounds nothing, so operands are then the last suspects.
+static void find_overflow(tn_comparison *c, tn_row *evidence) {
+    tn_row *row = first_oversized(c, evidence, !c->keeps_float32);
+    if (!row) row = first_oversized(c, evidence, true);
+    if (!row) return;
+    row->verdict = evidence->verdict = TN_OVERFLOWS;
+    c->culprit = row;
 }
 
 // Of the tensors that a row is computed from, the first that differs.
@@ -101,6 +121,13 @@ static void explain_overflow(tn_comparison *c) {
 
 static void explain_departure(tn_comparison *c) {
     const char *weight = c->culprit->changed_weight;
+    if (c->culprit->random && !weight) {
+        c->finding =
+            tn_format(&c->arena, "follows from random numbers, and %s drew others", c->against);
+        c->advice = "compare with the reference, or make the random tensor an input with `tenon "
+                    "sanitize --from`";
+        return;
+    }
     c->finding = tn_format(&c->arena,
                            "is where the model departs from %s: even from the inputs "
                            "there, it gives another output",

@@ -93,8 +93,8 @@ static void print_failure(tn_text *text, const tn_comparison *c) {
     if (*culprit->source) tn_print(text, ", from %s", shown(text, culprit->source));
     tn_print(text, "\n  %s\n", shown(text, c->finding));
     if (evidence != culprit)
-        tn_print(text, "  it shows where the values are first stored, after node %s (%s):\n",
-                 shown(text, evidence->node), shown(text, evidence->operation));
+        tn_print(text, "  it shows after node %s (%s):\n", shown(text, evidence->node),
+                 shown(text, evidence->operation));
     bool own = evidence->verdict >= TN_WRONG && evidence->verdict != TN_NOT_FINITE;
     print_difference(text, evidence, own ? &evidence->own : &evidence->total);
     if (evidence->verdict == TN_WRONG && c->fused.count) {
