@@ -83,6 +83,15 @@ def test_builds_for_a_gpu_that_is_absent(name, precision, architecture, nvrtc, r
     assert b"\x7fELF" in engine.read_bytes(), "the engine holds no compiled kernel"
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_89", "sm_90"])
+def test_every_case_s_kernels_compile(architecture, nvrtc, tmp_path):
+    env = nvrtc | {"CUDA_VISIBLE_DEVICES": "", "TENON_CUDA_TUNE": "0"}
+    for model in sorted([*CASES.glob("core/*/model.onnx"), *CASES.glob("field/*/model.onnx")]):
+        flags = ["--device=cuda", "--arch", architecture, "--precision", "fp16"]
+        result = tenon("build", model, "-o", tmp_path / "model.tenon", *flags, env=env)
+        assert "dropped" not in result.stderr, model
+
+
 @pytest.mark.parametrize(
     "name",
     [

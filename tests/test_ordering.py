@@ -43,13 +43,12 @@ def test_top_k_at_any_size_and_k(device):
     }"""
     sizes = [(3, 7, 2), (300, 5, 5), (2, 1, 1), (2, 100, 0), (0, 9, 3), (3, 1024, 70), (2, 1025, 9)]
     sizes += [(2, 2500, 2500), (1, 9000, 1500), (2, 9300, 3)]
-    device.check(
-        model,
-        *({"x": whole_numbers(rows, n, limit=n), "k": np.array([k])} for rows, n, k in sizes),
-        oracle="reference",  # ONNX Runtime 1.30 crashes on one of these sizes
-        rtol=0,
-        atol=0,
-    )
+    data_sets = [{"x": whole_numbers(rows, n, limit=n), "k": np.array([k])} for rows, n, k in sizes]
+    expected = []
+    for inputs in data_sets:
+        order = np.argsort(-inputs["x"], axis=1, kind="stable")[:, : inputs["k"][0]]
+        expected.append([np.take_along_axis(inputs["x"], order, 1), order])
+    device.check(model, *data_sets, expected=expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
