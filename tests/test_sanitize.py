@@ -194,6 +194,7 @@ def test_sequences_of_known_structure(reference, body):
     "name, left",
     [
         ("cumsum_runtime_axis", "node forward (CumSum): its axes are not constants"),
+        ("grid_sample_5d", "(GridSample): its input has more than 4 dimensions"),
         ("if_branches_differ_in_rank", "node /If (If): its branches differ in rank"),
         ("uint8_intermediates", "node /Transpose (Transpose): uint8 is only for inputs"),
     ],

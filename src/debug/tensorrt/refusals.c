@@ -96,6 +96,8 @@ static const char *refused_use(const tn_editor *e, const tn_onnx_node *node) {
         return "K is 3840 or more";
     if (tn_node_is(node, "ScatterND") && tn_node_attribute(node, "reduction"))
         return "it has a reduction";
+    if (tn_node_is(node, "GridSample") && tn_facts_of(e, tn_name_at(&node->inputs, 0)).rank > 4)
+        return "its input has more than 4 dimensions";
     if (tn_node_is(node, "Resize") && (!strcmp(tn_node_string(node, "mode", ""), "cubic") ||
                                        tn_node_integer(node, "antialias", 0)))
         return "it is cubic or antialiased";
