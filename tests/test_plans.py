@@ -73,3 +73,11 @@ def test_a_scale_does_not_push_float16_weights_out_of_range(device, weight, gain
     y = device.run(model, {"x": x}, constants=constants, flags=["--precision", "fp16"])["y"]
     expected = x @ weights * gains
     assert np.linalg.norm(y - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_attention_is_found_beyond_earlier_softmaxes(cpu):
+    layer = """s{i} = MatMul(x{i}, k) w{i} = Softmax(s{i}) m{i} = MatMul(w{i}, k)
+        x{j} = Add(x{i}, m{i})"""
+    layers = " ".join(layer.format(i=i, j=i + 1) for i in range(6))
+    model = f"g (float[2, 16, 16] x0, float[2, 16, 16] k) => (float[2, 16, 16] x6) {{ {layers} }}"
+    assert steps_of(cpu.inspect(model)).count("attention") == 6

@@ -4,7 +4,9 @@
 // its inner part gives the same node. No spelling of it is assumed.
 #include "passes/pass.h"
 
-enum { MOST_MAPS = 48 }; // between the two matmuls
+// How far a search goes: a residual stream would otherwise lead it through every earlier layer. The
+// two reduces are the softmax's own, since scores hold none.
+enum { MOST_MAPS = 48, MOST_PRODUCTS = 4, MOST_REDUCES = 2 };
 
 // The maps that a value is computed through, and the matmuls that those read.
 typedef struct upstream {
@@ -22,12 +24,14 @@ static upstream search(tn_value *weights) {
     tn_ir *ir = weights->ir;
     upstream found = {0};
     if (tn_is_map(weights)) TN_PUSH(ir->arena, found.maps, weights);
-    for (int m = 0; m < found.maps.count; m++) {
+    int reduces = 0;
+    for (int m = 0; m < found.maps.count && found.products.count < MOST_PRODUCTS; m++) {
         tn_exprs loads = tn_loads(found.maps.items[m]->producer->body);
         for (int i = 0; i < loads.count; i++) {
             tn_value *value = loads.items[i]->value;
             if (!value->producer || value->fixed) continue;
-            if (tn_is_map(value) && found.maps.count < MOST_MAPS && !contains(&found.maps, value))
+            if (tn_is_map(value) && found.maps.count < MOST_MAPS && !contains(&found.maps, value) &&
+                (!(value->producer->body->holds & TN_HAS_REDUCE) || reduces++ < MOST_REDUCES))
                 TN_PUSH(ir->arena, found.maps, value);
             if (value->producer->primitive == TN_MATMUL_NODE &&
                 value->producer->inputs.count == 2 && tn_same_dims(value->shape, weights->shape) &&
@@ -35,7 +39,7 @@ static upstream search(tn_value *weights) {
                 TN_PUSH(ir->arena, found.products, value);
         }
     }
-    return found;
+    return reduces < MOST_REDUCES ? (upstream){0} : found;
 }
 
 // Inlines the maps that lead from the product.
