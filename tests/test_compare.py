@@ -138,9 +138,12 @@ def test_an_operand_overflows_though_its_product_would_fit(device):
     }"""
     weights = np.random.default_rng(0).normal(0, 1e-3, (64, 64)).astype(np.float32)
     model = as_model(text, constants={"w": weights, "gain": np.array(1e6, np.float32)})
-    findings = compare(device, model, "--precision", "fp16", status=1)
-    assert (findings["node"], findings["verdict"]) == ("boost", "overflow")
-    compare(device, model, "--precision", "fp16", "--keep-fp32", "boost,bend,product", status=0)
+    for keeping in [], ["--keep-fp32", "boost"]:
+        findings = compare(device, model, "--precision", "fp16", *keeping, status=1)
+        assert (findings["node"], findings["verdict"]) == ("boost", "overflow")
+        assert findings["advice"].endswith("with node product")
+    for kept in "boost,product", "a,b":
+        compare(device, model, "--precision", "fp16", "--keep-fp32", kept, status=0)
 
 
 def test_error_that_only_accumulates(cpu):

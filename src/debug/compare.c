@@ -249,6 +249,34 @@ static void judge_node(comparing *c, tn_row *row, const tn_stop *stop, int item,
 
 // ---- The rows ----
 
+static bool is_kept(const comparing *c, const tn_walk_scope *scope, const char *name) {
+    const tn_build_options *build = &c->context->engine->build;
+    const char *path =
+        build->keep_float32_count ? tn_format(c->arena, "%s%s", scope->place, name) : name;
+    for (int i = 0; *name && i < build->keep_float32_count; i++)
+        if (tn_matches_pattern(build->keep_float32[i], name) ||
+            tn_matches_pattern(build->keep_float32[i], path))
+            return true;
+    return false;
+}
+
+// As passes/keep.c decides it, but on ONNX's nodes.
+static void find_kept(const comparing *c, tn_row *row, const tn_stop *stop) {
+    bool reads_kept = false;
+    for (int i = 0; i < row->inputs.count; i++) reads_kept |= row->inputs.items[i]->kept;
+    for (int i = 0; i < stop->node->inputs.count; i++)
+        reads_kept |= is_kept(c, stop->scope, stop->node->inputs.items[i]);
+    row->kept =
+        is_kept(c, stop->scope, stop->name) ||
+        (reads_kept &&
+         tn_node_is(
+             stop->node,
+             "Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Slice Split Cast"));
+    row->kept_work = reads_kept || is_kept(c, stop->scope, row->node);
+    for (const tn_walk_scope *scope = stop->scope; scope->owner; scope = scope->parent)
+        row->kept_work |= is_kept(c, scope->parent, tn_node_label(scope->owner));
+}
+
 static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
     tn_arena *arena = &c->result->arena;
     const tn_tensor *found = &stop->value->tensors[item];
@@ -276,6 +304,7 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
         tn_row *input = named ? tn_name_get(&c->rows, named->key) : NULL;
         if (input) TN_PUSH(arena, row->inputs, input);
     }
+    find_kept(c, row, stop);
     tn_name_set(&c->rows, row->name, row);
     TN_PUSH(arena, c->result->rows, row);
     return row;
@@ -389,8 +418,7 @@ static void compare(tn_arena *arena, void *argument) {
                                                      : "the expected tensors");
     result->device = tn_format(&result->arena, "%s", engine->device->name);
     result->precision = engine->build.precision;
-    result->keeps_float32 = engine->build.keep_float32_count > 0;
-    result->widens_operands = engine->kind == TN_DEVICE_CPU && !result->keeps_float32;
+    result->widens_operands = engine->kind == TN_DEVICE_CPU;
     c->grain = result->precision == TN_PRECISION_BF16 ? BRAIN : result->precision ? HALF : FINE;
     c->arena = c->reference.arena = c->rows.arena = arena;
     c->spool = tn_new_spool(arena);

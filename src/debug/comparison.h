@@ -32,7 +32,8 @@ struct tn_row {
     tn_type storage;      // TN_UNDEFINED if it was recomputed
     bool fixed, decisive; // a decisive tensor must match: an output, or one with its own tolerance
     bool is_output;
-    bool random; // its step draws random numbers
+    bool random;          // its step draws random numbers
+    bool kept, kept_work; // in float32, by the build's options: the tensor, and its node's product
     tn_rows inputs;
     const char *expected_shape;
     const char *changed_weight; // that the node reads, and that is not as expected; or NULL
@@ -52,7 +53,6 @@ struct tn_comparison {
     bool against_reference;
     tn_precision precision;
     bool widens_operands; // the device multiplies matrices in float32, whatever their type
-    bool keeps_float32;   // some nodes are left out of that precision
     tn_rows rows;
 
     const tn_row *first_differing; // whether or not that fails the comparison

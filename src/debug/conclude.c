@@ -46,7 +46,8 @@ static tn_row *oversized_input(const tn_comparison *c, const tn_row *row) {
 // A matrix product rounds its operands to float16, however they are stored.
 static tn_row *oversized_operand(const tn_comparison *c, const tn_row *row) {
     tn_onnx_node node = {.type = row->operation, .domain = ""};
-    return tn_node_is(&node, "MatMul Gemm Conv") ? oversized_input(c, row) : NULL;
+    return tn_node_is(&node, "MatMul Gemm Conv") && !row->kept_work ? oversized_input(c, row)
+                                                                    : NULL;
 }
 
 // An operand that does not fit float16, and that only this device's wider arithmetic has saved.
@@ -56,23 +57,17 @@ static tn_row *hidden_overflow(const tn_comparison *c, const tn_row *row) {
 
 // Values may outgrow float16 well before the step that stores them, or the product that rounds
 // them.
-static tn_row *first_oversized(const tn_comparison *c, tn_row *evidence, bool in_operands) {
+static void find_overflow(tn_comparison *c, tn_row *evidence) {
     for (int i = 0; i <= c->fused.count; i++) {
         tn_row *row = i < c->fused.count ? c->fused.items[i] : evidence;
-        tn_row *earlier = in_operands ? oversized_operand(c, row) : NULL;
-        for (; earlier; earlier = oversized_input(c, row)) row = earlier;
-        if (outgrows_half(row)) return row;
+        for (tn_row *earlier = oversized_operand(c, row); earlier;
+             earlier = oversized_input(c, row))
+            row = earlier;
+        if (!outgrows_half(row)) continue;
+        row->verdict = evidence->verdict = TN_OVERFLOWS;
+        c->culprit = row;
+        return;
     }
-    return NULL;
-}
-
-// A product that was kept in float32 rounds nothing, so operands are then the last suspects.
-static void find_overflow(tn_comparison *c, tn_row *evidence) {
-    tn_row *row = first_oversized(c, evidence, !c->keeps_float32);
-    if (!row) row = first_oversized(c, evidence, true);
-    if (!row) return;
-    row->verdict = evidence->verdict = TN_OVERFLOWS;
-    c->culprit = row;
 }
 
 // Of the tensors that a row is computed from, the first that differs.
@@ -108,13 +103,23 @@ static void explain_wrong(tn_comparison *c) {
                                "may avoid it, and `tenon reduce` makes a small case to report";
 }
 
+// Keeping a node leaves the products after it in float16.
+static const char *advise_keeping(tn_comparison *c) {
+    const char *advice =
+        "use --precision bf16, or let --calibrate or --keep-fp32 keep it in float32";
+    for (int r = c->culprit->place; r < c->rows.count; r++)
+        if (oversized_operand(c, c->rows.items[r]))
+            return tn_format(&c->arena, "%s, with node %s", advice, c->rows.items[r]->node);
+    return advice;
+}
+
 static void explain_overflow(tn_comparison *c) {
     c->finding =
         tn_format(&c->arena, "overflows: its values reach %.6g, and float16 ends at 65504%s",
                   c->culprit->exact_peak,
                   c->evidence->own.lost ? "" : ". This device kept them wider; a GPU does not");
     c->advice = c->precision == TN_PRECISION_FP16 && c->evidence->tensor.type != TN_FLOAT16
-                    ? "use --precision bf16, or let --calibrate or --keep-fp32 keep it in float32"
+                    ? advise_keeping(c)
                     : "export the model, or this part of it, in bfloat16 or float32, or scale the "
                       "values down before this node";
 }
