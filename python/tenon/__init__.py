@@ -34,6 +34,7 @@ from ._session import (
     SessionOptions,
     get_available_providers,
     get_device,
+    set_default_logger_severity,
 )
 
 __version__: str = _library.tn_version().decode()
@@ -65,6 +66,7 @@ __all__ = [
     "get_device",
     "load",
     "load_plugin",
+    "set_default_logger_severity",
 ]
 
 for _name in __all__:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,6 +94,13 @@ def get_device() -> str:
 
 def get_available_providers() -> list[str]:
     return [_TENSORRT, _CUDA, _CPU] if get_device() == "GPU" else [_CPU]
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """From 0, verbose, to 4, fatal. It sets the level of the logger named "tenon"."""
+    if severity not in range(5):
+        raise InvalidArgument(f"a severity is from 0 to 4, not {severity!r}")
+    logging.getLogger("tenon").setLevel(logging.DEBUG + 10 * severity)
 
 
 def _is_on(value: Any) -> bool:

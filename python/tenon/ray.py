@@ -81,8 +81,8 @@ def _ship(model: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any], 
         model = ray.put(bytes(model.serialize()))
     else:
         model = os.path.abspath(model)
-    if "device" in options:
-        return model, dict(options), int(options["device"] == "cuda")
+    if options.get("device"):
+        return model, dict(options), int(options["device"].startswith("cuda"))
     return model, dict(options), int(ray.cluster_resources().get("GPU", 0) > 0)
 
 
@@ -173,7 +173,12 @@ class Predictor:
         def typed(name: str, values: Any) -> np.ndarray:
             array, wanted = np.asarray(values), ports[name].dtype
             is_like = wanted is not None and np.can_cast(array.dtype, wanted, "same_kind")
-            return array.astype(wanted, copy=False) if is_like else array
+            if not is_like:
+                return array
+            converted = array.astype(wanted, copy=False)
+            if converted.dtype.kind in "iu" and not np.array_equal(converted, array):
+                raise InvalidArgument(f"column '{name}' holds a value that does not fit {wanted}")
+            return converted
 
         # Rows of unequal lengths come as an array of objects.
         if not any(batch[name].dtype == object for name in ports):

@@ -1,5 +1,7 @@
 """ONNX's Backend, ONNX Runtime's InferenceSession, and Polygraphy."""
 
+import logging
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -22,6 +24,14 @@ def test_the_backend_runs_models_and_nodes():
     assert y.tolist() == [1, 4]
     assert tenon.backend.is_compatible(MODEL) and not tenon.backend.supports_device("TPU")
     assert not tenon.backend.is_compatible(as_model("g (float x) => (float y) { y = Frob(x) }"))
+
+
+def test_onnx_runtimes_severities_set_the_logs_level(caplog):
+    with caplog.at_level(logging.INFO, "tenon"):
+        tenon.set_default_logger_severity(3)
+        assert logging.getLogger("tenon").level == logging.ERROR
+    with pytest.raises(tenon.InvalidArgument, match="from 0 to 4"):
+        tenon.set_default_logger_severity(5)
 
 
 def test_a_session_answers_as_onnx_runtimes_does():

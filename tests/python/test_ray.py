@@ -3,9 +3,11 @@
 import importlib.util
 import json
 import socket
+import sys
 import time
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import pytest
 import tenon
 import tenon.ray
 from helpers import assert_close, read_case
-from support import ROOT
+from support import ROOT, as_model
 from tenon._batching import Batcher
 
 PATH, EXAMPLE, _ = read_case("bert_dynamic")
@@ -63,6 +65,21 @@ def test_inputs_with_no_batch_axis_are_never_joined():
     bags = [dict(zip(names, ([seed, 2], [0, 1]), strict=False)) for seed in range(3)]
     for inputs, outputs in zip(bags, Batcher(engine).run(bags), strict=True):
         assert_close(outputs, engine.run(inputs))
+
+
+def test_the_predictor_refuses_integers_that_the_model_cannot_hold(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(ObjectRef=()))
+    model = as_model("g (int32[n] x) => (int32[n] y) { y = Neg(x) }")
+    predictor = tenon.ray.Predictor(tenon.compile(model, device="reference"))
+    assert predictor({"x": np.int64([1, 2])})["y"].tolist() == [-1, -2]
+    with pytest.raises(tenon.InvalidArgument, match="column 'x' .* does not fit int32"):
+        predictor({"x": np.int64([1, 2**32 + 2])})
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", 1), ("cuda:0", 1), ("cpu", 0), (None, 1)])
+def test_an_actor_reserves_the_gpu_that_it_uses(device, gpus, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(cluster_resources=lambda: {"GPU": 2}))
+    assert tenon.ray._ship(PATH, {"device": device})[2] == gpus
 
 
 @pytest.fixture(scope="module")

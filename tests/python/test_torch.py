@@ -242,3 +242,9 @@ def test_operators_agree_with_pytorch(place, family):
     device = {"device": "reference"} if place == "cpu" else {}
     compiled = tenon.torch.compile(model, inputs, dynamic_shapes=False, **device)
     same(compiled(*inputs), model(*inputs))
+
+
+def test_an_lstms_states_have_their_true_shapes(place):
+    module = nn.LSTM(3, 4, batch_first=True, bidirectional=True).to(place).eval()
+    x = torch.randn(2, 2, 3, device=place)
+    same(tenon.torch.compile(module, x, dynamic_shapes=False)(x), module(x))

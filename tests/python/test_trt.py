@@ -279,3 +279,52 @@ def test_layers_by_hand_agree_with_onnx_runtime(builder):
     engine = builder.build_engine(n, strict_config(builder))
     assert engine, builder.logger.errors
     assert_close(infer(engine, inputs), expected)
+
+
+def test_tensors_tell_their_layout(builder):
+    network = builder.create_network()
+    layer = network.add_cast(network.add_input("x", trt.int64, (3, 4)), trt.float16)
+    network.mark_output(layer.get_output(0))
+    engine = builder.build_engine(network, builder.create_builder_config())
+    assert engine.get_tensor_bytes_per_component("x") == 8
+    assert engine.get_binding_bytes_per_component(1) == 2
+    assert engine.get_tensor_components_per_element("x") == 1
+    assert "linear HALF" in engine.get_binding_format_desc(1)
+    assert engine.create_execution_context().get_strides(0) == (4, 1)
+
+
+@pytest.mark.parametrize("source", ["by hand", "named", "unnamed"])
+def test_layers_that_are_pinned_to_float32_do_not_overflow(builder, source):
+    network, plain = builder.create_network(), trt.MatrixOperation.NONE
+    if source == "by hand":
+        x = network.add_input("x", trt.float32, (16, 16))
+        square = network.add_matrix_multiply(x, plain, x, plain).get_output(0)
+        network.mark_output(network.add_matrix_multiply(square, plain, x, plain).get_output(0))
+        network.add_softmax(x)  # which no output needs
+    else:
+        model = as_model(
+            "g (float[16,16] x) => (float[16,16] y) { s = MatMul(x, x) y = MatMul(s, x) }"
+        )
+        for index, node in enumerate(model.graph.node):
+            node.name = f"product {index}" if source == "named" else ""
+        assert trt.OnnxParser(network, builder.logger).parse(model.SerializeToString())
+    config = builder.create_builder_config()
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+
+    def cube():
+        engine = builder.build_engine(network, config)
+        assert engine is not None, builder.logger.errors
+        # The cpu device would widen these products unasked.
+        rounding = tenon.load(engine.serialize(), device="reference")
+        [y] = rounding.run([np.full((16, 16), 256, np.float32)]).values()
+        return y
+
+    assert not np.isfinite(cube()).any()
+    for layer in network:
+        layer.precision = trt.float32
+    assert (cube() == 2.0**32).all()
+    for layer in network:
+        layer.reset_precision()
+        layer.set_output_type(0, trt.float32)
+    assert (cube() == 2.0**32).all()

@@ -1,6 +1,7 @@
 """Compiling ahead of the first call, through torch.export."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,24 @@ MOST_REMEMBERED_SIGNATURES = 4096
 
 def _signature(leaf: Any) -> Any:
     return (leaf.shape, leaf.dtype, leaf.device) if torch.is_tensor(leaf) else (type(leaf), leaf)
+
+
+@contextlib.contextmanager
+def _true_lstm_states() -> Iterator[None]:
+    """PyTorch's decomposition of an LSTM leaves a stray axis in the final states of a batch."""
+    from torch._decomp import decompositions as rules
+
+    plain = rules.one_layer_lstm
+
+    def one_layer(sequence: Any, first: Any, *rest: Any, **keywords: Any) -> Any:
+        output, last = plain(sequence, first, *rest, **keywords)
+        return output, tuple(x.reshape(like.shape) for x, like in zip(last, first, strict=True))
+
+    rules.one_layer_lstm = one_layer
+    try:
+        yield
+    finally:
+        rules.one_layer_lstm = plain
 
 
 class _Program:
@@ -34,7 +53,7 @@ class _Program:
             for leaf in filter(torch.is_tensor, leaves):
                 collection[leaf] = dict.fromkeys(range(leaf.dim()), torch.export.Dim.AUTO)
             dynamic_shapes = collection
-        with torch.no_grad():
+        with torch.no_grad(), _true_lstm_states():
             exported = torch.export.export(module, *call, dynamic_shapes=dynamic_shapes or None)
             exported = exported.run_decompositions(decompositions())
 

@@ -186,7 +186,9 @@ class Builder(Object):
                 [{name: shapes[name][k][:] for name in profiles[0]} for shapes in profiles]
                 for k in range(3)
             )
-            options = build_options(self._precision(network, config), usual, least, most)
+            precision = self._precision(network, config)
+            kept = network._graph.kept_in_float32() if precision in ("fp16", "bf16") else []
+            options = build_options(precision, usual, least, most, keep_fp32=kept)
             handle = Handle(None, current_gpu(), None, None, log=log_hook(self.logger))
             return ICudaEngine(build(network._graph.to_network(), options, handle), self.logger)
         except Error as error:

@@ -111,6 +111,9 @@ class IExecutionContext(Object):
             strides.insert(0, strides[0] * size)
         return Dims(strides[: len(shape)])
 
+    def get_strides(self, binding: int | str) -> Dims:
+        return self.get_tensor_strides(self.engine._name(binding))
+
     def get_max_output_size(self, name: str) -> int:
         """In bytes; -1 if the inputs' shapes are not all set, or if it has no bound."""
         if name not in self._outputs or not self.all_binding_shapes_specified:

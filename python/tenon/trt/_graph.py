@@ -250,6 +250,10 @@ class ILayer(Object):
     def output_type_is_set(self, index: int) -> bool:
         return index in self._output_types
 
+    def _node_name(self) -> str:
+        """What `keep_fp32` knows it by."""
+        return self.name or self._outputs[0]._key
+
     def _make_body(self) -> Body:
         body = Body(self)
         try:
@@ -347,6 +351,20 @@ class Graph:
         network = Network.read(_merge(self.skeleton, split(model)), self.folder)
         for tensor, port in zip(tensors, network.infer(), strict=True):
             tensor._port = port if port.shape is not None else tensor._declared or port
+
+    def kept_in_float32(self) -> list[str]:
+        """The nodes and tensors of `to_network` that the script has pinned to float32."""
+        parsed = [x for x in self.layers if x._outputs and x._outputs[0]._layer is None]
+        kept = []
+        for layer in parsed + self._layers_behind(self.outputs):
+            if layer.precision == DataType.FLOAT:
+                kept.append(layer._node_name())
+            kept += [
+                tensor._key
+                for index, tensor in enumerate(layer._outputs)
+                if layer._output_types.get(index) == DataType.FLOAT
+            ]
+        return kept
 
     def to_network(self) -> Network:
         if not self.outputs:

@@ -46,9 +46,13 @@ class ParsedLayer(ILayer):
         self._inputs = {i: graph.parsed_tensor(name) for i, name in enumerate(node.input) if name}
         self._outputs = [graph.parsed_tensor(name) for name in node.output if name]
         self.name = node.name or f"{node.op_type}_{len(graph.layers)}"
+        self._own_name = node.name
         kind = _TYPE_OF.get(node.op_type, node.op_type.upper())
         self.type = LayerType.__members__.get(kind, LayerType.PLUGIN)
         graph.layers.append(self)
+
+    def _node_name(self) -> str:
+        return self._own_name or self._outputs[0]._key
 
     def set_input(self, index: int, tensor: ITensor) -> None:
         raise Unsupported("a parsed layer's inputs cannot be changed; edit the ONNX model instead")

@@ -1,6 +1,7 @@
 """Runtime, ICudaEngine and Refitter, with TensorRT 10's tensors and 8.6's bindings alike."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -98,6 +99,15 @@ class ICudaEngine(Object):
     def get_tensor_vectorized_dim(self, name: int | str, profile_index: int = 0) -> int:
         return -1
 
+    def get_tensor_bytes_per_component(self, name: int | str, profile_index: int = 0) -> int:
+        return math.ceil(self.get_tensor_dtype(name).itemsize)
+
+    def get_tensor_components_per_element(self, name: int | str, profile_index: int = 0) -> int:
+        return 1
+
+    def get_tensor_format_desc(self, name: int | str, profile_index: int = 0) -> str:
+        return f"Row major linear {self.get_tensor_dtype(name).name} format (kLINEAR)"
+
     def is_shape_inference_io(self, name: int | str) -> bool:
         return False
 
@@ -132,6 +142,10 @@ class ICudaEngine(Object):
 
     get_binding_name, get_binding_shape = get_tensor_name, get_tensor_shape
     get_binding_dtype, get_binding_format = get_tensor_dtype, get_tensor_format
+    get_binding_bytes_per_component = get_tensor_bytes_per_component
+    get_binding_components_per_element = get_tensor_components_per_element
+    get_binding_format_desc = get_tensor_format_desc
+    get_binding_vectorized_dim = get_tensor_vectorized_dim
     get_location, is_shape_binding = get_tensor_location, is_shape_inference_io
 
     def create_execution_context(self, strategy: Any = None) -> IExecutionContext | None:
