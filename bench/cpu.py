@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import common
 from large_build import measure
@@ -57,10 +58,9 @@ def tenon_call(model: Path, threads: int, dynamic: bool = False) -> Call:
     return lambda: engine.run(inputs)
 
 
-def peer_call(model: Path, threads: int) -> Call:
+def peer_call(model: Path, threads: int, dynamic: bool = False) -> Call:
     inputs = inputs_of(model)
     if model.stem == "embedding_bag":
-        import onnx
         import torch
 
         torch.set_num_threads(threads)
@@ -73,6 +73,10 @@ def peer_call(model: Path, threads: int) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
+    for port in [] if dynamic else onnx.load(model).graph.input:
+        for dim, size in zip(port.type.tensor_type.shape.dim, inputs[port.name].shape, strict=True):
+            if dim.dim_param:
+                options.add_free_dimension_override_by_name(dim.dim_param, size)
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, inputs)
 
@@ -118,12 +122,45 @@ def operations(model: Path, options: argparse.Namespace) -> float:
 def error_bound(model: Path, expected: common.Array) -> float:
     """Once one activation rounds to another code, all that follow differ by quantisation's noise.
 
-    So a quantised model's bound is the peer's own distance from the model in float32.
+    So a quantised model's bound is the peer's own distance from the model in float32. That
+    catches only gross faults: see agrees_given_codes.
     """
     unquantised = model.with_suffix(".float32.npy")
     if not unquantised.exists():
         return common.FLOAT32_BOUND
     return common.relative_error(np.load(unquantised), expected)
+
+
+def agrees_given_codes(model: Path, dynamic: bool) -> bool:
+    """The strict check of a quantised model: each layer reads the codes that the peer's read.
+
+    The output is then held to float32's bound, and Tenon's own codes to rare steps of one.
+    """
+    import onnxruntime
+
+    import tenon
+
+    proto, inputs = onnx.load(model), inputs_of(model)
+    graph, declare = proto.graph, onnx.helper.make_tensor_value_info
+    codes = [node.output[0] for node in graph.node if node.op_type == "DynamicQuantizeLinear"]
+    graph.output.extend(declare(name, onnx.TensorProto.UINT8, None) for name in codes)
+    output = graph.output[0].name
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    expected = dict(zip([output, *codes], session.run([output, *codes], inputs), strict=True))
+    for node in graph.node:
+        node.input[:] = [f"{name}.given" if name in codes else name for name in node.input]
+    for name in codes:
+        graph.input.append(declare(f"{name}.given", onnx.TensorProto.UINT8, expected[name].shape))
+        inputs[f"{name}.given"] = expected[name]
+    shapes = None if dynamic else {name: x.shape for name, x in inputs.items()}
+    found = tenon.compile(proto.SerializeToString(), device="cpu", shapes=shapes).run(inputs)
+    steps = np.concatenate([abs(found[k].astype(int) - expected[k]).ravel() for k in codes])
+    error = common.relative_error(found[output], expected[output])
+    print(
+        f"\nGiven the peer's codes, {model.stem}'s error is {error:.1e}, and "
+        f"{np.count_nonzero(steps)} of its {steps.size} codes differ, by at most {steps.max()}."
+    )
+    return bool(max(error, steps.mean()) <= common.FLOAT32_BOUND and steps.max() <= 1)
 
 
 def speed(options: argparse.Namespace) -> bool:
@@ -137,7 +174,7 @@ def speed(options: argparse.Namespace) -> bool:
         model = model_path(options.folder, name)
         work = operations(model, options) if name in DENSE else 0
         for threads in options.threads:
-            calls = [tenon_call(model, threads, options.dynamic), peer_call(model, threads)]
+            calls = [side(model, threads, options.dynamic) for side in (tenon_call, peer_call)]
             expected = np.asarray(calls[1]()[0])
             error = common.relative_error(next(iter(calls[0]().values())), expected)
             right &= error <= error_bound(model, expected)
@@ -152,6 +189,8 @@ def speed(options: argparse.Namespace) -> bool:
         if len(own) == len(DENSE):
             mean = statistics.geometric_mean(own)
             print(f"\nWith {threads}, the five dense models' geometric mean is {mean:.2f}.")
+    if "minilm_int8" in (options.models or OTHERS):
+        right &= agrees_given_codes(model_path(options.folder, "minilm_int8"), options.dynamic)
     return right
 
 
@@ -236,7 +275,7 @@ def main() -> int:
         help="default: 1,2",
     )
     parser.add_argument("--rounds", type=int, default=9, help="turns for each side (default: 9)")
-    parser.add_argument("--dynamic", action="store_true", help="build without the inputs' shapes")
+    parser.add_argument("--dynamic", action="store_true", help="tell neither the inputs' shapes")
     parser.add_argument(
         "--processor-time",
         action="store_true",

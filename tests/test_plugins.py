@@ -9,6 +9,7 @@ import pytest
 
 from support import ROOT, tenon
 from support.command import TWIN
+from support.machine import CC
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "example" : 1, "test" : 1]>\n'
 STRETCH = f"""{HEADER} g (float[B, N] x) => (float[B, M] y) {{
@@ -31,7 +32,7 @@ def one_node(operator, element="float"):
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     @functools.cache
-    def compiled(source, *flags, compiler=("cc", "-Wall", "-Wextra", "-Werror", "-fPIC")):
+    def compiled(source, *flags, compiler=(CC, "-Wall", "-Wextra", "-Werror", "-fPIC")):
         library = tmp_path_factory.mktemp("plugin") / "libplugin.so"
         command = [*compiler, "-shared", f"-I{ROOT / 'include'}", *flags, ROOT / source]
         subprocess.run([*command, "-o", library], check=True)

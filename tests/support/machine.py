@@ -2,10 +2,13 @@
 
 import ctypes
 import functools
+import os
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+
+CC = os.environ.get("TENON_CROSS_CC", "cc")  # compiles for the build that is under test
 
 COUNT_GPUS = """
 import ctypes
@@ -23,6 +26,8 @@ def has_gpu():
 @functools.cache
 def find_nvrtc():
     """A name that opens NVRTC, from the toolkit or NVIDIA's pip package, or None."""
+    if "TENON_CROSS_CC" in os.environ:  # an emulated build cannot open this machine's libraries
+        return None
     names = ["libnvrtc.so.13", "libnvrtc.so.12"]
     names += map(str, Path("/usr/local/cuda/lib64").glob("libnvrtc.so.1[0-9]"))
     names += map(str, Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libnvrtc.so.1[0-9]"))

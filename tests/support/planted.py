@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from .graphs import graphs_in
+from .machine import CC
 
 
 def _weights(model):
@@ -50,7 +51,7 @@ def with_wrong_tanh(cpu):
         "for word; do case $word in\n"
         '    *.c) sed -i "s/= tn_tanh/= 1.01f * tn_tanh/" "$word";;\n'
         "esac; done\n"
-        'exec cc "$@"\n'
+        f'exec {CC} "$@"\n'
     )
     compiler.chmod(0o755)
     return {"CC": str(compiler), "TENON_CACHE": ""}
