@@ -3,11 +3,15 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from support import CASES, tenon
+from support.devices import without_twin
+from support.graphs import case_inputs
 
 TRANSFORMERS = ["deberta_v3_sign", "bert_dynamic", "bert_dynamo"]
+FP8 = ["fp8_planner", "fp8_qdq_standard"]
 
 CNN = """
 g (float[N, 3, H, W] image) => (float[N, 10] logits) {
@@ -104,3 +108,44 @@ def test_every_case_s_kernels_compile(architecture, nvrtc, tmp_path):
 )
 def test_selection_and_scatter(device, name):
     device.check_cases(CASES / name)
+
+
+@without_twin
+def test_every_field_case(device):
+    device.check_cases(*sorted((CASES / "field").iterdir()))
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
+@pytest.mark.parametrize("name", FP8)
+def test_fp8_case(device, name):
+    device.check_cases(CASES / "core" / name)
+
+
+def distance(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", FP8)
+def test_fp8_case_on_tensor_cores(device, name):
+    """One flipped rounding spreads, so only a matmul on its actual inputs is held tightly."""
+    case = CASES / "core" / name
+    model, plan = case / "model.onnx", device.inspect(case / "model.onnx")
+    graph = onnx.load(model).graph
+    products = [node for node in graph.node if node.op_type == "Gemm"]
+    if "sm_89" in plan or "sm_90" in plan:
+        assert plan.count("from float8_e4m3fn x float8_e4m3fn") == len(products)
+    for number in range(3):
+        found = device.run(
+            model, case_inputs(case, number), flags=["--deterministic", "--tap", "all"]
+        )
+        expected = onnx.load_tensor(case / f"test_data_set_{number}" / "output_0.pb")
+        whole = distance(found[graph.output[0].name], onnx.numpy_helper.to_array(expected))
+        errors = []
+        for node in products:
+            a, b, bias = (found[operand].astype(np.float64) for operand in node.input)
+            errors.append(distance(found[node.output[0]], a @ b.T + bias))
+        print(f"{name}: the output is off by {whole:.1e}, and a matmul by {max(errors):.1e}")
+        assert whole <= 4e-2
+        assert max(errors) <= 5e-3

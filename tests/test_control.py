@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from support import CASES
 from support.devices import without_compiler, without_twin
 
 rng = np.random.default_rng(0)
@@ -15,12 +14,6 @@ def normal(*shape):
 
 def both_ways(**inputs):
     return [inputs | {"c": np.array(c)} for c in (True, False, True)]
-
-
-@pytest.mark.parametrize("name", ["if_branches_differ_in_rank", "loop_data_dependent_exit"])
-@without_twin
-def test_field_case(device, name):
-    device.check_cases(CASES / "field" / name)
 
 
 # ---- If ----

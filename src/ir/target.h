@@ -27,8 +27,9 @@ typedef struct tn_target {
     int alignment;
     // The panel width for fixed weights; 0 to have a matmul's stored as [N, K].
     int panel;
-    // Whether a convolution with one filter for each channel stays one, with packed weights.
-    bool depthwise;
+    // A convolution with one filter for each channel stays one, with packed weights, if its
+    // window covers at most this many pixels. With no panel width, all its channels are one panel.
+    int64_t depthwise_window;
     // A convolution's groups are joined until each has this many filters; 0 to leave them.
     int group_width;
     // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.

@@ -135,6 +135,13 @@ static bool tiles_input(const convolution *c) {
     return true;
 }
 
+static double covered_pixels(const tn_window *window) {
+    double pixels = 1;
+    for (int k = 0; k < 2; k++)
+        pixels *= (double)(window->size[k] - 1) * (double)window->dilation[k] + 1;
+    return pixels;
+}
+
 bool tn_is_depthwise(const tn_node *conv) {
     const tn_dims *kernel = &conv->inputs.items[1]->shape;
     return tn_is(kernel->at[3], 1) && tn_is(kernel->at[0], (double)conv->window.groups);
@@ -145,7 +152,8 @@ void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
     convolution c = read_convolution(node);
     int alignment = pass->target->alignment;
     if (c.window->groups > 1) {
-        bool kept = pass->target->depthwise && tn_is_depthwise(node);
+        bool kept = tn_is_depthwise(node) &&
+                    covered_pixels(c.window) <= (double)pass->target->depthwise_window;
         if (tn_is(c.weights->shape.at[3], 1) && !kept)
             tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
     } else if (tiles_input(&c)) {

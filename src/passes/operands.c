@@ -50,9 +50,9 @@ static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage, bool for_a
 }
 
 // A [1, K, N] operand in panels of columns. A panel of 8-bit codes lies as [K / 4, panel, 4].
-static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage) {
+static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage, int panel) {
     tn_ir *ir = pass->ir;
-    tn_dim width = tn_size(ir, pass->target->panel);
+    tn_dim width = tn_size(ir, panel);
     tn_dims shape = TN_DIMS(tn_ceil_quotient(b->shape.at[2], width), b->shape.at[1], width),
             at = tn_axes(shape);
     tn_dims index =
@@ -79,7 +79,7 @@ static void prepare_code_matmul(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     in[0] = rows_of_codes(pass, in[0]);
     node->panel = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) ? pass->target->panel : 0;
-    in[1] = node->panel ? packed(pass, in[1], in[1]->type)
+    in[1] = node->panel ? packed(pass, in[1], in[1]->type, node->panel)
                         : tn_move_axis(rows_of_codes(pass, tn_move_axis(in[1], 1, 2)), 1, 2);
 }
 
@@ -98,13 +98,20 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
     if (!in[1]->fixed || !tn_is(in[1]->shape.at[0], 1) || !pass->target->fuses) {
         in[1] = strided(pass, in[1], storage, false);
     } else if (pass->target->panel) {
-        in[1] = packed(pass, in[1], storage);
         node->panel = pass->target->panel;
+        in[1] = packed(pass, in[1], storage, node->panel);
     } else {
         // A small constant folds through these views, and may then need its copy after all.
         in[1] = tn_move_axis(dense(pass, tn_move_axis(in[1], 1, 2), storage), 1, 2);
         in[1] = strided(pass, in[1], storage, false);
     }
+}
+
+static int conv_panel(const tn_target *target, const tn_node *node) {
+    int64_t groups = node->window.groups;
+    if (groups == 1) return target->panel;
+    if (!target->depthwise_window || !tn_is_depthwise(node)) return 0;
+    return target->panel ? target->panel : groups <= INT32_MAX ? (int)groups : 0;
 }
 
 static void prepare_conv(tn_pass *pass, tn_node *node) {
@@ -113,11 +120,11 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     bool codes = tn_multiplies_codes(node);
     in[0] = dense(pass, in[0], codes ? in[0]->type : storage);
     if (codes) storage = in[1]->type;
-    node->panel = node->window.groups == 1 || tn_is_depthwise(node) ? pass->target->panel : 0;
+    node->panel = conv_panel(pass->target, node);
     if (node->panel) {
         tn_dims rows = TN_DIMS(tn_size(pass->ir, 1), in[1]->shape.at[0],
                                tn_span(pass->ir, in[1]->shape, 1, 4));
-        in[1] = packed(pass, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage);
+        in[1] = packed(pass, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage, node->panel);
     } else {
         in[1] = dense(pass, in[1], storage);
     }

@@ -23,7 +23,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .relative_attention = true,
         .alignment = 1,
         .panel = device->isa->panel,
-        .depthwise = true,
+        .depthwise_window = INT64_MAX,
         .group_width = device->isa->lanes,
         .winograd = tn_winograd_factors,
         .parallelism = 256,

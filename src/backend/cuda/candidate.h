@@ -73,4 +73,5 @@ typedef void tn_generator(const tn_gpu *gpu, const tn_step *step, tn_candidates 
 tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step);
 
 tn_generator tn_cuda_matmul_candidates;    // MATMUL and CONV; it may offer none
+tn_generator tn_cuda_depthwise_candidates; // a CONV with a panel; it may offer none
 tn_generator tn_cuda_attention_candidates; // at least one

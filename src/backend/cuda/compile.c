@@ -21,11 +21,16 @@ static void scatter_candidates(const tn_gpu *gpu, const tn_step *step, tn_candid
         map_candidates(gpu, step, candidates);
 }
 
+static void conv_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    (step->node->panel ? tn_cuda_depthwise_candidates : tn_cuda_matmul_candidates)(gpu, step,
+                                                                                   candidates);
+}
+
 static tn_generator *const generators[TN_READ_NODE] = {
     [TN_MAP_NODE] = map_candidates,
     [TN_SCATTER_NODE] = scatter_candidates,
     [TN_MATMUL_NODE] = tn_cuda_matmul_candidates,
-    [TN_CONV_NODE] = tn_cuda_matmul_candidates,
+    [TN_CONV_NODE] = conv_candidates,
     [TN_ATTENTION_NODE] = tn_cuda_attention_candidates,
     [TN_SCAN_NODE] = tn_cuda_scan_candidates,
     [TN_SORT_NODE] = tn_cuda_sort_candidates,

@@ -172,6 +172,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .packs_masks = true,
         .relative_attention = true,
         .alignment = 8,
+        .depthwise_window = 128,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
         .fuses_compact = true,

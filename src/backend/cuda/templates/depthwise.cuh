@@ -1,0 +1,79 @@
+// A convolution with one filter for each channel. A thread holds the filters of TN_LANES channels
+// in registers and makes a tile of their pixels, so it loads and widens each input element once for
+// all the windows that cover it. Neighbouring threads take neighbouring channels.
+
+typedef tn_vector<tn_stored, TN_LANES> tn_channels;
+
+constexpr int tn_rows_read = (TN_TILE_H - 1) * TN_STRIDE_H + (TN_TAPS_H - 1) * TN_DILATION_H + 1;
+constexpr int tn_columns_read = (TN_TILE_W - 1) * TN_STRIDE_W + (TN_TAPS_W - 1) * TN_DILATION_W + 1;
+
+// Which tap of the tile's `pixel`-th window lies on the `place`-th element read; -1 if none does.
+TN_DEVICE int tn_tap_at(int place, int pixel, int stride, int dilation, int taps) {
+    const int distance = place - pixel * stride;
+    return distance >= 0 && distance % dilation == 0 && distance / dilation < taps
+               ? distance / dilation
+               : -1;
+}
+
+TN_DEVICE void tn_widen_channels(float (&wide)[TN_LANES], const tn_channels &stored) {
+#pragma unroll
+    for (int lane = 0; lane < TN_LANES; lane++) wide[lane] = tn_widen(stored.at[lane]);
+}
+
+TN_KERNEL(TN_THREADS, 1) {
+    tn_release_next();
+    const tn_count item = (tn_count)blockIdx.x * TN_THREADS + threadIdx.x;
+    const tn_count across = (TN_OUT_W + TN_TILE_W - 1) / TN_TILE_W;
+    const tn_count down = (TN_OUT_H + TN_TILE_H - 1) / TN_TILE_H;
+    const tn_count tile = item / (TN_CHANNELS / TN_LANES), image = tile / across / down;
+    const tn_index channel = item % (TN_CHANNELS / TN_LANES) * TN_LANES;
+    const tn_index left = tile % across * TN_TILE_W, top = tile / across % down * TN_TILE_H;
+
+    if (!TN_WEIGHTS_FIXED) tn_wait_for_previous();
+    tn_channels filters[TN_TAPS_H * TN_TAPS_W];
+#pragma unroll
+    for (int tap = 0; tap < TN_TAPS_H * TN_TAPS_W; tap++)
+        filters[tap] =
+            *(const tn_channels *)((const tn_stored *)TN_WEIGHTS + tap * TN_CHANNELS + channel);
+    tn_wait_for_previous();
+    if (image >= TN_IMAGES) return;
+
+    const tn_index first_row = top * TN_STRIDE_H - (tn_index)TN_PAD_H;
+    const tn_index first_column = left * TN_STRIDE_W - (tn_index)TN_PAD_W;
+    const long long corner =
+        ((long long)(image * TN_IN_H) + first_row) * (long long)TN_IN_W + first_column;
+    const tn_stored *const input = (const tn_stored *)TN_INPUT + channel + corner * TN_CHANNELS;
+    float sums[TN_TILE_H][TN_TILE_W][TN_LANES] = {};
+#pragma unroll
+    for (int i = 0; i < tn_rows_read; i++) {
+        const tn_stored *const line = input + (long long)i * (long long)TN_IN_W * TN_CHANNELS;
+#pragma unroll
+        for (int j = 0; j < tn_columns_read; j++) {
+            tn_channels stored = {};
+            if ((tn_count)(first_row + i) < TN_IN_H && (tn_count)(first_column + j) < TN_IN_W)
+                stored = *(const tn_channels *)(line + (long long)j * TN_CHANNELS);
+            float x[TN_LANES], weights[TN_LANES];
+            tn_widen_channels(x, stored);
+#pragma unroll
+            for (int pixel = 0; pixel < TN_TILE_H * TN_TILE_W; pixel++) {
+                const int h = pixel / TN_TILE_W, w = pixel % TN_TILE_W;
+                const int r = tn_tap_at(i, h, TN_STRIDE_H, TN_DILATION_H, TN_TAPS_H);
+                const int s = tn_tap_at(j, w, TN_STRIDE_W, TN_DILATION_W, TN_TAPS_W);
+                if (r < 0 || s < 0) continue;
+                tn_widen_channels(weights, filters[r * TN_TAPS_W + s]);
+#pragma unroll
+                for (int lane = 0; lane < TN_LANES; lane++)
+                    sums[h][w][lane] += x[lane] * weights[lane];
+            }
+        }
+    }
+
+#pragma unroll
+    for (int pixel = 0; pixel < TN_TILE_H * TN_TILE_W; pixel++) {
+        const int h = pixel / TN_TILE_W, w = pixel % TN_TILE_W;
+        if ((TN_OUT_H % TN_TILE_H == 0 || (tn_count)(top + h) < TN_OUT_H) &&
+            (TN_OUT_W % TN_TILE_W == 0 || (tn_count)(left + w) < TN_OUT_W))
+            tn_finish(args, (image * TN_OUT_H + top + h) * TN_OUT_W + left + w, channel,
+                      sums[h][w]);
+    }
+}
