@@ -3,7 +3,13 @@
 
 #include "backend/cuda/draft.h"
 
-enum { THREADS = 128, MOST_REGISTERS = 200, MOST_READ = 256, CANDIDATES = 6 };
+enum {
+    THREADS = 128,
+    LIGHT_REGISTERS = 104,
+    MOST_REGISTERS = 200,
+    MOST_READ = 256,
+    CANDIDATES = 6
+};
 
 // What one thread makes.
 typedef struct tile {
@@ -26,12 +32,21 @@ static double span(const tn_window *window, int axis, int pixels) {
            (double)(window->size[axis] - 1) * (double)window->dilation[axis] + 1;
 }
 
+static double registers_for(const tn_step *step, const tile *t) {
+    return ((double)tn_hint(step->depth) + t->height * t->width) * t->lanes + 32;
+}
+
+// How many blocks a multiprocessor must have room for, which keeps a light tile light.
+static int resident_blocks(const tn_step *step, const tile *t) {
+    return registers_for(step, t) <= LIGHT_REGISTERS ? 4 : 2;
+}
+
 // Only to rank by; INFINITY if the tile does not fit a thread.
 static double estimate(const tn_gpu *gpu, const tn_step *step, const tile *t) {
     const tn_window *window = &step->node->window;
     double taps = (double)(window->size[0] * window->size[1]), pixels = t->height * t->width;
     double read = span(window, 0, t->height) * span(window, 1, t->width);
-    double registers = (taps + pixels) * t->lanes + 32;
+    double registers = registers_for(step, t);
     if (registers > MOST_REGISTERS || read > MOST_READ) return INFINITY;
     double loads = fmin(read, taps * pixels) + taps, ending = step->body ? tn_cost(step->body) : 0;
     double instructions =
@@ -41,10 +56,16 @@ static double estimate(const tn_gpu *gpu, const tn_step *step, const tile *t) {
     return instructions * fmax(warps, 2) + 600 * ceil(warps / floor(512 / registers));
 }
 
-static bool has_enough_like(const tiles *chosen, const tile *t) {
-    int alike = 0;
-    for (int i = 0; i < chosen->count; i++) alike += chosen->items[i].lanes == t->lanes;
-    return alike >= CANDIDATES / 2;
+// Estimates err alike for like tiles, so the list holds few of each sort.
+static bool has_enough_like(const tn_step *step, const tiles *chosen, const tile *t) {
+    int as_heavy = 0, as_wide = 0;
+    for (int i = 0; i < chosen->count; i++) {
+        const tile *other = &chosen->items[i];
+        if (resident_blocks(step, other) != resident_blocks(step, t)) continue;
+        as_heavy++;
+        as_wide += other->lanes == t->lanes;
+    }
+    return as_heavy >= CANDIDATES / 2 || as_wide >= CANDIDATES / 3;
 }
 
 static tiles likeliest_tiles(const tn_gpu *gpu, const tn_step *step) {
@@ -64,7 +85,7 @@ static tiles likeliest_tiles(const tn_gpu *gpu, const tn_step *step) {
         for (tile *t = all.items; t < all.items + all.count; t++)
             if (t->cycles < best->cycles) best = t;
         if (isinf(best->cycles)) break;
-        if (!has_enough_like(&chosen, best)) TN_PUSH(arena, chosen, *best);
+        if (!has_enough_like(step, &chosen, best)) TN_PUSH(arena, chosen, *best);
         best->cycles = INFINITY;
     }
     return chosen;
@@ -124,6 +145,7 @@ static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
     tn_printer *p = kernel.printer;
     tn_print(&p->text, "#define TN_CHANNELS %lld\n", (long long)node->window.groups);
     tn_print(&p->text, "#define TN_LANES %d\n", t->lanes);
+    tn_print(&p->text, "#define TN_RESIDENT_BLOCKS %d\n", resident_blocks(step, t));
     tn_print(&p->text, "#define TN_WEIGHTS_FIXED %d\n", weights->fixed);
     tn_print(&p->text, "#define TN_INPUT args->slot[%d].pointer\n", tn_value_slot(p, input));
     tn_print(&p->text, "#define TN_WEIGHTS args->slot[%d].pointer\n", tn_value_slot(p, weights));

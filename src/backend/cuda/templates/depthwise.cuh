@@ -20,7 +20,7 @@ TN_DEVICE void tn_widen_channels(float (&wide)[TN_LANES], const tn_channels &sto
     for (int lane = 0; lane < TN_LANES; lane++) wide[lane] = tn_widen(stored.at[lane]);
 }
 
-TN_KERNEL(TN_THREADS, 1) {
+TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_release_next();
     const tn_count item = (tn_count)blockIdx.x * TN_THREADS + threadIdx.x;
     const tn_count across = (TN_OUT_W + TN_TILE_W - 1) / TN_TILE_W;
