@@ -240,7 +240,8 @@ typedef enum tn_precision {
 
 typedef enum tn_severity { TN_WARNING = 1, TN_INFO = 2, TN_DEBUG = 3 } tn_severity;
 
-// Callbacks, each optional. They may be called from any thread that calls into the engine.
+// Callbacks, each optional. They may be called from any thread that calls into the engine. If
+// that thread has under 4 MB of stack left, they run, like the engine, on a stack of Tenon's own.
 typedef struct tn_hooks {
     size_t size;
     void *user;

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/stack.h"
+
 enum { MESSAGE_CAPACITY = 16384, LARGEST_SIZED_STRUCT = 4096 };
 
 static _Thread_local char message[MESSAGE_CAPACITY];
@@ -50,7 +52,7 @@ void tn_error_note(const char *format, ...) {
     memcpy(message + length, indent, sizeof(indent));
 }
 
-tn_status tn_protect(void (*body)(void *), void *argument) {
+static tn_status protect(void (*body)(void *), void *argument) {
     jmp_buf *volatile outer = innermost;
     jmp_buf here;
     if (_setjmp(here)) {
@@ -61,6 +63,24 @@ tn_status tn_protect(void (*body)(void *), void *argument) {
     body(argument);
     innermost = outer;
     return TN_OK;
+}
+
+typedef struct outermost {
+    void (*body)(void *);
+    void *argument;
+    tn_status status;
+} outermost;
+
+static void protect_outermost(void *argument) {
+    outermost *call = argument;
+    call->status = protect(call->body, call->argument);
+}
+
+tn_status tn_protect(void (*body)(void *), void *argument) {
+    if (innermost) return protect(body, argument);
+    outermost call = {body, argument, TN_OK};
+    if (tn_call_with_stack(protect_outermost, &call)) return call.status;
+    return tn_error(TN_OUT_OF_MEMORY, "out of host memory for a stack");
 }
 
 void tn_raise(tn_status status, const char *format, ...) {

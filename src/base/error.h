@@ -14,7 +14,8 @@ TN_PRINTF(2) tn_status tn_error(tn_status status, const char *format, ...);
 // Adds an indented line to this thread's message: where it happened, or what to do.
 TN_PRINTF(1) void tn_error_note(const char *format, ...);
 
-// Runs `body`, and returns what it raised or TN_OK. Calls nest.
+// Runs `body`, and returns what it raised or TN_OK. Calls nest, and the outermost sees to it that
+// there is stack enough.
 tn_status tn_protect(void (*body)(void *), void *argument);
 
 TN_PRINTF(2) _Noreturn void tn_raise(tn_status status, const char *format, ...);

@@ -174,7 +174,8 @@ int64_t tn_element_count(int rank, const int64_t *shape) {
     for (int i = 0; i < rank; i++) {
         if (shape[i] < 0) return -1;
         empty |= shape[i] == 0;
-        overflowed |= __builtin_mul_overflow(count, shape[i], &count) || count > INT64_C(1) << 56;
+        overflowed |= __builtin_mul_overflow(count, shape[i], &count) ||
+                      count > INT64_C(1) << TN_MAX_ELEMENTS_LOG2;
     }
     if (empty) return 0;
     return overflowed ? -1 : count;

@@ -2,9 +2,8 @@
 // end uses them, and generated kernels must agree with them.
 #pragma once
 
+#include "base/limits.h"
 #include "tenon/tenon.h"
-
-#define TN_MAX_RANK 16
 
 typedef enum tn_category {
     TN_CATEGORY_NONE,

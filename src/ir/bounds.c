@@ -86,8 +86,18 @@ static tn_dim symbolic_end(tn_dim x, bool upper, unknowns kind) {
 // A bound on x that is free of the unknowns, or NULL.
 static tn_dim extreme(tn_dim x, bool upper, unknowns kind) {
     if (!varies(x, kind)) return x;
-    tn_dim end = symbolic_end(x, upper, kind);
-    return end ? end : numeric_end(x, upper);
+    // A deep expression is exponential as a tree, so its answers are kept: itself for none.
+    enum { SHALLOW = 3 };
+    tn_ir *ir = x->ir;
+    if (!ir->extremes) ir->extremes = TN_NEW(ir->arena, tn_memo, 4);
+    tn_memo *known =
+        x->height + x->formula_depth > SHALLOW ? &ir->extremes[2 * kind + upper] : NULL;
+    tn_dim end = known ? tn_memo_get(known, x) : NULL;
+    if (end) return end == x ? NULL : end;
+    end = symbolic_end(x, upper, kind);
+    if (!end) end = numeric_end(x, upper);
+    if (known) tn_memo_set(known, x, end ? end : x);
+    return end;
 }
 
 tn_dim tn_upper_bound(tn_dim x) {

@@ -137,6 +137,8 @@ struct tn_expr {
     // Derived from the above.
     int id; // in order of creation
     unsigned holds;
+    int formula_depth; // of its deepest symbolic part
+    int height;        // above its symbolic parts
     uint64_t axes;     // the axes that it depends on, and TN_GIVEN_BIT
     int64_t low, high; // an integer's range; INT64_MIN and INT64_MAX mean unbounded
     uint64_t hash;     // of its structure: the same in any IR

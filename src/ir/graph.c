@@ -1,6 +1,7 @@
 // Values, nodes and symbols, and what can be asked of a node.
 #include <stdarg.h>
 
+#include "ir/guards.h"
 #include "ir/internal.h"
 
 const char *tn_primitive_name(tn_primitive primitive) {
@@ -15,15 +16,30 @@ const char *tn_primitive_name(tn_primitive primitive) {
 tn_ir *tn_ir_create(tn_arena *arena) {
     tn_ir *ir = TN_NEW(arena, tn_ir, 1);
     ir->arena = ir->maps.arena = ir->reads.arena = ir->settled.arena = arena;
+    ir->work_left = INT64_MAX;
     ir->main = ir->block = TN_NEW(arena, tn_block, 1);
     return ir;
 }
 
 void tn_note_origin(const tn_origin *origin) {
-    for (const char *place = "at"; origin; origin = origin->parent, place = "inside") {
-        tn_error_note("%s node %s (%s)%s%s", place, origin->name, origin->type,
+    enum { MOST_SHOWN = 8 };
+    int depth = 0;
+    for (; origin; origin = origin->parent, depth++) {
+        if (depth >= MOST_SHOWN && origin->parent) continue;
+        if (depth > MOST_SHOWN) tn_error_note("inside %d more", depth - MOST_SHOWN);
+        tn_error_note("%s node %s (%s)%s%s", depth ? "inside" : "at", origin->name, origin->type,
                       *origin->source ? ", from " : "", origin->source);
     }
+}
+
+void tn_raise_at(tn_status status, const tn_origin *origin, char *message) {
+    char *advice = message;
+    while (*advice && *advice != '\n') advice++;
+    if (*advice) *advice++ = '\0';
+    tn_error(status, "%s", message);
+    tn_note_origin(origin);
+    if (*advice) tn_error_note("%s", advice);
+    tn_reraise(status);
 }
 
 void tn_fail(tn_ir *ir, const char *format, ...) {
@@ -32,15 +48,22 @@ void tn_fail(tn_ir *ir, const char *format, ...) {
     va_start(arguments, format);
     tn_vprint(&message, format, arguments);
     va_end(arguments);
+    tn_raise_at(TN_INVALID_MODEL, ir->origin, message.bytes);
+}
 
-    // Any lines after the first say what to do, and follow the place.
-    char *advice = message.bytes;
-    while (*advice && *advice != '\n') advice++;
-    if (*advice) *advice++ = '\0';
-    tn_error(TN_INVALID_MODEL, "%s", message.bytes);
-    tn_note_origin(ir->origin);
-    if (*advice) tn_error_note("%s", advice);
-    tn_reraise(TN_INVALID_MODEL);
+void tn_refuse(tn_ir *ir, const char *format, ...) {
+    tn_text message = {.arena = ir->arena};
+    va_list arguments;
+    va_start(arguments, format);
+    tn_vprint(&message, format, arguments);
+    va_end(arguments);
+    tn_raise_at(TN_UNSUPPORTED, ir->origin, message.bytes);
+}
+
+void tn_spend(tn_ir *ir, int64_t work) {
+    if ((ir->work_left -= work) < 0)
+        tn_refuse(ir, "the model takes the compiler too much work for its size\n"
+                      "loops within loops and long formulas for sizes can do this");
 }
 
 tn_origin *tn_new_origin(tn_ir *ir, const char *name, const char *type, const char *source) {
@@ -73,7 +96,25 @@ bool tn_in_scope(const tn_ir *ir, const tn_block *block) {
 
 // ---- Making values ----
 
+// At the least that its sizes can be, or at a caller's. Even an empty tensor's strides must not
+// overflow.
+static void check_volume(tn_ir *ir, tn_dims shape) {
+    bool real = ir->assumptions && ir->assumptions->real;
+    int64_t sizes[TN_MAX_RANK];
+    for (int k = 0; k < shape.rank; k++) {
+        tn_dim x = shape.at[k];
+        sizes[k] = !x                                           ? 1
+                   : real && !(x->holds & ~TN_HAS_INPUT_SYMBOL) ? tn_evaluate_size(x, NULL)
+                                                                : x->low;
+        if (sizes[k] < 1) sizes[k] = 1;
+    }
+    if (shape.rank && tn_element_count(shape.rank, sizes) < 0)
+        tn_refuse(ir, "a tensor of shape %s would have more than 2^%d elements",
+                  tn_shape_text(ir, shape), TN_MAX_ELEMENTS_LOG2);
+}
+
 tn_value *tn_new_value(tn_ir *ir, tn_type type, tn_dims shape) {
+    check_volume(ir, shape);
     bool ranged = tn_has_range(type) && type != TN_UINT64;
     tn_value *value = TN_NEW(ir->arena, tn_value, 1);
     *value = (tn_value){.ir = ir,

@@ -229,9 +229,11 @@ struct tn_ir {
     struct tn_assumptions *assumptions; // see guards.h
 
     struct tn_interner *interner;
-    tn_table maps;    // to find a map that was made before
-    tn_table reads;   // the READ node for a value
-    tn_table settled; // the constant that a decision gave an expression
+    tn_table maps;            // to find a map that was made before
+    tn_table reads;           // the READ node for a value
+    tn_table settled;         // the constant that a decision gave an expression
+    struct tn_memo *extremes; // see bounds.c
+    int64_t work_left;        // see tn_spend
     int fresh_axis;
     bool unoptimized;     // lowering leaves out its optional rewrites
     bool has_ragged_axes; // some axis has an extent that is loaded
@@ -242,8 +244,18 @@ tn_ir *tn_ir_create(tn_arena *arena);
 // Raises TN_INVALID_MODEL, with the current origin.
 TN_PRINTF(2) _Noreturn void tn_fail(tn_ir *ir, const char *format, ...);
 
+// The same, but with TN_UNSUPPORTED: for a model that is past a limit.
+TN_PRINTF(2) _Noreturn void tn_refuse(tn_ir *ir, const char *format, ...);
+
+// Counts work toward the limit on it, and raises once that is passed.
+void tn_spend(tn_ir *ir, int64_t work);
+
 // Adds "at node ..., from ..." to this thread's error message.
 void tn_note_origin(const tn_origin *origin);
+
+// Raises with the message's first line, the origin, and then any further lines, which say what to
+// do. The message is cut in the process.
+_Noreturn void tn_raise_at(tn_status status, const tn_origin *origin, char *message);
 
 tn_origin *tn_new_origin(tn_ir *ir, const char *name, const char *type, const char *source);
 
@@ -292,6 +304,9 @@ static inline bool tn_is_map(const tn_value *value) {
 
 // Whether loads look through it.
 bool tn_is_transparent(const tn_value *value);
+
+// Whether a map with this body is best stored, since its readers' expressions would grow too deep.
+bool tn_ends_a_chain(tn_expr *body);
 
 // The bytes that it takes in memory.
 tn_dim tn_stored_bytes(const tn_value *value);

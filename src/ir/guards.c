@@ -262,11 +262,10 @@ int64_t tn_settle(tn_dim x) {
 }
 
 static int settled_count(tn_value *x) {
-    const int64_t most = 1 << 20;
     int64_t count = tn_settle(tn_volume(x->ir, x->shape));
-    if (count > most)
-        tn_fail(x->ir, "an argument of %lld elements is too long: the limit is %lld",
-                (long long)count, (long long)most);
+    if (count > TN_MAX_ARGUMENT_LENGTH)
+        tn_refuse(x->ir, "an argument of %lld elements is too long: the limit is %d",
+                  (long long)count, TN_MAX_ARGUMENT_LENGTH);
     return (int)count;
 }
 

@@ -100,14 +100,33 @@ static void derive_contents(struct tn_expr *x) {
     }
 }
 
+static void derive_depths(struct tn_expr *x) {
+    x->formula_depth = x->height = 0;
+    for (int i = 0; i < x->count; i++) {
+        if (x->args[i]->formula_depth > x->formula_depth)
+            x->formula_depth = x->args[i]->formula_depth;
+        if (x->args[i]->height > x->height) x->height = x->args[i]->height;
+    }
+    ++*(tn_is_symbolic(x) ? &x->formula_depth : &x->height);
+    if (x->formula_depth > TN_MAX_FORMULA_DEPTH || x->height > TN_MAX_FORMULA_DEPTH)
+        tn_refuse(x->ir,
+                  "a size or an index needs a formula more than %d levels deep\n"
+                  "export the model with fixed input sizes",
+                  TN_MAX_FORMULA_DEPTH);
+}
+
 tn_expr *tn_intern(tn_ir *ir, struct tn_expr draft) {
+    enum { WORK_OF_A_NEW_NODE = 32 };
+    tn_spend(ir, 1 + draft.count);
     draft.ir = ir;
     draft.hash = structural_hash(&draft);
     struct tn_interner *table = table_with_room(ir);
     tn_expr **place = find(table, &draft);
     if (*place) return *place;
 
+    tn_spend(ir, WORK_OF_A_NEW_NODE + draft.count);
     derive_contents(&draft);
+    derive_depths(&draft);
     tn_derive_range(&draft);
     bool single = draft.low == draft.high && draft.low != INT64_MIN && draft.low != INT64_MAX;
     if (single && draft.op != TN_CONSTANT && draft.op != TN_AXIS && !(draft.holds & TN_HAS_CHECK))

@@ -5,6 +5,10 @@
 
 enum { SMALL = 64 }; // the most elements that are tracked one by one
 
+// A chain of views or of tracked elements is one expression, until that is this deep. Then a kernel
+// computes the value, and the chain starts afresh.
+enum { TALLEST_VIEW = 32, DEEPEST_ELEMENT = TN_MAX_FORMULA_DEPTH / 4 };
+
 static bool is_foldable(tn_type type) {
     return tn_has_range(type) || tn_is_float(type);
 }
@@ -19,7 +23,13 @@ static int small_count(tn_ir *ir, tn_dims shape) {
 
 // ---- Loads ----
 
+bool tn_ends_a_chain(tn_expr *body) {
+    if (body->op == TN_LOAD) return body->height > TALLEST_VIEW;
+    return !(body->holds & TN_HAS_LOAD) && body->formula_depth > DEEPEST_ELEMENT;
+}
+
 static bool is_cheap_to_repeat(tn_expr *body) {
+    if (tn_ends_a_chain(body)) return false;
     if (!(body->holds & (TN_HAS_LOAD | TN_HAS_REDUCE))) return tn_cost(body) <= 4;
     if (body->op != TN_LOAD) return false;
     for (int k = 0; k < body->count; k++)
@@ -218,7 +228,7 @@ static tn_value *work_out(tn_type type, tn_dims shape, tn_expr *body) {
         int budget = 4 * SMALL;
         tn_expr *element = tn_substitute(body, tn_unflatten(tn_size(ir, i), shape));
         elements[i] = tn_rewrite(element, TN_HAS_REDUCE, unroll_reduce, &budget);
-        if (!tn_is_symbolic(elements[i])) return NULL;
+        if (!tn_is_symbolic(elements[i]) || tn_ends_a_chain(elements[i])) return NULL;
     }
     return tn_from_elements(ir, type, shape, elements);
 }

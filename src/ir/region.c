@@ -45,17 +45,23 @@ bool tn_is_made_in(const tn_node *region, const tn_value *value) {
     return value->producer && holds_node(region, value->producer);
 }
 
-bool tn_size_varies_in(const tn_node *region, tn_expr *x) {
-    if (!(x->holds & TN_HAS_LATE_SYMBOL)) return false;
-    for (int i = 0; i < x->count; i++)
-        if (tn_size_varies_in(region, x->args[i])) return true;
-    return x->op == TN_SYMBOL && holds_node(region, x->symbol->definer);
-}
-
 typedef struct search {
     const tn_node *region;
     bool varies, checks;
 } search;
+
+static bool find_varying_size(void *state, tn_expr *x) {
+    search *s = state;
+    if (!(x->holds & TN_HAS_LATE_SYMBOL)) return false;
+    s->varies |= x->op == TN_SYMBOL && holds_node(s->region, x->symbol->definer);
+    return !s->varies;
+}
+
+bool tn_size_varies_in(const tn_node *region, tn_expr *x) {
+    search s = {.region = region};
+    tn_visit(x, find_varying_size, &s);
+    return s.varies;
+}
 
 static bool find_varying(void *state, tn_expr *x) {
     search *s = state;

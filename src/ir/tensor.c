@@ -5,11 +5,8 @@
 // ---- Shapes and indices ----
 
 tn_dims tn_dims_insert(tn_dims dims, int position, tn_dim dim) {
-    if (dims.rank == TN_MAX_RANK) {
-        tn_error(TN_UNSUPPORTED, "a tensor has more than %d dimensions", TN_MAX_RANK);
-        tn_note_origin(dim->ir->origin);
-        tn_reraise(TN_UNSUPPORTED);
-    }
+    if (dims.rank == TN_MAX_RANK)
+        tn_refuse(dim->ir, "a tensor has more than %d dimensions", TN_MAX_RANK);
     for (int k = dims.rank++; k > position; k--) dims.at[k] = dims.at[k - 1];
     dims.at[position] = dim;
     return dims;
@@ -148,6 +145,15 @@ static tn_expr *load_part(tn_value *const *parts, const tn_dim *starts, int firs
 
 tn_value *tn_concat(tn_value *const *parts, int count, int axis) {
     tn_ir *ir = parts[0]->ir;
+    // No kernel reads very many parts: they are joined in groups first.
+    enum { MOST_PARTS = 64, GROUP = 32 };
+    if (count > MOST_PARTS) {
+        tn_values groups = {0};
+        for (int i = 0; i < count; i += GROUP)
+            TN_PUSH(ir->arena, groups,
+                    tn_concat(parts + i, count - i < GROUP ? count - i : GROUP, axis));
+        return tn_concat(groups.items, groups.count, axis);
+    }
     tn_dim *starts = TN_NEW(ir->arena, tn_dim, count + 1);
     starts[0] = tn_size(ir, 0);
     for (int i = 0; i < count; i++) starts[i + 1] = tn_add(starts[i], parts[i]->shape.at[axis]);

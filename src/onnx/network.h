@@ -7,9 +7,6 @@
 #include "base/table.h"
 #include "base/types.h"
 
-// How deep subgraphs may nest, and how deep functions may call one another.
-#define TN_MAX_NESTING 100
-
 typedef TN_VECTOR(const char *) tn_names;
 
 typedef struct tn_onnx_tensor {
@@ -97,6 +94,7 @@ struct tn_network {
     tn_onnx_graph graph;
     TN_VECTOR(tn_onnx_function) functions;
     tn_table function_index; // filled by freezing
+    int64_t edge_count;      // as well: the nodes' inputs and outputs, with every call expanded
     tn_bytes annotations;    // the model's doc string, version and metadata, still as protobuf
 };
 

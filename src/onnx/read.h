@@ -14,6 +14,7 @@ typedef struct tn_reader {
     tn_bytes weights;   // stand for every external file, and are mapped if the bytes are
 
     int depth;           // of subgraphs
+    int nodes;           // met so far
     size_t densified;    // bytes that sparse tensors have grown to
     tn_table data_files; // location to tn_bytes
 } tn_reader;

@@ -252,11 +252,19 @@ static void settle_initializers(tn_arena *arena, tn_onnx_graph *graph) {
     graph->inputs.count = kept;
 }
 
+// Counts them before any is read, so that too many cost no memory.
+static void count_nodes(tn_reader *reader, tn_bytes message, int number) {
+    for (tn_field field; tn_next_field(&message, &field);)
+        if (field.number == number && ++reader->nodes > TN_MAX_NODES)
+            tn_raise(TN_UNSUPPORTED, "the model has more than %d nodes", TN_MAX_NODES);
+}
+
 tn_onnx_graph tn_read_graph(tn_reader *reader, tn_bytes message) {
     if (reader->depth++ > TN_MAX_NESTING)
         tn_raise(TN_UNSUPPORTED, "subgraphs nest more than %d deep", TN_MAX_NESTING);
     tn_arena *arena = reader->arena;
     tn_onnx_graph graph = {.name = ""};
+    count_nodes(reader, message, GRAPH_NODE);
     for (tn_field field; tn_next_field(&message, &field);) {
         switch (field.number) {
         case GRAPH_NAME: graph.name = tn_field_name(arena, &field); break;
@@ -301,6 +309,7 @@ static tn_onnx_function read_function(tn_reader *reader, tn_bytes message) {
     tn_arena *arena = reader->arena;
     tn_onnx_function function = {.name = "", .domain = "", .overload = ""};
     tn_onnx_graph *body = &function.body;
+    count_nodes(reader, message, FUNCTION_NODE);
     reader->depth++;
     for (tn_field field; tn_next_field(&message, &field);) {
         switch (field.number) {

@@ -8,9 +8,6 @@
 #include "onnx/read.h"
 #include "onnx/schema.h"
 
-// A few bytes of sparse tensor can claim any size.
-#define MOST_DENSIFIED_BYTES ((size_t)4 << 30)
-
 tn_type tn_known_type(int64_t number, const char *name) {
     if (number < 0 || number > INT16_MAX)
         tn_raise(TN_INVALID_MODEL, "%s has no valid element type", name);
@@ -180,11 +177,11 @@ static int64_t sparse_position(const tn_onnx_tensor *dense, const tn_onnx_tensor
 static void *allocate_dense(tn_reader *reader, const tn_onnx_tensor *dense) {
     int64_t count = tn_element_count(dense->rank, dense->shape);
     size_t size = tn_type_bytes(dense->type, count);
-    if (size > MOST_DENSIFIED_BYTES - reader->densified)
+    if (size > TN_MAX_DENSIFIED_BYTES - reader->densified)
         tn_raise(TN_UNSUPPORTED,
-                 "with %s, the model's sparse tensors take more than 4 GB when made dense\n"
+                 "with %s, the model's sparse tensors take more than %zu GB when made dense\n"
                  "  store them dense, as external data",
-                 dense->name);
+                 dense->name, TN_MAX_DENSIFIED_BYTES >> 30);
     reader->densified += size;
     void *data = tn_allocate(reader->arena, size, 1);
     if (dense->type == TN_STRING)

@@ -27,15 +27,16 @@ typedef struct definition {
 typedef struct function_facts {
     TN_VECTOR(int) callees;
     bool active;
-    int height; // the longest chain of calls from here, itself included; 0 until known
+    int height;          // the longest chain of calls from here, itself included; 0 until known
+    double nodes, edges; // its own; once the height is known, with those of what it calls
 } function_facts;
 
 typedef struct validation {
     tn_network *network;
     tn_arena *arena;
     tn_table definitions;
-    tn_table attribute_owners; // an attribute's name to the last node that had one
-    function_facts *functions;
+    tn_table attribute_owners;        // an attribute's name to the last node that had one
+    function_facts *functions;        // and last, the main graph
     const tn_onnx_function *function; // being visited, or NULL
     bool outer_names_unknown;
     int depth;
@@ -133,11 +134,12 @@ static void visit_node(validation *check, const scope *in, const tn_onnx_node *n
     visit_subgraphs(check, &node->attributes);
 
     const tn_onnx_function *first = check->network->functions.items;
-    const tn_onnx_function *callee =
-        check->function ? tn_find_function(check->network, node) : NULL;
-    if (callee)
-        TN_PUSH(check->arena, check->functions[check->function - first].callees,
-                (int)(callee - first));
+    const tn_onnx_function *callee = tn_find_function(check->network, node);
+    function_facts *facts = &check->functions[check->function ? check->function - first
+                                                              : check->network->functions.count];
+    facts->nodes++;
+    facts->edges += node->inputs.count + node->outputs.count;
+    if (callee) TN_PUSH(check->arena, facts->callees, (int)(callee - first));
 }
 
 // Depth first, with a stack of its own, since a chain may be as long as the graph. A graph that is
@@ -196,6 +198,13 @@ static void visit_graph(validation *check, tn_onnx_graph *graph) {
     check->depth--;
 }
 
+static void expand_calls(const validation *check, function_facts *facts) {
+    for (int i = 0; i < facts->callees.count; i++) {
+        facts->nodes += check->functions[facts->callees.items[i]].nodes;
+        facts->edges += check->functions[facts->callees.items[i]].edges;
+    }
+}
+
 static int call_height(validation *check, int index, int depth) {
     function_facts *facts = &check->functions[index];
     const char *name = check->network->functions.items[index].name;
@@ -212,6 +221,7 @@ static int call_height(validation *check, int index, int depth) {
         if (height > tallest) tallest = height;
     }
     facts->active = false;
+    expand_calls(check, facts);
     return facts->height = tallest + 1;
 }
 
@@ -221,7 +231,7 @@ static void validate(tn_arena *arena, void *argument) {
                         .arena = arena,
                         .definitions.arena = arena,
                         .attribute_owners.arena = arena,
-                        .functions = TN_NEW(arena, function_facts, network->functions.count)};
+                        .functions = TN_NEW(arena, function_facts, network->functions.count + 1)};
     tn_index_functions(network);
     visit_graph(&check, &network->graph);
     for (int i = 0; i < network->functions.count; i++) {
@@ -234,6 +244,12 @@ static void validate(tn_arena *arena, void *argument) {
         check.outer_names_unknown = false;
     }
     for (int i = 0; i < network->functions.count; i++) call_height(&check, i, 0);
+    function_facts *whole = &check.functions[network->functions.count];
+    expand_calls(&check, whole);
+    if (whole->nodes > TN_MAX_NODES)
+        tn_raise(TN_UNSUPPORTED, "the model has more than %d nodes%s", TN_MAX_NODES,
+                 whole->callees.count ? ", once its functions are expanded" : "");
+    network->edge_count = (int64_t)whole->edges;
 }
 
 void tn_network_validate(tn_network *network) {

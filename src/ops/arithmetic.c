@@ -17,9 +17,16 @@ static void lower_log(tn_lowering *op) {
     result(op, tn_logarithm(operand(op, 0)));
 }
 
+// Every so often the total becomes a map, so that fusion can choose how many operands a kernel
+// reads.
 static tn_expr *combined_operands(tn_lowering *op, tn_op combine) {
+    enum { GROUP = 16 };
     tn_expr *total = operand(op, 0);
-    for (int i = 1; i < op->input_count; i++) total = tn_binary(combine, total, operand(op, i));
+    for (int i = 1; i < op->input_count; i++) {
+        if (i % GROUP == 0)
+            total = tn_load(tn_map(total->type, op->shape, total), tn_axes(op->shape));
+        total = tn_binary(combine, total, operand(op, i));
+    }
     return total;
 }
 

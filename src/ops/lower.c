@@ -4,7 +4,7 @@
 
 #include "ops/datum.h"
 
-enum { MOST_NESTING = 100, MOST_NODES = 4000000 };
+enum { WORK_OF_A_NODE = 200 }; // beside that on its expressions
 
 static void lower_nodes(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph);
 
@@ -30,11 +30,9 @@ static const tn_datum *look_up(const tn_scope *scope, const char *name) {
 }
 
 static tn_datum *lower_graph(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph) {
-    if (scope->depth > MOST_NESTING) {
-        tn_error(TN_UNSUPPORTED, "subgraphs and functions nest more than %d deep", MOST_NESTING);
-        tn_error_note("does a function call itself? The innermost node is %s", ir->origin->name);
-        tn_reraise(TN_UNSUPPORTED);
-    }
+    if (scope->depth > TN_MAX_NESTING)
+        tn_refuse(ir, "subgraphs and functions nest more than %d deep", TN_MAX_NESTING);
+    tn_spend(ir, WORK_OF_A_NODE);
     for (int i = 0; i < graph->initializers.count; i++) {
         const tn_onnx_tensor *tensor = &graph->initializers.items[i];
         define(scope, tensor->name, (tn_datum){.value = tn_tensor_constant(ir, tensor)});
@@ -131,8 +129,7 @@ static void lower_nodes(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph) 
     const tn_origin *parent = ir->origin;
     for (int i = 0; i < graph->nodes.count; i++) {
         const tn_onnx_node *node = &graph->nodes.items[i];
-        if (ir->origins.count > MOST_NODES)
-            tn_raise(TN_UNSUPPORTED, "the model expands to more than %d nodes", MOST_NODES);
+        tn_spend(ir, WORK_OF_A_NODE + node->inputs.count + node->outputs.count);
         const char *name =
             *node->name || !node->outputs.count ? node->name : node->outputs.items[0];
         ir->origin = tn_new_origin(ir, name, node->type, node->source);
@@ -144,6 +141,9 @@ static void lower_nodes(tn_ir *ir, tn_scope *scope, const tn_onnx_graph *graph) 
 void tn_lower_network(tn_ir *ir, const tn_network *network, const tn_datum *inputs,
                       tn_datum *outputs) {
     const tn_onnx_graph *graph = &network->graph;
+    int64_t edges = network->edge_count + graph->inputs.count + graph->initializers.count +
+                    graph->outputs.count;
+    ir->work_left = TN_MAX_WORK + TN_MAX_WORK_PER_EDGE * edges;
     tn_scope scope = {.network = network, .opsets = &network->opsets, .names.arena = ir->arena};
     for (int i = 0; i < graph->inputs.count; i++)
         define(&scope, graph->inputs.items[i].name, inputs[i]);

@@ -164,11 +164,9 @@ int axis_attribute(const tn_lowering *op, int64_t fallback, int rank) {
 }
 
 static void check_rank(const tn_lowering *op, int rank) {
-    if (rank <= TN_MAX_RANK) return;
-    tn_error(TN_UNSUPPORTED, "%s makes a tensor of %d dimensions; the limit is %d", op->node->type,
-             rank, TN_MAX_RANK);
-    tn_note_origin(op->ir->origin);
-    tn_reraise(TN_UNSUPPORTED);
+    if (rank > TN_MAX_RANK)
+        tn_refuse(op->ir, "%s makes a tensor of %d dimensions; the limit is %d", op->node->type,
+                  rank, TN_MAX_RANK);
 }
 
 uint64_t axis_mask(const tn_lowering *op, tn_integers axes, int rank) {

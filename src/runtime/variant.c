@@ -214,6 +214,7 @@ static void compile(void *argument) {
     double compiled = tn_seconds();
     if (!device->absent) tn_prepare_weights(engine, variant);
     ir->assumptions = NULL;
+    ir->work_left = INT64_MAX;
     tn_log(
         &engine->hooks, TN_INFO,
         "a variant of %d steps took %.2f s to plan, %.2f s to compile and %.2f s for its weights",

@@ -13,6 +13,7 @@ enum {
     ONE_BLOCKS_ROW = 8192, // up to this long, a row is too little work to share out
     MOST_MEMBERS = 200,    // maps in a kernel
     MOST_BUFFERS = 48,     // that it reads
+    MOST_HEIGHT = TN_MAX_FORMULA_DEPTH / 4, // of its expression
 };
 
 typedef struct kernel {
@@ -37,7 +38,8 @@ typedef struct use {
     kernel *kernel;
     tn_expr *load; // over the kernel's axes
     const loop *loops;
-    int floor; // how many loops it cannot be hoisted out of, since it is behind a condition
+    int floor;  // how many loops it cannot be hoisted out of, since it is behind a condition
+    int height; // of the bodies that it is reached through, summed
 } use;
 
 typedef struct usage {
@@ -94,7 +96,9 @@ static void add_use(planner *p, use found) {
         if (known->kernel != found.kernel) continue;
         new_buffer = false;
         if (known->load != found.load) continue;
+        int height = found.height > known->height ? found.height : known->height;
         if (found.floor > known->floor) *known = found;
+        known->height = height;
         return;
     }
     found.kernel->buffers += new_buffer;
@@ -205,15 +209,16 @@ static bool should_inline(const planner *p, const tn_value *value) {
     const usage *u = &p->usages[value->id];
     if (u->stored || value->pinned || !u->uses.count) return false;
     if (tn_is_transparent(value)) return true;
-    if (!p->target->fuses) return false;
     tn_expr *body = value->producer->body;
+    if (!p->target->fuses || tn_ends_a_chain(body)) return false;
     kernel *first = u->uses.items[0].kernel;
     double repeats = 0;
     bool one_kernel = true;
     for (int i = 0; i < u->uses.count; i++) {
         const kernel *k = u->uses.items[i].kernel;
         if (k->root->block != value->producer->block || k->output->fixed != value->fixed ||
-            k->members >= MOST_MEMBERS || k->buffers >= MOST_BUFFERS)
+            k->members >= MOST_MEMBERS || k->buffers >= MOST_BUFFERS ||
+            u->uses.items[i].height > MOST_HEIGHT)
             return false;
         one_kernel &= k == first;
         repeats += repetition(&u->uses.items[i]);
@@ -293,6 +298,7 @@ static void plan_map(planner *p, const tn_node *node) {
         for (int i = 0; i < u->uses.count; i++) {
             use place = u->uses.items[i];
             place.kernel->members++;
+            place.height += node->body->height;
             find_uses(p, place, tn_inline(value, tn_load_index(place.load)));
         }
     } else if (!u->stored && !u->uses.count) {

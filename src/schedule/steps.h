@@ -28,3 +28,6 @@ void tn_stack_slots(tn_program *program);
 
 // Gives each buffer its home, and each step its `frees`.
 void tn_plan_memory(tn_program *program);
+
+// Raises if the prepare plan is past the limits on folded constants.
+void tn_check_folding(const tn_program *program);

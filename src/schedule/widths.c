@@ -24,6 +24,14 @@ static void note_size(survey *s, tn_dim x) {
     if (x->low < -LIMIT) note_at_most(s, tn_times(x, -1));
 }
 
+// An offset is within what it loads from. But an index that is divided, compared or made a number
+// may be a place in a far larger tensor that is never stored, such as a Range.
+static void note_operand(survey *s, tn_expr *x) {
+    if (x->op != TN_SUM && x->op != TN_PRODUCT) return;
+    bool from_data = x->holds & TN_HAS_LOAD && !(x->holds & TN_HAS_CHECK);
+    if (!from_data && tn_upper_bound(x)) note_at_most(s, x);
+}
+
 static bool note_indices(void *state, tn_expr *x) {
     survey *s = state;
     if (tn_is_symbolic(x)) {
@@ -34,6 +42,8 @@ static bool note_indices(void *state, tn_expr *x) {
     s->wide |= x->op == TN_CAST && x->type == TN_INDEX && x->low < INT32_MIN;
     for (int i = 0; x->op == TN_SUM && i <= x->count; i++)
         note_size(s, tn_size(x->ir, i < x->count ? x->factors[i] : x->constant.integer));
+    for (int i = 0; x->op != TN_SUM && x->op != TN_LOAD_AT && i < x->count; i++)
+        note_operand(s, x->args[i]);
     return true;
 }
 

@@ -37,6 +37,10 @@ static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
     for (int i = 0; i < map->rank; i++) {
         // The driver refuses an empty dimension, along which no kernel copies anything.
         int64_t size = tn_evaluate_size(map->sizes[i], frame->symbols);
+        if (size > INT32_MAX)
+            tn_raise(TN_UNSUPPORTED,
+                     "an operand is too large for a kernel that was chosen at smaller sizes\n"
+                     "  build the engine for these shapes");
         sizes[i] = size > 0 ? (uint64_t)size : 1;
         strides[i] = (uint64_t)evaluate_or(map->strides[i], frame, 1) * element;
         box[i] = (uint32_t)map->box[i];

@@ -94,9 +94,16 @@ static int64_t steps_of(int64_t depth) {
     return (depth + TN_PRODUCT_STEP - 1) / TN_PRODUCT_STEP;
 }
 
+// The copy engine's coordinates are 32 bits wide. One of them counts an operand's chunks.
+static bool fits_coordinates(const tn_product *product) {
+    for (int i = 0; i < 2; i++)
+        if (tn_hint(tn_stored_bytes(product->step->views[i].value)) / 16 >= INT32_MAX) return false;
+    return tn_hint(product->m) <= INT32_MAX && tn_hint(product->n) <= INT32_MAX;
+}
+
 static int64_t copied_steps(tn_product *product) {
     int64_t depth;
-    if (!tn_known(product->k, &depth)) return 0;
+    if (!tn_known(product->k, &depth) || !fits_coordinates(product)) return 0;
     if (!product->is_conv) {
         bool forwards = product->a_stride->low >= 0 && !tn_is(product->a_stride, 0) &&
                         product->b_stride->low >= 0 && !tn_is(product->b_stride, 0);

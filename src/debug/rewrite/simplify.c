@@ -5,10 +5,7 @@
 #include "debug/evaluate.h"
 #include "debug/rewrite/editor.h"
 
-enum {
-    MOST_GROWTH = 1 << 16, // bytes by which folding a node may enlarge the file
-    MOST_NODES = 4000000,
-};
+enum { MOST_GROWTH = 1 << 16 }; // bytes by which folding a node may enlarge the file
 
 // ---- Functions ----
 
@@ -22,8 +19,8 @@ static void import_opsets(tn_editor *e, const tn_onnx_opsets *opsets) {
 bool tn_inline_call(tn_editor *e, tn_onnx_node *node) {
     const tn_onnx_function *function = tn_find_function(e->network, node);
     if (!function) return false;
-    if (e->graph->nodes.count > MOST_NODES)
-        tn_raise(TN_UNSUPPORTED, "the model expands to more than %d nodes", MOST_NODES);
+    if (e->graph->nodes.count > TN_MAX_NODES)
+        tn_raise(TN_UNSUPPORTED, "the model expands to more than %d nodes", TN_MAX_NODES);
     tn_onnx_graph body = tn_instantiate(e->arena, function, node);
     if (node->inputs.count > body.inputs.count || node->outputs.count > body.outputs.count)
         tn_raise(TN_INVALID_MODEL, "node %s gives the function %s too many inputs or outputs",
