@@ -126,10 +126,6 @@ static void open_and_start(void *argument) {
 
 static void release_compiled(void *argument) {
     tn_engine *engine = argument;
-    for (size_t i = 0; i < engine->weights.capacity; i++)
-        if (engine->weights.entries[i].key)
-            tn_release(&engine->heap, engine->weights.entries[i].value);
-    engine->weights = (tn_table){.arena = &engine->arena};
     tn_free_variants(atomic_exchange(&engine->variants, NULL));
 }
 
@@ -164,8 +160,7 @@ static void compile_and_close(tn_network *network, tn_device_kind kind, const tn
                         .fitted.network = network,
                         .build = *common->build,
                         .hooks = *common->hooks,
-                        .kind = kind,
-                        .weights.arena = &engine.arena};
+                        .kind = kind};
     tn_status status = tn_protect(open_and_start, &(attempt){&engine, common});
     close_device(&engine);
     tn_arena_release(&engine.arena);
@@ -205,7 +200,6 @@ static void open_engine(void *argument) {
     tn_engine *engine = o->engine = calloc(1, sizeof *engine);
     if (!engine) tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
     engine->references = 1;
-    engine->weights.arena = &engine->arena;
     pthread_mutex_init(&engine->lock, NULL);
     pthread_mutex_init(&engine->roster_lock, NULL);
     read_hooks(engine, runtime.hooks);

@@ -52,6 +52,8 @@ typedef struct tn_variant {
     bool bound;
 } tn_variant;
 
+typedef struct tn_weight tn_weight;
+
 struct tn_engine {
     tn_arena arena;
     atomic_int references;
@@ -68,7 +70,7 @@ struct tn_engine {
     _Atomic int64_t variant_count;
     tn_fitting fitted;   // the network with its present weights, which is what is compiled
     tn_variant **drafts; // during a refit: the list that new variants go to, unseen by contexts
-    tn_table weights;    // from a fingerprint and a storage type to a tn_region
+    tn_weight *weights;  // the list of those that its variants use
     tn_queue *queue;     // for the prepare plans
 
     pthread_mutex_t roster_lock; // a refit holds it throughout; taken before any other lock
@@ -109,7 +111,7 @@ tn_variant *tn_compile_variant(tn_engine *engine, const tn_request *request);
 // The head of the list that tn_compile_variant adds to.
 const tn_variant *tn_newest_variant(const tn_engine *engine);
 
-// Frees a list.
+// Frees a list, with the weights that no other variant uses.
 void tn_free_variants(tn_variant *variants);
 
 // Whether the variant serves these inputs. If so, `symbols` holds its input symbols' values.

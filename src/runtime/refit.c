@@ -72,23 +72,6 @@ static void plan_again(void *argument) {
     r->retired_variants = atomic_exchange(&engine->variants, r->retired_variants);
 }
 
-// A weight's key holds its source's address, which may be used again once that is freed.
-static void release_unused_weights(tn_arena *arena, void *argument) {
-    tn_engine *engine = argument;
-    tn_table used = {.arena = arena}, kept = {.arena = &engine->arena};
-    for (const tn_variant *v = engine->variants; v; v = v->next)
-        for (int i = 0; v->weights && i < v->program->buffers.count; i++)
-            if (v->weights[i]) tn_pointer_set(&used, v->weights[i], v);
-    const tn_table_entry *entries = engine->weights.entries;
-    for (size_t i = 0; i < engine->weights.capacity; i++)
-        if (entries[i].key && tn_pointer_get(&used, ((tn_region *)entries[i].value)->data))
-            tn_table_set(&kept, entries[i].key, entries[i].key_size, entries[i].value);
-    for (size_t i = 0; i < engine->weights.capacity; i++)
-        if (entries[i].key && !tn_table_get(&kept, entries[i].key, entries[i].key_size))
-            tn_release(&engine->heap, entries[i].value);
-    engine->weights = kept;
-}
-
 static void refit_engine(void *argument) {
     refit *r = argument;
     tn_engine *engine = r->engine;
@@ -103,9 +86,8 @@ static void refit_engine(void *argument) {
         tn_serve(context, forget_variants, context);
 
     pthread_mutex_lock(&engine->lock);
-    if (tn_with_arena(release_unused_weights, engine) == TN_OK)
-        tn_network_destroy(r->retired.network);
     tn_free_variants(r->retired_variants);
+    tn_network_destroy(r->retired.network);
     pthread_mutex_unlock(&engine->lock);
     tn_check(status);
 }

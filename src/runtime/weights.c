@@ -1,9 +1,22 @@
-// Runs a variant's prepare plan. Its results stay with the engine under their fingerprints, so a
-// later variant finds most of them made.
+// Runs a variant's prepare plan. The engine lists its results under their fingerprints, so a later
+// variant finds most of them made. Each lasts as long as a variant uses it, and no longer: its
+// fingerprint holds its source's address, which may be used again once that is freed.
+#include <stdlib.h>
+
 #include "runtime/execute.h"
+
+struct tn_weight {
+    tn_weight *next, **link; // `link` is what points at this one
+    tn_heap *heap;
+    tn_hash key;
+    tn_region region;
+    int users;
+};
 
 typedef struct preparation {
     tn_engine *engine;
+    tn_variant *variant;
+    tn_table made; // the engine's weights, by key
     const tn_program *program;
     tn_frame frame;
     tn_region *temporaries; // by buffer, with the workspace last
@@ -50,6 +63,42 @@ static tn_hash key_of(const tn_value *value) {
     return tn_hash_integer(value->fingerprint, value->storage);
 }
 
+static void drop_weight(void *argument) {
+    tn_weight *weight = argument;
+    if (--weight->users) return;
+    *weight->link = weight->next;
+    if (weight->next) weight->next->link = weight->link;
+    tn_release(weight->heap, &weight->region);
+    free(weight);
+}
+
+static void *use_weight(preparation *p, tn_weight *weight) {
+    weight->users++;
+    tn_defer(&p->variant->arena, drop_weight, weight);
+    return weight->region.data;
+}
+
+// The weight's memory, or NULL if the engine does not have it.
+static void *share_weight(preparation *p, const tn_value *value) {
+    tn_hash key = key_of(value);
+    tn_weight *weight = tn_table_get(&p->made, &key, sizeof key);
+    return weight ? use_weight(p, weight) : NULL;
+}
+
+// Takes the region over.
+static void add_weight(preparation *p, const tn_value *value, tn_region *region) {
+    tn_engine *engine = p->engine;
+    tn_weight *weight = malloc(sizeof *weight);
+    if (!weight) tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
+    *weight =
+        (tn_weight){engine->weights, &engine->weights, &engine->heap, key_of(value), *region, 0};
+    *region = (tn_region){0};
+    if (weight->next) weight->next->link = &weight->next;
+    engine->weights = weight;
+    use_weight(p, weight);
+    tn_table_set(&p->made, &weight->key, sizeof weight->key, weight);
+}
+
 // The file's pages are clean and can be read again, so once copied they need not stay resident.
 static void evict(const tn_buffer *buffer) {
     if (buffer->value->mapped) tn_evict_mapped(buffer->value->data, bytes_of(buffer));
@@ -93,10 +142,8 @@ static void find_needs(preparation *p) {
     const tn_program *program = p->program;
     for (int i = 0; i < program->buffers.count; i++) {
         if (program->buffers.items[i].home != TN_HOME_WEIGHT) continue;
-        tn_hash key = key_of(program->buffers.items[i].value);
-        const tn_region *kept = tn_table_get(&p->engine->weights, &key, sizeof key);
-        p->frame.buffers[i] = kept ? kept->data : NULL;
-        p->needed[i] = !kept;
+        p->frame.buffers[i] = share_weight(p, program->buffers.items[i].value);
+        p->needed[i] = !p->frame.buffers[i];
     }
     for (int s = program->prepare.steps.count - 1; s >= 0; s--) {
         const tn_step *step = program->prepare.steps.items[s];
@@ -117,21 +164,20 @@ static void keep_weights(preparation *p) {
         if (buffer->home != TN_HOME_WEIGHT) continue;
         provide(p, i);
         if (!p->temporaries[i].data) continue;
-        tn_hash key = key_of(buffer->value);
-        const tn_region *twin = tn_table_get(&engine->weights, &key, sizeof key);
-        if (twin) {
-            p->frame.buffers[i] = twin->data;
-            continue;
-        }
-        tn_table_set(&engine->weights, &key, sizeof key,
-                     TN_COPY(&engine->arena, tn_region, &p->temporaries[i], 1));
-        p->temporaries[i] = (tn_region){0};
+        void *twin = share_weight(p, buffer->value);
+        if (twin)
+            p->frame.buffers[i] = twin;
+        else
+            add_weight(p, buffer->value, &p->temporaries[i]);
     }
     tn_wait(engine->queue);
 }
 
-static void prepare(void *argument) {
+static void prepare(tn_arena *arena, void *argument) {
     preparation *p = argument;
+    p->made.arena = arena;
+    for (const tn_weight *weight = p->engine->weights; weight; weight = weight->next)
+        tn_table_set(&p->made, &weight->key, sizeof weight->key, weight);
     const tn_steps *steps = &p->program->prepare.steps;
     find_needs(p);
     for (int s = 0; s < steps->count; s++) {
@@ -148,11 +194,12 @@ void tn_prepare_weights(tn_engine *engine, tn_variant *variant) {
     int count = variant->program->buffers.count;
     variant->weights = TN_NEW(&variant->arena, void *, count);
     preparation p = {.engine = engine,
+                     .variant = variant,
                      .program = variant->program,
                      .frame.buffers = variant->weights,
                      .temporaries = TN_NEW(&variant->arena, tn_region, count + 1),
                      .needed = TN_NEW(&variant->arena, bool, count)};
-    tn_status status = tn_protect(prepare, &p);
+    tn_status status = tn_with_arena(prepare, &p);
     for (int i = 0; i <= count; i++) tn_release(&engine->heap, &p.temporaries[i]);
     tn_check(status);
 }
