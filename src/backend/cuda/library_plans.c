@@ -57,22 +57,26 @@ static void open_library(void *argument) {
     library->state = state;
 }
 
+static tn_library *new_library(tn_cuda_device *device, const tn_library_kind *kind) {
+    tn_library *library = TN_NEW(&device->arena, tn_library, 1);
+    library->kind = kind;
+    library->device = device;
+    tn_status status = tn_protect(open_library, library);
+    if (status == TN_OUT_OF_MEMORY) tn_reraise(status);
+    if (status == TN_OK)
+        tn_log(device->base.hooks, TN_DEBUG, "using %s %lld", kind->name,
+               (long long)library->version);
+    else
+        tn_log(device->base.hooks, TN_INFO, "using Tenon's own kernels alone: %s", tn_last_error());
+    return library;
+}
+
 tn_library *tn_library_for(tn_cuda_device *device, tn_primitive primitive) {
     if (device->base.absent) return NULL;
     bool conv = primitive == TN_CONV_NODE;
-    tn_library *library = device->libraries[conv];
-    if (!library) {
-        library = device->libraries[conv] = TN_NEW(&device->arena, tn_library, 1);
-        library->kind = conv ? &tn_cudnn_kind : &tn_cublaslt_kind;
-        library->device = device;
-        if (tn_protect(open_library, library) == TN_OK)
-            tn_log(device->base.hooks, TN_DEBUG, "using %s %lld", library->kind->name,
-                   (long long)library->version);
-        else
-            tn_log(device->base.hooks, TN_INFO, "using Tenon's own kernels alone: %s",
-                   tn_last_error());
-    }
-    return library->state ? library : NULL;
+    tn_library **library = &device->libraries[conv];
+    if (!*library) *library = new_library(device, conv ? &tn_cudnn_kind : &tn_cublaslt_kind);
+    return (*library)->state ? *library : NULL;
 }
 
 const tn_library_kind *tn_kind_of(const tn_library *library) {

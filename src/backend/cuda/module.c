@@ -191,7 +191,11 @@ static void build_module(tn_arena *arena, void *argument) {
     if (tn_cuda_setting("TENON_DUMP")) tn_check(tn_with_arena(dump_source, job));
 
     job->cubin = tn_store_get(job->device->base.store, TN_BLOB_DEVICE_CODE, job->module->key);
-    if (job->cubin.data && tn_protect(load, job) == TN_OK) return;
+    if (job->cubin.data) {
+        tn_status status = tn_protect(load, job);
+        if (status == TN_OUT_OF_MEMORY) tn_reraise(status);
+        if (status == TN_OK) return;
+    }
     compile(arena, job);
     load(job);
 }

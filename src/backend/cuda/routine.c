@@ -63,6 +63,8 @@ tn_dim tn_routine_workspace(const tn_routine *routine) {
 }
 
 void tn_drop_routine(const tn_cuda_device *device, tn_routine *routine, tn_status status) {
+    // A shortage passes, and a slower choice would outlast it, in the disk cache too.
+    if (status == TN_OUT_OF_MEMORY) tn_reraise(status);
     routine->readiness = TN_DROPPED;
     routine->failure = status;
     routine->reason = tn_format(ir_of(routine->step)->arena, "%s", tn_last_error());

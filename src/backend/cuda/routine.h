@@ -43,7 +43,8 @@ tn_routine *tn_new_routine(tn_cuda_device *device, const tn_step *step, tn_candi
 // Builds, in parallel, what the untried routines need, and leaves each ready or dropped.
 void tn_build_routines(tn_cuda_device *device, tn_routines routines, const int64_t *hints);
 
-// Drops a routine for the reason in this thread's message, and logs that.
+// Drops a routine for the reason in this thread's message, and logs that. Raises instead if the
+// reason is a want of memory.
 void tn_drop_routine(const tn_cuda_device *device, tn_routine *routine, tn_status status);
 
 // The bytes of workspace that a ready routine needs; NULL for none.
