@@ -5,6 +5,8 @@
 # make conformance     whole sweeps of operators and types on DEVICE; SWEEP holds further arguments
 # make test-templates  the CUDA templates' tests, under compute-sanitizer's memcheck and racecheck
 # make test-sanitized  the C tests and the command's, under ASan and UBSan
+# make test-threads    eight threads on one engine, and the thread pool, under TSan
+# make stress          a million calls, and each allocation failing in turn, on every device
 # make test-python     the Python package's, with PyTorch, Ray and pip's installs as well
 # make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
 # make install         into PREFIX, under DESTDIR if that is set
@@ -18,7 +20,7 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all demo test test-programs test-gpu test-templates test-python test-sanitized conformance \
-	format install clean lint lint-format lint-python lint-tidy
+	test-threads stress format install clean lint lint-format lint-python lint-tidy
 .NOTPARALLEL:
 
 CONFIGURED = $(BUILD)/compile_commands.json
@@ -34,7 +36,7 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitized
+	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-threads
 
 # ---- The demo ----
 
@@ -107,11 +109,20 @@ test-sanitized:
 	$(MAKE) test BUILD=$(BUILD)-sanitized TESTS='$(or $(TESTS),$(SANITIZED_TESTS))' \
 		CMAKE_FLAGS='-DTENON_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1'
 
+test-threads:
+	TENON_FULL_STRESS=1 $(MAKE) test BUILD=$(BUILD)-threads \
+		TESTS='tests/test_stress.py tests/test_unit.py -k "threads or store"' \
+		CMAKE_FLAGS='-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="-O1 -fsanitize=thread"'
+
+stress:
+	TENON_FULL_STRESS=1 $(MAKE) test TESTS='tests/test_stress.py -rP $(TESTS)'
+
 # ---- Linters ----
 
 C_FILES = $(shell find include src tests examples $(wildcard python bench) -type f \
 	-regex '.*\.\(c\|h\|cc\|cpp\|hpp\|cu\|cuh\)')
-TIDIED_FILES = $(shell find src python tests/unit tests/twin -name '*.c' -not -path '*/templates/*')
+TIDIED_FILES = $(shell find src python tests/unit tests/twin tests/stress \
+	-name '*.c' -not -path '*/templates/*')
 # CMake does not build these. bench/small_calls.c is left out: it needs ONNX Runtime's headers.
 LOOSE_FILES = $(wildcard examples/*.c tests/plugins/*.c) bench/fma_peak.c
 LOOSE_FLAGS = -Iinclude -march=native -DDRIVER='"libcuda.so.1"'

@@ -2,6 +2,7 @@
 #   test_NAME      build/unit/test_NAME, from tests/unit/test_NAME.c
 #   unit_tests     all of those
 #   tenon_twin     build/libtenon_twin.so, the host twin of CUDA
+#   stress         build/stress, which tests an engine under load and short of memory
 #   test_programs  everything that pytest runs
 
 add_custom_target(unit_tests)
@@ -31,3 +32,6 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/tests/twin/CMakeLists.txt)
     add_subdirectory(tests/twin EXCLUDE_FROM_ALL)
     add_dependencies(test_programs tenon_twin)
 endif()
+
+add_subdirectory(tests/stress EXCLUDE_FROM_ALL)
+add_dependencies(test_programs stress)

@@ -8,7 +8,7 @@ import pytest
 
 import tenon
 from helpers import assert_close, dense_layer, dense_output, rows
-from support import as_model
+from support import as_model, expected_outputs
 
 MODEL, WEIGHTS = dense_layer()
 
@@ -103,3 +103,39 @@ def test_a_run_is_captured_in_the_callers_graph(torch):
         x.copy_(torch.from_numpy(rows(4, seed)))
         graph.replay()
         assert_close({"y": y.cpu().numpy() / 2}, dense_output(rows(4, seed) + 1, WEIGHTS), 2e-2)
+
+
+SPREAD = "size = Reshape(count, last)  zeros = ConstantOfShape(size)  square = Add(column, zeros)"
+SUMMED = "sums = CumSum(square, one)  y = ReduceMax(sums, last)"
+# Each holds a square of the input's length.
+SQUARES = {
+    "scratch": f"row = Transpose(column)  square = Add(column, row)  {SUMMED}",
+    "sized_by_data": f"{SPREAD}  {SUMMED}",
+    "output": f"{SPREAD}  y = Neg(square)",
+}
+
+
+@pytest.mark.parametrize("body", SQUARES.values(), ids=SQUARES)
+def test_running_out_of_device_memory_leaves_the_engine_usable(target, body):
+    if target != "cuda":
+        pytest.skip("the host may promise memory that it does not have")
+    model = as_model(f"""g (float[N, 1] column, int64 count) => (float[N, ?] y)
+        <int64 one = {{1}}, int64[1] last = {{-1}}> {{ {body} }}""")
+    engine = tenon.compile(model, device=target)
+    context = engine.context()
+
+    def inputs(length):
+        return {"column": np.arange(length, dtype=np.float32)[:, None], "count": np.array(length)}
+
+    [expected] = expected_outputs(model, inputs(5))
+    held = set()
+    for _ in range(3):
+        with pytest.raises(tenon.OutOfMemory, match="out of device memory"):
+            context.run(inputs(1 << 20))
+        with pytest.raises(tenon.OutOfMemory, match="out of device memory"):
+            engine.empty(1 << 42)
+        # Launched, recorded and replayed.
+        for _ in range(3):
+            assert_close(context.run(inputs(5)), {"y": expected})
+        held.add(context.statistics["context_bytes"])
+    assert len(held) == 1

@@ -11,6 +11,7 @@
     __attribute__((visibility("default"))) result name(__VA_ARGS__);
 TN_DRIVER_FUNCTIONS(TWIN_EXPORT)
 TN_NVRTC_FUNCTIONS(TWIN_EXPORT)
+TWIN_EXPORT(int, cuMemGetInfo_v2, size_t *available, size_t *total) // for tests/stress
 
 // X(name, the driver's number, text)
 #define TWIN_ERRORS(X)                                                                             \

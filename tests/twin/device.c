@@ -15,7 +15,6 @@
 #include "include/twin.h"
 
 enum { MULTIPROCESSORS = 4, HOST_MEMORY = 1, DEVICE_MEMORY = 2 };
-static const size_t largest_allocation = (size_t)4 << 30;
 
 static atomic_int lasting_error;
 static _Thread_local int context_depth;
@@ -145,12 +144,25 @@ typedef struct allocation {
 
 static allocation *allocations;
 static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_size_t bytes_in_use[DEVICE_MEMORY + 1];
+
+static size_t capacity(int kind) {
+    const char *setting = kind == DEVICE_MEMORY ? getenv("TENON_TWIN_MEMORY") : NULL;
+    return setting && *setting ? strtoull(setting, NULL, 10) : (size_t)4 << 30;
+}
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    *total = capacity(DEVICE_MEMORY);
+    *available = *total - bytes_in_use[DEVICE_MEMORY];
+    return twin_context_error();
+}
 
 static int allocate(void **memory, size_t bytes, int kind) {
     int error = twin_context_error();
     if (error) return error;
     if (!bytes) return twin_refuse(TWIN_INVALID_VALUE, "an allocation of no bytes");
-    allocation *made = bytes <= largest_allocation ? malloc(sizeof *made) : NULL;
+    bool fits = bytes <= capacity(kind) && bytes + bytes_in_use[kind] <= capacity(kind);
+    allocation *made = fits ? malloc(sizeof *made) : NULL;
     if (!made) return TWIN_OUT_OF_MEMORY;
     *made = (allocation){.memory = twin_allocate(bytes, 256), .kind = kind};
     *memory = made->memory.start;
@@ -161,6 +173,7 @@ static int allocate(void **memory, size_t bytes, int kind) {
     pthread_mutex_lock(&allocations_lock);
     made->next = allocations;
     allocations = made;
+    bytes_in_use[kind] += bytes;
     pthread_mutex_unlock(&allocations_lock);
     return 0;
 }
@@ -181,6 +194,7 @@ static int release(void *memory, int kind) {
         twin_refuse(0, "something wrote outside an allocation of %zu bytes", found->memory.bytes);
         abort();
     }
+    bytes_in_use[kind] -= found->memory.bytes;
     free(found);
     return 0;
 }
