@@ -58,6 +58,20 @@ def test_an_engine_runs_without_compiling_or_tuning(cuda, layer, tmp_path):
     assert labels[1] not in cuda.inspect(layer, env=FEW_TILINGS | {"TENON_CUDA_SKIP": labels[1]})
 
 
+def test_tuning_keeps_to_sizes_that_the_model_allows(cuda, tmp_path):
+    """At any other size, the epilogue would read past the end of `r`."""
+    model = """g (float16[H, W, 8] x, float16[35, 8] r) => (float16[35, 8] y) {
+        shape = Constant<value_ints = [-1, 8]>()
+        rows = Reshape(x, shape)
+        sum = MatMul(rows, w)
+        y = Add(sum, r) }"""
+    path = cuda.save(model, constants={"w": np.eye(8, dtype=np.float16)})
+    env = FEW_TILINGS | {"TENON_CACHE": ""}
+    log = cuda.tenon("build", path, "-o", tmp_path / "out.tenon", "-v", env=env).stderr
+    assert "warning" not in log
+    assert set(re.findall(r"matmul 1x(\d+)x8 over 8", log)) == {"35"}
+
+
 def test_a_replayed_run_counts_its_kernels(cuda, layer, tmp_path):
     report = tmp_path / "bench.json"
     cuda.tenon("bench", layer, "--json", report, env=FEW_TILINGS)

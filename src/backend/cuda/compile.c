@@ -401,6 +401,7 @@ static void compile(tn_arena *arena, void *argument) {
     c->tunes = !c->device->base.build->unoptimized && !(tune && strcmp(tune, "0") == 0);
     c->hints = TN_NEW(arena, int64_t, c->ir->symbols.count);
     for (int i = 0; i < c->ir->symbols.count; i++) c->hints[i] = c->ir->symbols.items[i]->hint;
+    c->tunes &= tn_mend_hints(arena, c->ir, c->hints);
 
     double started = tn_seconds();
     for (int i = 0; i < c->steps.count; i++) join_group(c, make_menu(c, c->steps.items[i]));

@@ -34,9 +34,47 @@ static bool has_late_sizes(const tn_step *step) {
     return holds & TN_HAS_LATE_SYMBOL;
 }
 
-static bool keeps_guards(const tn_ir *ir, const int64_t *symbols) {
-    for (int i = 0; i < ir->guards.count; i++)
+// Whether the symbols keep the first `count` guards.
+static bool keeps_guards(const tn_ir *ir, int count, const int64_t *symbols) {
+    for (int i = count - 1; i >= 0; i--)
         if (!tn_evaluate(ir->guards.items[i], symbols).integer) return false;
+    return true;
+}
+
+// Moves one of a guard's symbols, as little as may be, until it holds along with those before it.
+static bool move_until_kept(const tn_ir *ir, int guard, const bool *involved, int64_t *symbols) {
+    enum { FARTHEST = 4096 };
+    for (int64_t move = 1; move <= FARTHEST; move = move > 0 ? -move : 1 - move) {
+        for (int i = 0; i < ir->symbols.count; i++) {
+            const tn_symbol *symbol = ir->symbols.items[i];
+            if (!involved[i]) continue;
+            symbols[i] += move;
+            if (symbols[i] >= symbol->low && symbols[i] <= symbol->high &&
+                keeps_guards(ir, guard + 1, symbols))
+                return true;
+            symbols[i] -= move;
+        }
+    }
+    return false;
+}
+
+// A product of sizes may fit only once all but one of them are small.
+static bool mend_guard(tn_arena *arena, const tn_ir *ir, int guard, int64_t *symbols) {
+    bool *involved = TN_NEW(arena, bool, ir->symbols.count);
+    tn_visit(ir->guards.items[guard], mark_symbol, involved);
+    if (move_until_kept(ir, guard, involved, symbols)) return true;
+    for (int i = 0; i < ir->symbols.count; i++)
+        if (involved[i]) symbols[i] = ir->symbols.items[i]->low;
+    return move_until_kept(ir, guard, involved, symbols);
+}
+
+bool tn_mend_hints(tn_arena *arena, const tn_ir *ir, int64_t *hints) {
+    int64_t *symbols = TN_COPY(arena, int64_t, hints, ir->symbols.count);
+    for (int i = 0; i < ir->guards.count; i++)
+        if (!tn_evaluate(ir->guards.items[i], symbols).integer &&
+            !mend_guard(arena, ir, i, symbols))
+            return false;
+    for (int i = 0; i < ir->symbols.count; i++) hints[i] = symbols[i];
     return true;
 }
 
@@ -50,7 +88,7 @@ static bool move_symbol(const ladder *l, int64_t *symbols, bool up) {
         if (chosen >= 0 && (up ? old >= symbols[chosen] : old <= symbols[chosen])) continue;
         symbols[i] = up ? old * 2 : old / 2;
         if (symbols[i] >= 1 && symbols[i] >= symbol->low && symbols[i] <= symbol->high &&
-            keeps_guards(l->ir, symbols))
+            keeps_guards(l->ir, l->ir->guards.count, symbols))
             chosen = i;
         symbols[i] = old;
     }
