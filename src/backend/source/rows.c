@@ -2,6 +2,8 @@
 
 #include "ir/tensor.h"
 
+enum { SHORT = 16 }; // a reduce of at most this many is left to one thread
+
 // Finds the reduces that are evaluated whatever happens, and depend on the step's own axes alone.
 typedef struct search {
     tn_exprs *found;
@@ -47,7 +49,6 @@ static bool runs_along(tn_expr *x, tn_dim axis) {
 
 // How many axes pick a row; -1 if no reduce is worth sharing out.
 static int row_depth(const tn_step *step, int64_t few) {
-    enum { SHORT = 16 };
     tn_ir *ir = step->body->ir;
     tn_exprs reduces = find_reduces(step->body);
     int rank = step->domain.rank, depth = -1;
@@ -81,6 +82,17 @@ tn_rows tn_find_rows(const tn_step *step, int64_t few) {
         if (tn_axis_depth(reduces.items[i]) <= depth)
             TN_PUSH(rows.body->ir->arena, rows.reduces, reduces.items[i]);
     return rows;
+}
+
+tn_exprs tn_column_reduces(const tn_rows *rows) {
+    tn_exprs reduces = find_reduces(rows->body);
+    bool any_long = false;
+    for (int i = 0; i < reduces.count; i++) {
+        tn_dim extent = reduces.items[i]->args[0]->args[0];
+        if (!tn_is_symbolic(extent)) return (tn_exprs){0};
+        any_long |= tn_hint(extent) > SHORT;
+    }
+    return any_long ? reduces : (tn_exprs){0};
 }
 
 void tn_bind_row(tn_printer *p, tn_dims outer, const char *row) {

@@ -16,5 +16,9 @@ typedef struct tn_rows {
 // `few`.
 tn_rows tn_find_rows(const tn_step *step, int64_t few);
 
+// For rows with no reduces to share: those that each element has of its own, each after those that
+// it needs. None unless one is long and all elements' are as long as one another's.
+tn_exprs tn_column_reduces(const tn_rows *rows);
+
 // Binds the axes of `outer` from `row`, a variable that counts them in order.
 void tn_bind_row(tn_printer *p, tn_dims outer, const char *row);
