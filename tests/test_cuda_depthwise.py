@@ -1,11 +1,9 @@
 """The cuda back end's depthwise template at awkward sizes, on integers whose sums are exact."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}
-RANDOM = np.random.default_rng(0)
+from support.exact import convolve, integers
 
 # Type, channels, window, strides, dilations and pads.
 FORMS = {
@@ -17,29 +15,17 @@ FORMS = {
 }
 
 
-def integers(kind, *shape):
-    return RANDOM.integers(-1, 2, shape).astype(TYPES[kind])
-
-
-def convolve(x, w, strides, dilations, pads):
-    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), pads[0::2], pads[1::2]])
-    spans = [(size - 1) * step + 1 for size, step in zip(w.shape[2:], dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (2, 3))
-    windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
-    return np.einsum("nchwrs,crs->nchw", windows, w[:, 0].astype(np.float64))
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_every_tile_that_is_timed(cuda, form):
     """The tuner compares each candidate with plain loops, and warns of any that differs."""
     kind, channels, size, strides, dilations, pads = FORMS[form]
-    w, bias = integers(kind, channels, 1, *size), integers(kind, channels)
+    w, bias = integers(channels, 1, *size, kind=kind), integers(channels, kind=kind)
     model = f"""g ({kind}[N, {channels}, H, W] x) => ({kind}[N, {channels}, P, Q] y) {{
         sum = Conv<group = {channels}, strides = {strides}, dilations = {dilations}, pads = {pads}>
             (x, w, bias)
         y = Relu(sum) }}"""
     path = cuda.save(model, opset=22, constants={"w": w, "bias": bias})
-    x = integers(kind, 3, channels, 13, 18)
+    x = integers(3, channels, 13, 18, kind=kind)
     outputs = cuda.new_path("outputs.npz")
     flags = ["--inputs", cuda.save_inputs({"x": x}), "--outputs", outputs, "--verbose"]
     log = cuda.tenon("run", path, f"--shape=x:3x{channels}x13x18", *flags).stderr
@@ -57,5 +43,7 @@ def test_any_image_with_given_weights_and_a_residual(cuda):
     env = {"TENON_CUDA_TUNE": "0"}
     assert "depthwise" in cuda.inspect(model, env=env)
     shapes = [(2, 8, 9, 11), (1, 8, 1, 1), (3, 8, 2, 30)]
-    data_sets = [{"x": integers("float", *s), "w": integers("float", 8, 1, 3, 3)} for s in shapes]
+    data_sets = [
+        {"x": integers(*s, kind="float"), "w": integers(8, 1, 3, 3, kind="float")} for s in shapes
+    ]
     cuda.check(model, *data_sets, rtol=0, atol=0, env=env)

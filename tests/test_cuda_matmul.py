@@ -1,24 +1,11 @@
-"""The cuda back end's matmul and convolution templates at awkward sizes.
-
-Operands are small integers, so that every sum is exact and any wrong element shows.
-"""
+"""The cuda back end's matmul and convolution templates at awkward sizes."""
 
 import math
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}
-RANDOM = np.random.default_rng(0)
-
-
-def integers(*shape, kind="float16"):
-    return RANDOM.integers(-1, 2, shape).astype(TYPES[kind])
-
-
-def wide(array):
-    return array.astype(np.float64)
+from support.exact import convolve, integers, wide
 
 
 def run_tiling(cuda, label, model, data_sets, constants):
@@ -114,16 +101,6 @@ def test_heads_read_in_place(cuda, label, b_order):
     np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 1, 3) @ wide(b).transpose(b_order))
 
 
-def convolve(x, w, strides, dilations, pads):
-    x = np.pad(wide(x), [(0, 0), (0, 0), pads[0::2], pads[1::2]])
-    spans = [
-        (size - 1) * dilation + 1 for size, dilation in zip(w.shape[2:], dilations, strict=True)
-    ]
-    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (2, 3))
-    windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
-    return np.einsum("nchwrs,kcrs->nkhw", windows, wide(w), optimize=True)
-
-
 # Channels, window, strides, dilations and pads.
 WINDOWS = {
     "same": (72, (3, 3), [1, 1], [1, 1], [1, 1, 1, 1]),
@@ -144,6 +121,32 @@ def test_convolution(cuda, label, window):
     (y,) = run_tiling(cuda, label, model, [{"x": x}], {"w": w, "bias": bias})
     expected = convolve(x, w, strides, dilations, pads) + wide(bias)[:, None, None]
     np.testing.assert_array_equal(y, np.maximum(expected, 0))
+
+
+# The tiling, and the groups with the channels and the filters of each.
+GROUPED = [
+    ("mma 64x32", 3, 24, 32),
+    ("mma 64x64", 32, 4, 4),
+    ("128x32 teams 1x2 stages 8 share a 2", 2, 128, 64),
+    ("prompt 64x48", 3, 48, 48),
+]
+
+
+@pytest.mark.parametrize(("label", "groups", "channels", "filters"), GROUPED)
+def test_convolution_in_groups(cuda, label, groups, channels, filters):
+    x, w = integers(2, groups * channels, 7, 10), integers(groups * filters, channels, 2, 3)
+    model = f"""g (float16{list(x.shape)} x) => (float16[2, {len(w)}, 7, 5] y) {{
+        y = Conv<group = {groups}, strides = [1, 2], pads = [1, 1, 0, 1]>(x, w) }}"""
+    (y,) = run_tiling(cuda, label, model, [{"x": x}], {"w": w})
+    np.testing.assert_array_equal(y, convolve(x, w, [1, 2], [1, 1], [1, 1, 0, 1]))
+
+
+def test_a_long_window(cuda):
+    x, w = integers(1, 32, 1, 70), integers(32, 16, 1, 128)
+    model = """g (float16[1, 32, 1, 70] x) => (float16[1, 32, 1, 71] y) {
+        y = Conv<group = 2, pads = [0, 64, 0, 64]>(x, w) }"""
+    (y,) = run_tiling(cuda, "prompt", model, [{"x": x}], {"w": w})
+    np.testing.assert_array_equal(y, convolve(x, w, [1, 1], [1, 1], [0, 64, 0, 64]))
 
 
 @pytest.mark.parametrize("label", ["mma", "prompt"])

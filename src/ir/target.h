@@ -30,8 +30,9 @@ typedef struct tn_target {
     // A convolution with one filter for each channel stays one, with packed weights, if its
     // window covers at most this many pixels. With no panel width, all its channels are one panel.
     int64_t depthwise_window;
-    // A convolution's groups are joined until each has this many filters; 0 to leave them.
+    // A convolution's groups are joined until each has this many filters, in these storage types.
     int group_width;
+    uint32_t group_types;
     // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.
     const double (*winograd)[3];
     // How many elements it works on at once, all cores together.

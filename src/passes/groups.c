@@ -3,20 +3,23 @@
 #include "passes/pass.h"
 
 // How many neighbouring groups to take as one.
-static int64_t groups_to_join(const tn_node *conv, int width) {
+static int64_t groups_to_join(const tn_pass *pass, const tn_node *conv) {
+    const tn_target *target = pass->target;
     const tn_value *weights = conv->inputs.items[1];
     int64_t filters, groups = conv->window.groups;
-    if (!weights->fixed || weights->type != TN_FLOAT32 || weights->shape.at[3]->low < 2 ||
-        !tn_known(weights->shape.at[0], &filters) || filters < groups)
+    tn_type storage = tn_working_type(pass, target->conv_types, weights->type);
+    if (!weights->fixed || !(target->group_types & TN_TYPE_BIT(storage)) ||
+        weights->shape.at[3]->low < 2 || !tn_known(weights->shape.at[0], &filters) ||
+        filters < groups)
         return 1;
-    int64_t joined = width / (filters / groups);
+    int64_t joined = target->group_width / (filters / groups);
     while (joined > 1 && groups % joined) joined--;
     return joined;
 }
 
 void tn_join_groups(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_CONV_NODE) return;
-    int64_t joined = groups_to_join(node, pass->target->group_width);
+    int64_t joined = groups_to_join(pass, node);
     if (joined < 2) return;
     tn_ir *ir = pass->ir;
     tn_value *weights = node->inputs.items[1], *old = node->outputs.items[0];

@@ -25,6 +25,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .panel = device->isa->panel,
         .depthwise_window = INT64_MAX,
         .group_width = device->isa->lanes,
+        .group_types = TN_TYPE_BIT(TN_FLOAT32),
         .winograd = tn_winograd_factors,
         .parallelism = 256,
         .fuses = true,

@@ -173,6 +173,8 @@ static tn_target target_of(const tn_gpu *gpu) {
         .relative_attention = true,
         .alignment = 8,
         .depthwise_window = 128,
+        .group_width = 64,
+        .group_types = narrow,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
         .fuses_compact = true,

@@ -57,8 +57,14 @@ static bool read_conv(tn_product *product) {
         .strides = {in.at[3], tn_span(product->ir, in, 2, 4), tn_span(product->ir, in, 1, 4)},
     };
     product->b_stride = product->k;
-    return node->window.groups == 1 && tn_known(in.at[3], &conv->channels) && conv->channels > 0 &&
-           conv->channels % CHUNK == 0;
+    int64_t groups = node->window.groups, filters;
+    if (!tn_known(in.at[3], &conv->channels)) return false;
+    conv->channels /= groups;
+    if (groups > 1) {
+        if (!tn_known(product->n, &filters) || filters < groups) return false;
+        product->group_filters = filters / groups;
+    }
+    return conv->channels > 0 && conv->channels % CHUNK == 0;
 }
 
 // Where no window leaves the image sideways, a row of its taps is one run in memory. Read as one
@@ -66,7 +72,7 @@ static bool read_conv(tn_product *product) {
 static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
     tn_window *window = &conv.window;
     tn_dim reach = tn_plus(tn_times(tn_plus(conv.out[1], -1), window->stride[1]), window->size[1]);
-    if (conv.channels % TN_PRODUCT_STEP == 0 || window->dilation[1] != 1 ||
+    if (conv.channels % TN_PRODUCT_STEP == 0 || window->groups > 1 || window->dilation[1] != 1 ||
         !tn_is(conv.padding[1], 0) || tn_subtract(conv.in[1], reach)->low < 0)
         return conv;
     conv.channels *= window->size[1];
@@ -84,7 +90,7 @@ static bool fits_im2col(const tn_conv_geometry *conv) {
         if (!tn_known(conv->padding[i], &padding)) return false;
         int64_t corner = (tn_hint(conv->out[i]) - 1) * stride - padding - tn_hint(conv->in[i]) + 1;
         if (stride > 8 || llabs(padding) > 100 || llabs(corner) > 100 ||
-            (conv->window.size[i] - 1) * conv->window.dilation[i] > 100)
+            (conv->window.size[i] - 1) * conv->window.dilation[i] > UINT8_MAX)
             return false;
     }
     return true;
@@ -111,7 +117,10 @@ static int64_t copied_steps(tn_product *product) {
     }
     const tn_conv_geometry *conv = &product->copied_conv;
     product->copied_conv = with_rows_as_pixels(product->conv);
-    if (!fits_im2col(conv)) return 0;
+    // A copy that runs into the next group brings no zeros, so no product may take that part.
+    bool whole_slices =
+        conv->channels % (conv->channels < TN_PRODUCT_STEP ? 16 : TN_PRODUCT_STEP) == 0;
+    if (!fits_im2col(conv) || (product->group_filters && !whole_slices)) return 0;
     return conv->window.size[0] * conv->window.size[1] * steps_of(conv->channels);
 }
 
@@ -187,7 +196,9 @@ static void choose(const tn_gpu *gpu, const tn_product *product, int64_t rows, i
     tn_tilings ranked = tn_rank_tilings(gpu, product, rows), best = {0};
     for (int i = 0; i < ranked.count && best.count < most; i++) {
         const tn_tiling *tiling = &ranked.items[i];
-        if (has_enough_like(&best, tiling, most)) continue;
+        if (product->group_filters % ((int64_t)tiling->n * tiling->share_a) ||
+            has_enough_like(&best, tiling, most))
+            continue;
         TN_PUSH(arena, best, *tiling);
         if (!has_tiling(chosen, tiling)) TN_PUSH(arena, *chosen, *tiling);
     }

@@ -10,7 +10,7 @@ enum { TN_PRODUCT_STEP = 64 }; // how much of the depth a template takes at a ti
 // A convolution's input as the kernel sees it. Pairs are (height, width).
 typedef struct tn_conv_geometry {
     tn_dim images, in[2], out[2], padding[2];
-    int64_t channels;
+    int64_t channels; // of a group
     tn_window window;
     // In elements, of pixels, lines and images.
     tn_dim strides[3];
@@ -23,6 +23,7 @@ typedef struct tn_product {
     tn_ir *ir;
     tn_dim batch, m, n, k;
     bool is_conv;
+    int64_t group_filters; // of a convolution in groups, which no tile may straddle; else 0
     bool of_codes;
     bool quantized;    // its operands or its output are codes
     tn_dim offsets[2]; // of a and b

@@ -67,6 +67,8 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
 
 static void print_conv(writer *w, const tn_conv_geometry *conv) {
     define(w, "CHANNELS", conv->channels);
+    define(w, "PIXEL", conv->channels * conv->window.groups);
+    define(w, "GROUP_FILTERS", w->product->group_filters);
     define(w, "TAPS_W", conv->window.size[1]);
     for (int i = 0; i < 2; i++) {
         define_size(w, i ? "IN_W" : "IN_H", conv->in[i]);
@@ -200,7 +202,7 @@ static void add_conv_maps(writer *w, int rows, int columns) {
         .value = product->step->views[0].value,
         .offset = size(w, 0),
         .rank = 4,
-        .sizes = {channels, conv->in[1], conv->in[0], conv->images},
+        .sizes = {tn_times(channels, conv->window.groups), conv->in[1], conv->in[0], conv->images},
         .strides = {size(w, 1), conv->strides[0], conv->strides[1], conv->strides[2]},
         .box = {TN_PRODUCT_STEP, rows},
         .swizzle_bytes = 128,

@@ -150,4 +150,13 @@ TN_DEVICE tn_corner tn_corner_of(const tn_arguments *args, tn_index row) {
     return {line / TN_OUT_H, (int)(line % TN_OUT_H * TN_STRIDE_H - TN_PAD_H),
             (int)(row % TN_OUT_W * TN_STRIDE_W - TN_PAD_W)};
 }
+
+// Where a column's group starts among the TN_PIXEL channels of a pixel. It has TN_CHANNELS.
+TN_DEVICE int tn_first_channel(int column) {
+#if TN_GROUP_FILTERS
+    return column / TN_GROUP_FILTERS * TN_CHANNELS;
+#else
+    return 0;
+#endif
+}
 #endif

@@ -41,7 +41,8 @@ TN_DEVICE tn_copier tn_copier_for(const tn_arguments *args, tn_index batch, tn_i
         tn_corner corner = tn_corner_of(args, own);
         copier.h[i] = corner.h;
         copier.w[i] = corner.w;
-        copier.a_rows[i] = ((corner.image * TN_IN_H + corner.h) * TN_IN_W + corner.w) * TN_CHANNELS;
+        copier.a_rows[i] = ((corner.image * TN_IN_H + corner.h) * TN_IN_W + corner.w) * TN_PIXEL +
+                           tn_first_channel((int)column);
 #else
         copier.a_rows[i] = own * TN_A_STRIDE;
 #endif
@@ -58,7 +59,7 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
 #if TN_CONV
     int tap = (int)(k / TN_CHANNELS);
     int down = tap / TN_TAPS_W * TN_DILATION_H, across = tap % TN_TAPS_W * TN_DILATION_W;
-    k = ((tn_index)down * TN_IN_W + across) * TN_CHANNELS + k % TN_CHANNELS;
+    k = ((tn_index)down * TN_IN_W + across) * TN_PIXEL + k % TN_CHANNELS;
 #endif
 #pragma unroll
     for (int i = 0; i < TN_A_COPIES; i++) {

@@ -37,10 +37,10 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
                           unsigned char *to, tn_mbarrier *full, unsigned short blocks) {
 #if TN_CONV
     unsigned tap = (unsigned)step / TN_STEPS_PER_TAP;
-    tn_load_pixels<multicast>(to, &args->maps[0], full, (unsigned)step % TN_STEPS_PER_TAP * TN_STEP,
-                              source.corner.w, source.corner.h, (int)source.corner.image,
-                              tap % TN_TAPS_W * TN_DILATION_W, tap / TN_TAPS_W * TN_DILATION_H,
-                              blocks);
+    int channel = tn_first_channel(source.column) + (unsigned)step % TN_STEPS_PER_TAP * TN_STEP;
+    tn_load_pixels<multicast>(to, &args->maps[0], full, channel, source.corner.w, source.corner.h,
+                              (int)source.corner.image, tap % TN_TAPS_W * TN_DILATION_W,
+                              tap / TN_TAPS_W * TN_DILATION_H, blocks);
 #else
     tn_load_box<multicast>(to, &args->maps[0], full, step * TN_STEP, source.row, source.a_offset,
                            blocks);
