@@ -22,7 +22,7 @@ STRIDES = {
 def assert_passes(device, cases):
     assert cases
     failed = failures(device, cases)
-    faults = sorted(failed.keys() - known.FAILURES.keys())
+    faults = sorted(failed.keys() - known.may_fail())
     assert not faults, "\n".join(f"{name}\n{failed[name]}" for name in faults)
 
 
@@ -54,7 +54,7 @@ def test_random_graphs(device):
 
 def test_few_cases_are_known_to_fail():
     names = {case.name for case in SUITES["standard"]()}
-    defined = {name for name, why in known.FAILURES.items() if why != known.UNDEFINED}
+    defined = {name for name in known.may_fail() if known.FAILURES[name] != known.UNDEFINED}
     assert len(names & defined) <= 0.005 * len(names)
 
 

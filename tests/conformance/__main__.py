@@ -35,7 +35,7 @@ def main():
     for suite in given.suites or SUITES:
         cases = [case for case in SUITES[suite]() if re.search(given.only, case.name)]
         failed = failures(device, cases, given.jobs)
-        for name in sorted(failed.keys() - known.FAILURES.keys()):
+        for name in sorted(failed.keys() - known.may_fail()):
             print(f"FAIL {suite} {name}\n{failed[name]}", end="")
             faults += 1
         result = {"onnx": onnx.__version__, "cases": len(cases), "failed": sorted(failed)}

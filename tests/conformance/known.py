@@ -2,6 +2,8 @@
 
 from fnmatch import fnmatchcase
 
+import onnx
+
 # Left out of the count: why, and patterns for their names.
 LEFT_ASIDE = {
     "Tenon does not decode images": ["image_decoder_*"],
@@ -21,6 +23,7 @@ UNDEFINED = (
     "it casts floats that are out of range, which the standard leaves undefined. Tenon wraps them, "
     "and so passes the case as ml_dtypes 0.6 makes it; made with ml_dtypes 0.7, it expects 0"
 )
+CORRECTED = "onnx 1.24 corrected it, and Tenon passes it as corrected"
 
 FAILURES = {
     "attention_4d_causal_fp16": ROUNDED,
@@ -38,7 +41,16 @@ FAILURES = {
     ),
     "dft_inverse": NOISE,
     "dft_inverse_opset19": NOISE,
+    "maxunpool_export_with_output_shape": CORRECTED,
+    "resize_downsample_scales_cubic_align_corners": CORRECTED,
+    "resize_downsample_scales_linear_align_corners": CORRECTED,
 }
+
+
+def may_fail():
+    """The names of the cases that may fail with this release of onnx."""
+    release = tuple(map(int, onnx.__version__.split(".")[:2]))
+    return {name for name, why in FAILURES.items() if why != CORRECTED or release < (1, 24)}
 
 
 def matches(name, patterns):

@@ -276,8 +276,8 @@ def _evaluate(schema, types, values, stand_ins, oracle):
     outputs = model.add_node("n", wide_types, [_each_array(widen, value) for value in values])
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
     proto = model.proto()
-    if schema.name == "MaxRoiPool":
-        proto.opset_import[0].version = 21  # the last for which either oracle has it
+    if schema.name in ("GlobalLpPool", "MaxRoiPool") and schema.since_version == 22:
+        proto.opset_import[0].version = 21  # the last for which an oracle is sure to have it
     return expected_outputs(proto, model.inputs, oracle)
 
 
