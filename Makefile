@@ -3,6 +3,8 @@
 # make test            every test; those that need a GPU or NVRTC are skipped without it
 # make test-gpu        only the tests that need a GPU
 # make conformance     whole sweeps of operators and types on DEVICE; SWEEP holds further arguments
+# make hunt            random graphs on DEVICE, against ONNX Runtime; HUNT holds further arguments
+# make hunt-planted    show that the hunt catches faults planted in a copy of the passes
 # make test-templates  the CUDA templates' tests, under compute-sanitizer's memcheck and racecheck
 # make test-sanitized  the C tests and the command's, under ASan and UBSan
 # make test-threads    eight threads on one engine, and the thread pool, under TSan
@@ -86,6 +88,14 @@ DEVICE ?= cpu
 
 conformance: all $(PYTHON_READY)
 	TENON_BUILD=$(BUILD) PYTHONPATH=tests $(PYTHON) -m conformance $(DEVICE) $(SWEEP)
+
+.PHONY: hunt hunt-planted
+
+hunt: all $(PYTHON_READY)
+	TENON_BUILD=$(BUILD) PYTHONPATH=tests:python $(PYTHON) -m hunt $(DEVICE) $(HUNT)
+
+hunt-planted: all $(PYTHON_READY)
+	TENON_BUILD=$(BUILD) PYTHONPATH=tests:python $(PYTHON) -m hunt.planted $(HUNT)
 
 # These packages are several gigabytes, so `make test` skips what needs them.
 test-python: test-programs $(PYTHON_READY)

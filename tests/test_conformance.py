@@ -7,7 +7,7 @@ import subprocess
 import onnx
 import pytest
 
-from conformance import known, standard, suites, walk
+from conformance import known, standard, walk
 from conformance.results import failures
 from conformance.suites import SUITES
 
@@ -45,11 +45,6 @@ def test_models_converted_from_pytorch(reference):
     except subprocess.CalledProcessError:
         pytest.skip(f"pip cannot fetch {standard.CONVERTED_RELEASE}, which holds them")
     assert_passes(reference, cases)
-
-
-def test_random_graphs(device):
-    count = {"reference": 16, "cpu": 4, "twin": 1, "cuda": 16}[device.name]
-    assert_passes(device, suites.random_graphs(range(16))[:count])
 
 
 def test_few_cases_are_known_to_fail():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support import CASES
+from support.devices import GPU
 
 GROUP_NORM = """
 g (float[N, 8, H, W] x) => (float[N, 16, H, W] y) {
@@ -73,6 +74,27 @@ def test_a_scale_does_not_push_float16_weights_out_of_range(device, weight, gain
     y = device.run(model, {"x": x}, constants=constants, flags=["--precision", "fp16"])["y"]
     expected = x @ weights * gains
     assert np.linalg.norm(y - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_an_infinite_scale_stays_out_of_the_weights(device):
+    model = "g (float[2, 2] x) => (float[2, 2] y) { sums = MatMul(x, w)\n y = Mul(sums, gain) }"
+    constants = {"w": np.float32([[2, -2], [-1, 0]]), "gain": np.float32(np.inf)}
+    y = device.run(model, {"x": np.float32([[1, 1], [-1, 3]])}, constants=constants)["y"]
+    assert y.tolist() == [[np.inf, -np.inf], [-np.inf, np.inf]]
+
+
+@pytest.mark.parametrize("device", ["cpu", "twin", GPU], indirect=True)
+def test_attention_zeroes_a_masked_row_but_shows_a_nan(device):
+    model = """g (float16[1, 3, 16] q, float16[1, 16, 4] k, float16[1, 4, 16] v, float16[3, 4] mask)
+        => (float16[1, 3, 16] y) {
+        products = MatMul(q, k) scores = Add(products, mask) weights = Softmax(scores)
+        lost = IsNaN(weights) kept = Where(lost, zero, weights) y = MatMul(kept, v) }"""
+    shapes = {"q": (1, 3, 16), "k": (1, 16, 4), "v": (1, 4, 16)}
+    inputs = {name: np.ones(shape, np.float16) for name, shape in shapes.items()}
+    inputs["mask"] = np.float16([[0] * 4, [-np.inf] * 4, [0, np.nan, 0, 0]])
+    for flags, last in [([], np.nan), (["--no-optimize"], 0)]:
+        y = device.run(model, inputs, constants={"zero": np.float16(0)}, flags=flags)["y"]
+        np.testing.assert_array_equal(y[0].T, [[1, 0, last]] * 16)
 
 
 def test_attention_is_found_beyond_earlier_softmaxes(cpu):

@@ -86,6 +86,8 @@ static bool fits_weights(const tn_pass *pass, const affine *form) {
     const tn_value *product = form->product->value;
     if (tn_is(form->gain, 1)) return true;
     if (!product->producer->inputs.items[1]->fixed) return false;
+    // Infinite weights of both signs would sum to NaN.
+    if (form->gain->op == TN_CONSTANT && !isfinite(form->gain->constant.real)) return false;
     tn_type type = product->type;
     if (type == TN_FLOAT32) type = tn_narrow_type(pass, product->producer->origin);
     if (type != TN_FLOAT16) return true;

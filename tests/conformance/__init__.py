@@ -1,4 +1,4 @@
-"""The ONNX standard's own cases, and sweeps over operators, element types and random graphs."""
+"""The ONNX standard's own cases, and sweeps over operators and element types."""
 
 import os
 

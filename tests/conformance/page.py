@@ -28,7 +28,6 @@ SUITES = {
     "symbolic": "the standard's cases with every size symbolic",
     "constant": "the same with every input a constant",
     "exported": "the same with one input, of symbolic size, and the rest constants",
-    "graphs": "random graphs, each at three sets of sizes, against ONNX Runtime",
 }
 
 # The kinds of element type, for a short list of those that an operator takes.

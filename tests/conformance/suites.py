@@ -1,7 +1,6 @@
 """Every sweep, as a list of cases."""
 
-from . import edges, graphs, known, moves, standard, variations, walk
-from .cache import cached
+from . import edges, known, standard, variations, walk
 from .standard import Case
 
 
@@ -18,15 +17,6 @@ def _by_operator(folders):
     return [Case(folder, [folder.name.split("-")[0]], None, None) for folder in folders]
 
 
-def random_graphs(seeds):
-    def write(folder):
-        for seed in seeds:
-            moves.random_case(folder, seed)
-
-    folder = cached(f"graphs_{seeds.start}_{seeds.stop}", write, graphs.__file__, moves.__file__)
-    return [Case(folder / f"graph_{seed}", [], 1e-3, 1e-3) for seed in seeds]
-
-
 SUITES = {
     "standard": lambda: _counted(standard.own_cases()),
     "converted": standard.converted_cases,
@@ -35,5 +25,4 @@ SUITES = {
     "symbolic": lambda: _varied("symbolic"),
     "constant": lambda: _varied("constant"),
     "exported": lambda: _varied("exported"),
-    "graphs": lambda: random_graphs(range(400)),
 }

@@ -1,8 +1,9 @@
 """The ways in which a random graph grows. Each takes the graph and a value, and makes another."""
 
 import numpy as np
+from onnx import helper
 
-from .graphs import Graph, Unfit
+from .oracle import Unfit, port
 
 MOVES = []
 
@@ -12,7 +13,7 @@ def move(weight=1, least_rank=0, most_rank=6, floats=False):
         def guarded(g, x):
             if not least_rank <= x.rank <= most_rank:
                 raise Unfit
-            if x.dtype == np.bool_ or (floats and x.dtype != np.float32):
+            if x.dtype == np.bool_ or (floats and x.dtype.kind != "f"):
                 x = g.node("Cast", x, to=1)
             return function(g, x)
 
@@ -20,12 +21,6 @@ def move(weight=1, least_rank=0, most_rank=6, floats=False):
         return function
 
     return register
-
-
-def random_case(folder, seed, size=12):
-    graph = Graph(seed)
-    graph.grow(MOVES, size)
-    return graph.write(folder / f"graph_{seed}")
 
 
 def dimension(g, x, axis):
@@ -83,7 +78,25 @@ def where(g, x):
 
 @move(2)
 def cast(g, x):
-    return g.node("Cast", x, to=g.choose(1, 1, 6, 7, 7, 9, 11), steps=True)
+    return g.node("Cast", x, to=g.choose(1, 1, 6, 7, 7, 9, 10, 11), steps=True)
+
+
+@move(floats=True)
+def change_width(g, x):
+    return g.node("Cast", x, to=g.choose(1, 1, 10, 11))
+
+
+@move()
+def logic(g, x):
+    tests = [g.node(name, x, partner(g, x), steps=True) for name in ("Greater", "LessOrEqual")]
+    return g.node(g.choose("And", "Or", "Xor"), tests[0], g.node("Not", tests[1]))
+
+
+@move(2, floats=True)
+def positive_function(g, x):
+    positive = g.node("Add", g.node("Abs", x), g.number(1))
+    y = g.node(g.choose("Sqrt", "Log", "Reciprocal"), positive, rounds=True)
+    return g.choose(y, g.node("Div", partner(g, x), positive, rounds=True))
 
 
 @move()
@@ -240,6 +253,20 @@ def pad_to_a_multiple(g, x):
     return g.node("Pad", x, g.node("Concat", [0], missing, axis=0), None, [axis])
 
 
+@move(least_rank=1)
+def by_a_sequence(g, x):
+    """The graph holds only tensors, so these nodes are tried as one If."""
+    axis, position = g.axis(x), g.constant(g.choose(0, -1)).name
+    parts, more, y = g.name("parts"), g.name("parts"), g.name("joined")
+    nodes = [
+        helper.make_node("SplitToSequence", [x.name], [parts], axis=axis),
+        helper.make_node("SequenceInsert", [parts, g.node("Neg", x).name, position], [more]),
+        helper.make_node("ConcatFromSequence", [more], [y], axis=axis),
+    ]
+    branch = helper.make_graph(nodes, "branch", [], [port(y, x.dtype)])
+    return g.node("If", True, then_branch=branch, else_branch=branch)
+
+
 # ---- Indices from data ----
 
 
@@ -267,7 +294,7 @@ def gather_or_scatter_elements(g, x):
 @move(most_rank=3)
 def one_hot(g, x):
     indices = g.node("Cast", x, to=7, steps=True)
-    return g.node("OneHot", indices, 3, np.float32([0, 2]), axis=g.between(-1, x.rank))
+    return g.node("OneHot", indices, 3, g.number([0, 2]), axis=g.between(-1, x.rank))
 
 
 @move(least_rank=1)
@@ -301,6 +328,15 @@ def reduce(g, x):
     return g.node("Sub", x, y) if back else y
 
 
+@move()
+def long_reduce(g, x):
+    """Long enough to be done in two steps."""
+    lengths = g.between(32768, 35000, len(x.arrays))
+    y = g.input([(n, 2) for n in g.choose(lengths, lengths[:1] * len(lengths))], np.float32)
+    y = g.node(g.choose("ReduceSum", "ReduceSum", "ReduceMax"), y, g.choose([0], [0, 1]))
+    return g.node("Add", g.node("Unsqueeze", x, [-1]), g.node("CastLike", y, x))
+
+
 @move(least_rank=1)
 def extreme(g, x):
     options = {"keepdims": g.between(0, 1), "select_last_index": g.between(0, 1)}
@@ -320,12 +356,17 @@ def softmax(g, x):
 @move(2, least_rank=1, floats=True)
 def layer_norm(g, x):
     gain, shift = (g.made_up(x.fixed(-1)) for _ in range(2))
+    if g.chance(3):
+        return g.node("RMSNormalization", x, gain, epsilon=0.5, rounds=True)
     return g.node("LayerNormalization", x, gain, shift, epsilon=0.5, rounds=True)
 
 
 @move(2, least_rank=3, floats=True)
 def channel_norm(g, x):
     gain, shift, mean = (g.made_up(x.fixed(1)) for _ in range(3))
+    if g.chance(4):
+        options = {"num_groups": g.choose(1, 2, 4), "epsilon": 0.5}
+        return g.node("GroupNormalization", x, gain, shift, rounds=True, **options)
     if g.between(0, 1):
         return g.node("InstanceNormalization", x, gain, shift, epsilon=0.5, rounds=True)
     return g.node("BatchNormalization", x, gain, shift, mean, np.abs(mean) + 1, rounds=True)
@@ -336,7 +377,7 @@ def channel_norm(g, x):
 
 @move(5, least_rank=1, floats=True)
 def linear(g, x):
-    width = g.choose(1, 3, 8, 16, 40)
+    width = g.choose(1, 3, 8, 16, 40, 67)
     products = [g.node("MatMul", x, g.made_up((x.fixed(-1), width))) for _ in range(2)]
     y = g.node("Add", products[0], g.made_up(width)) if g.between(0, 1) else products[0]
     return g.node("Mul", g.node("Relu", y), products[1]) if g.between(0, 2) == 0 else y
@@ -368,17 +409,6 @@ def einsum(g, x):
     kept = "".join(g.random.sample(left + "z", g.between(1, x.rank + 1)))
     right = "".join(left[k] for k in axes) + "z"
     return g.node("Einsum", x, other, equation=f"{left},{right}->{kept}")
-
-
-@move(3, least_rank=2, floats=True)
-def attention(g, x):
-    lengths = g.symbols[g.choose(*"ABC")]
-    shapes = [(*a.shape[:-2], n, a.shape[-1]) for a, n in zip(x.arrays, lengths, strict=True)]
-    keys, values = g.choose((x, x), (g.input(shapes), g.input(shapes)))
-    scores = g.node("Mul", g.node("MatMul", x, mirrored(g, keys)), np.float32(0.125))
-    if g.between(0, 1):
-        scores = g.node("Add", scores, partner(g, scores))
-    return g.node("MatMul", g.node("Softmax", scores, rounds=True), values)
 
 
 # ---- Windows ----
@@ -436,7 +466,7 @@ def global_pool(g, x):
 @move(least_rank=4, most_rank=4, floats=True)
 def sample(g, x):
     x = g.choose(x, g.node("Tile", x, [1, 8, 1, 1]))
-    grid = g.node("Mul", g.input([(len(a), 3, 4, 2) for a in x.arrays]), np.float32(0.4375))
+    grid = g.node("Mul", g.input([(len(a), 3, 4, 2) for a in x.arrays]), g.number(0.4375))
     padding = g.choose("zeros", "border", "reflection")
     return g.node("GridSample", x, grid, padding_mode=padding, rounds=True)
 

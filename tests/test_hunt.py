@@ -1,0 +1,40 @@
+"""A slice of the hunt over random graphs. `make hunt` runs more."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from hunt import planted
+from hunt.trial import Trial, difference
+from support import BUILD, ROOT
+
+COUNTS = {"reference": 40, "cpu": 12, "twin": 1, "cuda": 16}
+
+
+def test_random_graphs(device):
+    count = COUNTS[device.name]
+    command = [sys.executable, "-m", "hunt", device.name, f"--seeds=0:{count}", "--jobs=1"]
+    settings = {"TENON_BUILD": str(BUILD), "PYTHONPATH": f"{ROOT}/tests:{ROOT}/python"}
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    assert f"{count} of {count} graphs run, 0 failed" in result.stdout, result
+
+
+def test_a_seed_always_gives_the_same_graph():
+    assert Trial(7, 6).model == Trial(7, 6).model != Trial(8, 6).model
+
+
+def test_only_rounding_is_forgiven():
+    right = np.float32([1, 2])
+    assert not difference(right + 1e-5, right, error=1e-5)
+    assert difference(right + 1e-5, right, error=0)
+    assert difference(right + 1e-3, right, error=1e-5)
+    assert difference(right * np.nan, right, error=1e-5)
+    assert difference(right[None], right, error=1e-5)
+
+
+@pytest.mark.parametrize("name", planted.FAULTS)
+def test_a_fault_can_still_be_planted(name):
+    assert planted.spoiled_source(name) != (planted.PASSES / f"{name}.c").read_text()
