@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,10 @@ BITS = {code: bits for code, (_, bits) in _TYPES.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 # The types that NumPy lays out as the library does.
 PLAIN = frozenset(code for code, bits in BITS.items() if bits >= 8 and code != STRING)
+_FAMILIES = [
+    {dtype for dtype in CODES if dtype.kind in "iu"},
+    {np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)},
+]
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,26 @@ def as_array(value: Any, name: str, wanted: np.dtype[Any] | None = None) -> np.n
         return np.asarray(value, wanted)
     except (ValueError, OverflowError) as error:
         raise InvalidArgument(f"'{name}' cannot be made an array: {error}") from None
+
+
+def as_input(value: Any, name: str, wanted: np.dtype[Any] | None) -> np.ndarray:
+    """As as_array, but integers and floats of another width take `wanted`, with a warning."""
+    array = as_array(value, name, wanted)
+    if wanted is None or array.dtype == wanted:
+        return array
+    given = array.dtype.newbyteorder("=")
+    if given == wanted or not any({given, wanted} <= family for family in _FAMILIES):
+        return array
+    code, address, _kept = lay_out(array, name)
+    converted = np.empty(array.shape, wanted)
+    try:
+        _native.library.tn_convert(code, address, CODES[wanted], converted.ctypes.data, array.size)
+    except InvalidArgument as error:
+        raise InvalidArgument(
+            f"input '{name}' must be {wanted}, and the {given} given cannot be converted\n  {error}"
+        ) from None
+    warnings.warn(f"input '{name}' was converted from {given} to {wanted}", stacklevel=1)
+    return converted
 
 
 def _encode_strings(array: np.ndarray, name: str) -> tuple[np.ndarray, Any]:

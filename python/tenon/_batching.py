@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ._arrays import as_input
 from ._context import Expected, in_order
 from ._engine import Engine
 from ._errors import Error, InvalidArgument
@@ -56,7 +57,8 @@ class Batcher:
         ):
             if value is None:
                 raise InvalidArgument(f"input '{port.name}' is missing")
-            arrays.append(host_array(value, port.name, port.dtype))
+            array = host_array(value, port.name, port.dtype)
+            arrays.append(as_input(array, port.name, port.dtype))
         return _Request(place, arrays, self._context._foresee(arrays))
 
     def _group_of(self, request: _Request) -> Any:

@@ -193,7 +193,7 @@ class Context:
             if view.is_dense or self._handle.memory != DEVICE_MEMORY:
                 return view.type, view.shape, view.address, DEVICE_MEMORY, view
             value = view.gather(self._pointer, stream)
-        array = _arrays.as_array(value, name, wanted)
+        array = _arrays.as_input(value, name, wanted)
         code, address, owner = _arrays.lay_out(array, name)
         return code, array.shape, address, HOST_MEMORY, owner
 

@@ -183,6 +183,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "tn_version": (c_char_p,),
     "tn_last_error": (c_char_p,),
     "tn_text_destroy": (None, P),
+    "tn_convert": (STATUS, c_int, P, c_int, P, c_int64),
     "tn_network_load": (STATUS, c_char_p, P),
     "tn_network_parse": (STATUS, P, c_size_t, c_char_p, P),
     "tn_network_create": (STATUS, c_int, P),

@@ -240,8 +240,14 @@ static bool has_extension(const char *path, const char *extension) {
     return dot && strcmp(dot + 1, extension) == 0;
 }
 
-// `index` is the port that the user named, or -1.
-static bool read_contents(value_set *set, int index, const char *path, bytes file) {
+static bool check_fetched(bytes file) {
+    static const char pointer[] = "version https://git-lfs";
+    if (file.size < strlen(pointer) || memcmp(file.data, pointer, strlen(pointer)) != 0) return true;
+    return fail("this is a Git LFS pointer; fetch the real file with `git lfs pull`");
+}
+
+bool read_contents(value_set *set, int index, const char *path, bytes file) {
+    if (!check_fetched(file)) return false;
     if (is_zip(file))
         return index < 0 ? read_npz(set, path, file)
                          : fail("an .npz file names its own arrays, so it takes no NAME=");
@@ -272,7 +278,7 @@ static bool read_folder(value_set *set, const char *folder) {
             record_failure("%s matches none of the model's %ss", path, set->role);
             return list_ports(set);
         }
-        if (!read_proto(set, index, file)) return fail_more("in %s", path);
+        if (!check_fetched(file) || !read_proto(set, index, file)) return fail_more("in %s", path);
     }
 }
 

@@ -25,6 +25,9 @@ value_set empty_values(pool *memory, const char *role, port_list ports);
 // folder of ROLE_N.pb files.
 bool read_values(value_set *set, const char *source);
 
+// The same for the contents of one file. `index` is the port that the user named, or -1.
+bool read_contents(value_set *set, int index, const char *path, bytes file);
+
 // Adds the arrays of an .npz file that are named for ports, and ignores the others.
 bool read_archived_values(value_set *set, bytes file);
 

@@ -16,6 +16,7 @@ typedef struct signature {
 
 #define FROM_PYTORCH "load it in PyTorch and export it with torch.onnx.export"
 #define FROM_TENSORRT "only TensorRT can read it; give Tenon the ONNX model that it was built from"
+#define ARRAYS "arrays are a model's inputs and outputs"
 #define UNPACK "unpack it, and use the model inside"
 #define DOWNLOAD "the download probably failed; fetch the file itself, not the page about it"
 
@@ -26,9 +27,12 @@ static const signature signatures[] = {
      "open it as an engine, or use the ONNX model that it was built from"},
     {0, "ptrt", NULL, "a TensorRT engine", FROM_TENSORRT},
     {0, "ftrt", NULL, "a TensorRT engine", FROM_TENSORRT},
+    // Ultralytics puts its metadata ahead of the engine.
+    {4, "{\"description\"", "Ultralytics", "a TensorRT engine", FROM_TENSORRT},
     {0, "PK\3\4", ".pkl", "a PyTorch checkpoint", FROM_PYTORCH},
     {0, "PK\3\4", "/data/", "a PyTorch checkpoint", FROM_PYTORCH},
-    {0, "PK\3\4", ".npy", "an archive of NumPy arrays", "arrays are a model's inputs and outputs"},
+    {0, "PK\3\4", ".npy", "an archive of NumPy arrays", ARRAYS},
+    {0, "\x93NUMPY", NULL, "a NumPy array", ARRAYS},
     {0, "PK\3\4", NULL, "a zip archive", UNPACK},
     {0, "\x1f\x8b", NULL, "a gzip archive", UNPACK},
     {0, "\x80\2", NULL, "a PyTorch checkpoint or another Python pickle", FROM_PYTORCH},

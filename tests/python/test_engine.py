@@ -112,7 +112,7 @@ def test_sequences_and_optionals():
         ({}, "input 'x' is missing"),
         ({"x": rows(1), "z": rows(1)}, "no input named 'z'"),
         ([rows(1), rows(1)], "takes 1 inputs"),
-        ({"x": np.zeros((1, 8))}, "input 'x' is float64, but the model takes float32"),
+        ({"x": np.zeros((1, 8), int)}, "input 'x' is int64, but the model takes float32"),
         ({"x": rows(1)[:, :7]}, r"has shape \[1, 7\], but the model takes \[N, 8\]"),
         ({"x": np.zeros((1,) * 17, np.float32)}, "0 to 16 dimensions"),
         ({"x": [[1], [2, 3]]}, "cannot be made an array"),
