@@ -11,6 +11,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(TENON_SANITIZE "Build with ASan and UBSan" OFF)
+option(TENON_FUZZ "Build the targets of tests/fuzz with libFuzzer, which takes Clang" OFF)
 option(TENON_WERROR "Treat warnings as errors" ON)
 option(TENON_TESTS "Define the tests' targets, which the default target leaves out" ON)
 add_compile_definitions(_GNU_SOURCE)
@@ -22,6 +23,10 @@ if(TENON_SANITIZE)
     add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
     add_link_options(-fsanitize=address,undefined)
+endif()
+if(TENON_FUZZ)
+    # UBSan stops at its first report unless told to go on; see tests/fuzz/sanitizer.c.
+    add_compile_options(-fsanitize=fuzzer-no-link -fsanitize-recover=undefined)
 endif()
 
 find_package(Threads REQUIRED)
@@ -51,8 +56,12 @@ target_include_directories(tenon PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/
 include(GNUInstallDirs)
 find_package(ZLIB REQUIRED)
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(tenon_command ${command_sources})
-target_link_libraries(tenon_command PRIVATE tenon Threads::Threads ZLIB::ZLIB m)
+list(FILTER command_sources EXCLUDE REGEX "/src/cli/main.c$")
+add_library(tenon_command_parts STATIC ${command_sources})
+target_include_directories(tenon_command_parts PUBLIC include)
+target_link_libraries(tenon_command_parts PUBLIC Threads::Threads ZLIB::ZLIB m)
+add_executable(tenon_command src/cli/main.c)
+target_link_libraries(tenon_command PRIVATE tenon_command_parts tenon)
 # The command finds the library beside itself, or in the same installation, wherever that is moved.
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(tenon_command PROPERTIES

@@ -10,6 +10,7 @@
 # make test-threads    eight threads on one engine, and the thread pool, under TSan
 # make stress          a million calls, and each allocation failing in turn, on every device
 # make test-python     the Python package's, with PyTorch, Ray and pip's installs as well
+# make fuzz            libFuzzer on each reader of files, with Clang; FUZZ holds further arguments
 # make lint            clang-format, clang-tidy, ruff and mypy; `make format` mends the layout
 # make install         into PREFIX, under DESTDIR if that is set
 #
@@ -22,7 +23,7 @@ JOBS ?= $(shell nproc)
 MAKEFLAGS += --no-print-directory
 
 .PHONY: all demo test test-programs test-gpu test-templates test-python test-sanitized conformance \
-	test-threads stress format install clean lint lint-format lint-python lint-tidy
+	test-threads stress fuzz format install clean lint lint-format lint-python lint-tidy
 .NOTPARALLEL:
 
 CONFIGURED = $(BUILD)/compile_commands.json
@@ -38,7 +39,7 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-threads
+	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-threads $(BUILD)-fuzz
 
 # ---- The demo ----
 
@@ -113,11 +114,17 @@ test-templates:
 			$(MAKE) test-gpu TESTS='$(TEMPLATE_TESTS)' || exit; \
 	done
 
-SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli
+SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli tests/test_fuzz_targets.py
+SANITIZED_FLAGS = -DTENON_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1
 
 test-sanitized:
 	$(MAKE) test BUILD=$(BUILD)-sanitized TESTS='$(or $(TESTS),$(SANITIZED_TESTS))' \
-		CMAKE_FLAGS='-DTENON_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1'
+		CMAKE_FLAGS='$(SANITIZED_FLAGS)'
+
+fuzz: $(PYTHON_READY)
+	cmake -B $(BUILD)-fuzz $(SANITIZED_FLAGS) -DTENON_FUZZ=ON -DCMAKE_C_COMPILER=clang
+	cmake --build $(BUILD)-fuzz --parallel $(JOBS) --target fuzz_targets
+	TENON_BUILD=$(BUILD)-fuzz PYTHONPATH=tests $(PYTHON) -m fuzz --jobs $(JOBS) $(FUZZ)
 
 test-threads:
 	TENON_FULL_STRESS=1 $(MAKE) test BUILD=$(BUILD)-threads \
@@ -131,7 +138,7 @@ stress:
 
 C_FILES = $(shell find include src tests examples $(wildcard python bench) -type f \
 	-regex '.*\.\(c\|h\|cc\|cpp\|hpp\|cu\|cuh\)')
-TIDIED_FILES = $(shell find src python tests/unit tests/twin tests/stress \
+TIDIED_FILES = $(shell find src python tests/unit tests/twin tests/stress tests/fuzz \
 	-name '*.c' -not -path '*/templates/*')
 # CMake does not build these. bench/small_calls.c is left out: it needs ONNX Runtime's headers.
 LOOSE_FILES = $(wildcard examples/*.c tests/plugins/*.c) bench/fma_peak.c

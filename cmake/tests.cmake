@@ -3,6 +3,7 @@
 #   unit_tests     all of those
 #   tenon_twin     build/libtenon_twin.so, the host twin of CUDA
 #   stress         build/stress, which tests an engine under load and short of memory
+#   fuzz_targets   build/fuzz/fuzz_NAME, from tests/fuzz
 #   test_programs  everything that pytest runs
 
 add_custom_target(unit_tests)
@@ -35,3 +36,5 @@ endif()
 
 add_subdirectory(tests/stress EXCLUDE_FROM_ALL)
 add_dependencies(test_programs stress)
+add_subdirectory(tests/fuzz EXCLUDE_FROM_ALL)
+add_dependencies(test_programs fuzz_targets)

@@ -2,7 +2,6 @@
 
 #include "report.h"
 #include "tensors.h"
-#include "values.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -35,7 +34,7 @@ static bool convert_elements(pool *memory, tn_tensor *tensor, tn_type type) {
            convert_tensor(memory, tensor, type, tensor);
 }
 
-static bool convert_to_port_type(pool *memory, const tn_port *port, value *input) {
+bool convert_to_port_type(pool *memory, const tn_port *port, value *input) {
     const char *wanted = tn_type_name(port->type), *found = NULL;
     for (int i = 0; i < input->count; i++) {
         tn_tensor *tensor = &input->tensors[i];

@@ -1,8 +1,10 @@
 // Gives a context its inputs. Their data lives in `memory`, which must outlast the runs.
 #pragma once
 
-#include "files.h"
-#include "model.h"
+#include "values.h"
+
+// Converts a value's tensors with a note, or fails, naming the port, if a value would be lost.
+bool convert_to_port_type(pool *memory, const tn_port *port, value *input);
 
 // Binds what the sources hold (see read_values), converting types where no value is lost. Every
 // input but an optional one must be there.

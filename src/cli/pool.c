@@ -7,6 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size) ((void)0)
+#endif
+
 enum { ALIGNMENT = 64 };
 
 struct pool_block {
@@ -25,7 +31,9 @@ void *pool_allocate(pool *memory, size_t count, size_t size) {
     block->next = memory->blocks;
     memory->blocks = block;
     char *start = (char *)(block + 1);
-    return start + (ALIGNMENT - (uintptr_t)start % ALIGNMENT) % ALIGNMENT;
+    size_t skipped = -(uintptr_t)start % ALIGNMENT;
+    ASAN_POISON_MEMORY_REGION(start + skipped + bytes, ALIGNMENT - skipped);
+    return start + skipped;
 }
 
 void *pool_grow(pool *memory, void *items, int count, size_t size) {

@@ -129,7 +129,7 @@ void tn_absorb_relative_positions(tn_pass *pass, tn_node *node) {
     tn_value *const *in = node->inputs.items, *old = node->outputs.items[0];
     tn_dims at = tn_axes(TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]));
     if (at.at[1]->op != TN_AXIS || at.at[2]->op != TN_AXIS || in[0]->shape.at[1]->low < 1) return;
-    finding f = {.empty = {ir, node, at}};
+    finding f = {.empty = {ir, node, .at = at}};
     tn_visit(node->body, find_sum, &f);
     const search *s = &f.found;
     // The given is about to mean more, so nothing else may read it.

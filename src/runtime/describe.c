@@ -30,9 +30,10 @@ static void describe_network(tn_arena *arena, void *argument) {
     const tn_onnx_graph *graph = &d->network->graph;
     tn_text text = {.arena = arena}, unknown = {.arena = arena};
     double bytes = 0;
-    for (const tn_onnx_tensor *t = graph->initializers.items;
-         t < graph->initializers.items + graph->initializers.count; t++)
+    for (int i = 0; i < graph->initializers.count; i++) {
+        const tn_onnx_tensor *t = &graph->initializers.items[i];
         bytes += (double)tn_type_bytes(t->type, tn_element_count(t->rank, t->shape));
+    }
     tn_print(&text, "opset %d, %d nodes, %.1f MB of weights%s%s\n",
              tn_opset_version(&d->network->opsets, ""), graph->nodes.count, bytes / 1e6,
              *d->network->producer ? ", from " : "", d->network->producer);

@@ -127,7 +127,7 @@ def _recipe(schema):
     )
 
 
-def _assignments(schema):
+def assignments(schema):
     """Each constraint takes each of its types in turn, while the others keep a usual one."""
     recipe, allowed = _recipe(schema), allowed_types(schema)
     usual = {
@@ -172,7 +172,7 @@ def _formal_type(formals, position, types):
     return types[text] if text in types else element_types([text])[0]
 
 
-def _input_values(schema, types):
+def input_values(schema, types):
     random = np.random.default_rng(zlib.crc32(schema.name.encode()))
     values = []
     for position, given in enumerate(_recipe(schema).inputs):
@@ -343,8 +343,8 @@ def _expect_distribution(model, name, dtype):
 
 def _write_operator(folder, schema):
     model = Model(schema)
-    for types in _assignments(schema):
-        values = _input_values(schema, types)
+    for types in assignments(schema):
+        values = input_values(schema, types)
         outputs = model.add_node("-".join(t.name for t in types.values()), types, values)
         dtypes = [_formal_type(schema.outputs, i, types) for i in range(len(outputs))]
         if schema.name in MOMENTS:

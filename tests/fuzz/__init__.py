@@ -1,0 +1,1 @@
+"""Fuzz targets for every reader of files, and their seeds. See __main__.py."""
