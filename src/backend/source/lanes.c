@@ -57,8 +57,10 @@ static const char *emit_for_first_lane(const gathering *g, tn_expr *x) {
 
 static void open_loop(tn_printer *p, const tn_lanes *lanes) {
     const char *count = lanes->count ? lanes->count : tn_format(p->ir->arena, "%d", lanes->width);
-    tn_open(p, "%s for (int lane = 0; lane < %s; lane++)",
-            p->dialect == TN_DIALECT_CUDA ? "_Pragma(\"unroll\")" : "TN_INDEPENDENT", count);
+    const char *kind = p->dialect == TN_DIALECT_CUDA ? "_Pragma(\"unroll\")"
+                       : lanes->unrolled             ? "TN_INDEPENDENT TN_UNROLLED"
+                                                     : "TN_INDEPENDENT";
+    tn_open(p, "%s for (int lane = 0; lane < %s; lane++)", kind, count);
 }
 
 static const char *new_array(const gathering *g, tn_type type) {
@@ -114,7 +116,11 @@ static const char *gather_reduce(gathering *g, tn_expr *x) {
             k, extent, k);
     tn_bind(p, axis, k);
     if (p->dialect == TN_DIALECT_C) tn_prefetch_gathers(p, &g->lanes, x);
-    tn_open_lanes(p, lanes_within(g, axis), &x->args[1], 1);
+    tn_lanes within = lanes_within(g, axis);
+    // Totals that go through memory at each step leave room for fewer rows to be on their way.
+    within.unrolled = !within.count && within.width > 16 && within.width <= 128 &&
+                      x->args[1]->holds & TN_HAS_CHECK && !(x->args[1]->holds & TN_HAS_REDUCE);
+    tn_open_lanes(p, within, &x->args[1], 1);
     tn_line(p, "%s = %s;", total,
             tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, x->args[1])));
     tn_close(p);

@@ -120,6 +120,7 @@ typedef struct tn_lanes {
     int width;         // at most this many
     const char *count; // a C expression for how many; NULL if always `width`
     tn_holdings held;
+    bool unrolled; // in C: the loop's vectors are written out, so that arrays can be registers
 } tn_lanes;
 
 // Computes what the lanes share, runs reduces with the lanes innermost, fetches contiguous loads by

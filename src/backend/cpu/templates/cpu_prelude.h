@@ -6,6 +6,8 @@ typedef struct tn_arguments {
 
 #if defined(__clang__)
 #define TN_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define TN_UNROLLED
 #else
 #define TN_INDEPENDENT _Pragma("GCC ivdep")
+#define TN_UNROLLED _Pragma("GCC unroll 16")
 #endif
