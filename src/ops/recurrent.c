@@ -79,10 +79,11 @@ static void take_parameter(tn_lowering *op, const char *name, int *used, double 
 typedef struct cell {
     tn_lowering *op;
     int gates, directions;
-    bool reversed; // of a single direction
+    bool reversed;     // of a single direction
+    bool resets_after; // a GRU's reset gate scales the state's product, and its bias with it
     tn_dim steps, batch, width;
     activation activations[2][3];
-    tn_value *projected;  // [steps, batch, directions, gates * width]
+    tn_value *projected;  // [steps, batch, directions, gates * width], with the biases
     tn_value *recurrence; // [directions, width, gates * width]
     tn_value *bias, *lengths, *peepholes;
 } cell;
@@ -136,19 +137,10 @@ static tn_expr *at_gate(const cell *c, tn_value *x, place p, int gate) {
     return tn_load(x, TN_DIMS(p.direction, p.item, column(c, p, gate)));
 }
 
-static tn_expr *plus_vector(const cell *c, tn_expr *x, tn_value *vectors, place p, int gate) {
-    return vectors ? tn_add(x, tn_load(vectors, TN_DIMS(p.direction, column(c, p, gate)))) : x;
-}
-
-// A gate before its activation. `recurrent` is the state's part of it, with its bias.
+// A gate before its activation. `recurrent` is the state's part of it.
 static tn_expr *gate_sum(const cell *c, tn_dim step, place p, int gate, tn_expr *recurrent) {
     tn_dims index = TN_DIMS(time_of(c, p.direction, step), p.item, p.direction, column(c, p, gate));
-    return tn_add(plus_vector(c, tn_load(c->projected, index), c->bias, p, gate), recurrent);
-}
-
-static tn_expr *recurrent_part(const cell *c, tn_value *product, int place_in_it, place p,
-                               int gate) {
-    return plus_vector(c, at_gate(c, product, p, place_in_it), c->bias, p, c->gates + gate);
+    return tn_add(tn_load(c->projected, index), recurrent);
 }
 
 static tn_expr *activated(const cell *c, int which, place p, tn_expr *x) {
@@ -164,7 +156,7 @@ static tn_expr *clipped(const cell *c, tn_expr *x) {
 }
 
 static tn_expr *plain_gate(const cell *c, tn_value *product, tn_dim step, place p, int gate) {
-    tn_expr *sum = gate_sum(c, step, p, gate, recurrent_part(c, product, gate, p, gate));
+    tn_expr *sum = gate_sum(c, step, p, gate, at_gate(c, product, p, gate));
     return activated(c, 0, p, clipped(c, sum));
 }
 
@@ -175,16 +167,17 @@ static tn_value *times_weights(const cell *c, tn_value *h, int first_gate, int g
 
 static tn_expr *gru_step(const cell *c, tn_value *h, tn_dim step, place p) {
     enum { UPDATE, RESET, CANDIDATE };
-    bool resets_after = integer_attribute(c->op, "linear_before_reset", 0);
-    tn_value *product = times_weights(c, h, 0, resets_after ? 3 : 2);
+    tn_value *product = times_weights(c, h, 0, c->resets_after ? 3 : 2);
     tn_expr *recurrent;
-    if (resets_after) {
-        recurrent = tn_multiply(plain_gate(c, product, step, p, RESET),
-                                recurrent_part(c, product, CANDIDATE, p, CANDIDATE));
+    if (c->resets_after) {
+        recurrent = at_gate(c, product, p, CANDIDATE);
+        tn_dims index = TN_DIMS(p.direction, column(c, p, GRU_GATES + CANDIDATE));
+        if (c->bias) recurrent = tn_add(recurrent, tn_load(c->bias, index));
+        recurrent = tn_multiply(plain_gate(c, product, step, p, RESET), recurrent);
     } else {
         tn_expr *reset = plain_gate(c, product, step, place_of(tn_axes(h->shape)), RESET);
         tn_value *kept = tn_map(h->type, h->shape, tn_multiply(reset, element(h)));
-        recurrent = recurrent_part(c, times_weights(c, kept, CANDIDATE, 1), 0, p, CANDIDATE);
+        recurrent = at_gate(c, times_weights(c, kept, CANDIDATE, 1), p, 0);
     }
     tn_expr *candidate = activated(c, 1, p, clipped(c, gate_sum(c, step, p, CANDIDATE, recurrent)));
     tn_expr *update = plain_gate(c, product, step, p, UPDATE);
@@ -194,7 +187,7 @@ static tn_expr *gru_step(const cell *c, tn_value *h, tn_dim step, place p) {
 
 static tn_expr *lstm_gate(const cell *c, tn_value *product, tn_dim step, place p, int gate,
                           tn_expr *memory) {
-    tn_expr *sum = gate_sum(c, step, p, gate, recurrent_part(c, product, gate, p, gate));
+    tn_expr *sum = gate_sum(c, step, p, gate, at_gate(c, product, p, gate));
     if (c->peepholes && memory) {
         tn_expr *weight = tn_load(c->peepholes, TN_DIMS(p.direction, column(c, p, gate)));
         sum = tn_add(sum, tn_multiply(weight, memory));
@@ -264,16 +257,30 @@ static tn_value *initial_state(const cell *c, tn_type type, int batch_axis) {
     return tn_concat(layers, count, 0);
 }
 
+// Adds to the input's part of the gates its own bias, and the state's wherever no gate scales that.
+static tn_value *with_biases(const cell *c, tn_value *product) {
+    tn_dim rows = tn_times(c->width, c->gates);
+    tn_dims shape = TN_DIMS(product->shape.at[2]);
+    tn_dims index = tn_unflatten(tn_axes(shape).at[0], TN_DIMS(size(c->op, c->directions), rows));
+    tn_expr *own = tn_load(c->bias, index);
+    tn_expr *both = tn_add(own, tn_load(c->bias, tn_dims_set(index, 1, tn_add(index.at[1], rows))));
+    if (c->resets_after) both = tn_select(tn_less(index.at[1], tn_times(c->width, 2)), both, own);
+    tn_value *bias = tn_map(both->type, shape, both);
+    return tn_map(product->type, product->shape,
+                  tn_add(element(product), tn_load_broadcast(bias, product->shape)));
+}
+
 static void read_weights(cell *c, tn_value *x) {
     tn_lowering *op = c->op;
     tn_dim directions = size(op, c->directions), rows = tn_times(c->width, c->gates);
     input(op, 1);
     tn_value *w = shaped_input(op, 1, TN_DIMS(directions, rows, x->shape.at[2]));
     w = tn_reshape(w, TN_DIMS(tn_multiply(directions, rows), x->shape.at[2]));
-    c->projected = tn_reshape(tn_matmul(x, tn_move_axis(w, 0, 1)),
+    c->bias = shaped_input(op, 3, TN_DIMS(directions, tn_times(rows, 2)));
+    tn_value *product = tn_matmul(x, tn_move_axis(w, 0, 1));
+    c->projected = tn_reshape(c->bias ? with_biases(c, product) : product,
                               TN_DIMS(c->steps, c->batch, directions, rows));
     c->recurrence = tn_move_axis(shaped_input(op, 2, TN_DIMS(directions, rows, c->width)), 1, 2);
-    c->bias = shaped_input(op, 3, TN_DIMS(directions, tn_times(rows, 2)));
     c->lengths = shaped_input(op, 4, TN_DIMS(c->batch));
     c->peepholes = shaped_input(op, 7, TN_DIMS(directions, tn_times(c->width, 3)));
 }
@@ -288,6 +295,8 @@ static void lower_recurrent(tn_lowering *op) {
               .gates = op->row->detail,
               .directions = direction == 2 ? 2 : 1,
               .reversed = direction == 1,
+              .resets_after =
+                  op->row->detail == GRU_GATES && integer_attribute(op, "linear_before_reset", 0),
               .steps = x->shape.at[0],
               .batch = x->shape.at[1],
               .width = input_of_rank(op, 2, 3, 3)->shape.at[2]};
