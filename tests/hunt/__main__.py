@@ -16,7 +16,8 @@ from support import BUILD, Device, as_model
 from .trial import Trial
 
 PATIENCE = 300  # seconds for one graph
-TINY_CC = "tcc -D_Pragma(x)="
+Process = multiprocessing.get_context("fork").Process
+TINY_CC = "tcc -D_Pragma(x)= -D__builtin_prefetch(...)="
 
 
 def operators_of(graph):
@@ -25,7 +26,7 @@ def operators_of(graph):
 
 
 def work(given, pipe):
-    """Tries each seed that it is sent, and says when it has made the graph and what it found."""
+    """Tries each seed that it is sent, and sends back what it found."""
     device = Device(given.device, BUILD)
     os.environ.update(device.env)
     logging.getLogger("tenon").addFilter(lambda note: "sizes that were guessed" not in note.msg)
@@ -38,7 +39,6 @@ def work(given, pipe):
         trial = Trial(seed, given.moves)
         if given.keep:
             trial.write(given.keep / f"graph_{seed}")
-        pipe.send(None)
         faults = trial.faults(device.flag, **options)
         pipe.send((faults, operators_of(trial.model.graph) | trial.kernels))
 
@@ -48,13 +48,12 @@ class Worker:
 
     def __init__(self, given):
         self.pipe, far_end = multiprocessing.Pipe()
-        context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=work, args=(given, far_end), daemon=True)
+        self.process = Process(target=work, args=(given, far_end), daemon=True)
         self.process.start()
         far_end.close()
 
     def begin(self, seed):
-        self.seed, self.began, self.has_graph = seed, time.monotonic(), False
+        self.seed, self.began = seed, time.monotonic()
         self.pipe.send(seed)
 
     def end(self):
@@ -64,14 +63,11 @@ class Worker:
     def outcome(self):
         """Its seed's faults and what the graph held, or None while it is at work."""
         try:
-            while self.pipe.poll():
-                if result := self.pipe.recv():
-                    return result
-                self.has_graph = True
+            if self.pipe.poll():
+                return self.pipe.recv()
         except (EOFError, ConnectionError):
             self.process.join()
-            stage = "running" if self.has_graph else "making"
-            return [f"the process ended with {self.process.exitcode} while {stage} the graph"], ()
+            return [f"the process ended with {self.process.exitcode}"], ()
         late = time.monotonic() - self.began > PATIENCE
         return ([f"there was no answer in {PATIENCE} s"], ()) if late else None
 
@@ -105,6 +101,14 @@ def outcomes(given):
             worker.end()
 
 
+def crashes_the_oracle(seed, moves):
+    """Whether a process dies of making the graph, before Tenon has done anything."""
+    process = Process(target=Trial, args=(seed, moves))
+    process.start()
+    process.join()
+    return process.exitcode < 0
+
+
 def seed_list(text):
     parts = [[int(end) for end in part.split(":")] for part in text.split(",")]
     return [seed for part in parts for seed in (range(*part) if len(part) > 1 else part)]
@@ -115,7 +119,7 @@ def read_arguments():
     add = parser.add_argument
     add("device", choices=["reference", "cpu", "twin", "cuda"])
     add("--seeds", type=seed_list, default="0:1000", help="such as 0:1000,1234")
-    add("--moves", type=int, default=6, help="a graph's size; a move is one node or a layer")
+    add("--moves", type=int, default=4, help="a graph's size; a move is one node or a layer")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     add("--threads", type=int, default=1, help="of each engine")
     add("--seconds", type=float, default=float("inf"), help="stop after this long")
@@ -129,10 +133,15 @@ def read_arguments():
 def main():
     given = read_arguments()
     os.environ.setdefault("TENON_CACHE", str(BUILD / "hunt" / "kernels"))
+    if given.device == "twin":
+        os.environ.setdefault("TENON_CUDA_TUNE", "0")  # its timings take minutes
     if given.tcc:
         os.environ["CC"] = TINY_CC
     done, failed, census = 0, 0, collections.Counter()
     for seed, faults, held in outcomes(given):
+        if not held and crashes_the_oracle(seed, given.moves):
+            print(f"SKIP {seed}: ONNX Runtime crashes while the graph is made", flush=True)
+            continue
         done += 1
         census.update(held)
         if faults:

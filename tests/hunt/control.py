@@ -65,6 +65,12 @@ def question(g, x):
     return g.node("Less", total, np.asarray(g.between(-1, 1), x.dtype), steps=True)
 
 
+def require_rows(x, axis):
+    """Not too many, and no empty ones: those can crash ONNX Runtime's loops."""
+    if any(shape[axis] > 40 or 0 in shape for shape in x.shapes):
+        raise Unfit
+
+
 @move(3)
 def branch(g, x):
     def make():
@@ -77,6 +83,7 @@ def branch(g, x):
 
 @move(3, least_rank=1)
 def loop(g, x):
+    require_rows(x, 0)
     start = bounded(g, x)
     number = g.value("iteration", [np.asarray(0)] * DATA_SETS)
     going, state = g.value("going", [np.asarray(True)] * DATA_SETS), parameter(g, start)
@@ -94,8 +101,6 @@ def loop(g, x):
     body, results = subgraph(g, [number, going, state], make)
     rows = g.node("Gather", g.node("Shape", x), 0)
     trips = rows if by_rows else g.choose(1, 2, 3, g.node("Min", rows, 4))
-    if max(a.shape[0] for a in x.arrays) > 40 or min(a.shape[0] for a in x.arrays) < 1:
-        raise Unfit  # with no iteration, the standard leaves the shape of what is stacked open
     last, stacked = g.node("Loop", trips, True, start, body=body, outputs=2, **rounding(results))
     return stacked if by_rows else g.choose(last, stacked)
 
@@ -103,8 +108,7 @@ def loop(g, x):
 @move(2, least_rank=2)
 def scan(g, x):
     x, axis = bounded(g, x), g.between(0, x.rank - 1)
-    if not all(0 < shape[axis] <= 40 and 0 not in shape for shape in x.shapes):
-        raise Unfit
+    require_rows(x, axis)
     start = g.node("Gather", x, 0, axis=axis)
     state, element = parameter(g, start), parameter(g, start)
 

@@ -353,23 +353,28 @@ def softmax(g, x):
     return g.node(g.choose("Softmax", "LogSoftmax"), x, axis=g.choose(-1, g.axis(x)), rounds=True)
 
 
+def normalize(g, name, x, *operands, **options):
+    """ONNX Runtime scales x and its mean apart, and so loses more the larger they are."""
+    error = 2.0**-21 * max(float(np.abs(array).max(initial=0)) for array in x.arrays)
+    return g.node(name, x, *operands, epsilon=0.5, rounds=True, error=error, **options)
+
+
 @move(2, least_rank=1, floats=True)
 def layer_norm(g, x):
     gain, shift = (g.made_up(x.fixed(-1)) for _ in range(2))
     if g.chance(3):
-        return g.node("RMSNormalization", x, gain, epsilon=0.5, rounds=True)
-    return g.node("LayerNormalization", x, gain, shift, epsilon=0.5, rounds=True)
+        return normalize(g, "RMSNormalization", x, gain)
+    return normalize(g, "LayerNormalization", x, gain, shift)
 
 
 @move(2, least_rank=3, floats=True)
 def channel_norm(g, x):
     gain, shift, mean = (g.made_up(x.fixed(1)) for _ in range(3))
     if g.chance(4):
-        options = {"num_groups": g.choose(1, 2, 4), "epsilon": 0.5}
-        return g.node("GroupNormalization", x, gain, shift, rounds=True, **options)
+        return normalize(g, "GroupNormalization", x, gain, shift, num_groups=g.choose(1, 2, 4))
     if g.between(0, 1):
-        return g.node("InstanceNormalization", x, gain, shift, epsilon=0.5, rounds=True)
-    return g.node("BatchNormalization", x, gain, shift, mean, np.abs(mean) + 1, rounds=True)
+        return normalize(g, "InstanceNormalization", x, gain, shift)
+    return normalize(g, "BatchNormalization", x, gain, shift, mean, np.abs(mean) + 1)
 
 
 # ---- Products ----

@@ -11,6 +11,11 @@ from onnx.reference import ReferenceEvaluator
 
 OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 
+# Where ONNX Runtime has been found wrong, a node is kept only if onnx.reference agrees with it.
+DOUBTED = {
+    "ConvInteger": "it can misread the padding of int8 codes",
+}
+
 
 class Unfit(Exception):
     """The node that was tried does not suit its inputs."""
@@ -47,23 +52,23 @@ def _second_opinion(node, types, feed):
         return ReferenceEvaluator(_alone(node, types)).run(None, feed)
 
 
-def _run(node, types, feed):
+def _run(node, types, feed, doubted):
     # ONNX Runtime gives odd results for many operators on empty tensors, and some crash it.
-    empty = not all(array.size for array in feed.values())
-    others = _second_opinion(node, types, feed) if empty else None
+    doubted = doubted or not all(array.size for array in feed.values())
+    others = _second_opinion(node, types, feed) if doubted else None
     results = _session(node, types).run(None, feed)
-    if empty or not all(array.size for array in results):
+    if doubted or not all(array.size for array in results):
         for a, b in zip(results, others or _second_opinion(node, types, feed), strict=True):
-            if a.shape != b.shape or not np.allclose(a, b, 1e-2, 1e-2):
+            if a.shape != b.shape or not np.allclose(a, b, *[1e-2 * (a.dtype.kind == "f")] * 2):
                 raise Unfit
     return results
 
 
 def run_node(node, feeds):
     """The node's outputs for each dictionary of inputs."""
-    node = node.SerializeToString()
+    doubted, node = node.op_type in DOUBTED, node.SerializeToString()
     types = tuple((name, array.dtype) for name, array in feeds[0].items())
     try:
-        return [_run(node, types, feed) for feed in feeds]
+        return [_run(node, types, feed, doubted) for feed in feeds]
     except Exception as fault:  # the oracles raise a class for each status, with no common base
         raise Unfit from fault
