@@ -144,7 +144,8 @@ static tn_instance *take_instance(tn_context *context, const tn_variant *variant
 }
 
 tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int decision_count) {
-    if (!context->shapes_changed && !decision_count) return context->instances;
+    if (context->instances && !context->shapes_changed && !decision_count)
+        return context->instances;
     make_key(context);
     tn_instance *instance = decision_count ? NULL : take_instance(context, NULL);
     const tn_variant *variant = NULL;

@@ -31,7 +31,7 @@ typedef struct timing {
 
 // Whether a run has been made that leaves nothing to prepare or to stage.
 static bool is_resident(const tn_context *context) {
-    if (!context->has_run || context->shapes_changed) return false;
+    if (!context->has_run || !context->instances || context->shapes_changed) return false;
     for (int i = 0; i < tn_engine_input_count(context->engine); i++) {
         for (int item = 0; item < context->shapes[i].count; item++) {
             const tn_tensor *tensor = &context->shapes[i].tensors[item];

@@ -39,11 +39,12 @@ void tn_strike_context(tn_context *context) {
     pthread_mutex_unlock(&engine->roster_lock);
 }
 
+// This runs on the refitting thread, so it leaves alone what binding an input touches without the
+// lock.
 static void forget_variants(void *argument) {
     tn_context *context = argument;
     bool has_launched = context->last_ir != NULL;
     tn_drop_instances(context, 0);
-    context->shapes_changed = true;
     context->last_ir = NULL;
     // The caller's allocator may hand memory out again at once. The driver's own waits by itself.
     if (has_launched && context->engine->hooks.release) tn_wait(context->queue);
