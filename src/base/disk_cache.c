@@ -112,15 +112,24 @@ static uint64_t size_on_disk(uint64_t size) {
     return (size + DISK_BLOCK - 1) / DISK_BLOCK * DISK_BLOCK;
 }
 
-void tn_disk_cache_write(const tn_disk_cache *cache, tn_blob blob) {
+// Containers that share a cache may also share process numbers, so a name may be taken.
+static int create_temporary(const tn_disk_cache *cache, const char *name,
+                            char temporary[2 * NAME_CAPACITY]) {
     static atomic_uint serial;
+    for (;;) {
+        (void)snprintf(temporary, (size_t)2 * NAME_CAPACITY, "%s.%d-%u", name, (int)getpid(),
+                       atomic_fetch_add(&serial, 1));
+        int descriptor =
+            openat(cache->folder, temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        if (descriptor >= 0 || errno != EEXIST) return descriptor;
+    }
+}
+
+void tn_disk_cache_write(const tn_disk_cache *cache, tn_blob blob) {
     if (cache->folder < 0) return;
     char name[NAME_CAPACITY], temporary[2 * NAME_CAPACITY];
     name_blob(name, blob.kind, blob.key);
-    (void)snprintf(temporary, sizeof(temporary), "%s.%d-%u", name, (int)getpid(),
-                   atomic_fetch_add(&serial, 1));
-    int descriptor =
-        openat(cache->folder, temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int descriptor = create_temporary(cache, name, temporary);
     if (descriptor < 0) return;
     tn_hash sum = checksum(blob.kind, blob.key, blob.bytes.data, blob.bytes.size);
     bool written = transfer(descriptor, &sum, sizeof(sum), true) &&

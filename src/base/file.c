@@ -54,9 +54,11 @@ void tn_evict_mapped(const void *data, size_t size) {
 
 struct tn_output_file {
     const char *path;      // as the caller spelt it
-    const char *target;    // past any symbolic link
+    const char *target;    // past any symbolic link; NULL for a device or pipe
     const char *folder;    // the target's
-    const char *temporary; // NULL once committed, and for a device or pipe
+    const char *temporary; // its name until it is committed, or NULL
+    const char *nameless;  // while it has no name, a path in /proc that leads to it
+    tn_arena *arena;
     FILE *stream;
 };
 
@@ -66,16 +68,48 @@ static void abandon(void *argument) {
     if (file->temporary) unlink(file->temporary);
 }
 
-static void open_temporary(tn_arena *arena, tn_output_file *file) {
+static const char *new_name(const tn_output_file *file) {
     static atomic_uint serial;
+    return tn_format(file->arena, "%s.tenon-%d-%u.partial", file->folder, (int)getpid(),
+                     atomic_fetch_add(&serial, 1));
+}
+
+// A file with no name goes with its process, so a kill leaves nothing behind. Not every file system
+// has them.
+static void open_nameless(tn_output_file *file) {
+    enum { PATH_BYTES = 32 };
+    char *path = TN_NEW(file->arena, char, PATH_BYTES);
+    int descriptor = open(file->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+    if (descriptor < 0) return;
+    (void)snprintf(path, PATH_BYTES, "/proc/self/fd/%d", descriptor);
+    if (access(path, F_OK) == 0) file->stream = fdopen(descriptor, "wb");
+    if (file->stream)
+        file->nameless = path;
+    else
+        close(descriptor);
+}
+
+static void give_name(tn_output_file *file) {
+    while (file->nameless) {
+        const char *name = new_name(file);
+        if (linkat(AT_FDCWD, file->nameless, AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0) {
+            file->temporary = name;
+            file->nameless = NULL;
+        } else if (errno != EEXIST) {
+            fail("write", file->path, errno);
+        }
+    }
+}
+
+static void open_temporary(tn_arena *arena, tn_output_file *file) {
     char resolved[PATH_MAX];
     file->target = realpath(file->path, resolved) ? tn_format(arena, "%s", resolved) : file->path;
     const char *slash = strrchr(file->target, '/');
     file->folder =
         slash ? tn_format(arena, "%.*s", (int)(slash + 1 - file->target), file->target) : "./";
+    open_nameless(file);
     while (!file->stream) {
-        const char *name = tn_format(arena, "%s.tenon-%d-%u.partial", file->folder, (int)getpid(),
-                                     atomic_fetch_add(&serial, 1));
+        const char *name = new_name(file);
         file->stream = fopen(name, "wbxe");
         if (file->stream)
             file->temporary = name;
@@ -87,6 +121,7 @@ static void open_temporary(tn_arena *arena, tn_output_file *file) {
 tn_output_file *tn_create_file(tn_arena *arena, const char *path) {
     tn_output_file *file = TN_NEW(arena, tn_output_file, 1);
     file->path = tn_format(arena, "%s", path);
+    file->arena = arena;
     tn_defer(arena, abandon, file);
     struct stat old;
     bool exists = stat(path, &old) == 0;
@@ -115,8 +150,9 @@ static void sync_folder(const char *folder) {
 
 void tn_flush_file(tn_output_file *file, bool durable) {
     FILE *stream = file->stream;
-    if (fflush(stream) != 0 || (durable && file->temporary && fsync(fileno(stream)) != 0))
+    if (fflush(stream) != 0 || (durable && file->target && fsync(fileno(stream)) != 0))
         fail("write", file->path, errno);
+    give_name(file);
 }
 
 void tn_commit_file(tn_output_file *file, bool durable) {

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <stdatomic.h>
+#include <sys/wait.h>
 
 #include "base/disk_cache.h"
 #include "base/threads.h"
@@ -131,14 +132,81 @@ TEST(threads_and_stores_share_one_cache) {
     assert_int_equal(count_files("cache/blobs"), 100);
 }
 
+// Each writes, reads and trims at once. Whatever it reads must be whole.
+static int churn(int process) {
+    enum { KEYS = 40, MOST_BYTES = 3 * 4096 };
+    static uint8_t bytes[MOST_BYTES];
+    tn_disk_cache cache = tn_disk_cache_open("cache");
+    cache.limit = UINT64_C(64) * 4096;
+    int hits = 0;
+    for (int i = 0; i < 300; i++) {
+        uint64_t number = (uint64_t)(i * (process + 1) % KEYS);
+        tn_bytes right = {memset(bytes, (int)number, sizeof bytes), MOST_BYTES - 200 * number};
+        tn_disk_cache_write(&cache, (tn_blob){TN_BLOB_TUNING, key(number), right});
+        tn_bytes found = tn_disk_cache_read(&cache, TN_BLOB_TUNING, key(number));
+        if (!found.data) continue;
+        bool whole = found.size == right.size && memcmp(found.data, bytes, found.size) == 0;
+        free((void *)found.data);
+        if (!whole) return 1;
+        hits++;
+    }
+    return hits == 0;
+}
+
+TEST(processes_share_one_cache) {
+    enum { PROCESSES = 4 };
+    pid_t children[PROCESSES];
+    for (int i = 0; i < PROCESSES; i++)
+        if (!(children[i] = fork())) _exit(churn(i));
+    for (int i = 0; i < PROCESSES; i++) {
+        int status = -1;
+        assert_int_equal(waitpid(children[i], &status, 0), children[i]);
+        assert_int_equal(status, 0);
+    }
+    assert_in_range(count_files("cache/blobs"), 1, 39);
+}
+
+TEST(what_a_crash_left_does_not_stop_a_write) {
+    tn_store *store = tn_store_create(&scratch, "cache");
+    // This runs first, while the process's own count of files is still low.
+    for (int serial = 0; serial < 10; serial++)
+        write_bytes(tn_format(&scratch, "%s.%d-%d", file_of(1), (int)getpid(), serial),
+                    text_bytes("half"));
+    tn_store_put(store, blob(1, "kept"));
+    assert_same_bytes(get_afresh(1), text_bytes("kept"));
+}
+
+// Permissions do not bind root, which becomes another user for this.
+TEST(a_read_only_cache_is_read_and_another_user_s_is_not) {
+    enum { NOBODY = 65534 };
+    uid_t self = geteuid();
+    tn_store_put(tn_store_create(&scratch, "cache"), blob(1, "kept"));
+    if (self == 0) {
+        if (chown("cache/blobs", NOBODY, 0) != 0) skip();
+        assert_null(get_afresh(1).data);
+        assert_int_equal(chown(file_of(1), NOBODY, 0) | chmod(".", 0755) | chmod("cache", 0755), 0);
+        assert_int_equal(seteuid(NOBODY), 0);
+    }
+    int locked = chmod("cache/blobs", 0500);
+    tn_bytes old = get_afresh(1);
+    tn_bytes added = tn_store_put(tn_store_create(&scratch, "cache"), blob(2, "new"));
+    assert_int_equal(locked | chmod("cache/blobs", 0700) | seteuid(self), 0);
+    assert_same_bytes(old, text_bytes("kept"));
+    assert_same_bytes(added, text_bytes("new"));
+    assert_int_equal(count_files("cache/blobs"), 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        RUN(what_a_crash_left_does_not_stop_a_write),
         RUN(a_store_lists_what_was_used_in_order),
         RUN(only_what_is_put_reaches_the_private_disk_cache),
         RUN(the_default_folder_follows_the_environment),
         RUN(a_damaged_or_impossible_cache_only_misses),
         RUN(trimming_drops_what_was_used_longest_ago),
         RUN(threads_and_stores_share_one_cache),
+        RUN(processes_share_one_cache),
+        RUN(a_read_only_cache_is_read_and_another_user_s_is_not),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
