@@ -3,6 +3,8 @@
 #include "base/store.h"
 
 #include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -100,6 +102,16 @@ tn_bytes tn_store_put(tn_store *store, tn_blob blob) {
 
 bool tn_store_adopt(tn_store *store, tn_blob blob) {
     return keep(store, blob).data != NULL;
+}
+
+void tn_store_note(tn_store *store, const char *subject, const char *format, ...) {
+    char text[256] = "";
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof(text), format, arguments);
+    va_end(arguments);
+    tn_hash key = tn_hash_string((tn_hash){0}, subject);
+    keep(store, (tn_blob){TN_BLOB_NOTE, key, {(const uint8_t *)text, strlen(text)}});
 }
 
 void tn_store_forget(tn_store *store, tn_blob_kind kind, tn_hash key) {

@@ -12,6 +12,7 @@ typedef enum tn_blob_kind {
     TN_BLOB_TUNING = 1,
     TN_BLOB_DEVICE_CODE = 2,
     TN_BLOB_HOST_CODE = 3,
+    TN_BLOB_NOTE = 4,
 } tn_blob_kind;
 
 typedef struct tn_blob {
@@ -34,6 +35,10 @@ tn_bytes tn_store_put(tn_store *store, tn_blob blob);
 
 // Keeps a copy of a blob from an engine file, never on disk. False if memory ran out.
 bool tn_store_adopt(tn_store *store, tn_blob blob);
+
+// Notes, for people, something that the other blobs were made with, such as "cuDNN 91002". It takes
+// the place of any note on the same subject, and is never put on disk.
+TN_PRINTF(3) void tn_store_note(tn_store *store, const char *subject, const char *format, ...);
 
 // Leaves a blob out of the engine's file until it is next got or put: a candidate that lost a
 // timing.

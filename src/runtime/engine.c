@@ -5,6 +5,7 @@
 
 #include "runtime/engine_file.h"
 #include "runtime/keep.h"
+#include "runtime/provenance.h"
 
 typedef struct opening {
     tn_network *network; // or NULL, to load `path`
@@ -224,8 +225,9 @@ static void open_engine(void *argument) {
                                                                            : tn_available_cores()),
                         .gpu = runtime.gpu};
     for (int i = 0; i < file.blobs.count; i++)
-        if (file.blobs.items[i].kind != TN_BLOB_HOST_CODE || runtime.trust_host_code)
-            tn_store_adopt(common.store, file.blobs.items[i]);
+        if ((file.blobs.items[i].kind != TN_BLOB_HOST_CODE || runtime.trust_host_code) &&
+            !tn_store_adopt(common.store, file.blobs.items[i]))
+            tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
     open_device(engine, &common, runtime.device ? runtime.device : file.device, !runtime.device);
     if (o->network && engine->kind == TN_DEVICE_CUDA) add_architectures(engine->network, &common);
     // An engine file is opened to be run, so a GPU that is not there will not do.
@@ -233,7 +235,11 @@ static void open_engine(void *argument) {
         close_device(engine);
         open_device(engine, &common, TN_DEVICE_CPU, true);
     }
-    if (!o->network && !runtime.device && engine->kind != file.device)
+    tn_note_provenance(engine->device);
+    if (o->network) return;
+    if (engine->kind == file.device)
+        tn_report_changes(engine->device, &file);
+    else if (!runtime.device)
         tn_log(
             &engine->hooks, TN_WARNING,
             "the device that the engine was built for is not here, so it was compiled again for %s",

@@ -338,7 +338,7 @@ static void take_section(reading *call, const section_header *header, tn_bytes c
         if (call->sections[header->kind].data) damaged(call->path, "a section appears twice");
         call->sections[header->kind] = contents;
     } else if (header->kind == SECTION_BLOB && header->blob_kind >= TN_BLOB_TUNING &&
-               header->blob_kind <= TN_BLOB_HOST_CODE) {
+               header->blob_kind <= TN_BLOB_NOTE) {
         TN_PUSH(&call->file.network->arena, call->file.blobs,
                 (tn_blob){header->blob_kind, header->blob_key, contents});
     }

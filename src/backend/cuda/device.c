@@ -124,6 +124,8 @@ static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
     if (device->architecture < OLDEST_ARCHITECTURE)
         tn_raise(TN_UNAVAILABLE, "%s is sm_%d, and Tenon needs sm_%d or later; use the cpu device",
                  name, device->architecture, OLDEST_ARCHITECTURE);
+    tn_store_note(device->base.store, "driver", "a driver for CUDA %d.%d", version / 1000,
+                  version % 1000 / 10);
     if (version / 1000 == TN_OLDEST_CUDA) device->cuda_major = TN_OLDEST_CUDA;
     device->cache_bytes = attribute(device, TN_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
     device->base.name = tn_format(arena, "%s (sm_%d)", name, device->architecture);

@@ -63,11 +63,15 @@ static tn_library *new_library(tn_cuda_device *device, const tn_library_kind *ki
     library->device = device;
     tn_status status = tn_protect(open_library, library);
     if (status == TN_OUT_OF_MEMORY) tn_reraise(status);
-    if (status == TN_OK)
+    tn_store *store = device->base.store;
+    if (status == TN_OK) {
         tn_log(device->base.hooks, TN_DEBUG, "using %s %lld", kind->name,
                (long long)library->version);
-    else
+        tn_store_note(store, kind->name, "%s %lld", kind->name, (long long)library->version);
+    } else {
         tn_log(device->base.hooks, TN_INFO, "using Tenon's own kernels alone: %s", tn_last_error());
+        tn_store_note(store, kind->name, "no %s", kind->name);
+    }
     return library;
 }
 
