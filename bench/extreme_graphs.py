@@ -112,11 +112,48 @@ def concat(nodes: int) -> onnx.ModelProto:
     return g.giving(g("Concat", *_branches(g, nodes), axis=1))
 
 
-def many_inputs(nodes: int) -> onnx.ModelProto:
+def many_inputs(nodes: int, shape: Sequence[int | str | None] = ("N", WIDTH)) -> onnx.ModelProto:
     g = Graph()
     for i in range(1, nodes):
-        g.proto.input.append(helper.make_tensor_value_info(f"x{i}", FLOAT, ("N", WIDTH)))
+        g.proto.input.append(helper.make_tensor_value_info(f"x{i}", FLOAT, shape))
     return g.giving(g("Concat", *(port.name for port in g.proto.input), axis=1))
+
+
+def unnamed_inputs(nodes: int) -> onnx.ModelProto:
+    """Nothing says that the inputs have as many rows as one another."""
+    return many_inputs(nodes, (None, WIDTH))
+
+
+def ragged_inputs(nodes: int) -> onnx.ModelProto:
+    return many_inputs(nodes, ("N", None))
+
+
+def appends(nodes: int) -> onnx.ModelProto:
+    """A sequence that grows by a tensor at a time."""
+    g, y = Graph(), "x"
+    sequence = g("SequenceEmpty")
+    while len(g) < nodes:
+        y = g("Tanh", y)
+        sequence = g("SequenceInsert", sequence, y)
+    return g.giving(g("ConcatFromSequence", sequence, axis=0, new_axis=1))
+
+
+def steps(nodes: int) -> onnx.ModelProto:
+    """A recurrence unrolled over the rows of its input, with one weight."""
+    g = Graph((nodes // 4, "N", 16))
+    weight, y = g.weight(16, 16), g("Gather", "x", g.constant(0))
+    for step in range(1, nodes // 4):
+        y = g("Tanh", g("Add", g("MatMul", y, weight), g("Gather", "x", g.constant(step))))
+    return g.giving(y)
+
+
+def filters(nodes: int) -> onnx.ModelProto:
+    """Each size depends on data."""
+    g, y = Graph(("N",)), "x"
+    zero = g.constant(0, np.float32)
+    while len(g) < nodes:
+        y = g("Compress", g("Sin", y), g("Greater", y, zero))
+    return g.giving(y)
 
 
 def wide_sum(nodes: int) -> onnx.ModelProto:
@@ -172,7 +209,8 @@ SHAPES: dict[str, Callable[[int], onnx.ModelProto]] = {
     make.__name__: make
     for make in (
         *(chain, transformer, convolutions, fan_out, experts, concat, wide_sum, growing),
-        *(many_inputs, shuffles, size_arithmetic, loops),
+        *(many_inputs, unnamed_inputs, ragged_inputs, appends, steps, filters),
+        *(shuffles, size_arithmetic, loops),
     )
 }
 
@@ -254,7 +292,7 @@ def doublings(count: int) -> onnx.ModelProto:
 def strided_slices(count: int) -> onnx.ModelProto:
     """Each size is a formula in the one before."""
     g, y = Graph(("N",)), "x"
-    start, end, axis, step = (g.constant([number]) for number in (1, 2**62, 0, 2))
+    start, end, axis, step = (g.constant([number]) for number in (0, 2**62, 0, 3))
     for _ in range(count):
         y = g("Slice", g("Concat", y, y, "x", axis=0), start, end, axis, step)
     return g.giving(y)
@@ -279,5 +317,6 @@ EXCESSES: dict[str, tuple[Callable[[], onnx.ModelProto], str]] = {
     "folded_bytes": (lambda: filled(2**16, 2**16), "constants that the model computes"),
     "folded_work": (lambda: long_sum(2**44), "2^41 operations"),
     "elements": (lambda: expanded(2**32, 2**32), "more than 2^56 elements"),
+    "formula": (lambda: strided_slices(5000), "formula more than 4096 levels deep"),
     "doubling": (lambda: doublings(70), "more than 2^56 elements"),
 }

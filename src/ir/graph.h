@@ -229,11 +229,12 @@ struct tn_ir {
     struct tn_assumptions *assumptions; // see guards.h
 
     struct tn_interner *interner;
-    tn_table maps;            // to find a map that was made before
-    tn_table reads;           // the READ node for a value
-    tn_table settled;         // the constant that a decision gave an expression
-    struct tn_memo *extremes; // see bounds.c
-    int64_t work_left;        // see tn_spend
+    tn_table maps;                         // to find a map that was made before
+    tn_table reads;                        // the READ node for a value
+    tn_table settled;                      // the constant that a decision gave an expression
+    struct tn_memo *extremes;              // see bounds.c
+    struct tn_memo_entry *spare_memos[16]; // see intern.c
+    int64_t work_left;                     // see tn_spend
     int fresh_axis;
     bool unoptimized;     // lowering leaves out its optional rewrites
     bool has_ragged_axes; // some axis has an extent that is loaded

@@ -21,9 +21,10 @@ static tn_dim symbol_value(tn_ir *ir, const tn_assumptions *assumptions, int id)
             ir,
             (struct tn_expr){.op = TN_SYMBOL, .type = TN_INDEX, .symbol = ir->symbols.items[id]});
     tn_dim sum = tn_size(ir, fact->constant);
-    for (int i = 0; i < assumptions->fact_count; i++)
-        if (fact->factors[i])
-            sum = tn_add_scaled(sum, fact->factors[i], symbol_value(ir, assumptions, i));
+    for (int i = 0; i < fact->multiples.count; i++) {
+        tn_multiple multiple = fact->multiples.items[i];
+        sum = tn_add_scaled(sum, multiple.factor, symbol_value(ir, assumptions, multiple.symbol));
+    }
     return sum;
 }
 
@@ -99,10 +100,11 @@ static bool learn_equation(tn_dim x) {
         tn_fact *fact = fact_of(x->args[i]);
         fact->replaced = true;
         fact->constant = value->constant.integer;
-        fact->factors = TN_NEW(assumptions->arena, int64_t, assumptions->fact_count);
         for (int j = 0; j < tn_term_count(value); j++) {
             tn_term term = tn_term_at(value, j);
-            if (term.monomial) fact->factors[term.monomial->symbol->id] = term.factor;
+            if (term.monomial)
+                TN_PUSH(assumptions->arena, fact->multiples,
+                        (tn_multiple){term.factor, term.monomial->symbol->id});
         }
         return true;
     }

@@ -10,14 +10,18 @@
 
 #include "ir/graph.h"
 
-// What is known of one input symbol. If `replaced`, it is constant + the sum of factors[i] * symbol
-// i.
+typedef struct tn_multiple {
+    int64_t factor;
+    int symbol;
+} tn_multiple;
+
+// What is known of one input symbol. If `replaced`, it is the constant plus the multiples.
 typedef struct tn_fact {
     int64_t low, high;
     int64_t hint;
     bool replaced;
     int64_t constant;
-    int64_t *factors;
+    TN_VECTOR(tn_multiple) multiples;
 } tn_fact;
 
 typedef enum tn_interruption {

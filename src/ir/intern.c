@@ -153,20 +153,42 @@ tn_expr *tn_memo_get(const tn_memo *memo, tn_expr *key) {
     return memo->entries ? memo_place(memo->entries, memo->capacity, key)->value : NULL;
 }
 
+// The IR keeps a list of spare tables for each size, linked through their first entries.
+static tn_memo_entry **spare_tables(tn_ir *ir, int capacity) {
+    return &ir->spare_memos[__builtin_ctz((unsigned)capacity) / 2];
+}
+
+static tn_memo_entry *empty_table(tn_ir *ir, int capacity) {
+    tn_memo_entry **spares = spare_tables(ir, capacity), *entries = *spares;
+    if (!entries) return TN_NEW(ir->arena, tn_memo_entry, capacity);
+    *spares = entries->next_spare;
+    return memset(entries, 0, (size_t)capacity * sizeof *entries);
+}
+
+tn_expr *tn_end_memo(tn_memo *memo, tn_expr *result) {
+    if (memo->capacity > TN_COUNT(memo->first)) {
+        tn_memo_entry **spares = spare_tables(result->ir, memo->capacity);
+        memo->entries->next_spare = *spares;
+        *spares = memo->entries;
+    }
+    return result;
+}
+
 void tn_memo_set(tn_memo *memo, tn_expr *key, tn_expr *value) {
     if (!memo->entries) {
         memo->entries = memo->first;
         memo->capacity = TN_COUNT(memo->first);
     } else if (4 * memo->count >= 3 * memo->capacity) {
         int capacity = 4 * memo->capacity;
-        tn_memo_entry *entries = TN_NEW(key->ir->arena, tn_memo_entry, capacity);
+        tn_memo_entry *entries = empty_table(key->ir, capacity);
         for (int i = 0; i < memo->capacity; i++)
             if (memo->entries[i].key)
                 *memo_place(entries, capacity, memo->entries[i].key) = memo->entries[i];
+        tn_end_memo(memo, key);
         memo->entries = entries;
         memo->capacity = capacity;
     }
     tn_memo_entry *place = memo_place(memo->entries, memo->capacity, key);
     memo->count += !place->key;
-    *place = (tn_memo_entry){key, value};
+    *place = (tn_memo_entry){.key = key, .value = value};
 }

@@ -55,7 +55,10 @@ bool tn_proves_less(tn_dim a, tn_dim b);
 
 typedef struct tn_memo_entry {
     tn_expr *key;
-    tn_expr *value;
+    union {
+        tn_expr *value;
+        struct tn_memo_entry *next_spare;
+    };
 } tn_memo_entry;
 
 // Start it zeroed, and do not move it.
@@ -67,3 +70,6 @@ typedef struct tn_memo {
 
 tn_expr *tn_memo_get(const tn_memo *memo, tn_expr *key);
 void tn_memo_set(tn_memo *memo, tn_expr *key, tn_expr *value);
+
+// Leaves its memory to later walks, and passes this walk's result through.
+tn_expr *tn_end_memo(tn_memo *memo, tn_expr *result);

@@ -93,7 +93,8 @@ static tn_expr *substitute_in_reduce(scope *outer, tn_expr *x) {
     inner.all = outer->all | inner.own;
     for (int k = 0; k < 63; k++) inner.replacements[k] = outer->replacements[k];
     inner.replacements[old->detail] = axis;
-    return tn_reduce((tn_op)x->detail, axis, substitute(&inner, x->args[1]));
+    return tn_reduce((tn_op)x->detail, axis,
+                     tn_end_memo(&inner.memo, substitute(&inner, x->args[1])));
 }
 
 static tn_expr *substitute(void *state, tn_expr *x) {
@@ -114,14 +115,14 @@ tn_expr *tn_substitute(tn_expr *x, tn_dims index) {
         s.replacements[k] = index.at[k];
         if (index.at[k]) s.own = s.all |= TN_AXIS_BIT(k);
     }
-    return substitute(&s, x);
+    return tn_end_memo(&s.memo, substitute(&s, x));
 }
 
 tn_expr *tn_replace_axis(tn_expr *x, tn_dim axis, tn_dim replacement) {
     if (axis->op != TN_AXIS) return x;
     scope s = {.own = TN_AXIS_BIT(axis->detail), .all = TN_AXIS_BIT(axis->detail)};
     s.replacements[axis->detail] = replacement;
-    return substitute(&s, x);
+    return tn_end_memo(&s.memo, substitute(&s, x));
 }
 
 // ---- Rewriting ----
@@ -147,7 +148,7 @@ static tn_expr *rewrite_node(void *state, tn_expr *x) {
 
 tn_expr *tn_rewrite(tn_expr *x, unsigned holds, tn_rewriter *rewrite, void *state) {
     rewriting r = {.holds = holds, .rewrite = rewrite, .state = state};
-    return rewrite_node(&r, x);
+    return tn_end_memo(&r.memo, rewrite_node(&r, x));
 }
 
 static tn_expr *keep(void *state, tn_expr *x) {
@@ -158,7 +159,7 @@ static tn_expr *keep(void *state, tn_expr *x) {
 tn_expr *tn_replace(tn_expr *x, tn_expr *old, tn_expr *replacement) {
     rewriting r = {.holds = old->holds, .rewrite = keep};
     tn_memo_set(&r.memo, old, replacement);
-    return rewrite_node(&r, x);
+    return tn_end_memo(&r.memo, rewrite_node(&r, x));
 }
 
 // ---- Visiting ----
@@ -173,6 +174,7 @@ static void visit_node(tn_expr *x, tn_visitor *visit, void *state, tn_memo *seen
 void tn_visit(tn_expr *x, tn_visitor *visit, void *state) {
     tn_memo seen = {0};
     visit_node(x, visit, state, &seen);
+    tn_end_memo(&seen, x);
 }
 
 static bool collect_load(void *state, tn_expr *x) {

@@ -109,7 +109,7 @@ void tn_absorb_affine(tn_pass *pass, tn_node *node) {
     pass->ir->origin = product->origin;
     tn_value *absorbed = absorb(&form);
     absorbed->origin = node->origin;
-    tn_pointer_set(&pass->readers, absorbed, tn_pointer_get(&pass->readers, output));
+    tn_inherit_readers(pass, absorbed, output);
     tn_replace_value(
         pass, output,
         tn_map(output->type, output->shape, tn_load(absorbed, tn_load_index(form.product))));

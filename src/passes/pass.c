@@ -2,31 +2,29 @@
 
 // ---- Readers ----
 
-static void add_reader(tn_pass *pass, const tn_values *values, tn_node *reader) {
-    for (int i = 0; i < values->count; i++) {
-        tn_nodes *readers = tn_pointer_get(&pass->readers, values->items[i]);
-        if (!readers) {
-            readers = TN_NEW(pass->ir->arena, tn_nodes, 1);
-            tn_pointer_set(&pass->readers, values->items[i], readers);
-        }
-        TN_PUSH(pass->ir->arena, *readers, reader);
-    }
+static void add_reader(tn_pass *pass, const tn_value *value, tn_node *reader) {
+    while (pass->readers.count <= value->id) TN_PUSH(pass->ir->arena, pass->readers, (tn_nodes){0});
+    TN_PUSH(pass->ir->arena, pass->readers.items[value->id], reader);
 }
 
 static void find_readers(tn_pass *pass, const tn_block *block) {
     for (int i = 0; i < block->nodes.count; i++) {
         tn_node *node = block->nodes.items[i];
         tn_values reads = tn_node_reads(pass->ir, node);
-        add_reader(pass, &reads, node);
+        for (int r = 0; r < reads.count; r++) add_reader(pass, reads.items[r], node);
         for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
             find_readers(pass, node->blocks[b]);
     }
-    add_reader(pass, &block->results, NULL);
+    for (int i = 0; i < block->results.count; i++) add_reader(pass, block->results.items[i], NULL);
 }
 
 tn_nodes tn_readers(const tn_pass *pass, const tn_value *value) {
-    const tn_nodes *readers = tn_pointer_get(&pass->readers, value);
-    return readers ? *readers : (tn_nodes){0};
+    return value->id < pass->readers.count ? pass->readers.items[value->id] : (tn_nodes){0};
+}
+
+void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *value) {
+    tn_nodes readers = tn_readers(pass, value);
+    for (int i = 0; i < readers.count; i++) add_reader(pass, heir, readers.items[i]);
 }
 
 // ---- Replacing ----
@@ -78,7 +76,8 @@ static void apply_to_block(tn_pass *pass, tn_block *block, tn_node_visitor *visi
 void tn_apply_pass(tn_pass *pass, tn_node_visitor *visit) {
     tn_ir *ir = pass->ir;
     int values_before = ir->values.count;
-    pass->replacements = pass->readers = ir->maps = (tn_table){.arena = ir->arena};
+    pass->replacements = ir->maps = (tn_table){.arena = ir->arena};
+    for (int i = 0; i < pass->readers.count; i++) pass->readers.items[i].count = 0;
     find_readers(pass, ir->main);
     apply_to_block(pass, ir->main, visit);
     ir->block = ir->main;

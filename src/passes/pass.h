@@ -16,7 +16,7 @@ typedef struct tn_pass {
     void *state;           // the pass's own
 
     tn_table replacements;
-    tn_table readers; // from a value to its tn_nodes, as the pass began
+    TN_VECTOR(tn_nodes) readers; // by value id, as the pass began
 } tn_pass;
 
 typedef void tn_node_visitor(tn_pass *pass, tn_node *node);
@@ -28,6 +28,9 @@ void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement);
 
 // The nodes that read a value. Where it is a block's result, one of them is NULL.
 tn_nodes tn_readers(const tn_pass *pass, const tn_value *value);
+
+// Gives a value that the pass has made the readers of the one that it replaces.
+void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *value);
 
 // For a pass whose state is a table, which starts empty.
 tn_table *tn_pass_table(tn_pass *pass);

@@ -52,8 +52,7 @@ static void share_symbols(compilation *c) {
             (c->request->real && earlier->hint != facts[i].hint))
             continue;
         facts[i].replaced = true;
-        facts[i].factors = TN_NEW(&c->scratch, int64_t, c->assumptions.fact_count);
-        facts[i].factors[earlier - facts] = 1;
+        TN_PUSH(&c->scratch, facts[i].multiples, (tn_multiple){1, (int)(earlier - facts)});
     }
 }
 

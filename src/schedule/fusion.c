@@ -16,6 +16,12 @@ enum {
     MOST_HEIGHT = TN_MAX_FORMULA_DEPTH / 4, // of its expression
 };
 
+// A use, by its place among its value's.
+typedef struct use_place {
+    const tn_value *value;
+    int place;
+} use_place;
+
 typedef struct kernel {
     const tn_node *root;
     tn_value *output;
@@ -23,6 +29,7 @@ typedef struct kernel {
     int row_depth;         // how many outer axes its shared reduces depend on; -1 if it has none
     bool reduces;
     int members, buffers;
+    TN_VECTOR(use_place) uses; // these are few, where a value's may be very many
 } kernel;
 
 // A loop, inside those of lower depth.
@@ -89,11 +96,13 @@ typedef struct search {
 } search;
 
 static void add_use(planner *p, use found) {
-    usage *u = &p->usages[found.load->value->id];
+    const tn_value *value = found.load->value;
+    usage *u = &p->usages[value->id];
+    kernel *k = found.kernel;
     bool new_buffer = true;
-    for (int i = 0; i < u->uses.count; i++) {
-        use *known = &u->uses.items[i];
-        if (known->kernel != found.kernel) continue;
+    for (int i = 0; i < k->uses.count; i++) {
+        if (k->uses.items[i].value != value) continue;
+        use *known = &u->uses.items[k->uses.items[i].place];
         new_buffer = false;
         if (known->load != found.load) continue;
         int height = found.height > known->height ? found.height : known->height;
@@ -101,7 +110,8 @@ static void add_use(planner *p, use found) {
         known->height = height;
         return;
     }
-    found.kernel->buffers += new_buffer;
+    k->buffers += new_buffer;
+    TN_PUSH(p->ir->arena, k->uses, (use_place){value, u->uses.count});
     TN_PUSH(p->ir->arena, u->uses, found);
 }
 
