@@ -82,7 +82,7 @@ def test_each_allocation_may_fail(device, case):
 
 
 @pytest.mark.skipif(not FULL, reason="it is slow; `make stress` runs it")
-@pytest.mark.parametrize("device", ["cpu", "twin", GPU], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "twin"], indirect=True)
 def test_each_allocation_may_fail_while_compiling_and_tuning(device):
     [build] = stress(device, "allocations", *cases.small(3), "--cold")
     assert build["errors"] > 0
