@@ -16,7 +16,7 @@ from support.command import TWIN
 from support.devices import GPU
 
 FULL = bool(os.environ.get("TENON_FULL_STRESS"))
-CASES = ["small", "layers", "control"]
+CASES = ["small", "layers", "control", "text"]
 
 
 def on(*quick):

@@ -93,3 +93,26 @@ def control(count):
     for inputs in sets[1:3]:
         inputs["x"] = np.abs(inputs["x"])
     return with_weights(text), sets
+
+
+def text(count):
+    """Strings, which are made and kept on the host."""
+    source = r"""g (string[N] words, int64[M] numbers)
+        => (string[?, ?] parts, bool[?] even, float[?] bounded) {
+        digits = Cast<to = 8>(numbers)
+        joined = StringConcat(words, digits)
+        parts, counts = StringSplit(joined)
+        even = RegexFullMatch<pattern = ".*[02468]">(joined)
+        parsed = Cast<to = 1>(digits)
+        limit = ReduceMax<keepdims = 0>(ceiling)
+        bounded = Min(parsed, limit)
+    }"""
+    chosen = sizes([(300, 0), (300, 1)], [range(1, 301), [0, 1]], count)
+    sets = [
+        {
+            "words": np.array(["é " * (i % 4) + "x" for i in range(n)], object),
+            "numbers": np.arange(m or n),
+        }
+        for n, m in chosen
+    ]
+    return with_weights(source), sets
