@@ -18,19 +18,19 @@ PASSES = ROOT / "src" / "passes"
 # By pass: what goes wrong, the text that is right, and what takes its place.
 FAULTS = {
     "affine": (
-        "a shift escapes the gain that follows it",
-        "if (x->op == TN_ADD || !tn_is(form->shift, 0))",
-        "if (x->op == TN_ADD)",
+        "a bias escapes the gain that follows it",
+        "at_column(form, form->gain, column)",
+        "tn_like(shift, 1)",
     ),
     "attention": (
         "a sum over another axis passes for the softmax's",
         "weights->args[1] == tn_reduce(TN_ADD, key, power)",
         "power",
     ),
-    "convolution": (
-        "a padded convolution is taken to have no dilation when its channels are aligned",
-        "window.dilation[k] == 1 && window.stride[k]",
-        "window.stride[k]",
+    "groups": (
+        "joined groups are taken to have as many filters as channels",
+        "tn_quotient(at.at[0], filters)",
+        "tn_quotient(at.at[0], tn_min(filters, channels))",
     ),
     "siblings": (
         "only the last of the merged matmuls decides whether there is a bias",
