@@ -294,7 +294,7 @@ def strided_slices(count: int) -> onnx.ModelProto:
     g, y = Graph(("N",)), "x"
     start, end, axis, step = (g.constant([number]) for number in (0, 2**62, 0, 3))
     for _ in range(count):
-        y = g("Slice", g("Concat", y, y, "x", axis=0), start, end, axis, step)
+        y = g("Slice", g("Concat", y, y, axis=0), start, end, axis, step)
     return g.giving(y)
 
 

@@ -38,8 +38,8 @@
 // The compiler's work on one variant, in look-ups of an expression: so much, and more for each
 // input and output of a node. This stops whatever else would grow exponentially, such as loops that
 // unroll within one another.
-#define TN_MAX_WORK 30000000
-#define TN_MAX_WORK_PER_EDGE 50000
+#define TN_MAX_WORK 15000000
+#define TN_MAX_WORK_PER_EDGE 25000
 
 // The stack that suffices for any model within these limits. See stack.h.
 #define TN_STACK_BYTES ((size_t)4 << 20)

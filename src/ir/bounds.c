@@ -90,8 +90,8 @@ static tn_dim extreme(tn_dim x, bool upper, unknowns kind) {
     enum { SHALLOW = 3 };
     tn_ir *ir = x->ir;
     if (!ir->extremes) ir->extremes = TN_NEW(ir->arena, tn_memo, 4);
-    tn_memo *known =
-        x->height + x->formula_depth > SHALLOW ? &ir->extremes[2 * kind + upper] : NULL;
+    bool deep = x->op == TN_SYMBOL || x->height + x->formula_depth > SHALLOW;
+    tn_memo *known = deep ? &ir->extremes[2 * kind + upper] : NULL;
     tn_dim end = known ? tn_memo_get(known, x) : NULL;
     if (end) return end == x ? NULL : end;
     end = symbolic_end(x, upper, kind);

@@ -85,7 +85,9 @@ tn_dim tn_new_symbol(tn_node *definer, tn_ir *ir, int64_t low, tn_dim bound) {
                           .bound = bound};
     TN_PUSH(ir->arena, ir->symbols, symbol);
     TN_PUSH(ir->arena, definer->symbols, symbol);
-    return tn_intern(ir, (struct tn_expr){.op = TN_SYMBOL, .type = TN_INDEX, .symbol = symbol});
+    tn_dim x = tn_intern(ir, (struct tn_expr){.op = TN_SYMBOL, .type = TN_INDEX, .symbol = symbol});
+    tn_upper_bound(x); // is remembered, so that a chain of bounds is never followed to its end
+    return x;
 }
 
 bool tn_in_scope(const tn_ir *ir, const tn_block *block) {

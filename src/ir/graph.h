@@ -100,7 +100,7 @@ struct tn_value {
 //            row, at most n. out: bool [rows, n], which were taken.
 // READ       in: int64 [n]. Waits for it, and defines `symbols` as its elements.
 // DECIDE     Checks that `sizes` equal `assumed`. If not, the run starts again in another variant.
-// CHECK      Fails the run with `message` unless sizes[0] is true. Each {} in it is a further size.
+// CHECK      Fails the run with `message` unless sizes[0] is true. {k} in it stands for sizes[k].
 // IF, LOOP   Run `blocks`: see region.h.
 // SEQUENCE   A tn_list_operation.
 // CALL       Runs `call`: a string operator or a plugin.
@@ -235,6 +235,7 @@ struct tn_ir {
     struct tn_memo *extremes;              // see bounds.c
     struct tn_memo_entry *spare_memos[16]; // see intern.c
     int64_t work_left;                     // see tn_spend
+    tn_node *open_check;                   // whose message is being written; see tn_demand
     int fresh_axis;
     bool unoptimized;     // lowering leaves out its optional rewrites
     bool has_ragged_axes; // some axis has an extent that is loaded

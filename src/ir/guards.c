@@ -1,5 +1,7 @@
 #include "ir/guards.h"
 
+#include <stdarg.h>
+
 #include "ir/internal.h"
 #include "ir/region.h"
 #include "ir/tensor.h"
@@ -190,6 +192,26 @@ bool tn_ask(tn_expr *condition, bool likely) {
     return answer;
 }
 
+static tn_node *new_check(tn_expr *condition) {
+    tn_node *node = tn_new_node(condition->ir, TN_CHECK_NODE, 0, NULL);
+    TN_PUSH(condition->ir->arena, node->sizes, condition);
+    return node;
+}
+
+typedef struct explanation {
+    tn_node *check;
+    tn_text *message;
+} explanation;
+
+static bool explain_symbol(void *state, tn_expr *x) {
+    explanation *why = state;
+    if (x->op != TN_SYMBOL) return true;
+    int place = why->check->sizes.count;
+    tn_print(why->message, ", %s %s is {%d}", place > 1 ? "and" : "where", x->symbol->name, place);
+    TN_PUSH(x->ir->arena, why->check->sizes, x);
+    return false;
+}
+
 bool tn_require(tn_expr *condition) {
     tn_ir *ir = condition->ir;
     bool answer;
@@ -202,10 +224,29 @@ bool tn_require(tn_expr *condition) {
     tn_text message = {.arena = ir->arena};
     tn_print(&message, "the sizes found in this run do not fit: it is not true that ");
     tn_print_expr(&message, condition);
-    tn_node *node = tn_new_node(ir, TN_CHECK_NODE, 0, NULL);
-    node->message = message.bytes;
-    TN_PUSH(ir->arena, node->sizes, condition);
+    explanation why = {new_check(condition), &message};
+    tn_visit(condition, explain_symbol, &why);
+    why.check->message = message.bytes;
     return true;
+}
+
+bool tn_open_demand(tn_expr *condition) {
+    bool answer;
+    if (recall(condition, &answer) || !is_late(condition)) return !tn_require(condition);
+    condition->ir->open_check = new_check(condition);
+    return true;
+}
+
+void tn_close_demand(tn_ir *ir, const char *format, ...) {
+    tn_node *check = ir->open_check;
+    ir->open_check = NULL;
+    tn_text message = {.arena = ir->arena};
+    va_list arguments;
+    va_start(arguments, format);
+    tn_vprint(&message, format, arguments);
+    va_end(arguments);
+    if (!check) tn_raise_at(TN_INVALID_MODEL, ir->origin, message.bytes);
+    check->message = message.bytes;
 }
 
 tn_dim tn_broadcast_dims(tn_dim a, tn_dim b) {
@@ -213,8 +254,10 @@ tn_dim tn_broadcast_dims(tn_dim a, tn_dim b) {
     if (a == b || b == one) return a;
     if (a == one) return b;
     if (is_late(a) || is_late(b)) {
-        if (!tn_require(tn_or(tn_equal(a, b), tn_or(tn_equal(a, one), tn_equal(b, one)))))
-            return NULL;
+        tn_expr *fits = tn_or(tn_equal(a, b), tn_or(tn_equal(a, one), tn_equal(b, one)));
+        if (tn_is(fits, 0)) return NULL;
+        tn_demand(fits, "a dimension of %s cannot broadcast with one of %s", tn_dim_text(a),
+                  tn_dim_text(b));
         return tn_select(tn_equal(b, one), a,
                          tn_select(tn_equal(a, one), b, a->id < b->id ? a : b));
     }

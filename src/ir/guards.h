@@ -71,6 +71,19 @@ bool tn_ask(tn_expr *condition, bool likely);
 // it is guarded, or checked during the run.
 bool tn_require(tn_expr *condition);
 
+// Requires a condition, and fails with a message as tn_fail does if it is false, whether that shows
+// now or during a run. Then what tn_dim_text and tn_shape_text gave is filled in with the run's
+// sizes.
+#define tn_demand(condition, ...)                                                                  \
+    do {                                                                                           \
+        tn_expr *demanded_ = (condition);                                                          \
+        if (tn_open_demand(demanded_)) tn_close_demand(demanded_->ir, __VA_ARGS__);                \
+    } while (0)
+
+// For tn_demand: whether it needs its message, and the taking of that.
+bool tn_open_demand(tn_expr *condition);
+TN_PRINTF(2) void tn_close_demand(tn_ir *ir, const char *format, ...);
+
 // The value of a symbolic integer, by a guard or a decision if need be.
 int64_t tn_settle(tn_dim x);
 

@@ -86,13 +86,32 @@ void tn_print_expr(tn_text *text, tn_expr *x) {
     print_expr(&(printing){text, 400}, x);
 }
 
+static bool collect_late_symbol(void *state, tn_expr *x) {
+    if (x->op == TN_SYMBOL && x->symbol->definer) tn_pointer_set(state, x, x);
+    return x->holds & TN_HAS_LATE_SYMBOL;
+}
+
+// A message must not make its check wait for more data than the condition does.
+static bool is_known_to(const tn_node *check, tn_dim x) {
+    tn_table symbols = {.arena = x->ir->arena};
+    tn_visit(check->sizes.items[0], collect_late_symbol, &symbols);
+    size_t count = symbols.count;
+    tn_visit(x, collect_late_symbol, &symbols);
+    return tn_is_symbolic(x) && symbols.count == count;
+}
+
 static void print_dim(tn_text *text, tn_dim x, bool by_hint) {
-    if (!x)
+    tn_node *check = x && x->op != TN_CONSTANT ? x->ir->open_check : NULL;
+    if (!x || (check && !is_known_to(check, x))) {
         tn_print(text, "?");
-    else if (by_hint && tn_is_symbolic(x) && !(x->holds & TN_HAS_LATE_SYMBOL))
+    } else if (check) {
+        tn_print(text, "{%d}", check->sizes.count);
+        TN_PUSH(x->ir->arena, check->sizes, x);
+    } else if (by_hint && tn_is_symbolic(x) && !(x->holds & TN_HAS_LATE_SYMBOL)) {
         tn_print(text, "%lld", (long long)tn_hint(x));
-    else
+    } else {
         tn_print_expr(text, x);
+    }
 }
 
 static void print_dims(tn_text *text, tn_dims dims, bool by_hint) {

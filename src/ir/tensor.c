@@ -1,6 +1,7 @@
 #include "ir/tensor.h"
 
 #include "ir/guards.h"
+#include "ir/internal.h"
 
 // ---- Shapes and indices ----
 
@@ -143,22 +144,37 @@ static tn_expr *load_part(tn_value *const *parts, const tn_dim *starts, int firs
                      load_part(parts, starts, middle, end, index, axis));
 }
 
-tn_value *tn_concat(tn_value *const *parts, int count, int axis) {
+// Work on a polynomial grows faster than its length. So if the joined size has more than
+// `most_terms`, it is hidden in one atom.
+static tn_value *join(tn_value *const *parts, int count, int axis, int most_terms) {
     tn_ir *ir = parts[0]->ir;
-    // No kernel reads very many parts: they are joined in groups first.
-    enum { MOST_PARTS = 64, GROUP = 32 };
-    if (count > MOST_PARTS) {
-        tn_values groups = {0};
-        for (int i = 0; i < count; i += GROUP)
-            TN_PUSH(ir->arena, groups,
-                    tn_concat(parts + i, count - i < GROUP ? count - i : GROUP, axis));
-        return tn_concat(groups.items, groups.count, axis);
-    }
     tn_dim *starts = TN_NEW(ir->arena, tn_dim, count + 1);
     starts[0] = tn_size(ir, 0);
     for (int i = 0; i < count; i++) starts[i + 1] = tn_add(starts[i], parts[i]->shape.at[axis]);
-    tn_dims shape = tn_dims_set(parts[0]->shape, axis, starts[count]);
+    tn_dim length = starts[count];
+    if (tn_term_count(length) > most_terms)
+        length = tn_make(TN_MAX, TN_INDEX, 2, (tn_dim[]){length, starts[0]});
+    tn_dims shape = tn_dims_set(parts[0]->shape, axis, length);
     return tn_map(parts[0]->type, shape, load_part(parts, starts, 0, count, tn_axes(shape), axis));
+}
+
+// No kernel reads very many parts, and fewer still if their lengths are so many different symbols.
+// They are joined in groups first.
+tn_value *tn_concat(tn_value *const *parts, int count, int axis) {
+    enum { MOST_PARTS = 64, GROUP = 32, MOST_RAGGED = 16, RAGGED_GROUP = 8, MOST_TERMS = 48 };
+    tn_ir *ir = parts[0]->ir;
+    tn_table lengths = {.arena = ir->arena};
+    for (int i = 0; count > MOST_RAGGED && i < count && lengths.count <= MOST_RAGGED; i++)
+        if (!tn_known(parts[i]->shape.at[axis], NULL))
+            tn_pointer_set(&lengths, parts[i]->shape.at[axis], parts[i]);
+    bool ragged = lengths.count > MOST_RAGGED;
+    if (!ragged && count <= MOST_PARTS) return join(parts, count, axis, MOST_TERMS);
+    tn_values groups = {0};
+    for (int i = 0, group = ragged ? RAGGED_GROUP : GROUP; i < count; i += group)
+        TN_PUSH(
+            ir->arena, groups,
+            join(parts + i, count - i < group ? count - i : group, axis, ragged ? 1 : MOST_TERMS));
+    return tn_concat(groups.items, groups.count, axis);
 }
 
 tn_value *tn_convert_value(tn_value *x, tn_type type) {

@@ -41,8 +41,8 @@ static bool apply_windows(tn_lowering *op, tn_scores *scores, tn_dim earlier) {
     tn_expr *allowed = tn_boolean(op->ir, true);
     if (optional_input(op, 6)) {
         tn_value *counts = input_of_rank(op, 6, 1, 1);
-        if (!tn_require(tn_equal(counts->shape.at[0], scores->shape.at[0])))
-            fail(op, "Attention needs a count of keys for each sample, not %s", shape_text(counts));
+        tn_demand(tn_equal(counts->shape.at[0], scores->shape.at[0]),
+                  "Attention needs a count of keys for each sample, not %s", shape_text(counts));
         tn_expr *count = tn_cast(tn_load(counts, TN_DIMS(scores->batch)), TN_INT64);
         count = tn_clamp(count, tn_like(count, 0), tn_cast(scores->shape.at[3], TN_INT64));
         allowed = tn_less(scores->key, tn_cast(count, TN_INDEX));

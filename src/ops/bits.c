@@ -83,9 +83,9 @@ static void lower_unpack(tn_lowering *op) {
     tn_dim codes = size_from(tn_load_scalar(input(op, 1))), digits = size(op, p.digits);
     codes = checked_shape(op, &codes, 1).at[0];
     tn_dim count = tn_ceil_quotient(codes, digits);
-    if (!tn_require(tn_equal(x->shape.at[axis],
-                             tn_ceil_quotient(tn_times(count, p.width), size(op, word)))))
-        fail(op, "Unpack's input %s does not hold %s codes", shape_text(x), tn_dim_text(codes));
+    tn_demand(
+        tn_equal(x->shape.at[axis], tn_ceil_quotient(tn_times(count, p.width), size(op, word))),
+        "Unpack's input %s does not hold %s codes", shape_text(x), tn_dim_text(codes));
     tn_value *numbers = regroup(x, axis, word, p.width, count, TN_UINT64);
     tn_dims shape = tn_dims_set(x->shape, axis, codes), at = tn_axes(shape);
     tn_expr *number = tn_load(numbers, tn_dims_set(at, axis, tn_quotient(at.at[axis], digits)));

@@ -45,15 +45,21 @@ static tn_dim size_of(tn_value *x) {
 static tn_dim integer_steps(tn_lowering *op) {
     tn_dim distance = tn_subtract(size_of(input(op, 1)), size_of(input(op, 0)));
     tn_dim delta = size_of(input(op, 2));
-    if (!tn_require(tn_not(tn_equal(delta, size(op, 0))))) fail(op, "Range's delta is zero");
+    tn_demand(tn_not(tn_equal(delta, size(op, 0))), "Range's delta is zero");
     distance = tn_select(tn_less(delta, size(op, 0)), tn_times(distance, -1), distance);
     return tn_ceil_quotient(distance, tn_unary(TN_ABS, delta));
 }
 
 static tn_dim float_steps(tn_lowering *op) {
     tn_expr *distance = tn_subtract(tn_load_scalar(input(op, 1)), tn_load_scalar(input(op, 0)));
-    tn_expr *steps = tn_unary(TN_CEIL, tn_divide(distance, tn_load_scalar(input(op, 2))));
-    return size_from(steps);
+    tn_expr *delta = tn_load_scalar(input(op, 2)), *zero = tn_like(delta, 0);
+    tn_expr *steps = tn_unary(TN_CEIL, tn_divide(distance, delta));
+    if (delta->op == TN_CONSTANT && !tn_is(delta, 0)) return size_from(steps);
+    // One number from the device tells both: it is -1 for a delta of zero.
+    tn_dim count =
+        size_from(tn_select(tn_equal(delta, zero), tn_like(zero, -1), tn_max(steps, zero)));
+    tn_demand(tn_not(tn_equal(count, size(op, -1))), "Range's delta is zero");
+    return count;
 }
 
 static void lower_range(tn_lowering *op) {

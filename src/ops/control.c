@@ -141,9 +141,9 @@ static void batch_body(const tn_loop *loop, tn_iteration *iteration) {
     tn_dim longest = input(op, count)->shape.at[1], length = longest;
     if (lengths) {
         length = size_from(tn_load(lengths, TN_DIMS(iteration->number)));
-        if (!tn_require(tn_inside(length, tn_plus(longest, 1))))
-            fail(op, "Scan's sequence_lens holds %s, for sequences of %s", tn_dim_text(length),
-                 tn_dim_text(longest));
+        tn_demand(tn_inside(length, tn_plus(longest, 1)),
+                  "Scan's sequence_lens holds %s, for sequences of %s", tn_dim_text(length),
+                  tn_dim_text(longest));
         length = tn_clamp(length, size(op, 0), longest);
     }
     for (int i = 0; i < count; i++) {

@@ -202,9 +202,9 @@ static void lower_conv_transpose(tn_lowering *op) {
         tn_dims_join(TN_DIMS(x->shape.at[0], tn_times(channels.at[2], groups)), transposed.size);
 
     if (bias) {
-        if (!tn_require(tn_equal(input_of_rank(op, 2, 1, 1)->shape.at[0], shape.at[1])))
-            fail(op, "ConvTranspose's bias %s does not fit its output %s", shape_text(bias),
-                 tn_shape_text(ir, shape));
+        tn_demand(tn_equal(input_of_rank(op, 2, 1, 1)->shape.at[0], shape.at[1]),
+                  "ConvTranspose's bias %s does not fit its output %s", shape_text(bias),
+                  tn_shape_text(ir, shape));
         bias = tn_expand(tn_reshape(bias, tn_dims_set(channels, 1, size(op, 1))), channels);
         bias = tn_reshape(bias, TN_DIMS(tn_volume(ir, channels)));
     }
@@ -236,9 +236,9 @@ static tn_value *per_tap(tn_lowering *op, int position, tn_value *x, const tn_sl
         tn_dims_join(TN_DIMS(x->shape.at[0], tn_multiply(each, tn_volume(op->ir, window->kernel))),
                      window->size);
     for (int k = 0; k < shape.rank; k++)
-        if (!tn_require(tn_equal(given->shape.at[k], shape.at[k])))
-            fail(op, "DeformConv's input %d has shape %s, not %s", position, shape_text(given),
-                 tn_shape_text(op->ir, shape));
+        tn_demand(tn_equal(given->shape.at[k], shape.at[k]),
+                  "DeformConv's input %d has shape %s, not %s", position, shape_text(given),
+                  tn_shape_text(op->ir, shape));
     return given;
 }
 
@@ -253,8 +253,8 @@ static tn_value *deformed_samples(tn_lowering *op, tn_value *x, const tn_sliding
     if (count < 1 || !tn_require(tn_equal(tn_remainder(channels, fields), size(op, 0))))
         fail(op, "DeformConv cannot split %s into %lld offset groups", shape_text(x),
              (long long)count);
-    if (!tn_require(tn_less(size(op, 0), tn_span(ir, x->shape, 2, rank + 2))))
-        fail(op, "DeformConv samples an input of shape %s, which is empty", shape_text(x));
+    tn_demand(tn_less(size(op, 0), tn_span(ir, x->shape, 2, rank + 2)),
+              "DeformConv samples an input of shape %s, which is empty", shape_text(x));
     tn_value *offsets = per_tap(op, 2, x, window, tn_times(fields, rank));
 
     tn_dims shape = TN_DIMS(size(op, groups), x->shape.at[0], tn_volume(ir, window->size), area,

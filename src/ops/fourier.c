@@ -156,8 +156,8 @@ static tn_dim positive_size(tn_lowering *op, int position, const char *name, tn_
     bool given = !fallback || optional_input(op, position);
     tn_dim *x = given ? tn_sizes_of(input(op, position), &count) : &fallback;
     if (count != 1) fail(op, "%s's %s has %d elements, not one", op->node->type, name, count);
-    if (!tn_require(tn_less(size(op, 0), *x)))
-        fail(op, "%s's %s is %s, and must be positive", op->node->type, name, tn_dim_text(*x));
+    tn_demand(tn_less(size(op, 0), *x), "%s's %s is %s, and must be positive", op->node->type, name,
+              tn_dim_text(*x));
     return tn_max(*x, size(op, 1));
 }
 
@@ -215,9 +215,9 @@ static void lower_stft(tn_lowering *op) {
     if (window && !tn_require(tn_equal(window->shape.at[0], length)))
         fail(op, "STFT's window is %s, and its frame_length %s", shape_text(window),
              tn_dim_text(length));
-    if (!tn_require(tn_less_equal(length, x->shape.at[1])))
-        fail(op, "STFT's frames of %s are longer than its signal %s", tn_dim_text(length),
-             shape_text(x));
+    tn_demand(tn_less_equal(length, x->shape.at[1]),
+              "STFT's frames of %s are longer than its signal %s", tn_dim_text(length),
+              shape_text(x));
     if (window && tn_known(window->shape.at[0], NULL)) length = window->shape.at[0];
 
     tn_dim slack = tn_max(tn_subtract(x->shape.at[1], length), size(op, 0));

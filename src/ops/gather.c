@@ -4,16 +4,15 @@
 // A bad index reads as 0, which an empty axis does not have, so that is refused beforehand.
 tn_dim tn_index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, tn_dims shape) {
     tn_dim extent = data->shape.at[axis], zero = size(op, 0);
-    if (!tn_require(tn_or(tn_less(zero, extent), tn_equal(tn_volume(op->ir, shape), zero))))
-        fail(op, "%s indexes dimension %d of %s, which is empty", op->node->type, axis,
-             shape_text(data));
+    tn_demand(tn_or(tn_less(zero, extent), tn_equal(tn_volume(op->ir, shape), zero)),
+              "%s indexes dimension %d of %s, which is empty", op->node->type, axis,
+              shape_text(data));
     int64_t known;
     if (!tn_known(index, &known) || tn_is(tn_volume(op->ir, shape), 0))
         return tn_checked(index, extent);
     tn_dim position = tn_add(size(op, known), known < 0 ? extent : zero);
-    if (!tn_require(tn_inside(position, extent)))
-        fail(op, "%s's index %lld is out of range for dimension %d of %s", op->node->type,
-             (long long)known, axis, shape_text(data));
+    tn_demand(tn_inside(position, extent), "%s's index %lld is out of range for dimension %d of %s",
+              op->node->type, (long long)known, axis, shape_text(data));
     return position;
 }
 

@@ -60,8 +60,8 @@ static void lower_grouped_matmul(tn_lowering *op) {
     require_equal(op, x, 0, choices, 0);
     tn_dim groups = weights->shape.at[0], columns = weights->shape.at[2], none = size(op, 0);
     tn_dim chosen = tn_volume(op->ir, choices->shape);
-    if (!tn_require(tn_or(tn_less(none, groups), tn_equal(chosen, none))))
-        fail(op, "GroupedMatMul's weights %s hold no group", shape_text(weights));
+    tn_demand(tn_or(tn_less(none, groups), tn_equal(chosen, none)),
+              "GroupedMatMul's weights %s hold no group", shape_text(weights));
     tn_dims shape = tn_dims_append(choices->shape, columns), at = tn_axes(shape);
     tn_dim group = tn_checked(tn_load(choices, tn_dims_range(at, 0, 2)), groups);
 

@@ -398,7 +398,7 @@ static void add_piece_output(builder *b, tn_value *piece, tn_dim count) {
         tn_node *check = tn_new_node(ir, TN_CHECK_NODE, 0, NULL);
         ir->block = ir->block->parent;
         check->message = "what each iteration adds to an output must keep its shape, but a "
-                         "dimension of {} follows one of {}";
+                         "dimension of {1} follows one of {2}";
         TN_PUSH(ir->arena, check->sizes,
                 tn_or(tn_equal(b->number, zero), tn_equal(shape.at[k], piece->shape.at[k])));
         TN_PUSH(ir->arena, check->sizes, piece->shape.at[k]);
@@ -530,10 +530,10 @@ static tn_value *join_pieces(tn_lowering *op, tn_values pieces) {
         // No pieces at all may have come to any shape.
         tn_expr *none = tn_equal(piece->shape.at[0], size(op, 0));
         for (int k = 1; k < first->shape.rank; k++)
-            if (!tn_require(tn_or(none, tn_equal(piece->shape.at[k], first->shape.at[k]))))
-                fail(op,
-                     "what each iteration adds to an output must keep its shape, but %s follows %s",
-                     shape_text(piece), shape_text(first));
+            tn_demand(
+                tn_or(none, tn_equal(piece->shape.at[k], first->shape.at[k])),
+                "what each iteration adds to an output must keep its shape, but %s follows %s",
+                shape_text(piece), shape_text(first));
     }
     return tn_concat(pieces.items, pieces.count, 0);
 }

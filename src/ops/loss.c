@@ -15,8 +15,8 @@ static tn_value *likelihood_loss(tn_lowering *op, tn_value *scores, tn_type type
     for (int k = 0; k < rank - 1; k++) require_equal(op, scores, k ? k + 1 : 0, labels, k);
     tn_dims shape = labels->shape;
     tn_dim classes = scores->shape.at[1], none = size(op, 0);
-    if (!tn_require(tn_or(tn_less(none, classes), tn_equal(tn_volume(op->ir, shape), none))))
-        fail(op, "%s's scores %s have no classes", op->node->type, shape_text(scores));
+    tn_demand(tn_or(tn_less(none, classes), tn_equal(tn_volume(op->ir, shape), none)),
+              "%s's scores %s have no classes", op->node->type, shape_text(scores));
 
     tn_expr *label = tn_cast(element(labels), TN_INT64), *ignored = tn_boolean(op->ir, false);
     if (attribute(op, "ignore_index"))

@@ -184,8 +184,8 @@ tn_dims checked_shape(tn_lowering *op, const tn_dim *sizes, int count) {
     check_rank(op, count);
     tn_dims shape = {.rank = count};
     for (int k = 0; k < count; k++) {
-        if (!tn_require(tn_less_equal(size(op, 0), sizes[k])))
-            fail(op, "%s would give a dimension of %s", op->node->type, tn_dim_text(sizes[k]));
+        tn_demand(tn_less_equal(size(op, 0), sizes[k]), "%s would give a dimension of %s",
+                  op->node->type, tn_dim_text(sizes[k]));
         // The maximum changes nothing once the requirement holds, but shows it in the range.
         shape.at[k] =
             sizes[k]->holds & TN_HAS_LATE_SYMBOL ? tn_max(sizes[k], size(op, 0)) : sizes[k];
@@ -195,12 +195,13 @@ tn_dims checked_shape(tn_lowering *op, const tn_dim *sizes, int count) {
 
 void require_equal(tn_lowering *op, tn_value *a, int a_axis, tn_value *b, int b_axis) {
     tn_dim left = a->shape.at[a_axis], right = b->shape.at[b_axis];
-    if (tn_require(tn_equal(left, right))) return;
+    tn_expr *equal = tn_equal(left, right);
     // Until a run says otherwise an input is taken not to be empty, and that is a guess too.
-    if ((tn_is(left, 0) || tn_is(right, 0)) && (left->holds | right->holds) & TN_HAS_INPUT_SYMBOL)
+    if (tn_is(equal, 0) && (tn_is(left, 0) || tn_is(right, 0)) &&
+        (left->holds | right->holds) & TN_HAS_INPUT_SYMBOL)
         op->ir->assumptions->guessed |= !op->ir->assumptions->real;
-    fail(op, "%s needs dimension %d of %s to equal dimension %d of %s", op->node->type, a_axis,
-         shape_text(a), b_axis, shape_text(b));
+    tn_demand(equal, "%s needs dimension %d of %s to equal dimension %d of %s", op->node->type,
+              a_axis, shape_text(a), b_axis, shape_text(b));
 }
 
 tn_dims broadcast_or_fail(tn_lowering *op, tn_dims a, tn_dims b) {

@@ -99,7 +99,7 @@ static void lower_slice(tn_lowering *op) {
     for (int i = 0; i < count; i++) {
         int k = checked_axis(op, axes.count >= 0 ? axes.at[i] : i, shape.rank);
         tn_dim extent = x->shape.at[k], zero = size(op, 0), step = steps ? steps[i] : size(op, 1);
-        if (!tn_require(tn_not(tn_equal(step, zero)))) fail(op, "Slice has a step of zero");
+        tn_demand(tn_not(tn_equal(step, zero)), "Slice has a step of zero");
         bool forward = tn_ask(tn_less(zero, step), true);
         tn_dim start = slice_end(starts[i], extent, forward ? 0 : -1);
         if (!forward) start = tn_min(tn_max(start, zero), tn_plus(extent, -1));
@@ -128,9 +128,9 @@ static tn_dim block_size(tn_lowering *op) {
 }
 
 static tn_dim divided_dimension(tn_lowering *op, tn_value *x, int axis, tn_dim divisor) {
-    if (!tn_require(tn_equal(tn_remainder(x->shape.at[axis], divisor), size(op, 0))))
-        fail(op, "%s needs dimension %d of %s to be a multiple of %s", op->node->type, axis,
-             shape_text(x), tn_dim_text(divisor));
+    tn_demand(tn_equal(tn_remainder(x->shape.at[axis], divisor), size(op, 0)),
+              "%s needs dimension %d of %s to be a multiple of %s", op->node->type, axis,
+              shape_text(x), tn_dim_text(divisor));
     return tn_quotient(x->shape.at[axis], divisor);
 }
 

@@ -50,9 +50,9 @@ static void lower_rms_normalization(tn_lowering *op) {
 // enough for x.
 static tn_value *parameter(tn_lowering *op, int position, tn_value *x, tn_dims shape) {
     tn_value *given = input(op, position);
-    if (!tn_require(tn_equal(tn_volume(op->ir, given->shape), tn_volume(op->ir, shape))))
-        fail(op, "%s's input %d has shape %s, and needs %s entries for %s", op->node->type,
-             position, shape_text(given), tn_dim_text(tn_volume(op->ir, shape)), shape_text(x));
+    tn_demand(tn_equal(tn_volume(op->ir, given->shape), tn_volume(op->ir, shape)),
+              "%s's input %d has shape %s, and needs %s entries for %s", op->node->type, position,
+              shape_text(given), tn_dim_text(tn_volume(op->ir, shape)), shape_text(x));
     return tn_convert_value(tn_reshape(given, shape), tn_wide_type(x->type));
 }
 

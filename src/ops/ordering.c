@@ -34,9 +34,9 @@ static void lower_top_k(tn_lowering *op) {
     if (count != 1) fail(op, "TopK's K has %d elements, not one", count);
     tn_dim k =
         given ? given[0] : size(op, required_attribute(op, "k", TN_ATTRIBUTE_INT)->integers[0]);
-    if (!tn_require(tn_inside(k, tn_plus(length, 1))))
-        fail(op, "TopK's K is %s, and dimension %d of %s has %s elements", tn_dim_text(k), axis,
-             shape_text(x), tn_dim_text(length));
+    tn_demand(tn_inside(k, tn_plus(length, 1)),
+              "TopK's K is %s, and dimension %d of %s has %s elements", tn_dim_text(k), axis,
+              shape_text(x), tn_dim_text(length));
     // This changes nothing once the requirement holds, but gives the outputs a bound.
     if ((k->holds | length->holds) & TN_HAS_LATE_SYMBOL) k = tn_clamp(k, size(op, 0), length);
 
@@ -104,8 +104,8 @@ static void lower_non_max_suppression(tn_lowering *op) {
     tn_value *boxes = input_of_rank(op, 0, 3, 3), *scores = input_of_rank(op, 1, 3, 3);
     require_equal(op, boxes, 0, scores, 0);
     require_equal(op, boxes, 1, scores, 2);
-    if (!tn_require(tn_equal(boxes->shape.at[2], size(op, 4))))
-        fail(op, "NonMaxSuppression's boxes are %s, and each needs 4 numbers", shape_text(boxes));
+    tn_demand(tn_equal(boxes->shape.at[2], size(op, 4)),
+              "NonMaxSuppression's boxes are %s, and each needs 4 numbers", shape_text(boxes));
     tn_value *order = tn_sort_order(scores, 2, scores->shape.at[2], true);
     tn_value *taken = tn_true_positions(flattened(take_boxes(op, boxes, scores, order)));
 

@@ -31,8 +31,8 @@ static tn_dim repeated(tn_lowering *op, pad_mode mode, tn_value *x, int axis, tn
     if (margin == zero) return tn_subtract(at, before);
     tn_dim start = tn_max(tn_times(before, -1), zero);
     tn_dim length = tn_add(tn_subtract(x->shape.at[axis], start), tn_min(after, zero));
-    if (!tn_require(tn_or(tn_less(zero, length), tn_equal(margin, zero))))
-        fail(op, "Pad has no element to repeat in dimension %d of %s", axis, shape_text(x));
+    tn_demand(tn_or(tn_less(zero, length), tn_equal(margin, zero)),
+              "Pad has no element to repeat in dimension %d of %s", axis, shape_text(x));
     length = tn_max(length, size(op, 1));
     tn_dim position = tn_subtract(at, tn_max(before, zero));
     return tn_add(start, mode == REFLECT ? reflected(position, length, margin)
@@ -100,8 +100,8 @@ static void lower_trilu(tn_lowering *op) {
 // An index that is out of range gives a row that is all off.
 static void lower_one_hot(tn_lowering *op) {
     tn_value *indices = input(op, 0), *values = input(op, 2);
-    if (!tn_require(tn_equal(tn_volume(op->ir, values->shape), size(op, 2))))
-        fail(op, "OneHot's values have shape %s, and must be [off, on]", shape_text(values));
+    tn_demand(tn_equal(tn_volume(op->ir, values->shape), size(op, 2)),
+              "OneHot's values have shape %s, and must be [off, on]", shape_text(values));
     tn_dim depth = size_from(tn_load_scalar(input(op, 1)));
     depth = checked_shape(op, &depth, 1).at[0];
     int axis = axis_attribute(op, -1, indices->shape.rank + 1);

@@ -71,9 +71,8 @@ static void find_element(void *argument) {
 static void find_equality(void *argument) {
     rule *r = argument;
     check_operands(r);
-    if (!tn_require(tn_equal(r->a, r->b)))
-        fail(r->op, "%s needs two dimensions to be equal, and they are %s and %s",
-             r->op->node->type, tn_dim_text(r->a), tn_dim_text(r->b));
+    tn_demand(tn_equal(r->a, r->b), "%s needs two dimensions to be equal, and they are %s and %s",
+              r->op->node->type, tn_dim_text(r->a), tn_dim_text(r->b));
 }
 
 static tn_plugin_dim ask_constant(tn_plugin_shapes *shapes, int64_t value) {

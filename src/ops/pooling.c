@@ -151,8 +151,8 @@ static void lower_max_unpool(tn_lowering *op) {
     for (int k = 0; k < x->shape.rank; k++) require_equal(op, x, k, positions, k);
     tn_dims shape = unpooled_shape(op, x);
     tn_dim volume = tn_volume(op->ir, shape), none = size(op, 0);
-    if (!tn_require(tn_or(tn_less(none, volume), tn_equal(tn_volume(op->ir, x->shape), none))))
-        fail(op, "MaxUnpool's output %s is empty", tn_shape_text(op->ir, shape));
+    tn_demand(tn_or(tn_less(none, volume), tn_equal(tn_volume(op->ir, x->shape), none)),
+              "MaxUnpool's output %s is empty", tn_shape_text(op->ir, shape));
     tn_value *zeros = tn_map(x->type, TN_DIMS(volume), tn_number(op->ir, x->type, 0));
     tn_dims index = TN_DIMS(tn_checked(element(positions), volume));
     output(op, 0,

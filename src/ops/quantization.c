@@ -41,9 +41,9 @@ static bool has_one_element(tn_value *x) {
 
 tn_expr *tn_lone_parameter(tn_lowering *op, tn_value *parameter) {
     if (!parameter) return tn_number(op->ir, TN_FLOAT32, 0);
-    if (!tn_require(tn_equal(tn_volume(op->ir, parameter->shape), size(op, 1))))
-        fail(op, "%s needs a scale or zero point of one element, and one has shape %s",
-             op->node->type, shape_text(parameter));
+    tn_demand(tn_equal(tn_volume(op->ir, parameter->shape), size(op, 1)),
+              "%s needs a scale or zero point of one element, and one has shape %s", op->node->type,
+              shape_text(parameter));
     return tn_cast(tn_load_scalar(parameter), TN_FLOAT32);
 }
 

@@ -163,9 +163,9 @@ static tn_value *unpacked(tn_value *bytes, int bits, tn_dim count) {
 }
 
 static tn_value *as_shape(tn_lowering *op, tn_value *x, const char *what, tn_dims shape) {
-    if (!tn_require(tn_equal(tn_volume(op->ir, x->shape), tn_volume(op->ir, shape))))
-        fail(op, "%s's %s have shape %s, and need %s", op->node->type, what, shape_text(x),
-             tn_shape_text(op->ir, shape));
+    tn_demand(tn_equal(tn_volume(op->ir, x->shape), tn_volume(op->ir, shape)),
+              "%s's %s have shape %s, and need %s", op->node->type, what, shape_text(x),
+              tn_shape_text(op->ir, shape));
     return tn_reshape(x, shape);
 }
 
@@ -199,8 +199,8 @@ static tn_value *nbits_weights(tn_lowering *op, tn_type type, tn_dims shape) {
     tn_dims at = tn_axes(shape), place = TN_DIMS(at.at[1], tn_quotient(at.at[0], block));
     if (optional_input(op, 4)) {
         tn_value *groups = input_of_rank(op, 4, 1, 1);
-        if (!tn_require(tn_less_equal(shape.at[0], groups->shape.at[0])))
-            fail(op, "%s's g_idx %s is shorter than K", op->node->type, shape_text(groups));
+        tn_demand(tn_less_equal(shape.at[0], groups->shape.at[0]),
+                  "%s's g_idx %s is shorter than K", op->node->type, shape_text(groups));
         place.at[1] = tn_checked(tn_load(groups, TN_DIMS(at.at[0])), blocks);
     }
     tn_quantizer by = {tn_cast(tn_load(scales, place), TN_FLOAT32),

@@ -130,8 +130,8 @@ static void lower_bernoulli(tn_lowering *op) {
 static void lower_multinomial(tn_lowering *op) {
     tn_value *x = float_input(op, 2, 2);
     tn_dim classes = x->shape.at[1];
-    if (!tn_require(tn_less(size(op, 0), classes)))
-        fail(op, "Multinomial's input %s has no classes", shape_text(x));
+    tn_demand(tn_less(size(op, 0), classes), "Multinomial's input %s has no classes",
+              shape_text(x));
     tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, TN_AXIS_BIT(1)), x->shape);
     tn_expr *weight = tn_cast(tn_unary(TN_EXP, tn_subtract(element(x), peak)), TN_FLOAT64);
     tn_value *totals = tn_scan(tn_map(TN_FLOAT64, x->shape, weight), 1, TN_ADD);

@@ -3,9 +3,9 @@
 
 static void require_elements(tn_lowering *op, tn_value *x, tn_dims shape) {
     tn_dim zero = size(op, 0), image = tn_span(op->ir, x->shape, 2, x->shape.rank);
-    if (!tn_require(tn_or(tn_less(zero, tn_multiply(x->shape.at[0], image)),
-                          tn_equal(tn_volume(op->ir, shape), zero))))
-        fail(op, "%s samples an input of shape %s, which is empty", op->node->type, shape_text(x));
+    tn_demand(tn_or(tn_less(zero, tn_multiply(x->shape.at[0], image)),
+                    tn_equal(tn_volume(op->ir, shape), zero)),
+              "%s samples an input of shape %s, which is empty", op->node->type, shape_text(x));
 }
 
 // ---- Grids ----
@@ -53,9 +53,9 @@ static void lower_grid_sample(tn_lowering *op) {
     int rank = x->shape.rank;
     tn_value *grid = input_of_rank(op, 1, rank, rank);
     require_equal(op, x, 0, grid, 0);
-    if (!tn_require(tn_equal(grid->shape.at[rank - 1], size(op, rank - 2))))
-        fail(op, "GridSample's grid %s needs %d coordinates for each point", shape_text(grid),
-             rank - 2);
+    tn_demand(tn_equal(grid->shape.at[rank - 1], size(op, rank - 2)),
+              "GridSample's grid %s needs %d coordinates for each point", shape_text(grid),
+              rank - 2);
     // The last three are the names before opset 20.
     const char *modes[] = {"linear", "nearest", "cubic", "bilinear", "nearest", "bicubic", NULL};
     grid_mode mode = (grid_mode)(choice_attribute(op, "mode", modes) % 3);
@@ -114,9 +114,9 @@ static void lower_affine_grid(tn_lowering *op) {
 
 static tn_value *read_regions(tn_lowering *op, int columns) {
     tn_value *regions = input_of_rank(op, 1, 2, 2);
-    if (!tn_require(tn_equal(regions->shape.at[1], size(op, columns))))
-        fail(op, "%s's regions have shape %s, and need %d columns", op->node->type,
-             shape_text(regions), columns);
+    tn_demand(tn_equal(regions->shape.at[1], size(op, columns)),
+              "%s's regions have shape %s, and need %d columns", op->node->type,
+              shape_text(regions), columns);
     return regions;
 }
 

@@ -101,9 +101,9 @@ static void lower_tensor_scatter(tn_lowering *op) {
     if (axis == 0) fail(op, "TensorScatter's axis cannot be the batch's");
     for (int k = 0; k < rank; k++)
         if (k != axis) require_equal(op, cache, k, update, k);
-    if (!tn_require(tn_less_equal(update->shape.at[axis], cache->shape.at[axis])))
-        fail(op, "TensorScatter's update %s is longer than its cache %s", shape_text(update),
-             shape_text(cache));
+    tn_demand(tn_less_equal(update->shape.at[axis], cache->shape.at[axis]),
+              "TensorScatter's update %s is longer than its cache %s", shape_text(update),
+              shape_text(cache));
 
     tn_dims index = tn_axes(update->shape);
     if (optional_input(op, 2)) {

@@ -40,16 +40,8 @@ static tn_dim checked_position(tn_lowering *op, int input_number, tn_dim length,
     }
     tn_expr *inside =
         tn_and(tn_less_equal(tn_times(length, -1), position), tn_less_equal(position, last));
-    if (!tn_is(inside, 0) && inside->holds & TN_HAS_LATE_SYMBOL) {
-        tn_node *check = tn_new_node(op->ir, TN_CHECK_NODE, 0, NULL);
-        check->message = "position {} is out of range for a sequence of {}";
-        TN_PUSH(op->ir->arena, check->sizes, inside);
-        TN_PUSH(op->ir->arena, check->sizes, position);
-        TN_PUSH(op->ir->arena, check->sizes, length);
-    } else if (!tn_require(inside)) {
-        fail(op, "%s's position %s is out of range for a sequence of %s", op->node->type,
-             tn_dim_text(position), tn_dim_text(length));
-    }
+    tn_demand(inside, "%s's position %s is out of range for a sequence of %s", op->node->type,
+              tn_dim_text(position), tn_dim_text(length));
     return tn_select(tn_less(position, zero), tn_add(position, length), position);
 }
 
@@ -86,6 +78,11 @@ static tn_datum edited(tn_lowering *op, const tn_datum *x, tn_dim position, tn_v
                                                 position, added)};
     tn_values old = tn_as_list(ir, x), items = {0};
     int64_t place = tn_settle(position);
+    // Lists share their beginnings: the first to be appended to takes the room after the items.
+    if (added && place == old.count && old.count < old.capacity && !old.items[old.count]) {
+        TN_PUSH(ir->arena, old, added);
+        return as_list(old, added->type);
+    }
     for (int i = 0; i <= old.count; i++) {
         if (i == place && added) TN_PUSH(ir->arena, items, added);
         if (i < old.count && (i != place || added)) TN_PUSH(ir->arena, items, old.items[i]);
@@ -201,9 +198,8 @@ static tn_datum split_by_lengths(tn_lowering *op, tn_value *x, int axis) {
         start = tn_add(start, checked_shape(op, &lengths[i], 1).at[0]);
     }
     starts[count] = start;
-    if (!tn_require(tn_equal(start, x->shape.at[axis])))
-        fail(op, "SplitToSequence's lengths do not add up to dimension %d of %s", axis,
-             shape_text(x));
+    tn_demand(tn_equal(start, x->shape.at[axis]),
+              "SplitToSequence's lengths do not add up to dimension %d of %s", axis, shape_text(x));
     for (int i = 0; i < count; i++)
         TN_PUSH(op->ir->arena, list.items,
                 tn_slice(x, axis, starts[i], tn_subtract(starts[i + 1], starts[i])));
@@ -244,8 +240,8 @@ static void lower_split_to_sequence(tn_lowering *op) {
     tn_dim extent = x->shape.at[axis], one = size(op, 1);
     if (!split || !split->shape.rank) {
         tn_dim length = split ? tn_sizes_of(split, NULL)[0] : one;
-        if (!tn_require(tn_less_equal(one, length)))
-            fail(op, "SplitToSequence cannot make parts of %s", tn_dim_text(length));
+        tn_demand(tn_less_equal(one, length), "SplitToSequence cannot make parts of %s",
+                  tn_dim_text(length));
         output_datum(op, split_evenly(op, x, axis, tn_max(length, one), true));
         return;
     }
@@ -303,9 +299,8 @@ static void lower_sequence_map(tn_lowering *op) {
     for (int i = 1; i < op->input_count; i++) {
         tn_dim own =
             tn_is_sequence(input_datum(op, i)) ? tn_sequence_length(op->ir, op->inputs[i]) : length;
-        if (!tn_require(tn_equal(own, length)))
-            fail(op, "SequenceMap's sequences have %s and %s elements", tn_dim_text(length),
-                 tn_dim_text(own));
+        tn_demand(tn_equal(own, length), "SequenceMap's sequences have %s and %s elements",
+                  tn_dim_text(length), tn_dim_text(own));
     }
     tn_type *types = TN_NEW(op->ir->arena, tn_type, op->output_count);
     for (int i = 0; i < op->output_count; i++) {

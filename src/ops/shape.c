@@ -21,17 +21,21 @@ static void lower_size(tn_lowering *op) {
     output(op, 0, tn_map(TN_INT64, (tn_dims){0}, tn_volume(op->ir, input(op, 0)->shape)));
 }
 
-static _Noreturn void fail_reshape(tn_lowering *op, tn_value *x, tn_dims shape) {
+// `inferred` tells whether an entry of `wanted` is -1, so that it has no count of elements to show.
+static void demand_same_count(tn_lowering *op, tn_value *x, tn_dims wanted, tn_dims shape,
+                              tn_expr *inferred) {
     tn_ir *ir = op->ir;
-    const char *wanted = tn_shape_text(ir, shape), *advice = "";
-    tn_dim count = tn_volume(ir, x->shape), wanted_count = tn_volume(ir, shape);
-    if (!tn_is_symbolic(wanted_count) || tn_hint(wanted_count) >= 0)
-        wanted = tn_format(ir->arena, "%s (%s elements)", wanted, tn_dim_text(wanted_count));
+    tn_dim count = tn_volume(ir, x->shape), new_count = tn_volume(ir, shape);
+    tn_expr *same = tn_equal(new_count, count);
+    const char *advice = "";
     if (ir->assumptions->fact_count && input(op, 1)->constant)
         advice = "\nthe new shape is a constant: the model was probably exported with fixed sizes, "
                  "and these inputs have others";
-    fail(op, "Reshape cannot turn %s (%s elements) into %s%s", shape_text(x), tn_dim_text(count),
-         wanted, advice);
+    tn_demand(tn_or(tn_not(inferred), same), "Reshape cannot turn %s (%s elements) into %s%s",
+              shape_text(x), tn_dim_text(count), tn_shape_text(ir, wanted), advice);
+    tn_demand(tn_or(inferred, same), "Reshape cannot turn %s (%s elements) into %s (%s elements)%s",
+              shape_text(x), tn_dim_text(count), tn_shape_text(ir, wanted), tn_dim_text(new_count),
+              advice);
 }
 
 // Whether an entry of Reshape's shape is `special`. One that depends on data is left to a select.
@@ -56,8 +60,8 @@ static void lower_reshape(tn_lowering *op) {
         given = tn_multiply(given, tn_select(entry_is(entry, -1), size(op, 1), entry));
         inferred_entries = tn_add(inferred_entries, tn_cast(entry_is(entry, -1), TN_INDEX));
     }
-    if (!tn_require(tn_less_equal(inferred_entries, size(op, 1))))
-        fail(op, "Reshape's shape %s has more than one -1", tn_shape_text(ir, wanted));
+    tn_demand(tn_less_equal(inferred_entries, size(op, 1)),
+              "Reshape's shape %s has more than one -1", tn_shape_text(ir, wanted));
 
     tn_dim rest = tn_exact_quotient(count, given);
     if (!rest) rest = tn_quotient(count, given);
@@ -65,7 +69,7 @@ static void lower_reshape(tn_lowering *op) {
     for (int k = 0; k < rank; k++)
         shape.at[k] = tn_select(entry_is(shape.at[k], -1), rest, shape.at[k]);
     shape = checked_shape(op, shape.at, rank);
-    if (!tn_require(tn_equal(tn_volume(ir, shape), count))) fail_reshape(op, x, wanted);
+    demand_same_count(op, x, wanted, shape, tn_less(size(op, 0), inferred_entries));
     output(op, 0, tn_reshape(x, shape));
 }
 

@@ -47,9 +47,9 @@ tn_sliding tn_slide_over(tn_lowering *op, tn_dims shape, tn_dims kernel) {
         if (integer_attribute(op, "ceil_mode", 0))
             window.size.at[k] =
                 tn_min(tn_plus(tn_ceil_quotient(slack, stride), 1), tn_ceil_quotient(end, stride));
-        if (!tn_require(tn_less(size(op, 0), window.size.at[k])))
-            fail(op, "%s's window %s does not fit its input %s", op->node->type,
-                 tn_shape_text(op->ir, kernel), tn_shape_text(op->ir, shape));
+        tn_demand(tn_less(size(op, 0), window.size.at[k]),
+                  "%s's window %s does not fit its input %s", op->node->type,
+                  tn_shape_text(op->ir, kernel), tn_shape_text(op->ir, shape));
     }
     return window;
 }

@@ -1,6 +1,8 @@
 // The executor. Device steps go to the back end; the steps that need the host are done here.
 #include "runtime/execute.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool is_empty(tn_dims shape, const int64_t *symbols) {
@@ -110,6 +112,7 @@ static void *mail_for(const tn_execution *e, const tn_value *value) {
 // A late value that holds a block already was put there by its loop, or works in place.
 void tn_provide_memory(tn_execution *e, const tn_value *value) {
     tn_home home = e->program->buffers.items[value->buffer].home;
+    e->unprovided = value;
     if (mail_for(e, value)) {
         e->frame->buffers[value->buffer] = mail_for(e, value);
     } else if (home == TN_HOME_OUTPUT && !e->instance->is_static) {
@@ -117,6 +120,18 @@ void tn_provide_memory(tn_execution *e, const tn_value *value) {
     } else if (home == TN_HOME_LATE && !e->instance->blocks[value->buffer]) {
         tn_assign(e, value, new_share(e, tn_bytes_now(e, value)));
     }
+    e->unprovided = NULL;
+}
+
+void tn_note_unprovided(const tn_execution *e) {
+    const tn_value *value = e->unprovided;
+    if (!value) return;
+    char sizes[TN_MAX_RANK * sizeof ", -9223372036854775808"] = "";
+    for (int k = 0, length = 0; k < value->shape.rank; k++)
+        length += snprintf(sizes + length, sizeof sizes - (size_t)length, "%s%lld", k ? ", " : "",
+                           (long long)tn_evaluate_size(value->shape.at[k], e->frame->symbols));
+    tn_error_note("for a tensor of %s [%s]", tn_type_name(value->type), sizes);
+    tn_note_origin(value->origin);
 }
 
 // ---- Steps ----
@@ -171,28 +186,22 @@ static void decide(tn_execution *e, const tn_node *node) {
     }
 }
 
-static bool mentions(tn_expr *x, const tn_symbol *symbol) {
-    for (int i = 0; i < x->count; i++)
-        if (mentions(x->args[i], symbol)) return true;
-    return x->op == TN_SYMBOL && x->symbol == symbol;
-}
-
 static void check(tn_execution *e, const tn_node *node) {
     tn_expr *condition = node->sizes.items[0];
-    if (tn_evaluate(condition, e->frame->symbols).integer) return;
+    const int64_t *symbols = e->frame->symbols;
+    if (tn_evaluate(condition, symbols).integer) return;
     tn_text message = {.arena = &e->context->run_arena};
-    const char *rest = node->message, *gap;
-    for (int i = 1; i < node->sizes.count && (gap = strstr(rest, "{}")); i++, rest = gap + 2)
-        tn_print(&message, "%.*s%lld", (int)(gap - rest), rest,
-                 (long long)tn_evaluate_size(node->sizes.items[i], e->frame->symbols));
-    tn_error(TN_INVALID_ARGUMENT, "%s%s", tn_text_string(&message), rest);
-    for (int i = 0; node->sizes.count == 1 && i < e->program->ir->symbols.count; i++) {
-        const tn_symbol *symbol = e->program->ir->symbols.items[i];
-        if (mentions(condition, symbol))
-            tn_error_note("where %s is %lld", symbol->name, (long long)e->frame->symbols[i]);
+    for (const char *rest = node->message; *rest; rest++) {
+        char *end = NULL;
+        long k = *rest == '{' ? strtol(rest + 1, &end, 10) : 0;
+        if (k > 0 && k < node->sizes.count && *end == '}') {
+            tn_print(&message, "%lld", (long long)tn_evaluate_size(node->sizes.items[k], symbols));
+            rest = end;
+        } else {
+            tn_append(&message, rest, 1);
+        }
     }
-    tn_note_origin(node->origin);
-    tn_reraise(TN_INVALID_ARGUMENT);
+    tn_raise_at(TN_INVALID_ARGUMENT, node->origin, message.bytes);
 }
 
 static void run_step(tn_execution *e, const tn_step *step) {

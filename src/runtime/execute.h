@@ -13,6 +13,7 @@ typedef struct tn_execution {
     // assumed.
     TN_VECTOR(int64_t) decisions;
     bool diverged;
+    const tn_value *unprovided; // while tn_provide_memory is at work on it
 } tn_execution;
 
 // Stops early if a decision diverges.
@@ -23,6 +24,9 @@ size_t tn_bytes_now(const tn_execution *e, const tn_value *value);
 
 // Gives a late value or an output its memory, now that its size is known.
 void tn_provide_memory(tn_execution *e, const tn_value *value);
+
+// If the run failed for want of a value's memory, adds its shape and origin to the message.
+void tn_note_unprovided(const tn_execution *e);
 
 // Launches a device step, unless it has nothing to do.
 void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame);

@@ -212,6 +212,7 @@ void tn_run(void *argument) {
                            .program = instance->variant->program,
                            .frame = &instance->frame};
         tn_status status = tn_protect(execute, &e);
+        tn_note_unprovided(&e);
         release_blocks(&e, status != TN_OK);
         tn_check(status);
     } while (e.diverged);

@@ -110,8 +110,8 @@ static void lower_efficient_nms(tn_lowering *op) {
     if (limit < 1 || limit > INT32_MAX)
         fail(op, "EfficientNMS's max_output_boxes is %lld", (long long)limit);
     tn_value *scores = eligible_scores(op);
-    if (!tn_require(tn_less(size(op, 0), scores->shape.at[1])))
-        fail(op, "EfficientNMS's scores %s are empty", shape_text(input(op, 1)));
+    tn_demand(tn_less(size(op, 0), scores->shape.at[1]), "EfficientNMS's scores %s are empty",
+              shape_text(input(op, 1)));
     tn_dim most = size(op, limit), count = tn_min(scores->shape.at[1], size(op, MOST_CANDIDATES));
     tn_value *order = tn_sort_order(scores, 1, count, true);
     tn_value *taken = survivors(op, scores, order, most);

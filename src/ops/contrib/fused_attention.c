@@ -12,17 +12,17 @@ static tn_value *next_columns(tn_lowering *op, tn_value *x, tn_dim *start, tn_di
     int last = x->shape.rank - 1;
     tn_dim first = *start;
     *start = tn_add(first, length);
-    if (!tn_require(tn_inside(length, tn_plus(tn_subtract(x->shape.at[last], first), 1))))
-        fail(op, "%s cannot take %s columns from column %s of %s", op->node->type,
-             tn_dim_text(length), tn_dim_text(first), shape_text(x));
+    tn_demand(tn_inside(length, tn_plus(tn_subtract(x->shape.at[last], first), 1)),
+              "%s cannot take %s columns from column %s of %s", op->node->type, tn_dim_text(length),
+              tn_dim_text(first), shape_text(x));
     return tn_slice(x, last, first, length);
 }
 
 // Entry `which` of an axis, without that axis.
 static tn_value *part(tn_lowering *op, tn_value *x, int axis, int which) {
-    if (!tn_require(tn_less(size(op, which), x->shape.at[axis])))
-        fail(op, "%s needs more than %d entries in dimension %d of %s", op->node->type, which, axis,
-             shape_text(x));
+    tn_demand(tn_less(size(op, which), x->shape.at[axis]),
+              "%s needs more than %d entries in dimension %d of %s", op->node->type, which, axis,
+              shape_text(x));
     return tn_reshape(tn_slice(x, axis, size(op, which), size(op, 1)),
                       tn_dims_remove(x->shape, axis));
 }
@@ -47,8 +47,8 @@ static tn_expr *is_real_key(tn_lowering *op, const tn_scores *s, tn_value *mask)
         tn_expr *flag = load_stretched(op, tn_reshape(mask, shape), s->shape);
         return tn_less(tn_like(flag, 0), flag);
     }
-    if (!tn_require(tn_less_equal(batch, mask->shape.at[0])))
-        fail(op, "%s's mask %s lacks a length for each sample", op->node->type, shape_text(mask));
+    tn_demand(tn_less_equal(batch, mask->shape.at[0]),
+              "%s's mask %s lacks a length for each sample", op->node->type, shape_text(mask));
     tn_expr *key = tn_cast(s->key, mask->type);
     tn_expr *real = tn_less(key, tn_load(mask, TN_DIMS(s->batch)));
     if (!tn_ask(tn_equal(mask->shape.at[0], tn_times(batch, 2)), false)) return real;
@@ -152,9 +152,9 @@ static tn_dim count_per_sample(tn_lowering *op, int position, tn_dim batch, int 
 static cache_span find_span(tn_lowering *op, tn_value *q, tn_value *past) {
     tn_dim batch = q->shape.at[0], fresh = q->shape.at[2];
     tn_dim total = size_from(tn_load_scalar(input(op, 6)));
-    if (!tn_require(tn_less_equal(fresh, total)))
-        fail(op, "GroupQueryAttention's total_sequence_length is %s, for %s new tokens",
-             tn_dim_text(total), tn_dim_text(fresh));
+    tn_demand(tn_less_equal(fresh, total),
+              "GroupQueryAttention's total_sequence_length is %s, for %s new tokens",
+              tn_dim_text(total), tn_dim_text(fresh));
     tn_dim capacity = tn_max(tn_max(total, fresh), past ? past->shape.at[2] : fresh);
     tn_dim end = count_per_sample(op, 5, batch, 1, capacity);
     if (optional_input(op, 16)) fresh = count_per_sample(op, 16, batch, 0, fresh);
