@@ -1,6 +1,6 @@
 """Check quantised and calibrated forms of pretrained models, which come from Hugging Face.
 
-  minilm      as ONNX Runtime quantises it, three ways: embeddings against ONNX Runtime's
+  minilm      as ONNX Runtime quantises it, four ways: embeddings against ONNX Runtime's
   distilbert  after `tenon quantize`: SST-2 labels against the float32 model's
   t5          an encoder whose activations pass 65504: fp16, plain and calibrated
 
@@ -94,14 +94,17 @@ def minilm(options: argparse.Namespace) -> Iterator[Row]:
 
     source = "Xenova/all-MiniLM-L6-v2"
     samples, inputs = sentences(source, ["input_ids", "attention_mask", "token_type_ids"], 32)
-    paths = {kind: options.work / f"minilm_{kind}.onnx" for kind in ("dynamic", "static", "4-bit")}
+    kinds = ["dynamic", "static-operands", "static-results", "4-bit"]
+    paths = {kind: options.work / f"minilm_{kind}.onnx" for kind in kinds}
     if not paths["4-bit"].exists():
         original = options.work / "minilm.onnx"
         original.write_bytes(Path(hf_hub_download(source, "onnx/model.onnx")).read_bytes())
         quantize_dynamic(original, paths["dynamic"])
-        models.quantize_by_onnxruntime(
-            original, paths["static"], [samples], op_types_to_quantize=["MatMul"]
-        )
+        for kind, excluded in [("static-operands", ["MatMul"]), ("static-results", [])]:
+            models.quantize_by_onnxruntime(
+                original, paths[kind], [samples], op_types_to_quantize=["MatMul"],
+                extra_options={"OpTypesToExcludeOutputQuantization": excluded},
+            )  # fmt: skip
         quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(onnx.load(original), block_size=32)
         logging.disable(logging.INFO)
         quantizer.process()

@@ -240,13 +240,8 @@ class Benchmark:
         """A slot for a build; with --serial-builds, also the GPU that the peers tune on."""
         async with self.build_slots:
             with (self.scratch / "gpu.lock").open("a") as lock:
-                while self.options.serial_builds:
-                    await asyncio.sleep(0.05)
-                    try:
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        break
-                    except BlockingIOError:
-                        continue
+                if self.options.serial_builds:  # in the queue: a busy peer would starve a poll
+                    await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
                 yield
 
     async def build_and_check(
