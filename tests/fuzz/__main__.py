@@ -31,6 +31,7 @@ def fuzz(target, minutes):
         "max_len": target.longest,
         "timeout": SECONDS_FOR_ONE_INPUT,
         "malloc_limit_mb": -1,  # see sanitizer.c
+        "entropic": 0,  # with as many features as the compiler has, it takes most of the time
         "print_final_stats": 1,
     }
     command = [target.program, "corpus", *(f"-{name}={value}" for name, value in flags.items())]
