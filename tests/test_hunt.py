@@ -38,3 +38,13 @@ def test_only_rounding_is_forgiven():
 @pytest.mark.parametrize("name", planted.FAULTS)
 def test_a_fault_can_still_be_planted(name):
     assert planted.spoiled_source(name) != (planted.PASSES / f"{name}.c").read_text()
+
+
+def test_a_model_that_only_an_empty_input_fits_needs_its_shape(reference):
+    model = reference.save(
+        "g (float[1, C, 2] x) => (float[1, 1, 2] y) { y = Conv(x, w, b) }",
+        constants={"w": np.zeros((1, 0, 1), np.float32), "b": np.float32([5])},
+    )
+    assert "do not fit the channels" in reference.tenon("run", model, status=2).stderr
+    inputs = {"x": np.zeros((1, 0, 2), np.float32)}
+    assert reference.run(model, inputs, flags=["--shape", "x:1x0x2"])["y"].tolist() == [[[5, 5]]]

@@ -54,10 +54,12 @@ class Value:
         return [array.shape for array in self.arrays]
 
     def fixed(self, axis):
-        """The size of a dimension that is the same in every data set."""
-        if len({array.shape[axis] for array in self.arrays}) > 1:
+        """The size of a dimension that is the same in every data set. It is never 0: Tenon takes a
+        model that only an empty input can satisfy for a mistake."""
+        sizes = {array.shape[axis] for array in self.arrays}
+        if len(sizes) > 1 or 0 in sizes:
             raise Unfit
-        return self.arrays[0].shape[axis]
+        return sizes.pop()
 
 
 def _largest(arrays, masked=False):

@@ -408,6 +408,8 @@ def gemm(g, x):
 
 @move(2, least_rank=1, floats=True)
 def einsum(g, x):
+    if not all(array.size for array in x.arrays):
+        raise Unfit  # it can crash ONNX Runtime
     left = "abcdef"[: x.rank]
     axes = g.axes(x)
     other = g.input([[a.shape[k] for k in axes] + [3] for a in x.arrays])
