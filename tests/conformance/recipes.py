@@ -190,7 +190,7 @@ RECIPES = {
     "NonMaxSuppression": use(
         Given([[[0, 0, 2, 2], [0, 0, 2, 3], [4, 4, 5, 5]]]), Given([[[1, 3, 2]]]), [3], [0.5]
     ),
-    "OneHot": use(PICKS, 3, Given([0, 1])),
+    "OneHot": use(PICKS, 3, Given([2, 1])),
     "Optional": use(M, tied=("O", "V")),
     "Pack": use(PICKS, bits=3, output_type=code("TStorage")),
     "Pad": use(M, [1, 2], 1, [1]),

@@ -310,10 +310,10 @@ def _expected(schema, types, values):
         return [_converted(values[0].astype(FLOAT64), types["T2"])]
     halves = {} if schema.name in TYPED else dict.fromkeys(HALVES, FLOAT32)
     plain = dict.fromkeys(set(types.values()) - {INT64}, FLOAT32)
-    # onnx.reference reads some old forms as it does the newest.
+    # onnx.reference reads some old forms as it does the newest. Before 1.24 its LRN is wrong.
     oracles = ["reference", "onnxruntime"]
     attempts = list(itertools.product([halves, plain], oracles))
-    if not _is_newest(schema) and schema.name not in TYPED:
+    if (not _is_newest(schema) or schema.name == "LRN") and schema.name not in TYPED:
         attempts.sort(key=lambda attempt: attempt[1] == "reference")
         # ONNX Runtime lacks many types here, and truncates each step on integers.
         if list(types) == ["T"]:
