@@ -205,12 +205,25 @@ def loops(nodes: int) -> onnx.ModelProto:
     return g.giving(y)
 
 
+def branches(nodes: int) -> onnx.ModelProto:
+    g, y = Graph(), "x"
+    zero = g.constant(0, np.float32)
+    for _ in range(nodes // 5):
+        sides = {}
+        for side, operator in ("then_branch", "Tanh"), ("else_branch", "Sin"):
+            body = Graph(prefix="b")
+            del body.proto.input[:]
+            sides[side] = body.giving(body(operator, y)).graph
+        y = g("If", g("Less", g("ReduceSum", y, keepdims=0), zero), **sides)
+    return g.giving(y)
+
+
 SHAPES: dict[str, Callable[[int], onnx.ModelProto]] = {
     make.__name__: make
     for make in (
         *(chain, transformer, convolutions, fan_out, experts, concat, wide_sum, growing),
         *(many_inputs, unnamed_inputs, ragged_inputs, appends, steps, filters),
-        *(shuffles, size_arithmetic, loops),
+        *(shuffles, size_arithmetic, loops, branches),
     )
 }
 

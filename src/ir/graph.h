@@ -12,6 +12,7 @@ typedef struct tn_block tn_block;
 typedef TN_VECTOR(tn_value *) tn_values;
 typedef TN_VECTOR(tn_expr *) tn_exprs;
 typedef TN_VECTOR(tn_node *) tn_nodes;
+typedef int tn_liveness; // see tn_find_live
 
 // The ONNX node that something came from.
 struct tn_origin {
@@ -35,6 +36,7 @@ struct tn_symbol {
     int64_t hint;
     tn_node *definer; // NULL for an input symbol
     tn_dim bound;     // a late symbol's upper bound, or NULL
+    tn_liveness liveness;
 };
 
 struct tn_value {
@@ -64,6 +66,7 @@ struct tn_value {
 
     tn_value *successor; // that a pass has put in its place, with the same elements; or NULL
 
+    tn_liveness liveness;
     int buffer; // set by the scheduler if it is stored: its place in a frame. Else -1
 };
 
@@ -236,6 +239,7 @@ struct tn_ir {
     struct tn_memo_entry *spare_memos[16]; // see intern.c
     int64_t work_left;                     // see tn_spend
     tn_node *open_check;                   // whose message is being written; see tn_demand
+    tn_liveness liveness;                  // the latest
     int fresh_axis;
     bool unoptimized;     // lowering leaves out its optional rewrites
     bool has_ragged_axes; // some axis has an extent that is loaded

@@ -131,9 +131,9 @@ void tn_hoist_branch(tn_ir *ir, tn_block *branch, tn_expr *condition) {
 // ---- Liveness ----
 
 static bool mark_leaf(void *state, tn_expr *x) {
-    tn_liveness *live = state;
-    if (x->op == TN_SYMBOL) live->symbols[x->symbol->id] = true;
-    if (x->op == TN_LOAD) live->values[x->value->id] = true;
+    const tn_liveness *live = state;
+    if (x->op == TN_SYMBOL) x->symbol->liveness = *live;
+    if (x->op == TN_LOAD) x->value->liveness = *live;
     return x->holds & (TN_HAS_LATE_SYMBOL | TN_HAS_LOAD) || x->op == TN_AXIS;
 }
 
@@ -141,15 +141,15 @@ static void mark_expr(void *live, tn_expr *x) {
     if (x->holds & (TN_HAS_LATE_SYMBOL | TN_HAS_LOAD)) tn_visit(x, mark_leaf, live);
 }
 
-static void mark_values(tn_liveness *live, const tn_values *values) {
-    for (int i = 0; i < values->count; i++) live->values[values->items[i]->id] = true;
+static void mark_values(const tn_liveness *live, const tn_values *values) {
+    for (int i = 0; i < values->count; i++) values->items[i]->liveness = *live;
 }
 
 static bool is_live(const tn_liveness *live, const tn_node *node) {
     for (int i = 0; i < node->outputs.count; i++)
-        if (live->values[node->outputs.items[i]->id]) return true;
+        if (node->outputs.items[i]->liveness == *live) return true;
     for (int i = 0; i < node->symbols.count; i++)
-        if (live->symbols[node->symbols.items[i]->id]) return true;
+        if (node->symbols.items[i]->liveness == *live) return true;
     return node->primitive == TN_CHECK_NODE || node->primitive == TN_DECIDE_NODE;
 }
 
@@ -157,7 +157,7 @@ static bool is_live(const tn_liveness *live, const tn_node *node) {
 static void drop_unread_outputs(const tn_liveness *live, tn_node *region) {
     int kept = region->inputs.count;
     for (int i = kept; i < region->outputs.count; i++) {
-        if (!live->values[region->outputs.items[i]->id]) continue;
+        if (region->outputs.items[i]->liveness != *live) continue;
         for (int b = 0; b < 2 && region->blocks[b]; b++)
             region->blocks[b]->results.items[kept] = region->blocks[b]->results.items[i];
         region->outputs.items[kept++] = region->outputs.items[i];
@@ -187,8 +187,7 @@ static void sweep(tn_liveness *live, tn_block *block, bool prune) {
 }
 
 tn_liveness tn_find_live(tn_ir *ir, tn_block *block, bool prune) {
-    tn_liveness live = {TN_NEW(ir->arena, bool, ir->values.count),
-                        TN_NEW(ir->arena, bool, ir->symbols.count)};
+    tn_liveness live = ++ir->liveness;
     sweep(&live, block, prune);
     return live;
 }

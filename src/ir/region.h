@@ -40,13 +40,9 @@ void tn_hoist_invariants(tn_ir *ir, tn_node *loop);
 // Moves a block of maps to the current block. They report bad indices only where `condition` holds.
 void tn_hoist_branch(tn_ir *ir, tn_block *branch, tn_expr *condition);
 
-// By id: the values and symbols that a block's results, sizes, checks and decisions need.
-typedef struct tn_liveness {
-    bool *values;
-    bool *symbols;
-} tn_liveness;
-
-// With `prune`, it also removes the nodes that are not needed.
+// The values and symbols that a block's results, sizes, checks and decisions need are those whose
+// `liveness` is the number that this returns, until the next call. With `prune`, it also removes
+// the nodes that are not needed.
 tn_liveness tn_find_live(tn_ir *ir, tn_block *block, bool prune);
 
 // The condition, which is a run-time error at the current origin wherever it is false.

@@ -236,8 +236,8 @@ static tn_liveness set_results(builder *b, bool prune) {
 static bool is_read(const part *p, tn_liveness live) {
     tn_dims sizes = tn_part_sizes(p->parameter);
     for (int k = 0; k < sizes.rank; k++)
-        if (!p->steps.at[k] && live.symbols[sizes.at[k]->symbol->id]) return true;
-    return live.values[p->parameter->id];
+        if (!p->steps.at[k] && sizes.at[k]->symbol->liveness == live) return true;
+    return p->parameter->liveness == live;
 }
 
 static bool has_even_shape(const builder *b, const tn_value *x, int first) {

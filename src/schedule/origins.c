@@ -5,8 +5,8 @@
 struct tn_ancestry {
     tn_ir *ir;
     const tn_fate *fates;
+    tn_liveness live;
     // By value id.
-    const bool *live;
     tn_values *forebears; // the values that passes replaced by it, or by a view of it
     const tn_step **seen; // the last step that listed it
 };
@@ -23,7 +23,7 @@ static const tn_value *heir_of(const tn_value *value) {
 }
 
 tn_ancestry *tn_trace_ancestry(tn_ir *ir, const tn_fate *fates) {
-    tn_ancestry a = {ir, fates, tn_find_live(ir, ir->main, false).values,
+    tn_ancestry a = {ir, fates, tn_find_live(ir, ir->main, false),
                      TN_NEW(ir->arena, tn_values, ir->values.count),
                      TN_NEW(ir->arena, const tn_step *, ir->values.count)};
     for (int i = 0; i < ir->values.count; i++) {
@@ -48,7 +48,8 @@ static void add_replaced(tn_ancestry *a, tn_step *step, const tn_value *value) {
     tn_values reads = tn_node_reads(a->ir, value->producer);
     for (int i = 0; i < reads.count; i++) {
         const tn_value *read = reads.items[i];
-        if (read->producer && !a->live[read->id] && !read->successor && read->fixed == value->fixed)
+        if (read->producer && read->liveness != a->live && !read->successor &&
+            read->fixed == value->fixed)
             add_replaced(a, step, read);
     }
     if (!tn_is_transparent(value)) add_origin(a, step, value->producer->origin);

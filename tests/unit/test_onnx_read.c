@@ -150,6 +150,21 @@ TEST(a_hugging_face_caches_links_work) {
     assert_ok(keep(tn_network_load("snapshots/1/m.onnx", &network)));
     assert_data(text_bytes("abc"));
     assert_ok(keep(tn_network_parse(bytes.data, bytes.size, "snapshots/1", &network)));
+
+    assert_int_equal(mkdir("snapshots/1/onnx", 0700), 0);
+    assert_int_equal(symlink("../../../blobs/a", "snapshots/1/onnx/m.onnx"), 0);
+    assert_int_equal(symlink("../../../blobs/b", "snapshots/1/onnx/m.data"), 0);
+    assert_ok(keep(tn_network_load("snapshots/1/onnx/m.onnx", &network)));
+    assert_data(text_bytes("abc"));
+
+    // Another repository's blobs are outside like any other file.
+    assert_int_equal(mkdir("other", 0700), 0);
+    assert_int_equal(mkdir("other/blobs", 0700), 0);
+    write_bytes("other/blobs/b", text_bytes("abc"));
+    assert_int_equal(unlink("snapshots/1/m.data"), 0);
+    assert_int_equal(symlink("../../other/blobs/b", "snapshots/1/m.data"), 0);
+    assert_fails(keep(tn_network_load("snapshots/1/m.onnx", &network)), TN_INVALID_MODEL,
+                 "outside the model's folder");
 }
 
 #define assert_called(bytes, text) assert_fails(load("f", bytes), TN_INVALID_MODEL, text)
