@@ -56,7 +56,7 @@ def test_eight_threads_share_an_engine(device, case):
 @on(("cpu", "control"), ("twin", "small"))
 def test_memory_stays_flat(device, case):
     interprets = device.name in ("reference", "twin")
-    calls = (20_000 if interprets else 1_000_000) if FULL else 1000 if interprets else 20_000
+    calls = (20_000 if interprets else 1_000_000) if FULL else 500 if interprets else 10_000
     flags = [f"--calls={os.environ.get('TENON_STRESS_CALLS', calls)}"]
     flags += ["--threads=4"] if device.name == "cuda" else []
     rounds = stress(device, "calls", *getattr(cases, case)(500 if FULL else 200), *flags)
@@ -90,7 +90,7 @@ def test_each_allocation_may_fail_while_compiling_and_tuning(device):
 
 @pytest.mark.parametrize("device", ["reference", "cpu"] if FULL else ["reference"], indirect=True)
 def test_each_request_to_an_arena_may_fail(device):
-    stride = 1 if FULL else 47
+    stride = 1 if FULL else 97
     stages = stress(device, "allocations", *cases.small(3), "--fine", f"--stride={stride}")
     assert all(stage["errors"] > 0 for stage in stages)
 

@@ -116,9 +116,12 @@ tn_status check_set(const trial *t, tn_context *context, int set, void *stream) 
 tn_status refit_neutral(const trial *t, tn_engine *engine) {
     if (!t->neutral) return TN_OK;
     tn_network *network = tn_engine_network(engine);
-    tn_named_tensor weight = {.name = ""};
-    for (int i = 0; strcmp(weight.name, t->neutral) != 0; i++)
-        if (!tn_network_weight(network, i, &weight)) give_up("there is no weight %s", t->neutral);
+    tn_named_tensor weight;
+    int place = 0;
+    do {
+        if (!tn_network_weight(network, place++, &weight))
+            give_up("there is no weight %s", t->neutral);
+    } while (strcmp(weight.name, t->neutral) != 0);
     int64_t count = tn_element_count(weight.tensor.rank, weight.tensor.shape);
     float doubled[count];
     memcpy(doubled, weight.tensor.data, sizeof doubled);
