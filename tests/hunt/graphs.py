@@ -54,10 +54,9 @@ class Value:
         return [array.shape for array in self.arrays]
 
     def fixed(self, axis):
-        """The size of a dimension that is the same in every data set. It is never 0: Tenon takes a
-        model that only an empty input can satisfy for a mistake."""
+        """The size of a dimension that is the same in every data set."""
         sizes = {array.shape[axis] for array in self.arrays}
-        if len(sizes) > 1 or 0 in sizes:
+        if len(sizes) > 1:
             raise Unfit
         return sizes.pop()
 
@@ -99,6 +98,9 @@ class Graph:
         lengths = self.choose(*LENGTHS)
         self.symbols = {name: self.random.choices(lengths, k=DATA_SETS) for name in "ABC"}
         self.has_empties = 0 in lengths
+        # Tenon takes a model that only empty inputs can satisfy for a mistake.
+        for sizes in self.symbols.values():
+            sizes[1] = sizes[1] or 2
 
     # ---- Chance ----
 
