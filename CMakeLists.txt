@@ -46,6 +46,13 @@ add_custom_command(
 add_library(tenon_objects OBJECT ${sources} embedded_files.c)
 target_include_directories(tenon_objects PUBLIC include src)
 target_link_libraries(tenon_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
+if(TENON_FUZZ)
+    # Tracing comparisons helps to get past a reader's checks. Elsewhere it only halves the speed.
+    set(untraced ${sources})
+    list(FILTER untraced EXCLUDE REGEX "/src/onnx/|/engine_file.c$")
+    set_source_files_properties(${untraced} PROPERTIES
+        COMPILE_OPTIONS -fno-sanitize-coverage=trace-cmp)
+endif()
 add_library(tenon_internal STATIC EXCLUDE_FROM_ALL)
 target_link_libraries(tenon_internal PUBLIC tenon_objects)
 

@@ -1,4 +1,4 @@
-"""Fuzzes each target for some minutes, or until its first find: `make fuzz`.
+"""Fuzzes each target for some minutes of CPU time, or until its first find: `make fuzz`.
 
 Under BUILD/fuzz/NAME it keeps the corpus, which later runs go on from, the log, and any input that
 failed. BUILD/fuzz/fuzz_NAME FILE runs such an input again.
@@ -7,15 +7,22 @@ failed. BUILD/fuzz/fuzz_NAME FILE runs such an input again.
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from .targets import TARGETS
 
 # libFuzzer's limits go by the wall clock, so this one leaves room for a busy machine.
 SECONDS_FOR_ONE_INPUT = 120
+
+
+def cpu_seconds(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def last_number(pattern, text):
@@ -27,7 +34,6 @@ def fuzz(target, minutes):
     folder = target.program.parent / target.name
     target.write_seeds(folder / "corpus")
     flags = {
-        "max_total_time": max(1, round(60 * minutes)),
         "max_len": target.longest,
         "timeout": SECONDS_FOR_ONE_INPUT,
         "malloc_limit_mb": -1,  # see sanitizer.c
@@ -38,12 +44,16 @@ def fuzz(target, minutes):
     start = time.monotonic()
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stderr=log)
-    _, process.returncode, usage = os.wait4(process.pid, 0)
+    used = 0
+    while used < 60 * minutes and process.poll() is None:
+        used = cpu_seconds(process)
+        time.sleep(1)
+    process.send_signal(signal.SIGUSR1)  # libFuzzer ends after the input at hand
+    process.wait()
     text = (folder / "log").read_text(errors="replace")
     print(
         f"{target.name}: {'FAILED' if process.returncode else 'clean'} after "
-        f"{(time.monotonic() - start) / 60:.1f} minutes "
-        f"({(usage.ru_utime + usage.ru_stime) / 60:.1f} of CPU), "
+        f"{used / 60:.1f} CPU-minutes in {(time.monotonic() - start) / 60:.1f}, "
         f"{last_number('number_of_executed_units:', text):,} inputs, "
         f"{last_number(' cov:', text):,} edges; see {folder / 'log'}",
         flush=True,
