@@ -21,12 +21,13 @@ void tn_expand_unsupported(tn_pass *pass, tn_node *node) {
     // A sum of nothing is no work for a tensor core, and the back ends need not think of it.
     const tn_value *b = node->inputs.items[1];
     bool may_be_empty = b->shape.at[is_conv ? 3 : 1]->low < 1;
-    bool has_matmul =
-        !may_be_empty && tn_working_type(pass, pass->target->matmul_types, output->type);
+    // Codes come later, with their scales. Operands of 8 bits here are plain numbers.
+    bool needs_map = may_be_empty || tn_multiplies_codes(node);
+    bool has_matmul = !needs_map && tn_working_type(pass, pass->target->matmul_types, output->type);
     if (!is_conv && !has_matmul)
         tn_replace_value(pass, output, matmul_by_map(node));
     else if (is_conv &&
-             (may_be_empty || !tn_working_type(pass, pass->target->conv_types, output->type)))
+             (needs_map || !tn_working_type(pass, pass->target->conv_types, output->type)))
         tn_replace_value(pass, output,
                          has_matmul ? tn_conv_by_matmul(node) : tn_conv_by_map(pass, node));
 }

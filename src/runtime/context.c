@@ -206,6 +206,10 @@ static int tensor_output(const call *c) {
     return output;
 }
 
+static _Noreturn void refuse_as_tensor(const call *c) {
+    tn_raise(TN_INVALID_MODEL, "output '%s' is declared a tensor, and is not one", c->name);
+}
+
 static void set_output(void *argument) {
     const call *c = argument;
     tn_binding *binding = &c->context->outputs[tensor_output(c)];
@@ -257,6 +261,7 @@ static void find_output_bound(void *argument) {
     const tn_port *port = tn_engine_output(context->engine, output);
     // Where data decides the program, only what the model declares holds for every run.
     bool decides = !instance->variant->outputs || instance->variant->decisions.count;
+    if (!decides && !instance->variant->outputs[output].is_tensor) refuse_as_tensor(c);
     const tn_result *result = decides ? NULL : instance->variant->outputs[output].results;
     *c->tensor =
         (tn_tensor){result ? result->type : port->type, result ? result->shape.rank : port->rank,
@@ -309,8 +314,7 @@ static void get_output(void *argument) {
     const call *c = argument;
     const tn_binding *binding = finished_output(c, tensor_output(c));
     require_pointer(c->tensor);
-    if (binding->count != 1)
-        tn_raise(TN_INVALID_MODEL, "output '%s' is declared a tensor, and is not one", c->name);
+    if (binding->count != 1) refuse_as_tensor(c);
     *c->tensor = binding->tensors[0];
 }
 

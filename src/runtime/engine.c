@@ -212,6 +212,7 @@ static void open_engine(void *argument) {
     } else {
         file = o->path ? tn_read_engine_file(o->path) : tn_parse_engine_file(o->bytes);
         engine->network = file.network;
+        if (file.device == TN_DEVICE_BEST) file.device = TN_DEVICE_CUDA;
     }
     engine->fitted.network = tn_network_retain(engine->network);
     read_build_options(engine, o->network ? o->build : &file.build);

@@ -36,6 +36,7 @@ typedef struct tn_result {
 typedef struct tn_variant_output {
     int count; // of tensors: 1, a sequence's length, or TN_ABSENT
     tn_result *results;
+    bool is_tensor; // whatever the model declares
 } tn_variant_output;
 
 // Never changed once it is in the engine's list.

@@ -11,9 +11,15 @@ tn_port tn_inferred_output(tn_arena *arena, const tn_engine *engine, const tn_va
                            int output) {
     tn_port port = engine->network->graph.outputs.items[output];
     if (!variant || !variant->outputs || variant->decisions.count || port.kind != TN_TENSOR ||
-        variant->outputs[output].count != 1)
+        variant->outputs[output].count == TN_ABSENT)
         return port;
     const tn_result *result = variant->outputs[output].results;
+    if (!variant->outputs[output].is_tensor) {
+        if (port.type != TN_UNDEFINED) return port;
+        port.kind = TN_SEQUENCE;
+        if (variant->outputs[output].count) port.type = result->type;
+        return port;
+    }
     port.type = result->type;
     // A variant for certain sizes says nothing of the shape at others.
     if (variant->bound) return port;

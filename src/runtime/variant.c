@@ -144,8 +144,9 @@ static void lower_network(void *argument) {
     tn_variant_output *outputs = TN_NEW(ir->arena, tn_variant_output, network->graph.outputs.count);
     for (int i = 0; i < network->graph.outputs.count; i++) {
         int count = made[i].is_list ? made[i].items.count : made[i].value != NULL;
-        outputs[i] = (tn_variant_output){count || made[i].is_list ? count : TN_ABSENT,
-                                         TN_NEW(ir->arena, tn_result, count)};
+        outputs[i] = (tn_variant_output){
+            count || made[i].is_list ? count : TN_ABSENT, TN_NEW(ir->arena, tn_result, count),
+            made[i].value && !made[i].value->sequence && !made[i].is_list};
         for (int item = 0; item < count; item++) {
             tn_value *value = made[i].is_list ? made[i].items.items[item] : made[i].value;
             tn_result *result = &outputs[i].results[item];

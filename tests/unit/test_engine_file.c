@@ -157,6 +157,22 @@ TEST(what_a_later_release_adds_is_skipped) {
     assert_fails(read_bytes(engine(1, JOIN(sections, network))), TN_INVALID_MODEL, "twice");
 }
 
+TEST(an_engine_that_names_no_device_opens_on_the_best) {
+    tn_network *network;
+    tn_port x = {.size = sizeof x, .name = "x", .type = TN_FLOAT32, .rank = -1};
+    assert_ok(tn_network_create(21, &network));
+    tn_defer(&scratch, destroy, network);
+    assert_ok(tn_network_add_input(network, &x));
+    assert_ok(tn_network_add_output(network, &x));
+    tn_write_engine((tn_engine_target){.path = "engine"}, network, &(tn_build_options){0},
+                    TN_DEVICE_BEST, NULL);
+    tn_engine *opened;
+    tn_runtime_options runtime = {.size = sizeof runtime, .cache = ""};
+    assert_ok(tn_engine_load("engine", &runtime, &opened));
+    assert_int_not_equal(tn_engine_device(opened), TN_DEVICE_BEST);
+    tn_engine_destroy(opened);
+}
+
 TEST(other_files_are_not_engines) {
     assert_fails(read_bytes(NOTHING), TN_INVALID_MODEL, "other is empty");
     assert_fails(read_bytes(text_bytes("ftrt")), TN_INVALID_MODEL, "a TensorRT engine");
@@ -172,6 +188,7 @@ int main(void) {
         RUN(weights_may_end_anywhere_around_a_chunk),
         RUN(any_changed_or_missing_byte_is_noticed),
         RUN(what_a_later_release_adds_is_skipped),
+        RUN(an_engine_that_names_no_device_opens_on_the_best),
         RUN(other_files_are_not_engines),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
