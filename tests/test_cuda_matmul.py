@@ -53,6 +53,7 @@ LINEARS = [
     ("192x192 teams 1x3 stages 3 share a 2", 400, 520, 264, RESIDUAL, "float16"),
     ("64x64 teams 2x1 stages 8 share b 2", 300, 136, 584, ROW_SCALED, "float16"),
     ("128x64 teams 1x2", 300, 77, 64, RESIDUAL, "float16"),
+    ("prompt 64x32", 70, 40, 49, RESIDUAL, "float16"),
     ("prompt 64x24", 70, 41, 200, GELU, "float16"),
     ("prompt 64x40 stages 2 split 8", 49, 34, 712, RESIDUAL, "bfloat16"),
     ("prompt 64x16 stages 4 split 2", 50, 40, 392, RESIDUAL, "float16"),

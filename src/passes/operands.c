@@ -1,7 +1,7 @@
 // Gives every primitive but a map its operands in the storage and layout that the target reads, by
 // a pinned copy where need be. Fusion folds such a copy into the kernel that makes its source, and
 // the copy of a fixed value is made once, by the prepare plan.
-#include "passes/pass.h"
+#include "passes/codes.h"
 
 // One copy for each value and storage, within a block.
 static tn_value *stored_copy(tn_pass *pass, tn_value *x, tn_type storage) {
@@ -94,8 +94,13 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         in[0] = dense(pass, in[0], storage);
         return;
     }
+    bool has_weights = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) && pass->target->fuses;
+    // Tensor cores are fed whole chunks of the depth.
+    if (has_weights && tn_type_bits(storage) == 16 && tn_known(in[0]->shape.at[2], NULL))
+        for (int i = 0; i < 2; i++)
+            in[i] = tn_padded_to_multiple(in[i], 2 - i, pass->target->alignment);
     in[0] = strided(pass, in[0], storage, false);
-    if (!in[1]->fixed || !tn_is(in[1]->shape.at[0], 1) || !pass->target->fuses) {
+    if (!has_weights) {
         in[1] = strided(pass, in[1], storage, false);
     } else if (pass->target->panel) {
         node->panel = pass->target->panel;
