@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 
 from stress import cases
@@ -65,12 +66,15 @@ def test_memory_stays_flat(device, case):
     def growth(name):
         return max(record[name] for record in late) - max(record[name] for record in early)
 
-    assert growth("device") == growth("driver_objects") == growth("descriptors") == 0
+    assert max(growth("device"), growth("driver_objects"), growth("descriptors")) <= 0
     # A library's plans are cached by size, up to 512 of them.
     assert growth("host") <= (1 << 20 if device.flag == "cuda" else 4096)
-    assert growth("resident") <= 4 << 20
-    # Other processes may share a real card.
-    assert growth("card") == 0 or device.name == "cuda"
+    if device.name != "cuda":
+        assert growth("resident") <= 4 << 20 and growth("card") <= 0
+    # A real card is shared with other processes, and NVIDIA's libraries load a kernel when a size
+    # first needs it. That is a step in one round, where a leak is one in every round.
+    steps = np.diff([record["resident"] for record in rounds[2:]])
+    assert np.median(steps) <= 1 << 18
 
 
 @on(("reference", "control"), ("cpu", "small"), ("twin", "small"))
