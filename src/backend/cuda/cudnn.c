@@ -19,9 +19,13 @@ typedef struct handle {
 typedef struct cudnn {
     tn_cudnn_api api;
     bool tf32, deterministic;
-    // A handle is for one thread at a time, so each call borrows one.
-    pthread_mutex_t lock;
-    handle *idle;
+    // A plan refers to the handle that made it, and a handle to its last stream, which another
+    // thread may be capturing. So the handles that plan never get a stream, and only a
+    // compilation's ranks use cuDNN together.
+    pthread_rwlock_t turn;
+    pthread_mutex_t lock; // for the rest
+    handle *idle;         // a handle is for one thread at a time, so each planner borrows one
+    void *runner;
 } cudnn;
 
 // One call's state. Descriptors last as `arena` does.
@@ -59,7 +63,9 @@ static void close_library(void *argument) {
         if (idle->value) library->api.cudnnDestroy(idle->value);
         free(idle);
     }
+    if (library->runner) library->api.cudnnDestroy(library->runner);
     pthread_mutex_destroy(&library->lock);
+    pthread_rwlock_destroy(&library->turn);
 }
 
 static void *open_library(tn_arena *arena, const tn_cuda_device *device, int64_t *version) {
@@ -69,31 +75,49 @@ static void *open_library(tn_arena *arena, const tn_cuda_device *device, int64_t
     library->tf32 = device->base.build->precision == TN_PRECISION_TF32;
     library->deterministic = device->gpu.deterministic;
     pthread_mutex_init(&library->lock, NULL);
+    pthread_rwlock_init(&library->turn, NULL);
     tn_defer(arena, close_library, library);
     return library;
 }
 
+static void check_creation(const cudnn *library, int result) {
+    if (result != 0)
+        tn_raise(TN_DEVICE_ERROR, "cudnnCreate failed: %s",
+                 library->api.cudnnGetErrorString(result));
+}
+
 static void with_handle(session *s, tn_work *body) {
     cudnn *library = s->library;
+    void *runner = NULL;
     pthread_mutex_lock(&library->lock);
-    handle *borrowed = library->idle;
+    // Made here, since a run may be part of a capture. cuDNN also wants its first handle made
+    // alone.
+    int result = library->runner ? 0 : library->api.cudnnCreate(&runner);
+    if (result == 0 && runner) library->runner = runner;
+    handle *borrowed = result == 0 ? library->idle : NULL;
     if (borrowed) library->idle = borrowed->next;
     pthread_mutex_unlock(&library->lock);
+    check_creation(library, result);
     if (!borrowed) borrowed = calloc(1, sizeof(handle));
     if (!borrowed) tn_raise(TN_OUT_OF_MEMORY, "there is no memory left for cuDNN");
 
-    int result = borrowed->value ? 0 : library->api.cudnnCreate(&borrowed->value);
-    if (result != 0) {
-        free(borrowed);
-        tn_raise(TN_DEVICE_ERROR, "cudnnCreate failed: %s",
-                 library->api.cudnnGetErrorString(result));
-    }
+    result = borrowed->value ? 0 : library->api.cudnnCreate(&borrowed->value);
+    if (result != 0) free(borrowed);
+    check_creation(library, result);
     s->handle = borrowed->value;
     tn_status status = tn_protect(body, s);
     pthread_mutex_lock(&library->lock);
     borrowed->next = library->idle;
     library->idle = borrowed;
     pthread_mutex_unlock(&library->lock);
+    tn_check(status);
+}
+
+static void take_turn(session *s, bool alone, tn_work *body) {
+    pthread_rwlock_t *turn = &s->library->turn;
+    (alone ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(turn);
+    tn_status status = tn_protect(body, s);
+    pthread_rwlock_unlock(turn);
     tn_check(status);
 }
 
@@ -337,10 +361,14 @@ static void find_plan(void *argument) {
     if (!s->plan) tn_raise(TN_UNSUPPORTED, "cuDNN has no engine for this: %s", tn_last_error());
 }
 
+static void find_plan_with_handle(void *argument) {
+    with_handle(argument, find_plan);
+}
+
 static void *make_plan(void *state, tn_arena *arena, const tn_problem *problem,
                        int64_t *workspace) {
     session s = {state, arena, TN_UNSUPPORTED, .problem = problem};
-    with_handle(&s, find_plan);
+    take_turn(&s, problem->rank == TN_ANY_RANK, find_plan_with_handle);
     *workspace = s.workspace;
     return s.plan;
 }
@@ -350,6 +378,7 @@ static void *make_plan(void *state, tn_arena *arena, const tn_problem *problem,
 static void execute(void *argument) {
     session *s = argument;
     const tn_operands *operands = s->operands;
+    s->handle = s->library->runner;
     void *const by_id[] = {[INPUT] = operands->inputs[0],
                            [WEIGHTS] = operands->inputs[1],
                            [OUTPUT] = operands->output,
@@ -375,7 +404,7 @@ static void execute(void *argument) {
 static void execute_in_arena(tn_arena *arena, void *argument) {
     session *s = argument;
     s->arena = arena;
-    with_handle(s, execute);
+    take_turn(s, true, execute);
 }
 
 static void run_plan(void *state, void *plan, const tn_operands *operands, void *stream) {
