@@ -114,11 +114,18 @@ static double count_of(tn_dims shape, const int64_t *symbols) {
     return count;
 }
 
+static bool repeats_a_read(const tn_step *step, int index) {
+    for (int i = 0; i < index; i++)
+        if (step->reads.items[i] == step->reads.items[index]) return true;
+    return false;
+}
+
 // A table counts for no more elements than the step makes.
 static double bytes_moved(const tn_step *step, const int64_t *symbols) {
     double total = 0;
     for (int i = 0; i < step->reads.count + step->outputs.count; i++) {
         bool read = i < step->reads.count;
+        if (read && repeats_a_read(step, i)) continue;
         const tn_value *value =
             read ? step->reads.items[i] : step->outputs.items[i - step->reads.count];
         double count = count_of(value->shape, symbols);

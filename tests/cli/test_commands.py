@@ -89,6 +89,13 @@ def test_bench(device, tmp_path):
     assert [event["name"] for event in json.loads(trace_path.read_text())["traceEvents"]] == kernels
 
 
+def test_a_profile_counts_each_buffer_once(reference, tmp_path):
+    model = reference.save("g (float[8, 8] x) => (float[8, 8] y) { y = MatMul(x, x) }")
+    path = tmp_path / "figures.json"
+    reference.tenon("bench", model, "--duration=0", "--profile", "--json", path)
+    assert [step["bytes"] for step in json.loads(path.read_text())["steps"]] == [2 * 8 * 8 * 4]
+
+
 def test_json_survives_any_node_name(reference, tmp_path):
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["" : 21]> g (float[4] x) => (float[4] y) { y = Exp(x) }'
