@@ -72,6 +72,16 @@ def test_tuning_keeps_to_sizes_that_the_model_allows(cuda, tmp_path):
     assert set(re.findall(r"matmul 1x(\d+)x8 over 8", log)) == {"35"}
 
 
+def test_a_build_that_finds_no_sizes_to_tune_at_says_so(cuda, tmp_path):
+    model = """g (float16[N, 8] x) => (float16[B, 10007, 8] y) {
+        shape = Constant<value_ints = [-1, 10007, 8]>()
+        sum = MatMul(x, w)
+        y = Reshape(sum, shape) }"""
+    path = cuda.save(model, constants={"w": np.eye(8, dtype=np.float16)})
+    log = cuda.tenon("build", path, "-o", tmp_path / "out.tenon", env=FEW_TILINGS).stderr
+    assert "kernels are not tuned" in log
+
+
 def test_a_replayed_run_counts_its_kernels(cuda, layer, tmp_path):
     report = tmp_path / "bench.json"
     cuda.tenon("bench", layer, "--json", report, env=FEW_TILINGS)

@@ -200,6 +200,17 @@ static bool is_worth_timing(const compilation *c, const menu *m) {
            tn_step_volume(m->step, c->hints) > 0;
 }
 
+static void forgo_tuning(compilation *c) {
+    bool matters = false;
+    for (int i = 0; i < c->groups.count; i++)
+        matters |= is_worth_timing(c, c->groups.items[i]->menus.items[0]);
+    if (matters)
+        tn_log(c->device->base.hooks, TN_WARNING,
+               "no input sizes were found that the model allows, so its kernels are not tuned\n"
+               "  give the inputs' shapes to tune them");
+    c->tunes = false;
+}
+
 static tn_hash key_at(const group *g, int size) {
     double volume = tn_step_volume(g->menus.items[0]->step, g->sizes.symbols[size]);
     return tn_hash_bytes(g->key, &volume, sizeof(volume));
@@ -401,10 +412,11 @@ static void compile(tn_arena *arena, void *argument) {
     c->tunes = !c->device->base.build->unoptimized && !(tune && strcmp(tune, "0") == 0);
     c->hints = TN_NEW(arena, int64_t, c->ir->symbols.count);
     for (int i = 0; i < c->ir->symbols.count; i++) c->hints[i] = c->ir->symbols.items[i]->hint;
-    c->tunes &= tn_mend_hints(arena, c->ir, c->hints);
+    bool has_sizes = tn_mend_hints(arena, c->ir, c->hints);
 
     double started = tn_seconds();
     for (int i = 0; i < c->steps.count; i++) join_group(c, make_menu(c, c->steps.items[i]));
+    if (!has_sizes) forgo_tuning(c);
     double printed = tn_seconds();
     build_first_choices(c);
     double built = tn_seconds();
