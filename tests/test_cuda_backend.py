@@ -99,3 +99,14 @@ def test_a_large_upload_arrives_whole(cuda):
     places = np.array([0, 65535, 65536, 1 << 20, (1 << 21) - 1, 1 << 21, 2_400_000])
     model = "g (int32[N] table, int64[7] places) => (int32[7] y) { y = Gather(table, places) }"
     np.testing.assert_array_equal(cuda.run(model, {"table": table, "places": places})["y"], places)
+
+
+def test_a_row_is_right_when_its_passes_take_vectors_of_different_widths(cuda):
+    """The gather narrows the vectors of the store, but not those of the sums or of the weights."""
+    random = np.random.default_rng(0)
+    model = """g (float[32, 4, 2, 1] x, int64[32, 4, 2, 1] at) => (float[32, 4, 2, 1] y) {
+        picked = GatherElements(x, at)
+        y = GroupNormalization<num_groups = 2>(picked, gain, shift) }"""
+    constants = {"gain": np.float32([1, 2, 3, 4]), "shift": np.float32([5, 6, 7, 8])}
+    x, at = random.normal(size=(32, 4, 2, 1)), random.integers(0, 32, (32, 4, 2, 1))
+    cuda.check(model, {"x": np.float32(x), "at": at}, constants=constants, atol=1e-4)

@@ -355,7 +355,10 @@ def softmax(g, x):
 
 def normalize(g, name, x, *operands, **options):
     """ONNX Runtime scales x and its mean apart, and so loses more the larger they are."""
-    error = 2.0**-21 * max(float(np.abs(array).max(initial=0)) for array in x.arrays)
+    size = max(float(np.abs(array).max(initial=0)) for array in x.arrays)
+    error = 2.0**-21 * size
+    if name == "GroupNormalization":  # its variance is a difference of squares, in float32
+        error += 2.0**-24 * size**2
     return g.node(name, x, *operands, epsilon=0.5, rounds=True, error=error, **options)
 
 

@@ -11,11 +11,6 @@ from onnx.reference import ReferenceEvaluator
 
 OPSETS = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
 
-# Where ONNX Runtime has been found wrong, a node is kept only if onnx.reference agrees with it.
-DOUBTED = {
-    "ConvInteger": "it can misread the padding of int8 codes",
-}
-
 
 class Unfit(Exception):
     """The node that was tried does not suit its inputs."""
@@ -64,9 +59,15 @@ def _run(node, types, feed, doubted):
     return results
 
 
+def _is_doubted(node):
+    """Where ONNX Runtime has been found wrong, a node is kept only if onnx.reference agrees. It can
+    misread the padding of int8 codes, and version 1.30 wraps wrongly around a short axis."""
+    return node.op_type == "ConvInteger" or any(a.s == b"wrap" for a in node.attribute)
+
+
 def run_node(node, feeds):
     """The node's outputs for each dictionary of inputs."""
-    doubted, node = node.op_type in DOUBTED, node.SerializeToString()
+    doubted, node = _is_doubted(node), node.SerializeToString()
     types = tuple((name, array.dtype) for name, array in feeds[0].items())
     try:
         return [_run(node, types, feed, doubted) for feed in feeds]

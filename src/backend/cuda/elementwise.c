@@ -164,6 +164,8 @@ static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
 }
 
 static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
+    // Sweeps of different widths deal a row's elements to different threads.
+    if (earlier->width != later->width) return false;
     tn_arena *arena = x->ir->arena;
     int place = 0;
     while (place < earlier->keep.count && earlier->keep.items[place].expr != x) place++;
