@@ -146,6 +146,18 @@ def test_an_operand_overflows_though_its_product_would_fit(device):
         compare(device, model, "--precision", "fp16", "--keep-fp32", kept, status=0)
 
 
+def test_an_operand_of_an_angle_is_known_to_stay_float32(cpu):
+    text = """g (float[8, 1] x) => (float[8, 16] y) {
+        positions = Mul(x, gain)
+        far = Abs(positions)
+        angles = MatMul(far, rates)
+        y = Sin(angles)
+    }"""
+    rates = np.geomspace(1e-7, 1e-5, 16, dtype=np.float32)[None]
+    model = as_model(text, constants={"rates": rates, "gain": np.array(1e6, np.float32)})
+    compare(cpu, model, "--precision", "fp16", status=0)
+
+
 def test_error_that_only_accumulates(cpu):
     model = """g (float[64] x) => (float[64] y)
         <int64 trips = {60}, bool yes = {1}, float one = {1}, float four = {4}> {

@@ -249,34 +249,6 @@ static void judge_node(comparing *c, tn_row *row, const tn_stop *stop, int item,
 
 // ---- The rows ----
 
-static bool is_kept(const comparing *c, const tn_walk_scope *scope, const char *name) {
-    const tn_build_options *build = &c->context->engine->build;
-    const char *path =
-        build->keep_float32_count ? tn_format(c->arena, "%s%s", scope->place, name) : name;
-    for (int i = 0; *name && i < build->keep_float32_count; i++)
-        if (tn_matches_pattern(build->keep_float32[i], name) ||
-            tn_matches_pattern(build->keep_float32[i], path))
-            return true;
-    return false;
-}
-
-// As passes/keep.c decides it, but on ONNX's nodes.
-static void find_kept(const comparing *c, tn_row *row, const tn_stop *stop) {
-    bool reads_kept = false;
-    for (int i = 0; i < row->inputs.count; i++) reads_kept |= row->inputs.items[i]->kept;
-    for (int i = 0; i < stop->node->inputs.count; i++)
-        reads_kept |= is_kept(c, stop->scope, stop->node->inputs.items[i]);
-    row->kept =
-        is_kept(c, stop->scope, stop->name) ||
-        (reads_kept &&
-         tn_node_is(
-             stop->node,
-             "Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Slice Split Cast"));
-    row->kept_work = reads_kept || is_kept(c, stop->scope, row->node);
-    for (const tn_walk_scope *scope = stop->scope; scope->owner; scope = scope->parent)
-        row->kept_work |= is_kept(c, scope->parent, tn_node_label(scope->owner));
-}
-
 static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
     tn_arena *arena = &c->result->arena;
     const tn_tensor *found = &stop->value->tensors[item];
@@ -292,6 +264,7 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
         .tensor = {stop->value->declared, found->rank,
                    TN_COPY(arena, int64_t, found->shape, found->rank), NULL, TN_HOST_MEMORY},
         .storage = tn_observed_storage(c->walker.observed, stop->scope, stop->name),
+        .kept_work = tn_observed_float32_work(c->walker.observed, stop->scope, stop->name),
         .fixed = stop->computed->fixed,
         .random = stop->computed->random,
         .magnitude = tn_measure_magnitude(found)};
@@ -304,7 +277,6 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
         tn_row *input = named ? tn_name_get(&c->rows, named->key) : NULL;
         if (input) TN_PUSH(arena, row->inputs, input);
     }
-    find_kept(c, row, stop);
     tn_name_set(&c->rows, row->name, row);
     TN_PUSH(arena, c->result->rows, row);
     return row;
@@ -440,7 +412,9 @@ static void compare(tn_arena *arena, void *argument) {
     tn_conclude(result);
 }
 
-void tn_compare(tn_comparison *comparison, tn_context *context, const tn_compare_options *options) {
+// Compares a context's run into `comparison`, raising. The device must be entered.
+static void compare_run(tn_comparison *comparison, tn_context *context,
+                        const tn_compare_options *options) {
     comparing c = {.result = comparison, .context = context};
     tn_read_sized(&c.options, sizeof c.options, options, "tn_compare_options");
     tn_check(tn_with_arena(compare, &c));
@@ -456,7 +430,7 @@ typedef struct request {
 
 static void serve_request(void *argument) {
     const request *r = argument;
-    tn_compare(r->comparison, r->context, r->options);
+    compare_run(r->comparison, r->context, r->options);
 }
 
 tn_status tn_context_compare(tn_context *context, const tn_compare_options *options,

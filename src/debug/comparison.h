@@ -32,8 +32,8 @@ struct tn_row {
     tn_type storage;      // TN_UNDEFINED if it was recomputed
     bool fixed, decisive; // a decisive tensor must match: an output, or one with its own tolerance
     bool is_output;
-    bool random;          // its step draws random numbers
-    bool kept, kept_work; // in float32, by the build's options: the tensor, and its node's product
+    bool random;    // its step draws random numbers
+    bool kept_work; // its node works in float32, whatever the precision
     tn_rows inputs;
     const char *expected_shape;
     const char *changed_weight; // that the node reads, and that is not as expected; or NULL
@@ -64,6 +64,3 @@ struct tn_comparison {
 
 // Fills in all that follows the rows.
 void tn_conclude(tn_comparison *comparison);
-
-// Compares a context's run into `comparison`, raising. The device must be entered.
-void tn_compare(tn_comparison *comparison, tn_context *context, const tn_compare_options *options);

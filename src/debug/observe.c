@@ -38,9 +38,10 @@ struct tn_observations {
     tn_region staging;
     const tn_variant *variant; // that the rest is for
     bool running;
-    tn_table stored;  // by value
-    tn_table lowered; // by a scope's place, and then the name
-    tn_table outputs; // the model's, as values by name
+    tn_table stored;       // by value
+    tn_table lowered;      // by a scope's place, and then the name
+    tn_table float32_work; // likewise, the tensors whose nodes the passes left in float32
+    tn_table outputs;      // the model's, as values by name
 };
 
 // ---- Before the run ----
@@ -90,16 +91,19 @@ static void want(tn_observations *seen, const tn_value *source) {
 static void prepare(tn_observations *seen, const tn_variant *variant) {
     const tn_ir *ir = variant->program->ir;
     seen->variant = variant;
-    seen->stored = seen->lowered = (tn_table){.arena = seen->arena};
+    seen->stored = seen->lowered = seen->float32_work = (tn_table){.arena = seen->arena};
     find_stored(seen, &variant->program->main, 0);
     for (int i = 0; i < ir->names.count; i++) {
         const tn_named *named = &ir->names.items[i];
         const tn_value *source = tn_stored_source(&seen->stored, named->value);
         const stored *from = source ? tn_pointer_get(&seen->stored, source) : NULL;
         tn_text place = {.arena = seen->arena};
-        // A loop that became an axis has no iterations to go by.
-        if (!from || from->depth != print_place(&place, named->origin->parent)) continue;
+        int depth = print_place(&place, named->origin->parent);
         tn_hash key = name_key(tn_text_string(&place), named->name);
+        if (ir->float32_origins[named->origin->id])
+            tn_table_set(&seen->float32_work, &key, sizeof key, named);
+        // A loop that became an axis has no iterations to go by.
+        if (!from || from->depth != depth) continue;
         lowered made = {named->origin->parent, named->value, source, from,
                         tn_table_get(&seen->lowered, &key, sizeof key)};
         tn_table_set(&seen->lowered, &key, sizeof key, TN_COPY(seen->arena, lowered, &made, 1));
@@ -221,6 +225,12 @@ tn_type tn_observed_storage(const tn_observations *seen, const tn_walk_scope *sc
     if (seen && find_capture(seen, scope, name, &how)) return how->from->storage;
     const tn_held *output = seen ? find_output(seen, scope, name) : NULL;
     return output ? output->type : TN_UNDEFINED;
+}
+
+bool tn_observed_float32_work(const tn_observations *seen, const tn_walk_scope *scope,
+                              const char *name) {
+    tn_hash key = name_key(scope->place, name);
+    return seen && tn_table_get(&seen->float32_work, &key, sizeof key);
 }
 
 tn_held *tn_observed_value(const tn_observations *seen, tn_holder *holder,

@@ -79,7 +79,7 @@ void tn_float_integer_products(tn_pass *pass, tn_node *node) {
     if (!pass->target->fuses || product->type != TN_INT32 || node->inputs.count > 2) return;
     tn_value *real = real_product(pass, node);
     if (!real) return;
-    pass->float32_origins[node->origin->id] = true;
+    pass->ir->float32_origins[node->origin->id] = true;
     if (is_exact_in_float32(node)) {
         tn_expr *sum = tn_unary(TN_RINT, tn_load(real, tn_axes(real->shape)));
         tn_value *whole = tn_map(TN_INT32, real->shape, tn_cast(sum, TN_INT32));

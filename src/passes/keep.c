@@ -69,7 +69,7 @@ static void follow_angles(keeping *k, const tn_node *node) {
         mark_angles(k, node->body);
     } else if (node->primitive == TN_MATMUL_NODE &&
                node->inputs.items[0]->shape.at[2]->high <= SHALLOW) {
-        k->pass->float32_origins[node->origin->id] = true;
+        k->pass->ir->float32_origins[node->origin->id] = true;
         for (int i = 0; i < 2; i++) k->angles[node->inputs.items[i]->id] = true;
     }
 }
@@ -97,7 +97,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
     tn_ir *ir = pass->ir;
     tn_arena *arena = ir->arena;
     int origins = ir->origins.count;
-    pass->float32_origins = TN_NEW(arena, bool, origins);
+    ir->float32_origins = TN_NEW(arena, bool, origins);
     pass->float32_results = TN_NEW(arena, bool, origins);
     pass->kept_weights = (tn_table){.arena = arena};
     if (pass->narrow == TN_FLOAT32) return;
@@ -128,7 +128,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
     }
     survey_block(&k, ir->main, named);
     for (int i = 0; i < origins; i++)
-        pass->float32_origins[i] |= named[i] || (k.reads_kept[i] && k.multiplies[i]);
+        ir->float32_origins[i] |= named[i] || (k.reads_kept[i] && k.multiplies[i]);
     for (int i = 0; i < ir->values.count; i++)
         if (k.kept[i] && ir->values.items[i]->constant)
             tn_pointer_set(&pass->kept_weights, ir->values.items[i], pass);

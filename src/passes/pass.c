@@ -103,7 +103,7 @@ tn_node *tn_clone_node(tn_ir *ir, const tn_node *node) {
 }
 
 tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin) {
-    return origin && pass->float32_origins[origin->id] ? TN_FLOAT32 : pass->narrow;
+    return origin && pass->ir->float32_origins[origin->id] ? TN_FLOAT32 : pass->narrow;
 }
 
 bool tn_stays_float32(const tn_pass *pass, const tn_value *value) {
@@ -111,7 +111,7 @@ bool tn_stays_float32(const tn_pass *pass, const tn_value *value) {
     const tn_origin *origins[] = {value->origin, value->producer->origin};
     for (int i = 0; i < TN_COUNT(origins); i++)
         if (origins[i] &&
-            (pass->float32_origins[origins[i]->id] || pass->float32_results[origins[i]->id]))
+            (pass->ir->float32_origins[origins[i]->id] || pass->float32_results[origins[i]->id]))
             return true;
     return false;
 }

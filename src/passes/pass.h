@@ -10,8 +10,7 @@ typedef struct tn_pass {
     tn_ir *ir;
     const tn_target *target;
     tn_type narrow;        // what float32 work is stored as
-    bool *float32_origins; // by id: those whose work stays float32 all the same
-    bool *float32_results; // by id: those whose results do
+    bool *float32_results; // by id: the origins whose results stay float32 all the same
     tn_table kept_weights; // the constants that do
     void *state;           // the pass's own
 

@@ -240,7 +240,7 @@ void tn_multiply_codes(tn_pass *pass, tn_node *node) {
     tn_value *made = rewrite(&p, &node->fallback);
     // Winograd's method would not sum whole numbers exactly.
     if (!made && p.is_conv && pass->target->winograd && node->origin &&
-        pass->float32_origins[node->origin->id] && node->window.groups == 1)
+        pass->ir->float32_origins[node->origin->id] && node->window.groups == 1)
         made = tn_conv_by_matmul(node);
     if (made) tn_replace_value(pass, p.out, made);
 }
