@@ -67,7 +67,7 @@ def test_an_engine_of_each_format_is_kept(reference):
 
 def rewrite_blobs(engine, change):
     """Passes each blob's kind, key and contents through `change`, as docs/engine-format.md says."""
-    page = {"struct": struct}
+    page = {}
     exec(
         re.search(r"```python(.*?)```", (ROOT / "docs/engine-format.md").read_text(), re.S)[1], page
     )

@@ -238,7 +238,7 @@ static const flag flags[] = {
      "the model to write; its case goes in the folder SMALL.case"},
     {REDUCE_FLAGS, "check", 0, "'COMMAND {}'", &PATH, FIELD(check),
      "a shell command that fails on the model at {}; {inputs} stands for\n"
-     "an .npz file of its inputs, and {case} for a folder with both"},
+     "a folder of its input_N.pb files, and {case} for the case with both"},
 
     {JUDGING_FLAGS, "rtol", 0, "R", &NUMBER, FIELD(rtol),
      "relative tolerance (default: by the precision)"},

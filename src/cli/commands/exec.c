@@ -103,7 +103,7 @@ const command exec_command = {
     .usage = "[options]",
     .summary = "build and time a model, with trtexec's flags and output",
     .description =
-        "Takes trtexec's flags, and prints and exports what it does. Those that are not\n"
+        "Takes trtexec's flags, and prints and exports as trtexec does. Those that are not\n"
         "listed here are accepted, with a note that says why they have no effect.",
     .example = "--onnx=model.onnx --fp16 --shapes=input_ids:1x128 --saveEngine=model.tenon",
     .run_words = run_words,
