@@ -75,6 +75,6 @@ for _name in __all__:
 
 # These import large packages, so each waits for its first use.
 def __getattr__(name: str) -> ModuleType:
-    if name in ("backend", "ray", "torch", "trt"):
+    if name in ("backend", "polygraphy", "ray", "torch", "trt"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module 'tenon' has no attribute {name!r}")

@@ -12,6 +12,16 @@ from ._errors import Error
 from ._network import Network
 from ._session import get_device
 
+__all__ = [
+    "Backend",
+    "BackendRep",
+    "is_compatible",
+    "prepare",
+    "run_model",
+    "run_node",
+    "supports_device",
+]
+
 
 class BackendRep(base.BackendRep):
     def __init__(self, engine: Engine) -> None:

@@ -27,6 +27,8 @@ from ._engine import Engine, compile, is_engine, load
 from ._errors import Error
 from ._network import is_path
 
+__all__ = ["TenonRunner"]
+
 
 def _node_outputs(model: Any) -> list[str]:
     """The tensors that Polygraphy's "mark all" means."""

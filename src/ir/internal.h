@@ -33,7 +33,6 @@ typedef struct tn_term {
 // The terms of any index. The constant term, if not zero, is the last.
 int tn_term_count(tn_dim x);
 tn_term tn_term_at(tn_dim x, int position);
-tn_dim tn_term_value(tn_ir *ir, tn_term term);
 int tn_atom_count(tn_dim monomial);
 tn_dim tn_atom_at(tn_dim monomial, int position);
 

@@ -64,7 +64,7 @@ static tn_dim from_terms(tn_ir *ir, const terms *sum) {
     return tn_intern(ir, draft);
 }
 
-tn_dim tn_term_value(tn_ir *ir, tn_term term) {
+static tn_dim term_value(tn_ir *ir, tn_term term) {
     return from_terms(ir, &(terms){&term, 1, 1});
 }
 
@@ -148,7 +148,7 @@ tn_dim tn_divide_terms(tn_dim x, tn_dim divisor, tn_dim *rest) {
     tn_term leading = leading_term(divisor), part;
     for (int i = 0; i < tn_term_count(*rest); i++) {
         if (!divide_term(ir, tn_term_at(*rest, i), leading, &part)) continue;
-        tn_dim step = tn_term_value(ir, part);
+        tn_dim step = term_value(ir, part);
         tn_dim left = tn_add_scaled(*rest, -1, tn_multiply_indices(step, divisor));
         // A divisor of several terms may bring in new ones, which would be no progress.
         if (tn_term_count(divisor) > 1 && variable_terms(left) >= variable_terms(*rest)) continue;
@@ -171,7 +171,7 @@ tn_dim tn_exact_quotient(tn_dim x, tn_dim divisor) {
                                         !divide_term(ir, tn_term_at(x, i), leading, &part)))
             i++;
         if (i == tn_term_count(x)) return NULL;
-        tn_dim step = tn_term_value(ir, part);
+        tn_dim step = term_value(ir, part);
         quotient = tn_add_scaled(quotient, 1, step);
         x = tn_add_scaled(x, -1, tn_multiply_indices(step, divisor));
     }

@@ -75,7 +75,8 @@ bool tn_describe_elements(tn_ir *ir, tn_datum *form, const tn_datum *other, cons
     return true;
 }
 
-tn_value *tn_new_list_output(tn_ir *ir, tn_node *node, const tn_value *like, tn_dim length) {
+// The output of a SEQUENCE, IF or LOOP node that is such a list.
+static tn_value *new_list_output(tn_ir *ir, tn_node *node, const tn_value *like, tn_dim length) {
     tn_value *list = node ? tn_new_output(ir, node, like->type, like->shape)
                           : tn_new_value(ir, like->type, like->shape);
     list->sequence = true;
@@ -107,7 +108,7 @@ tn_value *tn_as_run_time_list(tn_ir *ir, const tn_datum *x, const tn_value *like
     tn_node *node = x->stack ? tn_new_node(ir, TN_SEQUENCE_NODE, 1, &x->stack)
                              : tn_new_node(ir, TN_SEQUENCE_NODE, x->items.count, x->items.items);
     node->list_operation = x->stack ? TN_LIST_UNSTACK : TN_LIST_MAKE;
-    return tn_new_list_output(ir, node, like, tn_sequence_length(ir, x));
+    return new_list_output(ir, node, like, tn_sequence_length(ir, x));
 }
 
 tn_value *tn_edit_list(tn_value *list, const tn_value *like, tn_dim position, tn_value *added) {
@@ -116,7 +117,7 @@ tn_value *tn_edit_list(tn_value *list, const tn_value *like, tn_dim position, tn
     node->list_operation = added ? TN_LIST_INSERT : TN_LIST_ERASE;
     TN_PUSH(ir->arena, node->sizes, position);
     tn_dim length = tn_max(tn_plus(list->length, added ? 1 : -1), tn_size(ir, 0));
-    return tn_new_list_output(ir, node, like, length);
+    return new_list_output(ir, node, like, length);
 }
 
 static tn_value *list_element(tn_value *list, tn_dim position) {
@@ -206,7 +207,7 @@ tn_datum tn_put_together(tn_ir *ir, const tn_datum *form, tn_value *const **part
 
 tn_value *tn_new_part(tn_node *node, const tn_value *like, tn_dims sizes) {
     tn_ir *ir = like->ir;
-    if (like->sequence) return tn_new_list_output(ir, node, like, sizes.at[0]);
+    if (like->sequence) return new_list_output(ir, node, like, sizes.at[0]);
     tn_value *part =
         node ? tn_new_output(ir, node, like->type, sizes) : tn_new_value(ir, like->type, sizes);
     // A parameter lies as an output does, which is how each region takes its operands.

@@ -37,9 +37,6 @@ bool tn_describe_elements(tn_ir *ir, tn_datum *form, const tn_datum *other, cons
 // A sequence as one of the run's own lists. `like` describes its elements.
 tn_value *tn_as_run_time_list(tn_ir *ir, const tn_datum *x, const tn_value *like);
 
-// The output of a SEQUENCE, IF or LOOP node that is such a list.
-tn_value *tn_new_list_output(tn_ir *ir, tn_node *node, const tn_value *like, tn_dim length);
-
 // x in a form that the runtime delivers, which a stack or a cut tensor is not.
 tn_datum tn_as_output(tn_ir *ir, const tn_datum *x);
 

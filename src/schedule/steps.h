@@ -7,9 +7,6 @@
 // Makes the plans' steps, and a buffer for each stored value.
 void tn_make_steps(tn_program *program, const tn_fate *fates);
 
-// Turns each load into one by offset.
-tn_expr *tn_flatten_loads(tn_expr *x);
-
 // Reorders the reduces in a flattened expression, where that makes their loads contiguous.
 tn_expr *tn_reduce_in_memory_order(tn_expr *x);
 

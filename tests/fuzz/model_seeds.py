@@ -73,8 +73,7 @@ def unsealed_engine(model, device):
 
 
 def stored_engines():
-    for folder in ("engines", "unit/data"):
-        yield from (path.read_bytes() for path in (ROOT / "tests" / folder).glob("*.tenon"))
+    yield from (path.read_bytes() for path in (ROOT / "tests" / "engines").glob("*.tenon"))
 
 
 def engines():

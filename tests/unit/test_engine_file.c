@@ -91,7 +91,7 @@ TEST(an_engine_keeps_everything) {
 
 // Never write this file again: it stands for the engines that users have stored.
 TEST(a_stored_engine_of_format_1_opens) {
-    assert_ok(tn_protect(read_file, TENON_TESTS_FOLDER "/unit/data/format_1.tenon"));
+    assert_ok(tn_protect(read_file, TENON_TESTS_FOLDER "/engines/format_1_varied.tenon"));
     assert_whole();
 }
 

@@ -35,6 +35,21 @@ class Object:
         raise missing(f"tenon.trt.{type(self).__name__}", name)
 
 
+class Flagged(Object):
+    """An object with a bit for each flag."""
+
+    flags: int
+
+    def set_flag(self, flag: int) -> None:
+        self.flags |= 1 << flag
+
+    def clear_flag(self, flag: int) -> None:
+        self.flags &= ~(1 << flag)
+
+    def get_flag(self, flag: int) -> bool:
+        return bool(self.flags >> flag & 1)
+
+
 class ILogger(Object):
     Severity = _numbered("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
     INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity

@@ -6,7 +6,7 @@ from typing import Any
 from .._engine import build, build_options
 from .._errors import Error, InvalidArgument
 from .._handle import Handle
-from ._basics import Dims, IHostMemory, ILogger, Object, log_hook
+from ._basics import Dims, Flagged, IHostMemory, ILogger, Object, log_hook
 from ._enums import (
     BuilderFlag,
     DeviceType,
@@ -66,7 +66,7 @@ class IInt8Calibrator(Object):
     """Scripts derive from this. Tenon does not call it."""
 
 
-class IBuilderConfig(Object):
+class IBuilderConfig(Flagged):
     """Of all this, the precision flags and the profiles matter. The rest is only kept."""
 
     def __init__(self) -> None:
@@ -82,15 +82,6 @@ class IBuilderConfig(Object):
         self._features: dict[int, bool] = {}
         self._tactic_sources = 0
         self._timing_cache: ITimingCache | None = None
-
-    def set_flag(self, flag: int) -> None:
-        self.flags |= 1 << flag
-
-    def clear_flag(self, flag: int) -> None:
-        self.flags &= ~(1 << flag)
-
-    def get_flag(self, flag: int) -> bool:
-        return bool(self.flags >> flag & 1)
 
     def set_memory_pool_limit(self, pool: int, pool_size: int) -> None:
         self._limits[pool] = pool_size

@@ -10,7 +10,7 @@ import onnx
 from .._arrays import DTYPES, Port, byte_count
 from .._errors import Error, FileError, InvalidArgument, InvalidModel, Unsupported
 from .._network import Network, bytes_view
-from ._basics import ILogger, Object
+from ._basics import Flagged, ILogger, Object
 from ._enums import ErrorCode, LayerType
 from ._graph import LARGE, Graph, ILayer, ITensor, port_proto, split
 from ._network import INetworkDefinition
@@ -146,7 +146,7 @@ def _take_over(graph: Graph, model: onnx.ModelProto) -> None:
     graph.parsed = graph.skeleton[0], whole
 
 
-class OnnxParser(Object):
+class OnnxParser(Flagged):
     def __init__(self, network: INetworkDefinition, logger: ILogger) -> None:
         self._graph, self._logger = network._graph, logger
         self._errors: list[ParserError] = []
@@ -187,12 +187,3 @@ class OnnxParser(Object):
 
     def clear_errors(self) -> None:
         self._errors.clear()
-
-    def set_flag(self, flag: int) -> None:
-        self.flags |= 1 << flag
-
-    def clear_flag(self, flag: int) -> None:
-        self.flags &= ~(1 << flag)
-
-    def get_flag(self, flag: int) -> bool:
-        return bool(self.flags >> flag & 1)

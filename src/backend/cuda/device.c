@@ -17,12 +17,12 @@ void tn_check_driver(const tn_cuda_device *device, const char *call, int result)
              "%s failed: %s (CUDA error %d)", call, error_text(device, result), result);
 }
 
-void tn_cuda_enter(tn_device *base) {
+static void enter(tn_device *base) {
     tn_cuda_device *device = (tn_cuda_device *)base;
     if (device->context) TN_DRIVER(device, cuCtxPushCurrent_v2, device->context);
 }
 
-void tn_cuda_leave(tn_device *base) {
+static void leave(tn_device *base) {
     tn_cuda_device *device = (tn_cuda_device *)base;
     void *popped;
     if (device->context) device->driver.cuCtxPopCurrent_v2(&popped);
@@ -33,7 +33,7 @@ tn_status tn_in_context(tn_cuda_device *device, tn_work *body, void *argument) {
     if (result != 0)
         return tn_error(TN_DEVICE_ERROR, "cuCtxPushCurrent failed: %s", error_text(device, result));
     tn_status status = tn_protect(body, argument);
-    tn_cuda_leave(&device->base);
+    leave(&device->base);
     return status;
 }
 
@@ -151,7 +151,7 @@ static void close_device(void *argument) {
     tn_cuda_device *device = argument;
     bool entered = device->context && device->driver.cuCtxPushCurrent_v2(device->context) == 0;
     tn_arena_release(&device->arena);
-    if (entered) tn_cuda_leave(&device->base);
+    if (entered) leave(&device->base);
     if (device->context) device->driver.cuDevicePrimaryCtxRelease_v2(device->handle);
 }
 
@@ -226,8 +226,8 @@ const tn_backend tn_cuda_backend = {
     .open_queue = tn_cuda_open_queue,
     .compile = tn_cuda_compile,
     .launch = tn_cuda_launch,
-    .enter = tn_cuda_enter,
-    .leave = tn_cuda_leave,
+    .enter = enter,
+    .leave = leave,
     .allocate = tn_cuda_allocate,
     .release = tn_cuda_release,
     .copy = tn_cuda_copy,

@@ -44,8 +44,6 @@ void tn_check_driver(const tn_cuda_device *device, const char *call, int result)
     tn_check_driver(device, #call, (device)->driver.call(__VA_ARGS__))
 
 // As tn_backend's functions of these names.
-void tn_cuda_enter(tn_device *base);
-void tn_cuda_leave(tn_device *base);
 void *tn_cuda_allocate(tn_device *base, size_t bytes);
 void tn_cuda_release(tn_device *base, void *memory);
 void tn_cuda_compile(tn_device *device, tn_ir *ir, tn_steps steps);

@@ -193,7 +193,8 @@ static const char *bound_text(const tn_function *f, tn_expr *x) {
     return place ? f->bindings.items[place - 1].text : NULL;
 }
 
-bool tn_is_bound(tn_printer *p, tn_expr *x) {
+// Whether x is at hand in this scope.
+static bool is_bound(tn_printer *p, tn_expr *x) {
     return tn_is_symbolic(x) || bound_text(p->function, x);
 }
 
@@ -304,7 +305,7 @@ typedef struct hoisting {
 
 static bool hoist_node(void *state, tn_expr *x) {
     const hoisting *h = state;
-    if (x->op == TN_AXIS || x->op == TN_GIVEN || tn_is_bound(h->p, x)) return false;
+    if (x->op == TN_AXIS || x->op == TN_GIVEN || is_bound(h->p, x)) return false;
     if (!(x->axes & h->axes) && !(x->holds & h->unsafe)) {
         tn_emit(h->p, x);
         return false;

@@ -110,9 +110,6 @@ typedef struct tn_held {
 
 typedef TN_VECTOR(tn_held) tn_holdings;
 
-// Whether x is at hand in this scope.
-bool tn_is_bound(tn_printer *p, tn_expr *x);
-
 // A run of consecutive positions along one axis.
 typedef struct tn_lanes {
     tn_dim axis;
