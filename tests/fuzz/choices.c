@@ -8,7 +8,7 @@
 
 #define ONE_OF(array) (array)[below(TN_COUNT(array))]
 
-void seed_mutations(unsigned seed) {
+void seed_choices(unsigned seed) {
     srand48(seed);
 }
 

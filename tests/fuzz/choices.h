@@ -1,9 +1,9 @@
-// Random choices for the mutators, which favour the values that break things.
+// Random choices for mutations and inputs, which favour the values that break things.
 #pragma once
 
 #include "base/types.h"
 
-void seed_mutations(unsigned seed);
+void seed_choices(unsigned seed);
 
 int below(int count);
 bool one_in(int count);

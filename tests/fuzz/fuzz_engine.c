@@ -29,7 +29,8 @@ static void seal(uint8_t *data, size_t size) {
 static void load(const uint8_t *data, size_t size) {
     tn_runtime_options runtime = start_on(TN_DEVICE_BEST);
     tn_engine *engine;
-    if (passes(tn_engine_parse(data, size, &runtime, &engine))) use_engine(engine);
+    if (passes(tn_engine_parse(data, size, &runtime, &engine)))
+        use_engine(engine, (tn_bytes){data, size});
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -123,7 +124,7 @@ static void mutate(void *argument) {
 }
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
-    seed_mutations(seed);
+    seed_choices(seed);
     seal(data, size);
     mutation m = {{.memory = data, .capacity = capacity}, .size = size};
     bool changed = one_in(2) && tn_protect(mutate, &m) == TN_OK;

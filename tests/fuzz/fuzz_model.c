@@ -32,7 +32,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     build.size = sizeof build;
     tn_runtime_options runtime = start_on(settings[choice].device);
     tn_engine *engine;
-    if (passes(tn_engine_build(network, &build, &runtime, &engine))) use_engine(engine);
+    if (passes(tn_engine_build(network, &build, &runtime, &engine)))
+        use_engine(engine, (tn_bytes){data, size});
     tn_network_destroy(network);
     return 0;
 }
@@ -56,7 +57,7 @@ static void mutate(tn_arena *arena, void *argument) {
 }
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
-    seed_mutations(seed);
+    seed_choices(seed);
     mutation m = {.target = data, .capacity = capacity};
     if (!one_in(4) && tn_network_parse(data, size, NULL, &m.network) == TN_OK)
         tn_with_arena(mutate, &m);
@@ -67,7 +68,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsi
 size_t LLVMFuzzerCustomCrossOver(const uint8_t *data, size_t size, const uint8_t *other,
                                  size_t other_size, uint8_t *target, size_t capacity,
                                  unsigned seed) {
-    seed_mutations(seed);
+    seed_choices(seed);
     mutation m = {.target = target, .capacity = capacity};
     if (one_in(4) && tn_network_parse(data, size, NULL, &m.network) == TN_OK &&
         tn_network_parse(other, other_size, NULL, &m.other) == TN_OK)

@@ -1,4 +1,5 @@
 // The sanitizers' settings. $ASAN_OPTIONS and $UBSAN_OPTIONS override them.
+// NOLINTBEGIN(bugprone-reserved-identifier)
 __attribute__((visibility("default"))) const char *__asan_default_options(void);
 __attribute__((visibility("default"))) const char *__ubsan_default_options(void);
 
@@ -12,3 +13,4 @@ const char *__asan_default_options(void) {
 const char *__ubsan_default_options(void) {
     return "halt_on_error=1:print_stacktrace=1";
 }
+// NOLINTEND(bugprone-reserved-identifier)
