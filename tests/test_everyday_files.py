@@ -197,6 +197,14 @@ def test_what_is_not_a_model_is_named(run, tmp_path, kind, suffix):
         run(path)
 
 
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", [".json", ".textproto", ".onnxtxt"])
+def test_a_model_written_as_text(run, model, tmp_path, suffix):
+    onnx.save(model, tmp_path / f"model{suffix}")
+    with pytest.raises(Refused, match="(?s)is a model written as text.*onnx.load"):
+        run(tmp_path / f"model{suffix}")
+
+
 def test_weights_that_were_left_behind(run, model, tmp_path):
     path = tmp_path / "model.onnx"
     data = save_apart(model, path)

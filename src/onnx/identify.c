@@ -17,6 +17,7 @@ typedef struct signature {
 #define FROM_PYTORCH "load it in PyTorch and export it with torch.onnx.export"
 #define FROM_TENSORRT "only TensorRT can read it; give Tenon the ONNX model that it was built from"
 #define ARRAYS "arrays are a model's inputs and outputs"
+#define TO_BINARY "read it with onnx.load, and save it under a name that ends in .onnx"
 #define UNPACK "unpack it, and use the model inside"
 #define DOWNLOAD "the download probably failed; fetch the file itself, not the page about it"
 
@@ -49,6 +50,9 @@ static const signature signatures[] = {
     {0, "<!DOCTYPE", NULL, "a web page", DOWNLOAD},
     {0, "<!doctype", NULL, "a web page", DOWNLOAD},
     {0, "<html", NULL, "a web page", DOWNLOAD},
+    {0, "ir_version", NULL, "a model written as text", TO_BINARY},
+    {0, "<", "ir_version", "a model written as text", TO_BINARY},
+    {0, "{", "ir_version", "a model written as text", TO_BINARY},
 };
 
 enum { NEAR_THE_START = 1024 };
