@@ -71,7 +71,12 @@ int cudnnDestroy(void *handle) {
     return 0;
 }
 
+// The stream before must still exist, and not be in the middle of a capture.
 int cudnnSetStream(void *handle, void *stream) {
+    int capturing = 0;
+    if (*(void **)handle != stream) cuStreamIsCapturing(*(void **)handle, &capturing);
+    if (capturing)
+        return twin_refuse(BAD_PARAM, "a cuDNN handle leaves a stream that is capturing");
     *(void **)handle = stream;
     return 0;
 }

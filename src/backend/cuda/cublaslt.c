@@ -194,7 +194,8 @@ static void *make_plan(void *state, tn_arena *arena, const tn_problem *problem,
     return p;
 }
 
-static void run_plan(void *state, void *argument, const tn_operands *operands, void *stream) {
+static void run_plan(void *state, void *argument, const tn_operands *operands,
+                     tn_cuda_queue *queue) {
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
     const cublaslt *library = state;
@@ -213,7 +214,7 @@ static void run_plan(void *state, void *argument, const tn_operands *operands, v
                                       adds ? operands->residual : operands->output, p->layouts[2],
                                       operands->output, p->layouts[2], p->choice.algorithm,
                                       p->choice.workspace ? operands->workspace : NULL,
-                                      p->choice.workspace, stream));
+                                      p->choice.workspace, queue->base.stream));
 }
 
 const tn_library_kind tn_cublaslt_kind = {

@@ -11,21 +11,20 @@ enum { RANKS = 3, MOST_ENGINES = 96, MOST_ATTEMPTS = 12, MOST_NOTES = 32, ALIGNM
 // Tensors' identifiers.
 enum { INPUT = 1, WEIGHTS, OUTPUT, RESIDUAL, BIAS, FIRST_VIRTUAL };
 
+// Setting a handle's stream touches its earlier work, and crashes if another thread is capturing
+// that. So a queue keeps a handle for as long as it lasts, and no handle is left on a stream that
+// may be destroyed. Handles are reused, since destroying one waits for the whole device.
 typedef struct handle {
     struct handle *next;
+    struct cudnn *library;
     void *value;
 } handle;
 
 typedef struct cudnn {
     tn_cudnn_api api;
     bool tf32, deterministic;
-    // A plan refers to the handle that made it, and a handle to its last stream, which another
-    // thread may be capturing. So the handles that plan never get a stream, and only a
-    // compilation's ranks use cuDNN together.
-    pthread_rwlock_t turn;
-    pthread_mutex_t lock; // for the rest
-    handle *idle;         // a handle is for one thread at a time, so each planner borrows one
-    void *runner;
+    pthread_mutex_t lock; // for `idle`
+    handle *idle;
 } cudnn;
 
 // One call's state. Descriptors last as `arena` does.
@@ -42,7 +41,7 @@ typedef struct session {
     int64_t workspace;
 
     const tn_operands *operands;
-    void *stream;
+    tn_cuda_queue *queue;
 } session;
 
 static void check(const session *s, const char *call, int subject, int result) {
@@ -60,12 +59,10 @@ static void close_library(void *argument) {
     cudnn *library = argument;
     for (handle *idle = library->idle, *next; idle; idle = next) {
         next = idle->next;
-        if (idle->value) library->api.cudnnDestroy(idle->value);
+        library->api.cudnnDestroy(idle->value);
         free(idle);
     }
-    if (library->runner) library->api.cudnnDestroy(library->runner);
     pthread_mutex_destroy(&library->lock);
-    pthread_rwlock_destroy(&library->turn);
 }
 
 static void *open_library(tn_arena *arena, const tn_cuda_device *device, int64_t *version) {
@@ -75,50 +72,38 @@ static void *open_library(tn_arena *arena, const tn_cuda_device *device, int64_t
     library->tf32 = device->base.build->precision == TN_PRECISION_TF32;
     library->deterministic = device->gpu.deterministic;
     pthread_mutex_init(&library->lock, NULL);
-    pthread_rwlock_init(&library->turn, NULL);
     tn_defer(arena, close_library, library);
     return library;
 }
 
-static void check_creation(const cudnn *library, int result) {
-    if (result != 0)
-        tn_raise(TN_DEVICE_ERROR, "cudnnCreate failed: %s",
-                 library->api.cudnnGetErrorString(result));
-}
-
-static void with_handle(session *s, tn_work *body) {
-    cudnn *library = s->library;
-    void *runner = NULL;
+static handle *borrow_handle(cudnn *library) {
     pthread_mutex_lock(&library->lock);
-    // Made here, since a run may be part of a capture. cuDNN also wants its first handle made
-    // alone.
-    int result = library->runner ? 0 : library->api.cudnnCreate(&runner);
-    if (result == 0 && runner) library->runner = runner;
-    handle *borrowed = result == 0 ? library->idle : NULL;
+    handle *borrowed = library->idle;
     if (borrowed) library->idle = borrowed->next;
     pthread_mutex_unlock(&library->lock);
-    check_creation(library, result);
-    if (!borrowed) borrowed = calloc(1, sizeof(handle));
-    if (!borrowed) tn_raise(TN_OUT_OF_MEMORY, "there is no memory left for cuDNN");
+    if (borrowed) return borrowed;
 
-    result = borrowed->value ? 0 : library->api.cudnnCreate(&borrowed->value);
-    if (result != 0) free(borrowed);
-    check_creation(library, result);
-    s->handle = borrowed->value;
-    tn_status status = tn_protect(body, s);
+    borrowed = calloc(1, sizeof(handle));
+    if (!borrowed) tn_raise(TN_OUT_OF_MEMORY, "there is no memory left for cuDNN");
+    borrowed->library = library;
+    int result = library->api.cudnnCreate(&borrowed->value);
+    if (result == 0) return borrowed;
+    free(borrowed);
+    tn_raise(TN_DEVICE_ERROR, "cudnnCreate failed: %s", library->api.cudnnGetErrorString(result));
+}
+
+static void return_handle(handle *borrowed) {
+    cudnn *library = borrowed->library;
     pthread_mutex_lock(&library->lock);
     borrowed->next = library->idle;
     library->idle = borrowed;
     pthread_mutex_unlock(&library->lock);
-    tn_check(status);
 }
 
-static void take_turn(session *s, bool alone, tn_work *body) {
-    pthread_rwlock_t *turn = &s->library->turn;
-    (alone ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(turn);
-    tn_status status = tn_protect(body, s);
-    pthread_rwlock_unlock(turn);
-    tn_check(status);
+static void return_from_queue(void *loan) {
+    handle *borrowed = loan;
+    borrowed->library->api.cudnnSetStream(borrowed->value, TN_CU_STREAM_PER_THREAD);
+    return_handle(borrowed);
 }
 
 // ---- Descriptors ----
@@ -361,24 +346,24 @@ static void find_plan(void *argument) {
     if (!s->plan) tn_raise(TN_UNSUPPORTED, "cuDNN has no engine for this: %s", tn_last_error());
 }
 
-static void find_plan_with_handle(void *argument) {
-    with_handle(argument, find_plan);
-}
-
 static void *make_plan(void *state, tn_arena *arena, const tn_problem *problem,
                        int64_t *workspace) {
     session s = {state, arena, TN_UNSUPPORTED, .problem = problem};
-    take_turn(&s, problem->rank == TN_ANY_RANK, find_plan_with_handle);
+    handle *borrowed = borrow_handle(state);
+    s.handle = borrowed->value;
+    tn_status status = tn_protect(find_plan, &s);
+    return_handle(borrowed);
+    tn_check(status);
     *workspace = s.workspace;
     return s.plan;
 }
 
 // ---- Running ----
 
-static void execute(void *argument) {
+static void execute(tn_arena *arena, void *argument) {
     session *s = argument;
+    s->arena = arena;
     const tn_operands *operands = s->operands;
-    s->handle = s->library->runner;
     void *const by_id[] = {[INPUT] = operands->inputs[0],
                            [WEIGHTS] = operands->inputs[1],
                            [OUTPUT] = operands->output,
@@ -397,20 +382,21 @@ static void execute(void *argument) {
         ONE(VARIANT_PACK_WORKSPACE, VOID_PTR, void *, operands->workspace),
     };
     void *pack = MAKE(s, VARIANT_PACK, attributes);
-    CUDNN(s, 0, cudnnSetStream, s->handle, s->stream);
+    CUDNN(s, 0, cudnnSetStream, s->handle, s->queue->base.stream);
     CUDNN(s, 0, cudnnBackendExecute, s->handle, s->plan, pack);
 }
 
-static void execute_in_arena(tn_arena *arena, void *argument) {
-    session *s = argument;
-    s->arena = arena;
-    take_turn(s, true, execute);
-}
-
-static void run_plan(void *state, void *plan, const tn_operands *operands, void *stream) {
-    session s = {state, .failure = TN_DEVICE_ERROR, .plan = plan, .operands = operands,
-                 .stream = stream};
-    tn_check(tn_with_arena(execute_in_arena, &s));
+static void run_plan(void *state, void *plan, const tn_operands *operands, tn_cuda_queue *queue) {
+    if (!queue->loan) {
+        queue->loan = borrow_handle(state);
+        queue->return_loan = return_from_queue;
+    }
+    session s = {state,        .failure = TN_DEVICE_ERROR, .handle = ((handle *)queue->loan)->value,
+                 .plan = plan, .operands = operands,       .queue = queue};
+    tn_status status = tn_with_arena(execute, &s);
+    if (queue->base.stream != queue->own_stream && !tn_is_capturing(queue))
+        s.library->api.cudnnSetStream(s.handle, queue->own_stream);
+    tn_check(status);
 }
 
 const tn_library_kind tn_cudnn_kind = {

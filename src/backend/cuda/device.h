@@ -33,6 +33,10 @@ typedef struct tn_cuda_queue {
     tn_arena *recording_arena; // while recording: it lasts as long as the recording does
     bool wrote_fixed;          // the last step made fixed values, which kernels may read early
 
+    // What a library keeps for this queue alone, or NULL, and how that goes back.
+    void *loan;
+    void (*return_loan)(void *loan);
+
     // Two halves of pinned memory for uploads, and when each is free again.
     char *staging;
     void *staged[2];

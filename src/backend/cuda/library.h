@@ -41,7 +41,7 @@ typedef struct tn_library_kind {
     // A plan that lasts as `arena` does. Raises TN_UNSUPPORTED to decline. Safe from any thread.
     void *(*plan)(void *state, tn_arena *arena, const tn_problem *problem, int64_t *workspace);
     // Queues the work. One thread at a time.
-    void (*run)(void *state, void *plan, const tn_operands *operands, void *stream);
+    void (*run)(void *state, void *plan, const tn_operands *operands, tn_cuda_queue *queue);
 } tn_library_kind;
 
 extern const tn_library_kind tn_cublaslt_kind, tn_cudnn_kind;

@@ -179,7 +179,7 @@ typedef struct run {
 static void call_library(void *argument) {
     const run *job = argument;
     const tn_library *library = job->plan->library;
-    library->kind->run(library->state, job->plan->state, job->operands, job->queue->base.stream);
+    library->kind->run(library->state, job->plan->state, job->operands, job->queue);
 }
 
 static void call_library_alone(void *argument) {

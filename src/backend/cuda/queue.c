@@ -9,6 +9,7 @@ enum { STAGED_FROM = 1 << 20, STAGING_HALF = 4 << 20, STAGING_PIECE = 256 << 10 
 static void release_resources(void *argument) {
     tn_cuda_queue *queue = argument;
     const tn_driver_api *driver = &queue->device->driver;
+    if (queue->loan) queue->return_loan(queue->loan);
     for (int i = 0; i < 2; i++) {
         if (queue->staging) driver->cuEventSynchronize(queue->staged[i]);
         if (queue->staged[i]) driver->cuEventDestroy_v2(queue->staged[i]);

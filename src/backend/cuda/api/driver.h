@@ -3,6 +3,9 @@
 
 #include "backend/cuda/api/table.h"
 
+// A stream that every thread has, and that is never destroyed.
+#define TN_CU_STREAM_PER_THREAD ((void *)2)
+
 #define TN_DRIVER_CONSTANTS(X)                                                                     \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2)                                                                 \
     X(CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 13)                                                          \
