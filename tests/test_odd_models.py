@@ -32,6 +32,14 @@ def test_a_sequence_that_is_declared_a_tensor(rows):
         tenon.compile(model, device="reference").run({"x": ROWS})
 
 
+def test_a_shape_for_an_input_of_no_type(reference, tmp_path):
+    model = as_model("g (float[2] x, float[2] m) => (float[2] y) { y = Neg(x) }")
+    model.graph.input[1].ClearField("type")
+    flags = ["--shape", "m:2", "-o", tmp_path / "engine"]
+    result = reference.tenon("build", reference.save(model), *flags, status=2)
+    assert "gives input 'm' no element type" in result.stderr
+
+
 def test_products_of_8_bit_floats(device):
     model = """g (float[3, 2] x) => (float[3, 3] y, float[1, 1, 2, 1] z) {
         a = Cast<to = 17>(x)  b = Transpose(a)  p = MatMul(a, b)  y = Cast<to = 1>(p)

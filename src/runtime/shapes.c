@@ -86,6 +86,8 @@ tn_input_shape *tn_named_shapes(tn_arena *arena, const tn_engine *engine,
     for (int i = 0; i < count; i++) {
         int place = tn_find_port(engine, true, shapes[i].name);
         const tn_port *port = &graph->inputs.items[place];
+        if (!tn_type_bits(port->type))
+            tn_raise(TN_INVALID_MODEL, "the model gives input '%s' no element type", port->name);
         tn_check_shape(port, shapes[i].rank, shapes[i].shape);
         if (inputs[place].count) continue;
         tensors[place] =
