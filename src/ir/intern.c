@@ -129,7 +129,7 @@ tn_expr *tn_intern(tn_ir *ir, struct tn_expr draft) {
     derive_depths(&draft);
     tn_derive_range(&draft);
     bool single = draft.low == draft.high && draft.low != INT64_MIN && draft.low != INT64_MAX;
-    if (single && draft.op != TN_CONSTANT && draft.op != TN_AXIS && !(draft.holds & TN_HAS_CHECK))
+    if (single && draft.op != TN_CONSTANT && !(draft.holds & TN_HAS_CHECK))
         return tn_integer(ir, draft.type, draft.low);
 
     draft.id = table->count++;

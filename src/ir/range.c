@@ -97,7 +97,8 @@ static range exact_range(tn_expr *x) {
     switch (x->op) {
     case TN_CONSTANT: return total;
     case TN_SYMBOL: return (range){x->symbol->low, x->symbol->high};
-    case TN_AXIS: return below(x->args[0]);
+    // Never one point: some terms with the axis would fold to constants, and then fail to cancel.
+    case TN_AXIS: return either(below(x->args[0]), (range){0, 1});
     case TN_CHECKED: return below(x->args[1]);
     case TN_LOAD:
     case TN_LOAD_AT: return (range){x->value->low, x->value->high};

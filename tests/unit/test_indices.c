@@ -150,10 +150,20 @@ TEST(a_proof_does_not_overflow) {
     assert_int_equal(tn_quotient(tn_axis(0, tn_multiply(s[0], row)), row)->op, TN_QUOTIENT);
 }
 
+TEST(an_axis_of_at_most_one_element_keeps_its_stride) {
+    tn_ir *ir = tn_ir_create(&scratch);
+    tn_fact facts[] = {{.low = 0, .high = 1, .hint = 1}};
+    tn_assumptions assumptions = {.arena = &scratch, .fact_count = 1, .facts = facts};
+    tn_dim row = tn_axis(0, *tn_input_symbols(ir, &assumptions, (const char *[]){"B"}));
+    tn_dim offset = tn_add(tn_axis(1, tn_size(ir, 16)), tn_times(row, 16));
+    assert_true(tn_is(tn_stride(offset, row), 16));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RUN(simplifying_keeps_every_value),
         RUN(a_proof_does_not_overflow),
+        RUN(an_axis_of_at_most_one_element_keeps_its_stride),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
