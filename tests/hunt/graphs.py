@@ -61,7 +61,7 @@ class Value:
         return sizes.pop()
 
 
-def _largest(arrays, masked=False):
+def largest(arrays, masked=False):
     sizes = np.abs(np.concatenate(list(arrays), None), dtype=float)
     return float((sizes[sizes < MASKED] if masked else sizes).max(initial=0))
 
@@ -178,12 +178,12 @@ class Graph:
 
     def blur(self, x, shadows, masked=False, error=0):
         """Makes x inexact."""
-        size = _largest(x.arrays, masked)
+        size = largest(x.arrays, masked)
         error += self._rounding(x) * size
         x.shadows = [np.asarray(a + error * self._noise(a), a.dtype) for a in shadows]
         if masked:
             return
-        x.error = max(_largest(a - b for a, b in zip(x.arrays, x.shadows, strict=True)), error)
+        x.error = max(largest(a - b for a, b in zip(x.arrays, x.shadows, strict=True)), error)
         if not size <= 300 or not x.error <= 0.02 * max(size, 1):
             raise Unfit
 
@@ -240,7 +240,7 @@ class Graph:
             if real and (rounds or not exact or any((a != np.rint(a)).any() for a in y.arrays)):
                 shadows = shadows or (None if exact else self._evaluate(node, self._shadow_of))
                 self.blur(y, shadows[i] if shadows else y.arrays, masked, error)
-            elif not _largest(y.arrays, masked) <= (2048 if real and self.is_narrow(y) else 1e5):
+            elif not largest(y.arrays, masked) <= (2048 if real and self.is_narrow(y) else 1e5):
                 raise Unfit
         self.nodes.append(node)
         return results[0] if outputs == 1 else results

@@ -3,6 +3,7 @@
 import numpy as np
 from onnx import helper
 
+from .graphs import largest
 from .oracle import Unfit, port
 
 MOVES = []
@@ -355,7 +356,7 @@ def softmax(g, x):
 
 def normalize(g, name, x, *operands, **options):
     """ONNX Runtime scales x and its mean apart, and so loses more the larger they are."""
-    size = max(float(np.abs(array).max(initial=0)) for array in x.arrays)
+    size = largest(x.arrays)
     error = 2.0**-21 * size
     if name == "GroupNormalization":  # its variance is a difference of squares, in float32
         error += 2.0**-24 * size**2
@@ -489,4 +490,6 @@ def resize(g, x):
     mode = g.choose("nearest", "linear", "cubic")
     place = g.choose("half_pixel", "asymmetric", "pytorch_half_pixel")
     options = {"mode": mode, "coordinate_transformation_mode": place, "nearest_mode": "floor"}
-    return g.node("Resize", x, None, scales, rounds=True, **options)
+    # A place in the input is a float32, so it is the less exact the further along it lies.
+    error = 2.0**-23 * max(max(array.shape[2:]) for array in x.arrays) * largest(x.arrays)
+    return g.node("Resize", x, None, scales, rounds=True, error=error, **options)
