@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 from support import as_model
@@ -13,6 +14,9 @@ RANDOM = np.random.default_rng(0)
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 uncompiled = pytest.mark.parametrize("device", ["reference", CUDA], indirect=True)
 on_the_cpu = pytest.mark.parametrize("device", ["reference", "cpu", CUDA], indirect=True)
+needs_a_mended_oracle = pytest.mark.skipif(
+    onnx.defs.onnx_opset_version() < 29, reason="before onnx 1.24, onnx.reference fails on these"
+)
 
 
 def normal(*shape):
@@ -35,6 +39,7 @@ IMAGES = [{"x": normal(1, 2, 5, 7)}, {"x": normal(3, 2, 8, 4)}]
 
 
 @on_the_cpu
+@needs_a_mended_oracle
 def test_pad(device):
     constants = {"grow": [0, 0, 1, 3, 0, 0, 2, 0], "mixed": [0, 1, -1, 2, 0, 0, 2, -1]}
     modes = ["constant", "reflect", "edge", "wrap"]
@@ -75,6 +80,7 @@ def test_resize_nearest(device):
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @uncompiled
+@needs_a_mended_oracle
 def test_resize_with_a_filter(device, mode):
     options = [f'coordinate_transformation_mode = "{t}"' for t in TRANSFORMS]
     options += ["antialias = 1", "exclude_outside = 1, cubic_coeff_a = -0.5"]
