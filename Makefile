@@ -114,7 +114,9 @@ test-templates:
 			$(MAKE) test-gpu TESTS='$(TEMPLATE_TESTS)' || exit; \
 	done
 
-SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli tests/test_fuzz_targets.py
+# NVRTC is slow under the sanitizers, so two of the four GPU architectures are left to `make test`.
+SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli tests/test_fuzz_targets.py \
+	-k "not sm_80 and not sm_86"
 SANITIZED_FLAGS = -DTENON_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1
 
 test-sanitized:

@@ -29,7 +29,7 @@ def test_embedding_bag(device, name):
     device.check_cases(CASES / "core" / f"embedding_bag_{name}")
 
 
-@pytest.mark.parametrize("name, most", zip(BAGS, [1, 1, 1, 2], strict=True))
+@pytest.mark.parametrize("name, most", list(zip(BAGS, [1, 1, 1, 2], strict=True)))
 def test_embedding_bag_is_a_kernel_or_two(cpu, name, most):
     found = steps(cpu.inspect(CASES / "core" / f"embedding_bag_{name}" / "model.onnx"))
     assert set(found) == {"map"} and len(found) <= most

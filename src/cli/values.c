@@ -242,7 +242,8 @@ static bool has_extension(const char *path, const char *extension) {
 
 static bool check_fetched(bytes file) {
     static const char pointer[] = "version https://git-lfs";
-    if (file.size < strlen(pointer) || memcmp(file.data, pointer, strlen(pointer)) != 0) return true;
+    if (file.size < strlen(pointer) || memcmp(file.data, pointer, strlen(pointer)) != 0)
+        return true;
     return fail("this is a Git LFS pointer; fetch the real file with `git lfs pull`");
 }
 

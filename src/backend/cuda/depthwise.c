@@ -80,7 +80,7 @@ static tiles likeliest_tiles(const tn_gpu *gpu, const tn_step *step) {
             TN_PUSH(arena, all, t);
         }
     }
-    while (chosen.count < CANDIDATES) {
+    while (all.count && chosen.count < CANDIDATES) {
         tile *best = all.items;
         for (tile *t = all.items; t < all.items + all.count; t++)
             if (t->cycles < best->cycles) best = t;
