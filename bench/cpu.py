@@ -29,7 +29,7 @@ from large_build import measure
 
 HERE = Path(__file__).resolve().parent
 DENSE = ["bert_1x128", "deberta_1x128", "resnet50_1", "vit_1", "mobilenet_1"]
-OTHERS = ["embedding_bag", "minilm_int8", "lstm_1x128", "lstm_16x128"]
+OTHERS = ["embedding_bag", "minilm_int8", "lstm_1x128", "lstm_16x128", "group_norm_1"]
 
 Call = Callable[[], Any]
 

@@ -36,6 +36,10 @@ def standard(path: Path) -> None:
     export(workloads.WORKLOADS[path.stem](), workloads.INPUTS[path.stem.split("_")[0]], path)
 
 
+def of_images(make: Callable[[], workloads.Workload], path: Path) -> None:
+    export(workloads.seeded(make), {"images": {0: "batch"}}, path)
+
+
 def mobilenet() -> workloads.Workload:
     import torchvision
 
@@ -60,6 +64,28 @@ class Recurrent(nn.Module):
 def lstm(batch: int, path: Path) -> None:
     workload = workloads.seeded(lambda: (Recurrent(), (torch.randn(128, batch, 256),)))
     export(workload, {"x": {0: "sequence", 1: "batch"}}, path)
+
+
+class Normalised(nn.Module):
+    """A residual block of a diffusion model's U-Net."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for _ in range(2):
+            self.layers.extend(
+                [nn.GroupNorm(32, channels), nn.SiLU(), nn.Conv2d(channels, channels, 3, padding=1)]
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layers(x)
+
+
+def group_norm() -> workloads.Workload:
+    layers: list[nn.Module] = [nn.Conv2d(4, 64, 3, padding=1), Normalised(64)]
+    for narrow, wide in [(64, 128), (128, 320)]:
+        layers += [nn.Conv2d(narrow, wide, 3, 2, 1), Normalised(wide)]
+    return nn.Sequential(*layers), (torch.randn(1, 4, 96, 96),)
 
 
 def quantised_minilm(path: Path) -> None:
@@ -94,7 +120,8 @@ def ten_nodes(path: Path) -> None:
 
 
 WRITERS: dict[str, Callable[[Path], None]] = dict.fromkeys(workloads.WORKLOADS, standard) | {
-    "mobilenet_1": lambda path: export(workloads.seeded(mobilenet), {"images": {0: "batch"}}, path),
+    "mobilenet_1": partial(of_images, mobilenet),
+    "group_norm_1": partial(of_images, group_norm),
     "lstm_1x128": partial(lstm, 1),
     "lstm_16x128": partial(lstm, 16),
     "minilm_int8": quantised_minilm,
