@@ -21,9 +21,9 @@ typedef struct figures {
     size_t scratch_bytes;
 } figures;
 
-// The first run may compile, and the next ones capture a graph and raise the clocks. Gives the time
-// that the last run took.
-static bool warm_up(tn_context *context, double seconds, figures *measured, double *last_ms) {
+// The first run may compile, and the next ones capture a graph and raise the clocks. Gives the mean
+// time of those.
+static bool warm_up(tn_context *context, double seconds, figures *measured, double *mean_ms) {
     double start = seconds_now();
     start_progress();
     bool ran = succeeded(tn_context_run(context, NULL)) && succeeded(tn_context_wait(context));
@@ -31,8 +31,11 @@ static bool warm_up(tn_context *context, double seconds, figures *measured, doub
     measured->first_run_seconds = seconds_now() - start;
 
     start = seconds_now();
-    for (int i = 0; ran && (i < FEWEST_WARM_UPS || seconds_now() - start < seconds); i++)
-        ran = succeeded(tn_context_time(context, 1, last_ms));
+    for (int i = 0; ran && (i < FEWEST_WARM_UPS || seconds_now() - start < seconds); i++) {
+        double one_ms = 0;
+        ran = succeeded(tn_context_time(context, 1, &one_ms));
+        *mean_ms += (one_ms - *mean_ms) / (i + 1);
+    }
     return ran;
 }
 
