@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import re
 import warnings
 import zipfile
 
@@ -14,6 +15,7 @@ from onnx import TensorProto, helper
 
 import tenon
 from support import as_model
+from support import tenon as run_tenon
 
 LOOKUP = """g (int64[N] ids, float[N, 3] x) => (float[N, 3] y) {
     rows = Gather(table, ids)  scaled = Mul(rows, x)  y = Neg(scaled) }"""
@@ -214,6 +216,33 @@ def test_weights_that_were_left_behind(run, model, tmp_path):
     data.unlink()
     with pytest.raises(Refused, match="model.onnx.data is missing"):
         run(path)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "build {model} -o {data}",
+        "run {model} -o {data}",
+        "bench {model} --json {data}",
+        "sanitize {model} -o {data}",
+        "sanitize {model} -o {old_name}",
+        "refit {engine} --weights {model} -o {data}",
+        "exec --onnx={model} --saveEngine={data}",
+        "run {model} -i ids={ids} -o {ids}",
+    ],
+)
+def test_no_output_replaces_weights_or_inputs(model, tmp_path, words):
+    old_name, path = tmp_path / "old.onnx", tmp_path / "model.onnx"
+    engine, ids = tmp_path / "model.tenon", tmp_path / "ids.npy"
+    data = save_apart(model, old_name)
+    old_name.rename(path)
+    np.save(ids, INPUTS["ids"])
+    Python().build(path, engine)
+    before = data.read_bytes(), ids.read_bytes()
+    names = {"model": path, "data": data, "old_name": old_name, "engine": engine, "ids": ids}
+    error = run_tenon(*(word.format(**names) for word in words.split()), status=2)
+    assert re.search("overwrite.* the (weights of .*model.onnx|inputs)", error.stderr)
+    assert (data.read_bytes(), ids.read_bytes()) == before
 
 
 @pytest.mark.parametrize("name", ["inputs.npz", "input_0.pb"])

@@ -172,6 +172,10 @@ TN_API const tn_port *tn_network_input(const tn_network *network, int index);
 // past the last.
 TN_API bool tn_network_weight(const tn_network *network, int index, tn_named_tensor *weight);
 
+// The path of one of the files that the network's external data was read from, for as long as the
+// network lives. NULL past the last.
+TN_API const char *tn_network_data_file(const tn_network *network, int index);
+
 // Freezes the network and checks its operators as building would, compiling nothing. It reports
 // each output in order (`report` may be NULL), with the type and the dimensions that follow from
 // the inputs' declared ones; or as declared, if that takes a run. A port is valid during its call.

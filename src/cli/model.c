@@ -97,12 +97,44 @@ void close_model(model *opened) {
     *opened = (model){0};
 }
 
+// A model that cannot be read has none; whoever opens it next reports why.
+static bool is_data_of(const char *path, const char *source) {
+    tn_network *network = NULL;
+    if (!path_exists(path) || tn_network_load(source, &network) != TN_OK) return false;
+    bool found = false;
+    for (int i = 0; !found && tn_network_data_file(network, i); i++)
+        found = is_same_file(path, tn_network_data_file(network, i));
+    tn_network_destroy(network);
+    return found;
+}
+
+bool check_spares_model(pool *memory, const char *source, const char *path) {
+    if (is_same_file(path, source))
+        return fail("writing %s would overwrite the model; choose another name", path);
+    if (is_data_of(path, source))
+        return fail("writing %s would overwrite the weights of %s; choose another name", path,
+                    source);
+    // That is where a large ONNX file's weights go.
+    if (is_data_of(pool_format(memory, "%s.data", path), source))
+        return fail("writing %s could overwrite %s.data, the weights of %s; choose another name",
+                    path, path, source);
+    return true;
+}
+
+// A source of inputs is FILE or NAME=FILE, and either part may hold another "=".
+static bool is_source(const char *path, const char *source) {
+    bool same = is_same_file(path, source);
+    for (const char *equals = strchr(source, '='); equals && !same;
+         equals = strchr(equals + 1, '='))
+        same = is_same_file(path, equals + 1);
+    return same;
+}
+
 bool check_output_path(const arguments *given, const char *path) {
     if (!path) return true;
-    if (is_same_file(path, given->operands.items[0]))
-        return fail("writing %s would overwrite the model; choose another name", path);
+    if (!check_spares_model(given->memory, given->operands.items[0], path)) return false;
     for (int i = 0; i < given->inputs.count; i++)
-        if (is_same_file(path, given->inputs.items[i]))
+        if (is_source(path, given->inputs.items[i]))
             return fail("writing %s would overwrite the inputs; choose another name", path);
     for (int i = 0; i < given->samples.count; i++)
         if (is_same_file(path, given->samples.items[i]))

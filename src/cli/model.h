@@ -25,7 +25,10 @@ bool open_context(const arguments *given, const char *path, model *opened);
 
 void close_model(model *opened);
 
-// Fails if `path` cannot be written, or is the model or one of the inputs. NULL passes.
+// Fails if writing `path` would replace the model `source` or its external data.
+bool check_spares_model(pool *memory, const char *source, const char *path);
+
+// Fails if `path` cannot be written, or is part of the model or one of the inputs. NULL passes.
 bool check_output_path(const arguments *given, const char *path);
 
 // An engine's inputs or its outputs.

@@ -88,7 +88,7 @@ static _Noreturn void refuse_outside(const char *name, const char *location) {
              name, location);
 }
 
-static tn_bytes map_data_file(const tn_reader *reader, const char *location, const char *name) {
+static tn_bytes map_data_file(tn_reader *reader, const char *location, const char *name) {
     if (!reader->folder)
         tn_raise(TN_INVALID_ARGUMENT,
                  "tensor %s keeps its data in the file %s, and no folder was given to look in\n"
@@ -110,6 +110,7 @@ static tn_bytes map_data_file(const tn_reader *reader, const char *location, con
     if (!lies_under(real, folder) && !is_blob_of_snapshot(real, folder) &&
         !lies_beside(real, reader->path))
         refuse_outside(name, location);
+    TN_PUSH(reader->arena, reader->data_paths, path);
     return tn_map_file(reader->arena, real);
 }
 

@@ -35,6 +35,7 @@ static void load(void *argument) {
     tn_expect_model(bytes, reader->path ? reader->path : "the data");
     call->recognised = true;
     tn_read_model(reader, bytes, call->network);
+    call->network->data_paths = reader->data_paths;
     // Reading a field brings in the weights around it.
     if (reader->mapped) tn_evict_mapped(bytes.data, bytes.size);
 }
@@ -66,6 +67,12 @@ tn_status tn_network_parse(const void *bytes, size_t size, const char *folder,
                         "tn_network_parse needs bytes and a place for the network");
     if (folder && !*folder) folder = ".";
     return run_loading(&(loading){.reader.folder = folder, .bytes = {bytes, size}}, network);
+}
+
+const char *tn_network_data_file(const tn_network *network, int index) {
+    return network && index >= 0 && index < network->data_paths.count
+               ? network->data_paths.items[index]
+               : NULL;
 }
 
 typedef struct owned_proto {

@@ -96,6 +96,7 @@ struct tn_network {
     tn_table function_index; // filled by freezing
     int64_t edge_count;      // as well: the nodes' inputs and outputs, with every call expanded
     tn_bytes annotations;    // the model's doc string, version and metadata, still as protobuf
+    tn_names data_paths;     // the files that its external data was read from
 };
 
 // An empty network with one reference, which tn_network_destroy drops.

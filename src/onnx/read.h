@@ -17,6 +17,7 @@ typedef struct tn_reader {
     int nodes;           // met so far
     size_t densified;    // bytes that sparse tensors have grown to
     tn_table data_files; // location to tn_bytes
+    tn_names data_paths; // of those files
 } tn_reader;
 
 // Fills an empty network, whose arena is the reader's, and freezes it.

@@ -7,10 +7,9 @@
 #include <stdlib.h>
 
 static bool check_path(const exec_options *options, const char *path) {
-    if (!path) return true;
-    if (is_same_file(path, options->onnx ? options->onnx : options->load_engine))
-        return fail("writing %s would overwrite the model; choose another name", path);
-    return check_writable(options->memory, path);
+    const char *source = options->onnx ? options->onnx : options->load_engine;
+    return !path || (check_spares_model(options->memory, source, path) &&
+                     check_writable(options->memory, path));
 }
 
 static bool check_paths(const exec_options *options) {

@@ -68,7 +68,8 @@ static bool refit_file(const arguments *given, sources *s) {
         int before = s->weights.count;
         if (is_same_file(source, given->output))
             return fail("writing %s would overwrite the weights; choose another name", source);
-        if (!read_weights(s, source)) return false;
+        if (!check_spares_model(given->memory, source, given->output) || !read_weights(s, source))
+            return false;
         if (s->weights.count == before) return fail("%s holds no weights", source);
     }
     tn_runtime_options runtime = runtime_options(given);
