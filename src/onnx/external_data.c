@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "onnx/read.h"
@@ -73,6 +74,21 @@ static bool is_blob_of_snapshot(const char *path, const char *folder) {
            strncmp(folder + repository, snapshots, strlen(snapshots)) == 0;
 }
 
+// A blob may be a link in turn, to CACHE/blobs/PREFIX/HASH, where the cache keeps one copy for all
+// its repositories. A marker tells that folder from any other of its name.
+static bool is_shared_blob(tn_arena *arena, const char *path, const char *folder) {
+    static const char snapshots[] = "/snapshots/";
+    for (const char *end = strstr(folder, snapshots); end; end = strstr(end + 1, snapshots)) {
+        const char *repository = memrchr(folder, '/', (size_t)(end - folder));
+        if (!repository) continue;
+        const char *store = tn_format(arena, "%.*s/blobs", (int)(repository - folder), folder);
+        if (lies_under(path, store) &&
+            access(tn_format(arena, "%s/.huggingface-shared-blobs", store), F_OK) == 0)
+            return true;
+    }
+    return false;
+}
+
 // The model may itself be a link, into the same folder as its data's.
 static bool lies_beside(const char *path, const char *model) {
     char real[PATH_MAX];
@@ -108,7 +124,7 @@ static tn_bytes map_data_file(tn_reader *reader, const char *location, const cha
                  path, name);
     }
     if (!lies_under(real, folder) && !is_blob_of_snapshot(real, folder) &&
-        !lies_beside(real, reader->path))
+        !is_shared_blob(reader->arena, real, folder) && !lies_beside(real, reader->path))
         refuse_outside(name, location);
     TN_PUSH(reader->arena, reader->data_paths, path);
     return tn_map_file(reader->arena, real);

@@ -167,6 +167,34 @@ TEST(a_hugging_face_caches_links_work) {
                  "outside the model's folder");
 }
 
+TEST(blobs_that_a_hugging_face_cache_shares_work) {
+    const char *folders[] = {"hub",
+                             "hub/blobs",
+                             "hub/blobs/ab",
+                             "hub/repository",
+                             "hub/repository/blobs",
+                             "hub/repository/snapshots",
+                             "hub/repository/snapshots/1"};
+    for (int i = 0; i < TN_COUNT(folders); i++) assert_int_equal(mkdir(folders[i], 0700), 0);
+    write_bytes("hub/blobs/ab/abcd", text_bytes("abc"));
+    assert_int_equal(symlink("../../blobs/ab/abcd", "hub/repository/blobs/b"), 0);
+    assert_int_equal(symlink("../../blobs/b", "hub/repository/snapshots/1/m.data"), 0);
+    const char *path = "hub/repository/snapshots/1/m.onnx";
+    tn_bytes bytes = external("m.data", "0");
+    assert_fails(load(path, bytes), TN_INVALID_MODEL, "outside the model's folder");
+
+    write_bytes("hub/blobs/.huggingface-shared-blobs", text_bytes("1\n"));
+    assert_ok(load(path, bytes));
+    assert_data(text_bytes("abc"));
+    assert_string_equal(tn_network_data_file(network, 0), "hub/repository/snapshots/1/m.data");
+    assert_null(tn_network_data_file(network, 1));
+
+    // Only a snapshot may lead there.
+    assert_int_equal(symlink("blobs/b", "hub/repository/m.data"), 0);
+    assert_fails(load("hub/repository/m.onnx", bytes), TN_INVALID_MODEL,
+                 "outside the model's folder");
+}
+
 #define assert_called(bytes, text) assert_fails(load("f", bytes), TN_INVALID_MODEL, text)
 
 TEST(other_files_are_named_for_what_they_are) {
@@ -300,6 +328,7 @@ int main(void) {
         RUN(external_data_is_found_and_checked),
         RUN(external_data_stays_in_the_models_folder),
         RUN(a_hugging_face_caches_links_work),
+        RUN(blobs_that_a_hugging_face_cache_shares_work),
         RUN(other_files_are_named_for_what_they_are),
         RUN(a_nodes_source_is_the_models_innermost_line),
         RUN(nodes_follow_what_they_and_their_subgraphs_read),
