@@ -86,6 +86,7 @@ def test_a_pattern_that_would_backtrack_for_ever(reference):
         (r"(a)\1", "a back reference"),
         ("(?=a)", "a kind of group that RE2 lacks"),
         ("((a{1000}){1000}){1000}", "too many repeats"),
+        pytest.param("(" * 20_000, "nest too deeply", id="longer than a message"),
         (r"\p{Greek}", "Unicode classes"),
     ],
 )

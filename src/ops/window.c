@@ -9,7 +9,8 @@ const int64_t *tn_positive_attribute(tn_lowering *op, const char *name, int coun
     const int64_t *values = counted_attribute(op, name, count, 1);
     for (int k = 0; k < count; k++)
         if (values[k] < 1 || values[k] > INT32_MAX)
-            fail(op, "%s's %s hold %lld", op->node->type, name, (long long)values[k]);
+            fail(op, "%s's %s hold %lld; each must be from 1 to 2^31 - 1", op->node->type, name,
+                 (long long)values[k]);
     return values;
 }
 

@@ -66,8 +66,11 @@ typedef struct parser {
 } parser;
 
 static _Noreturn void reject(const parser *p, const char *fault) {
-    tn_fail(p->ir, "the pattern '%.*s' has %s, at byte %zu", (int)p->pattern.length,
-            p->pattern.bytes, fault, p->pattern.length - p->rest.length);
+    enum { LONGEST_SHOWN = 200 };
+    bool is_long = p->pattern.length > LONGEST_SHOWN;
+    tn_fail(p->ir, "the pattern '%.*s%s' has %s, at byte %zu",
+            is_long ? LONGEST_SHOWN : (int)p->pattern.length, p->pattern.bytes,
+            is_long ? "..." : "", fault, p->pattern.length - p->rest.length);
 }
 
 static bool comes(const parser *p, const char *text) {
