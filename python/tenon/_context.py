@@ -101,9 +101,9 @@ class Context:
         self._repeat: Callable[[Any], Any] | None = None
         self._last_shapes: tuple[Any, ...] | None = None
         self._call_address = ctypes.addressof(self._call)
-        self._scratch = None
+        self._scratch = scratch  # kept alive
         if scratch is not None:
-            self.set_scratch(scratch)
+            self._lend_scratch(scratch)
 
     def __del__(self) -> None:
         self._destroy(self._pointer)
@@ -128,20 +128,6 @@ class Context:
         """Makes the run in progress raise Cancelled. Call it from another thread."""
         library.tn_context_cancel(self._pointer)
 
-    def set_scratch(self, memory: Any) -> None:
-        """Lends an array on the engine's device, aligned to 256 bytes, as scratch; None ends that.
-
-        Contexts that never run at once may share one.
-        """
-        address = size = 0
-        if memory is not None:
-            code, shape, address, where, _ = self._writable(memory, "scratch", 0)
-            size = _arrays.byte_count(code, tuple(shape))
-            if where != self._handle.memory:
-                raise InvalidArgument("scratch memory must be on the engine's device")
-        library.tn_context_set_scratch(self._pointer, address, size)
-        self._scratch = memory
-
     def scratch_size(self, inputs: Inputs) -> int:
         """The bytes of scratch memory that a run of these inputs takes."""
         _kept = self._bind_now(inputs)
@@ -163,6 +149,13 @@ class Context:
         found = _native.Statistics()
         library.tn_context_statistics(self._pointer, byref(found))
         return {name: getattr(found, name) for name in _native.STATISTICS}
+
+    def _lend_scratch(self, memory: Any) -> None:
+        code, shape, address, where, _ = self._writable(memory, "scratch", 0)
+        if where != self._handle.memory:
+            raise InvalidArgument("scratch memory must be on the engine's device")
+        size = _arrays.byte_count(code, tuple(shape))
+        library.tn_context_set_scratch(self._pointer, address, size)
 
     # ---- Inputs ----
 

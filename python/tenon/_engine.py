@@ -163,7 +163,11 @@ class Engine:
                 idle += taken
 
     def context(self, *, scratch: Any = None, scratch_limit: int | None = None) -> Context:
-        """A context of the caller's own. A run that needs more than the limit is refused."""
+        """A context of the caller's own. A run that needs more than the limit is refused.
+
+        `scratch` is an array on the engine's device, aligned to 256 bytes, as `empty` makes them.
+        Contexts that never run at once may share one.
+        """
         return Context(self._handle, scratch, scratch_limit or 0)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.uint8) -> DeviceArray:

@@ -192,6 +192,13 @@ def test_compare_names_the_first_wrong_node(target):
     assert comparison.node == comparison.details["node"] == "total"
 
 
+def test_a_context_times_each_run_and_still_runs(target):
+    context, x = tenon.compile(MODEL, device=target).context(), rows(2)
+    times = context.time([x], 3)
+    assert len(times) == 3 and min(times) > 0
+    np.testing.assert_allclose(context.run([x])["y"], dense_output(x, WEIGHTS)["y"], atol=1e-4)
+
+
 def test_threads_share_an_engine():
     engine, wrong = tenon.compile(MODEL, device="cpu"), []
 
