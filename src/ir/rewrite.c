@@ -188,23 +188,45 @@ tn_exprs tn_loads(tn_expr *x) {
     return loads;
 }
 
+typedef struct costing {
+    int cost;
+    tn_memo *reduces; // the cost of each so far; one may lie within many others
+} costing;
+
+static int cost_of(tn_expr *x, tn_memo *reduces);
+
+static int reduce_cost(tn_expr *x, tn_memo *reduces) {
+    tn_dim known = tn_memo_get(reduces, x);
+    if (known) return (int)known->constant.integer;
+    int64_t trips = tn_hint(x->args[0]->args[0]);
+    int64_t work = tn_saturating_multiply(trips > 1 ? trips : 1, cost_of(x->args[1], reduces) + 1);
+    int cost = work < 1 << 20 ? (int)work : 1 << 20;
+    tn_memo_set(reduces, x, tn_size(x->ir, cost));
+    return cost;
+}
+
 static bool add_cost(void *state, tn_expr *x) {
-    int *cost = state;
+    costing *c = state;
     if (tn_is_symbolic(x) || x->op == TN_AXIS || x->op == TN_GIVEN) return false;
     if (x->op == TN_REDUCE) {
-        int64_t trips = tn_hint(x->args[0]->args[0]);
-        int64_t work = tn_saturating_multiply(trips > 1 ? trips : 1, tn_cost(x->args[1]) + 1);
-        *cost += work < 1 << 20 ? (int)work : 1 << 20;
+        c->cost += reduce_cost(x, c->reduces);
         return false;
     }
     bool transcendental = (x->op >= TN_SQRT && x->op <= TN_ERF) || x->op == TN_POWER;
     bool divides = x->op == TN_DIVIDE || x->op == TN_MODULO;
-    *cost += transcendental ? 12 : divides ? 6 : x->type == TN_INDEX && x->op == TN_SUM ? 0 : 1;
+    c->cost += transcendental ? 12 : divides ? 6 : x->type == TN_INDEX && x->op == TN_SUM ? 0 : 1;
     return true;
 }
 
+static int cost_of(tn_expr *x, tn_memo *reduces) {
+    costing c = {.reduces = reduces};
+    tn_visit(x, add_cost, &c);
+    return c.cost;
+}
+
 int tn_cost(tn_expr *x) {
-    int cost = 0;
-    tn_visit(x, add_cost, &cost);
+    tn_memo reduces = {0};
+    int cost = cost_of(x, &reduces);
+    tn_end_memo(&reduces, x);
     return cost;
 }

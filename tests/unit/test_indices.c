@@ -159,10 +159,26 @@ TEST(an_axis_of_at_most_one_element_keeps_its_stride) {
     assert_true(tn_is(tn_stride(offset, row), 16));
 }
 
+// Each reduce holds all those before it, as in a chain of softmaxes, so there are 2^40 paths.
+TEST(a_shared_reduce_is_costed_once) {
+    tn_ir *ir = tn_ir_create(&scratch);
+    tn_expr *total = tn_cast(tn_axis(0, tn_size(ir, 8)), TN_FLOAT32);
+    int expected = tn_cost(total);
+    for (int i = 0; i < 40; i++) {
+        tn_dim axis = tn_fresh_axis(tn_size(ir, 8));
+        total =
+            tn_add(total, tn_reduce(TN_MAX, axis, tn_multiply(tn_cast(axis, TN_FLOAT32), total)));
+        int work = 8 * (expected + 3);
+        expected += 1 + (work < 1 << 20 ? work : 1 << 20);
+        assert_int_equal(tn_cost(total), expected);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         RUN(simplifying_keeps_every_value),
         RUN(a_proof_does_not_overflow),
+        RUN(a_shared_reduce_is_costed_once),
         RUN(an_axis_of_at_most_one_element_keeps_its_stride),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
