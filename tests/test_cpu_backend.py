@@ -50,6 +50,29 @@ def test_every_kind_of_convolution(cpu, isa):
     assert all(f"{kind} convolution" in plan for kind in ("Winograd", "depthwise", "grouped"))
 
 
+def test_groups_of_every_width(cpu, isa):
+    # The groups, one's channels and filters, and the window. Some need several bands of groups.
+    forms = [(33, 8, 8, 3), (7, 24, 24, 3), (5, 3, 7, 5), (67, 16, 5, 1), (3, 2, 72, 2)]
+    forms += [(4, 64, 64, 3), (2, 2, 3, 17)]
+    nodes, inputs, outputs, constants = [], [], [], {}
+    for i, (groups, channels, filters, window) in enumerate(forms):
+        pads = [window // 2, window - 1, window // 2, 0]
+        conv = f"Conv <group = {groups}, pads = {pads}, strides = [{1 + i % 2}, 1]>"
+        nodes += [f"y{i} = {conv} (x{i}, w{i}, b{i})", f"c{i} = {conv} (x{i}, v{i})"]
+        nodes += [f"z{i} = Relu(c{i})"]
+        inputs += [f"float[N, {groups * channels}, H, W] x{i}"]
+        outputs += [f"float[N, {groups * filters}, P{i}, W] {name}{i}" for name in "yz"]
+        for name in "wv":
+            constants[f"{name}{i}"] = small("f", groups * filters, channels, window, window)
+        constants[f"b{i}"] = small("f", groups * filters)
+    model = f"g ({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {' '.join(nodes)} }}"
+    feeds = [
+        {f"x{i}": small("f", n, form[0] * form[1], h, w) for i, form in enumerate(forms)}
+        for n, h, w in [(2, 9, 11), (1, 1, 1)]
+    ]
+    cpu.check(model, *feeds, constants=constants, env=isa, rtol=0, atol=0)
+
+
 def test_winograd_is_an_optional_optimisation(cpu):
     model = "g (float[1, 32, 18, 18] x) => (float[1, 32, 16, 16] y) { y = Conv(x, w) }"
     constants, inputs = {"w": small("f", 32, 32, 3, 3)}, {"x": small("f", 1, 32, 18, 18)}

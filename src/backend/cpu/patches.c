@@ -88,3 +88,16 @@ void tn_find_patches(const tn_patches *patches, int64_t first, tn_tile *tile) {
         find_segment(patches, &s, patches->table + i * tile->a_stride, &spare);
     }
 }
+
+void tn_find_taps(const tn_patches *patches, tn_tile *tile) {
+    const tn_cpu_conv *conv = patches->conv;
+    int64_t channels = conv->channels / conv->groups, across = conv->width.window;
+    tile->segments = conv->height.window * across;
+    tile->depth = channels;
+    float *spare = patches->spare;
+    for (int64_t tap = 0; tap < tile->segments; tap++) {
+        segment s = {
+            tap / across, {tap % across, tap % across + 1}, patches->group * channels, channels};
+        find_segment(patches, &s, patches->table + tap * tile->a_stride, &spare);
+    }
+}

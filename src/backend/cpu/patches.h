@@ -16,3 +16,6 @@ typedef struct tn_patches {
 // Sets the tile's `segments` and `depth` for the slice that starts at term `first`, and fills the
 // table.
 void tn_find_patches(const tn_patches *patches, int64_t first, tn_tile *tile);
+
+// The same for the whole depth, with a segment for each tap. It needs no `spare`.
+void tn_find_taps(const tn_patches *patches, tn_tile *tile);

@@ -1,6 +1,6 @@
-// What the two ways of doing a product share: blocks.c and strips.c. The rows of a are read where
-// they lie, through a table of pointers; for a convolution that table has an entry for each tap of
-// the window, which is all that tells it from a matmul.
+// What the ways of doing a product share: blocks.c, strips.c and bands.c. The rows of a are read
+// where they lie, through a table of pointers; for a convolution that table has an entry for each
+// tap of the window, which is all that tells it from a matmul.
 #pragma once
 
 #include "backend/cpu/patches.h"
@@ -76,8 +76,10 @@ tn_loose_float *tn_own_output(const tn_product *p, const tn_part *at);
 void tn_finish_sums(const tn_product *p, const tn_part *at, const float *sums, int64_t stride);
 
 bool tn_suits_dots(const tn_product *p);
+bool tn_suits_bands(const tn_product *p);
 bool tn_suits_strips(const tn_product *p, int64_t threads);
 
 // `work` is as for tn_task_count.
 void tn_run_blocks(tn_product *p, int64_t threads, double work);
+void tn_run_bands(tn_product *p, double work);
 void tn_run_strips(tn_product *p, double work);
