@@ -318,7 +318,7 @@ tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols);
 int64_t tn_evaluate_size(tn_dim x, const int64_t *symbols);
 
 // The value of a dimension at the sizes that are expected: for choosing between correct ways, never
-// for correctness. Axes and data count as the middle of their range.
+// for correctness. Axes and data count as the middle of their range. It may be INT64_MAX.
 int64_t tn_hint(tn_dim x);
 
 void tn_print_expr(tn_text *text, tn_expr *x);

@@ -75,7 +75,7 @@ tn_origin *tn_new_origin(tn_ir *ir, const char *name, const char *type, const ch
 
 tn_dim tn_new_symbol(tn_node *definer, tn_ir *ir, int64_t low, tn_dim bound) {
     tn_symbol *symbol = TN_NEW(ir->arena, tn_symbol, 1);
-    int64_t hint = bound ? (tn_hint(bound) + 1) / 2 : 64;
+    int64_t hint = bound ? tn_hint(bound) - tn_hint(bound) / 2 : 64;
     *symbol = (tn_symbol){.id = ir->symbols.count,
                           .name = tn_format(ir->arena, "n%d", ir->symbols.count),
                           .low = low,

@@ -1,5 +1,7 @@
 // Has the prepare plan spread a 3 x 3 convolution's weights to Winograd's 6 x 6 points. The plain
 // weights stay, for the sizes at which the direct sum is faster.
+#include <math.h>
+
 #include "passes/pass.h"
 
 static bool suits(const tn_pass *pass, const tn_node *conv, const tn_value *packed) {
@@ -10,7 +12,8 @@ static bool suits(const tn_pass *pass, const tn_node *conv, const tn_value *pack
     const tn_dims *output = &conv->outputs.items[0]->shape;
     int64_t channels, height = tn_hint(output->at[1]), width = tn_hint(output->at[2]);
     // With few patches, reading the larger weights takes longer than the direct sum.
-    int64_t patches = tn_hint(output->at[0]) * ((height + 3) / 4) * ((width + 3) / 4);
+    double patches =
+        (double)tn_hint(output->at[0]) * ceil((double)height / 4) * ceil((double)width / 4);
     return pass->target->winograd && packed->fixed && packed->storage == TN_FLOAT32 &&
            window->groups == 1 && tn_known(conv->inputs.items[0]->shape.at[3], &channels) &&
            channels % 16 == 0 && channels >= 32 && channels <= 512 &&

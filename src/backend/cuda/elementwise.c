@@ -293,7 +293,7 @@ static tn_kernel row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_row
     add_sweep(&t, step, column, rows->columns, rows->body);
     choose_team_size(&t, gpu, tn_hint(count));
 
-    bool few_rows = tn_hint(count) * t.size <= (int64_t)gpu->multiprocessors * 128;
+    bool few_rows = tn_hint(count) <= (int64_t)gpu->multiprocessors * 128 / t.size;
     kernel.threads = t.size >= WARP && (t.size > WARP || few_rows) ? t.size : 128;
     kernel.shared_bytes = t.size > WARP ? rows->reduces.count * WARP * 8 : 0;
     kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, kernel.threads / t.size));

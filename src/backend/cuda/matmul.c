@@ -88,8 +88,9 @@ static bool fits_im2col(const tn_conv_geometry *conv) {
     for (int i = 0; i < 2; i++) {
         int64_t padding, stride = conv->window.stride[i];
         if (!tn_known(conv->padding[i], &padding)) return false;
-        int64_t corner = (tn_hint(conv->out[i]) - 1) * stride - padding - tn_hint(conv->in[i]) + 1;
-        if (stride > 8 || llabs(padding) > 100 || llabs(corner) > 100 ||
+        int64_t in = tn_hint(conv->in[i]), out = tn_hint(conv->out[i]);
+        if (stride > 8 || llabs(padding) > 100 || in > INT32_MAX || out > INT32_MAX ||
+            llabs((out - 1) * stride - padding - in + 1) > 100 ||
             (conv->window.size[i] - 1) * conv->window.dilation[i] > UINT8_MAX)
             return false;
     }
