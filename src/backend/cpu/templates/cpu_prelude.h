@@ -11,3 +11,9 @@ typedef struct tn_arguments {
 #define TN_INDEPENDENT _Pragma("GCC ivdep")
 #define TN_UNROLLED _Pragma("GCC unroll 16")
 #endif
+
+// GCC would fill and copy arrays of totals with string instructions, which are slow to start.
+// Before version 12, this pragma drops the command line's options.
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
+#endif
