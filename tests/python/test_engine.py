@@ -242,6 +242,7 @@ def test_the_log_and_the_progress_reach_python(caplog):
 # The run would take many minutes. That a thread gets to stop it shows that the GIL was released.
 ENDLESS = """
 import os, signal, threading, numpy as np, onnx.parser, tenon
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 steps = " ".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(4000))
 model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]>'
     f"g (float[N, N] x0) => (float[N, N] x4000) {{ {steps} }}")
