@@ -68,6 +68,35 @@ def test_stft(device):
     device.check(model, *({"x": floats(2, n, 1), "window": floats(40)} for n in (200, 40, 71)))
 
 
+@pytest.mark.parametrize("length", [2, 6, 15, 134, 360])
+@pytest.mark.parametrize("inverse", [0, 1])
+@uncompiled
+def test_real_dft_of_a_known_length(device, length, inverse):
+    model = f"g (float[3, {length}, 1] x) => (float[] y) {{ y = DFT<inverse = {inverse}>(x) }}"
+    x = floats(3, length, 1)
+    spectrum = (np.fft.ifft if inverse else np.fft.fft)(as_complex(x))
+    device.check(model, {"x": x}, expected=[[as_pairs(spectrum)]])
+
+
+@pytest.mark.parametrize("length", [20, 25])
+def test_the_faint_terms_of_a_steady_signal_have_a_phase(device, length):
+    """Vocoders take Atan(imaginary / real) of such frames wherever speech is unvoiced."""
+    model = f"""g (float[B, {length}, 1] x, float[{length}] window) => (float[] y, float[] phase)
+        <int64 zero = {{0}}, int64 one = {{1}}> {{
+        y = STFT(x, one, window)
+        real = Gather<axis = 3>(y, zero)
+        imaginary = Gather<axis = 3>(y, one)
+        slope = Div(imaginary, real)
+        phase = Atan(slope)
+    }}"""
+    window = np.hanning(length + 1)[:-1].astype(np.float32)
+    x = floats(16, 1, 1).repeat(length, 1)
+    got = device.run(model, {"x": x, "window": window})
+    spectrum = np.fft.rfft(as_complex(x).real * window)[:, None]
+    assert np.isfinite(got["phase"]).all()
+    np.testing.assert_allclose(as_complex(got["y"]), spectrum, rtol=1e-4)
+
+
 @pytest.mark.parametrize("size", [1, 3, 4, 20])
 @uncompiled
 def test_det(device, size):

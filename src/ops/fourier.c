@@ -1,6 +1,7 @@
 // Fourier transforms, over [rows, n, 2] values. A known length with small factors takes one map for
 // each factor (Stockham's scheme). Any other becomes a convolution of a power of two's length
-// (Bluestein's), so lengths within a factor of two of one another share a variant.
+// (Bluestein's), so lengths within a factor of two of one another share a variant. A real signal of
+// a known, even length is transformed as a complex one of half that.
 #include <math.h>
 
 #include "ops/interpolation.h"
@@ -21,6 +22,13 @@ static tn_value *rotations(tn_type type, tn_dim count, tn_expr *half_turns) {
     tn_expr *odd = tn_equal(tn_unary(TN_ABS, tn_binary(TN_MODULO, whole, tn_like(angle, 2))), one);
     tn_expr *entry = tn_select(odd, tn_unary(TN_NEGATE, sine), sine);
     return tn_pinned_copy(tn_map(type, shape, tn_cast(entry, type)), type);
+}
+
+// The n rotations that divide a whole turn evenly.
+static tn_value *roots_of_unity(tn_type type, tn_dim n, direction sign) {
+    tn_expr *k = tn_cast(tn_axis(0, n), TN_FLOAT64);
+    return rotations(type, n,
+                     tn_divide(tn_multiply(k, tn_like(k, 2.0 * sign)), tn_cast(n, TN_FLOAT64)));
 }
 
 // One part of the number x[row, position], turned by one of some rotations. x may be real.
@@ -55,11 +63,7 @@ static bool has_small_factors(int64_t n) {
 static tn_value *transform_by_stages(tn_value *x, int64_t n, direction sign) {
     tn_ir *ir = x->ir;
     tn_dim length = tn_size(ir, n);
-    tn_expr *step = tn_number(ir, TN_FLOAT64, 2.0 * sign);
-    tn_value *turns =
-        rotations(x->type, length,
-                  tn_divide(tn_multiply(tn_cast(tn_axis(0, length), TN_FLOAT64), step),
-                            tn_cast(length, TN_FLOAT64)));
+    tn_value *turns = roots_of_unity(x->type, length, sign);
     tn_dims shape = TN_DIMS(x->shape.at[0], length, tn_size(ir, 2)), at = tn_axes(shape);
     int64_t stride = n;
     x = tn_stored_along(x, 0);
@@ -126,15 +130,51 @@ static tn_value *transform_by_convolution(tn_value *x, direction sign) {
     return tn_map(x->type, TN_DIMS(rows, n, two), term);
 }
 
-// Along the last axis but one, unscaled and in x's wide type.
+static tn_value *transform_rows(tn_value *x, direction sign) {
+    int64_t n;
+    return tn_known(x->shape.at[1], &n) && has_small_factors(n) ? transform_by_stages(x, n, sign)
+                                                                : transform_by_convolution(x, sign);
+}
+
+// Pairs of real elements are taken as complex numbers. Term k of their transform and the conjugate
+// of term -k have the even elements' term as their mean, and i times the odd elements' as half
+// their difference.
+static tn_value *transform_by_pairs(tn_value *x, int64_t n, direction sign) {
+    tn_ir *ir = x->ir;
+    tn_dim rows = x->shape.at[0], length = tn_size(ir, n), pairs = tn_size(ir, n / 2);
+    tn_dim real = tn_size(ir, 0), imaginary = tn_size(ir, 1), two = tn_size(ir, 2);
+    tn_value *z = transform_rows(tn_reshape(x, TN_DIMS(rows, pairs, two)), sign);
+    tn_value *turns = roots_of_unity(x->type, length, sign);
+
+    tn_dims shape = TN_DIMS(rows, length, two), at = tn_axes(shape);
+    tn_dim row = at.at[0], k = at.at[1], part = at.at[2];
+    tn_dim ahead = tn_remainder(k, pairs), behind = tn_remainder(tn_subtract(length, k), pairs);
+    tn_expr *a = tn_load(z, TN_DIMS(row, ahead, real)),
+            *b = tn_load(z, TN_DIMS(row, ahead, imaginary));
+    tn_expr *c = tn_load(z, TN_DIMS(row, behind, real)),
+            *d = tn_load(z, TN_DIMS(row, behind, imaginary));
+    tn_expr *even = tn_select(tn_equal(part, real), tn_add(a, c), tn_subtract(b, d));
+    tn_expr *odd =
+        tn_add(tn_multiply(tn_add(b, d), tn_load(turns, TN_DIMS(k, part, real))),
+               tn_multiply(tn_subtract(c, a), tn_load(turns, TN_DIMS(k, part, imaginary))));
+    return tn_map(x->type, shape, tn_multiply(tn_add(even, odd), tn_like(even, 0.5)));
+}
+
+// A steady or pure real signal has terms far below float32's rounding of its largest. Summed in
+// float32, some cancel to exactly 0 + 0i, and exporters write a phase as Atan(imaginary / real).
+static tn_type working_type(tn_value *x) {
+    return tn_is(x->shape.at[x->shape.rank - 1], 1) ? TN_FLOAT64 : tn_wide_type(x->type);
+}
+
+// Along the last axis but one, unscaled and in x's working type.
 static tn_value *transform(tn_value *x, direction sign) {
     int last = x->shape.rank - 1;
     tn_dim length = x->shape.at[last - 1], rows = tn_span(x->ir, x->shape, 0, last - 1);
-    tn_value *y = tn_reshape(tn_convert_value(x, tn_wide_type(x->type)),
-                             TN_DIMS(rows, length, x->shape.at[last]));
+    tn_value *y =
+        tn_reshape(tn_convert_value(x, working_type(x)), TN_DIMS(rows, length, x->shape.at[last]));
     int64_t n;
-    y = tn_known(length, &n) && has_small_factors(n) ? transform_by_stages(y, n, sign)
-                                                     : transform_by_convolution(y, sign);
+    bool paired = tn_is(x->shape.at[last], 1) && tn_known(length, &n) && n % 2 == 0;
+    y = paired ? transform_by_pairs(y, n, sign) : transform_rows(y, sign);
     return tn_reshape(y, tn_dims_set(x->shape, last, tn_size(x->ir, 2)));
 }
 
@@ -200,7 +240,7 @@ static void lower_dft(tn_lowering *op) {
     if (onesided && !inverse) y = tn_slice(y, along, size(op, 0), one_side(length));
     y = tn_move_axis(y, along, axis);
     tn_expr *value = inverse ? tn_divide(element(y), tn_cast(length, y->type)) : element(y);
-    output(op, 0, tn_map(x->type, y->shape, value));
+    output(op, 0, tn_map(x->type, y->shape, tn_cast(value, tn_wide_type(x->type))));
 }
 
 static void lower_stft(tn_lowering *op) {
@@ -226,10 +266,12 @@ static void lower_stft(tn_lowering *op) {
     tn_dims at = tn_axes(shape);
     tn_expr *sample =
         tn_load(x, TN_DIMS(at.at[0], tn_add(tn_multiply(at.at[1], step), at.at[2]), at.at[3]));
-    if (window) sample = tn_multiply(sample, tn_load(window, TN_DIMS(at.at[2])));
-    tn_value *y = transform(tn_map(tn_wide_type(x->type), shape, sample), FORWARD);
+    tn_type type = working_type(x);
+    sample = tn_cast(sample, type);
+    if (window) sample = tn_multiply(sample, tn_cast(tn_load(window, TN_DIMS(at.at[2])), type));
+    tn_value *y = transform(tn_map(type, shape, sample), FORWARD);
     if (integer_attribute(op, "onesided", 1)) y = tn_slice(y, 2, size(op, 0), one_side(length));
-    output(op, 0, tn_map(x->type, y->shape, element(y)));
+    output(op, 0, tn_map(x->type, y->shape, tn_cast(element(y), tn_wide_type(x->type))));
 }
 
 const tn_operator tn_fourier_operators[] = {
