@@ -97,6 +97,24 @@ def test_the_faint_terms_of_a_steady_signal_have_a_phase(device, length):
     np.testing.assert_allclose(as_complex(got["y"]), spectrum, rtol=1e-4)
 
 
+def test_faint_terms_keep_their_phase_in_float16(device):
+    model = """g (float[B, 20, 1] x, float[20] window) => (float[] polar)
+        <int64 zero = {0}, int64 one = {1}, int64[1] last = {3}> {
+        y = STFT(x, one, window)
+        real = Gather<axis = 3>(y, zero)
+        imaginary = Gather<axis = 3>(y, one)
+        slope = Div(imaginary, real)
+        phase = Atan(slope)
+        size = ReduceL2<keepdims = 0>(y, last)
+        polar = Concat<axis = 1>(phase, size)
+    }"""
+    x, window = floats(16, 20, 1) * np.float32(1e-9), floats(20)
+    got = device.run(model, {"x": x, "window": window}, flags=["--precision", "fp16"])
+    spectrum = np.fft.rfft(as_complex(x).real * window)[:, None]
+    phase = np.arctan(spectrum.imag / spectrum.real)
+    np.testing.assert_allclose(got["polar"][:, :1], phase, atol=2e-3)
+
+
 @pytest.mark.parametrize("size", [1, 3, 4, 20])
 @uncompiled
 def test_det(device, size):

@@ -55,11 +55,13 @@ static void mark_angles(keeping *k, tn_expr *x) {
 }
 
 static bool find_angles(void *k, tn_expr *x) {
-    if (x->op == TN_SIN || x->op == TN_COS || x->op == TN_TAN) mark_angles(k, x);
+    if (x->op == TN_SIN || x->op == TN_COS || x->op == TN_TAN || x->op == TN_ATAN)
+        mark_angles(k, x);
     return x->holds & TN_HAS_LOAD;
 }
 
-// An angle needs absolute accuracy, and in float16 one of 1000 is off by up to a quarter.
+// An angle needs absolute accuracy, and in float16 one of 1000 is off by up to a quarter. A phase
+// is the Atan of a quotient, whose two sides may both be too faint for float16.
 static void follow_angles(keeping *k, const tn_node *node) {
     if (node->body) tn_visit(node->body, find_angles, k);
     const tn_value *value = node->outputs.count ? node->outputs.items[0] : NULL;
