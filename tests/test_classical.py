@@ -1,9 +1,11 @@
 """The operators of ai.onnx.ml, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
+from support.cases import as_model, expected_outputs
 from support.nodes import check_nodes, node_model, on_a_gpu_and, refusal
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
@@ -239,3 +241,151 @@ def test_a_comparison_as_an_index(cpu, rng):
     }"""
     inputs = {"x": rng.normal(size=100).astype("f"), "table": np.array([3, 4], "f")}
     cpu.check(model, inputs, constants={"zero": np.float32(0)})
+
+
+# ---- Maps as inputs ----
+
+HEADER = '<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3, "own" : 1]>'
+DTYPES = {"int64": np.int64, "float": np.float32, "double": np.float64, "string": str}
+
+
+def map_model(key, value, *nodes):
+    """Each node reads the map x, and gives one of y0, y1..."""
+    outputs = ", ".join(f"y{i}" for i in range(len(nodes)))
+    body = "\n".join(f"y{i} = ai.onnx.ml.{node} (x)" for i, node in enumerate(nodes))
+    return as_model(f"{HEADER} g (map({key}, {value}) x) => ({outputs}) {{ {body} }}")
+
+
+def halves(entries, key="int64", value="float"):
+    return {
+        "x.keys": np.array(list(entries), DTYPES[key]),
+        "x.values": np.array(list(entries.values()), DTYPES[value]),
+    }
+
+
+def rows(device, model, inputs):
+    return [y.tolist() for y in device.run(model, inputs).values()]
+
+
+def vectorizer(key):
+    words = "[30, -1, 1099511627776, 30]" if key == "int64" else '["b", "", "long", "b"]'
+    return f"DictVectorizer <{key}_vocabulary = {words}>"
+
+
+CASTS = [
+    f'CastMap <cast_to = "TO_{to}", map_form = "{form}", max_map = 4>'
+    for form in ("DENSE", "SPARSE")
+    for to in ("FLOAT", "INT64", "STRING")
+]
+
+
+def test_maps_of_floats(device):
+    model = map_model("int64", "float", vectorizer("int64"), *CASTS)
+    entries = {30: 0.1, 3: -2.7, 2**40: 1e10, 1: 1.5, 4: 8.0, 2**32 + 2: 6.0}
+    expected = expected_outputs(model, {"x": entries})
+    assert rows(device, model, halves(entries)) == [y.tolist() for y in expected]
+
+
+# ONNX Runtime's Python takes only maps of floats that are not empty, so the rest are written out.
+@on_a_gpu_and("reference", "cpu")
+@pytest.mark.parametrize(
+    "key, value, a, b, zero",
+    [
+        ("string", "int64", 2**60 + 1, -3, 0),
+        ("string", "float", 0.5, -3, 0),
+        ("string", "double", 0.1, -3, 0),
+        ("int64", "double", 0.1, -3, 0),
+        ("int64", "string", "a", "é", ""),
+    ],
+)
+def test_vectorizing_each_type_of_map(device, key, value, a, b, zero):
+    known, unknown, twice = (2**40, 7, 30) if key == "int64" else ("long", "lone", "b")
+    model = map_model(key, value, vectorizer(key))
+    inputs = halves({known: a, unknown: a, twice: b}, key, value)
+    assert rows(device, model, inputs) == [[[b, zero, a, b]]]
+    assert rows(device, model, halves({}, key, value)) == [[[zero] * 4]]
+
+
+@on_a_gpu_and("reference", "cpu")
+def test_casting_maps_of_strings(device):
+    model = map_model("int64", "string", *CASTS)
+    inputs = halves({9: "7", 3: "1.5", 1: " -2e1x"}, value="string")
+    dense = [[[-20, 1.5, 7]], [[-2, 1, 7]], [[" -2e1x", "1.5", "7"]]]
+    sparse = [[[0, -20, 0, 1.5]], [[0, -2, 0, 1]], [["0.f", " -2e1x", "0.f", "1.5"]]]
+    assert rows(device, model, inputs) == dense + sparse
+
+
+@on_a_gpu_and("reference", "cpu")
+@pytest.mark.parametrize("value", ["float", "string"])
+def test_casting_an_empty_map(device, value):
+    found = rows(device, map_model("int64", value, *CASTS), halves({}, value=value))
+    assert found == [[[]], [[]], [[]], [[0] * 4], [[0] * 4], [["0.f"] * 4]]
+
+
+def test_of_equal_keys_the_later_holds(reference):
+    model = map_model("int64", "float", vectorizer("int64"), CASTS[3], CASTS[0])
+    inputs = {"x.keys": np.array([30, 1, 30, 1]), "x.values": np.array([4, 3, 2, 1], "f")}
+    assert rows(reference, model, inputs) == [[[2, 0, 0, 2]], [[0, 1, 0, 0]], [[3, 1, 4, 2]]]
+
+
+# The second loop's own x hides the map.
+PASSED_ON = f"""{HEADER}
+g (map(int64, float) x, float bias, map(string, double) unread) => (float[1, 4] y, float[1, 4] z) {{
+    twice = Constant <value = int64 {{2}}> ()
+    first = own.shifted (x, bias)
+    y = Loop (twice, "", first) <body = b (int64 i, bool c, float[1, 4] s) => (bool d, t) {{
+        d = Identity (c)
+        row = ai.onnx.ml.{CASTS[3]} (x)
+        t = Add (s, row)
+    }}>
+    z = Loop (twice, "", y) <body = b (int64 i, bool c, float[1, 4] x) => (bool d, t) {{
+        d = Identity (c)
+        t = Add (x, x)
+    }}>
+}}
+<domain: "own", opset_import: ["" : 21, "ai.onnx.ml" : 3]>
+shifted (m, by) => (sum) {{
+    row = ai.onnx.ml.{vectorizer("int64")} (m)
+    sum = Add (row, by)
+}}"""
+
+
+def test_a_map_outlasts_saving_and_sanitizing(reference):
+    model, entries = as_model(PASSED_ON), {30: 1.0, 2: 5.0}
+    inputs = halves(entries) | {"bias": np.float32(0.5)}
+    inputs |= {"unread.keys": np.array(["a"]), "unread.values": np.ones(1)}
+    expected = [[[1.5, 0.5, 10.5, 1.5]], [[6, 2, 42, 6]]]
+    path, engine, clean = reference.save(model), *map(reference.new_path, ["e.tenon", "c.onnx"])
+    reference.tenon("build", path, "-o", engine)
+    reference.tenon("sanitize", path, "-o", clean)
+    for each in (path, engine, clean):
+        assert rows(reference, each, inputs) == expected
+    assert onnx.load(clean).graph.input == model.graph.input
+    fed = {"x": entries, "bias": np.float32(0.5)}
+    unread_dropped = reference.new_path("cut.onnx")
+    reference.tenon("sanitize", path, "-o", unread_dropped, "--to", "y")
+    assert expected_outputs(onnx.load(unread_dropped), fed)[0].tolist() == expected[0]
+
+
+@pytest.mark.parametrize(
+    "value, node, inputs, message",
+    [
+        ("float", f"ai.onnx.ml.{CASTS[3]}", halves({-1: 1}), "takes no negative key"),
+        ("string", "ai.onnx.ml.CastMap", halves({1: "e"}, value="string"), "cannot read 'e'"),
+        ("double", "ai.onnx.ml.CastMap", halves({}, value="double"), "not from int64 to float64"),
+        ("float", "ai.onnx.ml.CastMap", halves({1: 1}) | {"x.keys": np.arange(2)}, "2 keys and 1"),
+        ("float", f"ai.onnx.ml.{vectorizer('string')}", halves({}), "'int64_vocabulary'"),
+        ("float", "Identity", halves({}), "Identity reads the map x"),
+    ],
+)
+def test_a_misused_map_is_explained(reference, value, node, inputs, message):
+    model = reference.save(f"{HEADER} g (map(int64, {value}) x) => (y) {{ y = {node} (x) }}")
+    result = reference.tenon("run", model, "--inputs", reference.save_inputs(inputs), status=2)
+    assert message in result.stderr
+
+
+def test_a_name_that_a_map_needs_is_not_taken_over(reference):
+    model = map_model("int64", "float", "CastMap")
+    model.graph.node[0].output[0] = model.graph.output[0].name = "x.keys"
+    result = reference.tenon("run", reference.save(model), status=2)
+    assert "already uses the name x.keys" in result.stderr

@@ -26,6 +26,23 @@ Expected = tuple[int, tuple[int, ...], int] | None
 MOST_REMEMBERED_SHAPES = 4096
 
 
+def _split_map(handle: Handle, inputs: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The inputs, with the dict given for a map replaced by its keys and its values."""
+    names, entries = handle.input_names, inputs[name]
+    parts = f"{name}.keys", f"{name}.values"
+    if not set(parts) <= set(names):
+        raise InvalidArgument(
+            f"the model has no input named {name!r}\n  its inputs are: {', '.join(names)}"
+        )
+    if not isinstance(entries, Mapping) or inputs.keys() & parts:
+        raise InvalidArgument(f"the map {name!r} takes either a dict, or {' and '.join(parts)}")
+    split = {key: value for key, value in inputs.items() if key != name}
+    for part, items in zip(parts, (list(entries), list(entries.values())), strict=True):
+        is_text = handle.inputs[names.index(part)].dtype == np.dtype(object)
+        split[part] = np.array(items, object) if is_text else items
+    return split
+
+
 def in_order(handle: Handle, inputs: Inputs) -> Sequence[Any]:
     """A value for each input, with None for those that are left out."""
     names = handle.input_names
@@ -37,12 +54,11 @@ def in_order(handle: Handle, inputs: Inputs) -> Sequence[Any]:
         return inputs
     if not isinstance(inputs, dict | Mapping):
         raise TypeError(f"inputs are a dict by name or a list, not {type(inputs).__name__}")
+    given = inputs
     for name in inputs:
         if name not in names:
-            raise InvalidArgument(
-                f"the model has no input named {name!r}\n  its inputs are: {', '.join(names)}"
-            )
-    return [inputs.get(name) for name in names]
+            given = _split_map(handle, given, name)
+    return [given.get(name) for name in names]
 
 
 def check_repeat(answer: dict[str, Any] | int) -> dict[str, Any] | None:

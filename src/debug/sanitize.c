@@ -100,6 +100,9 @@ static void extract(tn_editor *e, const tn_sanitize_options *options) {
     tn_find_facts(e);
     for (int i = 0; i < options->output_count; i++) {
         tn_port port = cut_port(e, graph, options->outputs[i]);
+        if (tn_map_of_part(graph, port.name))
+            tn_raise(TN_INVALID_ARGUMENT, "'%s' is half of a map, so it cannot be an output",
+                     port.name);
         if (!find_port(cut.outputs.items, cut.outputs.count, port.name))
             TN_PUSH(e->arena, cut.outputs, port);
     }

@@ -35,6 +35,14 @@ int tn_opset_version(const tn_onnx_opsets *opsets, const char *domain) {
     return version;
 }
 
+const tn_onnx_map *tn_map_of_part(const tn_onnx_graph *graph, const char *name) {
+    for (int i = 0; i < graph->maps.count; i++) {
+        const tn_onnx_map *map = &graph->maps.items[i];
+        if (!strcmp(map->keys, name) || !strcmp(map->values, name)) return map;
+    }
+    return NULL;
+}
+
 static tn_hash function_key(const char *domain, const char *name, const char *overload) {
     return tn_hash_string(tn_hash_string(tn_hash_string((tn_hash){0}, domain), name), overload);
 }

@@ -57,14 +57,25 @@ typedef struct tn_onnx_node {
     tn_onnx_attributes attributes;
 } tn_onnx_node;
 
+// An input that the model has as a map, and the network as two vectors of one length. A node that
+// reads the map reads both.
+typedef struct tn_onnx_map {
+    const char *name, *keys, *values;
+    tn_type key_type, value_type; // undefined in a function
+    tn_bytes type;                // as it was declared, still as protobuf
+} tn_onnx_map;
+
+typedef TN_VECTOR(tn_onnx_map) tn_onnx_maps;
+typedef TN_VECTOR(tn_port) tn_onnx_ports;
+
 struct tn_onnx_graph {
     const char *name;
     TN_VECTOR(tn_onnx_node) nodes; // once validated, each follows the nodes that it reads
     TN_VECTOR(tn_onnx_tensor) initializers;
-    // Without those that are also initializers. A port's axis_names is never NULL here. A map is
-    // a port of type TN_UNDEFINED.
-    TN_VECTOR(tn_port) inputs;
-    TN_VECTOR(tn_port) outputs;
+    // Without those that are also initializers. A port's axis_names is never NULL here. A type that
+    // no port can express is TN_UNDEFINED.
+    tn_onnx_ports inputs, outputs;
+    tn_onnx_maps maps; // of the main graph or a function; an edit may have dropped their inputs
 };
 
 typedef struct tn_onnx_opset {
@@ -112,6 +123,9 @@ void tn_network_validate(tn_network *network);
 
 // The version imported for a domain; 0 if there is none.
 int tn_opset_version(const tn_onnx_opsets *opsets, const char *domain);
+
+// The map whose keys or values have this name, or NULL.
+const tn_onnx_map *tn_map_of_part(const tn_onnx_graph *graph, const char *name);
 
 // The model-local function that a node calls, or NULL.
 const tn_onnx_function *tn_find_function(const tn_network *network, const tn_onnx_node *node);

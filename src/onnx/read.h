@@ -27,6 +27,12 @@ tn_onnx_graph tn_read_graph(tn_reader *reader, tn_bytes message);
 tn_onnx_tensor tn_read_tensor(tn_reader *reader, tn_bytes message);
 tn_onnx_tensor tn_read_sparse_tensor(tn_reader *reader, tn_bytes message);
 
+// A map with its parts' names, and no types.
+tn_onnx_map tn_named_map(tn_arena *arena, const char *name);
+
+// Puts keys and values in the place of each of the main graph's `maps`.
+void tn_split_maps(tn_network *network);
+
 // An element type by its number, 0 included. `name` is what has it.
 tn_type tn_known_type(int64_t number, const char *name);
 

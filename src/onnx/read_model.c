@@ -91,6 +91,21 @@ static tn_port read_port(tn_reader *reader, tn_bytes message) {
                      find_name(reader, message, VALUE_NAME));
 }
 
+// Notes an input that is a map to single elements, whatever shape exporters declare for those.
+static void read_map(tn_reader *reader, tn_bytes message, tn_onnx_graph *graph) {
+    tn_bytes type = find_message(message, VALUE_TYPE), entries = find_message(type, TYPE_MAP);
+    if (!entries.data) return;
+    tn_onnx_map map = tn_named_map(reader->arena, find_name(reader, message, VALUE_NAME));
+    tn_port value = read_type(reader, find_message(entries, MAP_VALUE), map.name);
+    for (tn_field field; tn_next_field(&entries, &field);)
+        if (field.number == MAP_KEY)
+            map.key_type = tn_known_type(tn_field_integer(&field), map.name);
+    map.value_type = value.type;
+    map.type = type;
+    if (map.key_type && value.type && value.kind == TN_TENSOR)
+        TN_PUSH(reader->arena, graph->maps, map);
+}
+
 typedef struct attribute_form {
     int spelt;
     int field;
@@ -280,6 +295,7 @@ tn_onnx_graph tn_read_graph(tn_reader *reader, tn_bytes message) {
             break;
         case GRAPH_INPUT:
             TN_PUSH(arena, graph.inputs, read_port(reader, tn_field_bytes(&field)));
+            if (reader->depth == 1) read_map(reader, tn_field_bytes(&field), &graph);
             break;
         case GRAPH_OUTPUT:
             TN_PUSH(arena, graph.outputs, read_port(reader, tn_field_bytes(&field)));
@@ -376,5 +392,6 @@ void tn_read_model(tn_reader *reader, tn_bytes bytes, tn_network *network) {
     // Before operator sets were named, there was only the first.
     if (network->opsets.count == 0) TN_PUSH(arena, network->opsets, (tn_onnx_opset){"", 1});
     network->annotations = (tn_bytes){(const uint8_t *)annotations.bytes, annotations.length};
+    tn_split_maps(network);
     tn_network_freeze(network);
 }

@@ -117,6 +117,7 @@ enum {
     TYPE_OPTIONAL = 9
 };
 enum { TYPE_ELEMENT = 1, TYPE_SHAPE = 2 }; // inside each of those
+enum { MAP_KEY = 1, MAP_VALUE = 2 };
 enum { SHAPE_DIMENSION = 1 };
 enum { DIMENSION_SIZE = 1, DIMENSION_NAME = 2 };
 

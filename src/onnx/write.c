@@ -21,6 +21,7 @@ typedef struct encoder {
     const char *location; // of the weights; NULL to keep every tensor inside
     tn_split_model split;
     tn_table offsets; // a weight's tn_bytes to its offset
+    tn_table maps;    // of the main graph or function being written, by the names of their parts
 } encoder;
 
 // Pieces end on round addresses, so that no page straddles two and escapes eviction. The kernel
@@ -53,6 +54,26 @@ static void put_if_named(encoder *out, int number, const char *name) {
 
 static void put_names(encoder *out, int number, const tn_names *names) {
     for (int i = 0; i < names->count; i++) tn_put_name(&out->wire, number, names->items[i]);
+}
+
+// Only a map whose parts are still inputs is one.
+static void find_maps(encoder *out, const tn_onnx_graph *graph) {
+    tn_table inputs = {.arena = out->wire.arena};
+    out->maps = inputs;
+    for (int i = 0; graph->maps.count && i < graph->inputs.count; i++)
+        tn_name_set(&inputs, graph->inputs.items[i].name, graph);
+    for (int i = 0; i < graph->maps.count; i++) {
+        const tn_onnx_map *map = &graph->maps.items[i];
+        if (!tn_name_get(&inputs, map->keys) || !tn_name_get(&inputs, map->values)) continue;
+        tn_name_set(&out->maps, map->keys, map);
+        tn_name_set(&out->maps, map->values, map);
+    }
+}
+
+// A map is written in the place of its keys, and nothing in that of its values.
+static void put_value_name(encoder *out, int number, const char *name) {
+    const tn_onnx_map *map = tn_name_get(&out->maps, name);
+    if (!map || !strcmp(name, map->keys)) tn_put_name(&out->wire, number, map ? map->name : name);
 }
 
 static void put_external_entry(encoder *out, const char *key, const char *value) {
@@ -143,9 +164,13 @@ static void put_type(encoder *out, int number, const tn_port *port) {
 }
 
 static void put_port(encoder *out, int number, const tn_port *port) {
+    const tn_onnx_map *map = tn_name_get(&out->maps, port->name);
+    if (map && !strcmp(port->name, map->values)) return;
     int message = tn_open_message(&out->wire, number);
-    tn_put_name(&out->wire, VALUE_NAME, port->name);
-    if (port->type != TN_UNDEFINED || port->kind != TN_TENSOR || port->rank > 0)
+    put_value_name(out, VALUE_NAME, port->name);
+    if (map)
+        tn_put_bytes(&out->wire, VALUE_TYPE, map->type.data, map->type.size);
+    else if (port->type != TN_UNDEFINED || port->kind != TN_TENSOR || port->rank > 0)
         put_type(out, VALUE_TYPE, port);
     tn_close_message(&out->wire, message);
 }
@@ -202,7 +227,8 @@ static void put_nodes(encoder *out, int number, const tn_onnx_graph *graph) {
     for (int i = 0; i < graph->nodes.count; i++) {
         const tn_onnx_node *node = &graph->nodes.items[i];
         int message = tn_open_message(&out->wire, number);
-        put_names(out, NODE_INPUT, &node->inputs);
+        for (int j = 0; j < node->inputs.count; j++)
+            put_value_name(out, NODE_INPUT, node->inputs.items[j]);
         put_names(out, NODE_OUTPUT, &node->outputs);
         put_if_named(out, NODE_NAME, node->name);
         put_if_named(out, NODE_TYPE, node->type);
@@ -243,10 +269,11 @@ static void put_opsets(encoder *out, int number, const tn_onnx_opsets *opsets) {
 
 static void put_function(encoder *out, const tn_onnx_function *function) {
     const tn_onnx_graph *body = &function->body;
+    find_maps(out, body);
     int message = tn_open_message(&out->wire, MODEL_FUNCTION);
     tn_put_name(&out->wire, FUNCTION_NAME, function->name);
     for (int i = 0; i < body->inputs.count; i++)
-        tn_put_name(&out->wire, FUNCTION_INPUT, body->inputs.items[i].name);
+        put_value_name(out, FUNCTION_INPUT, body->inputs.items[i].name);
     for (int i = 0; i < body->outputs.count; i++)
         tn_put_name(&out->wire, FUNCTION_OUTPUT, body->outputs.items[i].name);
     put_names(out, FUNCTION_ATTRIBUTE_NAME, &function->attribute_names);
@@ -264,6 +291,7 @@ static void put_model(encoder *out, const tn_network *network) {
                                                            : network->ir_version);
     put_if_named(out, MODEL_PRODUCER, network->producer);
     tn_put_raw(&out->wire, network->annotations.data, network->annotations.size);
+    find_maps(out, &network->graph);
     put_graph(out, MODEL_GRAPH, &network->graph);
     put_opsets(out, MODEL_OPSET, &network->opsets);
     for (int i = 0; i < network->functions.count; i++)

@@ -61,6 +61,7 @@ typedef struct tn_operator {
     X(linear)                                                                                      \
     X(linear_attention)                                                                            \
     X(loss)                                                                                        \
+    X(maps)                                                                                        \
     X(margins)                                                                                     \
     X(movement)                                                                                    \
     X(ngrams)                                                                                      \

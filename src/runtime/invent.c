@@ -147,9 +147,12 @@ static void fill(tn_arena *arena, invention *v, int input) {
         if (limit == INT64_MAX)
             limit = tn_type_bits(tensor->type) <= 8 ? tn_integer_max(tensor->type) + 1 : 2;
     }
+    const tn_onnx_map *map = tn_map_of_part(&v->context->engine->network->graph, name);
+    bool distinct = map && !strcmp(name, map->keys);
     for (int64_t i = 0; i < count && tensor->type != TN_STRING; i++) {
         double value =
-            ones ? 1
+            distinct ? (double)i
+            : ones   ? 1
             : !tn_is_integer(tensor->type)
                 ? 2 * uniform(v) - 1
                 : floor((double)limit * (offsets ? (double)i / (double)count : uniform(v)));

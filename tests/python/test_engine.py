@@ -261,3 +261,17 @@ for stop, error in ((lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterr
 def test_ctrl_c_and_another_thread_stop_a_run():
     output = run_python("-c", textwrap.dedent(ENDLESS), timeout=120)
     assert output.split("\n")[:2] == ["stopped by KeyboardInterrupt", "stopped by Cancelled"]
+
+
+def test_a_dict_stands_for_a_map():
+    engine = on_reference("""<ir_version: 10, opset_import: ["ai.onnx.ml" : 3]>
+    g (map(string, double) x) => (y) {
+        y = ai.onnx.ml.DictVectorizer <string_vocabulary = ["a", "b"]> (x)
+    }""")
+    assert [port.name for port in engine.inputs] == ["x.keys", "x.values"]
+    assert engine.run({"x": {"b": 0.1, "c": 2}})["y"].tolist() == [[0, 0.1]]
+    assert engine.run({"x": {}})["y"].tolist() == [[0, 0]]
+    assert engine.run({"x.keys": ["a"], "x.values": [3]})["y"].tolist() == [[3, 0]]
+    for inputs in {"x": [1.0]}, {"x": {}, "x.keys": ["a"]}:
+        with pytest.raises(tenon.InvalidArgument, match="takes either a dict"):
+            engine.run(inputs)

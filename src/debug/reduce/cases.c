@@ -159,6 +159,7 @@ tn_case tn_make_case(tn_arena *arena, const tn_reducer *r, tn_node_list nodes) {
     network->functions = whole->functions;
     network->function_index = whole->function_index;
     network->graph.name = whole->graph.name;
+    network->graph.maps = whole->graph.maps;
 
     tn_table read = {.arena = arena}, defined = {.arena = arena};
     tn_names sources = {0};

@@ -96,6 +96,7 @@ tn_editor *tn_start_editing(tn_arena *owner, tn_network *original) {
                      .opset = tn_opset_version(&network->opsets, ""),
                      .names.arena = arena};
     // The main graph keeps its names.
+    for (int i = 0; i < graph->maps.count; i++) tn_fresh_name(e, graph->maps.items[i].name);
     for (int i = 0; i < graph->inputs.count; i++) tn_fresh_name(e, graph->inputs.items[i].name);
     for (int i = 0; i < graph->initializers.count; i++)
         tn_fresh_name(e, graph->initializers.items[i].name);

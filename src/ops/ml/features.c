@@ -147,16 +147,6 @@ static void lower_label_encoder(tn_lowering *op) {
     translate_either_way(op, classes, new_list(op, TN_INT64, count, places));
 }
 
-// ---- Maps ----
-
-// The keys are the same for every row, so a row of the matrix stands for each map.
-static void lower_zip_map(tn_lowering *op) {
-    tn_value *x = input_of_rank(op, 0, 1, 2);
-    require_equal(op, x, x->shape.rank - 1,
-                  REQUIRED_LIST(op, "classlabels_strings", "classlabels_int64s"), 0);
-    output(op, 0, x);
-}
-
 const tn_operator tn_features_operators[] = {
     {"ai.onnx.ml/ArrayFeatureExtractor", lower_array_feature_extractor, 0},
     {"ai.onnx.ml/Binarizer", lower_binarizer, 0},
@@ -167,6 +157,5 @@ const tn_operator tn_features_operators[] = {
     {"ai.onnx.ml/Normalizer", lower_normalizer, 0},
     {"ai.onnx.ml/OneHotEncoder", lower_one_hot_encoder, 0},
     {"ai.onnx.ml/Scaler", lower_scaler, 0},
-    {"ai.onnx.ml/ZipMap", lower_zip_map, 0},
     {0},
 };
