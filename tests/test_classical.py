@@ -231,6 +231,9 @@ def test_maps_come_out_as_the_rows_of_a_matrix(reference):
     }"""
     x = np.array([[0.25, 0.75], [1, 0]], "f")
     np.testing.assert_array_equal(reference.run(model, {"x": x})["y"], x)
+    clean = reference.new_path("clean.onnx")
+    reference.tenon("sanitize", reference.save(model), "-o", clean, "--shape", "x:2x2")
+    assert expected_outputs(onnx.load(clean), {"x": x}) == [[{4: 0.25, 7: 0.75}, {4: 1, 7: 0}]]
 
 
 def test_a_comparison_as_an_index(cpu, rng):

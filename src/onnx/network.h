@@ -76,6 +76,7 @@ struct tn_onnx_graph {
     // no port can express is TN_UNDEFINED.
     tn_onnx_ports inputs, outputs;
     tn_onnx_maps maps; // of the main graph or a function; an edit may have dropped their inputs
+    tn_table zipped;   // from an output that is a sequence of maps to the tn_bytes of its type
 };
 
 typedef struct tn_onnx_opset {

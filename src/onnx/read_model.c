@@ -106,6 +106,14 @@ static void read_map(tn_reader *reader, tn_bytes message, tn_onnx_graph *graph) 
         TN_PUSH(reader->arena, graph->maps, map);
 }
 
+static void read_zipped(tn_reader *reader, tn_bytes message, tn_onnx_graph *graph) {
+    tn_bytes type = find_message(message, VALUE_TYPE);
+    tn_bytes element = find_message(find_message(type, TYPE_SEQUENCE), TYPE_ELEMENT);
+    if (find_message(element, TYPE_MAP).data)
+        tn_name_set(&graph->zipped, find_name(reader, message, VALUE_NAME),
+                    TN_COPY(reader->arena, tn_bytes, &type, 1));
+}
+
 typedef struct attribute_form {
     int spelt;
     int field;
@@ -278,7 +286,7 @@ tn_onnx_graph tn_read_graph(tn_reader *reader, tn_bytes message) {
     if (reader->depth++ > TN_MAX_NESTING)
         tn_raise(TN_UNSUPPORTED, "subgraphs nest more than %d deep", TN_MAX_NESTING);
     tn_arena *arena = reader->arena;
-    tn_onnx_graph graph = {.name = ""};
+    tn_onnx_graph graph = {.name = "", .zipped.arena = arena};
     count_nodes(reader, message, GRAPH_NODE);
     for (tn_field field; tn_next_field(&message, &field);) {
         switch (field.number) {
@@ -299,6 +307,7 @@ tn_onnx_graph tn_read_graph(tn_reader *reader, tn_bytes message) {
             break;
         case GRAPH_OUTPUT:
             TN_PUSH(arena, graph.outputs, read_port(reader, tn_field_bytes(&field)));
+            read_zipped(reader, tn_field_bytes(&field), &graph);
             break;
         default: break;
         }

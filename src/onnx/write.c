@@ -163,13 +163,15 @@ static void put_type(encoder *out, int number, const tn_port *port) {
     while (depth) tn_close_message(wire, opened[--depth]);
 }
 
-static void put_port(encoder *out, int number, const tn_port *port) {
+// `declared`, unless it is NULL, is a type to write in place of the port's.
+static void put_port(encoder *out, int number, const tn_port *port, const tn_bytes *declared) {
     const tn_onnx_map *map = tn_name_get(&out->maps, port->name);
     if (map && !strcmp(port->name, map->values)) return;
     int message = tn_open_message(&out->wire, number);
     put_value_name(out, VALUE_NAME, port->name);
-    if (map)
-        tn_put_bytes(&out->wire, VALUE_TYPE, map->type.data, map->type.size);
+    if (map) declared = &map->type;
+    if (declared)
+        tn_put_bytes(&out->wire, VALUE_TYPE, declared->data, declared->size);
     else if (port->type != TN_UNDEFINED || port->kind != TN_TENSOR || port->rank > 0)
         put_type(out, VALUE_TYPE, port);
     tn_close_message(&out->wire, message);
@@ -247,9 +249,10 @@ static void put_graph_fields(encoder *out, const tn_onnx_graph *graph) {
     for (int i = 0; i < graph->initializers.count; i++)
         put_tensor(out, GRAPH_INITIALIZER, &graph->initializers.items[i]);
     for (int i = 0; i < graph->inputs.count; i++)
-        put_port(out, GRAPH_INPUT, &graph->inputs.items[i]);
+        put_port(out, GRAPH_INPUT, &graph->inputs.items[i], NULL);
     for (int i = 0; i < graph->outputs.count; i++)
-        put_port(out, GRAPH_OUTPUT, &graph->outputs.items[i]);
+        put_port(out, GRAPH_OUTPUT, &graph->outputs.items[i],
+                 tn_name_get(&graph->zipped, graph->outputs.items[i].name));
 }
 
 static void put_graph(encoder *out, int number, const tn_onnx_graph *graph) {
