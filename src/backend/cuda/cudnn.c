@@ -33,11 +33,12 @@ typedef struct session {
     tn_arena *arena;
     tn_status failure; // what a failing call raises
     void *handle;
+    struct owned *latest;
 
     const tn_problem *problem;
     void *operations[4];
     int operation_count;
-    void *plan;
+    void *configuration, *plan;
     int64_t workspace;
 
     const tn_operands *operands;
@@ -110,20 +111,35 @@ static void return_from_queue(void *loan) {
 
 typedef struct owned {
     const cudnn *library;
-    void *descriptor;
+    void *descriptor; // NULL once it has another owner
+    struct owned *earlier;
 } owned;
 
 static void destroy_descriptor(void *argument) {
     const owned *held = argument;
-    held->library->api.cudnnBackendDestroyDescriptor(held->descriptor);
+    if (held->descriptor) held->library->api.cudnnBackendDestroyDescriptor(held->descriptor);
+}
+
+static owned *new_owner(session *s) {
+    owned *held = TN_NEW(s->arena, owned, 1);
+    *held = (owned){s->library, NULL, s->latest};
+    tn_defer(s->arena, destroy_descriptor, held);
+    return s->latest = held;
 }
 
 static void *create(session *s, int kind) {
-    owned *held = TN_NEW(s->arena, owned, 1);
-    held->library = s->library;
-    CUDNN(s, kind, cudnnBackendCreateDescriptor, kind, &held->descriptor);
-    tn_defer(s->arena, destroy_descriptor, held);
-    return held->descriptor;
+    owned *held = new_owner(s);
+    void *descriptor = NULL;
+    CUDNN(s, kind, cudnnBackendCreateDescriptor, kind, &descriptor);
+    return held->descriptor = descriptor;
+}
+
+// Moves a descriptor that this session made into its present arena.
+static void keep(session *s, void *descriptor) {
+    owned *held = new_owner(s), *old = held->earlier;
+    while (old->descriptor != descriptor) old = old->earlier;
+    old->descriptor = NULL;
+    held->descriptor = descriptor;
 }
 
 typedef struct attribute {
@@ -313,6 +329,7 @@ static void try_engine(void *argument) {
     if (s->workspace > s->problem->workspace_limit)
         tn_raise(TN_UNSUPPORTED, "an engine needs %lld bytes of workspace",
                  (long long)s->workspace);
+    s->configuration = a->configuration;
     s->plan = plan;
 }
 
@@ -337,13 +354,19 @@ static void try_heuristic(session *s, void *graph, int mode) {
     }
 }
 
-static void find_plan(void *argument) {
+// The engines that are not chosen take most of a megabyte, so they go with `scratch`.
+static void find_plan(tn_arena *scratch, void *argument) {
     session *s = argument;
+    tn_arena *lasting = s->arena;
     void *graph = make_graph(s);
+    s->arena = scratch;
     tn_error(TN_UNSUPPORTED, "none is offered that is precise enough");
     try_heuristic(s, graph, TN_CUDNN_HEUR_MODE_A);
     if (!s->plan) try_heuristic(s, graph, TN_CUDNN_HEUR_MODE_FALLBACK);
     if (!s->plan) tn_raise(TN_UNSUPPORTED, "cuDNN has no engine for this: %s", tn_last_error());
+    s->arena = lasting;
+    keep(s, s->configuration);
+    keep(s, s->plan);
 }
 
 static void *make_plan(void *state, tn_arena *arena, const tn_problem *problem,
@@ -351,7 +374,7 @@ static void *make_plan(void *state, tn_arena *arena, const tn_problem *problem,
     session s = {state, arena, TN_UNSUPPORTED, .problem = problem};
     handle *borrowed = borrow_handle(state);
     s.handle = borrowed->value;
-    tn_status status = tn_protect(find_plan, &s);
+    tn_status status = tn_with_arena(find_plan, &s);
     return_handle(borrowed);
     tn_check(status);
     *workspace = s.workspace;
