@@ -6,6 +6,7 @@ import pytest
 
 from support import as_model, expected_outputs, tenon
 from support.command import TWIN
+from support.devices import GPU
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "trt" : 1]>\n'
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -228,3 +229,20 @@ def test_nvrtc_compiles_each_architecture_s_forms(nvrtc, reference, architecture
     result = tenon("inspect", path, f"--arch=sm_{architecture}", env=env)
     assert "warning" not in result.stderr
     assert "plain loops" not in result.stdout and "widened" not in result.stdout
+
+
+@pytest.mark.parametrize("device", ["cpu", "twin", GPU], indirect=True)
+@pytest.mark.parametrize(("dtype", "zero"), [(np.int8, -3), (np.uint8, 101)])
+def test_a_result_near_a_half_gets_the_standards_code(device, dtype, zero):
+    """Sums are whole and the scales' ratio is all but a half, so each odd sum is all but a tie."""
+    model = """g (int8[64, 32] x) => (float[64, 64] y) {
+        xd = DequantizeLinear(x, s)   wd = DequantizeLinear(w, one)
+        p = MatMul(xd, wd)            biased = Add(p, bias)
+        q = QuantizeLinear(biased, t, z)
+        y = DequantizeLinear(q, one, z) }"""
+    s, t = np.float32(0.3), np.float32(0.6)
+    x, w, bias = small(np.int8, 64, 32), small(np.int8, 32, 64), small("f", 64) * s
+    constants = {"s": s, "t": t, "one": np.float32(1), "w": w, "bias": bias, "z": dtype(zero)}
+    found = device.run(as_model(model, constants=constants), {"x": x}, env=forms("mma"))["y"]
+    expected = np.rint(((x.astype("f") @ w.astype("f")) * s + bias) / t)
+    np.testing.assert_array_equal(found, expected)

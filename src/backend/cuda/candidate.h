@@ -12,6 +12,7 @@ typedef struct tn_gpu {
     int multiprocessors;
     int shared_bytes; // the most that one block may have
     bool deterministic;
+    bool lowers_precision; // the build asks for less than the model's own types
 } tn_gpu;
 
 // A TMA descriptor that the back end encodes at each launch. Innermost dimension first.

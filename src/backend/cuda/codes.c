@@ -62,8 +62,7 @@ static tn_expr *real_byte(tn_expr *byte) {
 
 // ---- Scales ----
 
-// The sums were not rounded as the standard's arithmetic rounds them, so a last bit decides nothing
-// here, and constant factors may be gathered.
+// Gathers constant factors, which moves a last bit.
 static tn_expr *times(tn_expr *x, double factor) {
     double own, other;
     if (has_constant(x, TN_MULTIPLY, &own) && isnormal((float)(own * factor)))
@@ -88,10 +87,11 @@ static bool may_shift_first(tn_expr *x, double shift) {
 // ---- Quantisers ----
 
 // A clamp to 256 values is moved to start at 0, where one instruction does it and the rounding.
-static tn_expr *rounded(tn_expr *clamp, double low, double high) {
+static tn_expr *rounded(tn_expr *clamp, double low, double high, bool exact) {
     tn_expr *x = clamp->args[0]->args[0];
     if (x->op == TN_MAX && tn_is(x->args[1], 0) && low >= 0) x = x->args[0];
-    double shift = high - low == 255 && low == rint(low) && may_shift_first(x, low) ? low : 0;
+    bool shifts = !exact && high - low == 255 && low == rint(low) && may_shift_first(x, low);
+    double shift = shifts ? low : 0;
     x = tn_clamp(plus(x, -shift), tn_like(x, low - shift), tn_like(x, high - shift));
     return spell((whole){plus(x, ROUNDER), shift});
 }
@@ -105,16 +105,17 @@ static bool only_retypes(tn_expr *cast, whole *w, double *low, double *high) {
 }
 
 static tn_expr *hasten(void *state, tn_expr *x) {
-    (void)state;
+    bool exact = *(bool *)state;
     whole w;
     double low, high, constant;
     if (x->type != TN_FLOAT32 || !x->count || x->care == TN_EXACT) return x;
     tn_expr *first = x->args[0];
     if (x->op == TN_RINT && tn_is_clamped(first, &low, &high) && fmax(-low, high) < 1 << 20)
-        return rounded(first, low, high);
+        return rounded(first, low, high, exact);
     if (x->op == TN_CAST && is_byte(first->type))
         return only_retypes(first, &w, &low, &high) ? first->args[0] : real_byte(first);
-    if (has_constant(x, TN_DIVIDE, &constant) && isnormal((float)(1 / constant)))
+    if (exact && x->op == TN_MULTIPLY) return tn_with_care(x, TN_EXACT);
+    if (!exact && has_constant(x, TN_DIVIDE, &constant) && isnormal((float)(1 / constant)))
         return times(first, 1 / constant);
     if (has_constant(x, TN_MULTIPLY, &constant)) return times(first, constant);
     if ((has_constant(x, TN_ADD, &constant) || has_constant(x, TN_SUBTRACT, &constant)) &&
@@ -123,15 +124,15 @@ static tn_expr *hasten(void *state, tn_expr *x) {
     return x;
 }
 
-tn_expr *tn_code_epilogue(tn_expr *body, tn_type output) {
-    body = tn_rewrite(body, 0, hasten, NULL);
+tn_expr *tn_code_epilogue(tn_expr *body, tn_type output, bool exact) {
+    body = tn_rewrite(body, 0, hasten, &exact);
     if (output == TN_FLOAT8_E4M3FN && body->op == TN_NARROW && body->saturate) return body->args[0];
     if (!is_byte(output)) return body;
     whole w;
     double low, high, inner;
     if (body->type != output || !only_retypes(body, &w, &low, &high))
         return real_byte(tn_cast(body, output));
-    if (high - low < 255 || fmod(w.shift, 2) != 0) return body->args[0];
+    if (exact || high - low < 255 || fmod(w.shift, 2) != 0) return body->args[0];
     tn_expr *x = w.raised->args[0]->args[0]->args[0];
     bool joins = has_constant(x, TN_ADD, &inner) && fabs(inner) <= 255 && inner == rint(inner);
     return joins ? plus(x->args[0], inner + w.shift) : plus(x, w.shift);

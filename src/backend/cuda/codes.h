@@ -13,8 +13,9 @@ const char *tn_ptx_type(tn_type type);
 
 // The epilogue of a product that takes or makes codes, with few instructions and no conversions
 // between integers and floats, which run at an eighth of the usual rate. It gives a float32, which
-// the template rounds and saturates if the output has 8 bits.
-tn_expr *tn_code_epilogue(tn_expr *body, tn_type output);
+// the template rounds and saturates if the output has 8 bits. If `exact`, each operation rounds
+// as it is written, since a last bit can change a code; otherwise scales and shifts are gathered.
+tn_expr *tn_code_epilogue(tn_expr *body, tn_type output, bool exact);
 
 // Makes such an epilogue take a load of bytes from `residual[lane]`, which holds two lanes' each.
 tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual);

@@ -215,6 +215,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     }
     device->gpu.has_wgmma = device->architecture == HOPPER && device->gpu.architecture == HOPPER;
     device->gpu.deterministic = common->build->deterministic;
+    device->gpu.lowers_precision = device->base.build->precision != TN_PRECISION_MODEL;
     device->base.target = target_of(&device->gpu);
     device->base.memory = TN_DEVICE_MEMORY;
     return &device->base;

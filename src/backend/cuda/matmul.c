@@ -155,8 +155,10 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
     };
     product->quantized = product->of_codes || tn_type_bits(output) == 8;
+    product->exact = !gpu->lowers_precision && tn_is_integer(step->views[0].value->storage);
     if (product->quantized && step->body)
-        product->epilogue_cost = tn_cost(tn_code_epilogue(step->body, output)) * 2 / 3;
+        product->epilogue_cost =
+            tn_cost(tn_code_epilogue(step->body, output, product->exact)) * 2 / 3;
     product->k = in_elements(product, step->depth);
     bool takes_types =
         product->of_codes || (is_half(step->views[0].value->storage) && tn_type_bits(output) <= 32);

@@ -26,6 +26,7 @@ typedef struct tn_product {
     int64_t group_filters; // of a convolution in groups, which no tile may straddle; else 0
     bool of_codes;
     bool quantized;    // its operands or its output are codes
+    bool exact;        // its sums are, and its epilogue is to round as the standard does
     tn_dim offsets[2]; // of a and b
     tn_conv_geometry conv;
     bool b_n_major;
