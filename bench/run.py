@@ -14,7 +14,6 @@ Exit status: 0 every row is right; 1 a row is wrong or a step failed; 2 bad usag
 
 import argparse
 import asyncio
-import fcntl
 import fnmatch
 import json
 import os
@@ -25,8 +24,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -95,6 +94,7 @@ class Benchmark:
         self.work = work  # what a later run may reuse
         self.scratch = scratch  # what depends on this build of Tenon
         self.started = time.monotonic()
+        self.deadline = self.started + options.prepare_timeout
         self.slots = asyncio.Semaphore(options.jobs)
         self.build_slots = asyncio.Semaphore(1 if options.serial_builds else options.jobs)
         self.processes: list[Process] = []
@@ -114,7 +114,7 @@ class Benchmark:
         print(f"[{time.monotonic() - self.started:5.1f} s] {text}", flush=True)
 
     def time_to_prepare(self) -> float:
-        return float(self.started + self.options.prepare_timeout - time.monotonic())
+        return float(self.deadline - time.monotonic())
 
     def rows_of(self, name: str) -> list[Row]:
         return [row for row in self.rows if row.workload == name]
@@ -235,15 +235,6 @@ class Benchmark:
         await process.finish(timeout)
         return process
 
-    @asynccontextmanager
-    async def turn_to_build(self) -> AsyncIterator[None]:
-        """A slot for a build; with --serial-builds, also the GPU that the peers tune on."""
-        async with self.build_slots:
-            with (self.scratch / "gpu.lock").open("a") as lock:
-                if self.options.serial_builds:  # in the queue: a busy peer would starve a poll
-                    await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
-                yield
-
     async def build_and_check(
         self, row: Row, exported: asyncio.Future[None], answered: asyncio.Future[bool]
     ) -> None:
@@ -252,7 +243,7 @@ class Benchmark:
             return
         with self.charged_to([row]):
             outputs = self.file(row, "npz")
-            async with self.turn_to_build():
+            async with self.build_slots:
                 if not self.options.no_engine:
                     start = time.monotonic()
                     flags = ["-o", str(self.file(row, "tenon"))]
@@ -273,15 +264,18 @@ class Benchmark:
             )
             for model in dict.fromkeys(map(self.model, self.rows))
         }
-        steps = []
+        steps, builds = [], []
         for name in self.options.workloads:
             answered: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
             peers = [peer for peer in self.peers_of(name) if peer != "onnxruntime"]
             steps.append(self.prepare_pytorch(name, peers[0] if peers else None, answered))
             steps += [self.prepare_pytorch(name, peer, None) for peer in peers[1:]]
             for row in self.rows_of(name):
-                steps.append(self.build_and_check(row, exports[self.model(row)], answered))
-        await asyncio.gather(*steps)
+                builds.append(self.build_and_check(row, exports[self.model(row)], answered))
+        if self.options.serial_builds:
+            await asyncio.gather(*exports.values(), *steps)
+            steps, self.deadline = [], time.monotonic() + self.options.prepare_timeout
+        await asyncio.gather(*steps, *builds)
 
     # Timing, one at a time
 
@@ -415,8 +409,13 @@ def parse_options() -> argparse.Namespace:
     add("--build-flags", default="", metavar="FLAGS", help="more flags, as --build-flags='--a 1'")
     add("--bench-flags", default="", metavar="FLAGS", help="the same, for `tenon bench`")
     add("--jobs", type=int, default=cores, help="PyTorch processes, and builds, at once")
-    add("--serial-builds", action="store_true", help="give each build the GPU to itself to tune on")
-    add("--prepare-timeout", type=float, metavar="S", help="then time what is ready (GPU: 300)")
+    add("--serial-builds", action="store_true", help="build one at a time, after the peers")
+    add(
+        "--prepare-timeout",
+        type=float,
+        metavar="S",
+        help="then go on with what is ready (GPU: 300)",
+    )
     add("--timeout", type=float, metavar="S", help="for each check and timing (GPU: 40)")
     add("--work", type=Path, metavar="DIR", help="keep and reuse exports, references and logs here")
     add("--json", type=Path, metavar="FILE", help="write all figures, anew after each row")
