@@ -192,8 +192,7 @@ class Benchmark:
                 worker = await self.start_worker(
                     f"{peer or 'reference'} {name}", job="pytorch", name=name,
                     folder=self.work / name, device=device, precision=rows[0].precision,
-                    threads=self.options.threads, lock=self.scratch / "gpu.lock",
-                    reference=reference, peer=peer,
+                    threads=self.options.threads, reference=reference, peer=peer,
                 )  # fmt: skip
                 if reference:
                     record.write_text(json.dumps(await worker.hear(self.time_to_prepare())))

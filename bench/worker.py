@@ -7,14 +7,12 @@ compile at once and still be timed one at a time.
 """
 
 import copy
-import fcntl
 import json
 import os
 import shutil
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,26 +26,6 @@ from common import Array, host_median_ms, load_output, relative_error
 Say = Callable[..., None]
 TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16}
 COMPILE_MODES = {"compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-
-
-class Turns:
-    """A re-entrant lock on the GPU, among processes: tuning beside other work picks badly."""
-
-    def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_CREAT | os.O_RDWR)
-        self.depth = 0
-
-    @contextmanager
-    def take(self) -> Iterator[None]:
-        if self.depth == 0:
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX)
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1
-            if self.depth == 0:
-                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
 
 def export(say: Say, name: str, exporter: str, folder: str) -> None:
@@ -101,13 +79,11 @@ def device_median_ms(call: Callable[[], object], seconds: float = 0.4) -> float:
     return measure(count)
 
 
-def compiled(module: nn.Module, mode: str, turns: Turns) -> Callable[..., Tensor]:
+def compiled(module: nn.Module, mode: str) -> Callable[..., Tensor]:
+    """It may tune beside other processes: each choice counts by the least of 100 timings."""
     from torch._inductor import config
-    from torch._inductor.runtime import benchmarking
 
     config.freezing = True
-    benchmarker: Any = benchmarking.benchmarker
-    benchmarker.benchmark_gpu = turns.take()(benchmarker.benchmark_gpu)
     return torch.compile(module, mode=mode, dynamic=False)
 
 
@@ -140,13 +116,12 @@ def activation_bytes(call: Callable[[], Tensor]) -> int:
 
 
 def pytorch(
-    say: Say, name: str, folder: str, device: str, precision: str, threads: int, lock: str,
-    reference: bool, peer: str | None,
+    say: Say, name: str, folder: str, device: str, precision: str, threads: int, reference: bool,
+    peer: str | None,
 ) -> None:  # fmt: skip
     """Write a workload's inputs and float32 answer if `reference`, then serve as `peer` if any."""
     torch.set_grad_enabled(False)
     module, inputs = workloads.WORKLOADS[name]()
-    turns = Turns(lock)
     files = Path(folder)
     if device == "cpu":
         torch.set_num_threads(threads)
@@ -155,20 +130,19 @@ def pytorch(
         names = workloads.INPUTS[name.split("_")[0]]
         save(files / "inputs.npz", dict(zip(names, map(to_array, inputs), strict=True)))
         module, inputs = place(module, inputs, device, "fp32")
-        with turns.take() if device == "cuda" else nullcontext():
-            expected = to_array(module(*inputs))
-            own_error = None
-            if precision != "fp32":
-                narrow, narrow_inputs = place(copy.deepcopy(module), inputs, device, precision)
-                own_error = relative_error(to_array(narrow(*narrow_inputs)), expected)
-                del narrow
+        expected = to_array(module(*inputs))
+        own_error = None
+        if precision != "fp32":
+            narrow, narrow_inputs = place(copy.deepcopy(module), inputs, device, precision)
+            own_error = relative_error(to_array(narrow(*narrow_inputs)), expected)
+            del narrow
         save(files / "expected.npz", {"output": expected})
         say(pytorch_error=own_error)
     if peer is None:
         return
 
     module, inputs = place(module, inputs, device, precision)
-    function = module if peer == "eager" else compiled(module, COMPILE_MODES[peer], turns)
+    function = module if peer == "eager" else compiled(module, COMPILE_MODES[peer])
 
     def direct() -> Tensor:
         output: Tensor = function(*inputs)
@@ -178,11 +152,10 @@ def pytorch(
     call()  # compiles and tunes
     activations = None
     if device == "cuda":
-        with turns.take():
-            activations = activation_bytes(call)
-            call = call if peer == "eager" else captured(call)
-            call()
-            torch.cuda.synchronize()
+        activations = activation_bytes(call)
+        call = call if peer == "eager" else captured(call)
+        call()
+        torch.cuda.synchronize()
     say()
 
     if sys.stdin.readline():
