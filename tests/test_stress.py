@@ -74,8 +74,6 @@ def test_memory_stays_flat(device, case):
     # A real card is shared with other processes, and NVIDIA's libraries load a kernel when a size
     # first needs it. That is a step in one round, where a leak is one in every round.
     steps = np.diff([record["resident"] for record in rounds[2:]])
-    if (device.name, case) == ("cuda", "layers") and np.median(steps) > 1 << 18:
-        pytest.xfail("cuDNN takes about 0.7 MB for each new shape; see docs/reliability.md")
     assert np.median(steps) <= 1 << 18
 
 
