@@ -162,6 +162,8 @@ def test_a_fallback_gives_its_reason(cuda, nodes, reason):
     ("label", "kind", "rows", "depth", "block", "dtype"),
     [
         ("8x32 split 8", "float16", 1, 1120, 32, ml_dtypes.int4),
+        ("8x32 split 8 warps 24", "float16", 3, 1408, 128, ml_dtypes.uint4),
+        ("8x32 split 8 warps 32", "float16", 1, 736, 32, ml_dtypes.int4),
         ("16x32", "float", 11, 200, 64, ml_dtypes.uint4),
         ("64x128 split 2", "float16", 70, 384, 128, ml_dtypes.uint4),
         ("32x32", "float", 20, 96, 96, ml_dtypes.int4),

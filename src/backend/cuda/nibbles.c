@@ -4,19 +4,24 @@
 
 typedef struct tiling {
     int row_tiles, warps_k, warps_n;
+    int warps;                     // that a multiprocessor is to hold, which limits their registers
     bool prefetches;               // its one panel, whole
     int64_t least_rows, most_rows; // that it is worth timing for
 } tiling;
 
 static const tiling tilings[] = {
-    {1, 8, 1, true, 1, 8},   {1, 4, 1, true, 1, 8},     {1, 16, 1, true, 1, 8},
-    {1, 8, 1, false, 1, 8},  {1, 16, 1, false, 1, 8},   {2, 4, 1, true, 9, 32},
-    {2, 4, 1, false, 9, 32}, {4, 4, 1, false, 17, 256}, {8, 2, 4, false, 33, INT64_MAX},
+    {1, 8, 1, 16, true, 1, 8},    {1, 4, 1, 16, true, 1, 8},          {1, 16, 1, 16, true, 1, 8},
+    {1, 8, 1, 16, false, 1, 8},   {1, 16, 1, 16, false, 1, 8},        {1, 8, 1, 24, false, 1, 8},
+    {1, 8, 1, 24, true, 1, 8},    {1, 8, 1, 32, false, 1, 8},         {1, 8, 1, 32, true, 1, 8},
+    {1, 16, 1, 32, false, 1, 8},  {2, 4, 1, 16, true, 9, 32},         {2, 4, 1, 16, false, 9, 32},
+    {4, 4, 1, 4, false, 17, 256}, {8, 2, 4, 8, false, 33, INT64_MAX},
 };
 
-// How many groups a warp has in flight: what about ten vectors of registers hold, or it has.
+// How many groups a warp has in flight: what its registers hold, or it has.
 static int64_t groups_ahead(const tiling *t, int group, int64_t groups) {
-    int64_t most = t->row_tiles > 2 ? 1 : group == TN_LEAST_NIBBLE_GROUP ? 4 : 2;
+    int64_t most = group == TN_LEAST_NIBBLE_GROUP ? 4 : 2;
+    if (t->warps > 24 || (t->warps > 16 && group > TN_LEAST_NIBBLE_GROUP)) most /= 2;
+    if (t->row_tiles > 2) most = 1;
     int64_t own = (groups + t->warps_k - 1) / t->warps_k;
     return own < most ? own : most;
 }
@@ -44,6 +49,7 @@ static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
                    {"ROW_TILES", t->row_tiles},
                    {"WARPS_K", t->warps_k},
                    {"WARPS_N", t->warps_n},
+                   {"RESIDENT_BLOCKS", t->warps / (t->warps_k * t->warps_n)},
                    {"PREFETCHES", t->prefetches},
                    {"FLOAT32", type == TN_FLOAT32},
                    {"BFLOAT", type != TN_FLOAT16}};
@@ -59,8 +65,8 @@ static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
     kernel.shared_bytes = t->warps_k * rows * (columns + 4) * (int)sizeof(float);
     kernel.grid[0] = tn_multiply(tn_ceil_quotient(step->domain.at[1], tn_size(ir, rows)),
                                  tn_ceil_quotient(step->domain.at[2], tn_size(ir, columns)));
-    tn_candidate candidate = {.label = tn_format(ir->arena, "mma nibbles %dx%d split %d%s", rows,
-                                                 columns, t->warps_k,
+    tn_candidate candidate = {.label = tn_format(ir->arena, "mma nibbles %dx%d split %d warps %d%s",
+                                                 rows, columns, t->warps_k, t->warps,
                                                  t->prefetches ? " prefetching" : "")};
     tn_finish_draft(&kernel, "matmul_nibbles.cuh", &candidate);
     return candidate;
@@ -73,6 +79,7 @@ void tn_cuda_nibble_candidates(const tn_gpu *gpu, const tn_step *step, tn_candid
     for (int likely = 1; likely >= 0; likely--)
         for (const tiling *t = tilings; t < tilings + TN_COUNT(tilings); t++)
             if (likely == (expected >= t->least_rows && expected <= t->most_rows) &&
+                (t->warps <= 24 || step->node->group == TN_LEAST_NIBBLE_GROUP) &&
                 rows->high >= t->least_rows && rows->low <= t->most_rows)
                 TN_PUSH(rows->ir->arena, *candidates, nibble_candidate(step, t));
 }

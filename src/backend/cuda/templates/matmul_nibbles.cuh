@@ -111,7 +111,7 @@ TN_DEVICE void tn_add_group(const tn_arguments *args, tn_sums &sums, const tn_gr
     }
 }
 
-TN_KERNEL(TN_THREADS, TN_ROW_TILES <= 2 ? 512 / TN_THREADS : 1) {
+TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_release_next();
     int lane = threadIdx.x % 32, warp_n = threadIdx.x / 32 % TN_WARPS_N;
     int warp_k = threadIdx.x / 32 / TN_WARPS_N;
