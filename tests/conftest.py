@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -25,6 +26,14 @@ def own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["TENON_CACHE"] = os.environ.get("TENON_TEST_CACHE", str(shared / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def same_numbers(request):
+    """A module's generator gives a test the same numbers, whichever tests ran before it."""
+    for value in vars(request.module).values():
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 def make_device(name, folder):

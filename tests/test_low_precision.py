@@ -186,7 +186,7 @@ def test_four_bit_weights_keep_float32_activations_whole(cuda):
         y = com.microsoft.MatMulNBits <K = 64, N = 40, bits = 4, block_size = 32> (a, b, s) }}"""
     constants = {
         "b": rng.integers(0, 256, (40, 2, 16), np.uint8),
-        "s": rng.normal(size=(40, 2)).astype("f"),
+        "s": rng.normal(size=(40, 2)).astype(np.float16).astype("f"),  # which packing keeps whole
     }
     env = {"TENON_CUDA_TUNE": "0"}
     assert "float32 x 4 bits in groups of 32" in cuda.inspect(model, constants=constants, env=env)
