@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+import ml_dtypes
 import onnx
 
 # Left out of the count: why, and patterns for their names.
@@ -19,10 +20,7 @@ LEFT_ASIDE = {
 NOISE = "it expects the rounding error of NumPy's float32 FFT, 1.9e-7, where the result is 0"
 
 ROUNDED = "it expects a float16 rounding after each step, and allows less than two last places"
-UNDEFINED = (
-    "it casts floats that are out of range, which the standard leaves undefined. Tenon wraps them, "
-    "and so passes the case as ml_dtypes 0.6 makes it; made with ml_dtypes 0.7, it expects 0"
-)
+UNDEFINED = "made with ml_dtypes 0.7, it expects 0 of an out-of-range float, which Tenon wraps"
 CORRECTED = "onnx 1.24 corrected it, and Tenon passes it as corrected"
 
 FAILURES = {
@@ -47,10 +45,14 @@ FAILURES = {
 }
 
 
+def _release(package):
+    return tuple(map(int, package.__version__.split(".")[:2]))
+
+
 def may_fail():
-    """The names of the cases that may fail with this release of onnx."""
-    release = tuple(map(int, onnx.__version__.split(".")[:2]))
-    return {name for name, why in FAILURES.items() if why != CORRECTED or release < (1, 24)}
+    """The names of the cases that may fail with these releases of onnx and ml_dtypes."""
+    holds = {CORRECTED: _release(onnx) < (1, 24), UNDEFINED: _release(ml_dtypes) >= (0, 7)}
+    return {name for name, why in FAILURES.items() if holds.get(why, True)}
 
 
 def matches(name, patterns):
