@@ -1,10 +1,14 @@
 """The operators of ai.onnx.ml, against ONNX Runtime."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
+from support import BUILD
 from support.cases import as_model, expected_outputs
 from support.nodes import check_nodes, node_model, on_a_gpu_and, refusal
 
@@ -234,6 +238,9 @@ def test_maps_come_out_as_the_rows_of_a_matrix(reference):
     clean = reference.new_path("clean.onnx")
     reference.tenon("sanitize", reference.save(model), "-o", clean, "--shape", "x:2x2")
     assert expected_outputs(onnx.load(clean), {"x": x}) == [[{4: 0.25, 7: 0.75}, {4: 1, 7: 0}]]
+    small, given = reference.new_path("small.onnx"), reference.save_inputs({"x": x})
+    reference.tenon("reduce", clean, "-o", small, "-i", given, "--check", "! grep -q ZipMap {}")
+    assert expected_outputs(onnx.load(small), {"x": x}) == [[{4: 0.25, 7: 0.75}, {4: 1, 7: 0}]]
 
 
 def test_a_comparison_as_an_index(cpu, rng):
@@ -392,3 +399,18 @@ def test_a_name_that_a_map_needs_is_not_taken_over(reference):
     model.graph.node[0].output[0] = model.graph.output[0].name = "x.keys"
     result = reference.tenon("run", reference.save(model), status=2)
     assert "already uses the name x.keys" in result.stderr
+
+
+def test_a_functions_map_is_named_once_for_all_its_calls(reference):
+    """The last node is refused, so nothing runs but the reader."""
+    calls = " ".join(f"y{i} = own.f (x)" for i in range(2000))
+    model = f"""{HEADER} g (map(int64, float) x) => (y) {{ {calls} y = Identity (x) }}
+    <domain: "own", opset_import: ["" : 21]>
+    f ({"m" * 200_000}) => (one) {{ one = Constant <value_int = 1> () }}"""
+    # A child's peak starts at its parent's size, so the parent is a small process.
+    peak = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:]); "
+    peak += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    command = [sys.executable, "-c", peak, BUILD / "tenon", "inspect", reference.save(model)]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Identity reads the map x" in result.stderr
+    assert int(result.stdout) < 500 << 10

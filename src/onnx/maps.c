@@ -72,20 +72,17 @@ static void split_function(splitting *s, tn_onnx_function *function, const tn_on
     tn_arena *arena = in->maps.arena;
     tn_onnx_graph *body = &function->body;
     tn_text positions = {.arena = arena};
-    tn_onnx_maps maps = {0};
-    for (int i = 0; i < call->inputs.count; i++) {
-        if (!tn_name_get(&in->maps, call->inputs.items[i])) continue;
-        tn_print(&positions, "%d ", i);
-        if (i < body->inputs.count)
-            TN_PUSH(arena, maps, tn_named_map(arena, body->inputs.items[i].name));
-    }
+    for (int i = 0; i < call->inputs.count; i++)
+        if (tn_name_get(&in->maps, call->inputs.items[i])) tn_print(&positions, "%d ", i);
     const char *before = tn_pointer_get(&s->arguments, function);
     if (before && strcmp(before, tn_text_string(&positions)) != 0)
         tn_raise(TN_UNSUPPORTED, "the calls of function %s differ in which inputs are maps",
                  function->name);
     if (before) return;
     tn_pointer_set(&s->arguments, function, tn_text_string(&positions));
-    body->maps = maps;
+    for (int i = 0; i < call->inputs.count && i < body->inputs.count; i++)
+        if (tn_name_get(&in->maps, call->inputs.items[i]))
+            TN_PUSH(arena, body->maps, tn_named_map(arena, body->inputs.items[i].name));
     split_body(s, body);
 }
 

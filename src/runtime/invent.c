@@ -132,7 +132,7 @@ static int64_t offset_limit(const tn_context *context, int input) {
     return limit;
 }
 
-static void fill(tn_arena *arena, invention *v, int input) {
+static void fill(tn_arena *arena, invention *v, int input, const tn_table *map_keys) {
     const tn_tensor *tensor = v->context->inputs[input].tensors;
     const char *name = tn_engine_input(v->context->engine, input)->name;
     int64_t count = tn_element_count(tensor->rank, tensor->shape), limit = 2;
@@ -147,8 +147,7 @@ static void fill(tn_arena *arena, invention *v, int input) {
         if (limit == INT64_MAX)
             limit = tn_type_bits(tensor->type) <= 8 ? tn_integer_max(tensor->type) + 1 : 2;
     }
-    const tn_onnx_map *map = tn_map_of_part(&v->context->engine->network->graph, name);
-    bool distinct = map && !strcmp(name, map->keys);
+    bool distinct = tn_name_get(map_keys, name);
     for (int64_t i = 0; i < count && tensor->type != TN_STRING; i++) {
         double value =
             distinct ? (double)i
@@ -175,8 +174,11 @@ static void invent(tn_arena *arena, void *argument) {
         invented[i] = !context->inputs[i].is_set;
         if (invented[i]) bind_blank(v, i, shapes[i].tensors, &sizes);
     }
+    const tn_onnx_maps *maps = &context->engine->network->graph.maps;
+    tn_table map_keys = {.arena = arena};
+    for (int i = 0; i < maps->count; i++) tn_name_set(&map_keys, maps->items[i].keys, maps);
     for (int i = 0; i < count; i++)
-        if (invented[i]) fill(arena, v, i);
+        if (invented[i]) fill(arena, v, i, &map_keys);
 }
 
 static void invent_with_arena(void *argument) {

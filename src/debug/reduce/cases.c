@@ -160,6 +160,7 @@ tn_case tn_make_case(tn_arena *arena, const tn_reducer *r, tn_node_list nodes) {
     network->function_index = whole->function_index;
     network->graph.name = whole->graph.name;
     network->graph.maps = whole->graph.maps;
+    network->graph.zipped = whole->graph.zipped;
 
     tn_table read = {.arena = arena}, defined = {.arena = arena};
     tn_names sources = {0};
