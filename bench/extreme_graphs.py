@@ -276,6 +276,14 @@ def calls(depth: int, times: int, innermost: str = "Tanh") -> onnx.ModelProto:
     return g.giving(result)
 
 
+def long_name(length: int) -> onnx.ModelProto:
+    """A function that is called 2^15 times has an input with a name of this length."""
+    model = calls(16, 2)
+    innermost = model.functions[-1]
+    innermost.input[0] = innermost.node[0].input[0] = "v" * length
+    return model
+
+
 def filled(*shape: int) -> onnx.ModelProto:
     """The input times a constant of this shape, which takes work to make."""
     g = Graph((1,))
@@ -327,6 +335,7 @@ EXCESSES: dict[str, tuple[Callable[[], onnx.ModelProto], str]] = {
     "recursion": (lambda: calls(3, 1, "f0"), "function f0 calls itself"),
     "call_depth": (lambda: calls(101, 1), "more than 100 deep"),
     "expansion": (lambda: calls(90, 2), "more than 1000000 nodes"),
+    "names": (lambda: long_name(2**20), "take more than 1 GiB"),
     "folded_bytes": (lambda: filled(2**16, 2**16), "constants that the model computes"),
     "folded_work": (lambda: long_sum(2**44), "2^41 operations"),
     "elements": (lambda: expanded(2**32, 2**32), "more than 2^56 elements"),

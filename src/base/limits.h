@@ -17,6 +17,9 @@
 // Nodes in the file, and nodes once every call of a function is expanded.
 #define TN_MAX_NODES 1000000
 
+// Bytes of values' names, each time that one is defined or read, once every call is expanded.
+#define TN_MAX_NAME_BYTES (1 << 30)
+
 // The depth of the formula that gives a size from the inputs' sizes. Only an operator that divides
 // or clamps a size adds to it, by a few levels.
 #define TN_MAX_FORMULA_DEPTH 4096

@@ -27,8 +27,9 @@ typedef struct definition {
 typedef struct function_facts {
     TN_VECTOR(int) callees;
     bool active;
-    int height;          // the longest chain of calls from here, itself included; 0 until known
-    double nodes, edges; // its own; once the height is known, with those of what it calls
+    int height; // the longest chain of calls from here, itself included; 0 until known
+    // Its own; once the height is known, with those of what it calls.
+    double nodes, edges, name_bytes;
 } function_facts;
 
 typedef struct validation {
@@ -61,9 +62,16 @@ static _Noreturn void fail(const validation *check, const scope *in, int node, t
     tn_reraise(status);
 }
 
+static function_facts *present_facts(const validation *check) {
+    const tn_network *network = check->network;
+    return &check->functions[check->function ? check->function - network->functions.items
+                                             : network->functions.count];
+}
+
 static void define(validation *check, scope *in, const char *name, int producer) {
     if (!*name)
         fail(check, in, NO_NODE, tn_error(TN_INVALID_MODEL, "an input or initializer has no name"));
+    present_facts(check)->name_bytes += (double)strlen(name);
     definition made = {in, producer, tn_name_get(&check->definitions, name)};
     if (made.shadowed && made.shadowed->scope == in)
         fail(check, in, producer, tn_error(TN_INVALID_MODEL, "the name %s is defined twice", name));
@@ -87,6 +95,7 @@ static void define_all(validation *check, scope *in) {
 // A subgraph may read an outer name and only then shadow it, so a definition that has been passed
 // wins over one still to come.
 static void resolve(validation *check, const scope *in, const char *name) {
+    present_facts(check)->name_bytes += (double)strlen(name);
     const definition *innermost = tn_name_get(&check->definitions, name), *found = innermost;
     while (found && found->producer >= found->scope->visiting) found = found->shadowed;
     if (!found) found = innermost;
@@ -135,8 +144,7 @@ static void visit_node(validation *check, const scope *in, const tn_onnx_node *n
 
     const tn_onnx_function *first = check->network->functions.items;
     const tn_onnx_function *callee = tn_find_function(check->network, node);
-    function_facts *facts = &check->functions[check->function ? check->function - first
-                                                              : check->network->functions.count];
+    function_facts *facts = present_facts(check);
     facts->nodes++;
     facts->edges += node->inputs.count + node->outputs.count;
     if (callee) TN_PUSH(check->arena, facts->callees, (int)(callee - first));
@@ -200,8 +208,10 @@ static void visit_graph(validation *check, tn_onnx_graph *graph) {
 
 static void expand_calls(const validation *check, function_facts *facts) {
     for (int i = 0; i < facts->callees.count; i++) {
-        facts->nodes += check->functions[facts->callees.items[i]].nodes;
-        facts->edges += check->functions[facts->callees.items[i]].edges;
+        const function_facts *callee = &check->functions[facts->callees.items[i]];
+        facts->nodes += callee->nodes;
+        facts->edges += callee->edges;
+        facts->name_bytes += callee->name_bytes;
     }
 }
 
@@ -246,9 +256,12 @@ static void validate(tn_arena *arena, void *argument) {
     for (int i = 0; i < network->functions.count; i++) call_height(&check, i, 0);
     function_facts *whole = &check.functions[network->functions.count];
     expand_calls(&check, whole);
+    const char *when = whole->callees.count ? ", once its functions are expanded" : "";
     if (whole->nodes > TN_MAX_NODES)
-        tn_raise(TN_UNSUPPORTED, "the model has more than %d nodes%s", TN_MAX_NODES,
-                 whole->callees.count ? ", once its functions are expanded" : "");
+        tn_raise(TN_UNSUPPORTED, "the model has more than %d nodes%s", TN_MAX_NODES, when);
+    if (whole->name_bytes > TN_MAX_NAME_BYTES)
+        tn_raise(TN_UNSUPPORTED, "the names of the model's values take more than %d GiB%s",
+                 TN_MAX_NAME_BYTES >> 30, when);
     network->edge_count = (int64_t)whole->edges;
 }
 
