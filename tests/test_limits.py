@@ -1,5 +1,6 @@
 """Models at and past the limits in src/base/limits.h."""
 
+import os
 import re
 import subprocess
 
@@ -148,3 +149,19 @@ def test_a_small_part_of_a_huge_tensor_that_is_never_stored(device, body, expect
     numbers |= {"limits": [2**34], "step": [2**24], "square": [2**17, 2**17]}
     model = f"g () => (int64[N] y) {{ all = Range(zero, limit, one)  {body} }}"
     np.testing.assert_array_equal(device.run(model, constants=numbers)["y"], expected)
+
+
+def test_matching_nested_names_keeps_no_copy_of_each(reference):
+    """Each of thousands of nodes and tensors is matched by a path of over 64 kB."""
+    model = graphs.calls(11, 2)
+    model.graph.node[0].name = "n" * 2**16
+
+    def peak_kilobytes(*flags):
+        command = [BUILD / "tenon", "inspect", "--device=reference", reference.save(model), *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return usage.ru_maxrss
+
+    plain = peak_kilobytes("--precision=fp16")
+    assert peak_kilobytes("--precision=fp16", "--keep-fp32=v1") < plain + 100_000

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/pattern.h"
+#include "base/text.h"
 #include "passes/pass.h"
 
 enum { SHALLOW = 16 }; // a matmul no deeper than this is how exporters spell an outer product
@@ -14,6 +15,7 @@ typedef struct keeping {
     tn_pass *pass;
     tn_table names;                   // the patterns with no wildcard, which may be thousands
     TN_VECTOR(const char *) patterns; // the rest
+    tn_text path;                     // reused for each name that is matched
     bool *kept, *angles;              // by value id
     bool *reads_kept, *multiplies;    // by origin id
 } keeping;
@@ -24,13 +26,21 @@ static bool matches(const keeping *k, const char *text) {
     return tn_name_get(&k->names, text);
 }
 
+static void append_owners(tn_text *path, const tn_origin *owner) {
+    if (!owner) return;
+    append_owners(path, owner->parent);
+    tn_append(path, owner->name, strlen(owner->name));
+    tn_append(path, "/", 1);
+}
+
 // By itself, or after the nodes around it.
-static bool is_named(const keeping *k, const char *name, const tn_origin *parent) {
+static bool is_named(keeping *k, const char *name, const tn_origin *parent) {
     if (matches(k, name)) return true;
     if (!parent) return false;
-    for (; parent; parent = parent->parent)
-        name = tn_format(k->names.arena, "%s/%s", parent->name, name);
-    return matches(k, name);
+    k->path.length = 0;
+    append_owners(&k->path, parent);
+    tn_append(&k->path, name, strlen(name));
+    return matches(k, tn_text_string(&k->path));
 }
 
 // A view is stored as what it is a view of.
@@ -105,6 +115,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
     if (pass->narrow == TN_FLOAT32) return;
     keeping k = {.pass = pass,
                  .names.arena = arena,
+                 .path.arena = arena,
                  .kept = TN_NEW(arena, bool, ir->values.count),
                  .angles = TN_NEW(arena, bool, ir->values.count),
                  .reads_kept = TN_NEW(arena, bool, origins),
