@@ -80,7 +80,7 @@ def device_median_ms(call: Callable[[], object], seconds: float = 0.4) -> float:
 
 
 def compiled(module: nn.Module, mode: str) -> Callable[..., Tensor]:
-    """It may tune beside other processes: each choice counts by the least of 100 timings."""
+    """It may tune beside other processes: each choice counts by the least of many timings."""
     from torch._inductor import config
 
     config.freezing = True
