@@ -108,6 +108,11 @@ def run_c(source: str, flags: list[str], arguments: list[str]) -> list[float]:
         return [float(word) for word in subprocess.check_output([program, *arguments]).split()]
 
 
+def core_peak() -> float:
+    """One core's FLOP/s in multiply-adds just now: a shared host's speed drifts."""
+    return 1e9 * run_c("fma_peak.c", ["-march=native", "-ffp-contract=fast"], [])[0]
+
+
 def operations(model: Path, options: argparse.Namespace) -> float:
     """In the model's products as it defines them, whatever Winograd's method saves."""
     with tempfile.NamedTemporaryFile(suffix=".json") as report:
@@ -164,8 +169,6 @@ def agrees_given_codes(model: Path, dynamic: bool) -> bool:
 
 
 def speed(options: argparse.Namespace) -> bool:
-    [peak] = run_c("fma_peak.c", ["-march=native", "-ffp-contract=fast"], [])
-    print(f"One core's FMA peak is {peak:.1f} GFLOP/s.\n")
     heads = ["model", "threads", "Tenon, ms", "peer, ms", "speed-up", "of the peak", "error"]
     print(common.markdown_table(heads, []), flush=True)
     right = True
@@ -178,10 +181,13 @@ def speed(options: argparse.Namespace) -> bool:
             expected = np.asarray(calls[1]()[0])
             error = common.relative_error(next(iter(calls[0]().values())), expected)
             right &= error <= error_bound(model, expected)
+            peak = core_peak() if work else 0
             ours, theirs = time_in_turn(calls, options, threads)
-            if name in DENSE:
+            share = "-"
+            if work:
                 ratios[threads].append(theirs / ours)
-            share = f"{work / ours / (peak * 1e9 * threads):.0%}" if work else "-"
+                peak = max(peak, core_peak()) * threads
+                share = f"{work / ours / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
             figures = [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}"]
             row = [name, str(threads), *figures, share, f"{error:.1e}"]
             print(common.markdown_row(row), flush=True)
