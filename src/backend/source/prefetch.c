@@ -2,7 +2,7 @@
 // indices are read wherever they would lie, kept within their tensor, and are not checked.
 #include "backend/source/prefetch.h"
 
-enum { STEPS_AHEAD = 12, CACHE_LINE = 64 };
+enum { STEPS_AHEAD = 16, CACHE_LINE = 64 };
 
 static bool find_choice(void *found, tn_expr *x) {
     if (x->op == TN_CHOOSE) *(uint64_t *)found |= x->args[0]->axes;
@@ -42,9 +42,9 @@ static bool prefetch(void *state, tn_expr *x) {
     offset = tn_rewrite(tn_replace_axis(offset, f->step, tn_plus(f->step, STEPS_AHEAD)), 0,
                         safe_if_moving, state);
     const char *start = tn_emit(p, offset);
-    // Two lines set the processor's own prefetcher going, and more only wait for its buffers.
-    for (int line = 0; line < 2 && line * CACHE_LINE < f->lanes->width * bytes; line++)
-        tn_line(p, "__builtin_prefetch((const char *)(%s + %s + %s) + %d, 0, 2);",
+    // Every line, since not all processors fetch the rest of a row from its first few.
+    for (int line = 0; line * CACHE_LINE < f->lanes->width * bytes; line++)
+        tn_line(p, "__builtin_prefetch((const char *)(%s + %s + %s) + %d, 0, 3);",
                 tn_buffer_name(p, x->value), start, f->lanes->first, line * CACHE_LINE);
     return false;
 }
