@@ -157,6 +157,17 @@ def test_attention_becomes_the_primitive(device, dtype, case):
     device.check(model, inputs, oracle=oracle, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-optimize"]], ids=["optimized", "plain"])
+@pytest.mark.parametrize("device", ["reference", "cpu", "twin"], indirect=True)
+def test_a_masked_row_is_zero_and_a_nan_is_passed_on(device, flags):
+    inputs = {name: normal(1, H, S, D) for name in "qkv"} | {"mask": np.ones((S, S), bool)}
+    inputs["q"][0, 0, 0, 0] = np.nan
+    inputs["mask"][1] = False
+    y = device.run(node_model("Attention", inputs, fixed=inputs), inputs, flags=flags)["y0"]
+    assert np.isnan(y[0, 0, 0]).all() and np.isnan(y).sum() == D
+    assert (y[0, :, 1] == 0).all() and (y == 0).sum() == H * D
+
+
 # ---- EfficientNMS ----
 
 

@@ -91,11 +91,12 @@ tn_value *tn_scores_as(const tn_scores *scores, tn_type type) {
 }
 
 tn_value *tn_weigh_scores(const tn_scores *scores, bool may_be_empty) {
-    tn_value *weights = tn_softmax(tn_scores_as(scores, scores->value->type), TN_AXIS_BIT(3));
+    tn_value *all = tn_scores_as(scores, scores->value->type);
+    tn_value *weights = tn_softmax(all, TN_AXIS_BIT(3));
     if (!may_be_empty) return weights;
-    tn_expr *weight = element(weights);
-    return tn_map(weights->type, weights->shape,
-                  tn_select(tn_equal(weight, weight), weight, tn_like(weight, 0)));
+    tn_expr *peak = tn_load_broadcast(tn_reduce_axes(all, TN_MAX, TN_AXIS_BIT(3)), all->shape);
+    tn_expr *is_empty = tn_equal(peak, tn_like(peak, -INFINITY));
+    return tn_map(all->type, all->shape, tn_select(is_empty, tn_like(peak, 0), element(weights)));
 }
 
 tn_value *tn_attend(tn_lowering *op, tn_value *weights, tn_value *v, tn_type type) {

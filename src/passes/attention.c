@@ -2,6 +2,8 @@
 // another matmul's result. Everything between the two is inlined into one expression over (batch,
 // query, key), and since equal expressions are one node, it is a softmax if building the softmax of
 // its inner part gives the same node. No spelling of it is assumed.
+#include <math.h>
+
 #include "passes/pass.h"
 
 // How far a search goes: a residual stream would otherwise lead it through every earlier layer. The
@@ -74,11 +76,8 @@ static tn_expr *without_rounding(tn_expr *x) {
 }
 
 // The scores, if `weights` is their softmax along `key`. Else NULL.
-static tn_expr *match_softmax(tn_expr *weights, tn_dim key, bool *zero_empty_rows) {
+static tn_expr *match_plain_softmax(tn_expr *weights, tn_dim key) {
     weights = without_rounding(weights);
-    *zero_empty_rows = weights->op == TN_SELECT && tn_is(weights->args[2], 0) &&
-                       weights->args[0] == tn_equal(weights->args[1], weights->args[1]);
-    if (*zero_empty_rows) weights = without_rounding(weights->args[1]);
     if (weights->op != TN_DIVIDE || weights->args[0]->op != TN_EXP) return NULL;
     tn_expr *power = weights->args[0], *shifted = power->args[0];
     if (shifted->op != TN_SUBTRACT) return NULL;
@@ -87,6 +86,19 @@ static tn_expr *match_softmax(tn_expr *weights, tn_dim key, bool *zero_empty_row
                    shifted->args[1] == tn_reduce(TN_MAX, key, scores) &&
                    weights->args[1] == tn_reduce(TN_ADD, key, power);
     return matches ? scores : NULL;
+}
+
+// The same, perhaps with zeros for a wholly masked row. That is known by its NaNs or by its peak.
+static tn_expr *match_softmax(tn_expr *weights, tn_dim key, bool *zero_empty_rows) {
+    weights = without_rounding(weights);
+    *zero_empty_rows = weights->op == TN_SELECT;
+    if (!*zero_empty_rows) return match_plain_softmax(weights, key);
+    tn_expr *test = weights->args[0], *yes = weights->args[1], *no = weights->args[2];
+    if (tn_is(no, 0) && test == tn_equal(yes, yes)) return match_plain_softmax(yes, key);
+    tn_expr *scores = tn_is(yes, 0) ? match_plain_softmax(no, key) : NULL;
+    if (!scores) return NULL;
+    tn_expr *peak = tn_reduce(TN_MAX, key, scores);
+    return test == tn_equal(peak, tn_like(peak, -INFINITY)) ? scores : NULL;
 }
 
 // Takes a factor that is the same everywhere out of an operand, and into `scale`.
