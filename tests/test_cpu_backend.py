@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support import CASES, ROOT, as_model, expected_outputs
+from support import CASES, ROOT, as_model, expected_outputs, tenon
 
 rng = np.random.default_rng(0)
 
@@ -214,6 +214,23 @@ def test_an_engine_runs_on_another_instruction_set(cpu, tmp_path):
     ):
         for name, values in expected.items():
             np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-5)
+
+
+def test_an_engine_s_code_serves_whichever_compiler_made_it(cpu, tmp_path):
+    model, engine = cpu.save("g (float[3] x) => (float[3] y) { y = Cos(x) }"), tmp_path / "e.tenon"
+    cpu.tenon(
+        "build", model, "-o", engine, env={"CC": f"{os.environ.get('TENON_CROSS_CC', 'cc')} -g"}
+    )
+    bare = {"PATH": "/nonexistent", "TENON_CACHE": ""}
+    assert "warning" not in cpu.tenon("run", engine, "--trust-host-code", env=bare).stderr
+    assert "pass --trust-host-code" in tenon("run", engine, env=bare).stderr
+
+
+def test_the_disk_cache_keeps_each_compiler_s_code_apart(cpu, tmp_path):
+    model = cpu.save("g (float[3] x) => (float[3] y) { y = Cos(x) }")
+    cache = {"TENON_CACHE": str(tmp_path / "cache")}
+    cpu.tenon("run", model, env=cache)
+    assert "'false' failed" in cpu.tenon("run", model, env=cache | {"CC": "false"}, status=2).stderr
 
 
 def test_a_failing_compiler_is_quoted(cpu, tmp_path):

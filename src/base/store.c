@@ -86,18 +86,31 @@ static tn_bytes mark(tn_store *store, tn_blob_kind kind, tn_hash key, bool forgo
     return bytes;
 }
 
-tn_bytes tn_store_get(tn_store *store, tn_blob_kind kind, tn_hash key) {
+static tn_hash key_on_disk(tn_hash key, const char *maker) {
+    return maker ? tn_hash_string(key, maker) : key;
+}
+
+tn_bytes tn_store_get_made_by(tn_store *store, tn_blob_kind kind, tn_hash key, const char *maker) {
     tn_bytes bytes = mark(store, kind, key, false);
     if (bytes.data) return bytes;
-    tn_bytes read = tn_disk_cache_read(&store->disk, kind, key);
+    tn_bytes read = tn_disk_cache_read(&store->disk, kind, key_on_disk(key, maker));
     if (read.data) bytes = keep(store, (tn_blob){kind, key, read});
     free((void *)read.data);
     return bytes;
 }
 
-tn_bytes tn_store_put(tn_store *store, tn_blob blob) {
-    tn_disk_cache_write(&store->disk, blob);
+tn_bytes tn_store_put_made_by(tn_store *store, tn_blob blob, const char *maker) {
+    tn_disk_cache_write(&store->disk,
+                        (tn_blob){blob.kind, key_on_disk(blob.key, maker), blob.bytes});
     return keep(store, blob);
+}
+
+tn_bytes tn_store_get(tn_store *store, tn_blob_kind kind, tn_hash key) {
+    return tn_store_get_made_by(store, kind, key, NULL);
+}
+
+tn_bytes tn_store_put(tn_store *store, tn_blob blob) {
+    return tn_store_put_made_by(store, blob, NULL);
 }
 
 bool tn_store_adopt(tn_store *store, tn_blob blob) {

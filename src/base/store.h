@@ -33,6 +33,11 @@ tn_bytes tn_store_get(tn_store *store, tn_blob_kind kind, tn_hash key);
 // Keeps a copy, on disk too, and returns it; NULL data if memory ran out.
 tn_bytes tn_store_put(tn_store *store, tn_blob blob);
 
+// The same two, for a blob whose `maker` the key leaves out. Each maker's is kept apart on disk,
+// but one that the store already holds, as from an engine file, serves whoever made it.
+tn_bytes tn_store_get_made_by(tn_store *store, tn_blob_kind kind, tn_hash key, const char *maker);
+tn_bytes tn_store_put_made_by(tn_store *store, tn_blob blob, const char *maker);
+
 // Keeps a copy of a blob from an engine file, never on disk. False if memory ran out.
 bool tn_store_adopt(tn_store *store, tn_blob blob);
 

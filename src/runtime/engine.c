@@ -240,6 +240,10 @@ static void open_engine(void *argument) {
     if (o->network) return;
     if (engine->kind == file.device)
         tn_report_changes(engine->device, &file);
+    else if (!runtime.device && file.device == TN_DEVICE_CPU && !runtime.trust_host_code)
+        tn_log(&engine->hooks, TN_WARNING,
+               "if you trust the engine's file, its own CPU code needs no compiler: pass "
+               "--trust-host-code, or set trust_host_code");
     else if (!runtime.device)
         tn_log(
             &engine->hooks, TN_WARNING,

@@ -177,13 +177,11 @@ static tn_bytes compiled_code(loading *l, compilation *c) {
              said.size ? (const char *)said.data : "");
 }
 
-// The compiler counts by the name that it is asked for under, as its version cannot be had without
-// it.
+// The compiler is left out, so that an engine's code serves a machine with another or with none.
 static tn_hash key_of(const loading *l, const tn_module *module) {
     struct utsname system = {0};
     uname(&system);
     tn_hash key = tn_hash_string(tn_hash_string((tn_hash){0}, system.machine), l->isa->name);
-    key = tn_hash_string(key, chosen_compiler() ? chosen_compiler() : "");
     for (const char *const *flag = common_flags; *flag; flag++) key = tn_hash_string(key, *flag);
     for (const char *const *flag = l->isa->flags; *flag; flag++) key = tn_hash_string(key, *flag);
     return tn_hash_string(tn_hash_string(key, effort_flags(module)[0]), module->source);
@@ -242,12 +240,14 @@ static bool open_module(loading *l, tn_module *module, tn_bytes code) {
 static void load(tn_arena *arena, void *argument) {
     loading *l = argument;
     l->arena = arena;
+    tn_store *store = l->device->store;
+    const char *maker = chosen_compiler(); // by name, as its version cannot be had without it
     compilation *missing = TN_NEW(arena, compilation, l->count);
     int count = 0;
     for (tn_module *module = l->modules; module < l->modules + l->count; module++) {
         tn_hash key = key_of(l, module);
         dump_source(l, module->source, key);
-        tn_bytes code = tn_store_get(l->device->store, TN_BLOB_HOST_CODE, key);
+        tn_bytes code = tn_store_get_made_by(store, TN_BLOB_HOST_CODE, key, maker);
         // Stored code may have been linked against a later C library than this machine's.
         if (!code.data || !open_module(l, module, code))
             missing[count++] = (compilation){.module = module, .key = key};
@@ -260,7 +260,7 @@ static void load(tn_arena *arena, void *argument) {
         tn_bytes code = compiled_code(l, &missing[i]);
         if (!open_module(l, missing[i].module, code))
             tn_raise(TN_UNAVAILABLE, "cannot load the CPU's compiled kernels: %s", dlerror());
-        tn_store_put(l->device->store, (tn_blob){TN_BLOB_HOST_CODE, missing[i].key, code});
+        tn_store_put_made_by(store, (tn_blob){TN_BLOB_HOST_CODE, missing[i].key, code}, maker);
     }
 }
 
