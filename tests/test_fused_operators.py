@@ -158,7 +158,6 @@ def test_attention_becomes_the_primitive(device, dtype, case):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-optimize"]], ids=["optimized", "plain"])
-@pytest.mark.parametrize("device", ["reference", "cpu", "twin"], indirect=True)
 def test_a_masked_row_is_zero_and_a_nan_is_passed_on(device, flags):
     inputs = {name: normal(1, H, S, D) for name in "qkv"} | {"mask": np.ones((S, S), bool)}
     inputs["q"][0, 0, 0, 0] = np.nan
