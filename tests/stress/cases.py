@@ -58,8 +58,9 @@ def layers(count):
         product = MatMul(pooled, weights)
         y = Min(product, ceiling)
     }}"""
-    ranges = [range(1, 11), range(1, 11), range(1, 13), [0, 1]]
-    chosen = sizes([(10, 10, 12, 0), (10, 10, 12, 1)], ranges, count)
+    largest = (8, 8, 8) if count <= 1000 else (10, 10, 12)  # the interpreters are slow on these
+    ranges = [*(range(1, most + 1) for most in largest), [0, 1]]
+    chosen = sizes([(*largest, 0), (*largest, 1)], ranges, count)
     sets = [{"image": normal(n, 8, h, w), "style": normal(m or n, 1, 16)} for n, h, w, m in chosen]
     return with_weights(text, filters=(16, 8, 3, 3), weights=(16, WIDTH)), sets
 
