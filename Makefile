@@ -104,7 +104,8 @@ test-python: test-programs $(PYTHON_READY)
 	TENON_BUILD=$(BUILD) TENON_SLOW_TESTS=1 $(PYTHON) -m pytest -q $(or $(TESTS),tests/python)
 
 TEMPLATE_TESTS = $(addprefix tests/test_,$(addsuffix .py,\
-	cuda_attention cuda_columns cuda_depthwise cuda_matmul low_precision ordering scatter selection))
+	cuda_attention cuda_columns cuda_depthwise cuda_matmul cuda_rehearsal low_precision \
+	ordering scatter selection))
 COMPUTE_SANITIZER = compute-sanitizer --error-exitcode 9 --report-api-errors no \
 	--log-file $(abspath $(BUILD))/sanitizer.%p.log
 

@@ -159,3 +159,19 @@ def test_convolution_of_any_image(cuda, label):
         run_tiling(cuda, label, model, data_sets, {"w": w}), data_sets, strict=True
     ):
         np.testing.assert_array_equal(y, convolve(inputs["x"], w, [2, 2], [1, 1], [1, 1, 1, 1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("label", ["share", "split"])
+def test_a_cluster_ends_safely_while_it_prefetches_large_weights(device, label):
+    """That traffic delays what a block sends to its neighbour, which must still be there."""
+    depth, width = 2048, 32000 if label == "share" else 4096
+    pattern = np.random.default_rng(0).integers(-1, 2, 99991).astype(np.float16)
+    w, x = np.resize(pattern, (depth, width)), pattern[None, :depth]
+    model = f"""g (float16[1, {depth}] x) => (float[1, {width}] y) {{
+        sums = MatMul(x, w)
+        y = Cast<to = 1>(sums) }}"""
+    env = {"TENON_CUDA_ONLY": label, "TENON_CUDA_TILINGS": "24", "TENON_CUDA_TUNE": "1"}
+    found = device.run(device.save(model, constants={"w": w}), {"x": x}, env=env)["y"]
+    np.testing.assert_array_equal(found, wide(x) @ wide(w))

@@ -144,7 +144,7 @@ int cuLaunchKernelEx(const tn_launch_config *config, void *function, void **para
             launch.cluster = as_dim3(attribute->value);
         else if (attribute->id == TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             launch.overlaps = attribute->value[0];
-        else
+        else if (attribute->id != TN_CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
             return twin_refuse(TWIN_INVALID_VALUE, "launch attribute %d is unknown", attribute->id);
     }
     const char *why = broken_limit(&launch, module);

@@ -52,9 +52,14 @@ typedef struct tn_kernel {
     // queue's TN_CUDA_COUNTERS unsigned counters, which are zero and must be left zero.
     int workspace_slot;
     int counters_slot;
+    int next_weights_slot; // the first of two, for next_weights.cuh
+    int paired_slot;       // whether the pace is TN_PACE_PAIRED
 } tn_kernel;
 
-enum { TN_CUDA_COUNTERS = 1 << 16 };
+enum {
+    TN_CUDA_COUNTERS = 1 << 16,
+    TN_RESERVED_SHARED_BYTES = 1024, // that the system keeps for each block
+};
 
 typedef struct tn_candidate {
     const char *label; // for people, and to store the choice: unique among a step's candidates
@@ -76,3 +81,12 @@ tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step);
 tn_generator tn_cuda_matmul_candidates;    // MATMUL and CONV; it may offer none
 tn_generator tn_cuda_depthwise_candidates; // a CONV with a panel; it may offer none
 tn_generator tn_cuda_attention_candidates; // at least one
+
+static inline bool tn_is_product(const tn_step *step) {
+    return step->primitive == TN_MATMUL_NODE || step->primitive == TN_CONV_NODE;
+}
+
+// How many blocks with this much shared memory one multiprocessor can hold.
+static inline int tn_blocks_by_shared_bytes(const tn_gpu *gpu, int bytes) {
+    return (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / (bytes + TN_RESERVED_SHARED_BYTES);
+}

@@ -4,7 +4,12 @@
 
 #include <string.h>
 
-enum { OLDEST_ARCHITECTURE = 80, HOPPER = 90, FIRST_VERSION_TO_CAPTURE_OVERLAP = 12030 };
+enum {
+    OLDEST_ARCHITECTURE = 80,
+    HOPPER = 90,
+    FIRST_VERSION_TO_CAPTURE_OVERLAP = 12030,
+    FIRST_VERSION_WITH_CARVEOUTS = 12050,
+};
 
 static const char *error_text(const tn_cuda_device *device, int result) {
     const char *text = NULL;
@@ -114,6 +119,14 @@ static void find_peaks(tn_cuda_device *device) {
     device->base.peak_operations[2] = cycles * (tf32 ? own->tensor_rate / 2.0 : own->float_rate);
 }
 
+static tn_pace read_pace(void) {
+    const char *name = tn_cuda_setting("TENON_CUDA_PACE");
+    if (!name) return TN_PACE_COUNT;
+    for (tn_pace pace = 0; pace < TN_PACE_COUNT; pace++)
+        if (strcmp(name, tn_pace_name(pace)) == 0) return pace;
+    tn_raise(TN_INVALID_ARGUMENT, "TENON_CUDA_PACE is '%s', and not plain, roomy or paired", name);
+}
+
 static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
     char name[256] = "";
     int version = 0;
@@ -145,6 +158,8 @@ static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
     const char *overlap = tn_cuda_setting("TENON_CUDA_PDL");
     device->overlaps = gpu->architecture >= HOPPER && version >= FIRST_VERSION_TO_CAPTURE_OVERLAP &&
                        !(overlap && strcmp(overlap, "0") == 0);
+    device->takes_carveouts = version >= FIRST_VERSION_WITH_CARVEOUTS;
+    device->forced_pace = read_pace();
 }
 
 static void close_device(void *argument) {

@@ -2,15 +2,17 @@
 #pragma once
 
 #include "backend/cuda/api/load.h"
-#include "backend/cuda/candidate.h"
+#include "backend/cuda/cue.h"
 
 typedef struct tn_cuda_device {
     tn_device base;
     tn_gpu gpu;
-    int architecture; // what code is compiled for: the GPU's own, whichever forms are used
-    int cuda_major;   // of the libraries to load
-    int cache_bytes;  // the size of L2
-    bool overlaps;    // kernels are launched as programmatic dependents
+    int architecture;     // what code is compiled for: the GPU's own, whichever forms are used
+    int cuda_major;       // of the libraries to load
+    int cache_bytes;      // the size of L2
+    bool overlaps;        // kernels are launched as programmatic dependents
+    bool takes_carveouts; // a launch can say how much of L1 is to be shared memory
+    tn_pace forced_pace;  // TN_PACE_COUNT if none is
 
     tn_driver_api driver;
     int handle;

@@ -53,6 +53,12 @@ void tn_define_combine(tn_kernel *kernel, tn_op combine, tn_type type) {
     tn_end_function(p);
 }
 
+void tn_define_next_weights(tn_kernel *kernel) {
+    kernel->next_weights_slot = tn_spare_slot(kernel->printer);
+    tn_spare_slot(kernel->printer);
+    tn_print(&kernel->printer->text, "#define TN_NEXT_WEIGHTS %d\n", kernel->next_weights_slot);
+}
+
 void tn_finish_draft(tn_kernel *kernel, const char *template, tn_candidate *candidate) {
     if (tn_is(kernel->grid[0], 0)) return;
     tn_print(&kernel->printer->text, "#include \"%s\"\n", template);

@@ -21,6 +21,9 @@ void tn_define_store(tn_kernel *kernel, const char *name, const tn_value *value)
 // `tn_element` for the type, and tn_element tn_combine(tn_element a, tn_element b).
 void tn_define_combine(tn_kernel *kernel, tn_op combine, tn_type type);
 
+// TN_NEXT_WEIGHTS, for next_weights.cuh.
+void tn_define_next_weights(tn_kernel *kernel);
+
 // Includes the template and adds the kernel to the candidate, unless its grid is always empty.
 void tn_finish_draft(tn_kernel *kernel, const char *template, tn_candidate *candidate);
 

@@ -1,5 +1,4 @@
 // Queues a routine's kernels and its library call, at the sizes and addresses in a frame.
-#include <math.h>
 #include <string.h>
 
 #include "backend/cuda/routine.h"
@@ -64,8 +63,15 @@ static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
               TN_CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
+// More than a share of L2 would push out the activations, or itself.
+static void fill_next_weights(const tn_cuda_device *device, tn_cue cue, tn_slot *slots) {
+    size_t most = (size_t)device->cache_bytes / 5;
+    slots[0].pointer = cue.next_weights;
+    slots[1].integer = (int64_t)((cue.next_bytes < most ? cue.next_bytes : most) / 128 * 128);
+}
+
 static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *linked,
-                           const tn_frame *frame, tn_slot *arguments) {
+                           const tn_frame *frame, tn_cue cue, tn_slot *arguments) {
     const tn_kernel *kernel = linked->kernel;
     tn_slot *slots = arguments;
     for (int i = 0; i < kernel->map_count; i++, slots += TN_TENSOR_MAP_BYTES / sizeof(tn_slot))
@@ -73,6 +79,9 @@ static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *l
     tn_fill_slots(&linked->signature, frame, queue->base.fault, slots);
     if (kernel->workspace_slot) slots[kernel->workspace_slot].pointer = frame->workspace;
     if (kernel->counters_slot) slots[kernel->counters_slot].pointer = queue->counters;
+    if (kernel->next_weights_slot)
+        fill_next_weights(queue->device, cue, slots + kernel->next_weights_slot);
+    if (kernel->paired_slot) slots[kernel->paired_slot].integer = cue.pace == TN_PACE_PAIRED;
     for (int i = 0; linked->offsets && i < linked->signature.count; i++)
         if (linked->offsets[i])
             slots[i].pointer = (char *)frame->workspace + evaluate_or(linked->offsets[i], frame, 0);
@@ -86,10 +95,19 @@ static bool would_crowd(const tn_gpu *gpu, const tn_kernel *kernel, const tn_fra
            evaluate_or(kernel->grid[0], frame, 1) <= (int64_t)FEW_EACH * gpu->multiprocessors;
 }
 
+// A kernel that fills the GPU leaves no room anyway, and may want its L1.
+static bool should_keep_room(const tn_cuda_device *device, const tn_launch_config *config,
+                             tn_pace pace) {
+    enum { FEW_THREADS = 512 };
+    double threads = (double)config->grid[0] * config->grid[1] * config->grid[2] * config->block[0];
+    return pace != TN_PACE_PLAIN && device->takes_carveouts &&
+           threads <= (double)FEW_THREADS * device->gpu.multiprocessors;
+}
+
 static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
-                          const tn_frame *frame) {
+                          const tn_frame *frame, tn_cue cue) {
     const tn_kernel *kernel = linked->kernel;
-    tn_launch_attribute attributes[2] = {0};
+    tn_launch_attribute attributes[3] = {0};
     tn_launch_config config = {.block = {(unsigned)kernel->threads, 1, 1},
                                .shared_bytes = (unsigned)kernel->shared_bytes,
                                .stream = queue->base.stream,
@@ -110,9 +128,12 @@ static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
         !would_crowd(&queue->device->gpu, kernel, frame))
         attributes[config.attribute_count++] = (tn_launch_attribute){
             TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value = {1}};
+    if (should_keep_room(queue->device, &config, cue.pace))
+        attributes[config.attribute_count++] = (tn_launch_attribute){
+            TN_CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, .value = {100}};
 
     _Alignas(64) tn_slot arguments[TN_ARGUMENT_BYTES / sizeof(tn_slot)];
-    fill_arguments(queue, linked, frame, arguments);
+    fill_arguments(queue, linked, frame, cue, arguments);
     TN_DRIVER(queue->device, cuLaunchKernelEx, &config, linked->module->function,
               (void *[]){arguments}, NULL);
     queue->base.launches++;
@@ -122,6 +143,7 @@ typedef struct launch {
     tn_cuda_queue *queue;
     const tn_routine *routine;
     const tn_frame *frame;
+    tn_cue cue;
     tn_library_plan *plan;
     bool borrowed; // the plan is to be released afterwards
 } launch;
@@ -154,22 +176,24 @@ static void launch_parts(void *argument) {
     const tn_library_call *call = routine->candidate.library;
     if (call && !find_plan(job)) {
         if (!routine->fallback) tn_raise(TN_UNSUPPORTED, "the library declines these sizes");
-        tn_launch_routine(job->queue, routine->fallback, job->frame);
+        tn_launch_routine(job->queue, routine->fallback, job->frame, job->cue);
         return;
     }
     int next = 0;
     if (call) {
         while (next < call->leading)
-            launch_kernel(job->queue, &routine->kernels[next++], job->frame);
+            launch_kernel(job->queue, &routine->kernels[next++], job->frame, job->cue);
         tn_operands operands = tn_call_operands(call, job->frame);
         tn_run_plan(job->queue, job->plan, &operands);
     }
     while (next < routine->candidate.kernels.count)
-        launch_kernel(job->queue, &routine->kernels[next++], job->frame);
+        launch_kernel(job->queue, &routine->kernels[next++], job->frame, job->cue);
 }
 
-void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame) {
-    launch job = {queue, routine, .frame = frame};
+void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame,
+                       tn_cue cue) {
+    if (queue->device->forced_pace != TN_PACE_COUNT) cue.pace = queue->device->forced_pace;
+    launch job = {queue, routine, frame, .cue = cue};
     bool writes_fixed = routine->step->outputs.items[0]->fixed;
     queue->wrote_fixed |= writes_fixed;
     tn_status status = tn_protect(launch_parts, &job);
@@ -181,18 +205,13 @@ void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn
     queue->wrote_fixed = writes_fixed;
 }
 
-static const tn_routine *nearest_routine(const tn_step *step, const int64_t *symbols) {
-    const tn_dispatch *dispatch = step->code;
-    if (dispatch->count == 1) return dispatch->routines[0];
-    double volume = tn_step_volume(step, symbols);
-    int nearest = 0;
-    for (int i = 1; i < dispatch->count; i++)
-        if (fabs(log(dispatch->volumes[i] / volume)) <
-            fabs(log(dispatch->volumes[nearest] / volume)))
-            nearest = i;
-    return dispatch->routines[nearest];
-}
-
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
-    tn_launch_routine((tn_cuda_queue *)queue, nearest_routine(step, frame->symbols), frame);
+    const tn_dispatch *dispatch = step->code;
+    const tn_pacing *pacing = step->outputs.items[0]->fixed ? NULL : dispatch->pacing;
+    tn_pace pace = pacing ? pacing->paces[tn_rung_for(&pacing->rungs, pacing->lead, frame->symbols)]
+                          : TN_PACE_PLAIN;
+    const tn_routine *routine =
+        dispatch->routines[tn_rung_for(&dispatch->rungs, step, frame->symbols)];
+    tn_launch_routine((tn_cuda_queue *)queue, routine, frame,
+                      tn_cue_for(pace, dispatch->next_weights, frame));
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "backend/cuda/codes.h"
+#include "backend/cuda/sizes.h"
 
 enum {
     CHUNK = 8, // elements in the 16 bytes that every copy moves
@@ -192,6 +193,10 @@ static bool has_tiling(const tn_tilings *chosen, const tn_tiling *tiling) {
     return false;
 }
 
+static bool straddles_groups(const tn_product *product, const tn_tiling *tiling) {
+    return product->group_filters % ((int64_t)tiling->n * tiling->share_a);
+}
+
 // Adds those of the `most` likeliest tilings for this many rows that are new.
 static void choose(const tn_gpu *gpu, const tn_product *product, int64_t rows, int most,
                    tn_tilings *chosen) {
@@ -199,11 +204,41 @@ static void choose(const tn_gpu *gpu, const tn_product *product, int64_t rows, i
     tn_tilings ranked = tn_rank_tilings(gpu, product, rows), best = {0};
     for (int i = 0; i < ranked.count && best.count < most; i++) {
         const tn_tiling *tiling = &ranked.items[i];
-        if (product->group_filters % ((int64_t)tiling->n * tiling->share_a) ||
-            has_enough_like(&best, tiling, most))
-            continue;
+        if (straddles_groups(product, tiling) || has_enough_like(&best, tiling, most)) continue;
         TN_PUSH(arena, best, *tiling);
         if (!has_tiling(chosen, tiling)) TN_PUSH(arena, *chosen, *tiling);
+    }
+}
+
+// The same among those that suit the paired pace, with one for each split. The estimates are for a
+// kernel that is alone, and rank these too low.
+static void choose_pairing(const tn_gpu *gpu, const tn_product *product, int64_t rows, int most,
+                           tn_tilings *chosen) {
+    tn_tilings ranked = tn_rank_tilings(gpu, product, rows);
+    int splits = 0; // each is a power of two
+    for (int i = 0; i < ranked.count && most > 0; i++) {
+        const tn_tiling *tiling = &ranked.items[i];
+        if (tiling->cycles > 2 * ranked.items[0].cycles) break;
+        if (splits & tiling->split || straddles_groups(product, tiling) ||
+            !tn_tiling_pairs(gpu, product, rows, tiling))
+            continue;
+        splits |= tiling->split;
+        most--;
+        if (!has_tiling(chosen, tiling)) TN_PUSH(product->ir->arena, *chosen, *tiling);
+    }
+}
+
+// Adds tilings for the other sizes that the step will be timed at.
+static void choose_for_other_rows(const tn_gpu *gpu, const tn_product *product, int most,
+                                  tn_tilings *chosen) {
+    for (int64_t rows = 64; rows <= 16384 && rows / 4 < product->m->high; rows *= 4)
+        choose(gpu, product, rows, 1, chosen);
+    if (product->is_conv) return;
+    for (int64_t rows = TN_FIRST_CLOSE_ROWS;
+         rows <= TN_LAST_CLOSE_ROWS && rows / 2 < product->m->high; rows *= 2) {
+        choose(gpu, product, rows, 1, chosen);
+        if (rows > TN_FIRST_CLOSEST_ROWS) choose(gpu, product, rows / 4 * 3, 1, chosen);
+        if (rows < TN_FIRST_CLOSEST_ROWS) choose_pairing(gpu, product, rows, most / 2, chosen);
     }
 }
 
@@ -221,8 +256,8 @@ void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candid
     int most = candidates_wanted();
     bool fixed_rows = tn_known(product.m, NULL);
     choose(gpu, &product, tn_hint(product.m), fixed_rows ? most : (most + 2) / 3, &chosen);
-    for (int64_t rows = 64; !fixed_rows && rows <= 16384; rows *= 4)
-        if (rows / 4 < product.m->high) choose(gpu, &product, rows, 1, &chosen);
+    choose_pairing(gpu, &product, tn_hint(product.m), most / 2, &chosen);
+    if (!fixed_rows) choose_for_other_rows(gpu, &product, most, &chosen);
     for (int i = 0; i < chosen.count; i++)
         TN_PUSH(product.ir->arena, *candidates,
                 tn_tiled_candidate(gpu, &product, &chosen.items[i]));

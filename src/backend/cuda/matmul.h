@@ -62,6 +62,10 @@ typedef TN_VECTOR(tn_tiling) tn_tilings;
 // The tilings that fit the GPU, fastest first for a product of this many `rows`.
 tn_tilings tn_rank_tilings(const tn_gpu *gpu, const tn_product *product, int64_t rows);
 
+// Whether it suits the paired pace: it takes at most one block and half of each multiprocessor.
+bool tn_tiling_pairs(const tn_gpu *gpu, const tn_product *product, int64_t rows,
+                     const tn_tiling *tiling);
+
 int tn_tiling_threads(const tn_tiling *tiling);
 int tn_tiling_shared_bytes(const tn_tiling *tiling);
 int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling);

@@ -1,5 +1,6 @@
 // Prints a matmul template's parameters and functions for one tiling, and describes its launch.
 #include "backend/cuda/codes.h"
+#include "backend/cuda/draft.h"
 #include "backend/cuda/matmul.h"
 
 enum {
@@ -266,6 +267,7 @@ static void print_hopper(writer *w, int rows, int columns) {
     const tn_tiling *t = w->tiling;
     print_common(w, 2, w->product->residual);
     print_wgmma(w);
+    tn_define_next_weights(&w->kernel);
     define(w, "STEPS", w->product->steps);
     (w->product->is_conv ? add_conv_maps : add_matmul_maps)(w, rows, columns);
     w->kernel.map_count = 2;
@@ -302,6 +304,9 @@ static void print_prompt(writer *w) {
     const tn_tiling *t = w->tiling;
     const tn_value *bias = w->product->step->bias;
     print_hopper(w, t->m, t->n);
+    w->kernel.paired_slot = tn_spare_slot(w->printer);
+    tn_print(&w->printer->text, "#define TN_PAIRED args->slot[%d].integer\n",
+             w->kernel.paired_slot);
     define(w, "A_STAGES", t->a_stages);
     define(w, "SPLIT", t->split);
     define(w, "BIAS_FIXED", bias && bias->fixed);

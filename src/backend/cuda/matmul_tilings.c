@@ -8,7 +8,6 @@
 enum {
     ROW_BYTES = 2 * TN_PRODUCT_STEP,
     BARRIER_BYTES = 1024,
-    RESERVED_BYTES = 1024, // of shared memory, that the system keeps for each block
     MOST_STAGES = 24,
     LARGEST_CLUSTER = 8,
 };
@@ -60,8 +59,7 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling) {
 }
 
 int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling) {
-    int by_memory =
-        (gpu->shared_bytes + RESERVED_BYTES) / (tn_tiling_shared_bytes(tiling) + RESERVED_BYTES);
+    int by_memory = tn_blocks_by_shared_bytes(gpu, tn_tiling_shared_bytes(tiling));
     int threads = tn_tiling_threads(tiling), sums = tiling->m * tiling->n / threads;
     int registers = tiling->form == TN_FORM_MMA ? sums * 5 / 4 + 88 : 2 * sums + 48;
     return greater(1, lesser(by_memory, 65536 / (threads * registers)));
@@ -234,7 +232,8 @@ static void add_prompt_tiling(search *s, tn_tiling t) {
     int steps = (s->product->steps + t.split - 1) / t.split, last_stages = 0;
     // Half of the shared memory leaves room for a block of the next kernel.
     for (int parts = 2; parts >= 1 && last_stages < steps; parts--) {
-        int room = (s->gpu->shared_bytes + RESERVED_BYTES) / parts - RESERVED_BYTES;
+        int room =
+            (s->gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / parts - TN_RESERVED_SHARED_BYTES;
         if (!fit_prompt(&t, steps, room)) continue;
         last_stages = t.a_stages;
         t.cycles = prompt_cycles(s, &t, steps);
@@ -257,12 +256,23 @@ static void add_prompt_tilings(search *s) {
     }
 }
 
+static search new_search(const tn_gpu *gpu, const tn_product *product, int64_t rows) {
+    return (search){.gpu = gpu,
+                    .product = product,
+                    .batch = fmax(1, (double)tn_hint(product->batch)),
+                    .m = fmax(1, (double)rows),
+                    .n = fmax(1, (double)tn_hint(product->n))};
+}
+
+bool tn_tiling_pairs(const tn_gpu *gpu, const tn_product *product, int64_t rows,
+                     const tn_tiling *tiling) {
+    search s = new_search(gpu, product, rows);
+    return tiling->form == TN_FORM_PROMPT && tn_tiling_resident_blocks(gpu, tiling) >= 2 &&
+           blocks_of(&s, tiling) <= gpu->multiprocessors;
+}
+
 tn_tilings tn_rank_tilings(const tn_gpu *gpu, const tn_product *product, int64_t rows) {
-    search s = {.gpu = gpu,
-                .product = product,
-                .batch = fmax(1, (double)tn_hint(product->batch)),
-                .m = fmax(1, (double)rows),
-                .n = fmax(1, (double)tn_hint(product->n))};
+    search s = new_search(gpu, product, rows);
     add_mma_tilings(&s);
     if (product->steps) {
         add_persistent_tilings(&s);

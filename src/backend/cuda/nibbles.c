@@ -60,6 +60,7 @@ static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
                  tn_value_slot(p, step->views[i].value));
     tn_define_size(&kernel, "TN_M", step->domain.at[1]);
     tn_define_size(&kernel, "TN_N", step->domain.at[2]);
+    tn_define_next_weights(&kernel);
     print_epilogue(p, step);
     tn_define_store(&kernel, "tn_store", step->outputs.items[0]);
     kernel.shared_bytes = t->warps_k * rows * (columns + 4) * (int)sizeof(float);

@@ -62,6 +62,16 @@ tn_dim tn_routine_workspace(const tn_routine *routine) {
     return bytes && !tn_is(bytes, 0) ? bytes : NULL;
 }
 
+size_t tn_most_workspace(tn_routines routines, const int64_t *symbols) {
+    int64_t most = 0;
+    for (int i = 0; i < routines.count; i++) {
+        tn_dim workspace = tn_routine_workspace(routines.items[i]);
+        int64_t bytes = workspace ? tn_evaluate_size(workspace, symbols) : 0;
+        if (bytes > most) most = bytes;
+    }
+    return (size_t)most;
+}
+
 void tn_drop_routine(const tn_cuda_device *device, tn_routine *routine, tn_status status) {
     // A shortage passes, and a slower choice would outlast it, in the disk cache too.
     if (status == TN_OUT_OF_MEMORY) tn_reraise(status);

@@ -1,6 +1,7 @@
 // A routine is a candidate joined to its modules and its library's plan.
 #pragma once
 
+#include "backend/cuda/cue.h"
 #include "backend/cuda/library.h"
 #include "backend/cuda/module.h"
 #include "backend/cuda/sizes.h"
@@ -28,12 +29,19 @@ typedef struct tn_routine {
 
 typedef TN_VECTOR(tn_routine *) tn_routines;
 
-// A step's `code`: the routines that were chosen, each with the tn_step_volume that it was chosen
-// at.
+// A program's pace, which follows the size of one of its steps.
+typedef struct tn_pacing {
+    const tn_step *lead;
+    tn_rungs rungs;
+    tn_pace paces[TN_MOST_SIZES];
+} tn_pacing;
+
+// A step's `code`.
 typedef struct tn_dispatch {
-    int count;
-    double volumes[TN_MOST_SIZES];
-    tn_routine *routines[TN_MOST_SIZES];
+    tn_rungs rungs;
+    tn_routine *routines[TN_MOST_SIZES]; // the choice at each
+    const tn_pacing *pacing;             // NULL for the plain pace
+    tn_stored_weights next_weights;
 } tn_dispatch;
 
 // In the IR's arena. `hints` holds the value that each symbol is expected to have.
@@ -50,12 +58,17 @@ void tn_drop_routine(const tn_cuda_device *device, tn_routine *routine, tn_statu
 // The bytes of workspace that a ready routine needs; NULL for none.
 tn_dim tn_routine_workspace(const tn_routine *routine);
 
-void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame);
+// The most bytes of workspace that any of the ready ones needs at these sizes.
+size_t tn_most_workspace(tn_routines routines, const int64_t *symbols);
+
+void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn_frame *frame,
+                       tn_cue cue);
 
 // A step's primitive and sizes, for messages. With NULL for `symbols`, the expected sizes.
 const char *tn_step_title(const tn_step *step, const int64_t *symbols);
 
 // Checks ready routines for one step against one another, drops those that fail, and returns the
 // fastest; NULL if they could not be timed. `definition` is NULL, or an arbiter of what is right.
+// `milliseconds` gets each routine's time.
 tn_routine *tn_fastest_routine(tn_cuda_queue *queue, tn_routines routines, tn_routine *definition,
-                               const int64_t *symbols);
+                               const int64_t *symbols, double *milliseconds);

@@ -24,6 +24,11 @@ static tn_scalar invent_element(const tn_value *value, double scale, uint64_t ra
     return element;
 }
 
+double tn_invented_scale(const tn_step *step, const tn_value *value, const int64_t *symbols) {
+    if (!tn_is_product(step) || value != step->views[1].value) return 1;
+    return 3 / sqrt((double)tn_evaluate_size(step->depth, symbols) + 1);
+}
+
 void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_value *value, double scale,
                         char *memory, size_t bytes) {
     size_t filled = tn_type_bytes(value->storage, PERIOD);

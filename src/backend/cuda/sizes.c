@@ -1,6 +1,8 @@
 #include "backend/cuda/sizes.h"
 
-enum { FACTOR = 4, SMALLER_SIZES = 3 };
+#include <math.h>
+
+enum { FACTOR = 4, MOST_SHRINKAGE = 64 };
 
 // Below the one every kernel takes a launch's time, and past the other timing takes too long.
 #define FEWEST_OPERATIONS 4e6
@@ -25,10 +27,16 @@ static bool mark_symbol(void *in_domain, tn_expr *x) {
     return x->holds & TN_HAS_SYMBOL;
 }
 
-// Sizes that depend on data are tied to the others in ways that no guard tells.
-static bool has_late_sizes(const tn_step *step) {
-    unsigned holds = tn_stored_bytes(step->outputs.items[0])->holds;
-    if (step->body) holds |= step->body->holds;
+static unsigned holds_of(tn_expr *x) {
+    return x ? x->holds : 0;
+}
+
+bool tn_has_late_sizes(const tn_step *step) {
+    unsigned holds = tn_stored_bytes(step->outputs.items[0])->holds | holds_of(step->body) |
+                     holds_of(step->depth) | holds_of(step->width);
+    for (int i = 0; i < step->domain.rank; i++) holds |= step->domain.at[i]->holds;
+    for (const tn_view *view = step->views; view < step->views + TN_COUNT(step->views); view++)
+        holds |= holds_of(view->offset) | holds_of(view->strides[0]) | holds_of(view->strides[1]);
     for (int i = 0; i < step->reads.count; i++)
         holds |= tn_stored_bytes(step->reads.items[i])->holds;
     return holds & TN_HAS_LATE_SYMBOL;
@@ -96,39 +104,81 @@ static bool move_symbol(const ladder *l, int64_t *symbols, bool up) {
     return chosen >= 0;
 }
 
-// NULL if the volume cannot be at least doubled, or halved.
+// The rows of a matmul; 0 for any other step.
+static int64_t rows_at(const ladder *l, const int64_t *symbols) {
+    return l->step->primitive == TN_MATMUL_NODE ? tn_evaluate_size(l->step->domain.at[1], symbols)
+                                                : 0;
+}
+
+// NULL if the volume cannot be about doubled, or halved.
 static const int64_t *next_rung(const ladder *l, const int64_t *from, bool up) {
     int64_t *symbols = TN_COPY(l->arena, int64_t, from, l->ir->symbols.count);
     double start = tn_step_volume(l->step, from), ratio = 1;
-    while (ratio < FACTOR * 0.75 && move_symbol(l, symbols, up)) {
+    int64_t rows = rows_at(l, from), lower = up ? rows : rows / 2;
+    int factor = lower >= TN_FIRST_CLOSE_ROWS && 2 * lower <= TN_LAST_CLOSE_ROWS ? 2 : FACTOR;
+    while (ratio < factor * 0.75 && move_symbol(l, symbols, up)) {
         double volume = tn_step_volume(l->step, symbols);
         if (volume <= 0) return NULL;
         ratio = up ? volume / start : start / volume;
     }
-    return ratio >= 2 ? symbols : NULL;
+    return ratio >= factor / 2.0 && ratio >= 1.5 ? symbols : NULL;
+}
+
+// Adds `to`, and where the rungs are closest, the sizes halfway there too.
+static void add_rung(const ladder *l, const int64_t *from, const int64_t *to, tn_sizes *sizes) {
+    sizes->symbols[sizes->count++] = to;
+    int64_t *half = TN_NEW(l->arena, int64_t, l->ir->symbols.count);
+    for (int i = 0; i < l->ir->symbols.count; i++) half[i] = from[i] + (to[i] - from[i]) / 2;
+    if (sizes->count == TN_MOST_SIZES || !keeps_guards(l->ir, l->ir->guards.count, half)) return;
+    int64_t rows = rows_at(l, half);
+    if (rows > TN_FIRST_CLOSEST_ROWS && rows < TN_LAST_CLOSE_ROWS && rows != rows_at(l, from) &&
+        rows != rows_at(l, to))
+        sizes->symbols[sizes->count++] = half;
 }
 
 tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const tn_step *step,
                           const int64_t *hints) {
     tn_sizes sizes = {1, {hints}};
-    if (has_late_sizes(step)) return sizes;
+    if (tn_has_late_sizes(step)) return sizes;
     const tn_value *output = step->outputs.items[0];
     ladder l = {arena, step, output->ir, TN_NEW(arena, bool, output->ir->symbols.count)};
     for (int i = 0; i < step->domain.rank; i++)
         tn_visit(step->domain.at[i], mark_symbol, l.in_domain);
 
-    for (const int64_t *at = hints; sizes.count <= SMALLER_SIZES;) {
-        at = next_rung(&l, at, false);
-        if (!at || tn_step_operations(step, at) < FEWEST_OPERATIONS) break;
-        sizes.symbols[sizes.count++] = at;
+    double least = tn_step_volume(step, hints) / MOST_SHRINKAGE;
+    for (const int64_t *at = hints, *next;
+         sizes.count < TN_MOST_SIZES && tn_step_volume(step, at) > 1.5 * least; at = next) {
+        next = next_rung(&l, at, false);
+        if (!next || tn_step_operations(step, next) < FEWEST_OPERATIONS) break;
+        add_rung(&l, at, next, &sizes);
     }
     // Once the output overflows L2, the GPU is full and the ranking stays as it is.
-    for (const int64_t *at = hints; sizes.count < TN_MOST_SIZES;) {
-        at = next_rung(&l, at, true);
-        if (!at || tn_step_operations(step, at) > MOST_OPERATIONS ||
-            tn_evaluate_size(tn_stored_bytes(output), at) > (int64_t)2 * device->cache_bytes)
+    for (const int64_t *at = hints, *next; sizes.count < TN_MOST_SIZES; at = next) {
+        next = next_rung(&l, at, true);
+        if (!next || tn_step_operations(step, next) > MOST_OPERATIONS ||
+            tn_evaluate_size(tn_stored_bytes(output), next) > (int64_t)2 * device->cache_bytes)
             break;
-        if (tn_step_operations(step, at) >= FEWEST_OPERATIONS) sizes.symbols[sizes.count++] = at;
+        if (tn_step_operations(step, next) >= FEWEST_OPERATIONS) add_rung(&l, at, next, &sizes);
     }
     return sizes;
+}
+
+tn_rungs tn_rungs_of(const tn_step *step, const tn_sizes *sizes) {
+    tn_rungs rungs = {.count = sizes->count};
+    for (int i = 0; i < sizes->count; i++)
+        rungs.volumes[i] = tn_step_volume(step, sizes->symbols[i]);
+    return rungs;
+}
+
+int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols) {
+    if (rungs->count == 1) return 0;
+    double volume = tn_step_volume(step, symbols);
+    int above = -1, nearest = 0;
+    for (int i = 0; i < rungs->count; i++) {
+        double own = rungs->volumes[i];
+        if (own >= volume && own <= 2 * volume && (above < 0 || own < rungs->volumes[above]))
+            above = i;
+        if (fabs(log(own / volume)) < fabs(log(rungs->volumes[nearest] / volume))) nearest = i;
+    }
+    return above < 0 ? nearest : above;
 }

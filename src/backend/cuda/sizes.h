@@ -1,10 +1,14 @@
 // The sizes at which a step is timed. Where its size varies, they climb in steps of about four
-// times the work, and each choice serves the sizes nearest its own.
+// times the work. A matmul's are closer where it has about one tile for each multiprocessor, since
+// there a few more rows can take twice the time.
 #pragma once
 
 #include "backend/cuda/device.h"
 
-enum { TN_MOST_SIZES = 8 };
+enum { TN_MOST_SIZES = 16 };
+
+// A matmul's rows double from the first to the last, and past the middle one climb by halves.
+enum { TN_FIRST_CLOSE_ROWS = 64, TN_FIRST_CLOSEST_ROWS = 256, TN_LAST_CLOSE_ROWS = 2048 };
 
 typedef struct tn_sizes {
     int count;
@@ -20,3 +24,18 @@ tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const t
 
 // The elements in a step's domain.
 double tn_step_volume(const tn_step *step, const int64_t *symbols);
+
+// Sizes that depend on data are tied to the others in ways that no guard tells.
+bool tn_has_late_sizes(const tn_step *step);
+
+// A step's volume at each of the sizes that it was timed at.
+typedef struct tn_rungs {
+    int count;
+    double volumes[TN_MOST_SIZES];
+} tn_rungs;
+
+tn_rungs tn_rungs_of(const tn_step *step, const tn_sizes *sizes);
+
+// A tiling suits less work better than more, so this is the next rung up if that is within twice
+// the volume; else the nearest.
+int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols);

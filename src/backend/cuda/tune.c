@@ -1,6 +1,7 @@
 // Times a step's routines as a real run would meet them. Each is recorded as a chain of dependent
 // launches, whose activations stay in L2 while each launch reads another copy of the weights, which
-// have been pushed out of it. Rounds visit every routine in turn, so a drifting clock favours none.
+// have been pushed out of it, and may prefetch the next. Rounds visit every routine in turn, so a
+// drifting clock favours none.
 #include <math.h>
 #include <string.h>
 
@@ -14,6 +15,8 @@ enum { ROUNDS = 5, LONGEST_CHAIN = 16, ALIGNMENT = 256 };
 // Beside this many milliseconds, the cost of a launch does not show, and one plain run tells
 // enough.
 #define LONG_RUN 1.0
+// How many milliseconds a plain run may take beyond its time in a chain.
+#define LAUNCH_NOISE 0.02
 
 typedef struct bench bench;
 
@@ -40,6 +43,7 @@ struct bench {
     tn_frame frames[LONGEST_CHAIN]; // one for each copy of the weights
     trial *trials;                  // for the routines, and then for the definition
     tn_routine *fastest;
+    double *milliseconds;
 };
 
 static size_t bytes_of(const bench *b, const tn_value *value) {
@@ -60,24 +64,6 @@ static void close_bench(void *argument) {
 
 // ---- Operands ----
 
-// Small weights keep a product's sums near 1, where a wrong bias or residual shows.
-static double scale_of(const bench *b, const tn_value *value) {
-    const tn_step *step = b->step;
-    if (step->primitive == TN_ATTENTION_NODE || !step->depth || value != step->views[1].value)
-        return 1;
-    return 3 / sqrt((double)tn_evaluate_size(step->depth, b->symbols) + 1);
-}
-
-static size_t most_workspace(const bench *b) {
-    int64_t most = 0;
-    for (int i = 0; i < b->routines.count; i++) {
-        tn_dim workspace = tn_routine_workspace(b->routines.items[i]);
-        int64_t bytes = workspace ? tn_evaluate_size(workspace, b->symbols) : 0;
-        if (bytes > most) most = bytes;
-    }
-    return padded((size_t)most);
-}
-
 // Memory holds the flush, the workspace, the activations and then each copy of the weights.
 static bool lay_out(bench *b) {
     const tn_step *step = b->step;
@@ -94,7 +80,8 @@ static bool lay_out(bench *b) {
         if (value->buffer >= buffer_count) buffer_count = value->buffer + 1;
     }
 
-    size_t cache = padded((size_t)b->queue->device->cache_bytes), workspace = most_workspace(b);
+    size_t cache = padded((size_t)b->queue->device->cache_bytes),
+           workspace = padded(tn_most_workspace(b->routines, b->symbols));
     double operations = tn_step_operations(step, b->symbols);
     b->chain = operations < 1e10 ? LONGEST_CHAIN : operations < 1e11 ? 6 : 2;
     for (b->copies = 1; b->copies < b->chain && (size_t)b->copies * sizes[1] < 2 * cache;)
@@ -115,7 +102,8 @@ static bool lay_out(bench *b) {
             const tn_value *value = values.items[i];
             char *address = frame->buffers[value->buffer] = starts[value->fixed] + offsets[i];
             if (copy == 0 && i < step->reads.count)
-                tn_invent_contents(b->arena, queue, value, scale_of(b, value), address,
+                tn_invent_contents(b->arena, queue, value,
+                                   tn_invented_scale(step, value, b->symbols), address,
                                    bytes_of(b, value));
         }
         if (copy)
@@ -155,7 +143,7 @@ static void run_once(void *argument) {
     fill(b, memory, 0xff, bytes_of(b, output));
     fill(b, b->queue->counters, 0, TN_CUDA_COUNTERS * sizeof(unsigned));
     tn_cuda_wait(&b->queue->base);
-    tn_launch_routine(b->queue, t->routine, &b->frames[0]);
+    tn_launch_routine(b->queue, t->routine, &b->frames[0], (tn_cue){0});
     t->sample =
         tn_take_sample(b->arena, &b->queue->base, output->storage, memory, bytes_of(b, output));
 }
@@ -206,19 +194,25 @@ static void drop_dissenters(const bench *b) {
 
 static void launch_once(void *argument) {
     const trial *t = argument;
-    tn_launch_routine(t->bench->queue, t->routine, &t->bench->frames[0]);
+    tn_launch_routine(t->bench->queue, t->routine, &t->bench->frames[0], (tn_cue){0});
 }
 
-static void time_once(void *argument) {
+// The second launch is queued while the first runs, so the host's delay is not in its time.
+static void time_plainly(void *argument) {
     trial *t = argument;
-    tn_cuda_time(&t->bench->queue->base, launch_once, t, 1, &t->milliseconds);
+    double times[2];
+    tn_cuda_time(&t->bench->queue->base, launch_once, t, 2, times);
+    t->milliseconds = fmin(times[0], times[1]);
 }
 
 static void launch_chain(void *argument) {
     const trial *t = argument;
     const bench *b = t->bench;
-    for (int i = 0; i < b->chain; i++)
-        tn_launch_routine(b->queue, t->routine, &b->frames[i % b->copies]);
+    for (int i = 0; i < b->chain; i++) {
+        tn_cue cue =
+            tn_cue_for(TN_PACE_PLAIN, tn_weights_of(b->step), &b->frames[(i + 1) % b->copies]);
+        tn_launch_routine(b->queue, t->routine, &b->frames[i % b->copies], cue);
+    }
 }
 
 static void replay_chain(void *argument) {
@@ -230,7 +224,6 @@ static void replay_chain(void *argument) {
 static void record_chain(void *argument) {
     trial *t = argument;
     tn_queue *queue = &t->bench->queue->base;
-    t->milliseconds = INFINITY;
     t->recording = tn_cuda_record(queue, NULL, launch_chain, t);
     replay_chain(t);
     tn_cuda_wait(queue);
@@ -256,12 +249,17 @@ static const trial *best_trial(const bench *b) {
 }
 
 static void time_chains(const bench *b) {
-    for (int i = 0; i < b->routines.count; i++) attempt(&b->trials[i], record_chain);
+    double slowest = HOPELESS * best_trial(b)->milliseconds + LAUNCH_NOISE;
+    for (trial *t = b->trials; t < b->trials + b->routines.count; t++) {
+        if (t->milliseconds <= slowest) attempt(t, record_chain);
+        if (t->recording) t->milliseconds = INFINITY;
+    }
     for (int round = 0; round < ROUNDS; round++) {
         const trial *leader = best_trial(b);
         double limit = leader && round >= 2 ? HOPELESS * leader->milliseconds : INFINITY;
         for (int i = 0; i < b->routines.count; i++)
-            if (b->trials[i].milliseconds <= limit) attempt(&b->trials[i], time_chain);
+            if (b->trials[i].recording && b->trials[i].milliseconds <= limit)
+                attempt(&b->trials[i], time_chain);
     }
 }
 
@@ -284,7 +282,7 @@ static void run_bench(tn_arena *arena, void *argument) {
     for (int i = 0; i < count + (b->definition != NULL); i++) attempt(&b->trials[i], run_once);
     drop_dissenters(b);
     fill(b, b->queue->counters, 0, TN_CUDA_COUNTERS * sizeof(unsigned));
-    for (int i = 0; i < count; i++) attempt(&b->trials[i], time_once);
+    for (int i = 0; i < count; i++) attempt(&b->trials[i], time_plainly);
     if (best_trial(b) && best_trial(b)->milliseconds < LONG_RUN) time_chains(b);
 
     const trial *best = best_trial(b);
@@ -292,17 +290,19 @@ static void run_bench(tn_arena *arena, void *argument) {
         if (t->routine->readiness == TN_READY)
             tn_log(hooks, TN_DEBUG, "%s: %8.2f us %c %s", title, t->milliseconds * 1000,
                    t == best ? '*' : ' ', t->routine->candidate.label);
+    for (int i = 0; i < count; i++) b->milliseconds[i] = b->trials[i].milliseconds;
     b->fastest = best ? best->routine : NULL;
 }
 
 tn_routine *tn_fastest_routine(tn_cuda_queue *queue, tn_routines routines, tn_routine *definition,
-                               const int64_t *symbols) {
+                               const int64_t *symbols, double *milliseconds) {
     if (!routines.count) return NULL;
     bench b = {.queue = queue,
                .step = routines.items[0]->step,
                .symbols = symbols,
                .routines = routines,
-               .definition = definition};
+               .definition = definition,
+               .milliseconds = milliseconds};
     tn_check(tn_with_arena(run_bench, &b));
     return b.fastest;
 }

@@ -123,6 +123,13 @@ TN_DEVICE void tn_wait_for_previous() {
 
 TN_DEVICE void tn_release_next() {}
 
+// Reading both ends shows a range that leaves its allocation.
+TN_DEVICE void tn_prefetch_bytes(const void *start, unsigned bytes) {
+    if ((unsigned long long)start % 16 || bytes % 16 || !bytes) __builtin_trap();
+    (void)((const volatile char *)start)[0];
+    (void)((const volatile char *)start)[bytes - 1];
+}
+
 TN_DEVICE void tn_barrier() {
     twin->meet(TWIN_BLOCK, nullptr, nullptr);
 }

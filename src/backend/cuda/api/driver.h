@@ -26,6 +26,7 @@
     X(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 14)                                     \
     X(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                                                    \
     X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                    \
+    X(CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 14)                                    \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                                            \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                                           \
     X(CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                                                           \

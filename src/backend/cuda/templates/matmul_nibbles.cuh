@@ -7,6 +7,7 @@
 #pragma once
 
 #include "codes.cuh"
+#include "next_weights.cuh"
 
 enum {
     TN_UNITS = TN_GROUP / 32,          // in which a lane has one word for each of its four columns
@@ -152,6 +153,8 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
             if (TN_AHEAD > 1 && next < TN_GROUPS) ring[i] = tn_fetch_group(panel, next);
         }
     }
+    // With one tile of rows, memory has no time to spare.
+    if (TN_ROW_TILES > 1 && threadIdx.x == 0) tn_prefetch_next_weights(args);
 
     float *tile = (float *)tn_shared();
 #pragma unroll

@@ -110,6 +110,12 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
         }
         early = 0;
     }
+    tn_prefetch_next_weights(args);
+    // The block must outlive its neighbour's last arrivals, which heavy traffic can delay past the
+    // cluster's barrier.
+#pragma unroll 1
+    for (int i = 0; TN_CLUSTER > 1 && i < TN_STAGES; i++, tn_advance(ring))
+        tn_mbarrier_wait(&barriers->empty[ring.stage], ring.phase);
 }
 
 TN_DEVICE void tn_release_stage(int stage) {
@@ -313,7 +319,7 @@ TN_KERNEL(TN_THREADS, 1) {
         tn_raise_registers<TN_WARPS == 8 ? 232 : TN_WARPS == 12 ? 160 : 112>();
         tn_consume(args, warp);
     }
-    // A block's barriers must outlive its neighbour's arrivals.
+    // The blocks of a cluster end together.
     if (TN_CLUSTER > 1) {
         tn_warp_barrier();
         tn_cluster_arrive();

@@ -75,6 +75,7 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int fir
     for (int step = TN_STAGES; TN_B_FIXED && tile.row == 0 && step < count; step++)
         tn_prefetch_b(args, source, first + step);
     if (TN_B_FIXED) tn_wait_for_previous();
+    if (TN_PAIRED) tn_release_next();
 #pragma unroll 1
     for (int round = 0; round < TN_ROUNDS; round++) {
 #pragma unroll
@@ -91,6 +92,7 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int fir
                               0);
         }
     }
+    tn_prefetch_next_weights(args);
 }
 
 TN_DEVICE void tn_multiply_steps(tn_sums (&sums)[1], int count, int warp) {
@@ -143,6 +145,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
     for (int i = 0; i < TN_THREAD_QUADS; i++)
         tn_read_bias<2>(args, tn_place_of(tile, i).column, bias[i]);
     if (TN_BIAS_FIXED) tn_wait_for_previous();
+    if (TN_PAIRED) tn_release_next();
 #ifdef TN_RESIDUAL
 #pragma unroll
     for (int i = 0; i < 2 * TN_THREAD_QUADS; i++) {
@@ -202,7 +205,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
 }
 
 TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
-    tn_release_next();
+    if (!TN_PAIRED) tn_release_next();
     int warp = tn_warp_number();
     if (warp == TN_WARPS && tn_elect()) tn_prefetch_map(&args->maps[1]);
     tn_barriers *barriers = tn_block_barriers();

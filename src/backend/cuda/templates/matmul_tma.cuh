@@ -7,6 +7,7 @@
 
 #include "hopper.cuh"
 #include "matmul.cuh"
+#include "next_weights.cuh"
 
 struct tn_tile {
     tn_index batch, row, column;

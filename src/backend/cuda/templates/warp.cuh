@@ -40,6 +40,13 @@ TN_DEVICE void tn_release_next() {
 #endif
 }
 
+// Brings memory into L2. The address and the count are multiples of 16.
+TN_DEVICE void tn_prefetch_bytes(const void *start, unsigned bytes) {
+#if TN_ARCH >= 90
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+#endif
+}
+
 TN_DEVICE void tn_barrier() {
     __syncthreads();
 }
