@@ -76,9 +76,10 @@ def test_output_of_another_type(cuda):
     check_through(cuda, "cuBLASLt", model, randoms(np.float32, a=(5, 9), b=(9, 11)))
 
 
-def test_a_size_that_the_library_declines(cuda):
+def test_a_size_that_the_library_declines(cuda, monkeypatch):
+    monkeypatch.setenv("TENON_TWIN_DEEPEST", "200")
     model = "g (float[3, K] a, float[K, 4] b) => (float[3, 4] y) { y = MatMul(a, b) }"
-    data_sets = [randoms(np.float32, a=(3, depth), b=(depth, 4)) for depth in (5, 0)]
+    data_sets = [randoms(np.float32, a=(3, depth), b=(depth, 4)) for depth in (5, 300, 0)]
     check_through(cuda, "cuBLASLt", model, *data_sets)
 
 

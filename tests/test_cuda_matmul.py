@@ -173,5 +173,9 @@ def test_a_cluster_ends_safely_while_it_prefetches_large_weights(device, label):
         sums = MatMul(x, w)
         y = Cast<to = 1>(sums) }}"""
     env = {"TENON_CUDA_ONLY": label, "TENON_CUDA_TILINGS": "24", "TENON_CUDA_TUNE": "1"}
-    found = device.run(device.save(model, constants={"w": w}), {"x": x}, env=env)["y"]
+    path = device.save(model, constants={"w": w})
+    if not runs_on_hopper(device):
+        pytest.skip("this GPU has no clusters")
+    assert label in device.inspect(path, env=env)
+    found = device.run(path, {"x": x}, env=env)["y"]
     np.testing.assert_array_equal(found, wide(x) @ wide(w))

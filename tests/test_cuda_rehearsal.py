@@ -1,16 +1,21 @@
 """Short steps are tuned together, and the pace of their launches changes no result."""
 
+import json
 import re
 
 import numpy as np
 import pytest
+
+from support.command import TWIN
 
 TUNED = {
     "TENON_CUDA_TUNE": "1",
     "TENON_CUDA_TILINGS": "2",
     "TENON_CUBLASLT": "none",
     "TENON_TWIN_ARCH": "90",
+    "TENON_TWIN_CLOCK": "1",
 }
+on_twin = pytest.mark.parametrize("cuda", ["twin"], indirect=True)
 LAYERS, WIDTH = 5, 64
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -75,11 +80,70 @@ def test_an_engine_keeps_what_was_chosen_together(cuda, engine):
     assert_right(cuda.run(engine, {"x0": x}, env=env)["y"], x)
 
 
+@on_twin
+def test_an_engine_runs_as_it_was_rehearsed(cuda, engine, tmp_path):
+    """The twin's made-up times tell tilings, paces and prefetches apart."""
+    log = build(cuda, stack(24), engine, TENON_CUDA_TILINGS="6")
+    [(before, after, pace)] = re.findall(r"together: ([\d.]+) us, and ([\d.]+) us at a (\w+)", log)
+    assert "among its neighbours" in log and pace != "plain" and float(after) < 0.9 * float(before)
+    env, report = TUNED | {"TENON_CACHE": "", "TENON_CUDA_TILINGS": "6"}, tmp_path / "bench.json"
+    cuda.tenon("bench", engine, "--json", report, "--duration=0.01", env=env)
+    median = json.loads(report.read_text())["median_ms"]
+    assert 1000 * median == pytest.approx(float(after), abs=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda", ["cuda"], indirect=True)
+def test_a_matmul_is_timed_at_close_sizes_where_its_rows_are_few(cuda, engine):
+    model = "g (float16[N, 1024] x) => (float16[N, 32] y) { y = MatMul(x, w) }"
+    log = build(cuda, model, engine, {"w": np.ones((1024, 32), np.float16)})
+    rows = sorted({int(rows) for rows in re.findall(r"matmul 1x(\d+)x32 over", log)})
+    assert rows[:10] == [4, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048]
+
+
+@on_twin
+def test_a_library_may_decline_a_scene(cuda, engine):
+    model = f"""g (float[N, 64] x0) => (float[64, 64] gram) {{
+        {layers()}
+        turned = Transpose(y)
+        gram = MatMul(turned, y) }}"""
+    env = {"TENON_CUBLASLT": str(TWIN), "TENON_TWIN_DEEPEST": "300"}
+    build(cuda, model, engine, {name: np.float32(w) for name, w in WEIGHTS.items()}, **env)
+    gram = cuda.run(engine, {"x0": np.float32(rows_of(512))}, env=TUNED | env)["gram"]
+    assert np.trace(gram / np.outer(*[np.float32(WEIGHTS["gain"])] * 2)) == pytest.approx(
+        512 * 64, rel=1e-3
+    )
+
+
+def test_a_long_reduction_makes_no_scene(cuda, engine):
+    model = f"""g (float16[4096, 64] x0) => (float16[4096] far) {{
+        {layers()}
+        first = Constant<value_ints = [0]>()
+        second = Constant<value_ints = [1]>()
+        both = Constant<value_ints = [1, 2]>()
+        across = Unsqueeze(y, first)
+        down = Unsqueeze(y, second)
+        apart = Sub(across, down)
+        far = ReduceMax<keepdims = 0>(apart, both) }}"""
+    assert not scene_lengths(build(cuda, model, engine))
+
+
+@on_twin
+def test_too_little_memory_for_a_scene_is_said(cuda, engine):
+    weights = {f"w{i}": RANDOM.normal(size=(128, 128)).astype(np.float16) for i in range(11)}
+    lines = [f"p{i} = MatMul(x{i}, w{i}) x{i + 1} = Relu(p{i})" for i in range(11)]
+    model = f"g (float16[8, 128] x0) => (float16[8, 128] x11) {{ {' '.join(lines)} }}"
+    env = TUNED | {"TENON_CACHE": "", "TENON_TWIN_MEMORY": "860000"}
+    log = cuda.tenon("build", cuda.save(model, constants=weights), "-o", engine, env=env).stderr
+    assert "too little memory left to tune 11 steps together" in log
+
+
 def test_sizes_that_vary_are_right_between_the_scenes(cuda, engine):
-    assert scene_lengths(build(cuda, stack("N"), engine))
+    fewer = {"TENON_CUDA_ONLY": "prompt"} if cuda.name == "twin" else {}
+    assert len(scene_lengths(build(cuda, stack("N"), engine, **fewer))) > 1
     for rows in 1, 77, 700:
         x = rows_of(rows)
-        assert_right(cuda.run(engine, {"x0": x}, env=TUNED)["y"], x)
+        assert_right(cuda.run(engine, {"x0": x}, env=TUNED | fewer)["y"], x)
 
 
 def test_a_scene_leaves_out_what_depends_on_data(cuda, engine):

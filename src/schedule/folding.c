@@ -8,43 +8,6 @@ static double size_of(tn_dim x) {
     return x ? (double)tn_hint(x) : 1;
 }
 
-static double trips_of(tn_expr *x);
-
-static bool find_most_trips(void *state, tn_expr *x) {
-    double *most = state;
-    if (x->op == TN_REDUCE)
-        *most = fmax(*most, size_of(x->args[0]->args[0]) * trips_of(x->args[1]));
-    return x->op != TN_REDUCE && x->holds & TN_HAS_REDUCE;
-}
-
-// How often the innermost of its reduces goes round.
-static double trips_of(tn_expr *x) {
-    double most = 1;
-    tn_visit(x, find_most_trips, &most);
-    return most;
-}
-
-typedef struct tally {
-    const tn_step *step;
-    double total;
-} tally;
-
-// A reduce that a row shares is counted once for the row.
-static bool add_operations(void *state, tn_expr *x) {
-    tally *count = state;
-    if (x->op != TN_REDUCE) return x->holds & TN_HAS_REDUCE;
-    int depth = tn_axis_depth(x), rank = count->step->domain.rank;
-    count->total +=
-        trips_of(x) * size_of(tn_span(x->ir, count->step->domain, 0, depth < rank ? depth : rank));
-    return false;
-}
-
-static double operations_of(tn_ir *ir, const tn_step *step) {
-    tally count = {step, size_of(tn_volume(ir, step->domain)) * size_of(step->depth)};
-    if (step->body) tn_visit(step->body, add_operations, &count);
-    return count.total;
-}
-
 static _Noreturn void refuse(const tn_step *step) {
     tn_note_origin(step->node->origin);
     tn_reraise(TN_UNSUPPORTED);
@@ -66,7 +29,7 @@ void tn_check_folding(const tn_program *program) {
                 held / 1e9, most / 1e9);
             refuse(step);
         }
-        double operations = operations_of(program->ir, step);
+        double operations = tn_step_trips(step, NULL);
         if (operations > ldexp(1, TN_MAX_FOLDED_OPERATIONS_LOG2)) {
             tn_error(
                 TN_UNSUPPORTED,

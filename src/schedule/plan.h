@@ -121,3 +121,6 @@ double tn_step_operations(const tn_step *step, const int64_t *symbols);
 const char *tn_step_nodes(tn_arena *arena, const tn_step *step);
 
 void tn_print_program(tn_text *text, const tn_program *program);
+
+// How often any step's innermost loops go round. With NULL for `symbols`, at the expected sizes.
+double tn_step_trips(const tn_step *step, const int64_t *symbols);

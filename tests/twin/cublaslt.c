@@ -1,6 +1,6 @@
 // The twin's cuBLASLt, for when TENON_CUBLASLT names it: plain loops, behind the real library's
 // rules about layouts, types, alignment and workspace. It offers two algorithms; the second needs
-// workspace.
+// workspace. It declines any depth beyond TENON_TWIN_DEEPEST.
 #include <stdlib.h>
 #include <string.h>
 
@@ -148,6 +148,8 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *descriptor, void *a_layou
         extent(a, !o->transposed[0]) != extent(b, o->transposed[1]) || a->count != d->count ||
         b->count != d->count)
         return twin_refuse(INVALID_VALUE, "a matmul's layouts do not fit together");
+    const char *deepest = getenv("TENON_TWIN_DEEPEST");
+    if (deepest && extent(b, o->transposed[1]) > strtol(deepest, NULL, 10)) return NOT_SUPPORTED;
     bool widens = tn_type_bits(a->type) == 16 && d->type == TN_FLOAT32;
     if (a->type != b->type || c->type != d->type || (a->type != d->type && !widens) ||
         (o->bias_type >= 0 && element_type(o->bias_type) != d->type))

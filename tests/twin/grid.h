@@ -12,6 +12,7 @@ typedef struct twin_launch {
     twin_dim3 grid, block, cluster;
     unsigned shared_bytes;
     bool overlaps; // with the previous kernel, by programmatic dependent launch
+    bool has_carveout;
     const void *arguments;
 } twin_launch;
 

@@ -2,10 +2,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "api.h"
-#include "grid.h"
+#include "clock.h"
 
 // As the driver numbers a graph's nodes.
 typedef enum work_kind { KERNEL = 0, COPY = 1, FILL = 2 } work_kind;
@@ -68,6 +67,7 @@ static int run_kernel(twin_launch launch) {
     pthread_mutex_lock(&lock);
     launch.arguments = memcpy(arguments, launch.arguments, launch.kernel->argument_bytes);
     bool ran = twin_run_grid(&launch);
+    twin_pass_time(&launch);
     pthread_mutex_unlock(&lock);
     return ran ? 0 : twin_fail_context();
 }
@@ -144,7 +144,9 @@ int cuLaunchKernelEx(const tn_launch_config *config, void *function, void **para
             launch.cluster = as_dim3(attribute->value);
         else if (attribute->id == TN_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             launch.overlaps = attribute->value[0];
-        else if (attribute->id != TN_CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
+        else if (attribute->id == TN_CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
+            launch.has_carveout = true;
+        else
             return twin_refuse(TWIN_INVALID_VALUE, "launch attribute %d is unknown", attribute->id);
     }
     const char *why = broken_limit(&launch, module);
@@ -216,10 +218,7 @@ int cuEventDestroy_v2(void *event) {
 }
 
 int cuEventRecord(void *event, void *stream) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    *(double *)event =
-        is_capturing(stream) ? 0 : (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+    *(double *)event = is_capturing(stream) ? 0 : twin_milliseconds();
     return twin_context_error();
 }
 

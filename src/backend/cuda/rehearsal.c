@@ -7,7 +7,10 @@
 
 #include "backend/cuda/scene.h"
 
-enum { MOST_ROUNDS = 3 };
+enum {
+    MOST_ROUNDS = 3,
+    LEAST_REPLAYS = 50, // that a search makes, whatever its time
+};
 
 // A routine that is this many times slower alone than the best is not tried.
 #define HOPELESS 1.7
@@ -134,9 +137,18 @@ static void run_search(tn_arena *arena, void *argument) {
     for (int i = 0; i < r->parts.count; i++) TN_PUSH(arena, steps, r->parts.items[i].menu->step);
     s->lineup = TN_NEW(arena, tn_routine *, steps.count);
     s->scene = tn_stage_scene(arena, r->queue, steps, s->routines, r->symbols);
-    if (!s->scene) return;
+    if (!s->scene) {
+        tn_log(s->device->base.hooks, TN_WARNING,
+               "the GPU has too little memory left to tune %d steps together\n  the engine will "
+               "try again when it is opened",
+               steps.count);
+        return;
+    }
 
-    cast alone = first_cast(arena, s, TN_PACE_PLAIN), paired = first_cast(arena, s, TN_PACE_PAIRED);
+    // A scene that cannot run, or is far slower than was reckoned, keeps the choices made alone.
+    cast alone = first_cast(arena, s, TN_PACE_PLAIN);
+    if (alone.milliseconds > 1000 * r->seconds / LEAST_REPLAYS) return;
+    cast paired = first_cast(arena, s, TN_PACE_PAIRED);
     double before = alone.milliseconds = time_cast(s, &alone);
     improve_pace(s, &alone);
     descend(s, &alone);

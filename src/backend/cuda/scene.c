@@ -11,6 +11,8 @@ enum { MOST_CACHES = 6, ALIGNMENT = 256, REPLAYS = 4 };
 // The most that a scene's mean step may do: some ten microseconds of work.
 #define MOST_OPERATIONS 4e9
 #define MOST_BYTES 4e7
+// A trip of a map's loop takes as long as this many operations of the tensor cores.
+#define TRIP_OPERATIONS 64
 
 // A stored value's part of the memory.
 typedef struct place {
@@ -38,6 +40,7 @@ struct tn_scene {
     // What is being timed.
     tn_routine *const *routines;
     tn_pace pace;
+    double times[REPLAYS];
 };
 
 static size_t padded(size_t bytes) {
@@ -95,7 +98,8 @@ int tn_scene_length(tn_arena *arena, const tn_cuda_device *device, tn_steps step
         note_step(&l, step, length);
         if (l.bytes > (size_t)MOST_CACHES * (size_t)device->cache_bytes) break;
         if (tn_step_volume(step, symbols) <= 0) return 0;
-        operations += tn_step_operations(step, symbols);
+        operations += step->depth ? tn_step_operations(step, symbols)
+                                  : TRIP_OPERATIONS * tn_step_trips(step, symbols);
         bytes += (double)bytes_of(step->outputs.items[0], symbols);
         for (int i = 0; i < step->reads.count; i++)
             bytes += (double)bytes_of(step->reads.items[i], symbols);
@@ -180,16 +184,27 @@ static void replay(void *argument) {
     tn_cuda_replay(&scene->queue->base, scene->recording);
 }
 
-double tn_time_scene(tn_scene *scene, tn_routine *const *routines, tn_pace pace) {
+// Patching the last graph could keep some of its launch attributes, so each is made afresh.
+static void time_replays(void *argument) {
+    tn_scene *scene = argument;
     tn_queue *queue = &scene->queue->base;
-    scene->routines = routines;
-    scene->pace = pace;
-    // Patching a graph would keep some of its old launch attributes.
     tn_cuda_discard(queue->device, scene->recording);
     scene->recording = NULL;
     scene->recording = tn_cuda_record(queue, NULL, launch_steps, scene);
-    double times[REPLAYS];
-    tn_cuda_time(queue, replay, scene, REPLAYS, times);
+    tn_cuda_time(queue, replay, scene, REPLAYS, scene->times);
+}
+
+double tn_time_scene(tn_scene *scene, tn_routine *const *routines, tn_pace pace) {
+    scene->routines = routines;
+    scene->pace = pace;
+    tn_status status = tn_protect(time_replays, scene);
+    if (status == TN_UNSUPPORTED) return INFINITY;
+    if (status != TN_OK) {
+        tn_error_note("while timing %d steps together; TENON_CUDA_TUNE=0 can leave that out",
+                      scene->steps.count);
+        tn_reraise(status);
+    }
     // The first replay also uploads the graph. This is the median of the other three.
+    const double *times = scene->times;
     return fmax(fmin(times[1], times[2]), fmin(fmax(times[1], times[2]), times[3]));
 }

@@ -20,5 +20,6 @@ typedef struct tn_scene tn_scene;
 tn_scene *tn_stage_scene(tn_arena *arena, tn_cuda_queue *queue, tn_steps steps,
                          tn_routines routines, const int64_t *symbols);
 
-// The milliseconds of one replay, with a ready routine for each step.
+// The milliseconds of one replay, with a ready routine for each step. Infinite if one of them
+// declines these sizes.
 double tn_time_scene(tn_scene *scene, tn_routine *const *routines, tn_pace pace);

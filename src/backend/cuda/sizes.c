@@ -170,9 +170,7 @@ tn_rungs tn_rungs_of(const tn_step *step, const tn_sizes *sizes) {
     return rungs;
 }
 
-int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols) {
-    if (rungs->count == 1) return 0;
-    double volume = tn_step_volume(step, symbols);
+int tn_rung_at(const tn_rungs *rungs, double volume) {
     int above = -1, nearest = 0;
     for (int i = 0; i < rungs->count; i++) {
         double own = rungs->volumes[i];
@@ -181,4 +179,8 @@ int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbo
         if (fabs(log(own / volume)) < fabs(log(rungs->volumes[nearest] / volume))) nearest = i;
     }
     return above < 0 ? nearest : above;
+}
+
+int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols) {
+    return rungs->count == 1 ? 0 : tn_rung_at(rungs, tn_step_volume(step, symbols));
 }

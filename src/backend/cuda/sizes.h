@@ -38,4 +38,5 @@ tn_rungs tn_rungs_of(const tn_step *step, const tn_sizes *sizes);
 
 // A tiling suits less work better than more, so this is the next rung up if that is within twice
 // the volume; else the nearest.
+int tn_rung_at(const tn_rungs *rungs, double volume);
 int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols);

@@ -60,6 +60,7 @@ typedef struct twin_machine {
     unsigned cluster_blocks;
     unsigned char *const *cluster_shared; // each block's shared memory, by rank
     int waited;                           // some thread has waited for the previous kernel
+    int prefetched;
 
     // `operation` and `record` are NULL for a plain barrier.
     void (*meet)(twin_scope scope, twin_operation *operation, void *record);

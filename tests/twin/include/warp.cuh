@@ -128,6 +128,7 @@ TN_DEVICE void tn_prefetch_bytes(const void *start, unsigned bytes) {
     if ((unsigned long long)start % 16 || bytes % 16 || !bytes) __builtin_trap();
     (void)((const volatile char *)start)[0];
     (void)((const volatile char *)start)[bytes - 1];
+    twin->prefetched = 1;
 }
 
 TN_DEVICE void tn_barrier() {
