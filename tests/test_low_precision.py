@@ -181,6 +181,19 @@ def test_four_bit_weights(cuda, label, kind, rows, depth, block, dtype):
     check_exactly(cuda, model, {"x": x}, constants, label, "x 4 bits", env=forms(label))
 
 
+def test_a_four_bit_matmul_prefetches_within_the_next_weights(cuda):
+    model = """g (float[11, 96] x) => (float[11, 45] y) {
+        first = DequantizeLinear <axis = 0, block_size = 32> (w, s)
+        second = DequantizeLinear <axis = 0, block_size = 32> (v, t)
+        hidden = MatMul(x, first)
+        y = MatMul(hidden, second) }"""
+    constants = {"w": small(ml_dtypes.int4, 96, 64), "s": powers(3, 64)}
+    constants |= {"v": small(ml_dtypes.int4, 64, 45), "t": powers(2, 45)}
+    inputs = {"x": small("f", 11, 96)}
+    plan = check_exactly(cuda, model, inputs, constants, "16x32", env=forms("16x32"))
+    assert plan.count("x 4 bits") == 2
+
+
 def test_four_bit_weights_keep_float32_activations_whole(cuda):
     model = f"""{HEADER} g (float[N, 64] a) => (float[N, 40] y) {{
         y = com.microsoft.MatMulNBits <K = 64, N = 40, bits = 4, block_size = 32> (a, b, s) }}"""
