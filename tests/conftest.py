@@ -6,6 +6,11 @@ import pytest
 pytest.register_assert_rewrite("support")
 # ONNX Runtime otherwise reaches for the network as soon as it is imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Older sanitizers, such as GCC 12's, guess the extent of a loaded library's thread-local block, and
+# guess wrong if it lies 16 bytes into a page, as NVRTC's may. The leak check then crashes. With the
+# guess off, the block is checked as any other on the heap.
+for options in ("ASAN_OPTIONS", "TSAN_OPTIONS"):
+    os.environ[options] = "intercept_tls_get_addr=0:" + os.environ.get(options, "")
 
 from support import Device, find_nvrtc, has_gpu  # noqa: E402
 from support.command import TWIN  # noqa: E402
