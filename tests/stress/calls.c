@@ -1,6 +1,7 @@
 // Many calls of mixed shapes, in rounds, with memory measured after each. Every round brings data
 // sets that are new, and ends with the same ones, so that bounded caches end it alike. The first
 // data sets are to be the largest, and to need every variant.
+#include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,6 +45,13 @@ static long long resident_bytes(void) {
     return strtoll(rest, NULL, 10) * sysconf(_SC_PAGESIZE);
 }
 
+// What the whole process has from malloc, NVIDIA's libraries included. Where resident memory grows
+// and this does not, no heap block has leaked.
+static long long heap_bytes(void) {
+    struct mallinfo2 heap = mallinfo2();
+    return (long long)heap.uordblks + (long long)heap.hblkhd;
+}
+
 static void report(const trial *t, const caller *callers, int round, double seconds) {
     tn_statistics statistics = {.size = sizeof statistics};
     long long device = 0;
@@ -52,10 +60,10 @@ static void report(const trial *t, const caller *callers, int round, double seco
         device += statistics.context_bytes;
     }
     holdings held = count_holdings();
-    printf("{\"calls\": %d, \"seconds\": %.1f, \"host\": %lld, \"resident\": %lld, "
+    printf("{\"calls\": %d, \"seconds\": %.1f, \"host\": %lld, \"heap\": %lld, \"resident\": %lld, "
            "\"device\": %lld, \"card\": %lld, \"driver_objects\": %lld, \"descriptors\": %lld}\n",
-           t->calls / ROUNDS * round, seconds, (long long)held.bytes, resident_bytes(),
-           device + statistics.weight_bytes, (long long)gpu_bytes_in_use(),
+           t->calls / ROUNDS * round, seconds, (long long)held.bytes, heap_bytes(),
+           resident_bytes(), device + statistics.weight_bytes, (long long)gpu_bytes_in_use(),
            (long long)held.driver_objects, (long long)held.descriptors);
 }
 
