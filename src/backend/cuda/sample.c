@@ -10,33 +10,36 @@ static uint64_t next_random(uint64_t *state) {
     return *state >> 32;
 }
 
-static tn_scalar invent_element(const tn_value *value, double scale, uint64_t random) {
-    if (tn_is_float(value->storage))
-        return (tn_scalar){.real = scale * ((double)random * 0x1p-31 - 1)};
+static tn_scalar invent_element(const tn_value *value, tn_type type, double scale,
+                                uint64_t random) {
+    if (tn_is_float(type)) return (tn_scalar){.real = scale * ((double)random * 0x1p-31 - 1)};
     tn_scalar element = {.raw = {0}};
     uint64_t span = (uint64_t)value->high - (uint64_t)value->low;
-    if (value->storage == TN_BOOL)
+    if (type == TN_BOOL)
         element.integer = (int64_t)(random >> 31);
-    else if (tn_is_integer(value->storage) && span < INT32_MAX)
+    else if (tn_is_integer(type) && span < INT32_MAX)
         element.integer = value->low + (int64_t)(random % (span + 1));
-    else if (tn_is_integer(value->storage) && (value->low > 0 || value->high < 0))
+    else if (tn_is_integer(type) && (value->low > 0 || value->high < 0))
         element.integer = value->low > 0 ? value->low : value->high;
     return element;
 }
 
-double tn_invented_scale(const tn_step *step, const tn_value *value, const int64_t *symbols) {
-    if (!tn_is_product(step) || value != step->views[1].value) return 1;
-    return 3 / sqrt((double)tn_evaluate_size(step->depth, symbols) + 1);
-}
-
-void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_value *value, double scale,
-                        char *memory, size_t bytes) {
+void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
+                        const tn_value *value, const int64_t *symbols, char *memory, size_t bytes) {
+    // Small weights keep a product's sums near 1, where a wrong bias or residual shows.
+    bool weights = tn_is_product(step) && value == step->views[1].value;
+    double scale = weights ? 3 / sqrt((double)tn_evaluate_size(step->depth, symbols) + 1) : 1;
+    // The bits of a small float32 serve for a word of 4-bit codes as well as for their scale.
+    tn_type type = value->storage;
+    if (weights && step->node->group) {
+        type = TN_FLOAT32;
+        scale /= 8;
+    }
     size_t filled = tn_type_bytes(value->storage, PERIOD);
     char *pattern = TN_NEW(arena, char, filled);
     uint64_t state = tn_hash_integer((tn_hash){0}, value->id).low;
     for (int i = 0; i < PERIOD && tn_type_bytes(value->storage, i) <= bytes; i++)
-        tn_write_element(value->storage, pattern, i,
-                         invent_element(value, scale, next_random(&state)));
+        tn_write_element(type, pattern, i, invent_element(value, type, scale, next_random(&state)));
     if (filled > bytes) filled = bytes;
     tn_cuda_copy(queue, memory, TN_DEVICE_MEMORY, pattern, TN_HOST_MEMORY, filled);
     for (; filled < bytes; filled *= 2)

@@ -3,14 +3,10 @@
 
 #include "backend/cuda/device.h"
 
-// The scale for a value that the step reads. Small weights keep a product's sums near 1, where a
-// wrong bias or residual shows.
-double tn_invented_scale(const tn_step *step, const tn_value *value, const int64_t *symbols);
-
-// Fills a value's `bytes` of device memory: floats at random up to `scale` in size, and integers at
-// random within their known range, or with 0 if they have none.
-void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_value *value, double scale,
-                        char *memory, size_t bytes);
+// Fills the `bytes` of device memory of a value that the step reads: floats and 4-bit weights at
+// random, and integers at random within their known range, or with 0 if they have none.
+void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
+                        const tn_value *value, const int64_t *symbols, char *memory, size_t bytes);
 
 // Runs of elements from all over a value, its first and last among them.
 typedef struct tn_sample {

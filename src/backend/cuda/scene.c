@@ -162,8 +162,8 @@ tn_scene *tn_stage_scene(tn_arena *arena, tn_cuda_queue *queue, tn_steps steps,
         const place *p = l.places.items[i];
         char *address = scene->frame.buffers[p->value->buffer] = scene->memory + p->offset;
         if (p->reader)
-            tn_invent_contents(arena, &queue->base, p->value,
-                               tn_invented_scale(p->reader, p->value, symbols), address, p->bytes);
+            tn_invent_contents(arena, &queue->base, p->reader, p->value, symbols, address,
+                               p->bytes);
     }
     tn_cuda_wait(&queue->base);
     return scene;

@@ -102,8 +102,7 @@ static bool lay_out(bench *b) {
             const tn_value *value = values.items[i];
             char *address = frame->buffers[value->buffer] = starts[value->fixed] + offsets[i];
             if (copy == 0 && i < step->reads.count)
-                tn_invent_contents(b->arena, queue, value,
-                                   tn_invented_scale(step, value, b->symbols), address,
+                tn_invent_contents(b->arena, queue, step, value, b->symbols, address,
                                    bytes_of(b, value));
         }
         if (copy)
