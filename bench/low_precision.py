@@ -106,7 +106,8 @@ def int8(b: Bench) -> Iterator[Row]:
 
 
 def int4(b: Bench) -> Iterator[Row]:
-    for rows, block, count in [(1, 128, 6), (1, 32, 6), (16, 128, 6), (512, 128, 1)]:
+    for rows, block in [(1, 128), (1, 32), (16, 128), (64, 128), (512, 128), (4096, 128)]:
+        count = 6 if rows <= 64 else 1
         write = partial(models.write_matmuls, rows=rows, block=block, count=count)
         pair = [b.model(f"matmul_{rows}_{block}_{n}", partial(write, bits=n)) for n in (4, 16)]
         inputs = {f"x{i}": normal(rows, 4096).astype(np.float16) for i in range(count)}

@@ -167,6 +167,11 @@ def test_a_fallback_gives_its_reason(cuda, nodes, reason):
         ("16x32", "float", 11, 200, 64, ml_dtypes.uint4),
         ("64x128 split 2", "float16", 70, 384, 128, ml_dtypes.uint4),
         ("32x32", "float", 20, 96, 96, ml_dtypes.int4),
+        ("unpacking 32x64", "float16", 70, 1696, 32, ml_dtypes.int4),
+        ("unpacking 48x128", "float16", 50, 200, 64, ml_dtypes.uint4),
+        ("unpacking 256x128", "float16", 260, 64, 64, ml_dtypes.int4),
+        ("unpacking 64x192", "float16", 40, 384, 128, ml_dtypes.uint4),
+        ("unpacking 144x256", "float16", 150, 96, 32, ml_dtypes.uint4),
     ],
 )
 def test_four_bit_weights(cuda, label, kind, rows, depth, block, dtype):
@@ -179,6 +184,39 @@ def test_four_bit_weights(cuda, label, kind, rows, depth, block, dtype):
     constants = {"w": w, "z": z, "s": powers(blocks, 45).astype(real), "bias": small(real, 45)}
     x = rng.integers(-1, 2, (rows, depth)).astype(real)
     check_exactly(cuda, model, {"x": x}, constants, label, "x 4 bits", env=forms(label))
+
+
+@pytest.mark.parametrize(
+    ("label", "precision", "block"),
+    [("unpacking 32x256", "fp16", 128), ("unpacking 48x128", "bf16", 32)],
+)
+def test_four_bit_weights_for_any_number_of_rows(cuda, label, precision, block):
+    """A block takes several tiles, and the second product has a residual and a quantiser."""
+    model = f"""g (float[N, 128] x) => (float[N, 328] y, int8[N, 128] q) {{
+        wd = DequantizeLinear <axis = 0, block_size = {block}> (w, s)    y = MatMul(x, wd)
+        vd = DequantizeLinear <axis = 0, block_size = {block}> (v, t)    p = MatMul(x, vd)
+        sum = Add(p, x)   q = QuantizeLinear(sum, half, z) }}"""
+    constants = {"w": small(ml_dtypes.int4, 128, 328), "s": powers(128 // block, 328)}
+    constants |= {"v": small(ml_dtypes.int4, 128, 128), "t": powers(128 // block, 128)}
+    constants |= {"half": np.float32(0.5), "z": np.int8(3)}
+    flags = [f"--precision={precision}"]
+    for rows in 1, 2500 if cuda.name == "cuda" else 100:
+        inputs = {"x": rng.integers(-1, 2, (rows, 128)).astype("f")}
+        plan = check_exactly(cuda, model, inputs, constants, label, env=forms(label), flags=flags)
+    assert plan.count("x 4 bits") == 2
+
+
+def test_every_four_bit_kernel_that_is_timed(cuda):
+    """The tuner compares each candidate with plain loops, and warns of any that differs."""
+    model = """g (float16[40, 192] x) => (float16[40, 72] y) {
+        wd = DequantizeLinear <axis = 0, block_size = 64> (w, s)   y = MatMul(x, wd) }"""
+    constants = {"w": small(ml_dtypes.int4, 192, 72), "s": powers(3, 72).astype(np.float16)}
+    path, engine = cuda.save(model, constants=constants), cuda.new_path("model.tenon")
+    log = cuda.tenon("build", path, "-o", engine, "--verbose", env={"TENON_TWIN_ARCH": "90"}).stderr
+    assert " nibbles " in log
+    assert " unpacking " in log or cuda.name == "cuda"
+    assert "WRONG" not in log
+    assert "dropped" not in log
 
 
 def test_a_four_bit_matmul_prefetches_within_the_next_weights(cuda):

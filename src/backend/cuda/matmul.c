@@ -12,6 +12,7 @@ enum {
     CHUNK = 8, // elements in the 16 bytes that every copy moves
     USUAL_CANDIDATES = 6,
     MOST_STEPS = 1 << 20,
+    FEW_NIBBLE_ROWS = 16, // up to which wgmma gains nothing on 4-bit weights
 };
 
 static bool is_half(tn_type type) {
@@ -41,6 +42,13 @@ static bool read_matmul(tn_product *product) {
     return tn_is(a->strides[1], 1) && in_chunks(product->k) && in_chunks(product->a_stride) &&
            in_chunks(product->b_stride) && in_chunks(product->offsets[0]) &&
            in_chunks(product->offsets[1]);
+}
+
+// Its first operand is dense, and the template has its own maps of the second.
+static bool read_nibble_matmul(tn_product *product) {
+    product->a_stride = product->b_stride = product->k;
+    product->offsets[0] = product->offsets[1] = tn_size(product->ir, 0);
+    return product->m->high > FEW_NIBBLE_ROWS;
 }
 
 static bool read_conv(tn_product *product) {
@@ -152,6 +160,7 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         .m = step->domain.at[1],
         .n = step->domain.at[2],
         .of_codes = tn_type_bits(step->views[0].value->storage) == 8,
+        .group = step->node->group,
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
     };
@@ -163,10 +172,15 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
     product->k = in_elements(product, step->depth);
     bool takes_types =
         product->of_codes || (is_half(step->views[0].value->storage) && tn_type_bits(output) <= 32);
-    if (gpu->architecture < 80 || step->node->panel || !takes_types) return false;
-    if (!(product->is_conv ? read_conv(product) : read_matmul(product))) return false;
+    if (gpu->architecture < 80 || (step->node->panel && !product->group) || !takes_types)
+        return false;
+    if (!(product->is_conv ? read_conv
+          : product->group ? read_nibble_matmul
+                           : read_matmul)(product))
+        return false;
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
     product->steps = steps < MOST_STEPS ? (int)steps : 0;
+    if (product->group) return product->steps;
     product->copies_output = product->steps && output != TN_FLOAT32 &&
                              tn_is_multiple(product->n, 128 / tn_type_bits(output));
     if (product->copies_output) product->residual = find_residual(product);
@@ -234,6 +248,7 @@ static void choose_for_other_rows(const tn_gpu *gpu, const tn_product *product, 
     for (int64_t rows = 64; rows <= 16384 && rows / 4 < product->m->high; rows *= 4)
         choose(gpu, product, rows, 1, chosen);
     if (product->is_conv) return;
+    if (product->group) choose(gpu, product, TN_FIRST_CLOSE_ROWS / 2, 1, chosen);
     for (int64_t rows = TN_FIRST_CLOSE_ROWS;
          rows <= TN_LAST_CLOSE_ROWS && rows / 2 < product->m->high; rows *= 2) {
         choose(gpu, product, rows, 1, chosen);
@@ -248,9 +263,8 @@ static int candidates_wanted(void) {
     return count > 0 && count < 1000 ? (int)count : USUAL_CANDIDATES;
 }
 
-void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     tn_product product;
-    if (step->node->group) tn_cuda_nibble_candidates(gpu, step, candidates);
     if (!read_product(gpu, step, &product)) return;
     tn_tilings chosen = {0};
     int most = candidates_wanted();
@@ -261,4 +275,12 @@ void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candid
     for (int i = 0; i < chosen.count; i++)
         TN_PUSH(product.ir->arena, *candidates,
                 tn_tiled_candidate(gpu, &product, &chosen.items[i]));
+}
+
+// With 4-bit weights, the rows decide which template is likelier.
+void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    bool few_rows = tn_hint(step->domain.at[1]) <= FEW_NIBBLE_ROWS;
+    if (step->node->group && few_rows) tn_cuda_nibble_candidates(gpu, step, candidates);
+    tiled_candidates(gpu, step, candidates);
+    if (step->node->group && !few_rows) tn_cuda_nibble_candidates(gpu, step, candidates);
 }

@@ -25,6 +25,7 @@ typedef struct tn_product {
     bool is_conv;
     int64_t group_filters; // of a convolution in groups, which no tile may straddle; else 0
     bool of_codes;
+    int group;         // of 4-bit weights; else 0
     bool quantized;    // its operands or its output are codes
     bool exact;        // its sums are, and its epilogue is to round as the standard does
     tn_dim offsets[2]; // of a and b
@@ -42,8 +43,13 @@ typedef struct tn_product {
     tn_expr *residual;
 } tn_product;
 
-// The templates matmul_mma.cuh, matmul_persistent.cuh and matmul_prompt.cuh.
-typedef enum tn_matmul_form { TN_FORM_MMA, TN_FORM_PERSISTENT, TN_FORM_PROMPT } tn_matmul_form;
+// Each has a template, such as matmul_mma.cuh. The last is for 4-bit weights alone.
+typedef enum tn_matmul_form {
+    TN_FORM_MMA,
+    TN_FORM_PERSISTENT,
+    TN_FORM_PROMPT,
+    TN_FORM_UNPACKING,
+} tn_matmul_form;
 
 // A template and its parameters, which it describes.
 typedef struct tn_tiling {
@@ -54,6 +60,7 @@ typedef struct tn_tiling {
     int share_a, share_b;
     int warps_m, warps_n;
     int teams, groups, slots, output_bytes;
+    int units;     // of 4-bit weights: how many scales a column has in a step
     double cycles; // an estimate, for ranking
 } tn_tiling;
 

@@ -246,6 +246,12 @@ static void add_slab_map(writer *w, const tn_value *value) {
                         .swizzle_bytes = 2 * columns};
 }
 
+static void print_wgmma_sums(tn_text *text, int sums, char constraint) {
+    tn_print(text, ";\"\n#define TN_WGMMA_SUMS(x) ");
+    for (int i = 0; i < sums; i++) tn_print(text, "%s\"+%c\"(x[%d])", i ? "," : "", constraint, i);
+    tn_print(text, "\n");
+}
+
 static void print_wgmma(writer *w) {
     tn_text *text = &w->printer->text;
     bool codes = w->product->of_codes;
@@ -256,10 +262,20 @@ static void print_wgmma(writer *w) {
     for (int i = 0; i < sums; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
     tn_print(text, "}, %%%d, %%%d, 1%s", sums, sums + 1, integers ? "" : ", 1, 1");
     if (!codes) tn_print(text, ", 0, %d", w->product->b_n_major);
-    tn_print(text, ";\"\n#define TN_WGMMA_SUMS(x) ");
-    for (int i = 0; i < sums; i++)
-        tn_print(text, "%s\"+%c\"(x[%d])", i ? "," : "", integers ? 'r' : 'f', i);
-    tn_print(text, "\n");
+    print_wgmma_sums(text, sums, integers ? 'r' : 'f');
+}
+
+// With the weights as its left operand, in four registers.
+static void print_turned_wgmma(writer *w) {
+    tn_text *text = &w->printer->text;
+    const char *type = tn_ptx_type(w->product->step->views[0].value->storage);
+    int sums = w->tiling->m / 2;
+    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
+             w->tiling->m, type, type);
+    for (int i = 0; i < sums + 4; i++)
+        tn_print(text, "%s%%%d", i == sums ? "}, {" : i ? "," : "", i);
+    tn_print(text, "}, %%%d, 1, 1, 1, 0", sums + 4);
+    print_wgmma_sums(text, sums, 'f');
 }
 
 // One copy fetches `rows` of a, or `columns` of b.
@@ -314,9 +330,42 @@ static void print_prompt(writer *w) {
     w->kernel.grid[0] = tn_times(tiles_of(w), t->split);
 }
 
+// One copy fetches these many lines of each of a tile's panels.
+static tn_tensor_map nibble_map(const writer *w, int lines) {
+    const tn_value *weights = w->product->step->views[1].value;
+    tn_dim width = size(w, TN_NIBBLE_PANEL), height = tn_span(weights->ir, weights->shape, 1, 3);
+    return (tn_tensor_map){.value = weights,
+                           .offset = size(w, 0),
+                           .rank = 3,
+                           .sizes = {width, height, weights->shape.at[0]},
+                           .strides = {size(w, 1), width, tn_multiply(height, width)},
+                           .box = {TN_NIBBLE_PANEL, lines, w->tiling->n / TN_NIBBLE_PANEL}};
+}
+
+static void print_unpacking(writer *w) {
+    const tn_product *p = w->product;
+    const tn_tiling *t = w->tiling;
+    int bands = t->n / t->groups / 64;
+    print_common(w, 2 * bands, NULL);
+    print_turned_wgmma(w);
+    tn_define_next_weights(&w->kernel);
+    define(w, "STEPS", (int64_t)(p->steps + t->teams - 1) / t->teams * t->teams);
+    define(w, "TEAMS", t->teams);
+    define(w, "SLICES", TN_PRODUCT_STEP / 16);
+    define(w, "GROUP", p->group);
+    define(w, "GROUPS", t->groups);
+    // The most sums leave too few registers for two.
+    define(w, "BATCH_SLICES", bands * t->m > 256 ? 1 : 2);
+    w->kernel.maps[0] = operand_map(w, 0, p->k, p->m, p->a_stride, t->m);
+    w->kernel.maps[1] = nibble_map(w, TN_PRODUCT_STEP / t->units / 8);
+    w->kernel.maps[2] = nibble_map(w, 1);
+    w->kernel.map_count = 3;
+    w->kernel.grid[0] = tn_min(tiles_of(w), size(w, w->gpu->multiprocessors));
+}
+
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling) {
-    static const char *const forms[] = {"mma", "persistent", "prompt"};
+    static const char *const forms[] = {"mma", "persistent", "prompt", "unpacking"};
     tn_arena *arena = product->ir->arena;
     tn_printer *printer = tn_printer_create(product->ir, TN_DIALECT_CUDA, product->step->wide);
     writer w = {gpu, product, tiling, printer,
@@ -337,6 +386,7 @@ tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
     case TN_FORM_MMA: candidate.workspace = print_mma(&w); break;
     case TN_FORM_PERSISTENT: print_persistent(&w); break;
     case TN_FORM_PROMPT: print_prompt(&w); break;
+    case TN_FORM_UNPACKING: print_unpacking(&w); break;
     }
     tn_print(&printer->text, "#include \"matmul_%s.cuh\"\n", forms[tiling->form]);
     TN_PUSH(arena, candidate.kernels, w.kernel);

@@ -35,7 +35,8 @@ static int greater(int a, int b) {
 int tn_tiling_threads(const tn_tiling *tiling) {
     switch (tiling->form) {
     case TN_FORM_MMA: return 32 * tiling->warps_m * tiling->warps_n;
-    case TN_FORM_PERSISTENT: return 128 * (tiling->teams * tiling->groups + 1);
+    case TN_FORM_PERSISTENT:
+    case TN_FORM_UNPACKING: return 128 * (tiling->teams * tiling->groups + 1);
     default: return 2 * tiling->m + 32;
     }
 }
@@ -54,6 +55,11 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling) {
         return rings + slabs * 16 * tn_tiling_slab_columns(tiling) * tiling->output_bytes +
                BARRIER_BYTES;
     }
+    case TN_FORM_UNPACKING: {
+        int weights = tiling->n * (TN_PRODUCT_STEP / 2 + tiling->units * 4);
+        return tiling->stages * (tiling->m * ROW_BYTES + weights) + BARRIER_BYTES +
+               (tiling->teams - 1) * sums;
+    }
     default: return (tiling->split > 1 ? rings + sums : greater(rings, sums)) + BARRIER_BYTES;
     }
 }
@@ -66,7 +72,8 @@ int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling) {
 }
 
 const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling) {
-    static const char *const forms[] = {"mma", "wgmma persistent", "wgmma prompt"};
+    static const char *const forms[] = {"mma", "wgmma persistent", "wgmma prompt",
+                                        "wgmma unpacking"};
     tn_text text = {.arena = arena};
     tn_print(&text, "%s %dx%d", forms[tiling->form], tiling->m, tiling->n);
     if (tiling->teams) tn_print(&text, " teams %dx%d", tiling->teams, tiling->groups);
@@ -256,6 +263,42 @@ static void add_prompt_tilings(search *s) {
     }
 }
 
+// ---- Hopper, unpacking ----
+
+// A band of 64 columns takes the time of its products, or with few rows that of its unpacking. The
+// weights were fitted to timings on an H200.
+static double unpacking_cycles(const search *s, const tn_tiling *t) {
+    double each = ceil(blocks_of(s, t) / s->gpu->multiprocessors);
+    double band = fmax(2 * t->m + 5, 155 + 1.1 * t->m) + (t->n == 64 ? 70 : 0);
+    double step = t->n / 64.0 * band;
+    return FETCH_LATENCY + each * (s->product->steps * step + epilogue_cycles(s, t) + 1000);
+}
+
+static void add_unpacking_tilings(search *s) {
+    static const struct {
+        int teams, groups, n, shortest, tallest;
+    } shapes[] = {{2, 1, 64, 16, 128},
+                  {2, 1, 128, 16, 128},
+                  {1, 2, 128, 144, 256},
+                  {1, 3, 192, 16, 176},
+                  {1, 2, 256, 16, 176}};
+    for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
+        for (int m = shapes[i].shortest; m <= shapes[i].tallest; m += 16) {
+            tn_tiling t = plain_tiling(TN_FORM_UNPACKING, m, shapes[i].n);
+            t.teams = shapes[i].teams;
+            t.groups = shapes[i].groups;
+            t.units = greater(1, TN_PRODUCT_STEP / s->product->group);
+            t.stages = MOST_STAGES;
+            while (tn_tiling_shared_bytes(&t) > s->gpu->shared_bytes) t.stages -= t.teams;
+            // A team gives up a stage only once it has the next.
+            if (t.stages < 2 * t.teams) continue;
+            t.a_stages = t.stages;
+            t.cycles = unpacking_cycles(s, &t);
+            TN_PUSH(s->product->ir->arena, s->found, t);
+        }
+    }
+}
+
 static search new_search(const tn_gpu *gpu, const tn_product *product, int64_t rows) {
     return (search){.gpu = gpu,
                     .product = product,
@@ -273,8 +316,8 @@ bool tn_tiling_pairs(const tn_gpu *gpu, const tn_product *product, int64_t rows,
 
 tn_tilings tn_rank_tilings(const tn_gpu *gpu, const tn_product *product, int64_t rows) {
     search s = new_search(gpu, product, rows);
-    add_mma_tilings(&s);
-    if (product->steps) {
+    (product->group ? add_unpacking_tilings : add_mma_tilings)(&s);
+    if (product->steps && !product->group) {
         add_persistent_tilings(&s);
         add_prompt_tilings(&s);
     }

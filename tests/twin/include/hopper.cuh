@@ -147,11 +147,11 @@ TN_DEVICE unsigned twin_swizzle(unsigned address, unsigned swizzle_bytes) {
     return swizzle_bytes ? address ^ (address >> 7 & (swizzle_bytes / 16 - 1)) << 4 : address;
 }
 
-// Moves one row of a box, of 16-bit elements, between block `rank` and the tensor.
+// Moves one row of a box between block `rank` and the tensor, 16 bits at a time.
 TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box, unsigned rank,
                                     unsigned row, const int *at, bool store) {
-    unsigned bytes = map->box[0] * 2u;
-    if (map->strides[0] != 2 || at[0] % 8) twin->fault("a box is not of whole 16-byte chunks");
+    unsigned halves = map->strides[0] / 2, bytes = map->box[0] * halves * 2;
+    if (!halves || at[0] * halves % 8) twin->fault("a box is not of whole 16-byte chunks");
     twin_place(box, rank, (row + 1) * bytes, 128);
     bool inside = true;
     unsigned long long offset = 0;
@@ -159,12 +159,13 @@ TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box,
         inside = inside && (unsigned)at[i] < map->sizes[i];
         offset += at[i] * map->strides[i];
     }
-    for (unsigned i = 0; i < map->box[0]; i++) {
-        unsigned address = tn_shared_address(box) + row * bytes + 2 * i, x = at[0] + i;
+    for (unsigned i = 0; i < bytes / 2; i++) {
+        unsigned address = tn_shared_address(box) + row * bytes + 2 * i, x = at[0] * halves + i;
         unsigned short *shared = (unsigned short *)(twin->cluster_shared[rank] +
                                                     twin_swizzle(address, map->swizzle_bytes));
-        unsigned short *global =
-            inside && x < map->sizes[0] ? (unsigned short *)(map->address + offset) + x : nullptr;
+        unsigned short *global = inside && x < map->sizes[0] * halves
+                                     ? (unsigned short *)(map->address + offset) + x
+                                     : nullptr;
         if (!store) *shared = global ? *global : 0;
         if (store && global) *global = *shared;
     }
@@ -172,22 +173,26 @@ TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box,
 
 TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mbarrier *barrier,
                                 const int (&start)[4], int across, int down, unsigned blocks) {
-    if (map->rank != (map->im2col ? 4 : 3) || (!map->im2col && map->box[2] != 1))
-        twin->fault("a map does not suit its copy");
+    if (map->rank != (map->im2col ? 4 : 3)) twin->fault("a map does not suit its copy");
+    unsigned rows = map->box[1] * (map->im2col ? 1 : map->box[2]);
     for (unsigned rank = 0; blocks >> rank; rank++) {
         if (!(blocks >> rank & 1)) continue;
         int at[4] = {start[0], start[1], start[2], start[3]};
-        for (unsigned row = 0; row < map->box[1]; row++) {
+        for (unsigned row = 0; row < rows; row++) {
             int tap[4] = {at[0], at[1] + across, at[2] + down, at[3]};
             twin_move_row(map, shared, rank, row, tap, false);
             at[1] += map->steps[1];
+            if (!map->im2col && (row + 1) % map->box[1] == 0) {
+                at[1] = start[1];
+                at[2]++;
+            }
             for (int i = 1; map->im2col && i < 3; i++) {
                 if (at[i] < (int)map->sizes[i] + map->upper_corner[i - 1]) break;
                 at[i] = map->lower_corner[i - 1];
                 at[i + 1] += map->steps[i + 1];
             }
         }
-        twin_count(barrier, rank, 0, -2 * map->box[0] * map->box[1]);
+        twin_count(barrier, rank, 0, -(int)(map->strides[0] * map->box[0] * rows));
     }
 }
 

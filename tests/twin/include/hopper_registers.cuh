@@ -29,3 +29,9 @@ TWIN_OUT_OF_LINE void tn_wgmma_from_registers(float (*sums)[4], const unsigned (
         (bfloat ? tn_mma_bfloat16 : tn_mma_float16)(sums[tile], a, pairs[0], pairs[1]);
     }
 }
+
+template <bool bfloat, int count>
+TN_DEVICE void tn_wgmma_from_registers(float (&sums)[count], const unsigned (&a)[4],
+                                       unsigned long long b) {
+    tn_wgmma_from_registers<count / 4, bfloat, false>((float(*)[4])sums, a, b, true);
+}

@@ -43,6 +43,18 @@ TN_DEVICE void tn_wgmma_from_registers(float (*sums)[4], const unsigned (&a)[4],
     if (tiles == 8 && !bfloat) TN_WGMMA_64("f16");
 }
 
+// The same with `adds`, for any width: the program spells it, as for tn_wgmma.
+#ifdef TN_WGMMA
+template <bool bfloat, int count>
+TN_DEVICE void tn_wgmma_from_registers(float (&sums)[count], const unsigned (&a)[4],
+                                       unsigned long long b) {
+    asm volatile(TN_WGMMA
+                 : TN_WGMMA_SUMS(sums)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+                 : "memory");
+}
+#endif
+
 #undef TN_TILE
 #undef TN_OPERANDS
 #undef TN_WGMMA_32

@@ -1,4 +1,4 @@
-// A matmul with 4-bit weights, packed as graph.h says in panels of 32 columns. Weights go from
+// A matmul with 4-bit weights, for few rows or for a GPU without wgmma. Weights go from
 // memory straight to the registers of mma's left operand, as whole numbers, and the rows of `a` are
 // its right operand, eight at a time. Each group's sums are scaled in float32, so no weight is ever
 // rounded. A float32 `a` is the exact sum of three bfloat16 terms.
@@ -6,8 +6,8 @@
 // A block has TN_WARPS_N panels, and TN_WARPS_K warps share out the groups of each.
 #pragma once
 
-#include "codes.cuh"
 #include "next_weights.cuh"
+#include "nibbles.cuh"
 
 enum {
     TN_UNITS = TN_GROUP / 32,          // in which a lane has one word for each of its four columns
@@ -16,9 +16,6 @@ enum {
     TN_COLUMNS = 32 * TN_WARPS_N,
     TN_PITCH = TN_COLUMNS + 4,
     TN_TERMS = TN_FLOAT32 ? 3 : 1,
-    // A nibble in the low bits of this is 128 or 1024 more than itself.
-    TN_OFFSET = TN_BFLOAT ? 0x43004300 : 0x64006400,
-    TN_ONES = TN_BFLOAT ? 0x3f803f80 : 0x3c003c00,
 };
 
 typedef tn_vector<unsigned, 4> tn_words;
@@ -44,14 +41,12 @@ typedef unsigned tn_weights[2][2][4];
 TN_DEVICE void tn_unpack(tn_weights &weights, const tn_words &codes, const tn_words &scales) {
 #pragma unroll
     for (int c = 0; c < 4; c++) {
-        unsigned minus_zero =
-            tn_mask_and_set<0x000f000f, TN_OFFSET | 0x80008000>(tn_pick_bytes(scales.at[c], 0, 0));
+        unsigned minus_zero = tn_minus_zero_of(scales.at[c]);
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) {
             unsigned &made = weights[c / 2][pair / 2][pair % 2 * 2 + c % 2];
             if (TN_BFLOAT || pair % 2 == 0) {
-                made = tn_mask_and_set<0x000f000f, TN_OFFSET>(codes.at[c] >> 4 * pair);
-                made = tn_fma_pairs<TN_BFLOAT>(made, TN_ONES, minus_zero);
+                made = tn_whole_pair(codes.at[c], pair, minus_zero);
             } else {
                 // Float16 has room for the nibble where it lies: (1024 + 16 code) / 16 - (64 +
                 // zero).
@@ -107,7 +102,7 @@ TN_DEVICE void tn_add_group(const tn_arguments *args, tn_sums &sums, const tn_gr
     }
 #pragma unroll
     for (int i = 0; i < 8 * TN_ROW_TILES; i++) {
-        float scale = tn_float32_to_float(group.scales.at[i % 8 / 2] & ~15u);
+        float scale = tn_scale_of(group.scales.at[i % 8 / 2]);
         if (counts) sums[i / 8][i % 8] += parts[i / 8][i % 8 / 4][i % 4] * scale;
     }
 }

@@ -39,14 +39,6 @@ TN_DEVICE tn_barriers *tn_block_barriers() {
     return (tn_barriers *)tn_slots_of(TN_WARPS);
 }
 
-struct tn_ring {
-    int stage, phase;
-};
-
-TN_DEVICE void tn_advance(tn_ring &ring) {
-    if (++ring.stage == TN_STAGES) ring = {0, ring.phase ^ 1};
-}
-
 // A job is one tile for each block of a cluster.
 TN_DEVICE unsigned tn_jobs_down(const tn_arguments *args) {
     return (unsigned)tn_tiles(TN_M, TN_TILE_M * TN_SHARE_B);

@@ -1,4 +1,4 @@
-// What the two Hopper templates share: fetching a step's operands, and multiplying them.
+// What the Hopper templates share: fetching a step's operands, and multiplying them.
 //
 // maps[0] is a and maps[1] is b. A matmul's maps have a third dimension with a stride of eight
 // elements, through which any function of the batch can be the offset. In a convolution's weights
@@ -12,6 +12,14 @@
 struct tn_tile {
     tn_index batch, row, column;
 };
+
+struct tn_ring {
+    int stage, phase;
+};
+
+TN_DEVICE void tn_advance(tn_ring &ring) {
+    if (++ring.stage == TN_STAGES) ring = {0, ring.phase ^ 1};
+}
 
 // Where a tile's operands start, in their maps.
 struct tn_source {
