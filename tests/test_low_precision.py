@@ -206,13 +206,28 @@ def test_four_bit_weights_for_any_number_of_rows(cuda, label, precision, block):
     assert plan.count("x 4 bits") == 2
 
 
-def test_every_four_bit_kernel_that_is_timed(cuda):
-    """The tuner compares each candidate with plain loops, and warns of any that differs."""
-    model = """g (float16[40, 192] x) => (float16[40, 72] y) {
-        wd = DequantizeLinear <axis = 0, block_size = 64> (w, s)   y = MatMul(x, wd) }"""
-    constants = {"w": small(ml_dtypes.int4, 192, 72), "s": powers(3, 72).astype(np.float16)}
+@pytest.mark.parametrize("scale", [1e-6, 4e-3, 4e3])
+def test_four_bit_weights_lose_about_what_float16_weights_do(cuda, scale):
+    model = """g (float[32, 128] x) => (float[32, 64] y) {
+        wd = DequantizeLinear <axis = 0, block_size = 32> (w, s)   y = MatMul(x, wd) }"""
+    w, s = rng.integers(-8, 8, (128, 64)), (rng.uniform(1, 2, (4, 64)) * scale).astype("f")
+    x, weights = small("f", 32, 128), w * s.repeat(32, 0)
+    model = as_model(model, constants={"w": w.astype(ml_dtypes.int4), "s": s})
+    found = cuda.run(model, {"x": x}, env=forms("unpacking"), flags=["--precision=fp16"])["y"]
+    rounding = np.linalg.norm(x @ (weights.astype(np.float16) - weights))
+    assert np.linalg.norm(found - x @ weights) <= 2 * rounding
+
+
+@pytest.mark.parametrize(("precision", "after"), [("fp16", "Reciprocal"), ("bf16", "Sign")])
+def test_every_four_bit_kernel_that_is_timed(cuda, precision, after):
+    """The tuner compares each with plain loops, and these epilogues magnify any rounding."""
+    model = f"""g (float[40, 192] x) => (float[40, 72] y) {{
+        wd = DequantizeLinear <axis = 0, block_size = 64> (w, s)
+        p = MatMul(x, wd)   y = {after}(p) }}"""
+    constants = {"w": small(ml_dtypes.int4, 192, 72), "s": powers(3, 72)}
     path, engine = cuda.save(model, constants=constants), cuda.new_path("model.tenon")
-    log = cuda.tenon("build", path, "-o", engine, "--verbose", env={"TENON_TWIN_ARCH": "90"}).stderr
+    flags = ["-o", engine, f"--precision={precision}", "--verbose"]
+    log = cuda.tenon("build", path, *flags, env={"TENON_TWIN_ARCH": "90"}).stderr
     assert " nibbles " in log
     assert " unpacking " in log or cuda.name == "cuda"
     assert "WRONG" not in log

@@ -1,27 +1,44 @@
 #include "backend/cuda/sample.h"
 
 #include <math.h>
+#include <string.h>
 
 // Contents repeat with a period of eight times a prime: whole bytes, and out of step with any row.
-enum { PERIOD = 8 * 4093, RUNS = 16, RUN_BYTES = 4096 };
+// 4-bit weights repeat after a prime number of groups.
+enum { PERIOD = 8 * 4093, PERIOD_GROUPS = 61, RUNS = 16, RUN_BYTES = 4096 };
 
 static uint64_t next_random(uint64_t *state) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return *state >> 32;
 }
 
-static tn_scalar invent_element(const tn_value *value, tn_type type, double scale,
-                                uint64_t random) {
-    if (tn_is_float(type)) return (tn_scalar){.real = scale * ((double)random * 0x1p-31 - 1)};
+static tn_scalar invent_element(const tn_value *value, double scale, uint64_t random) {
+    if (tn_is_float(value->storage))
+        return (tn_scalar){.real = scale * ((double)random * 0x1p-31 - 1)};
     tn_scalar element = {.raw = {0}};
     uint64_t span = (uint64_t)value->high - (uint64_t)value->low;
-    if (type == TN_BOOL)
+    if (value->storage == TN_BOOL)
         element.integer = (int64_t)(random >> 31);
-    else if (tn_is_integer(type) && span < INT32_MAX)
+    else if (tn_is_integer(value->storage) && span < INT32_MAX)
         element.integer = value->low + (int64_t)(random % (span + 1));
-    else if (tn_is_integer(type) && (value->low > 0 || value->high < 0))
+    else if (tn_is_integer(value->storage) && (value->low > 0 || value->high < 0))
         element.integer = value->low > 0 ? value->low : value->high;
     return element;
+}
+
+static int words_in_group(const tn_node *node) {
+    return (node->group / 8 + 1) * node->panel;
+}
+
+// A word of 4-bit weights. Scales have four bits, so a kernel that rounds its weights to 16 bits
+// loses nothing.
+static tn_scalar invent_word(const tn_node *node, int index, double scale, uint64_t random) {
+    if (index % words_in_group(node) < words_in_group(node) - node->panel)
+        return (tn_scalar){.integer = (int64_t)random};
+    float step = ldexpf((float)(8 + (random >> 29)), ilogb(scale) - 6);
+    uint32_t bits;
+    memcpy(&bits, &step, sizeof(bits));
+    return (tn_scalar){.integer = (int64_t)(bits | random % 16)};
 }
 
 void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
@@ -29,17 +46,17 @@ void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
     // Small weights keep a product's sums near 1, where a wrong bias or residual shows.
     bool weights = tn_is_product(step) && value == step->views[1].value;
     double scale = weights ? 3 / sqrt((double)tn_evaluate_size(step->depth, symbols) + 1) : 1;
-    // The bits of a small float32 serve for a word of 4-bit codes as well as for their scale.
-    tn_type type = value->storage;
-    if (weights && step->node->group) {
-        type = TN_FLOAT32;
-        scale /= 8;
-    }
-    size_t filled = tn_type_bytes(value->storage, PERIOD);
+    bool nibbles = weights && step->node->group;
+    int period = nibbles ? PERIOD_GROUPS * words_in_group(step->node) : PERIOD;
+    size_t filled = tn_type_bytes(value->storage, period);
     char *pattern = TN_NEW(arena, char, filled);
     uint64_t state = tn_hash_integer((tn_hash){0}, value->id).low;
-    for (int i = 0; i < PERIOD && tn_type_bytes(value->storage, i) <= bytes; i++)
-        tn_write_element(type, pattern, i, invent_element(value, type, scale, next_random(&state)));
+    for (int i = 0; i < period && tn_type_bytes(value->storage, i) <= bytes; i++) {
+        uint64_t random = next_random(&state);
+        tn_write_element(value->storage, pattern, i,
+                         nibbles ? invent_word(step->node, i, scale, random)
+                                 : invent_element(value, scale, random));
+    }
     if (filled > bytes) filled = bytes;
     tn_cuda_copy(queue, memory, TN_DEVICE_MEMORY, pattern, TN_HOST_MEMORY, filled);
     for (; filled < bytes; filled *= 2)

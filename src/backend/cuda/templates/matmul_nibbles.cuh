@@ -46,7 +46,7 @@ TN_DEVICE void tn_unpack(tn_weights &weights, const tn_words &codes, const tn_wo
         for (int pair = 0; pair < 4; pair++) {
             unsigned &made = weights[c / 2][pair / 2][pair % 2 * 2 + c % 2];
             if (TN_BFLOAT || pair % 2 == 0) {
-                made = tn_whole_pair(codes.at[c], pair, minus_zero);
+                made = tn_code_pair(codes.at[c], pair, minus_zero);
             } else {
                 // Float16 has room for the nibble where it lies: (1024 + 16 code) / 16 - (64 +
                 // zero).

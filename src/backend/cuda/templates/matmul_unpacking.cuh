@@ -26,6 +26,9 @@ enum {
     TN_CODE_BYTES = TN_PANELS * TN_UNIT_LINES * 128,
     TN_UNIT_BYTES = TN_CODE_BYTES + TN_PANELS * 128,
     TN_WEIGHT_BYTES = TN_UNITS * TN_UNIT_BYTES,
+    // In float16 a code counts eighths, and its scale is eight times as large. A scale then
+    // underflows no sooner than its weights do.
+    TN_CODE_OFFSET = TN_BFLOAT ? TN_OFFSET : 0x58005800,
 };
 
 struct tn_barriers {
@@ -108,10 +111,10 @@ TN_DEVICE tn_factors tn_read_factors(const unsigned char *unit, int column) {
     tn_factors factors;
 #pragma unroll
     for (int c = 0; c < TN_OWN; c++) {
-        float scale = tn_scale_of(last.at[c]);
+        float scale = tn_scale_of(last.at[c]) * (TN_BFLOAT ? 1 : 8);
         factors.scale[c] =
             TN_BFLOAT ? tn_pack_bfloat16(scale, scale) : tn_pack_float16(scale, scale);
-        factors.minus_zero[c] = tn_minus_zero_of(last.at[c]);
+        factors.minus_zero[c] = tn_minus_zero_of<TN_CODE_OFFSET>(last.at[c]);
     }
     return factors;
 }
@@ -126,7 +129,8 @@ TN_DEVICE void tn_unpack(tn_fragments &made, const unsigned char *unit, int firs
 #pragma unroll
         for (int c = 0; c < TN_OWN; c++) {
             unsigned &pair = made[line / 2][c / 2][line % 2 * 2 + c % 2];
-            pair = tn_whole_pair(codes.at[c], threadIdx.x % 4, factors.minus_zero[c]);
+            pair =
+                tn_code_pair<TN_CODE_OFFSET>(codes.at[c], threadIdx.x % 4, factors.minus_zero[c]);
             pair = tn_fma_pairs<TN_BFLOAT>(pair, factors.scale[c], 0x80008000);
             tn_pin(pair);
         }

@@ -15,12 +15,13 @@ TN_DEVICE float tn_scale_of(unsigned last) {
     return tn_float32_to_float(last & ~15u);
 }
 
-TN_DEVICE unsigned tn_minus_zero_of(unsigned last) {
-    return tn_mask_and_set<0x000f000f, TN_OFFSET | 0x80008000>(tn_pick_bytes(last, 0, 0));
+template <unsigned offset = TN_OFFSET> TN_DEVICE unsigned tn_minus_zero_of(unsigned last) {
+    return tn_mask_and_set<0x000f000f, offset | 0x80008000>(tn_pick_bytes(last, 0, 0));
 }
 
 // The codes at depths 2 * pair and 2 * pair + 1 of a word, less their zero point.
-TN_DEVICE unsigned tn_whole_pair(unsigned codes, int pair, unsigned minus_zero) {
-    unsigned raised = tn_mask_and_set<0x000f000f, TN_OFFSET>(codes >> 4 * pair);
+template <unsigned offset = TN_OFFSET>
+TN_DEVICE unsigned tn_code_pair(unsigned codes, int pair, unsigned minus_zero) {
+    unsigned raised = tn_mask_and_set<0x000f000f, offset>(codes >> 4 * pair);
     return tn_fma_pairs<TN_BFLOAT>(raised, TN_ONES, minus_zero);
 }
