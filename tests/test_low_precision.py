@@ -226,10 +226,10 @@ def test_every_four_bit_kernel_that_is_timed(cuda, precision, after):
         p = MatMul(x, wd)   y = {after}(p) }}"""
     constants = {"w": small(ml_dtypes.int4, 192, 72), "s": powers(3, 72)}
     path, engine = cuda.save(model, constants=constants), cuda.new_path("model.tenon")
-    flags = ["-o", engine, f"--precision={precision}", "--verbose"]
+    flags = ["-o", engine, f"--precision={precision}", "--verbose", "--cache="]
     log = cuda.tenon("build", path, *flags, env={"TENON_TWIN_ARCH": "90"}).stderr
     assert " nibbles " in log
-    assert " unpacking " in log or cuda.name == "cuda"
+    assert " unpacking " in log or "sm_90" not in cuda.inspect(model, constants=constants)
     assert "WRONG" not in log
     assert "dropped" not in log
 
