@@ -58,13 +58,16 @@ def test_eight_threads_share_an_engine(device, case):
 def test_memory_stays_flat(device, case):
     interprets = device.name in ("reference", "twin")
     calls = (20_000 if interprets else 1_000_000) if FULL else 500 if interprets else 10_000
-    shapes = 500 if FULL else 200
+    shapes, env = 500 if FULL else 200, {}
     if (device.name, case) == ("cuda", "layers"):
         # Each new shape adds a plan of cuDNN's until their cache is full, so it must be filled.
         calls, shapes = 1_000_000, 1800
+        # Plans then come and go on every thread. With a heap for each, glibc's free space creeps
+        # up by as much as the leak that the last check looks for.
+        env["MALLOC_ARENA_MAX"] = "1"
     flags = [f"--calls={os.environ.get('TENON_STRESS_CALLS', calls)}"]
     flags += ["--threads=4"] if device.name == "cuda" else []
-    rounds = stress(device, "calls", *getattr(cases, case)(shapes), *flags)
+    rounds = stress(device, "calls", *getattr(cases, case)(shapes), *flags, env=env)
     early, late = rounds[:5], rounds[5:]
 
     def growth(name):
