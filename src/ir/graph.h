@@ -63,6 +63,7 @@ struct tn_value {
     tn_expr *const *elements;
     int64_t low, high; // the range of an integer's elements
     bool pinned;       // it must be stored as it is: loads do not look through it
+    bool paired;       // each of its 64-bit elements is two float32 statistics
 
     tn_value *successor; // that a pass has put in its place, with the same elements; or NULL
 

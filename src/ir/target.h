@@ -35,6 +35,8 @@ typedef struct tn_target {
     uint32_t group_types;
     // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.
     const double (*winograd)[3];
+    // Over at most this many pixels, a norm's statistics are not worth a second step.
+    int64_t few_pixels;
     // How many elements it works on at once, all cores together.
     int64_t parallelism;
     // Whether maps are fused, into one another and into epilogues.

@@ -30,6 +30,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_multiply_codes, true},
         {tn_join_groups, true},
         {tn_follow_layout, true},
+        {tn_take_moments, true},
         {tn_split_long_reduce, true},
     };
     tn_precision precision = build->precision;

@@ -34,7 +34,7 @@ static void mark_loads(analysis *a, tn_expr *x, unsigned mark) {
     tn_exprs loads = tn_loads(x);
     for (int i = 0; i < loads.count; i++) {
         const tn_value *value = loads.items[i]->value;
-        if (tn_is_float(value->type) && (value->constant || tn_is_map(value)))
+        if (value->paired || (tn_is_float(value->type) && (value->constant || tn_is_map(value))))
             a->marks[value->id] |= mark;
     }
 }
@@ -115,7 +115,7 @@ static unsigned forward_marks(const analysis *a, tn_expr *body) {
     int statistics = s.counts, others = 0;
     for (int i = 0; i < loads.count; i++) {
         const tn_value *value = loads.items[i]->value;
-        if (marks_of(a, value) & STATISTIC)
+        if (value->paired || marks_of(a, value) & STATISTIC)
             statistics++;
         else
             others += !value->fixed && tn_is_float(value->type);

@@ -192,6 +192,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .depthwise_window = 128,
         .group_width = 64,
         .group_types = narrow,
+        .few_pixels = 1024,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
         .fuses_compact = true,
