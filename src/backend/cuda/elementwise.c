@@ -1,9 +1,13 @@
 // Kernels for map and scatter steps. A map with no reduces to share gives each thread one vector of
-// its output. Otherwise a team of threads takes each row, and what one pass over the row computes
-// for a later one stays in registers, so that a norm or a softmax reads its input once. Where a
-// reduce runs down columns, as a pool of channels-last data does, a team takes a vector of them.
+// its output, and if it transposes, each block a tile. Otherwise a team of threads takes each row,
+// and what one pass over the row computes for a later one stays in registers, so that a norm or a
+// softmax reads its input once. Where a reduce runs down columns, as a pool of channels-last data
+// does, a team takes a vector of them.
+#include <math.h>
+
 #include "backend/cuda/candidate.h"
 #include "backend/source/rows.h"
+#include "ir/tensor.h"
 
 enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
 
@@ -97,6 +101,80 @@ static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const 
     begin_items(&kernel, items, rows->body);
     print_store(p, step->outputs.items[0], bind_item(p, rows, items, width), rows->body,
                 tn_format(ir->arena, "item * %d", width));
+    tn_end_function(p);
+    return kernel;
+}
+
+// ---- The same, in tiles ----
+
+enum { TILE_DOWN = 32 };
+
+// About how far an offset moves with a step along an axis.
+static double pace(tn_dim offset, tn_dim axis) {
+    tn_dim here = tn_replace_axis(offset, axis, tn_size(axis->ir, 0));
+    tn_dim next = tn_replace_axis(offset, axis, tn_size(axis->ir, 1));
+    return fabs((double)tn_hint(next) - (double)tn_hint(here));
+}
+
+// The outer axis along which a large input is contiguous, though it is far from that along the
+// columns. Else -1. Short rows need no tiles, since a warp takes several in any case.
+static int crossing_axis(const tn_step *step, const tn_rows *rows) {
+    enum { FAR = 16, LONG_ROW = 64 };
+    if (tn_hint(rows->columns) < LONG_ROW || rows->body->holds & TN_HAS_REDUCE) return -1;
+    tn_ir *ir = rows->body->ir;
+    tn_dims at = tn_axes(step->domain);
+    tn_exprs loads = tn_loads(rows->body);
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        int64_t size = tn_hint(tn_volume(ir, load->value->shape));
+        if (size < tn_hint(tn_volume(ir, step->domain)) / 4 ||
+            pace(load->args[0], at.at[rows->outer.rank]) < FAR)
+            continue;
+        for (int k = 0; k < rows->outer.rank; k++)
+            if (tn_hint(rows->outer.at[k]) >= TILE_DOWN / 2 && pace(load->args[0], at.at[k]) == 1)
+                return k;
+    }
+    return -1;
+}
+
+// A warp takes a few vectors from each of several neighbours along `axis`, so that its loads share
+// cache lines as well as its stores.
+static tn_kernel transposing_kernel(const tn_step *step, const tn_rows *rows, int axis) {
+    tn_ir *ir = rows->body->ir;
+    int width = vector_width(step, rows->columns), rank = rows->outer.rank;
+    int near = width > 1 ? 4 : 8, stride = BLOCK / TILE_DOWN * width;
+    int rounds = width < 4 ? 2 : 1; // or starting the blocks would take longer than their work
+    tn_kernel kernel = new_kernel(step, "transposing", BLOCK);
+    tn_printer *p = kernel.printer;
+    tn_dims tiles = step->domain, at = tn_axes(step->domain);
+    tiles.at[axis] = tn_ceil_quotient(tiles.at[axis], tn_size(ir, TILE_DOWN));
+    tiles.at[rank] = tn_ceil_quotient(tiles.at[rank], tn_size(ir, rounds * stride));
+    kernel.grid[0] = tn_volume(ir, tiles);
+    kernel.block_cycles = cycles_for(tn_size(ir, (int64_t)TILE_DOWN * rounds * stride), rows->body);
+    begin_kernel(&kernel, 1);
+
+    tn_dim block = tn_axis(58, kernel.grid[0]);
+    tn_bind(p, block, "(tn_index)blockIdx.x");
+    tn_dims tile = tn_unflatten(block, tiles);
+    tn_line(p, "const int member = threadIdx.x / %d * %d + threadIdx.x %% %d;", near * TILE_DOWN,
+            near, near);
+    tn_line(p, "const tn_index along = %s * %d + (tn_index)(threadIdx.x / %d %% %d);",
+            tn_emit(p, tile.at[axis]), TILE_DOWN, near, TILE_DOWN);
+    tn_line(p, "const tn_index start = %s * %d + member * %d;", tn_emit(p, tile.at[rank]),
+            rounds * stride, width);
+    tn_line(p, "tn_wait_for_previous();");
+    tn_line(p, "if (along >= %s) return;", tn_emit(p, rows->outer.at[axis]));
+    for (int k = 0; k < rank; k++)
+        tn_bind(p, at.at[k], k == axis ? "along" : tn_emit(p, tile.at[k]));
+    tn_dim row = tn_flatten(ir, tn_axes(rows->outer), rows->outer);
+    const char *offset = tn_emit(p, tn_multiply(row, rows->columns));
+    tn_open(p, "_Pragma(\"unroll\") for (int round = 0; round < %d; round++)", rounds);
+    tn_line(p, "const tn_index first = start + round * %d;", stride);
+    tn_line(p, "if (first >= %s) return;", tn_emit(p, rows->columns));
+    print_store(p, step->outputs.items[0],
+                (tn_lanes){.axis = at.at[rank], .first = "first", .width = width}, rows->body,
+                tn_format(ir->arena, "%s + first", offset));
+    tn_close(p);
     tn_end_function(p);
     return kernel;
 }
@@ -494,5 +572,7 @@ tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
         if (reduces.count) return column_kernel(gpu, step, &rows, reduces);
         rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
     }
-    return rows.reduces.count ? row_kernel(gpu, step, &rows) : pointwise_kernel(gpu, step, &rows);
+    if (rows.reduces.count) return row_kernel(gpu, step, &rows);
+    int axis = crossing_axis(step, &rows);
+    return axis < 0 ? pointwise_kernel(gpu, step, &rows) : transposing_kernel(step, &rows, axis);
 }

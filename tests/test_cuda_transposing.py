@@ -1,0 +1,57 @@
+"""Maps that read across their input's rows on the cuda back end, at awkward sizes."""
+
+import numpy as np
+import pytest
+
+from support.exact import integers
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("float16", 72), ("float", 68), ("bfloat16", 66), ("float16", 131)]
+)
+def test_any_number_of_columns(cuda, kind, rows):
+    model = f"""g ({kind}[N, {rows}, C] x) => ({kind}[N, C, {rows}] y) {{
+        y = Transpose<perm = [0, 2, 1]>(x) }}"""
+    flags = ["--shape", f"x:2x{rows}x70"]
+    assert "by transposing" in cuda.inspect(model)
+    sizes = [(2, 70), (3, 33), (1, 1), (0, 5)]
+    data_sets = [{"x": integers(n, rows, c, kind=kind)} for n, c in sizes]
+    expected = [[d["x"].transpose(0, 2, 1)] for d in data_sets]
+    for given in flags, []:
+        cuda.check(model, *data_sets, expected=expected, rtol=0, atol=0, flags=given)
+
+
+def test_every_size_varies(cuda):
+    model = "g (float[N, R, C] x) => (float[N, C, R] y) { y = Transpose<perm = [0, 2, 1]>(x) }"
+    assert "by transposing" in cuda.inspect(model)
+    data_sets = [{"x": integers(2, *size, kind="float")} for size in [(67, 45), (1, 40), (40, 1)]]
+    cuda.check(model, *data_sets, rtol=0, atol=0)
+
+
+def test_the_contiguous_axis_goes_far_out(cuda):
+    model = """g (int8[2, 80, 3, 5, 37] x) => (int8[37, 2, 5, 3, 80] y) {
+        y = Transpose<perm = [4, 0, 3, 2, 1]>(x) }"""
+    assert "by transposing" in cuda.inspect(model)
+    x = np.random.default_rng(0).integers(-128, 128, (2, 80, 3, 5, 37), np.int8)
+    cuda.check(model, {"x": x}, rtol=0, atol=0)
+
+
+def test_with_padding_and_an_input_in_order(cuda):
+    model = """g (float[2, 69, 50] x, float[2, 50, 72] z, float[50, 1] b) => (float[2, 50, 72] y) {
+        t = Transpose<perm = [0, 2, 1]>(x)
+        pads = Constant<value_ints = [0, 0, 1, 0, 0, 2]>()
+        padded = Pad(t, pads)
+        sum = Add(z, padded)
+        y = Mul(sum, b) }"""
+    assert "by transposing" in cuda.inspect(model)
+    shapes = {"x": (2, 69, 50), "z": (2, 50, 72), "b": (50, 1)}
+    inputs = {name: integers(*shape, kind="float") for name, shape in shapes.items()}
+    cuda.check(model, inputs, rtol=0, atol=0)
+
+
+def test_the_contiguous_axis_is_merged_with_another(cuda):
+    model = """g (float[3, 70, 50] x) => (float[150, 70] y) {
+        t = Transpose<perm = [0, 2, 1]>(x)
+        y = Flatten<axis = 2>(t) }"""
+    assert "by transposing" in cuda.inspect(model)
+    cuda.check(model, {"x": integers(3, 70, 50, kind="float")}, rtol=0, atol=0)
