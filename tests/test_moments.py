@@ -164,6 +164,13 @@ def test_the_centre_is_the_model_s_own(device, centre, sweeps):
     device.check(model, {"x": x, "z": z}, rtol=1e-5, atol=0)
 
 
+def test_batch_normalization_in_training(device):
+    norm = "n, mean, variance = BatchNormalization<training_mode = 1>(t, gain, shift, shift, gain)"
+    model, x = channels_last(norm, 24, size="3, 23, 19"), image(3, 23, 19, 24)
+    expected = normalized(x.reshape(1, -1, 19, 24), 24).reshape(x.shape).astype(x.dtype)
+    device.check(model, {"x": x}, constants=neutral(24), expected=[[expected]], rtol=0, atol=1e-5)
+
+
 def test_channels_first_data_is_read_along_its_rows(cpu):
     model = f"g (float[2, 24, 32, 32] t) => (float[2, 24, 32, 32] n) {{ {GROUPS} }}"
     assert SWEEP not in cpu.inspect(model, constants=neutral(24), opset=21)

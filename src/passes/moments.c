@@ -153,8 +153,9 @@ static tn_expr *mean_of(tn_expr *sum, tn_expr *count) {
 
 // The sum of x over a stretch; or with a centre, the sum of squares about that.
 static tn_expr *sum_stretch(const norm *n, tn_dims at, tn_dim length, tn_expr *centre) {
-    tn_dim step = tn_fresh_axis(length), pixel = tn_add(tn_multiply(at.at[1], length), step);
     bool even = tn_is_multiple(n->pixels, length->low);
+    tn_dim step = tn_fresh_axis(tn_min(length, n->pixels));
+    tn_dim pixel = tn_add(tn_multiply(at.at[1], length), step);
     tn_dims shape = TN_DIMS(n->images, n->pixels, tn_multiply(n->groups, n->members));
     tn_expr *term =
         tn_load(tn_reshape(n->x, shape),
