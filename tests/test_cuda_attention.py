@@ -1,7 +1,7 @@
 """The cuda back end's attention kernels at awkward sizes, against NumPy in float64."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,7 @@ class Score:
     apply: object = lambda product: product / 8
     constants: dict = field(default_factory=lambda: {"eighth": np.float32(0.125)})
     reads_operands: bool = False
+    zeroes_nans: bool = False
 
 
 def padding(random, shape):
@@ -104,6 +105,47 @@ GATHERED = Score(
 )
 
 
+BIASED = Score(
+    PADDED.nodes,
+    ", float[B, H, 1, N] bias",
+    lambda random, shape: {"bias": padding(random, shape)["bias"].repeat(shape[1], 1)},
+    PADDED.apply,
+)
+
+
+def ranges(random, shape):
+    """By sample: a window; a causal mask with padding on the left, whose first rows see nothing;
+    padding on the right; and two ranges with a hole between them."""
+    rows, keys = np.indices(shape[2:])
+    own = rows * shape[3] // shape[2]
+    masks = [
+        abs(keys - own) < 21,
+        (keys <= own) & (keys >= shape[3] // 5),
+        keys <= shape[3] // 3,
+        (abs(keys - own) < 9) | (keys == 0),
+    ]
+    return np.stack([masks[i % 4] for i in range(shape[0])])[:, None]
+
+
+def added(level):
+    return Score(
+        PADDED.nodes,
+        ", float[B, 1, M, N] bias",
+        lambda random, shape: {"bias": np.where(ranges(random, shape), 0, level).astype("f4")},
+        PADDED.apply,
+    )
+
+
+def filled(level):
+    return Score(
+        "scaled = Mul(product, eighth) score = Where(keep, scaled, level)",
+        ", bool[B, 1, M, N] keep",
+        lambda random, shape: {"keep": ranges(random, shape)},
+        lambda product, keep: np.where(keep, product / 8, level),
+        SCALED.constants | {"level": np.float32(level)},
+    )
+
+
 def relative(*sides, heads=3, depth=64):
     """Queries, keys or both times a table, gathered by a coarse function of the distance."""
     tables = np.random.default_rng(1).standard_normal((2, heads, depth, 41)).astype(np.float16)
@@ -154,6 +196,12 @@ def relative(*sides, heads=3, depth=64):
     )
 
 
+ZEROED_SOFTMAX = """shares = Softmax(score)
+    undefined = IsNaN(shares)
+    none = Constant<value_float = 0.0>()
+    weights = Where(undefined, none, shares)"""
+
+
 def model_text(score, kind, heads, sharing, depth, width):
     """Operands are [batch, length, heads, size], so each head is a strided view."""
     narrow = 10 if kind == "float16" else 16
@@ -174,7 +222,7 @@ def model_text(score, kind, heads, sharing, depth, width):
         narrow_product = MatMul(queries, keys)
         product = Cast<to = 1>(narrow_product)
         {score.nodes}
-        weights = Softmax(score)
+        {ZEROED_SOFTMAX if score.zeroes_nans else "weights = Softmax(score)"}
         narrow_weights = Cast<to = {narrow}>(weights)
         mixed = MatMul(narrow_weights, values)
         y = Transpose<perm = [0, 2, 1, 3]>(mixed)
@@ -189,7 +237,10 @@ def attend(score, q, k, v, **others):
     scores = score.apply(np.einsum("bmhd,bnhd->bhmn", q.astype(np.float64), k), **others)
     with np.errstate(invalid="ignore"):
         weights = np.exp(scores - scores.max(3, keepdims=True))
-    return np.einsum("bhmn,bnhe->bmhe", weights / weights.sum(3, keepdims=True), v).astype(q.dtype)
+    weights /= weights.sum(3, keepdims=True)
+    if score.zeroes_nans:
+        weights = np.nan_to_num(weights)
+    return np.einsum("bhmn,bnhe->bmhe", weights, v).astype(q.dtype)
 
 
 def check(
@@ -220,7 +271,7 @@ def check(
     for name, value in data_sets[0].items() if bind else ():
         flags += ["--shape", f"{name}:{'x'.join(map(str, value.shape))}"]
     env = {"TENON_CUDA_ONLY": form, "TENON_CUDA_SKIP": skip, "TENON_PRINT_IR": "1"}
-    if "wgmma" in form or "persistent" in form:
+    if re.search("wgmma|pipeline", form):
         env["TENON_TWIN_ARCH"] = "90"
     result = cuda.check(
         model_text(score, kind, heads, sharing, depth, width),
@@ -232,9 +283,16 @@ def check(
         flags=flags,
         env=env,
     )
-    if cuda.name == "twin":  # a GPU has its own multiprocessors, and so its own candidates
+    if (
+        cuda.name == "twin" or "pipeline" in form
+    ):  # a GPU has its own multiprocessors, and so its own candidates
         assert re.search(f"(?=attention).*{form}", result.stderr)
     return result.stderr
+
+
+def enough_heads(cuda):
+    """To give each multiprocessor more than one job."""
+    return 3 if cuda.name == "twin" else 96
 
 
 @pytest.mark.parametrize("score", [SCALED, PADDED, CAUSAL, GATHERED])
@@ -247,7 +305,7 @@ def test_warps_share_the_keys(cuda, form):
     check(cuda, form, PADDED, (2, 21, 100), heads=2, bind=True)
 
 
-@pytest.mark.parametrize("form", ["3x1 warps", "5x1 warps", "wgmma 128x", "persistent"])
+@pytest.mark.parametrize("form", ["3x1 warps", "5x1 warps", "wgmma 128x"])
 @pytest.mark.parametrize(("score", "keys"), [(PADDED, 197), (CAUSAL, 128)])
 def test_many_rows(cuda, form, score, keys):
     check(cuda, form, score, (3, 75, keys), bind=True)
@@ -291,8 +349,7 @@ def test_relative_positions_at_every_length(cuda):
 
 @pytest.mark.parametrize("form", ["attention mma 1", "wgmma 128x"])
 def test_a_mask_whose_rows_end_inside_a_vector(cuda, form):
-    heads = 3 if cuda.name == "twin" else 48
-    check(cuda, form, KEPT, (2, 300, 300), heads=heads, bind=True)
+    check(cuda, form, KEPT, (2, 300, 300), heads=enough_heads(cuda), bind=True)
 
 
 @pytest.mark.parametrize("keys", [96, 128])
@@ -305,3 +362,77 @@ def test_a_computed_mask_is_read_as_bits(cuda, keys):
 def test_the_plain_loops_that_check_the_candidates(cuda, score):
     log = check(cuda, "plain loops", score, (2, 9, 20), (3, 1, 7), skip="attention")
     assert "plain loops" in log and "attention mma" not in log
+
+
+# ---- Spans, and the pipeline ----
+
+SPAN = "int64[4, 200] = map"
+
+
+@pytest.mark.parametrize("form", ["pipeline 128x", "pipeline 192x", "wgmma 64x", "mma 128x"])
+@pytest.mark.parametrize("score", [added(LOWEST), filled(-np.inf)])
+def test_hidden_keys_are_passed_over(cuda, form, score):
+    log = check(cuda, form, score, (4, 200, 333), heads=enough_heads(cuda), bind=True)
+    assert SPAN in log
+
+
+@pytest.mark.parametrize("score", [added(-3.0), added(2.0), filled(-1.0), filled(-1e9)])
+def test_keys_that_a_mask_only_lowers_still_count(cuda, score):
+    assert SPAN in check(
+        cuda, "pipeline", score, (4, 200, 160), heads=enough_heads(cuda), bind=True
+    )
+
+
+@pytest.mark.parametrize("form", ["pipeline 128x", "pipeline 256x", "mma 128x"])
+def test_padded_queries_that_see_nothing_give_zeros(cuda, form):
+    """Whole blocks and whole teams of them, at either end."""
+
+    def make_inputs(random, shape):
+        rows, keys = np.indices(shape[2:])
+        window = abs(rows - keys) < 9
+        return {"keep": np.stack([window & (keys < 50), window & (keys >= 280)])[:, None]}
+
+    score = replace(filled(-np.inf), make_inputs=make_inputs, zeroes_nans=True)
+    check(cuda, form, score, (2, 320, 320), heads=enough_heads(cuda), bind=True)
+
+
+def test_a_capped_score_under_two_masks(cuda):
+    score = Score(
+        """scaled = Mul(product, eighth)
+        capped = Tanh(scaled)
+        chosen = Where(keep, capped, lowest)
+        sum = Add(chosen, bias)
+        score = Max(sum, lowest)""",
+        ", bool[B, 1, M, N] keep, float[B, 1, 1, N] bias",
+        lambda random, shape: {
+            "keep": ranges(random, shape),
+            "bias": np.tile(np.where(np.arange(shape[3]) < 150, 0, LOWEST), (4, 1, 1, 1)),
+        },
+        lambda product, keep, bias: np.where(keep & (bias == 0), np.tanh(product / 8), LOWEST),
+        PAIRED.constants,
+    )
+    assert SPAN in check(
+        cuda, "pipeline", score, (4, 200, 200), heads=enough_heads(cuda), bind=True
+    )
+
+
+def test_a_causal_mask_takes_no_step_and_no_memory(cuda):
+    log = check(cuda, "pipeline", CAUSAL, (1, 300, 300), heads=enough_heads(cuda), bind=True)
+    assert "a variant of 1 steps" in log
+
+
+@pytest.mark.parametrize("score", [SCALED, BIASED, added(-np.inf)])
+def test_one_pipeline_serves_every_length(cuda, score):
+    sizes = (2, 137, 270), (2, 1, 1), (3, 130, 33), (2, 3, 300)
+    check(cuda, "pipeline", score, *sizes, heads=enough_heads(cuda))
+
+
+@pytest.mark.parametrize(("depth", "width"), [(8, 8), (24, 72), (80, 80), (136, 40), (256, 256)])
+def test_head_sizes_in_the_pipeline(cuda, depth, width):
+    sizes = {"depth": depth, "width": width, "heads": 2 * enough_heads(cuda), "sharing": 2}
+    check(cuda, "pipeline", SCALED, (2, 70, 150), kind="bfloat16", bind=True, **sizes)
+
+
+def test_huge_scores_pick_their_key(cuda):
+    score = Score(constants={"eighth": np.float32(2.0**40)}, apply=lambda product: product * 2**40)
+    check(cuda, "pipeline", score, (1, 70, 150), heads=enough_heads(cuda), depth=8, bind=True)

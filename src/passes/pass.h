@@ -56,6 +56,7 @@ tn_node_visitor tn_center_codes;
 tn_node_visitor tn_float_integer_products;
 tn_node_visitor tn_recognize_attention;
 tn_node_visitor tn_absorb_relative_positions;
+tn_node_visitor tn_find_spans;
 tn_node_visitor tn_pack_masks;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;

@@ -5,10 +5,6 @@
 // keys and values, so a block takes as many rows as it can.
 #include "backend/cuda/attention.h"
 
-#include <string.h>
-
-#include "backend/cuda/candidate.h"
-
 enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
 
 // As named in the templates.
@@ -19,7 +15,6 @@ typedef struct tiling {
     int passes; // over a tile
     int stages;
     bool warpgroups; // it multiplies with wgmma
-    bool persistent;
     bool splits_keys;
     bool reorders; // gathers in the score
 } tiling;
@@ -87,8 +82,7 @@ static int part_bytes(const problem *a, tiling t) {
 }
 
 static int shared_bytes(const problem *a, tiling t) {
-    int query_rows = block_rows(t) * (t.persistent ? 2 : 1);
-    int queries = query_rows * pitch(a->depth > a->width ? a->depth : a->width) * 2;
+    int queries = block_rows(t) * pitch(a->depth > a->width ? a->depth : a->width) * 2;
     int columns = t.warpgroups ? 64 * (int)(divide_up(a->depth, 64) + divide_up(a->width, 64))
                                : pitch(a->depth) + pitch(a->width);
     int ring = t.stages * tile_keys(t) * columns * 2;
@@ -119,34 +113,6 @@ static int blocks_that_fit(const problem *a, tiling t) {
 }
 
 // ---- Printing ----
-
-static void print_operands(tn_printer *p, const problem *a) {
-    static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
-                                           {"KEYS", "KEY", "key_offset"},
-                                           {"VALUES", "VALUE", "value_offset"},
-                                           {"RESULTS", "RESULT", "result_offset"}};
-    for (int i = 0; i < 4; i++) {
-        const tn_view *view = &a->step->views[i];
-        int slot = tn_value_slot(p, view->value);
-        const char *stride = tn_symbolic_text(p, view->strides[0]);
-        tn_print(&p->text,
-                 "#define %s ((unsigned short *)args->slot[%d].pointer)\n"
-                 "#define %s_STRIDE ((tn_index)(%s))\n",
-                 names[i][0], slot, names[i][1], stride);
-        tn_print_index_function(p, names[i][2], view->offset);
-    }
-    const char *stack_count = tn_symbolic_text(p, a->stacks);
-    const char *query_count = tn_symbolic_text(p, a->step->domain.at[1]);
-    const char *key_count = tn_symbolic_text(p, a->keys);
-    tn_print(&p->text,
-             "#define STACK_COUNT ((tn_index)(%s))\n"
-             "#define QUERY_COUNT ((tn_index)(%s))\n"
-             "#define KEY_COUNT ((tn_index)(%s))\n"
-             "constexpr int DEPTH = %d, WIDTH = %d, HEADS = %d;\n"
-             "constexpr bool BFLOAT16 = %d, ZERO_EMPTY_ROWS = %d;\n",
-             stack_count, query_count, key_count, a->depth, a->width, a->heads,
-             a->step->views[0].value->storage == TN_BFLOAT16, a->step->node->zero_empty_rows);
-}
 
 // const element *table_row(args, side, batch, row)
 static void print_tables(tn_printer *p, const tn_step *step) {
@@ -201,32 +167,27 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         kernel.block_cycles =
             tn_quotient(tn_times(a->keys, block_rows(t)), tn_size(a->ir, SCORES_PER_CYCLE));
     if (t.splits_keys) split_keys(a, t, &candidate, &kernel);
-    if (t.persistent)
-        kernel.grid[0] =
-            tn_min(kernel.grid[0], tn_size(a->ir, (int64_t)resident * multiprocessors));
-    print_operands(p, a);
+    tn_print_attention_operands(p, a->step, a->heads);
     print_tables(p, a->step);
     tn_print_score(p, &a->scores[t.reorders], a->tables ? 2 : 8);
-    tn_print(
-        &p->text,
-        "constexpr int ROW_TILES = %d, ROW_WARPS = %d, KEY_WARPS = %d, GROUPS = %d;\n"
-        "constexpr int PASSES = %d, STAGES = %d, RESIDENT_BLOCKS = %d;\n"
-        "constexpr bool WARPGROUPS = %d, PERSISTENT = %d, SPLITS_KEYS = %d, WHOLE_TILES = %d;\n"
-        "#define WORKSPACE ((float *)args->slot[%d].pointer)\n"
-        "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
-        "#include \"attention_%s.cuh\"\n"
-        "#include \"attention.cuh\"\n",
-        t.row_tiles, t.row_warps, t.key_warps, t.groups, t.passes, t.stages, resident, t.warpgroups,
-        t.persistent, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)), kernel.workspace_slot,
-        kernel.counters_slot, t.warpgroups ? "wgmma" : "mma");
+    tn_print(&p->text,
+             "constexpr int ROW_TILES = %d, ROW_WARPS = %d, KEY_WARPS = %d, GROUPS = %d;\n"
+             "constexpr int PASSES = %d, STAGES = %d, RESIDENT_BLOCKS = %d;\n"
+             "constexpr bool WARPGROUPS = %d, SPLITS_KEYS = %d, WHOLE_TILES = %d;\n"
+             "#define WORKSPACE ((float *)args->slot[%d].pointer)\n"
+             "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
+             "#include \"attention_%s.cuh\"\n"
+             "#include \"attention.cuh\"\n",
+             t.row_tiles, t.row_warps, t.key_warps, t.groups, t.passes, t.stages, resident,
+             t.warpgroups, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)),
+             kernel.workspace_slot, kernel.counters_slot, t.warpgroups ? "wgmma" : "mma");
     TN_PUSH(a->ir->arena, candidate.kernels, kernel);
     return candidate;
 }
 
 // ---- Choosing ----
 
-// Makes a tiling smaller until the GPU can run it, if it ever can. A persistent one has two stages,
-// so that it copies no further ahead than the shortest job.
+// Makes a tiling smaller until the GPU can run it, if it ever can.
 static tiling fit(const problem *a, tiling t) {
     t.reorders &= a->scores[1].gathers && !a->tables;
     if (expected(a->keys) <= 32 || registers(a, t) > 240) t.groups = 1;
@@ -234,7 +195,7 @@ static tiling fit(const problem *a, tiling t) {
     int pass_keys = tile_keys(t) / t.passes;
     t.passes =
         clamp(divide_up(a->keys->high < 1024 ? a->keys->high : 1024, pass_keys), 1, t.passes);
-    t.stages = t.persistent ? 2 : expected(a->keys) <= tile_keys(t) ? 1 : t.stages;
+    t.stages = expected(a->keys) <= tile_keys(t) ? 1 : t.stages;
     while (!blocks_that_fit(a, t)) {
         bool lacks_memory = shared_bytes(a, t) > a->gpu->shared_bytes;
         if (lacks_memory && t.passes > 1)
@@ -256,14 +217,13 @@ static tiling fit(const problem *a, tiling t) {
 static void offer(const problem *a, tiling wanted) {
     tiling t = fit(a, wanted);
     if (!blocks_that_fit(a, t)) return;
-    const char *label = tn_format(a->ir->arena, "attention %s %dx%d, %dx%d warps, %dx%d keys%s%s%s",
-                                  t.warpgroups ? "wgmma" : "mma", block_rows(t),
-                                  tile_keys(t) / t.passes, t.row_warps, t.key_warps, t.stages,
-                                  tile_keys(t), t.persistent ? ", persistent" : "",
-                                  t.splits_keys ? ", split" : "", t.reorders ? ", reordered" : "");
-    for (int i = 0; i < a->candidates->count; i++)
-        if (!strcmp(a->candidates->items[i].label, label)) return;
-    TN_PUSH(a->ir->arena, *a->candidates, make_candidate(a, t, label));
+    const char *label =
+        tn_format(a->ir->arena, "attention %s %dx%d, %dx%d warps, %dx%d keys%s%s",
+                  t.warpgroups ? "wgmma" : "mma", block_rows(t), tile_keys(t) / t.passes,
+                  t.row_warps, t.key_warps, t.stages, tile_keys(t), t.splits_keys ? ", split" : "",
+                  t.reorders ? ", reordered" : "");
+    if (!tn_is_offered(a->candidates, label))
+        TN_PUSH(a->ir->arena, *a->candidates, make_candidate(a, t, label));
 }
 
 // How many takers of `each`, at most `most`, cover `size` in equal rounds with least left over.
@@ -296,13 +256,8 @@ static void offer_for_throughput(const problem *a, bool reorders) {
         return;
     }
     if (a->gpu->has_wgmma && expected(a->rows) > 32) {
-        tiling t = {1, 4 * even_share(a->rows, 64, 2), 1, groups, 2, 2, true, .reorders = reorders};
-        offer(a, t);
-        t.persistent = true;
-        offer(a, t);
-        t.row_warps = 4 * even_share(a->rows, 64, 4);
-        t.passes = 4;
-        offer(a, t);
+        int row_warps = 4 * even_share(a->rows, 64, 2);
+        offer(a, (tiling){1, row_warps, 1, groups, 2, 2, true, .reorders = reorders});
         offer(a, (tiling){1, 4, 1, groups, 2 / groups, 2, true, .reorders = reorders});
     }
     offer(a, (tiling){2, even_share(a->rows, 32, 4), 1, groups, 1, 3, .reorders = reorders});
@@ -329,6 +284,8 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     double load =
         (double)(expected(a.stacks) * divide_up(expected(a.rows), 16)) / gpu->multiprocessors;
     bool many_rows = expected(a.rows) > 16;
+    if (load > 2 && expected(step->domain.at[1]) > 32)
+        tn_offer_attention_pipelines(gpu, step, candidates);
     for (int reorders = 1; reorders >= 0; reorders--) {
         if (load <= 1 && expected(a.keys) > 256) {
             offer(&a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = reorders});
@@ -338,4 +295,8 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
         if (load > 2 && many_rows) offer_for_throughput(&a, reorders);
         if (load <= 8) offer_for_latency(&a, reorders);
     }
+    // An engine for every size may meet far more queries than it expects.
+    if (step->domain.at[1]->high <= 32 || tn_known(tn_multiply(a.stacks, a.rows), NULL)) return;
+    tn_offer_attention_pipelines(gpu, step, candidates);
+    offer_for_throughput(&a, true);
 }

@@ -1,10 +1,11 @@
-// Attention's score, taken apart for the kernels in templates/attention*.cuh.
+// What the generators of templates/attention*.cuh share: chiefly the score, taken apart.
 //
 // What the score loads (masks, biases) does not depend on q.k. Those parts are its terms, which a
 // kernel fetches apart from the rest: early, and in whatever order suits their addresses.
 #pragma once
 
-#include "backend/source/printer.h"
+#include "backend/cuda/candidate.h"
+#include "ir/spans.h"
 
 enum { TN_MOST_TERMS = 4 };
 
@@ -14,7 +15,8 @@ typedef enum tn_term_order { TN_IN_PLACE, TN_ALONG_KEYS, TN_ALONG_ROWS } tn_term
 typedef struct tn_score {
     tn_dims domain;
     tn_expr *body;
-    double scale; // a positive factor that was taken out of the body
+    tn_expr *span, *plain; // as in ir/spans.h, with the body as the masked score
+    double scale;          // a positive factor that was taken out of the body
     int term_count;
     tn_expr *terms[TN_MOST_TERMS];
     tn_term_order orders[TN_MOST_TERMS];
@@ -29,4 +31,22 @@ tn_score tn_split_score(const tn_step *step, bool reorders);
 //   void term(args, int which, batch, row, group, column, float *values): LANES values, or one
 //     ALONG_KEYS, from key 32 * group + column
 //   float score(args, batch, row, column, float product, const float *terms)
+//   float plain_score(args, float product)
+// and the span.
 void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes);
+
+// Takes a moderate positive factor out of a score, and returns it. It keeps the scores' order, so
+// it can wait until the maximum is subtracted.
+double tn_take_out_scale(tn_expr **score);
+
+// Defines `name` as what turns a difference of scores into a power of two.
+void tn_print_exponent_scale(tn_printer *p, const char *name, double scale);
+
+// Prints the constant SPANS, and long long span_of(args, batch, row), which is 0 if `span` is NULL.
+void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span);
+
+// Prints the operands' addresses, strides and offsets, and their sizes, with `heads` in a stack.
+void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads);
+
+// It offers none where the step or the GPU does not suit.
+tn_generator tn_offer_attention_pipelines;

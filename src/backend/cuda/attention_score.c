@@ -70,24 +70,25 @@ static bool find_terms(void *state, tn_expr *x) {
     return free_arguments(x) == x->count;
 }
 
-// A moderate positive factor keeps the scores' order, so it can wait until the maximum is
-// subtracted.
-static void take_out_scale(tn_score *score) {
-    for (tn_expr *x = score->body; x->op == TN_MULTIPLY || x->op == TN_DIVIDE; x = score->body) {
+double tn_take_out_scale(tn_expr **score) {
+    double taken = 1;
+    for (tn_expr *x = *score; x->op == TN_MULTIPLY || x->op == TN_DIVIDE; x = *score) {
         int side = x->op == TN_MULTIPLY && x->args[0]->op == TN_CONSTANT ? 0 : 1;
-        if (x->args[side]->op != TN_CONSTANT) return;
+        if (x->args[side]->op != TN_CONSTANT) break;
         double factor = x->args[side]->constant.real;
-        double scale = x->op == TN_MULTIPLY ? score->scale * factor : score->scale / factor;
-        if (!(scale > 1e-6 && scale <= 1)) return;
-        score->scale = scale;
-        score->body = x->args[1 - side];
+        double scale = x->op == TN_MULTIPLY ? taken * factor : taken / factor;
+        if (!(scale > 1e-6 && scale <= 1)) break;
+        taken = scale;
+        *score = x->args[1 - side];
     }
+    return taken;
 }
 
 tn_score tn_split_score(const tn_step *step, bool reorders) {
-    tn_score score = {.domain = step->domain, .body = step->body, .scale = 1};
-    if (!score.body) score.body = tn_given(step->depth->ir, TN_FLOAT32);
-    take_out_scale(&score);
+    tn_spanned parts = tn_parts_of_score(step->body, step->domain);
+    tn_score score = {step->domain, parts.masked, parts.span, .scale = 1};
+    score.plain = parts.span ? parts.plain : tn_given(step->depth->ir, TN_FLOAT32);
+    if (!parts.span) score.scale = tn_take_out_scale(&score.body);
     tn_visit(score.body, find_terms, &(search){&score, reorders});
     return score;
 }
@@ -124,17 +125,39 @@ static void print_terms(tn_printer *p, const tn_score *score, int lanes) {
     tn_print(&p->text, "}\n");
 }
 
+void tn_print_exponent_scale(tn_printer *p, const char *name, double scale) {
+    const double log2_e = 1.4426950408889634;
+    tn_print(&p->text, "#define %s (%s)\n", name,
+             tn_symbolic_text(p, tn_number(p->ir, TN_FLOAT32, (float)(scale * log2_e))));
+}
+
+void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span) {
+    tn_print(&p->text, "constexpr bool SPANS = %d;\n", span != NULL);
+    tn_begin_function(
+        p, "TN_DEVICE long long span_of(const tn_arguments *args, tn_index batch, tn_index row)");
+    tn_dims at = tn_axes(domain);
+    tn_bind(p, at.at[0], "batch");
+    tn_bind(p, at.at[1], "row");
+    tn_line(p, "return %s;", span ? tn_emit(p, span) : "0");
+    tn_end_function(p);
+}
+
+static void print_plain_score(tn_printer *p, const tn_score *score) {
+    tn_begin_function(p, "TN_DEVICE float plain_score(const tn_arguments *args, float product)");
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32), "product");
+    tn_line(p, "return %s;", tn_emit(p, score->plain));
+    tn_end_function(p);
+}
+
 void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes) {
     int lanes = most_lanes, orders = 0;
     while (lanes > 1 && !tn_is_multiple(score->domain.at[2], lanes)) lanes /= 2;
     for (int i = 0; i < score->term_count; i++) orders |= (int)score->orders[i] << 2 * i;
-    const double log2_e = 1.4426950408889634;
-    float exponent_scale = (float)(score->scale * log2_e);
-    tn_print(&p->text,
-             "constexpr int TERMS = %d, TERM_ORDERS = %d, LANES = %d;\n"
-             "#define EXPONENT_SCALE (%s)\n",
-             score->term_count, orders, lanes,
-             tn_symbolic_text(p, tn_number(p->ir, TN_FLOAT32, exponent_scale)));
+    tn_print(&p->text, "constexpr int TERMS = %d, TERM_ORDERS = %d, LANES = %d;\n",
+             score->term_count, orders, lanes);
+    tn_print_exponent_scale(p, "EXPONENT_SCALE", score->scale);
+    tn_print_span(p, score->domain, score->span);
+    print_plain_score(p, score);
     print_terms(p, score, lanes);
 
     tn_begin_function(p, "TN_DEVICE float score(const tn_arguments *args, tn_index batch, "

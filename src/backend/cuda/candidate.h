@@ -2,6 +2,8 @@
 // end compiles them, times them where there is a choice, and keeps the fastest.
 #pragma once
 
+#include <string.h>
+
 #include "backend/backend.h"
 #include "backend/source/printer.h"
 
@@ -71,6 +73,12 @@ typedef struct tn_candidate {
 
 // Likeliest first: the first runs where nothing can be timed. Each is right at every size.
 typedef TN_VECTOR(tn_candidate) tn_candidates;
+
+static inline bool tn_is_offered(const tn_candidates *candidates, const char *label) {
+    for (int i = 0; i < candidates->count; i++)
+        if (!strcmp(candidates->items[i].label, label)) return true;
+    return false;
+}
 
 // Appends to `candidates`, in the IR's arena.
 typedef void tn_generator(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates);

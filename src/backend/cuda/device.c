@@ -187,6 +187,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .attention_types = narrow,
         .attention_width = 256,
         .packs_masks = true,
+        .skips_masked_keys = true,
         .relative_attention = true,
         .alignment = 8,
         .depthwise_window = 128,

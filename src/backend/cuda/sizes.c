@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { FACTOR = 4, MOST_SHRINKAGE = 64 };
+enum { FACTOR = 4, MOST_SHRINKAGE = 64, BATCH_WEIGHT = 32 };
 
 // Below the one every kernel takes a launch's time, and past the other timing takes too long.
 #define FEWEST_OPERATIONS 4e6
@@ -13,6 +13,7 @@ typedef struct ladder {
     const tn_step *step;
     const tn_ir *ir;
     bool *in_domain; // by symbol
+    bool *is_length; // of attention's queries or keys
 } ladder;
 
 double tn_step_volume(const tn_step *step, const int64_t *symbols) {
@@ -86,6 +87,12 @@ bool tn_mend_hints(tn_arena *arena, const tn_ir *ir, int64_t *hints) {
     return true;
 }
 
+// Long sequences are where attention's kernels differ most, so its batch grows later.
+static int64_t weighed(const ladder *l, const int64_t *symbols, int symbol, bool up) {
+    bool is_batch = l->step->primitive == TN_ATTENTION_NODE && !l->is_length[symbol];
+    return symbols[symbol] * (up && is_batch ? BATCH_WEIGHT : 1);
+}
+
 // Doubles the smallest symbol that can be, or halves the largest. False if none can.
 static bool move_symbol(const ladder *l, int64_t *symbols, bool up) {
     int chosen = -1;
@@ -93,7 +100,9 @@ static bool move_symbol(const ladder *l, int64_t *symbols, bool up) {
         const tn_symbol *symbol = l->ir->symbols.items[i];
         int64_t old = symbols[i];
         if (!l->in_domain[i] || old < 1 || old > INT32_MAX) continue;
-        if (chosen >= 0 && (up ? old >= symbols[chosen] : old <= symbols[chosen])) continue;
+        int64_t lead =
+            chosen < 0 ? 0 : weighed(l, symbols, i, up) - weighed(l, symbols, chosen, up);
+        if (chosen >= 0 && (up ? lead >= 0 : lead <= 0)) continue;
         symbols[i] = up ? old * 2 : old / 2;
         if (symbols[i] >= 1 && symbols[i] >= symbol->low && symbols[i] <= symbol->high &&
             keeps_guards(l->ir, l->ir->guards.count, symbols))
@@ -141,9 +150,12 @@ tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const t
     tn_sizes sizes = {1, {hints}};
     if (tn_has_late_sizes(step)) return sizes;
     const tn_value *output = step->outputs.items[0];
-    ladder l = {arena, step, output->ir, TN_NEW(arena, bool, output->ir->symbols.count)};
-    for (int i = 0; i < step->domain.rank; i++)
+    int count = output->ir->symbols.count;
+    ladder l = {arena, step, output->ir, TN_NEW(arena, bool, count), TN_NEW(arena, bool, count)};
+    for (int i = 0; i < step->domain.rank; i++) {
         tn_visit(step->domain.at[i], mark_symbol, l.in_domain);
+        if (i > 0) tn_visit(step->domain.at[i], mark_symbol, l.is_length);
+    }
 
     double least = tn_step_volume(step, hints) / MOST_SHRINKAGE;
     for (const int64_t *at = hints, *next;

@@ -250,8 +250,10 @@ TWIN_OUT_OF_LINE void tn_store_matrices(void *row, const unsigned (&r)[4]) {
 
 // ---- wgmma ----
 
-TN_DEVICE unsigned long long tn_describe(const void *shared) {
-    return (twin_place(shared, twin->thread->cluster_rank, 1024, 1024) - tn_shared()) / 16;
+TN_DEVICE unsigned long long tn_describe(const void *shared,
+                                         unsigned long long panel_bytes = 8192) {
+    return (twin_place(shared, twin->thread->cluster_rank, 1024, 1024) - tn_shared()) / 16 |
+           panel_bytes << 32;
 }
 
 template <bool bfloat> TN_DEVICE float twin_element(const unsigned char *shared, unsigned address) {
@@ -287,7 +289,8 @@ static void twin_multiply(const twin_product &product) {
               lower = twin_element<bfloat>(shared, a + 1024);
         for (unsigned i = 0; i < count / 2; i++) {
             unsigned n = i / 2 * 8 + lane % 4 * 2 + i % 2;
-            unsigned offset = n_major ? n / 64 * 8192 + k * 128 + n % 64 * 2 : n * 128 + k * 2;
+            unsigned offset =
+                n_major ? n / 64 * (product.b >> 32) + k * 128 + n % 64 * 2 : n * 128 + k * 2;
             float b = twin_element<bfloat>(shared, (unsigned)product.b * 16 + offset);
             product.sums[i / 2 * 4 + i % 2] += upper * b;
             product.sums[i / 2 * 4 + i % 2 + 2] += lower * b;

@@ -12,7 +12,7 @@ constexpr int RING_ROWS = BLOCK_ROWS + STAGES * TILE_KEYS;
 constexpr int TABLE_PITCH = key_layout::PADDED + 8;
 constexpr int TABLES_ELEMENTS = (QUERY_TABLE + KEY_TABLE) * RING_ROWS * TABLE_PITCH;
 
-static_assert(!RELATIVE || (!WARPGROUPS && !PERSISTENT && HEADS == 1), "a ring serves one job");
+static_assert(!RELATIVE || (!WARPGROUPS && HEADS == 1), "tables take mma, and one head");
 
 // Copies `count` distances from `first`, for the block whose first row and key are at `block`.
 template <int count>

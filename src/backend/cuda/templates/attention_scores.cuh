@@ -8,27 +8,13 @@
 // values are stacked, so a "row" here counts through the queries of HEADS heads.
 #pragma once
 
-#define UNROLLED _Pragma("unroll")
-
-typedef unsigned short element;
+#include "attention_common.cuh"
 
 constexpr int WARP_ROWS = 16 * ROW_TILES;
 constexpr int ROWS = 2 * ROW_TILES; // that one thread has a part of
 constexpr int WARP_KEYS = 32 * GROUPS;
 constexpr int SCRATCH_PITCH = 36;
 constexpr bool RELATIVE = QUERY_TABLE || KEY_TABLE;
-
-TN_DEVICE float minus_infinity() {
-    return __uint_as_float(0xff800000u);
-}
-
-TN_DEVICE unsigned pack(float low, float high) {
-    return BFLOAT16 ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
-}
-
-template <typename T> TN_DEVICE T lesser(T a, T b) {
-    return a < b ? a : b;
-}
 
 // Where a key lies among a tile's rows in shared memory. The permutation is its own inverse.
 TN_DEVICE int permuted(int key) {
@@ -49,17 +35,6 @@ TN_DEVICE float weight(float score, float most) {
     return tn_fast_exp2((score - most) * EXPONENT_SCALE);
 }
 
-// While a row has seen only -infinity, its weights are taken against 0 and so are all 0.
-TN_DEVICE float reference(float most) {
-    return most == minus_infinity() ? 0.0f : most;
-}
-
-// What turns a row's weighted sum into its result.
-TN_DEVICE float normaliser(const tn_arguments *args, float total) {
-    (void)args;
-    return total == 0.0f && (ZERO_EMPTY_ROWS || KEY_COUNT == 0) ? 0.0f : __fdividef(1.0f, total);
-}
-
 struct query_place {
     tn_index batch, row;
 };
@@ -77,9 +52,32 @@ struct corner {
     tn_index stack, row, key;
 };
 
+TN_DEVICE long long span_at(const tn_arguments *args, tn_index stack, tn_index row) {
+    query_place place = locate(args, stack, row);
+    return span_of(args, place.batch, place.row);
+}
+
+// The spans of a thread's rows.
+struct row_spans {
+    key_range at[ROWS];
+    bool masked; // the score needs its terms: there are no spans, or one of the warp's has holes
+};
+
+TN_DEVICE row_spans fetch_spans(const tn_arguments *args, corner first) {
+    row_spans spans = {};
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        long long span = span_at(args, first.stack, first.row + 8 * r + threadIdx.x % 32 / 4);
+        spans.at[r] = range_of(args, span);
+        spans.masked |= has_holes(span);
+    }
+    spans.masked = !SPANS || tn_ballot(spans.masked);
+    return spans;
+}
+
 // The parts of the score that only load, each in the order it is fetched in.
 struct score_terms {
     float at[TERMS ? TERMS : 1][GROUPS][ROWS][8];
+    row_spans spans;
 };
 
 enum { IN_PLACE, ALONG_KEYS, ALONG_ROWS };
@@ -110,6 +108,7 @@ TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place,
 // Starts the loads early, so that they are under way while keys arrive and multiply. A gather is
 // fetched with the lanes along the axis in which its addresses lie close together.
 TN_DEVICE void fetch_terms(const tn_arguments *args, corner first, score_terms &terms) {
+    if (!terms.spans.masked) return;
     int lane = threadIdx.x % 32;
     UNROLLED for (int t = 0; t < TERMS; t++) UNROLLED for (int g = 0; g < GROUPS; g++) {
         tn_index group = (first.key >> 5) + g;
@@ -175,9 +174,8 @@ template <int COLUMN_TILES> TN_DEVICE void clear(softmax_state<COLUMN_TILES> &st
 // The product at row r of a thread's rows and key i of its keys.
 #define PRODUCT(r, i) products[(r) / 2][(i) / 2][(r) % 2 * 2 + (i) % 2]
 
-// Turns the first `groups` groups of products into scores, with -infinity past the last key.
 template <int groups>
-TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &terms,
+TN_DEVICE void apply_terms(const tn_arguments *args, corner first, score_terms &terms,
                            float *scratch, float (&products)[ROW_TILES][4 * groups][4]) {
     int lane = threadIdx.x % 32;
     tn_index own_key = first.key + first_own_key();
@@ -195,7 +193,36 @@ TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &
             product = score(args, place.batch, place.row, column, product, values);
         }
     }
-    if (WHOLE_TILES || first.key + 32 * groups <= KEY_COUNT) return;
+}
+
+template <int groups>
+TN_DEVICE void hide_outside(const row_spans &spans, tn_index key,
+                            float (&products)[ROW_TILES][4 * groups][4]) {
+    bool cut = false;
+    UNROLLED for (int r = 0; r < ROWS; r++) cut |= !covers(spans.at[r], key, 32 * groups);
+    if (!tn_ballot(cut)) return;
+    tn_index own_key = key + first_own_key();
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8 * groups; i++) {
+        int column = i / 8 * 32 + own_key_at(i % 8);
+        if (column < spans.at[r].first - own_key || column >= spans.at[r].end - own_key)
+            PRODUCT(r, i) = minus_infinity();
+    }
+}
+
+// Turns the first `groups` groups of products into scores, with -infinity past the last key.
+template <int groups>
+TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &terms,
+                           float *scratch, float (&products)[ROW_TILES][4 * groups][4]) {
+    if (terms.spans.masked) {
+        apply_terms<groups>(args, first, terms, scratch, products);
+    } else {
+        UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8 * groups; i++) {
+            PRODUCT(r, i) = plain_score(args, PRODUCT(r, i));
+        }
+    }
+    if (SPANS) hide_outside<groups>(terms.spans, first.key, products);
+    if (SPANS || WHOLE_TILES || first.key + 32 * groups <= KEY_COUNT) return;
+    tn_index own_key = first.key + first_own_key();
     int left = (int)(KEY_COUNT - own_key) - 32 * (groups - 1);
     UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 8; i++) {
         if (own_key_at(i) >= left) PRODUCT(r, 8 * (groups - 1) + i) = minus_infinity();

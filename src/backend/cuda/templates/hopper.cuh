@@ -194,10 +194,11 @@ TN_DEVICE void tn_store_matrices(void *row, const unsigned (&r)[4]) {
 
 // ---- wgmma ----
 
-// Describes rows of 128 swizzled bytes. An N-major operand is panels of 64 such rows. Adding
-// bytes / 16 moves it.
-TN_DEVICE unsigned long long tn_describe(const void *shared) {
-    return (tn_shared_address(shared) & 0x3ffff) >> 4 | (8192ull >> 4) << 16 |
+// Describes rows of 128 swizzled bytes. An N-major operand is panels of such rows, one for each 64
+// columns. Adding bytes / 16 moves it.
+TN_DEVICE unsigned long long tn_describe(const void *shared,
+                                         unsigned long long panel_bytes = 8192) {
+    return (tn_shared_address(shared) & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16 |
            (1024ull >> 4) << 32 | 1ull << 62;
 }
 

@@ -1,0 +1,163 @@
+// Candidates for attention with many queries on Hopper: templates/attention_pipeline.cuh.
+#include "backend/cuda/attention.h"
+
+enum { TEAM_ROWS = 64, PANEL_ROW_BYTES = 128, MOST_STAGES = 4, BARRIER_AND_NOTE_BYTES = 512 };
+
+// In a tile. More than usual pay only where one tile then holds them all.
+enum { LEAST_KEYS = 48, USUAL_KEYS = 128 };
+
+// As named in the templates.
+typedef struct tiling {
+    int teams, keys, stages, query_buffers;
+} tiling;
+
+typedef struct problem {
+    const tn_gpu *gpu;
+    const tn_step *step;
+    tn_ir *ir;
+    tn_spanned score;
+    int depth, width;
+} problem;
+
+static int panels(int columns) {
+    return (columns + 63) / 64;
+}
+
+static int shared_bytes(const problem *a, tiling t) {
+    int query_row = PANEL_ROW_BYTES * panels(a->depth > a->width ? a->depth : a->width);
+    int key_row = PANEL_ROW_BYTES * (panels(a->depth) + panels(a->width));
+    return t.query_buffers * t.teams * TEAM_ROWS * (query_row + (a->score.span ? 8 : 0)) +
+           t.stages * t.keys * key_row + BARRIER_AND_NOTE_BYTES;
+}
+
+// ---- Printing ----
+
+// The third dimension counts chunks of eight elements, from the value's start to its end.
+static tn_tensor_map operand_map(const problem *a, int operand, int box_rows) {
+    const tn_step *step = a->step;
+    const tn_view *view = &step->views[operand];
+    return (tn_tensor_map){
+        .value = view->value,
+        .rank = 3,
+        .sizes = {operand == 2 ? step->width : step->depth, step->domain.at[operand ? 2 : 1],
+                  tn_ceil_quotient(tn_stored_bytes(view->value), tn_size(a->ir, 16))},
+        .strides = {tn_size(a->ir, 1), view->strides[0], tn_size(a->ir, 8)},
+        .box = {64, box_rows, 1},
+        .swizzle_bytes = PANEL_ROW_BYTES};
+}
+
+// The instruction as far as its sums, in a macro whose string is left open.
+static void open_wgmma(tn_text *text, const problem *a, const char *name, const char *opening,
+                       int columns) {
+    const char *type = a->step->views[0].value->storage == TN_BFLOAT16 ? "bf16" : "f16";
+    tn_print(text, "#define %s_SUMS(x) ", name);
+    for (int i = 0; i < columns / 2; i++) tn_print(text, "%s\"+f\"(x[%d])", i ? "," : "", i);
+    tn_print(text, "\n#define %s \"%swgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {", name,
+             opening, columns, type, type);
+    for (int i = 0; i < columns / 2; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
+}
+
+static void print_instructions(tn_text *text, const problem *a, tiling t) {
+    int next = t.keys / 2;
+    open_wgmma(text, a, "TN_SCORING",
+               tn_format(a->ir->arena, "{ .reg .pred p; setp.ne.b32 p, %%%d, 0; ", next + 2),
+               t.keys);
+    tn_print(text, "}, %%%d, %%%d, p, 1, 1, 0, 0; }\"\n", next, next + 1);
+    next = a->width / 2;
+    open_wgmma(text, a, "TN_MIXING", "", a->width);
+    tn_print(text, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, 1, 1, 1, 1;\"\n", next, next + 1, next + 2,
+             next + 3, next + 4);
+}
+
+static void print_scores(tn_printer *p, const problem *a) {
+    tn_dims domain = a->step->domain;
+    int lanes = tn_is_multiple(domain.at[2], 2) ? 2 : 1;
+    tn_expr *plain = a->score.plain, *masked = a->score.masked;
+    tn_print_exponent_scale(p, "PLAIN_SCALE", tn_take_out_scale(&plain));
+    tn_print_exponent_scale(p, "MASKED_SCALE", tn_take_out_scale(&masked));
+    tn_print_lanes_function(p, "plain_score", domain, plain, lanes);
+    tn_print_lanes_function(p, "masked_score", domain, masked, lanes);
+    tn_print_span(p, domain, a->score.span);
+    tn_print(&p->text, "constexpr int LANES = %d;\n", lanes);
+}
+
+static tn_candidate make_candidate(const problem *a, tiling t, const char *label) {
+    const tn_dim *sizes = a->step->domain.at;
+    tn_printer *p = tn_printer_create(a->ir, TN_DIALECT_CUDA, false);
+    int rows = TEAM_ROWS * t.teams;
+    tn_dim jobs = tn_multiply(sizes[0], tn_ceil_quotient(sizes[1], tn_size(a->ir, rows)));
+    tn_kernel kernel = {
+        .name = "attention_pipeline",
+        .printer = p,
+        .grid = {tn_min(jobs, tn_size(a->ir, a->gpu->multiprocessors))},
+        .threads = 128 * (t.teams + 1),
+        .shared_bytes = shared_bytes(a, t),
+        .map_count = 3,
+        .maps = {operand_map(a, 0, rows), operand_map(a, 1, t.keys), operand_map(a, 2, t.keys)},
+        .counters_slot = tn_spare_slot(p)};
+    tn_print_attention_operands(p, a->step, 1);
+    print_scores(p, a);
+    print_instructions(&p->text, a, t);
+    tn_print(&p->text,
+             "constexpr int TEAMS = %d, TILE_KEYS = %d, STAGES = %d, QUERY_BUFFERS = %d;\n"
+             "constexpr bool WHOLE_TILES = %d;\n"
+             "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
+             "#include \"attention_pipeline.cuh\"\n",
+             t.teams, t.keys, t.stages, t.query_buffers, tn_is_multiple(sizes[2], t.keys),
+             kernel.counters_slot);
+    tn_candidate candidate = {.label = label};
+    TN_PUSH(a->ir->arena, candidate.kernels, kernel);
+    return candidate;
+}
+
+// ---- Choosing ----
+
+// The tile, of at most `most` keys, that covers them all in the fewest rounds with least left over.
+static int even_tile(tn_dim keys, int most) {
+    int64_t count;
+    if (!tn_known(keys, &count)) return most;
+    int64_t rounds = (count + most - 1) / most;
+    return (int)((count + 16 * rounds - 1) / (16 * rounds) * 16);
+}
+
+// A thread holds its sums, a tile's scores and the weights of the tile before.
+static int most_keys(const problem *a, int teams) {
+    int registers = teams == 2 ? 232 : teams == 3 ? 160 : 112, others = 32;
+    return (registers - others - a->width / 2) * 4 / 3 / 16 * 16;
+}
+
+static void offer(const problem *a, int teams, tn_candidates *candidates) {
+    tn_dim keys = a->step->domain.at[2];
+    int most = most_keys(a, teams);
+    if (most < LEAST_KEYS) return;
+    if (most > USUAL_KEYS && keys->high > most) most = USUAL_KEYS;
+    tiling t = {teams, even_tile(keys, most), MOST_STAGES, 2};
+    while (shared_bytes(a, t) > a->gpu->shared_bytes) {
+        if (t.stages > 2)
+            t.stages--;
+        else if (t.query_buffers > 1)
+            t.query_buffers--;
+        else if (t.keys > LEAST_KEYS)
+            t.keys -= 16;
+        else
+            return;
+    }
+    const char *label = tn_format(a->ir->arena, "attention pipeline %dx%d, %d stages",
+                                  TEAM_ROWS * t.teams, t.keys, t.stages);
+    if (!tn_is_offered(candidates, label))
+        TN_PUSH(a->ir->arena, *candidates, make_candidate(a, t, label));
+}
+
+void tn_offer_attention_pipelines(const tn_gpu *gpu, const tn_step *step,
+                                  tn_candidates *candidates) {
+    if (!gpu->has_wgmma || step->wide || step->node->relative[0] || step->node->relative[1] ||
+        step->domain.at[2]->low < 1)
+        return;
+    problem a = {gpu,
+                 step,
+                 step->depth->ir,
+                 tn_parts_of_score(step->body, step->domain),
+                 (int)tn_hint(step->depth),
+                 (int)tn_hint(step->width)};
+    for (int teams = 2; teams <= 4; teams++) offer(&a, teams, candidates);
+}

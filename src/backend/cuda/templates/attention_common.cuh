@@ -1,0 +1,61 @@
+// What the attention kernels share: their arithmetic's edge cases, and the spans of ir/spans.h.
+#pragma once
+
+#define UNROLLED _Pragma("unroll")
+
+typedef unsigned short element;
+
+TN_DEVICE float minus_infinity() {
+    return __uint_as_float(0xff800000u);
+}
+
+TN_DEVICE unsigned pack(float low, float high) {
+    return BFLOAT16 ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
+}
+
+template <typename T> TN_DEVICE T lesser(T a, T b) {
+    return a < b ? a : b;
+}
+
+template <typename T> TN_DEVICE T greater(T a, T b) {
+    return a > b ? a : b;
+}
+
+// While a row has seen only -infinity, its weights are taken against 0 and so are all 0.
+TN_DEVICE float reference(float most) {
+    return most == minus_infinity() ? 0.0f : most;
+}
+
+// What turns a row's weighted sum into its result.
+TN_DEVICE float normaliser(const tn_arguments *args, float total) {
+    (void)args;
+    return total == 0.0f && (ZERO_EMPTY_ROWS || KEY_COUNT == 0) ? 0.0f : __fdividef(1.0f, total);
+}
+
+struct key_range {
+    tn_index first, end;
+};
+
+TN_DEVICE key_range range_of(const tn_arguments *args, long long span) {
+    (void)args;
+    return {(tn_index)(span & 0x7fffffff), KEY_COUNT - (tn_index)(span >> 32 & 0x7fffffff)};
+}
+
+TN_DEVICE bool has_holes(long long span) {
+    return span < 0;
+}
+
+TN_DEVICE bool covers(key_range range, tn_index first, int count) {
+    return range.first <= first && first + count <= range.end;
+}
+
+TN_DEVICE key_range joined(key_range a, key_range b) {
+    return {lesser(a.first, b.first), greater(a.end, b.end)};
+}
+
+TN_DEVICE key_range joined_over_warp(key_range range) {
+    UNROLLED for (int mask = 1; SPANS && mask < 32; mask *= 2) {
+        range = joined(range, {tn_shuffle_xor(range.first, mask), tn_shuffle_xor(range.end, mask)});
+    }
+    return range;
+}

@@ -1,0 +1,120 @@
+// Finds which keys each query sees, once for all heads and usually for all layers, so that
+// attention neither multiplies the others nor reads its mask; see ir/spans.h.
+//
+// A mask is whatever the score adds or chooses by, and its values are judged as the model runs. So
+// causal masks, windows and padding need no pattern each, and may be inputs.
+#include "ir/spans.h"
+
+#include <math.h>
+
+#include "passes/pass.h"
+
+enum { FEW_QUERIES = 16, LEAST_KEYS = 128, LEAST_SCORES_EACH = 16, MOST_MAPS = 24, MOST_COST = 64 };
+
+// A key whose score a mask lowers by this much has no weight beside one that it leaves alone.
+#define HIDING (-65504.0)
+
+static bool has_given(tn_expr *x) {
+    return x->axes & TN_GIVEN_BIT;
+}
+
+// The score without its masks. Adds to `clear` the condition under which they change nothing.
+static tn_expr *unmasked(tn_expr *x, tn_expr **clear) {
+    if (x->axes == TN_GIVEN_BIT && !(x->holds & TN_HAS_LOAD)) return x;
+    if ((x->op == TN_SELECT || x->op == TN_CHOOSE) && !has_given(x->args[0]) &&
+        has_given(x->args[1]) != has_given(x->args[2])) {
+        bool yes = has_given(x->args[1]);
+        *clear = tn_and(*clear, yes ? x->args[0] : tn_not(x->args[0]));
+        return unmasked(x->args[yes ? 1 : 2], clear);
+    }
+    if (x->op == TN_NARROW) return tn_with_args(x, (tn_expr *[]){unmasked(x->args[0], clear)});
+    if (x->count != 2 || has_given(x->args[0]) == has_given(x->args[1])) return x;
+    int side = has_given(x->args[1]);
+    tn_expr *other = x->args[1 - side];
+    if (x->op == TN_ADD || (x->op == TN_SUBTRACT && side == 0)) {
+        *clear = tn_and(*clear, tn_equal(other, tn_like(other, 0)));
+        return unmasked(x->args[side], clear);
+    }
+    bool keeps_order = x->op == TN_MAX || x->op == TN_MULTIPLY || (x->op == TN_DIVIDE && side == 0);
+    if (!keeps_order || other->op != TN_CONSTANT) return x;
+    tn_expr *args[2] = {other, other};
+    args[side] = unmasked(x->args[side], clear);
+    return tn_with_args(x, args);
+}
+
+typedef struct expansion {
+    uint64_t axes;
+    int budget;
+} expansion;
+
+static tn_expr *expand(void *state, tn_expr *x) {
+    expansion *e = state;
+    if (x->op != TN_LOAD || (x->axes & e->axes) != e->axes || !tn_is_map(x->value) ||
+        x->value->pinned || x->value->producer->body->holds & (TN_HAS_REDUCE | TN_HAS_CHECK) ||
+        --e->budget < 0)
+        return x;
+    return tn_rewrite(tn_inline(x->value, tn_load_index(x)), TN_HAS_LOAD, expand, e);
+}
+
+// A mask over queries and keys is now seldom read, so one that is cheap to compute from smaller
+// things is not stored.
+static tn_expr *with_masks_inlined(tn_expr *score) {
+    expansion e = {TN_AXIS_BIT(1) | TN_AXIS_BIT(2), MOST_MAPS};
+    tn_expr *inlined = tn_rewrite(score, TN_HAS_LOAD, expand, &e);
+    tn_exprs loads = tn_loads(inlined);
+    for (int i = 0; i < loads.count; i++)
+        if ((loads.items[i]->axes & e.axes) == e.axes) return score;
+    return tn_cost(inlined) <= tn_cost(score) + MOST_COST ? inlined : score;
+}
+
+// `clear`, and the `change` that the masks make, are over a query's place and `key`. A query with
+// no clear key takes all keys, unless every score is -infinity.
+static tn_expr *measure_span(tn_expr *clear, tn_expr *change, tn_dim key) {
+    tn_type type = key->high < INT32_MAX ? TN_INT32 : TN_INT64;
+    tn_expr *keys = tn_cast(key->args[0], type), *place = tn_cast(key, type);
+    tn_expr *most = tn_like(keys, TN_MOST_SKIPPED_KEYS), *zero = tn_like(keys, 0);
+    tn_expr *hidden = tn_less_equal(change, tn_like(change, HIDING));
+    tn_expr *count = tn_reduce(TN_ADD, key, tn_cast(clear, type));
+    tn_expr *empty = tn_reduce(TN_AND, key, tn_equal(change, tn_like(change, -INFINITY)));
+    tn_expr *skips = tn_or(tn_less(zero, count), empty);
+    tn_expr *margins[2] = {place, tn_subtract(tn_subtract(keys, place), tn_like(keys, 1))};
+    for (int i = 0; i < 2; i++) {
+        tn_expr *least = tn_reduce(TN_MIN, key, tn_select(hidden, most, margins[i]));
+        margins[i] = tn_cast(tn_select(skips, tn_min(least, tn_min(keys, most)), zero), TN_INT64);
+    }
+    tn_expr *settled = tn_add(tn_cast(count, TN_INT64), tn_add(margins[0], margins[1]));
+    return tn_span_of_keys(margins[0], margins[1], tn_less(settled, tn_cast(keys, TN_INT64)));
+}
+
+static bool is_worth_a_step(const tn_pass *pass, tn_dims domain) {
+    return domain.at[1]->high > FEW_QUERIES && domain.at[2]->high >= LEAST_KEYS &&
+           tn_volume(pass->ir, domain)->high >= LEAST_SCORES_EACH * pass->target->parallelism;
+}
+
+void tn_find_spans(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_ATTENTION_NODE || !pass->target->skips_masked_keys ||
+        node->relative[0] || node->relative[1])
+        return;
+    tn_ir *ir = pass->ir;
+    tn_value *const *in = node->inputs.items;
+    tn_dims domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
+    if (!is_worth_a_step(pass, domain)) return;
+    tn_expr *masked = with_masks_inlined(node->body), *clear = tn_boolean(ir, true);
+    tn_expr *plain = unmasked(masked, &clear);
+    if (plain->axes != TN_GIVEN_BIT || plain->holds & TN_HAS_LOAD ||
+        !(clear->axes & TN_AXIS_BIT(2)) || masked->holds & TN_HAS_CHECK)
+        return;
+    tn_expr *given = tn_given(ir, TN_FLOAT32), *zero = tn_like(given, 0);
+    tn_expr *change = tn_subtract(tn_replace(masked, given, zero), tn_replace(plain, given, zero));
+
+    // What differs from head to head is a bias.
+    tn_dim heads = node->sizes.items[0], key = tn_fresh_axis(domain.at[2]);
+    tn_dims shape = TN_DIMS(tn_quotient(domain.at[0], heads), domain.at[1]);
+    tn_dims own = tn_axes(tn_dims_append(shape, heads));
+    tn_dims index = TN_DIMS(tn_add(tn_multiply(own.at[0], heads), own.at[2]), own.at[1], key);
+    tn_expr *span = measure_span(tn_substitute(clear, index), tn_substitute(change, index), key);
+    if (span->axes & TN_AXIS_BIT(2)) return;
+    tn_dims at = tn_axes(domain);
+    span = tn_load(tn_map(TN_INT64, shape, span), TN_DIMS(tn_quotient(at.at[0], heads), at.at[1]));
+    node->body = tn_spanned_score((tn_spanned){span, masked, plain}, domain);
+}
