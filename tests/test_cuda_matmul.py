@@ -179,3 +179,36 @@ def test_a_cluster_ends_safely_while_it_prefetches_large_weights(device, label):
     assert label in device.inspect(path, env=env)
     found = device.run(path, {"x": x}, env=env)["y"]
     np.testing.assert_array_equal(found, wide(x) @ wide(w))
+
+
+# Channels, filters, the window, its strides and dilations, and the pads.
+HALOS = [
+    ("16x8 pixels by 32", 16, 24, (3, 3), [1, 1], [1, 1], [1, 1, 1, 1], "float16"),
+    ("16x8 pixels by 48", 24, 48, (3, 3), [1, 1], [2, 1], [0, 1, 3, 1], "bfloat16"),
+    ("16x8 pixels by 64", 48, 64, (3, 3), [2, 2], [1, 1], [1, 1, 1, 1], "float16"),
+    ("8x8 pixels by 80", 72, 150, (1, 3), [1, 1], [1, 2], [0, 4, 0, 0], "float16"),
+    ("8x8 pixels by 8", 128, 3, (3, 1), [1, 1], [1, 1], [1, 0, 1, 0], "float16"),
+    ("8x8 pixels by 16", 80, 10, (2, 4), [1, 3], [1, 2], [0, 2, 0, 5], "float16"),
+    ("1x128 pixels by 16", 32, 16, (1, 7), [1, 1], [1, 5], [0, 15, 0, 15], "float16"),
+    ("1x64 pixels by 32", 8, 32, (3, 3), [2, 2], [1, 2], [0, 0, 0, 0], "float16"),
+]
+
+
+@pytest.mark.parametrize("case", HALOS, ids=[case[0] for case in HALOS])
+def test_few_channels_are_fetched_once(cuda, case):
+    """Tiles overhang the image, and each team takes several."""
+    label, channels, filters, window, strides, dilations, pads, kind = case
+    model = f"""g ({kind}[N, {channels}, H, W] x, {kind}[N, {filters}, A, B] other)
+        => ({kind}[N, {filters}, A, B] y) {{
+        sum = Conv<strides = {strides}, dilations = {dilations}, pads = {pads}>(x, w, bias)
+        {RESIDUAL[0]} }}"""
+    w, bias = integers(filters, channels, *window, kind=kind), integers(filters, kind=kind)
+    data_sets, expected = [], []
+    for images, height, width in (3 if cuda.name == "twin" else 99, 19, 42), (1, 3, 131):
+        x = integers(images, channels, height, width, kind=kind)
+        total = convolve(x, w, strides, dilations, pads) + wide(bias)[:, None, None]
+        data_sets.append({"x": x, "other": integers(*total.shape, kind=kind)})
+        expected.append(RESIDUAL[1](total, wide(data_sets[-1]["other"])).astype(x.dtype))
+    results = run_tiling(cuda, f"halo {label}", model, data_sets, {"w": w, "bias": bias})
+    for y, right in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(y, wide(right))

@@ -130,6 +130,19 @@ def test_convolutions(cuda, label, channels, window, zero):
     check_exactly(cuda, model, inputs, constants, label, "int8 x int8", env=forms(label))
 
 
+@pytest.mark.parametrize("channels", [16, 64, 144])
+def test_convolutions_that_fetch_their_codes_once(cuda, channels):
+    model = f"""g (float[N, {channels}, 21, 18] x) => (float[N, 32, 21, 18] y) {{
+        xq = QuantizeLinear(x, s, z)      xd = DequantizeLinear(xq, s, z)
+        wd = DequantizeLinear <axis = 0> (w, sw)
+        c = Conv <pads = [1, 1, 1, 1]> (xd, wd, bias)
+        cq = QuantizeLinear(c, t, z)      y = DequantizeLinear(cq, t, z) }}"""
+    constants = {"w": small(np.int8, 32, channels, 3, 3), "sw": powers(32), "bias": small("f", 32)}
+    constants |= {"s": np.float32(0.5), "t": np.float32(2), "z": np.int8(0)}
+    inputs = {"x": small("f", 2, channels, 21, 18)}
+    check_exactly(cuda, model, inputs, constants, "halo", "int8 x int8", env=forms("halo"))
+
+
 def test_batches_with_zero_points_and_scales_on_both_sides(device):
     model = """g (uint8[B, 5, K] a, uint8[B, K, 7] b, float[5] sa, uint8[7] zb)
         => (float[B, 5, 7] y) {

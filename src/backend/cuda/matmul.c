@@ -272,9 +272,14 @@ static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
     choose(gpu, &product, tn_hint(product.m), fixed_rows ? most : (most + 2) / 3, &chosen);
     choose_pairing(gpu, &product, tn_hint(product.m), most / 2, &chosen);
     if (!fixed_rows) choose_for_other_rows(gpu, &product, most, &chosen);
+    bool halo_first = product.conv.channels <= TN_PRODUCT_STEP &&
+                      product.conv.window.stride[1] == 1 &&
+                      tn_hint(product.m) >= (int64_t)256 * gpu->multiprocessors;
+    if (halo_first) tn_offer_halos(gpu, &product, (most + 2) / 3, candidates);
     for (int i = 0; i < chosen.count; i++)
         TN_PUSH(product.ir->arena, *candidates,
                 tn_tiled_candidate(gpu, &product, &chosen.items[i]));
+    if (!halo_first) tn_offer_halos(gpu, &product, (most + 2) / 3, candidates);
 }
 
 // With 4-bit weights, the rows decide which template is likelier.

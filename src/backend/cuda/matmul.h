@@ -81,3 +81,13 @@ const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
 
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling);
+
+// For a template outside the tilings: a kernel whose text holds what matmul.cuh needs, the wgmma
+// for the tiling's `n`, TN_B and TN_NEXT_WEIGHTS. Its epilogue takes up to `lanes` columns at a
+// time.
+tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, const tn_tiling *tiling,
+                              int lanes);
+
+// Appends up to `most` candidates from matmul_halo.cuh, likeliest first, if the product suits it.
+void tn_offer_halos(const tn_gpu *gpu, const tn_product *product, int most,
+                    tn_candidates *candidates);

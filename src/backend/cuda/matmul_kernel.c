@@ -363,6 +363,18 @@ static void print_unpacking(writer *w) {
     w->kernel.grid[0] = tn_min(tiles_of(w), size(w, w->gpu->multiprocessors));
 }
 
+tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, const tn_tiling *tiling,
+                              int lanes) {
+    tn_printer *printer = tn_printer_create(product->ir, TN_DIALECT_CUDA, product->step->wide);
+    writer w = {gpu, product, tiling, printer, .kernel = {.printer = printer}};
+    print_common(&w, lanes, NULL);
+    print_conv(&w, &product->conv);
+    print_wgmma(&w);
+    define_value(&w, "B", product->step->views[1].value);
+    tn_define_next_weights(&w.kernel);
+    return w.kernel;
+}
+
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling) {
     static const char *const forms[] = {"mma", "persistent", "prompt", "unpacking"};

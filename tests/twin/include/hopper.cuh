@@ -173,8 +173,8 @@ TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box,
 
 TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mbarrier *barrier,
                                 const int (&start)[4], int across, int down, unsigned blocks) {
-    if (map->rank != (map->im2col ? 4 : 3)) twin->fault("a map does not suit its copy");
-    unsigned rows = map->box[1] * (map->im2col ? 1 : map->box[2]);
+    unsigned line = (map->box[1] + map->steps[1] - 1) / map->steps[1];
+    unsigned rows = map->im2col ? map->box[1] : line * map->box[2];
     for (unsigned rank = 0; blocks >> rank; rank++) {
         if (!(blocks >> rank & 1)) continue;
         int at[4] = {start[0], start[1], start[2], start[3]};
@@ -182,7 +182,7 @@ TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mba
             int tap[4] = {at[0], at[1] + across, at[2] + down, at[3]};
             twin_move_row(map, shared, rank, row, tap, false);
             at[1] += map->steps[1];
-            if (!map->im2col && (row + 1) % map->box[1] == 0) {
+            if (!map->im2col && (row + 1) % line == 0) {
                 at[1] = start[1];
                 at[2]++;
             }
@@ -196,6 +196,12 @@ TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mba
     }
 }
 
+TN_DEVICE const twin_tensor_map *twin_map(const void *bytes, int rank, bool im2col) {
+    const twin_tensor_map *map = (const twin_tensor_map *)bytes;
+    if (map->rank != rank || map->im2col != im2col) twin->fault("a map does not suit its copy");
+    return map;
+}
+
 TN_DEVICE void tn_prefetch_map(const void *) {}
 
 TN_DEVICE void tn_prefetch_box(const void *, int, int, int) {}
@@ -204,14 +210,21 @@ template <bool multicast>
 TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
                               int h, int n, unsigned short across, unsigned short down,
                               unsigned short blocks = 0) {
-    twin_load(shared, (const twin_tensor_map *)map, barrier, {c, w, h, n}, across, down,
+    twin_load(shared, twin_map(map, 4, true), barrier, {c, w, h, n}, across, down,
               multicast ? blocks : 1u << twin->thread->cluster_rank);
 }
 
 template <bool multicast>
 TN_DEVICE void tn_load_box(void *shared, const void *map, tn_mbarrier *barrier, int x, int y, int z,
                            unsigned short blocks = 0) {
-    tn_load_pixels<multicast>(shared, map, barrier, x, y, z, 0, 0, 0, blocks);
+    twin_load(shared, twin_map(map, 3, false), barrier, {x, y, z, 0}, 0, 0,
+              multicast ? blocks : 1u << twin->thread->cluster_rank);
+}
+
+TN_DEVICE void tn_load_area(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
+                            int h, int n) {
+    twin_load(shared, twin_map(map, 4, false), barrier, {c, w, h, n}, 0, 0,
+              1u << twin->thread->cluster_rank);
 }
 
 TN_DEVICE void tn_fence_for_copy_engine() {}
@@ -250,14 +263,29 @@ TWIN_OUT_OF_LINE void tn_store_matrices(void *row, const unsigned (&r)[4]) {
 
 // ---- wgmma ----
 
+template <int row_bytes>
+TN_DEVICE unsigned long long tn_describe_rows(const void *shared, unsigned long long group_bytes) {
+    return (twin_place(shared, twin->thread->cluster_rank, 256, 1024) - tn_shared()) / 16 |
+           group_bytes / 16 << 32 | (3ull - row_bytes / 64) << 62;
+}
+
 TN_DEVICE unsigned long long tn_describe(const void *shared,
                                          unsigned long long panel_bytes = 8192) {
-    return (twin_place(shared, twin->thread->cluster_rank, 1024, 1024) - tn_shared()) / 16 |
-           panel_bytes << 32;
+    return tn_describe_rows<128>(shared, 1024) | panel_bytes / 16 << 16;
+}
+
+// Where an operand has a byte of a row. An N-major operand's rows go on in the next panel.
+TN_DEVICE unsigned twin_operand(unsigned long long descriptor, unsigned row, unsigned byte) {
+    unsigned row_bytes = 256 >> (descriptor >> 62);
+    unsigned chunks = (descriptor & 0x3fff) + byte / 128 * (descriptor >> 16 & 0x3fff) +
+                      row / 8 * (descriptor >> 32 & 0x3fff);
+    unsigned at = twin_swizzle(16 * chunks + row % 8 * row_bytes + byte % 128, row_bytes);
+    if (at >= twin->shared_bytes) twin->fault("wgmma reads outside shared memory, at %u", at);
+    return at;
 }
 
 template <bool bfloat> TN_DEVICE float twin_element(const unsigned char *shared, unsigned address) {
-    unsigned bits = *(const unsigned short *)(shared + (address ^ (address >> 3 & 0x70)));
+    unsigned bits = *(const unsigned short *)(shared + address);
     if (bfloat) return __uint_as_float(bits << 16);
     unsigned moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
     return (bits & 0x7c00) == 0x7c00 ? __uint_as_float(moved | 0x7f800000)
@@ -271,11 +299,13 @@ static void twin_multiply(const twin_product &product) {
     const unsigned char *shared = tn_shared();
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
     for (unsigned i = 0; i < count; i++) {
-        unsigned a = (unsigned)product.a * 16 + (row + i % 4 / 2 * 8) * 128;
-        unsigned b = (unsigned)product.b * 16 + (i / 4 * 8 + lane % 4 * 2 + i % 2) * 128;
-        for (unsigned k = 0; k < 32; k++)
-            ((T *)product.sums)[i] += (T)(twin_code<0>(shared[twin_swizzle(a + k, 128)]) *
-                                          twin_code<1>(shared[twin_swizzle(b + k, 128)]));
+        for (unsigned k = 0; k < 32; k += 16) {
+            unsigned a = twin_operand(product.a, row + i % 4 / 2 * 8, k);
+            unsigned b = twin_operand(product.b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+            for (unsigned j = 0; j < 16; j++)
+                ((T *)product.sums)[i] +=
+                    (T)(twin_code<0>(shared[a + j]) * twin_code<1>(shared[b + j]));
+        }
     }
 }
 #else
@@ -284,14 +314,12 @@ static void twin_multiply(const twin_product &product) {
     const unsigned char *shared = tn_shared();
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
     for (unsigned k = 0; k < 16; k++) {
-        unsigned a = (unsigned)product.a * 16 + row * 128 + k * 2;
-        float upper = twin_element<bfloat>(shared, a),
-              lower = twin_element<bfloat>(shared, a + 1024);
+        float upper = twin_element<bfloat>(shared, twin_operand(product.a, row, 2 * k));
+        float lower = twin_element<bfloat>(shared, twin_operand(product.a, row + 8, 2 * k));
         for (unsigned i = 0; i < count / 2; i++) {
             unsigned n = i / 2 * 8 + lane % 4 * 2 + i % 2;
-            unsigned offset =
-                n_major ? n / 64 * (product.b >> 32) + k * 128 + n % 64 * 2 : n * 128 + k * 2;
-            float b = twin_element<bfloat>(shared, (unsigned)product.b * 16 + offset);
+            float b = twin_element<bfloat>(
+                shared, twin_operand(product.b, n_major ? k : n, 2 * (n_major ? n : k)));
             product.sums[i / 2 * 4 + i % 2] += upper * b;
             product.sums[i / 2 * 4 + i % 2 + 2] += lower * b;
         }

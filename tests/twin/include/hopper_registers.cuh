@@ -7,11 +7,7 @@ TN_DEVICE void tn_pin(unsigned &) {}
 
 // Element (k, n) of the operand at a descriptor's start, whose rows of 128 bytes are swizzled.
 TN_DEVICE unsigned twin_right_operand(unsigned long long descriptor, bool n_major, int k, int n) {
-    unsigned panel = n / 64 * (descriptor >> 32);
-    unsigned at =
-        (descriptor & 0x3fff) * 16 + (n_major ? panel + 128 * k + n % 64 * 2 : 128 * n + 2 * k);
-    at ^= (at >> 7 & 7) << 4;
-    if (at >= twin->shared_bytes) twin->fault("wgmma reads outside shared memory, at %u", at);
+    unsigned at = twin_operand(descriptor, n_major ? k : n, 2 * (n_major ? n : k));
     return *(const unsigned short *)(tn_shared() + at);
 }
 

@@ -146,6 +146,15 @@ TN_DEVICE void tn_load_box(void *shared, const void *map, tn_mbarrier *barrier, 
                      : "memory");
 }
 
+// The same for a four-dimensional map, in this block alone.
+TN_DEVICE void tn_load_area(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
+                            int h, int n) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(tn_shared_address(shared)),
+                 "l"(map), "r"(tn_shared_address(barrier)), "r"(c), "r"(w), "r"(h), "r"(n)
+                 : "memory");
+}
+
 // The same for an im2col map: one tap (`across`, `down`) of the windows from (w, h, n) onwards.
 template <bool multicast>
 TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
@@ -200,6 +209,14 @@ TN_DEVICE unsigned long long tn_describe(const void *shared,
                                          unsigned long long panel_bytes = 8192) {
     return (tn_shared_address(shared) & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16 |
            (1024ull >> 4) << 32 | 1ull << 62;
+}
+
+// Describes rows of 32, 64 or 128 swizzled bytes, each eight of which are `group_bytes` after the
+// last. The swizzle follows the address, so it may be moved by any number of rows.
+template <int row_bytes>
+TN_DEVICE unsigned long long tn_describe_rows(const void *shared, unsigned long long group_bytes) {
+    return (tn_shared_address(shared) & 0x3ffff) >> 4 | 1ull << 16 | (group_bytes >> 4) << 32 |
+           (3ull - row_bytes / 64) << 62;
 }
 
 TN_DEVICE void tn_begin_products() {
