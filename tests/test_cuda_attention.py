@@ -321,7 +321,7 @@ def test_decoding_splits_the_keys_among_blocks(cuda, rows):
     check(cuda, "split", PADDED, (2, rows, 700), heads=4, sharing=4, depth=128, bind=True)
 
 
-@pytest.mark.parametrize(("depth", "width"), [(8, 8), (24, 72), (136, 40), (256, 256)])
+@pytest.mark.parametrize(("depth", "width"), [(8, 8), (30, 3), (24, 72), (136, 40), (256, 256)])
 @pytest.mark.parametrize("form", ["mma", "wgmma"])
 def test_head_sizes(cuda, form, depth, width):
     sizes = {"depth": depth, "width": width, "heads": 4, "sharing": 2}

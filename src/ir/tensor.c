@@ -269,3 +269,10 @@ tn_value *tn_scatter(tn_value *base, tn_dims domain, tn_dims index, tn_expr *upd
     node->combine = combine;
     return tn_new_output(ir, node, base->type, base->shape);
 }
+
+tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment) {
+    if (tn_is_multiple(x->shape.at[axis], alignment)) return x;
+    tn_dim parts = tn_ceil_quotient(x->shape.at[axis], tn_size(x->ir, alignment));
+    tn_dims shape = tn_dims_set(x->shape, axis, tn_times(parts, alignment));
+    return tn_map(x->type, shape, tn_load_padded(x, tn_axes(shape), tn_number(x->ir, x->type, 0)));
+}

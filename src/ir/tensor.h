@@ -34,6 +34,8 @@ tn_value *tn_transpose(tn_value *x, const int *order);
 tn_value *tn_move_axis(tn_value *x, int from, int to);
 tn_value *tn_expand(tn_value *x, tn_dims shape);
 tn_value *tn_slice(tn_value *x, int axis, tn_dim start, tn_dim length);
+// x with zeros after it along an axis, up to a multiple of `alignment`.
+tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment);
 
 // ---- Maps ----
 

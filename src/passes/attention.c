@@ -136,12 +136,12 @@ static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value 
         !tn_known(q->shape.at[2], &widths[0]) || !tn_known(v->shape.at[2], &widths[1]))
         return false;
     for (int i = 0; i < 2; i++)
-        if (widths[i] % target->alignment || widths[i] > target->attention_width) return false;
+        if (widths[i] > target->attention_width) return false;
     return true;
 }
 
 static tn_value *build_attention(tn_value *product, tn_value *v, tn_expr *scores,
-                                 bool zero_empty_rows) {
+                                 bool zero_empty_rows, int alignment) {
     tn_ir *ir = v->ir;
     tn_expr *given = tn_given(ir, TN_FLOAT32), *scale = tn_like(given, 1);
     tn_value *q = unscaled(product->producer->inputs.items[0], &scale);
@@ -151,13 +151,16 @@ static tn_value *build_attention(tn_value *product, tn_value *v, tn_expr *scores
     if (reads_value(scores, product)) return NULL;
 
     tn_dim batch = q->shape.at[0], heads = heads_of(q);
-    tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 3, (tn_value *[]){q, k, v});
+    tn_value *operands[] = {q, k, v};
+    for (int i = 0; i < 3; i++) operands[i] = tn_padded_to_multiple(operands[i], 2, alignment);
+    tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 3, operands);
     node->body = scores;
     node->zero_empty_rows = zero_empty_rows;
     TN_PUSH(ir->arena, node->sizes, heads);
-    tn_value *output =
-        tn_new_output(ir, node, v->type,
-                      TN_DIMS(tn_quotient(batch, heads), q->shape.at[1], heads, v->shape.at[2]));
+    tn_dims shape = TN_DIMS(tn_quotient(batch, heads), q->shape.at[1], heads, v->shape.at[2]);
+    tn_value *padded =
+        tn_new_output(ir, node, v->type, tn_dims_set(shape, 3, operands[2]->shape.at[2]));
+    tn_value *output = tn_map(v->type, shape, tn_load(padded, tn_axes(shape)));
     return tn_reshape(tn_move_axis(output, 2, 1), TN_DIMS(batch, q->shape.at[1], v->shape.at[2]));
 }
 
@@ -177,7 +180,8 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
         tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, &e);
         tn_expr *scores = match_softmax(inlined, at.at[2], &zero_empty_rows);
         if (!scores || !reads_value(scores, e.product)) continue;
-        tn_value *attention = build_attention(e.product, v, scores, zero_empty_rows);
+        tn_value *attention =
+            build_attention(e.product, v, scores, zero_empty_rows, pass->target->alignment);
         if (!attention) continue;
         tn_replace_value(pass, node->outputs.items[0], attention);
         return;

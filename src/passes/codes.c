@@ -103,10 +103,3 @@ bool tn_read_codes(tn_value *x, tn_codes *codes) {
     int budget = MOST_MAPS;
     return read_codes(tn_load(x, tn_axes(x->shape)), &budget, codes);
 }
-
-tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment) {
-    if (tn_is_multiple(x->shape.at[axis], alignment)) return x;
-    tn_dim parts = tn_ceil_quotient(x->shape.at[axis], tn_size(x->ir, alignment));
-    tn_dims shape = tn_dims_set(x->shape, axis, tn_times(parts, alignment));
-    return tn_map(x->type, shape, tn_load_padded(x, tn_axes(shape), tn_number(x->ir, x->type, 0)));
-}

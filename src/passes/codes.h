@@ -19,9 +19,6 @@ bool tn_read_codes(tn_value *x, tn_codes *codes);
 tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,
                             const char **reason);
 
-// x with zeros after it along an axis, up to a multiple of `alignment`.
-tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment);
-
 // Changes a convolution whose pixels have far fewer than `run` channels into one over runs of
 // neighbouring pixels, where it can. `in` is its input, weights and bias, which may be NULL.
 void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *padding,

@@ -1,7 +1,7 @@
 // Gives every primitive but a map its operands in the storage and layout that the target reads, by
 // a pinned copy where need be. Fusion folds such a copy into the kernel that makes its source, and
 // the copy of a fixed value is made once, by the prepare plan.
-#include "passes/codes.h"
+#include "passes/pass.h"
 
 // One copy for each value and storage, within a block.
 static tn_value *stored_copy(tn_pass *pass, tn_value *x, tn_type storage) {

@@ -284,7 +284,9 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     double load =
         (double)(expected(a.stacks) * divide_up(expected(a.rows), 16)) / gpu->multiprocessors;
     bool many_rows = expected(a.rows) > 16;
-    if (load > 2 && expected(step->domain.at[1]) > 32)
+    bool pipelines = load > 2 && expected(step->domain.at[1]) > 32;
+    bool reads_little = a.scores[0].span || !a.scores[0].tile_terms;
+    if (pipelines && reads_little && expected(a.keys) > 128)
         tn_offer_attention_pipelines(gpu, step, candidates);
     for (int reorders = 1; reorders >= 0; reorders--) {
         if (load <= 1 && expected(a.keys) > 256) {
@@ -296,7 +298,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
         if (load <= 8) offer_for_latency(&a, reorders);
     }
     // An engine for every size may meet far more queries than it expects.
-    if (step->domain.at[1]->high <= 32 || tn_known(tn_multiply(a.stacks, a.rows), NULL)) return;
-    tn_offer_attention_pipelines(gpu, step, candidates);
-    offer_for_throughput(&a, true);
+    bool may_grow = step->domain.at[1]->high > 32 && !tn_known(tn_multiply(a.stacks, a.rows), NULL);
+    if (pipelines || may_grow) tn_offer_attention_pipelines(gpu, step, candidates);
+    if (may_grow) offer_for_throughput(&a, true);
 }
