@@ -103,3 +103,36 @@ def test_attention_is_found_beyond_earlier_softmaxes(cpu):
     layers = " ".join(layer.format(i=i, j=i + 1) for i in range(6))
     model = f"g (float[2, 16, 16] x0, float[2, 16, 16] k) => (float[2, 16, 16] x6) {{ {layers} }}"
     assert steps_of(cpu.inspect(model)).count("attention") == 6
+
+
+def test_a_norm_and_a_rotation_of_its_halves_are_one_step(device):
+    model = """g (float[N, 8, 64] x, float[N, 1, 64] sines) => (float[N, 8, 64] y) {
+        normed = LayerNormalization(x, gains)
+        low, high = Split<axis = 2, num_outputs = 2>(normed)
+        negated = Neg(high)
+        turned = Concat<axis = 2>(negated, low)
+        moved = Mul(turned, sines)
+        y = Add(normed, moved)
+    }"""
+    random = np.random.default_rng(0)
+    constants = {"gains": random.random(64, np.float32)}
+    inputs = {"x": random.random((5, 8, 64), np.float32), "sines": random.random((5, 1, 64), "f4")}
+    device.check(model, inputs, constants=constants)
+    if device.flag != "reference":
+        assert steps_of(device.inspect(device.save(model, constants=constants))).count("map") == 1
+
+
+def test_a_resize_between_convolutions_stays_channels_last(cpu):
+    model = """g (float[1, 8, 20, 20] x) => (float[1, 16, 40, 40] y) {
+        features = Conv<pads = [1, 1, 1, 1]>(x, first)
+        larger = Resize<mode = "linear">(features, , scales)
+        y = Conv(larger, second)
+    }"""
+    random = np.random.default_rng(0)
+    constants = {
+        "first": random.random((24, 8, 3, 3), np.float32),
+        "second": random.random((16, 24, 1, 1), np.float32),
+        "scales": np.float32([1, 1, 2, 2]),
+    }
+    cpu.check(model, {"x": random.random((1, 8, 20, 20), np.float32)}, constants=constants)
+    assert "[1, 24, 40, 40]" not in cpu.inspect(cpu.save(model, constants=constants))

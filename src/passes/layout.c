@@ -13,6 +13,15 @@ static double pace(tn_dim offset, tn_dims shape, int axis) {
     return (distance < 0 ? -distance : distance) / (double)steps;
 }
 
+// For an axis that acts only through data, as in a resize: the stride of what it picks along.
+static double picked_stride(tn_expr *load, int axis) {
+    tn_dims shape = load->value->shape;
+    int k = 0;
+    while (!(load->args[k]->axes & TN_AXIS_BIT(axis))) k++;
+    if (!(load->args[k]->holds & TN_HAS_LOAD)) return 0;
+    return (double)tn_hint(tn_span(load->ir, shape, k + 1, shape.rank));
+}
+
 // The largest value that the body loads with every axis. Of equals, a product is best, since the
 // map may then be its epilogue.
 static tn_expr *leading_load(tn_expr *body, uint64_t axes) {
@@ -56,6 +65,7 @@ void tn_follow_layout(tn_pass *pass, tn_node *node) {
     for (int i = 0; i < count; i++) {
         int axis = moving[i], place = i;
         paces[axis] = pace(offset, shape, axis);
+        if (paces[axis] == 0) paces[axis] = picked_stride(load, axis);
         if (paces[axis] == 0) return;
         for (; place > 0 && paces[order[moving[place - 1]]] < paces[axis]; place--, moved = true)
             order[moving[place]] = order[moving[place - 1]];

@@ -95,6 +95,14 @@ typedef struct search {
     use place;
 } search;
 
+// Of two uses by one load, the one that is less free to be hoisted counts. But what the kernel
+// computes in an outer loop whatever happens is at hand behind its conditions too.
+static bool stands_for(const use *a, const use *b) {
+    int most = a->floor > b->floor ? a->floor : b->floor;
+    bool at_hand = (!a->floor || !b->floor) && tn_axis_depth(a->load) < most;
+    return at_hand ? !a->floor : a->floor > b->floor;
+}
+
 static void add_use(planner *p, use found) {
     const tn_value *value = found.load->value;
     usage *u = &p->usages[value->id];
@@ -106,7 +114,7 @@ static void add_use(planner *p, use found) {
         new_buffer = false;
         if (known->load != found.load) continue;
         int height = found.height > known->height ? found.height : known->height;
-        if (found.floor > known->floor) *known = found;
+        if (stands_for(&found, known)) *known = found;
         known->height = height;
         return;
     }

@@ -228,6 +228,10 @@ static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
         vectors = elements / s->width;
     }
     for (t->size = 1; t->size < WARP && t->size < vectors;) t->size *= 2;
+    // With many short rows, starting the blocks would take longer than their work.
+    while (t->size > (vectors * 8 > elements ? 8 : 4) && 2 * elements <= 24 * t->size &&
+           rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
+        t->size /= 2;
     // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
     int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
     while (t->size < 1024 && elements > share * t->size &&
