@@ -53,8 +53,9 @@ static size_t bytes_of(const tn_value *value, const int64_t *symbols) {
 
 bool tn_can_stage(const tn_step *step) {
     const tn_value *output = step->outputs.items[0];
-    bool is_plain_map =
-        step->primitive == TN_MAP_NODE && !step->tables && !(step->body->holds & TN_HAS_CHECK);
+    // Measured on a made-up mask, attention's spans would be unlike any real ones.
+    bool is_plain_map = step->primitive == TN_MAP_NODE && !step->tables &&
+                        !(step->body->holds & TN_HAS_CHECK) && output->storage != TN_INT64;
     return (is_plain_map || step->depth) && !output->fixed && step->node &&
            step->node->block == output->ir->main && !tn_has_late_sizes(step);
 }

@@ -5,7 +5,7 @@
 
 #include "backend/cuda/routine.h"
 
-// Whether the step can be run on made-up data, at any sizes that keep the IR's guards.
+// Whether the step can usefully run on made-up data, at any sizes that keep the IR's guards.
 bool tn_can_stage(const tn_step *step);
 
 // How many of the first `steps` make a scene at these sizes; 0 if they take too long for their
