@@ -212,3 +212,24 @@ def test_few_channels_are_fetched_once(cuda, case):
     results = run_tiling(cuda, f"halo {label}", model, data_sets, {"w": w, "bias": bias})
     for y, right in zip(results, expected, strict=True):
         np.testing.assert_array_equal(y, wide(right))
+
+
+def test_a_stride_that_no_tensor_map_has(cuda):
+    model = """g (float16[1, 8, 1, W] x) => (float16[1, 16, 1, X] y) {
+        y = Conv<strides = [1, 16]>(x, w) }"""
+    x, w = integers(1, 8, 1, 700), integers(16, 8, 1, 32)
+    env = {"TENON_CUDA_ONLY": "halo", "TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    y = cuda.run(cuda.save(model, constants={"w": w}), {"x": x}, env=env)["y"]
+    np.testing.assert_array_equal(y, convolve(x, w, [1, 16], [1, 1], [0, 0, 0, 0]))
+
+
+@pytest.mark.parametrize(("height", "width"), [(0, 5), (5, 0)])
+def test_an_empty_image_is_all_padding(cuda, height, width):
+    model = """g (float16[2, 16, H, W] x) => (float16[2, 8, A, B] y) {
+        y = Conv<pads = [2, 2, 2, 2]>(x, w, bias) }"""
+    constants = {"w": integers(8, 16, 3, 3), "bias": integers(8)}
+    env = {"TENON_CUDA_ONLY": "wgmma", "TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    inputs = {"x": integers(2, 16, height, width)}
+    y = cuda.run(cuda.save(model, constants=constants), inputs, env=env)["y"]
+    expected = np.broadcast_to(constants["bias"][:, None, None], (2, 8, height + 2, width + 2))
+    np.testing.assert_array_equal(y, expected)

@@ -92,11 +92,13 @@ static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
 }
 
 // An im2col map holds its corners and a tap's place in eight bits each, and steps by at most eight.
-// With the padding before it known, the far corner varies by less than a stride.
+// With the padding before it known, the far corner varies by less than a stride. No map can
+// describe an empty image, which padding may still give windows.
 static bool fits_im2col(const tn_conv_geometry *conv) {
     for (int i = 0; i < 2; i++) {
         int64_t padding, stride = conv->window.stride[i];
-        if (!tn_known(conv->padding[i], &padding)) return false;
+        bool all_padding = conv->in[i]->low < 1 && conv->out[i]->low > 0;
+        if (!tn_known(conv->padding[i], &padding) || all_padding) return false;
         int64_t in = tn_hint(conv->in[i]), out = tn_hint(conv->out[i]);
         if (stride > 8 || llabs(padding) > 100 || in > INT32_MAX || out > INT32_MAX ||
             llabs((out - 1) * stride - padding - in + 1) > 100 ||

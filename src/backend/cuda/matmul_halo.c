@@ -12,6 +12,7 @@ enum {
     MOST_PRODUCTS = 400, // for a tile: each is written out
     MOST_SPLIT = 4,
     MOST_BOX = 256,
+    MOST_STEP = 8, // of a tensor map
     LEAST_STAGES = 2,
     MOST_STAGES = 8,
     BARRIER_BYTES = 256,
@@ -157,7 +158,7 @@ static tn_candidate halo_candidate(const tn_gpu *gpu, const tn_product *product,
 static bool suits(const tn_gpu *gpu, const tn_product *product) {
     const tn_window *window = &product->conv.window;
     for (int i = 0; i < 2; i++)
-        if (window->stride[i] > window->size[i]) return false;
+        if (window->stride[i] > window->size[i] || window->stride[i] > MOST_STEP) return false;
     return product->is_conv && product->steps && !product->step->wide && window->groups == 1 &&
            taps_of(&product->conv) > window->stride[0] * window->stride[1] &&
            product->m->high >= (int64_t)64 * gpu->multiprocessors;
