@@ -136,3 +136,14 @@ def test_a_resize_between_convolutions_stays_channels_last(cpu):
     }
     cpu.check(model, {"x": random.random((1, 8, 20, 20), np.float32)}, constants=constants)
     assert "[1, 24, 40, 40]" not in cpu.inspect(cpu.save(model, constants=constants))
+
+
+def test_a_softmax_that_is_read_at_two_places_takes_its_powers_once(cpu):
+    model = """g (float[64, 256] x) => (float[64, 256] y) {
+        shares = Softmax(x)
+        low, high = Split<axis = 1, num_outputs = 2>(shares)
+        turned = Concat<axis = 1>(high, low)
+        y = Add(shares, turned)
+    }"""
+    cpu.check(model, {"x": np.random.default_rng(0).random((64, 256), np.float32)})
+    assert steps_of(cpu.inspect(model)).count("map") == 2

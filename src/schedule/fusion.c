@@ -223,6 +223,16 @@ static bool is_trivial(const tn_value *value) {
            tn_type_bits(loads.items[0]->value->storage) <= tn_type_bits(value->storage);
 }
 
+// A kernel keeps what its reduces computed for the rest of the row, but not for another place in
+// it. So what a condition reads there is computed again, which this much work is not worth.
+static bool is_costly(tn_expr *body) {
+    tn_exprs loads = tn_loads(body);
+    for (int i = 0; i < loads.count; i++)
+        for (int k = 0; k < loads.items[i]->count; k++)
+            if (loads.items[i]->args[k]->holds & TN_HAS_LOAD) return true;
+    return tn_cost(body) > 4;
+}
+
 static bool should_inline(const planner *p, const tn_value *value) {
     const usage *u = &p->usages[value->id];
     if (u->stored || value->pinned || !u->uses.count) return false;
@@ -231,7 +241,7 @@ static bool should_inline(const planner *p, const tn_value *value) {
     if (!p->target->fuses || tn_ends_a_chain(body)) return false;
     kernel *first = u->uses.items[0].kernel;
     double repeats = 0;
-    bool one_kernel = true;
+    bool one_kernel = true, behind_condition = false;
     for (int i = 0; i < u->uses.count; i++) {
         const kernel *k = u->uses.items[i].kernel;
         if (k->root->block != value->producer->block || k->output->fixed != value->fixed ||
@@ -239,12 +249,14 @@ static bool should_inline(const planner *p, const tn_value *value) {
             u->uses.items[i].height > MOST_HEIGHT)
             return false;
         one_kernel &= k == first;
+        behind_condition |= u->uses.items[i].floor > 0;
         repeats += repetition(&u->uses.items[i]);
     }
     if (is_trivial(value) && u->uses.count <= 32) return true;
     if (!one_kernel) return false;
     if (body->holds & TN_HAS_REDUCE)
         return u->uses.count == 1 && repeats < 1.01 && take_reduce(p, &u->uses.items[0], body);
+    if (first->reduces && behind_condition && is_costly(body)) return repeats < 1.01;
     return repeats < 1.01 || (repeats < 3.01 && u->uses.count <= 4 && tn_cost(body) <= 16);
 }
 

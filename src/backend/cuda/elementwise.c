@@ -221,16 +221,18 @@ static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, 
 
 static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
     int64_t vectors = 1, elements = 1;
+    bool may_grow = false;
     for (int i = 0; i < t->sweeps.count; i++) {
         const sweep *s = &t->sweeps.items[i];
+        may_grow |= !tn_known(s->extent, NULL);
         if (tn_hint(s->extent) <= elements) continue;
         elements = tn_hint(s->extent);
         vectors = elements / s->width;
     }
     for (t->size = 1; t->size < WARP && t->size < vectors;) t->size *= 2;
     // With many short rows, starting the blocks would take longer than their work.
-    while (t->size > (vectors * 8 > elements ? 8 : 4) && 2 * elements <= 24 * t->size &&
-           rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
+    while (!may_grow && t->size > (vectors * 8 > elements ? 8 : 4) &&
+           2 * elements <= 24 * t->size && rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
         t->size /= 2;
     // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
     int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
