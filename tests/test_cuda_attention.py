@@ -396,6 +396,17 @@ def test_padded_queries_that_see_nothing_give_zeros(cuda, form):
     check(cuda, form, score, (2, 320, 320), heads=enough_heads(cuda), bind=True)
 
 
+def test_a_score_that_peaks_at_zero_hides_nothing(cuda):
+    score = replace(
+        filled(0),
+        nodes="""size = Abs(product) apart = Add(size, tiny) peak = Div(tiny, apart)
+        scaled = Mul(peak, huge) score = Where(keep, scaled, level)""",
+        apply=lambda product, keep: np.where(keep, 1 / (abs(product) + 2.0**-20), 0),
+    )
+    score.constants |= {"tiny": np.float32(2.0**-20), "huge": np.float32(2.0**20)}
+    check(cuda, "attention", score, (2, 40, 150), depth=8)
+
+
 def test_a_capped_score_under_two_masks(cuda):
     score = Score(
         """scaled = Mul(product, eighth)

@@ -10,6 +10,9 @@
 // two reduces are the softmax's own, since scores hold none.
 enum { MOST_MAPS = 48, MOST_PRODUCTS = 4, MOST_REDUCES = 2 };
 
+// With fewer, padding the keys and values takes longer than the scores that it saves.
+enum { LEAST_PADDED_QUERIES = 16 };
+
 // The maps that a value is computed through, and the matmuls that those read.
 typedef struct upstream {
     tn_values maps;
@@ -136,7 +139,9 @@ static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value 
         !tn_known(q->shape.at[2], &widths[0]) || !tn_known(v->shape.at[2], &widths[1]))
         return false;
     for (int i = 0; i < 2; i++)
-        if (widths[i] > target->attention_width) return false;
+        if (widths[i] > target->attention_width ||
+            (widths[i] % target->alignment && q->shape.at[1]->high < LEAST_PADDED_QUERIES))
+            return false;
     return true;
 }
 

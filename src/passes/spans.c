@@ -105,7 +105,8 @@ void tn_find_spans(tn_pass *pass, tn_node *node) {
         !(clear->axes & TN_AXIS_BIT(2)) || masked->holds & TN_HAS_CHECK)
         return;
     tn_expr *given = tn_given(ir, TN_FLOAT32), *zero = tn_like(given, 0);
-    tn_expr *change = tn_subtract(tn_replace(masked, given, zero), tn_replace(plain, given, zero));
+    tn_expr *usual = tn_min(tn_replace(plain, given, zero), zero);
+    tn_expr *change = tn_subtract(tn_replace(masked, given, zero), usual);
 
     // What differs from head to head is a bias.
     tn_dim heads = node->sizes.items[0], key = tn_fresh_axis(domain.at[2]);
