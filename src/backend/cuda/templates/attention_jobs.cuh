@@ -57,11 +57,20 @@ TN_DEVICE block_state &block() {
     return *(block_state *)keys_at(STAGES);
 }
 
-template <int size> TN_DEVICE void open_ring(ring<size> &r) {
+template <int size> TN_DEVICE void open_ring(ring<size> &r, int fillers, int emptiers) {
     for (int i = 0; i < size; i++) {
-        tn_mbarrier_init(&r.full[i], 1);
-        tn_mbarrier_init(&r.empty[i], TEAM_WARPS);
+        tn_mbarrier_init(&r.full[i], fillers);
+        tn_mbarrier_init(&r.empty[i], emptiers);
     }
+}
+
+// A note travels with its queries. Every lane writes or reads a part of it, so every lane arrives
+// at that ring, and one once more for the copy. At the others one lane arrives for its warp.
+TN_DEVICE void open_rings(block_state &b) {
+    open_ring(b.queries, 32 + 1, 32 * TEAM_WARPS);
+    open_ring(b.keys, 1, TEAM_WARPS);
+    open_ring(b.values, 1, TEAM_WARPS);
+    tn_publish_mbarriers();
 }
 
 TN_DEVICE unsigned jobs_per_head(const tn_arguments *args) {
@@ -158,6 +167,7 @@ TN_DEVICE void fetch_jobs(const tn_arguments *args) {
         tn_wait_for_previous();
         tn_mbarrier_wait(&b.queries.empty[buffer.slot], buffer.phase);
         job_keys keys = write_note(args, at, b.notes[buffer.slot]);
+        tn_mbarrier_arrive(&b.queries.full[buffer.slot]);
         fetch<DEPTH_PANELS, QUERY_PANEL_BYTES>(queries_at(buffer.slot), &args->maps[0],
                                                &b.queries.full[buffer.slot], at.row,
                                                (int)(query_offset(args, at.batch) / 8));
@@ -173,6 +183,7 @@ TN_DEVICE void fetch_jobs(const tn_arguments *args) {
         }
     }
     tn_mbarrier_wait(&b.queries.empty[buffer.slot], buffer.phase);
+    tn_mbarrier_arrive(&b.queries.full[buffer.slot]);
     if (tn_elect()) {
         b.notes[buffer.slot].tiles = 0;
         tn_mbarrier_arrive(&b.queries.full[buffer.slot]);

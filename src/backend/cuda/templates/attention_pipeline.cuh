@@ -253,8 +253,7 @@ TN_DEVICE void take_jobs(const tn_arguments *args, int warp) {
                    (SPANS ? note.first_key : 0) + first * TILE_KEYS, end - first, stage, sums);
             write_results(args, own, note.row + 16 * warp, sums, queries + warp * 16 * 128);
         }
-        tn_warp_barrier();
-        release(b.queries, buffer);
+        tn_mbarrier_arrive(&b.queries.empty[buffer.slot]);
         pass_over(tiles - end, stage);
     }
 }
@@ -262,12 +261,7 @@ TN_DEVICE void take_jobs(const tn_arguments *args, int warp) {
 TN_KERNEL(32 * TEAM_WARPS + 128, 1) {
     tn_release_next();
     int warp = uniform((int)threadIdx.x / 32);
-    if (threadIdx.x == 0) {
-        open_ring(block().queries);
-        open_ring(block().keys);
-        open_ring(block().values);
-        tn_publish_mbarriers();
-    }
+    if (threadIdx.x == 0) open_rings(block());
     if (warp == 1 && tn_elect())
         for (int i = 0; i < 3; i++) tn_prefetch_map(&args->maps[i]);
     tn_barrier();
