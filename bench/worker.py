@@ -58,7 +58,14 @@ def place(
     torch.backends.cudnn.allow_tf32 = precision == "tf32"
     dtype = TYPES[precision]
     moved = tuple(x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs)
-    return module.to(device, dtype), moved
+    # Rotary frequencies stay wide, as in a model that transformers loads at this precision.
+    # Rounded, they would turn far positions wrongly, and so loosen the bound on Tenon's error.
+    wide = {name: x for name, x in module.named_buffers() if name.endswith("inv_freq")}
+    module.to(device, dtype)
+    for name, x in wide.items():
+        owner, _, field = name.rpartition(".")
+        setattr(module.get_submodule(owner), field, x.to(device))
+    return module, moved
 
 
 def device_median_ms(call: Callable[[], object], seconds: float = 0.4) -> float:
