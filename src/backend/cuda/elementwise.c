@@ -1,56 +1,12 @@
 // Kernels for map and scatter steps. A map with no reduces to share gives each thread one vector of
-// its output, and if it transposes, each block a tile. Otherwise a team of threads takes each row,
-// and what one pass over the row computes for a later one stays in registers, so that a norm or a
-// softmax reads its input once. Where a reduce runs down columns, as a pool of channels-last data
-// does, a team takes a vector of them.
+// its output, and if it transposes, each block a tile. The others are in teams.c.
 #include <math.h>
 
-#include "backend/cuda/candidate.h"
-#include "backend/source/rows.h"
+#include "backend/cuda/map_parts.h"
+#include "backend/cuda/teams.h"
 #include "ir/tensor.h"
 
-enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
-
-static tn_kernel new_kernel(const tn_step *step, const char *name, int threads) {
-    tn_printer *p = tn_printer_create(step->body->ir, TN_DIALECT_CUDA, step->wide);
-    return (tn_kernel){.name = name, .printer = p, .threads = threads};
-}
-
-static void begin_kernel(const tn_kernel *kernel, int resident_blocks) {
-    tn_begin_function(kernel->printer, "TN_KERNEL(%d, %d)", kernel->threads, resident_blocks);
-    tn_line(kernel->printer, "tn_release_next();");
-}
-
-// Enough lanes for 16-byte accesses to the narrowest of the large values, if they divide the
-// extent.
-static int vector_width(const tn_step *step, tn_dim extent) {
-    int bits = tn_type_bits(step->outputs.items[0]->storage);
-    for (int i = 0; i < step->reads.count; i++) {
-        const tn_value *value = step->reads.items[i];
-        if (!value->fixed && tn_type_bits(value->storage) < bits)
-            bits = tn_type_bits(value->storage);
-    }
-    int width = bits <= 16 ? 8 : 128 / bits;
-    while (!tn_is_multiple(extent, width)) width /= 2;
-    return width;
-}
-
-// A block's cycles, for `elements` of a body. Each also costs a load or a store.
-static tn_dim cycles_for(tn_dim elements, tn_expr *body) {
-    enum { LANES = 128, ACCESS = 8 };
-    return tn_quotient(tn_times(elements, tn_cost(body) + ACCESS), tn_size(elements->ir, LANES));
-}
-
-static void print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
-                        const char *offset) {
-    const char *type =
-        tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes.width);
-    tn_line(p, "%s result;", type);
-    tn_open_lanes(p, lanes, &body, 1);
-    tn_line(p, "result.at[lane] = %s;", tn_to_storage(p, output, tn_emit(p, body)));
-    tn_close(p);
-    tn_line(p, "*(%s *)(%s + %s) = result;", type, tn_buffer_name(p, output), offset);
-}
+enum { BLOCK = 256 };
 
 static bool find_light_ragged_reduce(void *found, tn_expr *x) {
     if (x->op == TN_REDUCE && !tn_is_symbolic(x->args[0]->args[0]) && tn_cost(x->args[1]) <= 64)
@@ -65,21 +21,11 @@ static void begin_items(tn_kernel *kernel, tn_dim count, tn_expr *body) {
     tn_visit(body, find_light_ragged_reduce, &gathers);
     tn_printer *p = kernel->printer;
     kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
-    begin_kernel(kernel, gathers ? 1024 / kernel->threads : 1);
+    tn_begin_map_kernel(kernel, gathers ? 1024 / kernel->threads : 1);
     tn_line(p, "const tn_index item = (tn_index)blockIdx.x * %d + (tn_index)threadIdx.x;",
             kernel->threads);
     tn_line(p, "tn_wait_for_previous();");
     tn_line(p, "if (item >= %s) return;", tn_emit(p, count));
-}
-
-// Binds the row of the vector that the variable `item` counts, and gives that vector's lanes.
-static tn_lanes bind_item(tn_printer *p, const tn_rows *rows, tn_dim items, int width) {
-    tn_dim item = tn_axis(58, items), vectors = tn_quotient(rows->columns, tn_size(p->ir, width));
-    tn_bind(p, item, "item");
-    tn_bind_row(p, rows->outer, tn_emit(p, tn_quotient(item, vectors)));
-    return (tn_lanes){.axis = tn_axis(rows->outer.rank, rows->columns),
-                      .first = tn_emit(p, tn_times(tn_remainder(item, vectors), width)),
-                      .width = width};
 }
 
 // ---- A vector for each thread ----
@@ -87,20 +33,20 @@ static tn_lanes bind_item(tn_printer *p, const tn_rows *rows, tn_dim items, int 
 static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
     tn_ir *ir = rows->body->ir;
     tn_dim elements = tn_volume(ir, step->domain);
-    int width = vector_width(step, rows->columns);
+    int width = tn_vector_width(step, rows->columns);
     // Where each element is much work, more threads matter more than wide accesses.
     while (width > 2 && tn_cost(rows->body) > 64 &&
            tn_hint(elements) / width < (int64_t)gpu->multiprocessors * 512)
         width /= 2;
     tn_dim items = tn_quotient(elements, tn_size(ir, width));
-    tn_kernel kernel =
-        new_kernel(step, "pointwise",
-                   tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
+    tn_kernel kernel = tn_new_map_kernel(
+        step, "pointwise",
+        tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
     tn_printer *p = kernel.printer;
-    kernel.block_cycles = cycles_for(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
+    kernel.block_cycles = tn_map_cycles(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
     begin_items(&kernel, items, rows->body);
-    print_store(p, step->outputs.items[0], bind_item(p, rows, items, width), rows->body,
-                tn_format(ir->arena, "item * %d", width));
+    tn_print_store(p, step->outputs.items[0], tn_bind_item(p, rows, items, width), rows->body,
+                   tn_format(ir->arena, "item * %d", width));
     tn_end_function(p);
     return kernel;
 }
@@ -141,17 +87,18 @@ static int crossing_axis(const tn_step *step, const tn_rows *rows) {
 // cache lines as well as its stores.
 static tn_kernel transposing_kernel(const tn_step *step, const tn_rows *rows, int axis) {
     tn_ir *ir = rows->body->ir;
-    int width = vector_width(step, rows->columns), rank = rows->outer.rank;
+    int width = tn_vector_width(step, rows->columns), rank = rows->outer.rank;
     int near = width > 1 ? 4 : 8, stride = BLOCK / TILE_DOWN * width;
     int rounds = width < 4 ? 2 : 1; // or starting the blocks would take longer than their work
-    tn_kernel kernel = new_kernel(step, "transposing", BLOCK);
+    tn_kernel kernel = tn_new_map_kernel(step, "transposing", BLOCK);
     tn_printer *p = kernel.printer;
     tn_dims tiles = step->domain, at = tn_axes(step->domain);
     tiles.at[axis] = tn_ceil_quotient(tiles.at[axis], tn_size(ir, TILE_DOWN));
     tiles.at[rank] = tn_ceil_quotient(tiles.at[rank], tn_size(ir, rounds * stride));
     kernel.grid[0] = tn_volume(ir, tiles);
-    kernel.block_cycles = cycles_for(tn_size(ir, (int64_t)TILE_DOWN * rounds * stride), rows->body);
-    begin_kernel(&kernel, 1);
+    kernel.block_cycles =
+        tn_map_cycles(tn_size(ir, (int64_t)TILE_DOWN * rounds * stride), rows->body);
+    tn_begin_map_kernel(&kernel, 1);
 
     tn_dim block = tn_axis(58, kernel.grid[0]);
     tn_bind(p, block, "(tn_index)blockIdx.x");
@@ -171,345 +118,10 @@ static tn_kernel transposing_kernel(const tn_step *step, const tn_rows *rows, in
     tn_open(p, "_Pragma(\"unroll\") for (int round = 0; round < %d; round++)", rounds);
     tn_line(p, "const tn_index first = start + round * %d;", stride);
     tn_line(p, "if (first >= %s) return;", tn_emit(p, rows->columns));
-    print_store(p, step->outputs.items[0],
-                (tn_lanes){.axis = at.at[rank], .first = "first", .width = width}, rows->body,
-                tn_format(ir->arena, "%s + first", offset));
+    tn_print_store(p, step->outputs.items[0],
+                   (tn_lanes){.axis = at.at[rank], .first = "first", .width = width}, rows->body,
+                   tn_format(ir->arena, "%s + first", offset));
     tn_close(p);
-    tn_end_function(p);
-    return kernel;
-}
-
-// ---- A team for each row ----
-
-// One sweep along a row: a reduce, the final store, or a fetch of weights before the kernel's wait.
-typedef struct sweep {
-    tn_dim axis, extent;
-    tn_expr *body;
-    int width;
-    int rounds;    // how many vectors each thread takes; 0 if that is unknown or too many to unroll
-    tn_exprs made; // what it computes for every lane
-    tn_holdings keep; // what later sweeps want of that
-    tn_holdings held; // what it gets from earlier ones
-} sweep;
-
-typedef struct team {
-    tn_printer *p;
-    int size; // in threads
-    TN_VECTOR(sweep) sweeps;
-    int registers; // held so far
-} team;
-
-// A vector must not straddle the runs that a load makes along the sweep's axis.
-static bool fit_to_runs(void *state, tn_expr *x) {
-    sweep *s = state;
-    if (x->op != TN_LOAD_AT) return x->holds & TN_HAS_LOAD;
-    tn_dim offset = x->args[0];
-    for (int i = 0; offset->op == TN_SUM && i < offset->count; i++) {
-        tn_dim term = offset->args[i];
-        if (offset->factors[i] != 1 || term->op != TN_REMAINDER || term->args[0] != s->axis)
-            continue;
-        while (s->width > 2 && !tn_is_multiple(term->args[1], s->width)) s->width /= 2;
-    }
-    return false;
-}
-
-static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, tn_expr *body) {
-    sweep s = {.axis = axis, .extent = extent, .body = body, .width = vector_width(step, extent)};
-    if (body) tn_visit(body, fit_to_runs, &s);
-    TN_PUSH(t->p->ir->arena, t->sweeps, s);
-}
-
-static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
-    int64_t vectors = 1, elements = 1;
-    bool may_grow = false;
-    for (int i = 0; i < t->sweeps.count; i++) {
-        const sweep *s = &t->sweeps.items[i];
-        may_grow |= !tn_known(s->extent, NULL);
-        if (tn_hint(s->extent) <= elements) continue;
-        elements = tn_hint(s->extent);
-        vectors = elements / s->width;
-    }
-    for (t->size = 1; t->size < WARP && t->size < vectors;) t->size *= 2;
-    // With many short rows, starting the blocks would take longer than their work.
-    while (!may_grow && t->size > (vectors * 8 > elements ? 8 : 4) &&
-           2 * elements <= 24 * t->size && rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
-        t->size /= 2;
-    // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
-    int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
-    while (t->size < 1024 && elements > share * t->size &&
-           (t->size < BLOCK || rows < 2 * (int64_t)gpu->multiprocessors))
-        t->size *= 2;
-    for (int i = 0; i < t->sweeps.count; i++) {
-        sweep *s = &t->sweeps.items[i];
-        int64_t stride = (int64_t)t->size * s->width;
-        if (s->extent->high <= 64 * (int64_t)t->size)
-            s->rounds = (int)((s->extent->high + stride - 1) / stride);
-    }
-}
-
-static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
-    // Sweeps of different widths deal a row's elements to different threads.
-    if (earlier->width != later->width) return false;
-    tn_arena *arena = x->ir->arena;
-    int place = 0;
-    while (place < earlier->keep.count && earlier->keep.items[place].expr != x) place++;
-    if (place == earlier->keep.count) {
-        int registers = earlier->rounds * earlier->width;
-        if (t->registers + registers > (t->size > BLOCK ? MOST_HELD / 4 : MOST_HELD)) return false;
-        t->registers += registers;
-        const char *name = tn_new_name(t->p, "held");
-        tn_line(t->p, "%s %s[%d][%d];", tn_c_type(x->type), name, earlier->rounds, earlier->width);
-        TN_PUSH(arena, earlier->keep, (tn_held){x, tn_format(arena, "%s[round][lane]", name)});
-    }
-    TN_PUSH(arena, later->held, earlier->keep.items[place]);
-    return true;
-}
-
-typedef struct sharing {
-    team *t;
-    sweep *later;
-    bool prefetches;
-} sharing;
-
-static bool has_made(const sweep *s, tn_expr *x) {
-    for (int i = 0; i < s->made.count; i++)
-        if (s->made.items[i] == x) return true;
-    return false;
-}
-
-static bool share_node(void *state, tn_expr *x) {
-    const sharing *s = state;
-    sweep *later = s->later, *fetch = s->t->sweeps.items;
-    if (!(x->axes & later->axis->axes) || !(x->holds & TN_HAS_LOAD) || x->type == TN_INDEX)
-        return false;
-    for (sweep *earlier = fetch + 1; earlier < later; earlier++)
-        if (earlier->axis == later->axis && has_made(earlier, x) &&
-            keep_for(s->t, earlier, later, x))
-            return false;
-    bool is_weight = x->op == TN_LOAD_AT && x->value->fixed &&
-                     !(x->args[0]->holds & (TN_HAS_LOAD | TN_HAS_CHECK));
-    if (s->prefetches && is_weight && fetch->axis == later->axis && keep_for(s->t, fetch, later, x))
-        return false;
-    TN_PUSH(x->ir->arena, later->made, x);
-    return x->op != TN_REDUCE && x->op != TN_CHOOSE;
-}
-
-// Opens the loop over this thread's vectors, with `first` as each one's position.
-static tn_lanes open_sweep(const team *t, const sweep *s) {
-    tn_printer *p = t->p;
-    const char *extent = tn_emit(p, s->extent);
-    int stride = t->size * s->width;
-    if (s->rounds) {
-        tn_open(p, "_Pragma(\"unroll\") for (int round = 0; round < %d; round++)", s->rounds);
-        tn_line(p, "const tn_index first = round * %d + member * %d;", stride, s->width);
-        if (!tn_is(s->extent, (double)s->rounds * stride))
-            tn_line(p, "if (first >= %s) continue;", extent);
-    } else {
-        tn_open(p,
-                "_Pragma(\"unroll 4\") for (tn_index first = member * %d; first < %s; first += %d)",
-                s->width, extent, stride);
-    }
-    return (tn_lanes){.axis = s->axis, .first = "first", .width = s->width, .held = s->held};
-}
-
-static void print_keeps(tn_printer *p, const sweep *s) {
-    for (int i = 0; i < s->keep.count; i++)
-        tn_line(p, "%s = %s;", s->keep.items[i].text, tn_emit(p, s->keep.items[i].expr));
-}
-
-static void print_fetch(const team *t, const sweep *s) {
-    if (!s->keep.count) return;
-    tn_expr **weights = TN_NEW(t->p->ir->arena, tn_expr *, s->keep.count);
-    for (int i = 0; i < s->keep.count; i++) weights[i] = s->keep.items[i].expr;
-    tn_open_lanes(t->p, open_sweep(t, s), weights, s->keep.count);
-    print_keeps(t->p, s);
-    tn_close(t->p);
-    tn_close(t->p);
-}
-
-// Combines the totals of every `apart`-th thread, in runs of `threads`.
-static void print_exchange(tn_printer *p, tn_expr *x, const char *total, int threads, int apart) {
-    const char *other = tn_new_name(p, "other");
-    tn_open(p, "_Pragma(\"unroll\") for (int distance = %d; distance >= %d; distance /= 2)",
-            threads / 2, apart);
-    tn_line(p, "const %s %s = tn_shuffle_xor(%s, distance);", tn_c_type(x->type), other, total);
-    tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, other));
-    tn_close(p);
-}
-
-// Leaves the row's total in every thread of the team. Each reduce has its own part of shared
-// memory.
-static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
-    tn_printer *p = t->p;
-    const char *type = tn_c_type(x->type), *total = tn_new_name(p, "total");
-    tn_line(p, "%s %s = %s;", type, total,
-            tn_emit(p, tn_identity(p->ir, (tn_op)x->detail, x->type)));
-    tn_hoist(p, s->body, TN_AXIS_BIT(s->axis->detail));
-    tn_open_lanes(p, open_sweep(t, s), &s->body, 1);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, s->body)));
-    print_keeps(p, s);
-    tn_close(p);
-    tn_close(p);
-    print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
-    if (t->size > WARP) {
-        const char *partial =
-            tn_format(p->ir->arena, "((%s *)(tn_shared() + %d))", type, number * WARP * 8);
-        tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
-        tn_line(p, "tn_barrier();");
-        tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
-        print_exchange(p, x, total, t->size / WARP, 1);
-    }
-    tn_bind(p, x, total);
-}
-
-static tn_kernel row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
-    tn_ir *ir = rows->body->ir;
-    tn_kernel kernel = new_kernel(step, "rows", 0);
-    tn_printer *p = kernel.printer;
-    tn_dim count = tn_volume(ir, rows->outer), column = tn_axis(rows->outer.rank, rows->columns);
-    team t = {.p = p};
-    add_sweep(&t, step, column, rows->columns, NULL);
-    for (int i = 0; i < rows->reduces.count; i++) {
-        tn_expr *x = rows->reduces.items[i];
-        add_sweep(&t, step, x->args[0], x->args[0]->args[0], x->args[1]);
-    }
-    add_sweep(&t, step, column, rows->columns, rows->body);
-    choose_team_size(&t, gpu, tn_hint(count));
-
-    bool few_rows = tn_hint(count) <= (int64_t)gpu->multiprocessors * 128 / t.size;
-    kernel.threads = t.size >= WARP && (t.size > WARP || few_rows) ? t.size : 128;
-    kernel.shared_bytes = t.size > WARP ? rows->reduces.count * WARP * 8 : 0;
-    kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, kernel.threads / t.size));
-    if (tn_is_symbolic(t.sweeps.items[1].extent))
-        kernel.block_cycles = cycles_for(
-            tn_times(t.sweeps.items[1].extent, kernel.threads / t.size), t.sweeps.items[1].body);
-    begin_kernel(&kernel, 1);
-    // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
-    const char *row_count = tn_emit(p, count);
-    tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
-    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x / %d);",
-            kernel.threads / t.size, t.size);
-    tn_line(p, "const tn_index row = wanted < %s ? wanted : %s - 1;", row_count, row_count);
-    tn_bind_row(p, rows->outer, "row");
-    for (sweep *s = t.sweeps.items + 1; s < t.sweeps.items + t.sweeps.count; s++)
-        if (s->rounds && s->axis->op == TN_AXIS)
-            tn_visit(s->body, share_node, &(sharing){&t, s, few_rows});
-
-    print_fetch(&t, &t.sweeps.items[0]);
-    tn_line(p, "tn_wait_for_previous();");
-    for (int i = 0; i < rows->reduces.count; i++)
-        print_reduce(&t, &t.sweeps.items[i + 1], rows->reduces.items[i], i);
-    tn_line(p, "if (wanted != row) return;");
-    tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
-    const char *offset = tn_format(ir->arena, "row * %s + first", tn_emit(p, rows->columns));
-    print_store(p, step->outputs.items[0], open_sweep(&t, &t.sweeps.items[t.sweeps.count - 1]),
-                rows->body, offset);
-    tn_close(p);
-    tn_end_function(p);
-    return kernel;
-}
-
-// ---- A team for each vector of columns ----
-
-// A block's threads stand in a grid: neighbours take neighbouring vectors, and a team is a column.
-typedef struct grid {
-    int across, down;
-} grid;
-
-static grid choose_grid(const tn_gpu *gpu, int64_t items, tn_exprs reduces) {
-    enum { LEAST_SHARE = 4, SECTOR = 2, LINE = 8 }; // the last two in vectors
-    int64_t longest = 1;
-    for (int i = 0; i < reduces.count; i++) {
-        int64_t extent = tn_hint(reduces.items[i]->args[0]->args[0]);
-        if (extent > longest) longest = extent;
-    }
-    grid g = {SECTOR, 4};
-    while (g.across * g.down < 1024 && 2 * (int64_t)g.down * LEAST_SHARE <= longest &&
-           items * g.down < (int64_t)gpu->multiprocessors * 512)
-        g.down *= 2;
-    while (g.across * g.down < 128 || (g.across < LINE && g.across * g.down < 1024 &&
-                                       items >= 2 * (int64_t)g.across * gpu->multiprocessors))
-        g.across *= 2;
-    return g;
-}
-
-static void open_each_lane(tn_printer *p, int width) {
-    tn_open(p, "_Pragma(\"unroll\") for (int lane = 0; lane < %d; lane++)", width);
-}
-
-// Leaves the totals in every thread of the team, and returns a lane's.
-static const char *print_column_reduce(tn_printer *p, grid g, tn_lanes lanes, tn_expr *x) {
-    tn_arena *arena = p->ir->arena;
-    tn_op combine = (tn_op)x->detail;
-    tn_dim axis = x->args[0];
-    const char *type = tn_c_type(x->type), *totals = tn_new_name(p, "totals");
-    const char *total = tn_format(arena, "%s[lane]", totals), *k = tn_new_name(p, "k");
-    const char *identity = tn_emit(p, tn_identity(p->ir, combine, x->type));
-    const char *extent = tn_emit(p, axis->args[0]);
-    tn_line(p, "%s %s[%d];", type, totals, lanes.width);
-    open_each_lane(p, lanes.width);
-    tn_line(p, "%s = %s;", total, identity);
-    tn_close(p);
-    tn_open(p, "_Pragma(\"unroll 4\") for (tn_index %s = member; %s < %s; %s += %d)", k, k, extent,
-            k, g.down);
-    tn_bind(p, axis, k);
-    tn_open_lanes(p, lanes, &x->args[1], 1);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, combine, x->type, total, tn_emit(p, x->args[1])));
-    tn_close(p);
-    tn_close(p);
-
-    // Each warp leaves a total for each of its vectors, and then each warp combines them all.
-    int count = g.across * g.down / WARP * g.across;
-    const char *partial = tn_format(arena, "((%s *)tn_shared() + lane * %d)", type, count);
-    open_each_lane(p, lanes.width);
-    print_exchange(p, x, total, WARP, g.across);
-    tn_line(p, "if (threadIdx.x %% %d < %d) %s[threadIdx.x / %d * %d + threadIdx.x %% %d] = %s;",
-            WARP, g.across, partial, WARP, g.across, WARP, total);
-    tn_close(p);
-    tn_line(p, "tn_barrier();");
-    open_each_lane(p, lanes.width);
-    tn_line(p, "%s = %s;", total, identity);
-    tn_open(p, "for (int at = threadIdx.x %% %d; at < %d; at += %d)", WARP, count, WARP);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, combine, x->type, total, tn_format(arena, "%s[at]", partial)));
-    tn_close(p);
-    print_exchange(p, x, total, WARP, g.across);
-    tn_close(p);
-    return total;
-}
-
-static tn_kernel column_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows,
-                               tn_exprs reduces) {
-    tn_ir *ir = rows->body->ir;
-    int width = vector_width(step, rows->columns);
-    tn_dim items = tn_quotient(tn_volume(ir, step->domain), tn_size(ir, width));
-    grid g = choose_grid(gpu, tn_hint(items), reduces);
-    tn_kernel kernel = new_kernel(step, "columns", g.across * g.down);
-    tn_printer *p = kernel.printer;
-    kernel.shared_bytes = kernel.threads / WARP * g.across * width * 8;
-    kernel.grid[0] = tn_ceil_quotient(items, tn_size(ir, g.across));
-    tn_expr *first = reduces.items[0];
-    kernel.block_cycles =
-        cycles_for(tn_times(first->args[0]->args[0], (int64_t)g.across * width), first->args[1]);
-    begin_kernel(&kernel, 1);
-    // Threads past the last vector repeat it, to take part in the shuffles, and store nothing.
-    const char *count = tn_emit(p, items);
-    tn_line(p, "const int member = threadIdx.x / %d;", g.across);
-    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x %% %d);",
-            g.across, g.across);
-    tn_line(p, "const tn_index item = wanted < %s ? wanted : %s - 1;", count, count);
-    tn_line(p, "tn_wait_for_previous();");
-    tn_lanes lanes = bind_item(p, rows, items, width);
-    for (int i = 0; i < reduces.count; i++) {
-        if (i) tn_line(p, "tn_barrier();");
-        tn_held total = {reduces.items[i], print_column_reduce(p, g, lanes, reduces.items[i])};
-        TN_PUSH(ir->arena, lanes.held, total);
-    }
-    tn_line(p, "if (wanted != item || member) return;");
-    print_store(p, step->outputs.items[0], lanes, rows->body,
-                tn_format(ir->arena, "item * %d", width));
     tn_end_function(p);
     return kernel;
 }
@@ -548,7 +160,7 @@ static void print_atomic_combine(tn_printer *p, const tn_step *step, const char 
 static tn_kernel scatter_kernel(const tn_step *step) {
     const tn_value *output = step->outputs.items[0];
     tn_type type = output->storage;
-    tn_kernel kernel = new_kernel(step, "scatter", BLOCK);
+    tn_kernel kernel = tn_new_map_kernel(step, "scatter", BLOCK);
     tn_printer *p = kernel.printer;
     begin_items(&kernel, tn_volume(p->ir, step->domain), step->body);
     tn_bind_row(p, step->domain, "item");
@@ -575,10 +187,10 @@ tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
     if (!rows.reduces.count && elements <= (int64_t)gpu->multiprocessors * 1024) {
         tn_exprs reduces = tn_column_reduces(&rows);
-        if (reduces.count) return column_kernel(gpu, step, &rows, reduces);
+        if (reduces.count) return tn_column_kernel(gpu, step, &rows, reduces);
         rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
     }
-    if (rows.reduces.count) return row_kernel(gpu, step, &rows);
+    if (rows.reduces.count) return tn_row_kernel(gpu, step, &rows);
     int axis = crossing_axis(step, &rows);
     return axis < 0 ? pointwise_kernel(gpu, step, &rows) : transposing_kernel(step, &rows, axis);
 }

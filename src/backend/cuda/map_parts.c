@@ -1,0 +1,50 @@
+#include "backend/cuda/map_parts.h"
+
+#include "ir/tensor.h"
+
+tn_kernel tn_new_map_kernel(const tn_step *step, const char *name, int threads) {
+    tn_printer *p = tn_printer_create(step->body->ir, TN_DIALECT_CUDA, step->wide);
+    return (tn_kernel){.name = name, .printer = p, .threads = threads};
+}
+
+void tn_begin_map_kernel(const tn_kernel *kernel, int resident_blocks) {
+    tn_begin_function(kernel->printer, "TN_KERNEL(%d, %d)", kernel->threads, resident_blocks);
+    tn_line(kernel->printer, "tn_release_next();");
+}
+
+int tn_vector_width(const tn_step *step, tn_dim extent) {
+    int bits = tn_type_bits(step->outputs.items[0]->storage);
+    for (int i = 0; i < step->reads.count; i++) {
+        const tn_value *value = step->reads.items[i];
+        if (!value->fixed && tn_type_bits(value->storage) < bits)
+            bits = tn_type_bits(value->storage);
+    }
+    int width = bits <= 16 ? 8 : 128 / bits;
+    while (!tn_is_multiple(extent, width)) width /= 2;
+    return width;
+}
+
+tn_dim tn_map_cycles(tn_dim elements, tn_expr *body) {
+    enum { LANES = 128, ACCESS = 8 };
+    return tn_quotient(tn_times(elements, tn_cost(body) + ACCESS), tn_size(elements->ir, LANES));
+}
+
+void tn_print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
+                    const char *offset) {
+    const char *type =
+        tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes.width);
+    tn_line(p, "%s result;", type);
+    tn_open_lanes(p, lanes, &body, 1);
+    tn_line(p, "result.at[lane] = %s;", tn_to_storage(p, output, tn_emit(p, body)));
+    tn_close(p);
+    tn_line(p, "*(%s *)(%s + %s) = result;", type, tn_buffer_name(p, output), offset);
+}
+
+tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, tn_dim items, int width) {
+    tn_dim item = tn_axis(58, items), vectors = tn_quotient(rows->columns, tn_size(p->ir, width));
+    tn_bind(p, item, "item");
+    tn_bind_row(p, rows->outer, tn_emit(p, tn_quotient(item, vectors)));
+    return (tn_lanes){.axis = tn_axis(rows->outer.rank, rows->columns),
+                      .first = tn_emit(p, tn_times(tn_remainder(item, vectors), width)),
+                      .width = width};
+}

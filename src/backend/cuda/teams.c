@@ -1,0 +1,344 @@
+#include "backend/cuda/teams.h"
+
+#include <stdlib.h>
+
+#include "backend/cuda/map_parts.h"
+#include "ir/tensor.h"
+
+enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
+
+// ---- A team for each row ----
+
+// One sweep along a row: a reduce, the final store, or a fetch of weights before the kernel's wait.
+typedef struct sweep {
+    tn_dim axis, extent;
+    tn_expr *body;
+    int width;
+    int rounds;    // how many vectors each thread takes; 0 if that is unknown or too many to unroll
+    tn_exprs made; // what it computes for every lane
+    tn_holdings keep; // what later sweeps want of that
+    tn_holdings held; // what it gets from earlier ones
+} sweep;
+
+typedef struct team {
+    tn_printer *p;
+    int size; // in threads
+    TN_VECTOR(sweep) sweeps;
+    int registers; // held so far
+} team;
+
+// A vector must not straddle the runs that a load makes along the sweep's axis.
+static bool fit_to_runs(void *state, tn_expr *x) {
+    sweep *s = state;
+    if (x->op != TN_LOAD_AT) return x->holds & TN_HAS_LOAD;
+    tn_dim offset = x->args[0];
+    for (int i = 0; offset->op == TN_SUM && i < offset->count; i++) {
+        tn_dim term = offset->args[i];
+        if (offset->factors[i] != 1 || term->op != TN_REMAINDER || term->args[0] != s->axis)
+            continue;
+        while (s->width > 2 && !tn_is_multiple(term->args[1], s->width)) s->width /= 2;
+    }
+    return false;
+}
+
+static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, tn_expr *body) {
+    sweep s = {
+        .axis = axis, .extent = extent, .body = body, .width = tn_vector_width(step, extent)};
+    if (body) tn_visit(body, fit_to_runs, &s);
+    TN_PUSH(t->p->ir->arena, t->sweeps, s);
+}
+
+static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
+    int64_t vectors = 1, elements = 1;
+    bool may_grow = false;
+    for (int i = 0; i < t->sweeps.count; i++) {
+        const sweep *s = &t->sweeps.items[i];
+        may_grow |= !tn_known(s->extent, NULL);
+        if (tn_hint(s->extent) <= elements) continue;
+        elements = tn_hint(s->extent);
+        vectors = elements / s->width;
+    }
+    for (t->size = 1; t->size < WARP && t->size < vectors;) t->size *= 2;
+    // With many short rows, starting the blocks would take longer than their work.
+    while (!may_grow && t->size > (vectors * 8 > elements ? 8 : 4) &&
+           2 * elements <= 24 * t->size && rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
+        t->size /= 2;
+    // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
+    int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
+    while (t->size < 1024 && elements > share * t->size &&
+           (t->size < BLOCK || rows < 2 * (int64_t)gpu->multiprocessors))
+        t->size *= 2;
+    for (int i = 0; i < t->sweeps.count; i++) {
+        sweep *s = &t->sweeps.items[i];
+        int64_t stride = (int64_t)t->size * s->width;
+        if (s->extent->high <= 64 * (int64_t)t->size)
+            s->rounds = (int)((s->extent->high + stride - 1) / stride);
+    }
+}
+
+static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
+    // Sweeps of different widths deal a row's elements to different threads.
+    if (earlier->width != later->width) return false;
+    tn_arena *arena = x->ir->arena;
+    int place = 0;
+    while (place < earlier->keep.count && earlier->keep.items[place].expr != x) place++;
+    if (place == earlier->keep.count) {
+        int registers = earlier->rounds * earlier->width;
+        if (t->registers + registers > (t->size > BLOCK ? MOST_HELD / 4 : MOST_HELD)) return false;
+        t->registers += registers;
+        const char *name = tn_new_name(t->p, "held");
+        tn_line(t->p, "%s %s[%d][%d];", tn_c_type(x->type), name, earlier->rounds, earlier->width);
+        TN_PUSH(arena, earlier->keep, (tn_held){x, tn_format(arena, "%s[round][lane]", name)});
+    }
+    TN_PUSH(arena, later->held, earlier->keep.items[place]);
+    return true;
+}
+
+typedef struct sharing {
+    team *t;
+    sweep *later;
+    bool prefetches;
+} sharing;
+
+static bool has_made(const sweep *s, tn_expr *x) {
+    for (int i = 0; i < s->made.count; i++)
+        if (s->made.items[i] == x) return true;
+    return false;
+}
+
+static bool share_node(void *state, tn_expr *x) {
+    const sharing *s = state;
+    sweep *later = s->later, *fetch = s->t->sweeps.items;
+    if (!(x->axes & later->axis->axes) || !(x->holds & TN_HAS_LOAD) || x->type == TN_INDEX)
+        return false;
+    for (sweep *earlier = fetch + 1; earlier < later; earlier++)
+        if (earlier->axis == later->axis && has_made(earlier, x) &&
+            keep_for(s->t, earlier, later, x))
+            return false;
+    bool is_weight = x->op == TN_LOAD_AT && x->value->fixed &&
+                     !(x->args[0]->holds & (TN_HAS_LOAD | TN_HAS_CHECK));
+    if (s->prefetches && is_weight && fetch->axis == later->axis && keep_for(s->t, fetch, later, x))
+        return false;
+    TN_PUSH(x->ir->arena, later->made, x);
+    return x->op != TN_REDUCE && x->op != TN_CHOOSE;
+}
+
+// Opens the loop over this thread's vectors, with `first` as each one's position.
+static tn_lanes open_sweep(const team *t, const sweep *s) {
+    tn_printer *p = t->p;
+    const char *extent = tn_emit(p, s->extent);
+    int stride = t->size * s->width;
+    if (s->rounds) {
+        tn_open(p, "_Pragma(\"unroll\") for (int round = 0; round < %d; round++)", s->rounds);
+        tn_line(p, "const tn_index first = round * %d + member * %d;", stride, s->width);
+        if (!tn_is(s->extent, (double)s->rounds * stride))
+            tn_line(p, "if (first >= %s) continue;", extent);
+    } else {
+        tn_open(p,
+                "_Pragma(\"unroll 4\") for (tn_index first = member * %d; first < %s; first += %d)",
+                s->width, extent, stride);
+    }
+    return (tn_lanes){.axis = s->axis, .first = "first", .width = s->width, .held = s->held};
+}
+
+static void print_keeps(tn_printer *p, const sweep *s) {
+    for (int i = 0; i < s->keep.count; i++)
+        tn_line(p, "%s = %s;", s->keep.items[i].text, tn_emit(p, s->keep.items[i].expr));
+}
+
+static void print_fetch(const team *t, const sweep *s) {
+    if (!s->keep.count) return;
+    tn_expr **weights = TN_NEW(t->p->ir->arena, tn_expr *, s->keep.count);
+    for (int i = 0; i < s->keep.count; i++) weights[i] = s->keep.items[i].expr;
+    tn_open_lanes(t->p, open_sweep(t, s), weights, s->keep.count);
+    print_keeps(t->p, s);
+    tn_close(t->p);
+    tn_close(t->p);
+}
+
+// Combines the totals of every `apart`-th thread, in runs of `threads`.
+static void print_exchange(tn_printer *p, tn_expr *x, const char *total, int threads, int apart) {
+    const char *other = tn_new_name(p, "other");
+    tn_open(p, "_Pragma(\"unroll\") for (int distance = %d; distance >= %d; distance /= 2)",
+            threads / 2, apart);
+    tn_line(p, "const %s %s = tn_shuffle_xor(%s, distance);", tn_c_type(x->type), other, total);
+    tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, other));
+    tn_close(p);
+}
+
+// Leaves the row's total in every thread of the team. Each reduce has its own part of shared
+// memory.
+static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
+    tn_printer *p = t->p;
+    const char *type = tn_c_type(x->type), *total = tn_new_name(p, "total");
+    tn_line(p, "%s %s = %s;", type, total,
+            tn_emit(p, tn_identity(p->ir, (tn_op)x->detail, x->type)));
+    tn_hoist(p, s->body, TN_AXIS_BIT(s->axis->detail));
+    tn_open_lanes(p, open_sweep(t, s), &s->body, 1);
+    tn_line(p, "%s = %s;", total,
+            tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, s->body)));
+    print_keeps(p, s);
+    tn_close(p);
+    tn_close(p);
+    print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
+    if (t->size > WARP) {
+        const char *partial =
+            tn_format(p->ir->arena, "((%s *)(tn_shared() + %d))", type, number * WARP * 8);
+        tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
+        tn_line(p, "tn_barrier();");
+        tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
+        print_exchange(p, x, total, t->size / WARP, 1);
+    }
+    tn_bind(p, x, total);
+}
+
+tn_kernel tn_row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
+    tn_ir *ir = rows->body->ir;
+    tn_kernel kernel = tn_new_map_kernel(step, "rows", 0);
+    tn_printer *p = kernel.printer;
+    tn_dim count = tn_volume(ir, rows->outer), column = tn_axis(rows->outer.rank, rows->columns);
+    team t = {.p = p};
+    add_sweep(&t, step, column, rows->columns, NULL);
+    for (int i = 0; i < rows->reduces.count; i++) {
+        tn_expr *x = rows->reduces.items[i];
+        add_sweep(&t, step, x->args[0], x->args[0]->args[0], x->args[1]);
+    }
+    add_sweep(&t, step, column, rows->columns, rows->body);
+    choose_team_size(&t, gpu, tn_hint(count));
+
+    bool few_rows = tn_hint(count) <= (int64_t)gpu->multiprocessors * 128 / t.size;
+    kernel.threads = t.size >= WARP && (t.size > WARP || few_rows) ? t.size : 128;
+    kernel.shared_bytes = t.size > WARP ? rows->reduces.count * WARP * 8 : 0;
+    kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, kernel.threads / t.size));
+    if (tn_is_symbolic(t.sweeps.items[1].extent))
+        kernel.block_cycles = tn_map_cycles(
+            tn_times(t.sweeps.items[1].extent, kernel.threads / t.size), t.sweeps.items[1].body);
+    tn_begin_map_kernel(&kernel, 1);
+    // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
+    const char *row_count = tn_emit(p, count);
+    tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
+    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x / %d);",
+            kernel.threads / t.size, t.size);
+    tn_line(p, "const tn_index row = wanted < %s ? wanted : %s - 1;", row_count, row_count);
+    tn_bind_row(p, rows->outer, "row");
+    for (sweep *s = t.sweeps.items + 1; s < t.sweeps.items + t.sweeps.count; s++)
+        if (s->rounds && s->axis->op == TN_AXIS)
+            tn_visit(s->body, share_node, &(sharing){&t, s, few_rows});
+
+    print_fetch(&t, &t.sweeps.items[0]);
+    tn_line(p, "tn_wait_for_previous();");
+    for (int i = 0; i < rows->reduces.count; i++)
+        print_reduce(&t, &t.sweeps.items[i + 1], rows->reduces.items[i], i);
+    tn_line(p, "if (wanted != row) return;");
+    tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
+    const char *offset = tn_format(ir->arena, "row * %s + first", tn_emit(p, rows->columns));
+    tn_print_store(p, step->outputs.items[0], open_sweep(&t, &t.sweeps.items[t.sweeps.count - 1]),
+                   rows->body, offset);
+    tn_close(p);
+    tn_end_function(p);
+    return kernel;
+}
+
+// ---- A team for each vector of columns ----
+
+// A block's threads stand in a grid: neighbours take neighbouring vectors, and a team is a column.
+typedef struct grid {
+    int across, down;
+} grid;
+
+static grid choose_grid(const tn_gpu *gpu, int64_t items, tn_exprs reduces) {
+    enum { LEAST_SHARE = 4, SECTOR = 2, LINE = 8 }; // the last two in vectors
+    int64_t longest = 1;
+    for (int i = 0; i < reduces.count; i++) {
+        int64_t extent = tn_hint(reduces.items[i]->args[0]->args[0]);
+        if (extent > longest) longest = extent;
+    }
+    grid g = {SECTOR, 4};
+    while (g.across * g.down < 1024 && 2 * (int64_t)g.down * LEAST_SHARE <= longest &&
+           items * g.down < (int64_t)gpu->multiprocessors * 512)
+        g.down *= 2;
+    while (g.across * g.down < 128 || (g.across < LINE && g.across * g.down < 1024 &&
+                                       items >= 2 * (int64_t)g.across * gpu->multiprocessors))
+        g.across *= 2;
+    return g;
+}
+
+static void open_each_lane(tn_printer *p, int width) {
+    tn_open(p, "_Pragma(\"unroll\") for (int lane = 0; lane < %d; lane++)", width);
+}
+
+// Leaves the totals in every thread of the team, and returns a lane's.
+static const char *print_column_reduce(tn_printer *p, grid g, tn_lanes lanes, tn_expr *x) {
+    tn_arena *arena = p->ir->arena;
+    tn_op combine = (tn_op)x->detail;
+    tn_dim axis = x->args[0];
+    const char *type = tn_c_type(x->type), *totals = tn_new_name(p, "totals");
+    const char *total = tn_format(arena, "%s[lane]", totals), *k = tn_new_name(p, "k");
+    const char *identity = tn_emit(p, tn_identity(p->ir, combine, x->type));
+    const char *extent = tn_emit(p, axis->args[0]);
+    tn_line(p, "%s %s[%d];", type, totals, lanes.width);
+    open_each_lane(p, lanes.width);
+    tn_line(p, "%s = %s;", total, identity);
+    tn_close(p);
+    tn_open(p, "_Pragma(\"unroll 4\") for (tn_index %s = member; %s < %s; %s += %d)", k, k, extent,
+            k, g.down);
+    tn_bind(p, axis, k);
+    tn_open_lanes(p, lanes, &x->args[1], 1);
+    tn_line(p, "%s = %s;", total,
+            tn_combine_text(p, combine, x->type, total, tn_emit(p, x->args[1])));
+    tn_close(p);
+    tn_close(p);
+
+    // Each warp leaves a total for each of its vectors, and then each warp combines them all.
+    int count = g.across * g.down / WARP * g.across;
+    const char *partial = tn_format(arena, "((%s *)tn_shared() + lane * %d)", type, count);
+    open_each_lane(p, lanes.width);
+    print_exchange(p, x, total, WARP, g.across);
+    tn_line(p, "if (threadIdx.x %% %d < %d) %s[threadIdx.x / %d * %d + threadIdx.x %% %d] = %s;",
+            WARP, g.across, partial, WARP, g.across, WARP, total);
+    tn_close(p);
+    tn_line(p, "tn_barrier();");
+    open_each_lane(p, lanes.width);
+    tn_line(p, "%s = %s;", total, identity);
+    tn_open(p, "for (int at = threadIdx.x %% %d; at < %d; at += %d)", WARP, count, WARP);
+    tn_line(p, "%s = %s;", total,
+            tn_combine_text(p, combine, x->type, total, tn_format(arena, "%s[at]", partial)));
+    tn_close(p);
+    print_exchange(p, x, total, WARP, g.across);
+    tn_close(p);
+    return total;
+}
+
+tn_kernel tn_column_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows,
+                           tn_exprs reduces) {
+    tn_ir *ir = rows->body->ir;
+    int width = tn_vector_width(step, rows->columns);
+    tn_dim items = tn_quotient(tn_volume(ir, step->domain), tn_size(ir, width));
+    grid g = choose_grid(gpu, tn_hint(items), reduces);
+    tn_kernel kernel = tn_new_map_kernel(step, "columns", g.across * g.down);
+    tn_printer *p = kernel.printer;
+    kernel.shared_bytes = kernel.threads / WARP * g.across * width * 8;
+    kernel.grid[0] = tn_ceil_quotient(items, tn_size(ir, g.across));
+    tn_expr *first = reduces.items[0];
+    kernel.block_cycles =
+        tn_map_cycles(tn_times(first->args[0]->args[0], (int64_t)g.across * width), first->args[1]);
+    tn_begin_map_kernel(&kernel, 1);
+    // Threads past the last vector repeat it, to take part in the shuffles, and store nothing.
+    const char *count = tn_emit(p, items);
+    tn_line(p, "const int member = threadIdx.x / %d;", g.across);
+    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x %% %d);",
+            g.across, g.across);
+    tn_line(p, "const tn_index item = wanted < %s ? wanted : %s - 1;", count, count);
+    tn_line(p, "tn_wait_for_previous();");
+    tn_lanes lanes = tn_bind_item(p, rows, items, width);
+    for (int i = 0; i < reduces.count; i++) {
+        if (i) tn_line(p, "tn_barrier();");
+        tn_held total = {reduces.items[i], print_column_reduce(p, g, lanes, reduces.items[i])};
+        TN_PUSH(ir->arena, lanes.held, total);
+    }
+    tn_line(p, "if (wanted != item || member) return;");
+    tn_print_store(p, step->outputs.items[0], lanes, rows->body,
+                   tn_format(ir->arena, "item * %d", width));
+    tn_end_function(p);
+    return kernel;
+}
