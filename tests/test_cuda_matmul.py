@@ -233,3 +233,26 @@ def test_an_empty_image_is_all_padding(cuda, height, width):
     y = cuda.run(cuda.save(model, constants=constants), inputs, env=env)["y"]
     expected = np.broadcast_to(constants["bias"][:, None, None], (2, 8, height + 2, width + 2))
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gelu(x)",
+        "p = Mul(x, curve) y = Mul(p, half)",
+        "p = Mul(half, curve) y = Mul(x, p)",
+        "p = Mul(half, x) y = Mul(curve, p)",
+    ],
+)
+def test_gelu_in_each_exporters_order(cuda, nodes):
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    model = f"""g (float16[{x.size}] narrow) => (float16[{x.size}] result) {{
+        x = Cast<to = 1>(narrow)
+        scaled = Div(x, root) erf = Erf(scaled) curve = Add(erf, one)
+        {nodes}
+        result = Cast<to = 10>(y) }}"""
+    constants = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    y = cuda.run(model, {"narrow": x}, constants=constants, flags=["--precision=fp16"])["result"]
+    with np.errstate(invalid="ignore"):
+        expected = GELU[1](wide(x), None)
+    np.testing.assert_allclose(wide(y), expected, rtol=1e-3, atol=2e-6)

@@ -68,6 +68,9 @@ def layers(rows, depth, width, dtype, zero):
         ("128x64 teams 1x2", 150, 272, 80, np.int8, -128, "uint8 x int8"),
         ("128x96 teams 1x2", 130, 48, 112, E4M3, 0, "float8_e4m3fn x float8_e4m3fn"),
         ("prompt 64x32", 70, 400, 48, np.uint8, 128, "int8 x int8"),
+        ("streaming 8x", 3, 2200, 35, np.uint8, 101, "uint8 x int8"),
+        ("streaming 16x", 11, 150, 48, np.int8, 0, "int8 x int8"),
+        ("streaming 8x", 1, 300, 32, E4M3, 0, "float8_e4m3fn x float8_e4m3fn"),
         ("prompt 64x16", 9, 32, 32, E5M2, 0, "float8_e5m2 x float8_e4m3fn"),
     ],
 )

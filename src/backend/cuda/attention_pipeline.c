@@ -1,5 +1,6 @@
 // Candidates for attention with many queries on Hopper: templates/attention_pipeline.cuh.
 #include "backend/cuda/attention.h"
+#include "backend/cuda/draft.h"
 
 enum { TEAM_ROWS = 64, PANEL_ROW_BYTES = 128, MOST_STAGES = 4, BARRIER_AND_NOTE_BYTES = 512 };
 
@@ -96,6 +97,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         .maps = {operand_map(a, 0, rows), operand_map(a, 1, t.keys), operand_map(a, 2, t.keys)},
         .counters_slot = tn_spare_slot(p)};
     tn_print_attention_operands(p, a->step, 1);
+    tn_define_course(&kernel);
     print_scores(p, a);
     print_instructions(&p->text, a, t);
     tn_print(&p->text,

@@ -55,6 +55,7 @@ typedef struct tn_kernel {
     int workspace_slot;
     int counters_slot;
     int next_weights_slot; // the first of two, for next_weights.cuh
+    int course_slot;       // the cue's course
     int paired_slot;       // whether the pace is TN_PACE_PAIRED
 } tn_kernel;
 
@@ -68,7 +69,8 @@ typedef struct tn_candidate {
     // A call into one of NVIDIA's libraries, which says where among the kernels it runs; or NULL.
     const struct tn_library_call *library;
     TN_VECTOR(tn_kernel) kernels;
-    tn_dim workspace; // bytes, or NULL
+    tn_dim workspace;  // bytes, or NULL
+    int64_t most_rows; // of a matmul, that it is worth timing at; 0 for any
 } tn_candidate;
 
 // Likeliest first: the first runs where nothing can be timed. Each is right at every size.
@@ -89,6 +91,10 @@ tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step);
 tn_generator tn_cuda_matmul_candidates;    // MATMUL and CONV; it may offer none
 tn_generator tn_cuda_depthwise_candidates; // a CONV with a panel; it may offer none
 tn_generator tn_cuda_attention_candidates; // at least one
+
+// For a matmul that may have only a few rows. It goes last, since it knows its place among the
+// rest.
+tn_generator tn_cuda_streaming_candidates;
 
 static inline bool tn_is_product(const tn_step *step) {
     return step->primitive == TN_MATMUL_NODE || step->primitive == TN_CONV_NODE;

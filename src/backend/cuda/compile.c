@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "backend/cuda/course.h"
 #include "backend/cuda/ensemble.h"
 
 typedef struct compilation {
@@ -117,12 +118,18 @@ static void build_first_choices(compilation *c) {
     build_wanted(c);
 }
 
+static bool suits_rows(const tn_routine *routine, const int64_t *symbols) {
+    int64_t most = routine->candidate.most_rows;
+    return !most || tn_evaluate_size(routine->step->domain.at[1], symbols) <= most;
+}
+
 // Away from the hints a library makes its own choice, so its ranks are alike. Convolutions take
 // long to plan, so there it runs again only if it won.
 static bool competes(const tn_group *g, int index, int size) {
     const tn_routine *routine = g->menus.items[0]->routines.items[index];
     const tn_library_call *call = routine->candidate.library;
     if (routine->readiness != TN_READY) return false;
+    if (index > 0 && !suits_rows(routine, g->sizes.symbols[size])) return false;
     if (size == 0 || !call || index == g->choices[0]) return true;
     return call->rank == 0 && routine->step->primitive == TN_MATMUL_NODE;
 }
@@ -134,7 +141,7 @@ static bool time_size(compilation *c, tn_cuda_queue *queue, tn_group *g, int siz
     tn_routines field = {0};
     for (int i = 0; i < m->routines.count; i++)
         if (competes(g, i, size)) TN_PUSH(c->arena, field, m->routines.items[i]);
-    g->choices[size] = g->choices[0];
+    g->choices[size] = competes(g, g->choices[0], size) ? g->choices[0] : 0;
     if (size > 0 && field.count == 1) return true;
     bool checks = m->definition && can_check(m, symbols) &&
                   tn_step_volume(m->step, symbols) <= tn_step_volume(m->step, c->hints);
@@ -278,6 +285,7 @@ static void compile(tn_arena *arena, void *argument) {
     time_groups(c);
     settle_choices(c);
     apply_choices(c);
+    tn_set_courses(arena, c->steps, c->hints);
     drop_losers(c);
     tn_log(c->device->base.hooks, TN_DEBUG,
            "%d steps of %d kinds: %.2f s to print, %.2f s to compile, %.2f s to tune",

@@ -26,6 +26,14 @@ tn_stored_weights tn_weights_after(tn_steps steps, int index) {
     return found;
 }
 
+unsigned tn_spent_bit(const tn_step *step, const tn_value *value) {
+    enum { MOST_READS = 16 };
+    for (int i = 0; i < step->reads.count && i < MOST_READS; i++)
+        if (step->reads.items[i] == value) return 2u << i;
+    return 0;
+}
+
 tn_cue tn_cue_for(tn_pace pace, tn_stored_weights next, const tn_frame *frame) {
-    return (tn_cue){pace, next.bytes ? frame->buffers[next.buffer] : NULL, next.bytes};
+    return (tn_cue){pace, next.bytes ? frame->buffers[next.buffer] : NULL,
+                    .next_bytes = next.bytes};
 }

@@ -31,11 +31,19 @@ tn_stored_weights tn_weights_of(const tn_step *step);
 // The first that follow the step soon, in the same run.
 tn_stored_weights tn_weights_after(tn_steps steps, int index);
 
+// A course is a set of bits: TN_BACKWARDS if the kernel starts with its last rows, and one for each
+// of the step's first reads that is spent, which no later step reads.
+enum { TN_BACKWARDS = 1 };
+
+// 0 if the value has none.
+unsigned tn_spent_bit(const tn_step *step, const tn_value *value);
+
 // All zero is the plain pace, with nothing to prefetch.
 typedef struct tn_cue {
     tn_pace pace;
     void *next_weights;
     size_t next_bytes;
+    unsigned course;
 } tn_cue;
 
 tn_cue tn_cue_for(tn_pace pace, tn_stored_weights next, const tn_frame *frame);

@@ -143,6 +143,7 @@ static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
     const tn_value *input = step->views[0].value, *weights = step->views[1].value;
     tn_kernel kernel = tn_begin_draft(step, "depthwise", THREADS);
     tn_printer *p = kernel.printer;
+    tn_define_course(&kernel);
     tn_print(&p->text, "#define TN_CHANNELS %lld\n", (long long)node->window.groups);
     tn_print(&p->text, "#define TN_LANES %d\n", t->lanes);
     tn_print(&p->text, "#define TN_RESIDENT_BLOCKS %d\n", resident_blocks(step, t));

@@ -1,5 +1,7 @@
 #include "backend/cuda/draft.h"
 
+#include "backend/cuda/cue.h"
+
 tn_kernel tn_begin_draft(const tn_step *step, const char *name, int threads) {
     tn_printer *p = tn_printer_create(step->outputs.items[0]->ir, TN_DIALECT_CUDA, step->wide);
     int slot = tn_spare_slot(p);
@@ -57,6 +59,20 @@ void tn_define_next_weights(tn_kernel *kernel) {
     kernel->next_weights_slot = tn_spare_slot(kernel->printer);
     tn_spare_slot(kernel->printer);
     tn_print(&kernel->printer->text, "#define TN_NEXT_WEIGHTS %d\n", kernel->next_weights_slot);
+}
+
+void tn_define_course(tn_kernel *kernel) {
+    kernel->course_slot = tn_spare_slot(kernel->printer);
+    tn_print(&kernel->printer->text,
+             "#define TN_IN_COURSE(i, count) "
+             "(args->slot[%d].integer & %d ? (count) - 1 - (i) : (i))\n",
+             kernel->course_slot, TN_BACKWARDS);
+}
+
+void tn_define_spent(tn_kernel *kernel, const char *macro, const tn_step *step,
+                     const tn_value *value) {
+    tn_print(&kernel->printer->text, "#define %s (args->slot[%d].integer & %u)\n", macro,
+             kernel->course_slot, tn_spent_bit(step, value));
 }
 
 void tn_finish_draft(tn_kernel *kernel, const char *template, tn_candidate *candidate) {

@@ -24,6 +24,13 @@ void tn_define_combine(tn_kernel *kernel, tn_op combine, tn_type type);
 // TN_NEXT_WEIGHTS, for next_weights.cuh.
 void tn_define_next_weights(tn_kernel *kernel);
 
+// TN_IN_COURSE(i, count): which of `count` parts of the rows is the `i`th to be taken.
+void tn_define_course(tn_kernel *kernel);
+
+// After that, a macro for whether the course has one of the step's reads as spent.
+void tn_define_spent(tn_kernel *kernel, const char *macro, const tn_step *step,
+                     const tn_value *value);
+
 // Includes the template and adds the kernel to the candidate, unless its grid is always empty.
 void tn_finish_draft(tn_kernel *kernel, const char *template, tn_candidate *candidate);
 

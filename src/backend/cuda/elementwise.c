@@ -22,8 +22,7 @@ static void begin_items(tn_kernel *kernel, tn_dim count, tn_expr *body) {
     tn_printer *p = kernel->printer;
     kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
     tn_begin_map_kernel(kernel, gathers ? 1024 / kernel->threads : 1);
-    tn_line(p, "const tn_index item = (tn_index)blockIdx.x * %d + (tn_index)threadIdx.x;",
-            kernel->threads);
+    tn_line(p, "const tn_index item = block * %d + (tn_index)threadIdx.x;", kernel->threads);
     tn_line(p, "tn_wait_for_previous();");
     tn_line(p, "if (item >= %s) return;", tn_emit(p, count));
 }
@@ -101,7 +100,7 @@ static tn_kernel transposing_kernel(const tn_step *step, const tn_rows *rows, in
     tn_begin_map_kernel(&kernel, 1);
 
     tn_dim block = tn_axis(58, kernel.grid[0]);
-    tn_bind(p, block, "(tn_index)blockIdx.x");
+    tn_bind(p, block, "block");
     tn_dims tile = tn_unflatten(block, tiles);
     tn_line(p, "const int member = threadIdx.x / %d * %d + threadIdx.x %% %d;", near * TILE_DOWN,
             near, near);

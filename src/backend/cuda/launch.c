@@ -81,6 +81,7 @@ static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *l
     if (kernel->counters_slot) slots[kernel->counters_slot].pointer = queue->counters;
     if (kernel->next_weights_slot)
         fill_next_weights(queue->device, cue, slots + kernel->next_weights_slot);
+    if (kernel->course_slot) slots[kernel->course_slot].integer = cue.course;
     if (kernel->paired_slot) slots[kernel->paired_slot].integer = cue.pace == TN_PACE_PAIRED;
     for (int i = 0; linked->offsets && i < linked->signature.count; i++)
         if (linked->offsets[i])
@@ -212,6 +213,10 @@ void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame)
                           : TN_PACE_PLAIN;
     const tn_routine *routine =
         dispatch->routines[tn_rung_for(&dispatch->rungs, step, frame->symbols)];
-    tn_launch_routine((tn_cuda_queue *)queue, routine, frame,
-                      tn_cue_for(pace, dispatch->next_weights, frame));
+    tn_cue cue = tn_cue_for(pace, dispatch->next_weights, frame);
+    // What fits L2 with room to spare is all there, and is better kept.
+    if (dispatch->course && tn_evaluate_size(dispatch->traffic, frame->symbols) >
+                                ((tn_cuda_queue *)queue)->device->cache_bytes / 4)
+        cue.course = dispatch->course;
+    tn_launch_routine((tn_cuda_queue *)queue, routine, frame, cue);
 }

@@ -1,5 +1,6 @@
 #include "backend/cuda/map_parts.h"
 
+#include "backend/cuda/draft.h"
 #include "ir/tensor.h"
 
 tn_kernel tn_new_map_kernel(const tn_step *step, const char *name, int threads) {
@@ -7,9 +8,11 @@ tn_kernel tn_new_map_kernel(const tn_step *step, const char *name, int threads) 
     return (tn_kernel){.name = name, .printer = p, .threads = threads};
 }
 
-void tn_begin_map_kernel(const tn_kernel *kernel, int resident_blocks) {
+void tn_begin_map_kernel(tn_kernel *kernel, int resident_blocks) {
+    tn_define_course(kernel);
     tn_begin_function(kernel->printer, "TN_KERNEL(%d, %d)", kernel->threads, resident_blocks);
     tn_line(kernel->printer, "tn_release_next();");
+    tn_line(kernel->printer, "const tn_index block = TN_IN_COURSE(blockIdx.x, gridDim.x);");
 }
 
 int tn_vector_width(const tn_step *step, tn_dim extent) {

@@ -6,8 +6,9 @@
 
 tn_kernel tn_new_map_kernel(const tn_step *step, const char *name, int threads);
 
-// Opens its function, and lets the next kernel start.
-void tn_begin_map_kernel(const tn_kernel *kernel, int resident_blocks);
+// Opens its function, and lets the next kernel start. The variable `block` is its share of the
+// work.
+void tn_begin_map_kernel(tn_kernel *kernel, int resident_blocks);
 
 // Enough lanes for 16-byte accesses to the narrowest of the large values, if they divide the
 // extent.

@@ -25,6 +25,7 @@ static bool in_chunks(tn_dim x) {
 
 // A count of an operand's elements in the templates' own. Codes come in whole chunks.
 static tn_dim in_elements(const tn_product *product, tn_dim count) {
+    if (product->of_floats) return tn_times(count, 2);
     return product->of_codes ? tn_quotient(count, tn_size(product->ir, 2)) : count;
 }
 
@@ -153,7 +154,7 @@ static tn_expr *find_residual(const tn_product *product) {
     return NULL;
 }
 
-static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product) {
+bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product) {
     tn_type output = step->outputs.items[0]->storage;
     *product = (tn_product){
         .step = step,
@@ -162,6 +163,7 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         .m = step->domain.at[1],
         .n = step->domain.at[2],
         .of_codes = tn_type_bits(step->views[0].value->storage) == 8,
+        .of_floats = step->views[0].value->storage == TN_FLOAT32,
         .group = step->node->group,
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
@@ -172,8 +174,8 @@ static bool read_product(const tn_gpu *gpu, const tn_step *step, tn_product *pro
         product->epilogue_cost =
             tn_cost(tn_code_epilogue(step->body, output, product->exact)) * 2 / 3;
     product->k = in_elements(product, step->depth);
-    bool takes_types =
-        product->of_codes || (is_half(step->views[0].value->storage) && tn_type_bits(output) <= 32);
+    bool takes_floats = product->of_floats || is_half(step->views[0].value->storage);
+    bool takes_types = product->of_codes || (takes_floats && tn_type_bits(output) <= 32);
     if (gpu->architecture < 80 || (step->node->panel && !product->group) || !takes_types)
         return false;
     if (!(product->is_conv ? read_conv
@@ -267,7 +269,7 @@ static int candidates_wanted(void) {
 
 static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     tn_product product;
-    if (!read_product(gpu, step, &product)) return;
+    if (!tn_read_product(gpu, step, &product) || product.of_floats) return;
     tn_tilings chosen = {0};
     int most = candidates_wanted();
     bool fixed_rows = tn_known(product.m, NULL);

@@ -17,7 +17,8 @@ typedef struct tn_conv_geometry {
 } tn_conv_geometry;
 
 // A MATMUL or CONV step that the templates can run. They move 8-bit codes in pairs, as if those
-// were 16-bit elements, so the depth, channels, strides and offsets here count pairs.
+// were 16-bit elements, so the depth, channels, strides and offsets here count pairs. A float32
+// counts as two.
 typedef struct tn_product {
     const tn_step *step;
     tn_ir *ir;
@@ -25,6 +26,7 @@ typedef struct tn_product {
     bool is_conv;
     int64_t group_filters; // of a convolution in groups, which no tile may straddle; else 0
     bool of_codes;
+    bool of_floats;    // of 32 bits, which only the streaming template takes
     int group;         // of 4-bit weights; else 0
     bool quantized;    // its operands or its output are codes
     bool exact;        // its sums are, and its epilogue is to round as the standard does
@@ -42,6 +44,9 @@ typedef struct tn_product {
     // The epilogue's load of a tensor that lies as the output does and is as wide, or NULL.
     tn_expr *residual;
 } tn_product;
+
+// False if no template can run the step.
+bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product);
 
 // Each has a template, such as matmul_mma.cuh. The last is for 4-bit weights alone.
 typedef enum tn_matmul_form {
@@ -82,9 +87,11 @@ const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling);
 
-// For a template outside the tilings: a kernel whose text holds what matmul.cuh needs, the wgmma
-// for the tiling's `n`, TN_B and TN_NEXT_WEIGHTS. Its epilogue takes up to `lanes` columns at a
-// time.
+// For a template outside the tilings: a kernel whose text holds what matmul.cuh needs. Its epilogue
+// takes up to `lanes` columns at a time, and is given the product's residual.
+tn_kernel tn_begin_product(const tn_product *product, const tn_tiling *tiling, int lanes);
+
+// The same with no residual, and with the wgmma for the tiling's `n`, TN_B and TN_NEXT_WEIGHTS.
 tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, const tn_tiling *tiling,
                               int lanes);
 

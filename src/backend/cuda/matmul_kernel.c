@@ -66,6 +66,22 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     tn_end_function(p);
 }
 
+// A template calls tn_warm before its wait, to bring the bias and the epilogue's other small fixed
+// values into L2. Since the last run, weights have pushed them out.
+static void print_warming(writer *w) {
+    enum { MOST_BYTES = 1 << 16 };
+    const tn_step *step = w->product->step;
+    tn_printer *p = w->printer;
+    tn_begin_function(p, "TN_DEVICE void tn_warm(const tn_arguments *args)");
+    for (int i = 2; i < step->reads.count && !step->outputs.items[0]->fixed; i++) {
+        const tn_value *value = step->reads.items[i];
+        int64_t bytes;
+        if (value->fixed && tn_known(tn_stored_bytes(value), &bytes) && bytes <= MOST_BYTES)
+            tn_line(p, "tn_prefetch_small(%s, %d);", tn_buffer_name(p, value), (int)bytes);
+    }
+    tn_end_function(p);
+}
+
 static void print_conv(writer *w, const tn_conv_geometry *conv) {
     define(w, "CHANNELS", conv->channels);
     define(w, "PIXEL", conv->channels * conv->window.groups);
@@ -124,6 +140,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     for (int i = 0; i < 2; i++)
         tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset", product->offsets[i]);
     tn_print(&w->printer->text, "#include \"codes.cuh\"\n");
+    print_warming(w);
     print_epilogue(w, lanes, residual);
 }
 
@@ -149,6 +166,7 @@ static tn_dim print_mma(writer *w) {
     define_size(w, "K", product->k);
     define_value(w, "A", product->step->views[0].value);
     define_value(w, "B", product->step->views[1].value);
+    tn_define_course(&w->kernel);
     define(w, "WHOLE_STEPS", tn_is_multiple(product->k, TN_PRODUCT_STEP));
     define(w, "WARPS_M", t->warps_m);
     define(w, "WARPS_N", t->warps_n);
@@ -304,6 +322,10 @@ static void print_persistent(writer *w) {
     print_hopper(w, t->m / t->share_a, t->n / t->share_b);
     if (t->slots) add_slab_map(w, product->step->outputs.items[0]);
     if (product->residual) add_slab_map(w, product->residual->value);
+    tn_define_course(&w->kernel);
+    tn_define_spent(&w->kernel, "TN_A_SPENT", product->step, product->step->views[0].value);
+    if (product->residual)
+        tn_define_spent(&w->kernel, "TN_RESIDUAL_SPENT", product->step, product->residual->value);
     define(w, "MAPS", w->kernel.map_count);
     define(w, "SHARE_A", t->share_a);
     define(w, "SHARE_B", t->share_b);
@@ -363,6 +385,13 @@ static void print_unpacking(writer *w) {
     w->kernel.grid[0] = tn_min(tiles_of(w), size(w, w->gpu->multiprocessors));
 }
 
+tn_kernel tn_begin_product(const tn_product *product, const tn_tiling *tiling, int lanes) {
+    tn_printer *printer = tn_printer_create(product->ir, TN_DIALECT_CUDA, product->step->wide);
+    writer w = {NULL, product, tiling, printer, .kernel = {.printer = printer}};
+    print_common(&w, lanes, product->residual);
+    return w.kernel;
+}
+
 tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, const tn_tiling *tiling,
                               int lanes) {
     tn_printer *printer = tn_printer_create(product->ir, TN_DIALECT_CUDA, product->step->wide);
@@ -372,6 +401,7 @@ tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, cons
     print_wgmma(&w);
     define_value(&w, "B", product->step->views[1].value);
     tn_define_next_weights(&w.kernel);
+    tn_define_course(&w.kernel);
     return w.kernel;
 }
 

@@ -80,6 +80,7 @@ tn_menu *tn_make_menu(tn_arena *arena, tn_cuda_device *device, tn_step *step,
     tn_candidates candidates = {0};
     generate(&device->gpu, step, &candidates);
     if (tn_is_product(step)) tn_library_candidates(device, step, &candidates);
+    tn_cuda_streaming_candidates(&device->gpu, step, &candidates);
     filter(&candidates, "TENON_CUDA_SKIP", false, !has_definition(step));
     filter(&candidates, "TENON_CUDA_ONLY", true, 1);
     TN_ASSERT(candidates.count || has_definition(step));

@@ -42,6 +42,8 @@ typedef struct tn_dispatch {
     tn_routine *routines[TN_MOST_SIZES]; // the choice at each
     const tn_pacing *pacing;             // NULL for the plain pace
     tn_stored_weights next_weights;
+    unsigned course; // for when its activations are large
+    tn_dim traffic;  // their bytes
 } tn_dispatch;
 
 // In the IR's arena. `hints` holds the value that each symbol is expected to have.

@@ -1,7 +1,5 @@
 #include "backend/cuda/teams.h"
 
-#include <stdlib.h>
-
 #include "backend/cuda/map_parts.h"
 #include "ir/tensor.h"
 
@@ -9,7 +7,7 @@ enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for 
 
 // ---- A team for each row ----
 
-// One sweep along a row: a reduce, the final store, or a fetch of weights before the kernel's wait.
+// One sweep along a row: a reduce, the final store, or a fetch for those.
 typedef struct sweep {
     tn_dim axis, extent;
     tn_expr *body;
@@ -22,9 +20,13 @@ typedef struct sweep {
 
 typedef struct team {
     tn_printer *p;
-    int size; // in threads
-    TN_VECTOR(sweep) sweeps;
-    int registers; // held so far
+    int size;  // in threads
+    int turns; // how many rows it takes, one after another
+    bool has_few_rows, holds_weights;
+    TN_VECTOR(sweep) sweeps; // the reduces, and the store
+    sweep weights;           // fetched before the kernel's wait
+    sweep inputs;            // of all its turns, fetched together
+    int registers;           // held so far
 } team;
 
 // A vector must not straddle the runs that a load makes along the sweep's axis.
@@ -44,7 +46,7 @@ static bool fit_to_runs(void *state, tn_expr *x) {
 static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, tn_expr *body) {
     sweep s = {
         .axis = axis, .extent = extent, .body = body, .width = tn_vector_width(step, extent)};
-    if (body) tn_visit(body, fit_to_runs, &s);
+    tn_visit(body, fit_to_runs, &s);
     TN_PUSH(t->p->ir->arena, t->sweeps, s);
 }
 
@@ -68,12 +70,50 @@ static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
     while (t->size < 1024 && elements > share * t->size &&
            (t->size < BLOCK || rows < 2 * (int64_t)gpu->multiprocessors))
         t->size *= 2;
-    for (int i = 0; i < t->sweeps.count; i++) {
-        sweep *s = &t->sweeps.items[i];
-        int64_t stride = (int64_t)t->size * s->width;
-        if (s->extent->high <= 64 * (int64_t)t->size)
-            s->rounds = (int)((s->extent->high + stride - 1) / stride);
+}
+
+static void count_rounds(const team *t, sweep *s) {
+    int64_t stride = (int64_t)t->size * s->width;
+    if (s->extent->high <= 64 * (int64_t)t->size)
+        s->rounds = (int)((s->extent->high + stride - 1) / stride);
+}
+
+// A load whose address is known when the kernel starts.
+static bool is_plain_load(tn_expr *x) {
+    return x->op == TN_LOAD_AT && !(x->args[0]->holds & (TN_HAS_LOAD | TN_HAS_CHECK));
+}
+
+// One that is the same in every row, as a norm's scale is.
+static bool is_column_weight(tn_expr *x, tn_dim column) {
+    return is_plain_load(x) && x->value->fixed && x->axes == column->axes;
+}
+
+// Weights have left L2 by the time that a run comes round to them again, so loading them after the
+// reduces would leave a team waiting on memory. Held from the start, they can also serve two rows.
+static void plan_fetches(team *t, const tn_gpu *gpu, int64_t rows) {
+    enum { MOST_SHARE = 32, MOST_INPUTS = 3 };
+    const sweep *store = &t->sweeps.items[t->sweeps.count - 1];
+    tn_exprs loads = tn_loads(store->body);
+    int weights = 0, inputs = 0;
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        if (!(load->axes & store->axis->axes)) continue;
+        weights += is_column_weight(load, store->axis);
+        inputs += !is_column_weight(load, store->axis);
     }
+    t->has_few_rows = rows <= (int64_t)gpu->multiprocessors * 128 / t->size;
+    t->holds_weights =
+        weights && t->size <= BLOCK && store->extent->high <= (int64_t)MOST_SHARE * t->size;
+    bool has_many_rows =
+        rows / gpu->multiprocessors >= 8 && rows / gpu->multiprocessors >= 896 / t->size;
+    t->turns = t->holds_weights && has_many_rows && inputs <= MOST_INPUTS ? 2 : 1;
+    // So that neighbours load neighbouring float32 weights.
+    bool narrows = t->holds_weights && !t->has_few_rows && t->size >= WARP / 2;
+    for (sweep *s = t->sweeps.items; s < t->sweeps.items + t->sweeps.count; s++) {
+        if (narrows && s->width > 4) s->width = 4;
+        count_rounds(t, s);
+    }
+    t->weights = t->inputs = *store;
 }
 
 static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
@@ -83,12 +123,16 @@ static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
     int place = 0;
     while (place < earlier->keep.count && earlier->keep.items[place].expr != x) place++;
     if (place == earlier->keep.count) {
-        int registers = earlier->rounds * earlier->width;
+        // Inputs are dead before most of the rest is alive.
+        bool by_turn = earlier == &t->inputs;
+        int registers = by_turn ? 0 : earlier->rounds * earlier->width;
         if (t->registers + registers > (t->size > BLOCK ? MOST_HELD / 4 : MOST_HELD)) return false;
         t->registers += registers;
         const char *name = tn_new_name(t->p, "held");
-        tn_line(t->p, "%s %s[%d][%d];", tn_c_type(x->type), name, earlier->rounds, earlier->width);
-        TN_PUSH(arena, earlier->keep, (tn_held){x, tn_format(arena, "%s[round][lane]", name)});
+        tn_line(t->p, "%s %s%s[%d][%d];", tn_c_type(x->type), name,
+                by_turn ? tn_format(arena, "[%d]", t->turns) : "", earlier->rounds, earlier->width);
+        const char *text = tn_format(arena, "%s%s[round][lane]", name, by_turn ? "[turn]" : "");
+        TN_PUSH(arena, earlier->keep, (tn_held){x, text});
     }
     TN_PUSH(arena, later->held, earlier->keep.items[place]);
     return true;
@@ -97,7 +141,6 @@ static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
 typedef struct sharing {
     team *t;
     sweep *later;
-    bool prefetches;
 } sharing;
 
 static bool has_made(const sweep *s, tn_expr *x) {
@@ -108,18 +151,19 @@ static bool has_made(const sweep *s, tn_expr *x) {
 
 static bool share_node(void *state, tn_expr *x) {
     const sharing *s = state;
-    sweep *later = s->later, *fetch = s->t->sweeps.items;
+    team *t = s->t;
+    sweep *later = s->later;
     if (!(x->axes & later->axis->axes) || !(x->holds & TN_HAS_LOAD) || x->type == TN_INDEX)
         return false;
-    for (sweep *earlier = fetch + 1; earlier < later; earlier++)
-        if (earlier->axis == later->axis && has_made(earlier, x) &&
-            keep_for(s->t, earlier, later, x))
+    for (sweep *earlier = t->sweeps.items; earlier < later; earlier++)
+        if (earlier->axis == later->axis && has_made(earlier, x) && keep_for(t, earlier, later, x))
             return false;
-    bool is_weight = x->op == TN_LOAD_AT && x->value->fixed &&
-                     !(x->args[0]->holds & (TN_HAS_LOAD | TN_HAS_CHECK));
-    if (s->prefetches && is_weight && fetch->axis == later->axis && keep_for(s->t, fetch, later, x))
-        return false;
+    bool can_fetch = is_plain_load(x) && later->axis == t->weights.axis;
+    bool is_weight = t->has_few_rows ? can_fetch && x->value->fixed
+                                     : t->holds_weights && is_column_weight(x, later->axis);
+    if (can_fetch && is_weight && keep_for(t, &t->weights, later, x)) return false;
     TN_PUSH(x->ir->arena, later->made, x);
+    if (can_fetch && t->turns > 1 && keep_for(t, &t->inputs, later, x)) return false;
     return x->op != TN_REDUCE && x->op != TN_CHOOSE;
 }
 
@@ -148,9 +192,9 @@ static void print_keeps(tn_printer *p, const sweep *s) {
 
 static void print_fetch(const team *t, const sweep *s) {
     if (!s->keep.count) return;
-    tn_expr **weights = TN_NEW(t->p->ir->arena, tn_expr *, s->keep.count);
-    for (int i = 0; i < s->keep.count; i++) weights[i] = s->keep.items[i].expr;
-    tn_open_lanes(t->p, open_sweep(t, s), weights, s->keep.count);
+    tn_expr **loads = TN_NEW(t->p->ir->arena, tn_expr *, s->keep.count);
+    for (int i = 0; i < s->keep.count; i++) loads[i] = s->keep.items[i].expr;
+    tn_open_lanes(t->p, open_sweep(t, s), loads, s->keep.count);
     print_keeps(t->p, s);
     tn_close(t->p);
     tn_close(t->p);
@@ -167,7 +211,7 @@ static void print_exchange(tn_printer *p, tn_expr *x, const char *total, int thr
 }
 
 // Leaves the row's total in every thread of the team. Each reduce has its own part of shared
-// memory.
+// memory in each turn.
 static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
     tn_printer *p = t->p;
     const char *type = tn_c_type(x->type), *total = tn_new_name(p, "total");
@@ -182,8 +226,8 @@ static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) 
     tn_close(p);
     print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
     if (t->size > WARP) {
-        const char *partial =
-            tn_format(p->ir->arena, "((%s *)(tn_shared() + %d))", type, number * WARP * 8);
+        const char *partial = tn_format(p->ir->arena, "((%s *)(tn_shared() + (%d + turn) * %d))",
+                                        type, number * t->turns, WARP * 8);
         tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
         tn_line(p, "tn_barrier();");
         tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
@@ -192,48 +236,68 @@ static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) 
     tn_bind(p, x, total);
 }
 
+// Threads past the last row repeat it, to take part in the shuffles, and store nothing.
+static void open_turns(const team *t, const tn_rows *rows) {
+    tn_printer *p = t->p;
+    const char *count = tn_emit(p, tn_volume(p->ir, rows->outer));
+    tn_open(p, "_Pragma(\"unroll\") for (int turn = 0; turn < %d; turn++)", t->turns);
+    tn_line(p, "const tn_index wanted = top + turn, row = wanted < %s ? wanted : %s - 1;", count,
+            count);
+    tn_bind_row(p, rows->outer, "row");
+}
+
+static void print_turn(const team *t, const tn_step *step, const tn_rows *rows, bool has_spares) {
+    tn_printer *p = t->p;
+    for (int i = 0; i < rows->reduces.count; i++)
+        print_reduce(t, &t->sweeps.items[i], rows->reduces.items[i], i);
+    if (has_spares) tn_line(p, "if (wanted != row) continue;");
+    tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
+    const char *offset = tn_format(p->ir->arena, "row * %s + first", tn_emit(p, rows->columns));
+    tn_print_store(p, step->outputs.items[0], open_sweep(t, &t->sweeps.items[rows->reduces.count]),
+                   rows->body, offset);
+    tn_close(p);
+}
+
 tn_kernel tn_row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
     tn_ir *ir = rows->body->ir;
     tn_kernel kernel = tn_new_map_kernel(step, "rows", 0);
     tn_printer *p = kernel.printer;
-    tn_dim count = tn_volume(ir, rows->outer), column = tn_axis(rows->outer.rank, rows->columns);
+    tn_dim count = tn_volume(ir, rows->outer);
     team t = {.p = p};
-    add_sweep(&t, step, column, rows->columns, NULL);
     for (int i = 0; i < rows->reduces.count; i++) {
         tn_expr *x = rows->reduces.items[i];
         add_sweep(&t, step, x->args[0], x->args[0]->args[0], x->args[1]);
     }
-    add_sweep(&t, step, column, rows->columns, rows->body);
+    add_sweep(&t, step, tn_axis(rows->outer.rank, rows->columns), rows->columns, rows->body);
     choose_team_size(&t, gpu, tn_hint(count));
+    plan_fetches(&t, gpu, tn_hint(count));
 
-    bool few_rows = tn_hint(count) <= (int64_t)gpu->multiprocessors * 128 / t.size;
-    kernel.threads = t.size >= WARP && (t.size > WARP || few_rows) ? t.size : 128;
-    kernel.shared_bytes = t.size > WARP ? rows->reduces.count * WARP * 8 : 0;
-    kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, kernel.threads / t.size));
-    if (tn_is_symbolic(t.sweeps.items[1].extent))
-        kernel.block_cycles = tn_map_cycles(
-            tn_times(t.sweeps.items[1].extent, kernel.threads / t.size), t.sweeps.items[1].body);
+    kernel.threads = t.size >= WARP && (t.size > WARP || t.has_few_rows) ? t.size : 128;
+    kernel.shared_bytes = t.size > WARP ? rows->reduces.count * t.turns * WARP * 8 : 0;
+    int teams = kernel.threads / t.size, block_rows = teams * t.turns;
+    kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, block_rows));
+    const sweep *first = t.sweeps.items;
+    if (tn_is_symbolic(first->extent))
+        kernel.block_cycles = tn_map_cycles(tn_times(first->extent, block_rows), first->body);
     tn_begin_map_kernel(&kernel, 1);
-    // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
-    const char *row_count = tn_emit(p, count);
     tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
-    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x / %d);",
-            kernel.threads / t.size, t.size);
-    tn_line(p, "const tn_index row = wanted < %s ? wanted : %s - 1;", row_count, row_count);
-    tn_bind_row(p, rows->outer, "row");
-    for (sweep *s = t.sweeps.items + 1; s < t.sweeps.items + t.sweeps.count; s++)
-        if (s->rounds && s->axis->op == TN_AXIS)
-            tn_visit(s->body, share_node, &(sharing){&t, s, few_rows});
+    tn_line(p, "const tn_index top = block * %d + (tn_index)(threadIdx.x / %d) * %d;", block_rows,
+            t.size, t.turns);
+    for (sweep *s = t.sweeps.items; s < t.sweeps.items + t.sweeps.count; s++)
+        if (s->rounds && s->axis->op == TN_AXIS) tn_visit(s->body, share_node, &(sharing){&t, s});
 
-    print_fetch(&t, &t.sweeps.items[0]);
+    // With several turns, the weights are the same in each.
+    open_turns(&t, rows);
+    tn_open(p, "if (turn == 0)");
+    print_fetch(&t, &t.weights);
     tn_line(p, "tn_wait_for_previous();");
-    for (int i = 0; i < rows->reduces.count; i++)
-        print_reduce(&t, &t.sweeps.items[i + 1], rows->reduces.items[i], i);
-    tn_line(p, "if (wanted != row) return;");
-    tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
-    const char *offset = tn_format(ir->arena, "row * %s + first", tn_emit(p, rows->columns));
-    tn_print_store(p, step->outputs.items[0], open_sweep(&t, &t.sweeps.items[t.sweeps.count - 1]),
-                   rows->body, offset);
+    tn_close(p);
+    if (t.inputs.keep.count) {
+        print_fetch(&t, &t.inputs);
+        tn_close(p);
+        open_turns(&t, rows);
+    }
+    print_turn(&t, step, rows, !tn_is_multiple(count, block_rows));
     tn_close(p);
     tn_end_function(p);
     return kernel;
@@ -326,8 +390,8 @@ tn_kernel tn_column_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows
     // Threads past the last vector repeat it, to take part in the shuffles, and store nothing.
     const char *count = tn_emit(p, items);
     tn_line(p, "const int member = threadIdx.x / %d;", g.across);
-    tn_line(p, "const tn_index wanted = (tn_index)blockIdx.x * %d + (tn_index)(threadIdx.x %% %d);",
-            g.across, g.across);
+    tn_line(p, "const tn_index wanted = block * %d + (tn_index)(threadIdx.x %% %d);", g.across,
+            g.across);
     tn_line(p, "const tn_index item = wanted < %s ? wanted : %s - 1;", count, count);
     tn_line(p, "tn_wait_for_previous();");
     tn_lanes lanes = tn_bind_item(p, rows, items, width);

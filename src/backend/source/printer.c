@@ -274,6 +274,11 @@ static const char *operation_text(tn_printer *p, tn_expr *x) {
     if (x->op == TN_LOAD_AT) return load_text(p, x);
     if (x->op == TN_CHECKED) return checked_text(p, x);
     TN_ASSERT(x->op != TN_AXIS && x->op != TN_GIVEN && x->op != TN_LOAD);
+    tn_expr *operand, *gain;
+    if (p->dialect == TN_DIALECT_CUDA && tn_is_rough_gelu(x, &operand, &gain)) {
+        const char *first = tn_emit(p, operand);
+        return tn_format(p->ir->arena, "tn_rough_gelu(%s, %s)", first, tn_literal(gain));
+    }
     const char **args = TN_NEW(p->ir->arena, const char *, x->count);
     for (int i = 0; i < x->count; i++) args[i] = tn_emit(p, x->args[i]);
     return tn_spell(p, x, args);

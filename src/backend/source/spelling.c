@@ -213,6 +213,37 @@ static const char *narrow_text(tn_expr *x, const char *a) {
     return decoded(arena, type, encoded(arena, type, a));
 }
 
+static bool is_plain(tn_expr *x, tn_op op) {
+    return x->op == op && x->type == TN_FLOAT32 && x->care != TN_EXACT;
+}
+
+// Constants come second in a sum or a product.
+static bool is_gelu_curve(tn_expr *x, tn_expr *operand, tn_expr **gain) {
+    if (!is_plain(x, TN_ADD) || !tn_is(x->args[1], 1) || x->args[0]->op != TN_ERF ||
+        x->args[0]->care != TN_ROUGH)
+        return false;
+    tn_expr *scaled = x->args[0]->args[0];
+    if (!is_plain(scaled, TN_MULTIPLY) || scaled->args[0] != operand) return false;
+    *gain = scaled->args[1];
+    return (*gain)->op == TN_CONSTANT && (*gain)->constant.real > 0.5 && (*gain)->constant.real < 1;
+}
+
+// Exporters multiply the three factors in any order.
+bool tn_is_rough_gelu(tn_expr *x, tn_expr **operand, tn_expr **gain) {
+    for (int side = 0; side < 2 && is_plain(x, TN_MULTIPLY); side++) {
+        tn_expr *pair = x->args[side];
+        if (!is_plain(pair, TN_MULTIPLY)) continue;
+        tn_expr *factors[] = {pair->args[0], pair->args[1], x->args[1 - side]};
+        for (int i = 0; i < 6; i++) {
+            int half = i / 2, own = (half + 1 + i % 2) % 3;
+            *operand = factors[own];
+            if (tn_is(factors[half], 0.5) && is_gelu_curve(factors[3 - half - own], *operand, gain))
+                return true;
+        }
+    }
+    return false;
+}
+
 const char *tn_spell(const tn_printer *p, tn_expr *x, const char *const *args) {
     tn_arena *arena = p->ir->arena;
     const char *a = args[0], *b = x->count > 1 ? args[1] : NULL;

@@ -66,7 +66,3 @@ template <bool bfloat> TWIN_OUT_OF_LINE unsigned tn_fma_pairs(unsigned x, unsign
     return (bfloat ? tn_pack_bfloat16 : tn_pack_float16)(
         read(x) * read(y) + read(z), read(x >> 16) * read(y >> 16) + read(z >> 16));
 }
-
-TN_DEVICE void tn_prefetch_line(const void *global) {
-    (void)*(const volatile unsigned char *)global;
-}

@@ -216,7 +216,7 @@ TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrie
 
 template <bool multicast>
 TN_DEVICE void tn_load_box(void *shared, const void *map, tn_mbarrier *barrier, int x, int y, int z,
-                           unsigned short blocks = 0) {
+                           unsigned short blocks = 0, bool = false) {
     twin_load(shared, twin_map(map, 3, false), barrier, {x, y, z, 0}, 0, 0,
               multicast ? blocks : 1u << twin->thread->cluster_rank);
 }

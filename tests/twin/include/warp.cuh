@@ -131,6 +131,22 @@ TN_DEVICE void tn_prefetch_bytes(const void *start, unsigned bytes) {
     twin->prefetched = 1;
 }
 
+TN_DEVICE void tn_load_once(unsigned (&r)[4], const void *global) {
+    if ((unsigned long long)global % 16) __builtin_trap();
+    __builtin_memcpy(r, global, 16);
+}
+
+TN_DEVICE void tn_prefetch_line(const void *global) {
+    (void)*(const volatile unsigned char *)global;
+}
+
+TN_DEVICE void tn_prefetch_small(const void *start, unsigned bytes) {
+    if (blockIdx.x) return;
+#pragma unroll 1
+    for (unsigned at = 128 * threadIdx.x; at < bytes; at += 128 * blockDim.x)
+        tn_prefetch_line((const char *)start + at);
+}
+
 TN_DEVICE void tn_barrier() {
     twin->meet(TWIN_BLOCK, nullptr, nullptr);
 }

@@ -85,12 +85,13 @@ struct job_place {
 // Under a causal mask the last queries take longest, so a stripe of heads starts with those.
 TN_DEVICE job_place place_of(const tn_arguments *args, unsigned job) {
     unsigned each = jobs_per_head(args), heads = (unsigned)STACK_COUNT;
-    if (!SPANS) return {(int)(job / each), (int)(job % each) * BLOCK_ROWS};
+    if (!SPANS) return {(int)TN_IN_COURSE(job / each, heads), (int)(job % each) * BLOCK_ROWS};
     unsigned most = STRIPE_BYTES / (2 * (DEPTH + WIDTH)) / (unsigned)KEY_COUNT + 1;
     unsigned stripes = (heads + most - 1) / most, width = (heads + stripes - 1) / stripes;
     unsigned first = job / (width * each) * width, within = job - first * each;
     width = lesser(width, heads - first);
-    return {(int)(first + within % width), (int)(each - 1 - within / width) * BLOCK_ROWS};
+    return {(int)TN_IN_COURSE(first + within % width, heads),
+            (int)(each - 1 - within / width) * BLOCK_ROWS};
 }
 
 // Jobs with spans differ in length, so each block takes the next that is left. Each job ends in one

@@ -64,8 +64,3 @@ template <bool bfloat> TN_DEVICE unsigned tn_fma_pairs(unsigned x, unsigned y, u
         asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
     return x;
 }
-
-// Brings 128 bytes into L2.
-TN_DEVICE void tn_prefetch_line(const void *global) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}

@@ -22,7 +22,7 @@ TN_DEVICE void tn_widen_channels(float (&wide)[TN_LANES], const tn_channels &sto
 
 TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_release_next();
-    const tn_count item = (tn_count)blockIdx.x * TN_THREADS + threadIdx.x;
+    const tn_count item = (tn_count)TN_IN_COURSE(blockIdx.x, gridDim.x) * TN_THREADS + threadIdx.x;
     const tn_count across = (TN_OUT_W + TN_TILE_W - 1) / TN_TILE_W;
     const tn_count down = (TN_OUT_H + TN_TILE_H - 1) / TN_TILE_H;
     const tn_count tile = item / (TN_CHANNELS / TN_LANES), image = tile / across / down;

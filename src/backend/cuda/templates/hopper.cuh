@@ -129,12 +129,26 @@ TN_DEVICE void tn_prefetch_box(const void *map, int x, int y, int z) {
 }
 
 // Copies a box of a three-dimensional map, and counts its bytes at `barrier`. With `multicast`, it
-// does so in each block of the cluster whose bit is set in `blocks`.
+// does so in each block of the cluster whose bit is set in `blocks`. What is `spent` will not be
+// read again, and is the first to leave L2.
 template <bool multicast>
 TN_DEVICE void tn_load_box(void *shared, const void *map, tn_mbarrier *barrier, int x, int y, int z,
-                           unsigned short blocks = 0) {
+                           unsigned short blocks = 0, bool spent = false) {
     unsigned to = tn_shared_address(shared), counter = tn_shared_address(barrier);
-    if (multicast)
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (spent && multicast)
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6, %7;" ::"r"(to),
+            "l"(map), "r"(counter), "r"(x), "r"(y), "r"(z), "h"(blocks), "l"(policy)
+            : "memory");
+    else if (spent)
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
+                     "l"(map), "r"(counter), "r"(x), "r"(y), "r"(z), "l"(policy)
+                     : "memory");
+    else if (multicast)
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(to),
                      "l"(map), "r"(counter), "r"(x), "r"(y), "r"(z), "h"(blocks)

@@ -40,6 +40,19 @@ template <int chunks> TN_DEVICE int tn_swizzled(int row, int chunk) {
     return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
 }
 
+// One mma, for the operands' type.
+TN_DEVICE void tn_multiply_squares(tn_sum (&sums)[4], const unsigned (&a)[4], unsigned b0,
+                                   unsigned b1) {
+#ifdef TN_CODE_TYPES
+    tn_mma_codes(sums, a, b0, b1);
+#else
+    if (TN_BFLOAT)
+        tn_mma_bfloat16(sums, a, b0, b1);
+    else
+        tn_mma_float16(sums, a, b0, b1);
+#endif
+}
+
 TN_DEVICE unsigned tn_pack_output(float low, float high) {
 #if TN_OUTPUT_FLOAT8
     return tn_pack_float8_e4m3fn(low, high);

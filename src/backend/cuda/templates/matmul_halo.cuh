@@ -57,8 +57,9 @@ TN_DEVICE tn_place tn_tile_at(const tn_arguments *args, unsigned order) {
     unsigned tile = blockIdx.x / TN_SPLIT + order * (gridDim.x / TN_SPLIT);
     unsigned down = (unsigned)tn_tiles(TN_OUT_H, height),
              across = (unsigned)tn_tiles(TN_OUT_W, width);
-    return {(int)(tile / across / down), (int)(tile / across % down) * height,
-            (int)(tile % across) * width};
+    unsigned lines = (unsigned)TN_IMAGES * down, line = tile / across;
+    if (line < lines) line = TN_IN_COURSE(line, lines);
+    return {(int)(line / down), (int)(line % down) * height, (int)(tile % across) * width};
 }
 
 TN_DEVICE void tn_produce(const tn_arguments *args) {
@@ -183,6 +184,7 @@ TN_DEVICE void tn_write_tile(const tn_arguments *args, tn_place tile, const tn_s
 TN_DEVICE void tn_consume(const tn_arguments *args, int team) {
     tn_barriers *barriers = tn_block_barriers();
     bool leads = threadIdx.x % 32 == 0;
+    tn_warm(args);
     if (!TN_B_FIXED) tn_wait_for_previous();
     tn_copy_weights(args);
     tn_wait_for_previous();

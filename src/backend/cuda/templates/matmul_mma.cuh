@@ -132,14 +132,7 @@ TN_DEVICE void tn_multiply_fragments(tn_sums &sums, const tn_fragments &from) {
 #pragma unroll
         for (int j = 0; j < 2 * TN_SQUARES_N; j++) {
             unsigned b0 = from.b[j / 2][j % 2 * 2], b1 = from.b[j / 2][j % 2 * 2 + 1];
-#ifdef TN_CODE_TYPES
-            tn_mma_codes(sums[i][j], from.a[i], b0, b1);
-#else
-            if (TN_BFLOAT)
-                tn_mma_bfloat16(sums[i][j], from.a[i], b0, b1);
-            else
-                tn_mma_float16(sums[i][j], from.a[i], b0, b1);
-#endif
+            tn_multiply_squares(sums[i][j], from.a[i], b0, b1);
         }
     }
 }
@@ -246,9 +239,11 @@ TN_DEVICE bool tn_combine_splits(const tn_arguments *args, float *own) {
 
 TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_release_next();
+    tn_warm(args);
     tn_index tiles_m = tn_tiles(TN_M, TN_TILE_M), tiles_n = tn_tiles(TN_N, TN_TILE_N);
     tn_index tile = blockIdx.x, batch = TN_BATCHED ? tile / tiles_n / tiles_m : 0;
-    tn_index row = tile / tiles_n % tiles_m * TN_TILE_M, column = tile % tiles_n * TN_TILE_N;
+    tn_index row = TN_IN_COURSE(tile / tiles_n % tiles_m, tiles_m) * TN_TILE_M,
+             column = tile % tiles_n * TN_TILE_N;
     int splits = TN_SPLIT > 1 ? gridDim.y : 1, split = TN_SPLIT > 1 ? blockIdx.y : 0;
     int steps = (int)tn_tiles(TN_K, TN_STEP), first = steps * split / splits;
     tn_multiply_tile(args, tn_copier_for(args, batch, row, column), first,

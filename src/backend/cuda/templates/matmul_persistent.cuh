@@ -59,8 +59,9 @@ TN_DEVICE tn_tile tn_tile_of(const tn_arguments *args, unsigned job) {
     job -= batch * down * across;
     unsigned top = job / (TN_STRIPE * across) * TN_STRIPE, within = job - top * across;
     unsigned height = TN_STRIPE == 1 ? 1 : tn_lesser<unsigned>(TN_STRIPE, down - top);
-    return {(tn_index)batch,
-            (tn_index)((top + within % height) * TN_SHARE_B + rank % TN_SHARE_B) * TN_TILE_M,
+    return {(tn_index)TN_IN_COURSE(batch, (unsigned)TN_BATCH),
+            (tn_index)(TN_IN_COURSE(top + within % height, down) * TN_SHARE_B + rank % TN_SHARE_B) *
+                TN_TILE_M,
             (tn_index)(within / height * TN_SHARE_A + rank % TN_SHARE_A) * TN_TILE_N};
 }
 
@@ -73,6 +74,8 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
     tn_ring ring = {0, 1};
     // How many stages get their weights before the previous kernel ends.
     int early = TN_B_FIXED ? tn_lesser<int>(TN_STAGES, TN_STEPS) : 0;
+    // Elsewhere, later jobs come back to the same rows.
+    bool spent = TN_STRIPE == 1 && !TN_BATCHED && TN_A_SPENT;
     bool waited = false;
     for (unsigned job = blockIdx.x / TN_CLUSTER; job < tn_jobs(args);
          job += gridDim.x / TN_CLUSTER) {
@@ -98,7 +101,7 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
                 tn_mbarrier_expect(full, TN_STAGE_BYTES);
                 tn_fetch_b<(TN_SHARE_B > 1), columns>(args, source, step, b + offset, full, 3);
             }
-            tn_fetch_a<(TN_SHARE_A > 1)>(args, source, step, a + offset, full, 3);
+            tn_fetch_a<(TN_SHARE_A > 1)>(args, source, step, a + offset, full, 3, spent);
         }
         early = 0;
     }
@@ -126,10 +129,10 @@ TN_DEVICE void tn_fetch_residual(const tn_arguments *args, const tn_tile &tile, 
         tn_mbarrier_expect(arrived, TN_SLOTS * TN_SLAB_BYTES);
 #pragma unroll
         for (int slab = 0; slab < TN_SLOTS; slab++)
-            tn_load_box<false>(tn_slots_of(warp) + slab * TN_SLAB_BYTES, &args->maps[3], arrived,
-                               ((int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS) /
-                                   TN_MAPPED_COLUMNS,
-                               (int)tile.row + slab / TN_BAND_SLABS * 64, (int)tile.batch);
+            tn_load_box<false>(
+                tn_slots_of(warp) + slab * TN_SLAB_BYTES, &args->maps[3], arrived,
+                ((int)tile.column + slab % TN_BAND_SLABS * TN_SLAB_COLUMNS) / TN_MAPPED_COLUMNS,
+                (int)tile.row + slab / TN_BAND_SLABS * 64, (int)tile.batch, 0, TN_RESIDUAL_SPENT);
     }
     tn_warp_barrier();
 #endif
@@ -224,6 +227,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
     int group_row = warp % TN_TEAM_WARPS / 4 * TN_BANDS * 64;
     int slot = 0;
     unsigned clusters = gridDim.x / TN_CLUSTER;
+    tn_warm(args);
     tn_wait_for_previous();
     // `order` counts the block's tiles, those of both teams.
     for (unsigned order = team, job = blockIdx.x / TN_CLUSTER + team * clusters;

@@ -140,6 +140,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
     unsigned lane = threadIdx.x % 32;
     float bias[TN_THREAD_QUADS][2];
     unsigned residual[TN_THREAD_QUADS][2] = {};
+    tn_warm(args);
     if (!TN_BIAS_FIXED) tn_wait_for_previous();
 #pragma unroll
     for (int i = 0; i < TN_THREAD_QUADS; i++)

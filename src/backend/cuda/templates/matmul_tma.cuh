@@ -43,7 +43,8 @@ TN_DEVICE tn_source tn_source_of(const tn_arguments *args, tn_index batch, tn_in
 
 template <bool multicast>
 TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int step,
-                          unsigned char *to, tn_mbarrier *full, unsigned short blocks) {
+                          unsigned char *to, tn_mbarrier *full, unsigned short blocks,
+                          bool spent = false) {
 #if TN_CONV
     unsigned tap = (unsigned)step / TN_STEPS_PER_TAP;
     int channel = tn_first_channel(source.column) + (unsigned)step % TN_STEPS_PER_TAP * TN_STEP;
@@ -52,7 +53,7 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
                               tap / TN_TAPS_W * TN_DILATION_H, blocks);
 #else
     tn_load_box<multicast>(to, &args->maps[0], full, step * TN_STEP, source.row, source.a_offset,
-                           blocks);
+                           blocks, spent);
 #endif
 }
 

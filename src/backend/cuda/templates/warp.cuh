@@ -47,6 +47,28 @@ TN_DEVICE void tn_prefetch_bytes(const void *start, unsigned bytes) {
 #endif
 }
 
+// Reads 16 aligned bytes, and leaves them out of L1. With `.nc`, the assembler would move it past
+// the wait for the previous kernel.
+TN_DEVICE void tn_load_once(unsigned (&r)[4], const void *global) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "l"(global)
+                 : "memory");
+}
+
+// Brings 128 bytes into L2.
+TN_DEVICE void tn_prefetch_line(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// The same for a few kilobytes, which the first block's threads share out.
+TN_DEVICE void tn_prefetch_small(const void *start, unsigned bytes) {
+    if (blockIdx.x) return;
+#pragma unroll 1
+    for (unsigned at = 128 * threadIdx.x; at < bytes; at += 128 * blockDim.x)
+        tn_prefetch_line((const char *)start + at);
+}
+
 TN_DEVICE void tn_barrier() {
     __syncthreads();
 }

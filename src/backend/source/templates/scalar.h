@@ -287,6 +287,16 @@ TN_INLINE float tn_rough_erf(float x) {
     p = fmaf(fmaf(fmaf(p, size, -0.148665088f), size, -0.918509584f), size, -1.62788898f);
     return copysignf(1 - tn_rough_exp2(p * size), x);
 }
+
+// x (1 + erf(x gain)) / 2, for a positive gain that the compiler knows. It is the same polynomial,
+// with the gain in its coefficients and the half in its exponent.
+TN_INLINE float tn_rough_gelu(float x, float gain) {
+    float size = fabsf(x), square = gain * gain;
+    float p = fmaf(-0.00294400871f * square * square * gain, size, 0.0295895453f * square * square);
+    p = fmaf(fmaf(p, size, -0.148665088f * square * gain), size, -0.918509584f * square);
+    float share = tn_rough_exp2(fmaf(fmaf(p, size, -1.62788898f * gain), size, -1));
+    return x * (x > 0 ? 1 - share : share);
+}
 #else
 TN_INLINE float tn_min(float a, float b) {
     if (__builtin_constant_p(b) && b == b) return a >= b ? b : a;
@@ -414,5 +424,6 @@ TN_INLINE float tn_cos(float x) {
 #define tn_rough_sqrt sqrtf
 #define tn_rough_exp tn_exp
 #define tn_rough_erf tn_erf
+#define tn_rough_gelu(x, gain) ((x) * (1 + tn_erf((x) * (gain))) / 2)
 #define tn_rough_tanh tn_tanh
 #endif

@@ -1,0 +1,46 @@
+"""Norms of many rows on the cuda back end, whose teams hold the weights and take rows in turns."""
+
+import numpy as np
+import pytest
+
+
+def many(cuda, rows):
+    """A GPU has many more multiprocessors than the twin."""
+    return rows if cuda.name == "twin" else rows * 37
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "width", "turns"),
+    [
+        ("float16", 41, 768, 1),
+        ("float16", 131, 768, 2),
+        ("float16", 128, 520, 2),
+        ("float16", 1001, 72, 2),
+        ("float", 67, 1100, 2),
+        ("float16", 35, 4096, 2),
+    ],
+)
+def test_a_norm_of_a_sum(cuda, tmp_path, kind, rows, width, turns):
+    shape, dtype = [many(cuda, rows), width], np.float32 if kind == "float" else np.float16
+    model = f"""g ({kind}{shape} x, {kind}{shape} other) => ({kind}{shape} y) {{
+        sum = Add(x, other) y = LayerNormalization(sum, scale, shift) }}"""
+    random = np.random.default_rng(0)
+    x, other = random.normal(1, 1, [2, *shape]).astype(dtype)
+    scale, shift = random.standard_normal((2, width)).astype(dtype)
+    total = x.astype(np.float64) + other
+    expected = (total - total.mean(1)[:, None]) / np.sqrt(total.var(1)[:, None] + 1e-5)
+    dump = tmp_path / "dump"
+    dump.mkdir()
+    tolerance = 1e-5 if kind == "float" else 2e-3
+    cuda.check(
+        model,
+        {"x": x, "other": other},
+        constants={"scale": scale, "shift": shift},
+        expected=[[(expected * scale + shift).astype(dtype)]],
+        rtol=tolerance,
+        atol=tolerance,
+        flags=["--cache", ""],
+        env={"TENON_DUMP": str(dump)},
+    )
+    (source,) = dump.glob("rows*")
+    assert f"turn < {turns};" in source.read_text()

@@ -1,0 +1,82 @@
+"""The cuda back end's matmul of a few rows with weights, at awkward sizes."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support.exact import integers, wide
+
+
+def run(cuda, label, model, data_sets, constants):
+    env = {"TENON_CUDA_ONLY": f"streaming {label}", "TENON_CUDA_TUNE": "0"}
+    path = cuda.save(model, constants=constants)
+    assert f"streaming {label}" in cuda.inspect(path, env=env)
+    return [wide(cuda.run(path, inputs, env=env)["y"]) for inputs in data_sets]
+
+
+def linear(kind, rows, k, n):
+    return f"g ({kind}[{rows}, {k}] x) => ({kind}[{rows}, {n}] y) {{ y = MatMul(x, w) }}"
+
+
+@pytest.mark.parametrize(
+    ("label", "kind", "m", "n", "k"),
+    [
+        ("8x16 split 8", "float16", 1, 77, 8),
+        ("8x32 split 16", "float16", 1, 48, 2048),
+        ("8x16 split 16", "float16", 3, 41, 4616),
+        ("8x8 split 16", "bfloat16", 8, 9, 1032),
+        ("16x8 split 4", "float16", 13, 72, 331),
+        ("16x32 split 16", "bfloat16", 16, 40, 1200),
+        ("1x8 split 8", "float", 1, 50, 2308),
+        ("4x16 split 8", "float", 3, 17, 36),
+        ("8x32 split 16", "float", 8, 64, 1540),
+    ],
+)
+def test_bias_and_residual(cuda, label, kind, m, n, k):
+    model = f"""g ({kind}[{m}, {k}] x, {kind}[{m}, {n}] other) => ({kind}[{m}, {n}] y) {{
+        product = MatMul(x, w) sum = Add(product, bias) z = Add(sum, other) y = Relu(z) }}"""
+    x, other = integers(m, k, kind=kind), integers(m, n, kind=kind)
+    w, bias = integers(k, n, kind=kind), integers(n, kind=kind)
+    (y,) = run(cuda, label, model, [{"x": x, "other": other}], {"w": w, "bias": bias})
+    np.testing.assert_array_equal(y, np.maximum(wide(x) @ wide(w) + wide(bias) + wide(other), 0))
+
+
+@pytest.mark.parametrize(
+    ("label", "kind"), [("8x", "float16"), ("16x", "float16"), ("1x", "float"), ("8x", "float")]
+)
+def test_any_number_of_rows(cuda, label, kind):
+    w = integers(264, 72, kind=kind)
+    data_sets = [{"x": integers(m, 264, kind=kind)} for m in (0, 1, 9, 50)]
+    outputs = run(cuda, label, linear(kind, "M", 264, 72), data_sets, {"w": w})
+    for y, inputs in zip(outputs, data_sets, strict=True):
+        np.testing.assert_array_equal(y, wide(inputs["x"]) @ wide(w))
+
+
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_the_last_token_is_read_in_place(cuda, kind):
+    model = f"""g ({kind}[3, L, 136] x) => ({kind}[3, 24] y) {{
+        last = Constant<value_int = -1>()
+        token = Gather<axis = 1>(x, last)
+        y = MatMul(token, w) }}"""
+    w, x = integers(136, 24, kind=kind), integers(3, 7, 136, kind=kind)
+    (y,) = run(cuda, "", model, [{"x": x}], {"w": w})
+    np.testing.assert_array_equal(y, wide(x[:, -1]) @ wide(w))
+
+
+def test_an_infinity_stays_in_its_row_and_its_column(cuda):
+    x, w = np.ones((3, 40), np.float16), np.ones((40, 24), np.float16)
+    x[2, 39] = w[39, 23] = np.inf
+    (y,) = run(cuda, "", linear("float16", 3, 40, 24), [{"x": x}], {"w": w})
+    np.testing.assert_array_equal(y, wide(x) @ wide(w))
+
+
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_many_rows_are_left_to_other_kernels(cuda, kind):
+    def is_timed(rows):
+        path = cuda.save(linear(kind, rows, 64, 32), constants={"w": integers(64, 32, kind=kind)})
+        log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "-v", "--cache", "").stderr
+        return re.search(r"us . streaming", log) is not None
+
+    assert is_timed(4)
+    assert not is_timed(40)
