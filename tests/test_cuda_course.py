@@ -23,7 +23,7 @@ def shuffle(channels):
 
 @pytest.mark.parametrize("label", ["mma 64x", "persistent 128x64", "share b 2"])
 def test_matmuls_with_residuals(cuda, label):
-    rows = crowding(cuda, 333)
+    rows = crowding(cuda, 777)
     model = f"""g (float16[{rows}, 128] x) => (float16[{rows}, 128] y) {{
         p = MatMul(x, w)  a = Relu(p)
         q = MatMul(a, w)  b = Add(q, a)

@@ -10,6 +10,7 @@ from support.exact import integers, wide
 
 def run(cuda, label, model, data_sets, constants):
     env = {"TENON_CUDA_ONLY": f"streaming {label}", "TENON_CUDA_TUNE": "0"}
+    env["TENON_TWIN_ARCH"] = "90"
     path = cuda.save(model, constants=constants)
     assert f"streaming {label}" in cuda.inspect(path, env=env)
     return [wide(cuda.run(path, inputs, env=env)["y"]) for inputs in data_sets]
@@ -26,6 +27,8 @@ def linear(kind, rows, k, n):
         ("8x32 split 16", "float16", 1, 48, 2048),
         ("8x16 split 16", "float16", 3, 41, 4616),
         ("8x8 split 16", "bfloat16", 8, 9, 1032),
+        ("8x8 split 16", "float16", 8, 512, 2048),
+        ("16x8 split 8", "float16", 16, 512, 64),
         ("16x8 split 4", "float16", 13, 72, 331),
         ("16x32 split 16", "bfloat16", 16, 40, 1200),
         ("1x8 split 8", "float", 1, 50, 2308),
@@ -80,3 +83,24 @@ def test_many_rows_are_left_to_other_kernels(cuda, kind):
 
     assert is_timed(4)
     assert not is_timed(40)
+
+
+def test_the_largest_size_that_is_timed_leaves_it_out(cuda):
+    """So wide an output crowds the twin's L2 from 16 rows on, and no more are timed."""
+    path = cuda.save(linear("float16", "M", 1024, 2048), constants={"w": integers(1024, 2048)})
+    log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "-v", "--cache", "").stderr
+    timed = re.findall(r"1x(\d+)x2048 over 1024: +[\d.]+ us . (\w+)", log)
+    streamed = [int(rows) for rows, kernel in timed if kernel == "streaming"]
+    assert streamed
+    assert max(streamed) < max(int(rows) for rows, _ in timed)
+
+
+@pytest.mark.parametrize(("scale", "zero"), [(0.1, 128), (14, 128), (0.1, 3)])
+def test_float32_is_quantised_as_the_standard_says(cuda, scale, zero):
+    model = """g (float[4, 4] x) => (uint8[4, 256] y) {
+        p = MatMul(x, w) y = QuantizeLinear(p, scale, zero) }"""
+    scale = np.float32(scale)
+    ties = (np.arange(1024, dtype=np.float32).reshape(4, 256) % 120 + np.float32(0.5)) * scale
+    constants = {"w": ties, "scale": scale, "zero": np.uint8(zero)}
+    (y,) = run(cuda, "", model, [{"x": np.eye(4, dtype=np.float32)}], constants)
+    np.testing.assert_array_equal(y, np.rint(ties / scale) + zero)

@@ -118,9 +118,13 @@ static void build_first_choices(compilation *c) {
     build_wanted(c);
 }
 
-static bool suits_rows(const tn_routine *routine, const int64_t *symbols) {
+// The choice at the largest size serves all that are larger still.
+static bool suits_rows(const tn_group *g, const tn_routine *routine, int size) {
     int64_t most = routine->candidate.most_rows;
-    return !most || tn_evaluate_size(routine->step->domain.at[1], symbols) <= most;
+    if (!most || routine->step->domain.at[1]->high <= most) return true;
+    tn_rungs rungs = tn_rungs_of(routine->step, &g->sizes);
+    return size != tn_top_rung(&rungs) &&
+           tn_evaluate_size(routine->step->domain.at[1], g->sizes.symbols[size]) <= most;
 }
 
 // Away from the hints a library makes its own choice, so its ranks are alike. Convolutions take
@@ -129,7 +133,7 @@ static bool competes(const tn_group *g, int index, int size) {
     const tn_routine *routine = g->menus.items[0]->routines.items[index];
     const tn_library_call *call = routine->candidate.library;
     if (routine->readiness != TN_READY) return false;
-    if (index > 0 && !suits_rows(routine, g->sizes.symbols[size])) return false;
+    if (index > 0 && !suits_rows(g, routine, size)) return false;
     if (size == 0 || !call || index == g->choices[0]) return true;
     return call->rank == 0 && routine->step->primitive == TN_MATMUL_NODE;
 }

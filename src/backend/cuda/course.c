@@ -27,10 +27,7 @@ static void touch(history *h, tn_dispatch *dispatch, tn_values values) {
 // Libraries, and kernels that have a block for each tile at once, always go forwards.
 static bool can_turn(const tn_step *step) {
     const tn_dispatch *dispatch = dispatch_of(step);
-    int largest = 0;
-    for (int i = 1; i < dispatch->rungs.count; i++)
-        if (dispatch->rungs.volumes[i] > dispatch->rungs.volumes[largest]) largest = i;
-    const tn_candidate *chosen = &dispatch->routines[largest]->candidate;
+    const tn_candidate *chosen = &dispatch->routines[tn_top_rung(&dispatch->rungs)]->candidate;
     return step->primitive != TN_SCATTER_NODE && !chosen->library && chosen->kernels.count == 1 &&
            chosen->kernels.items[0].course_slot;
 }

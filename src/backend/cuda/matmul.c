@@ -169,7 +169,8 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
     };
     product->quantized = product->of_codes || tn_type_bits(output) == 8;
-    product->exact = !gpu->lowers_precision && tn_is_integer(step->views[0].value->storage);
+    product->exact = !gpu->lowers_precision &&
+                     (product->of_floats || tn_is_integer(step->views[0].value->storage));
     if (product->quantized && step->body)
         product->epilogue_cost =
             tn_cost(tn_code_epilogue(step->body, output, product->exact)) * 2 / 3;

@@ -26,10 +26,10 @@ typedef struct tn_product {
     bool is_conv;
     int64_t group_filters; // of a convolution in groups, which no tile may straddle; else 0
     bool of_codes;
-    bool of_floats;    // of 32 bits, which only the streaming template takes
-    int group;         // of 4-bit weights; else 0
-    bool quantized;    // its operands or its output are codes
-    bool exact;        // its sums are, and its epilogue is to round as the standard does
+    bool of_floats; // of 32 bits, which only the streaming template takes
+    int group;      // of 4-bit weights; else 0
+    bool quantized; // its operands or its output are codes
+    bool exact; // its sums are, or are float32's own, so its epilogue rounds as the standard does
     tn_dim offsets[2]; // of a and b
     tn_conv_geometry conv;
     bool b_n_major;

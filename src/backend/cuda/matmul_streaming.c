@@ -92,7 +92,8 @@ void tn_cuda_streaming_candidates(const tn_gpu *gpu, const tn_step *step,
     if (!read_streamed(gpu, step, &product)) return;
     int least = product.of_floats ? 1 : 8, most = product.of_floats ? MOST_FLOAT_ROWS : MOST_ROWS;
     if (product.m->high > most) {
-        // Only a timing at a few rows may choose these, and late sizes are timed at one guess.
+        // These come after any others, so that it takes a timing at a few rows to choose them.
+        // Late sizes are timed at one guess.
         if (product.m->low > most || tn_has_late_sizes(step)) return;
         offer_rows(&product, most, 2, candidates);
         offer_rows(&product, least, 2, candidates);

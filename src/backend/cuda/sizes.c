@@ -193,6 +193,13 @@ int tn_rung_at(const tn_rungs *rungs, double volume) {
     return above < 0 ? nearest : above;
 }
 
+int tn_top_rung(const tn_rungs *rungs) {
+    int top = 0;
+    for (int i = 1; i < rungs->count; i++)
+        if (rungs->volumes[i] > rungs->volumes[top]) top = i;
+    return top;
+}
+
 int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols) {
     return rungs->count == 1 ? 0 : tn_rung_at(rungs, tn_step_volume(step, symbols));
 }

@@ -40,3 +40,6 @@ tn_rungs tn_rungs_of(const tn_step *step, const tn_sizes *sizes);
 // the volume; else the nearest.
 int tn_rung_at(const tn_rungs *rungs, double volume);
 int tn_rung_for(const tn_rungs *rungs, const tn_step *step, const int64_t *symbols);
+
+// The one with the largest volume.
+int tn_top_rung(const tn_rungs *rungs);

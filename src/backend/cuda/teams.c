@@ -95,15 +95,17 @@ static void plan_fetches(team *t, const tn_gpu *gpu, int64_t rows) {
     const sweep *store = &t->sweeps.items[t->sweeps.count - 1];
     tn_exprs loads = tn_loads(store->body);
     int weights = 0, inputs = 0;
+    bool is_wide = false; // some element takes two registers
     for (int i = 0; i < loads.count; i++) {
         tn_expr *load = loads.items[i];
         if (!(load->axes & store->axis->axes)) continue;
+        is_wide |= tn_type_bits(load->type) > 32;
         weights += is_column_weight(load, store->axis);
         inputs += !is_column_weight(load, store->axis);
     }
     t->has_few_rows = rows <= (int64_t)gpu->multiprocessors * 128 / t->size;
-    t->holds_weights =
-        weights && t->size <= BLOCK && store->extent->high <= (int64_t)MOST_SHARE * t->size;
+    t->holds_weights = weights && !is_wide && t->size <= BLOCK &&
+                       store->extent->high <= (int64_t)MOST_SHARE * t->size;
     bool has_many_rows =
         rows / gpu->multiprocessors >= 8 && rows / gpu->multiprocessors >= 896 / t->size;
     t->turns = t->holds_weights && has_many_rows && inputs <= MOST_INPUTS ? 2 : 1;

@@ -150,6 +150,7 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 #ifdef TN_RESIDUAL
 #pragma unroll
     for (int i = 0; i < TN_OWN_RESULTS; i++) {
+        if (tn_result(i) >= TN_RESULTS) break;
         tn_index row = tn_row_within(args, top + tn_result(i) / TN_TILE_N);
         tn_index column = tn_column_within(args, left + tn_result(i) % TN_TILE_N);
         residual[i] = ((const unsigned short *)TN_RESIDUAL)[row * TN_N + column];
