@@ -18,13 +18,21 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         tn_node_visitor *visit;
         bool optional;
     } passes[] = {
-        {tn_center_codes, true},         {tn_float_integer_products, true},
-        {tn_recognize_attention, true},  {tn_absorb_relative_positions, true},
-        {tn_find_spans, true},           {tn_pack_masks, true},
-        {tn_simplify_convolution, true}, {tn_absorb_affine, true},
-        {tn_expand_unsupported, false},  {tn_merge_sibling_matmuls, true},
-        {tn_multiply_codes, true},       {tn_join_groups, true},
-        {tn_follow_layout, true},        {tn_take_moments, true},
+        {tn_center_codes, true},
+        {tn_pool_codes, true},
+        {tn_float_integer_products, true},
+        {tn_recognize_attention, true},
+        {tn_absorb_relative_positions, true},
+        {tn_find_spans, true},
+        {tn_pack_masks, true},
+        {tn_simplify_convolution, true},
+        {tn_absorb_affine, true},
+        {tn_expand_unsupported, false},
+        {tn_merge_sibling_matmuls, true},
+        {tn_multiply_codes, true},
+        {tn_join_groups, true},
+        {tn_follow_layout, true},
+        {tn_take_moments, true},
         {tn_split_long_reduce, true},
     };
     tn_precision precision = build->precision;
