@@ -10,6 +10,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+import quantized_models
 import workloads
 
 
@@ -102,6 +103,18 @@ def quantised_minilm(path: Path) -> None:
     np.save(path.with_suffix(".float32.npy"), output)
 
 
+def quantised_resnet(path: Path) -> None:
+    import onnxruntime
+
+    source = path.with_suffix(".float32.onnx")
+    quantized_models.write_resnet(source)
+    samples = np.random.default_rng(0).standard_normal((5, 3, 224, 224), np.float32)
+    quantized_models.quantize_by_onnxruntime(source, path, [{"x0": samples[1:]}], per_channel=True)
+    np.savez(path.with_suffix(".npz"), x0=samples[:1])
+    [output] = onnxruntime.InferenceSession(source).run(None, {"x0": samples[:1]})
+    np.save(path.with_suffix(".float32.npy"), output)
+
+
 def ten_nodes(path: Path) -> None:
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 18]>
@@ -125,6 +138,7 @@ WRITERS: dict[str, Callable[[Path], None]] = dict.fromkeys(workloads.WORKLOADS, 
     "lstm_1x128": partial(lstm, 1),
     "lstm_16x128": partial(lstm, 16),
     "minilm_int8": quantised_minilm,
+    "resnet50_int8": quantised_resnet,
     "ten_nodes": ten_nodes,
 }
 

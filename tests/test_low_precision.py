@@ -330,3 +330,36 @@ def test_a_result_near_a_half_gets_the_standards_code(device, dtype, zero):
     found = device.run(as_model(model, constants=constants), {"x": x}, env=forms("mma"))["y"]
     expected = np.rint(((x.astype("f") @ w.astype("f")) * s + bias) / t)
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 128), (np.int8, -7)])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (xd)",
+        "MaxPool <kernel_shape = [2, 2], dilations = [12, 1], pads = [2, 0, 2, 0]> (xd)",
+        "GlobalMaxPool(xd)",
+    ],
+    ids=["padded", "some windows empty", "global"],
+)
+def test_a_maximum_is_taken_among_the_codes(device, pool, dtype, zero):
+    model = f"""g ({np.dtype(dtype).name}[N, 8, 9, 7] x) => (float[N, 8, H, W] y) {{
+        xd = DequantizeLinear(x, s, z)   y = {pool} }}"""
+    path = device.save(model, constants={"s": np.float32(0.3), "z": np.array(zero, dtype)})
+    inputs = {"x": rng.integers(0, 256, (3, 8, 9, 7)).astype(dtype)}
+    log = device.tenon("inspect", path, "--verbose", env={"TENON_PRINT_IR": "1"}).stderr
+    assert "int32[N, 8," in log
+    plain = device.run(path, inputs, flags=["--no-optimize"])["y"]
+    np.testing.assert_array_equal(device.run(path, inputs)["y"], plain)
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.int8(-3)])
+def test_a_quantiser_needs_no_conversion_that_keeps_its_loop_scalar(cpu, tmp_path, zero):
+    model = f"g (float[64] x) => ({zero.dtype.name}[64] y) {{ y = QuantizeLinear(x, s, z) }}"
+    x = np.linspace(-50, 90, 64, dtype=np.float32)
+    x[:3] = np.nan, np.inf, -np.inf
+    env, constants = {"TENON_DUMP": str(tmp_path)}, {"s": np.float32(0.3), "z": zero}
+    check_exactly(cpu, model, {"x": x}, constants, env=env, flags=["--cache", ""])
+    source = "".join(path.read_text() for path in tmp_path.glob("cpu-*.c"))
+    assert "= rintf(" in source
+    assert "char)tn_truncate(" not in source

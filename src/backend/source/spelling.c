@@ -166,6 +166,17 @@ static const char *division_text(const tn_printer *p, tn_expr *x, const char *a,
                   natural, b);
 }
 
+static bool has_modest_constant(tn_expr *x, tn_op op) {
+    return x->op == op && x->args[1]->op == TN_CONSTANT && fabs(x->args[1]->constant.real) < 1e9;
+}
+
+// Whether a float is clamped, and at most rounded and shifted after that, as a quantiser's is.
+static bool fits_an_int(tn_expr *x) {
+    if (has_modest_constant(x, TN_ADD)) x = x->args[0];
+    if (x->op == TN_RINT) x = x->args[0];
+    return has_modest_constant(x, TN_MIN) && has_modest_constant(x->args[0], TN_MAX);
+}
+
 static const char *cast_text(const tn_printer *p, tn_expr *x, const char *a) {
     tn_arena *arena = x->ir->arena;
     tn_expr *source = x->args[0];
@@ -175,13 +186,8 @@ static const char *cast_text(const tn_printer *p, tn_expr *x, const char *a) {
         return FORMAT("tn_float32_to_float(0x4b400000 + %s) - 0x1.8p23f", a);
     if (!tn_is_float(source->type) || tn_is_float(x->type))
         return FORMAT("(%s)%s", tn_c_type(x->type), a);
-    // A clamp to what an int holds leaves only NaN to take care of.
-    tn_expr *raised = source->op == TN_MIN ? source->args[0] : source;
-    bool clamped = source->op == TN_MIN && raised->op == TN_MAX &&
-                   source->args[1]->op == TN_CONSTANT && raised->args[1]->op == TN_CONSTANT &&
-                   fabs(source->args[1]->constant.real) < 1e9 &&
-                   fabs(raised->args[1]->constant.real) < 1e9;
-    if (clamped) return FORMAT("(%s)(int)(%s == %s ? %s : 0)", tn_c_type(x->type), a, a, a);
+    // That leaves only NaN to take care of, and vectors can.
+    if (fits_an_int(source)) return FORMAT("(%s)(int)(%s == %s ? %s : 0)", tn_c_type(x->type), a, a, a);
     return FORMAT("(%s)tn_truncate%s(%s)", tn_c_type(x->type),
                   x->type == TN_UINT64 ? "_unsigned" : "", a);
 }
@@ -244,6 +250,12 @@ bool tn_is_rough_gelu(tn_expr *x, tn_expr **operand, tn_expr **gain) {
     return false;
 }
 
+// Zero is left out, since it has two signs.
+static bool is_bounded_by_a_number(tn_expr *x) {
+    return (x->op == TN_MIN || x->op == TN_MAX) && x->args[1]->op == TN_CONSTANT &&
+           fabs(x->args[1]->constant.real) > 0;
+}
+
 const char *tn_spell(const tn_printer *p, tn_expr *x, const char *const *args) {
     tn_arena *arena = p->ir->arena;
     const char *a = args[0], *b = x->count > 1 ? args[1] : NULL;
@@ -264,6 +276,10 @@ const char *tn_spell(const tn_printer *p, tn_expr *x, const char *const *args) {
     tn_type type = x->args[0]->type;
     if (x->op == TN_DIVIDE && x->care == TN_ROUGH && !is_moderate(x->args[1]))
         return FORMAT("tn_full_range_divide(%s, %s)", a, b);
+    // The compiler cannot know that a bound which is passed to the kernel is no NaN, and GCC 12
+    // leaves a loop scalar over the test for that.
+    if (p->dialect == TN_DIALECT_C && type == TN_FLOAT32 && is_bounded_by_a_number(x))
+        return FORMAT("%s %c %s ? %s : %s", b, x->op == TN_MIN ? '<' : '>', a, b, a);
     if (tn_is_float(type)) return float_text(arena, x->op, type, x->care, a, b);
     bool plain_division = (x->op == TN_DIVIDE || x->op == TN_MODULO) && x->args[1]->low > 0;
     if (plain_division) return FORMAT("(%s)(%s %s %s)", tn_c_type(type), a, infix(x->op), b);
