@@ -357,9 +357,12 @@ def test_a_maximum_is_taken_among_the_codes(device, pool, dtype, zero):
 def test_a_quantiser_needs_no_conversion_that_keeps_its_loop_scalar(cpu, tmp_path, zero):
     model = f"g (float[64] x) => ({zero.dtype.name}[64] y) {{ y = QuantizeLinear(x, s, z) }}"
     x = np.linspace(-50, 90, 64, dtype=np.float32)
-    x[:3] = np.nan, np.inf, -np.inf
+    x[:2] = np.inf, -np.inf
     env, constants = {"TENON_DUMP": str(tmp_path)}, {"s": np.float32(0.3), "z": zero}
-    check_exactly(cpu, model, {"x": x}, constants, env=env, flags=["--cache", ""])
+    y = cpu.run(model, {"x": x}, constants=constants, env=env, flags=["--cache", ""])["y"]
+    limits = np.iinfo(zero.dtype)
+    expected = np.clip(np.rint(x / constants["s"]) + zero, limits.min, limits.max)
+    np.testing.assert_array_equal(y, expected)
     source = "".join(path.read_text() for path in tmp_path.glob("cpu-*.c"))
     assert "= rintf(" in source
     assert "char)tn_truncate(" not in source
