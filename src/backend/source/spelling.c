@@ -187,7 +187,8 @@ static const char *cast_text(const tn_printer *p, tn_expr *x, const char *a) {
     if (!tn_is_float(source->type) || tn_is_float(x->type))
         return FORMAT("(%s)%s", tn_c_type(x->type), a);
     // That leaves only NaN to take care of, and vectors can.
-    if (fits_an_int(source)) return FORMAT("(%s)(int)(%s == %s ? %s : 0)", tn_c_type(x->type), a, a, a);
+    if (fits_an_int(source))
+        return FORMAT("(%s)(int)(%s == %s ? %s : 0)", tn_c_type(x->type), a, a, a);
     return FORMAT("(%s)tn_truncate%s(%s)", tn_c_type(x->type),
                   x->type == TN_UINT64 ? "_unsigned" : "", a);
 }
