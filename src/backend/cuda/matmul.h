@@ -1,6 +1,6 @@
 // Tenon's own matmul and convolution kernels. matmul.c reads a step as a product and picks tilings
 // for it, matmul_tilings.c lists those and estimates their times, and matmul_kernel.c prints each
-// one.
+// one. matmul_halo.c and matmul_streaming.c offer templates that are outside the tilings.
 #pragma once
 
 #include "backend/cuda/candidate.h"
@@ -83,6 +83,9 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling);
 int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling);
 int tn_tiling_slab_columns(const tn_tiling *tiling);
 const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
+
+// Adds the type of a product's codes, if it has any, to the name and the label.
+void tn_name_codes(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate);
 
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling);

@@ -405,6 +405,13 @@ tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, cons
     return w.kernel;
 }
 
+void tn_name_codes(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate) {
+    if (!product->of_codes) return;
+    const char *type = tn_ptx_type(product->step->views[0].value->storage);
+    kernel->name = tn_format(product->ir->arena, "%s_%s", kernel->name, type);
+    candidate->label = tn_format(product->ir->arena, "%s %s", candidate->label, type);
+}
+
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling) {
     static const char *const forms[] = {"mma", "persistent", "prompt", "unpacking"};
@@ -419,11 +426,7 @@ tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                     .shared_bytes = tn_tiling_shared_bytes(tiling),
                 }};
     tn_candidate candidate = {.label = tn_tiling_label(arena, tiling)};
-    if (product->of_codes) {
-        const char *type = tn_ptx_type(product->step->views[0].value->storage);
-        w.kernel.name = tn_format(arena, "%s_%s", w.kernel.name, type);
-        candidate.label = tn_format(arena, "%s %s", candidate.label, type);
-    }
+    tn_name_codes(product, &w.kernel, &candidate);
     switch (tiling->form) {
     case TN_FORM_MMA: candidate.workspace = print_mma(&w); break;
     case TN_FORM_PERSISTENT: print_persistent(&w); break;

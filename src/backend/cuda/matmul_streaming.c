@@ -1,5 +1,4 @@
 // Candidates for a matmul of a few rows with weights, from matmul_streaming.cuh.
-#include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 #include "backend/cuda/matmul.h"
 #include "backend/cuda/sizes.h"
@@ -57,11 +56,7 @@ static tn_candidate streaming_candidate(const tn_product *product, int rows, sha
     tn_candidate candidate = {
         tn_format(arena, "streaming %dx%d split %d", rows, s.columns, s.warps),
         .most_rows = (int64_t)2 * rows};
-    if (product->of_codes) {
-        const char *type = tn_ptx_type(product->step->views[0].value->storage);
-        kernel.name = tn_format(arena, "%s_%s", kernel.name, type);
-        candidate.label = tn_format(arena, "%s %s", candidate.label, type);
-    }
+    tn_name_codes(product, &kernel, &candidate);
     tn_finish_draft(&kernel, "matmul_streaming.cuh", &candidate);
     return candidate;
 }
