@@ -179,10 +179,18 @@ def test_a_fallback_gives_its_reason(cuda, nodes, reason):
     [
         ("8x32 split 8", "float16", 1, 1120, 32, ml_dtypes.int4),
         ("8x32 split 8 warps 24", "float16", 3, 1408, 128, ml_dtypes.uint4),
-        ("8x32 split 8 warps 32", "float16", 1, 736, 32, ml_dtypes.int4),
+        ("8x32 split 16 warps 32", "float16", 1, 736, 32, ml_dtypes.int4),
         ("16x32", "float", 11, 200, 64, ml_dtypes.uint4),
         ("64x128 split 2", "float16", 70, 384, 128, ml_dtypes.uint4),
         ("32x32", "float", 20, 96, 96, ml_dtypes.int4),
+        ("diagonal nibbles 1 by 32 warps 12", "float16", 1, 32, 32, ml_dtypes.int4),
+        ("diagonal nibbles 1 by 32 warps 8", "float16", 1, 16480, 32, ml_dtypes.uint4),
+        ("diagonal nibbles 2", "float16", 2, 4288, 64, ml_dtypes.int4),
+        ("diagonal nibbles 2", "float16", 2, 1000, 128, ml_dtypes.uint4),
+        ("staged nibbles 5", "float16", 5, 4704, 32, ml_dtypes.uint4),
+        ("staged nibbles 8", "float16", 8, 256, 128, ml_dtypes.int4),
+        ("staged nibbles 11 by 32 warps 12", "float16", 11, 200, 64, ml_dtypes.uint4),
+        ("staged nibbles 16 by 32 warps 8", "float16", 16, 6464, 64, ml_dtypes.int4),
         ("unpacking 32x64", "float16", 70, 1696, 32, ml_dtypes.int4),
         ("unpacking 48x128", "float16", 50, 200, 64, ml_dtypes.uint4),
         ("unpacking 256x128", "float16", 260, 64, 64, ml_dtypes.int4),
@@ -220,6 +228,48 @@ def test_four_bit_weights_for_any_number_of_rows(cuda, label, precision, block):
         inputs = {"x": rng.integers(-1, 2, (rows, 128)).astype("f")}
         plan = check_exactly(cuda, model, inputs, constants, label, env=forms(label), flags=flags)
     assert plan.count("x 4 bits") == 2
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("label", "panels"),
+    [
+        ("diagonal nibbles 1 by", 3),
+        ("diagonal nibbles 2 by", 2),
+        ("staged nibbles 8 by", 4),
+        ("staged nibbles 16 by", 3),
+    ],
+)
+def test_four_bit_kernels_for_few_rows_are_right_at_any_number(cuda, label, panels, precision):
+    """A block takes several panels, and the last block has fewer."""
+    width = 32 * panels * (131 if cuda.name == "cuda" else 3) + 5
+    model = f"""g (float[N, 160] x) => (float[N, {width}] y) {{
+        wd = DequantizeLinear <axis = 0, block_size = 32> (w, s, z)   y = MatMul(x, wd) }}"""
+    constants = {"w": small(ml_dtypes.int4, 160, width), "z": small(ml_dtypes.int4, 5, width)}
+    constants["s"] = powers(5, width)
+    for rows in 1, int(label.split()[2]) + 1:
+        inputs = {"x": rng.integers(-1, 2, (rows, 160)).astype("f")}
+        flags = [f"--precision={precision}"]
+        plan = check_exactly(cuda, model, inputs, constants, label, env=forms(label), flags=flags)
+    assert cuda.name == "cuda" or f"{label} {32 * panels} " in plan
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(("size", "scale"), [(1, 1), (1e-6, 1e-20), (1e4, 1e20)])
+def test_zero_points_taken_off_afterwards_lose_little(cuda, precision, size, scale):
+    """Positive rows make the most to cancel, and outliers push the other terms' bits out."""
+    model = """g (float[2, 1024] x) => (float[2, 64] y) {
+        wd = DequantizeLinear <axis = 0, block_size = 32> (w, s, z)   y = MatMul(x, wd) }"""
+    w, z = rng.integers(13, 16, (1024, 64)), np.full((32, 64), 14)
+    x = rng.uniform(0, 4 * size, (2, 1024)) * np.where(np.arange(1024) % 29, 0.01, 1)
+    x = x.astype({"fp16": np.float16, "bf16": ml_dtypes.bfloat16}[precision]).astype("f")
+    constants = {"w": w.astype(ml_dtypes.uint4), "z": z.astype(ml_dtypes.uint4)}
+    constants["s"] = np.full((32, 64), scale, "f")
+    model, flags = as_model(model, constants=constants), [f"--precision={precision}"]
+    found = cuda.run(model, {"x": x}, env=forms("diagonal"), flags=flags)["y"]
+    expected = x.astype("d") @ (w - 14) * scale
+    rounding = {"fp16": 2**-12, "bf16": 2**-9}[precision]
+    assert np.linalg.norm(found - expected) <= rounding * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("scale", [1e-6, 4e-3, 4e3])

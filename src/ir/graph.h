@@ -87,7 +87,7 @@ struct tn_value {
 //            codes. A matmul with a `group` has 4-bit weights: b is uint32 [ceil(N / panel), K /
 //            group, group / 8 + 1, panel]. Each word of a group holds 8 codes of a column, the d-th
 //            in nibble d / 2 + 4 * (d % 2). The last is their scale, a float32 whose low nibble is
-//            their zero point instead.
+//            their zero point instead. Word w of column j lies at (j + stagger * w) % panel.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
@@ -189,7 +189,7 @@ struct tn_node {
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool relative[2];       // ATTENTION
     int panel;              // MATMUL, CONV
-    int group;              // MATMUL
+    int group, stagger;     // MATMUL
     const char *fallback;   // why quantised operands are widened; or NULL
     bool spread;            // CONV
     tn_window window;       // CONV

@@ -19,6 +19,7 @@ typedef struct tn_target {
     int code_run; // how many channels of codes it reads as fast as one; 0 if that makes no odds
     // For a matmul with 4-bit weights: their panel width, or 0 if it has none, and the least group.
     int nibble_panel, nibble_group;
+    int nibble_stagger; // as graph.h has it; it leaves a group's last word in place
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
     bool packs_masks;        // attention reads a mask faster as bits

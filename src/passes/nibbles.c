@@ -36,15 +36,18 @@ static tn_expr *as_nibble(tn_expr *x, int64_t lowest) {
     return tn_cast(tn_subtract(x, tn_like(x, (double)lowest)), TN_UINT32);
 }
 
-static tn_value *packed(const tn_codes *weights, tn_dims shape, int panel, int group,
+static tn_value *packed(const tn_codes *weights, tn_dims shape, const tn_target *target, int group,
                         int64_t lowest) {
+    int panel = target->nibble_panel;
     tn_ir *ir = weights->code->ir;
     tn_dim words = tn_size(ir, group / WORD_NIBBLES), width = tn_size(ir, panel);
     tn_dims tiles =
         TN_DIMS(tn_ceil_quotient(shape.at[2], width),
                 tn_ceil_quotient(shape.at[1], tn_size(ir, group)), tn_plus(words, 1), width);
     tn_dims at = tn_axes(tiles);
-    tn_dim column = tn_add(tn_times(at.at[PANEL], panel), at.at[COLUMN]);
+    tn_dim back = tn_times(at.at[WORD], (panel - target->nibble_stagger) % panel);
+    tn_dim column =
+        tn_add(tn_times(at.at[PANEL], panel), tn_remainder(tn_add(at.at[COLUMN], back), width));
     tn_dim first = tn_times(at.at[GROUP], group);
 
     tn_expr *none = tn_number(ir, TN_UINT32, 0), *codes = none;
@@ -83,11 +86,12 @@ tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_c
     if (!group) return NULL;
 
     tn_value *a = tn_padded_to_multiple(node->inputs.items[0], 2, group);
-    b = packed(weights, b->shape, target->nibble_panel, group, lowest);
+    b = packed(weights, b->shape, target, group, lowest);
     tn_node *clone = tn_clone_node(pass->ir, node);
     clone->inputs.items[0] = a;
     clone->inputs.items[1] = b;
     clone->panel = target->nibble_panel;
     clone->group = group;
+    clone->stagger = target->nibble_stagger;
     return tn_new_output(pass->ir, clone, product->type, product->shape);
 }

@@ -22,11 +22,13 @@ tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
     tn_ir *ir = b->ir;
     tn_dim group = tn_size(ir, step->node->group), two = tn_size(ir, 2), eight = tn_size(ir, 8);
+    tn_dim panel = b->shape.at[3], word = tn_quotient(tn_remainder(k, group), eight);
     tn_dims index =
-        TN_DIMS(tn_quotient(column, b->shape.at[3]), tn_quotient(k, group),
-                tn_quotient(tn_remainder(k, group), eight), tn_remainder(column, b->shape.at[3]));
+        TN_DIMS(tn_quotient(column, panel), tn_quotient(k, group), word,
+                tn_remainder(tn_add(column, tn_times(word, step->node->stagger)), panel));
     tn_expr *codes = tn_load_at(b, tn_flatten(ir, index, b->shape));
     index.at[2] = tn_quotient(group, eight);
+    index.at[3] = tn_remainder(column, panel);
     tn_expr *last = tn_load_at(b, tn_flatten(ir, index, b->shape)), *nibble = tn_like(last, 15);
     tn_dim place =
         tn_add(tn_quotient(tn_remainder(k, eight), two), tn_times(tn_remainder(k, two), 4));

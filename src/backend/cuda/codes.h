@@ -3,7 +3,8 @@
 
 #include "backend/cuda/candidate.h"
 
-enum { TN_NIBBLE_PANEL = 32, TN_LEAST_NIBBLE_GROUP = 32 };
+// The stagger puts four words of a column, which neighbouring lanes read, in different banks.
+enum { TN_NIBBLE_PANEL = 32, TN_LEAST_NIBBLE_GROUP = 32, TN_NIBBLE_STAGGER = 8 };
 
 // For a matmul with 4-bit weights.
 tn_generator tn_cuda_nibble_candidates;

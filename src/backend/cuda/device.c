@@ -184,6 +184,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .code_run = gpu->has_wgmma ? 128 : 0,
         .nibble_panel = TN_NIBBLE_PANEL,
         .nibble_group = TN_LEAST_NIBBLE_GROUP,
+        .nibble_stagger = TN_NIBBLE_STAGGER,
         .attention_types = narrow,
         .attention_width = 256,
         .packs_masks = true,

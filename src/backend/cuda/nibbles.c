@@ -1,27 +1,45 @@
-// Candidates for a matmul with 4-bit weights, from matmul_nibbles.cuh.
+// Candidates for a matmul with 4-bit weights, from the templates that use nibble_sums.cuh.
 #include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
+#include "backend/cuda/sizes.h"
 
 typedef struct tiling {
-    int row_tiles, warps_k, warps_n;
+    int rows, warps_k, warps_n;
     int warps;                     // that a multiprocessor is to hold, which limits their registers
     bool prefetches;               // its one panel, whole
     int64_t least_rows, most_rows; // that it is worth timing for
 } tiling;
 
 static const tiling tilings[] = {
-    {1, 8, 1, 16, true, 1, 8},    {1, 4, 1, 16, true, 1, 8},          {1, 16, 1, 16, true, 1, 8},
-    {1, 8, 1, 16, false, 1, 8},   {1, 16, 1, 16, false, 1, 8},        {1, 8, 1, 24, false, 1, 8},
-    {1, 8, 1, 24, true, 1, 8},    {1, 8, 1, 32, false, 1, 8},         {1, 8, 1, 32, true, 1, 8},
-    {1, 16, 1, 32, false, 1, 8},  {2, 4, 1, 16, true, 9, 32},         {2, 4, 1, 16, false, 9, 32},
-    {4, 4, 1, 4, false, 17, 256}, {8, 2, 4, 8, false, 33, INT64_MAX},
+    {8, 8, 1, 16, true, 1, 8},           {8, 4, 1, 16, true, 1, 8},
+    {8, 16, 1, 16, true, 1, 8},          {8, 8, 1, 16, false, 1, 8},
+    {8, 16, 1, 16, false, 1, 8},         {8, 8, 1, 24, false, 1, 8},
+
+    {8, 16, 1, 32, false, 1, 8},         {16, 4, 1, 16, true, 9, 32},
+    {16, 4, 1, 16, false, 9, 32},        {32, 4, 1, 4, false, 17, 256},
+    {64, 2, 4, 8, false, 33, INT64_MAX},
 };
+
+enum { MOST_DIAGONAL_ROWS = 2, SPAN = 128, BARRIER_BYTES = 8 };
+
+typedef struct staging {
+    int warps, resident; // in a block, and the blocks that a multiprocessor is to hold
+    int least_rows, most_rows;
+} staging;
+
+static const staging stagings[] = {
+    {12, 2, 1, 1}, {8, 2, 1, 1}, {12, 2, 2, 2}, {12, 2, 3, 8}, {12, 1, 9, 16}, {8, 2, 9, 16},
+};
+
+static int64_t groups_of(const tn_step *step) {
+    return tn_hint(step->depth) / step->node->group;
+}
 
 // How many groups a warp has in flight: what its registers hold, or it has.
 static int64_t groups_ahead(const tiling *t, int group, int64_t groups) {
     int64_t most = group == TN_LEAST_NIBBLE_GROUP ? 4 : 2;
     if (t->warps > 24 || (t->warps > 16 && group > TN_LEAST_NIBBLE_GROUP)) most /= 2;
-    if (t->row_tiles > 2) most = 1;
+    if (t->rows > 16) most = 1;
     int64_t own = (groups + t->warps_k - 1) / t->warps_k;
     return own < most ? own : most;
 }
@@ -33,54 +51,127 @@ static void print_epilogue(tn_printer *p, const tn_step *step) {
     tn_print_lanes_function(p, "tn_epilogue", step->domain, sum, 1);
 }
 
-static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
-    tn_ir *ir = step->depth->ir;
-    int group = step->node->group, rows = 8 * t->row_tiles, columns = TN_NIBBLE_PANEL * t->warps_n;
-    int64_t groups = tn_hint(step->depth) / group;
+static void define_number(tn_kernel *kernel, const char *name, int64_t value) {
+    tn_print(&kernel->printer->text, "#define TN_%s %lld\n", name, (long long)value);
+}
+
+static int sums_bytes(const tiling *t) {
+    return t->warps_k * t->rows * (TN_NIBBLE_PANEL * t->warps_n + 4) * (int)sizeof(float);
+}
+
+// What nibble_sums.cuh needs.
+static tn_kernel begin_sums(const tn_step *step, const char *name, const tiling *t) {
     tn_type type = step->views[0].value->storage;
-    tn_kernel kernel = tn_begin_draft(step, "matmul_nibbles", 32 * t->warps_k * t->warps_n);
+    tn_kernel kernel = tn_begin_draft(step, name, 32 * t->warps_k * t->warps_n);
     tn_printer *p = kernel.printer;
-    const struct {
-        const char *name;
-        int64_t value;
-    } numbers[] = {{"GROUP", group},
-                   {"GROUPS", groups},
-                   {"AHEAD", groups_ahead(t, group, groups)},
-                   {"ROW_TILES", t->row_tiles},
-                   {"WARPS_K", t->warps_k},
-                   {"WARPS_N", t->warps_n},
-                   {"RESIDENT_BLOCKS", t->warps / (t->warps_k * t->warps_n)},
-                   {"PREFETCHES", t->prefetches},
-                   {"FLOAT32", type == TN_FLOAT32},
-                   {"BFLOAT", type != TN_FLOAT16}};
-    for (int i = 0; i < TN_COUNT(numbers); i++)
-        tn_print(&p->text, "#define TN_%s %lld\n", numbers[i].name, (long long)numbers[i].value);
+    define_number(&kernel, "GROUP", step->node->group);
+    define_number(&kernel, "GROUPS", groups_of(step));
+    define_number(&kernel, "ROWS", t->rows);
+    define_number(&kernel, "WARPS_K", t->warps_k);
+    define_number(&kernel, "WARPS_N", t->warps_n);
+    define_number(&kernel, "RESIDENT_BLOCKS", t->warps / (t->warps_k * t->warps_n));
+    define_number(&kernel, "PREFETCHES", t->prefetches);
+    define_number(&kernel, "FLOAT32", type == TN_FLOAT32);
+    define_number(&kernel, "BFLOAT", type != TN_FLOAT16);
     for (int i = 0; i < 2; i++)
         tn_print(&p->text, "#define TN_%c args->slot[%d].pointer\n", "AB"[i],
                  tn_value_slot(p, step->views[i].value));
     tn_define_size(&kernel, "TN_M", step->domain.at[1]);
     tn_define_size(&kernel, "TN_N", step->domain.at[2]);
-    tn_define_next_weights(&kernel);
     print_epilogue(p, step);
     tn_define_store(&kernel, "tn_store", step->outputs.items[0]);
-    kernel.shared_bytes = t->warps_k * rows * (columns + 4) * (int)sizeof(float);
-    kernel.grid[0] = tn_multiply(tn_ceil_quotient(step->domain.at[1], tn_size(ir, rows)),
-                                 tn_ceil_quotient(step->domain.at[2], tn_size(ir, columns)));
-    tn_candidate candidate = {.label = tn_format(ir->arena, "mma nibbles %dx%d split %d warps %d%s",
-                                                 rows, columns, t->warps_k, t->warps,
+    kernel.shared_bytes = sums_bytes(t);
+    kernel.grid[0] = tn_multiply(tn_pieces(step->domain.at[1], t->rows),
+                                 tn_pieces(step->domain.at[2], TN_NIBBLE_PANEL * t->warps_n));
+    return kernel;
+}
+
+static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
+    tn_kernel kernel = begin_sums(step, "matmul_nibbles", t);
+    define_number(&kernel, "AHEAD", groups_ahead(t, step->node->group, groups_of(step)));
+    tn_define_next_weights(&kernel);
+    tn_candidate candidate = {.label = tn_format(step->depth->ir->arena,
+                                                 "mma nibbles %dx%d split %d warps %d%s", t->rows,
+                                                 TN_NIBBLE_PANEL * t->warps_n, t->warps_k, t->warps,
                                                  t->prefetches ? " prefetching" : "")};
     tn_finish_draft(&kernel, "matmul_nibbles.cuh", &candidate);
     return candidate;
 }
 
+static int64_t pieces(int64_t whole, int64_t piece) {
+    return (whole + piece - 1) / piece;
+}
+
+// How many panels a block takes, so that the busiest multiprocessor has the fewest.
+static int panels_for_each(const tn_gpu *gpu, int64_t panels) {
+    int best = 0;
+    int64_t least = INT64_MAX;
+    for (int each = 4; each >= 1; each--) {
+        int64_t busiest = each * pieces(pieces(panels, each), gpu->multiprocessors);
+        if (busiest < least) best = each, least = busiest;
+    }
+    return best;
+}
+
+// The diagonal kernel's rows, each with some padding and a sum for every 32 elements.
+static int64_t held_bytes(int rows, int64_t spans) {
+    return rows * (spans * (2 * SPAN + 4 * (int)sizeof(float)) + 64);
+}
+
+// Shared memory holds the warps' sums, the diagonal kernel's rows, the rings and their barriers.
+static void offer_staged(const tn_gpu *gpu, const tn_step *step, const staging *s,
+                         tn_candidates *candidates) {
+    tn_dim m = step->domain.at[1];
+    int64_t spans = pieces(tn_hint(step->depth), SPAN), group = step->node->group;
+    int each = panels_for_each(gpu, pieces(tn_hint(step->domain.at[2]), TN_NIBBLE_PANEL));
+    int warps = s->warps / each * each, rows = m->high < s->most_rows ? (int)m->high : s->most_rows;
+    tiling t = {rows, warps / each, each, .warps = s->resident * warps};
+    bool diagonal = rows <= MOST_DIAGONAL_ROWS;
+
+    int64_t rings_at = 128 * pieces(sums_bytes(&t) + diagonal * held_bytes(rows, spans), 128);
+    int64_t share = (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / s->resident;
+    int64_t stage_bytes = warps * (SPAN / group * (group / 8 + 1) * TN_NIBBLE_PANEL * 4);
+    int64_t stages =
+        (share - TN_RESERVED_SHARED_BYTES - rings_at) / (stage_bytes + warps * BARRIER_BYTES);
+    if (stages < 2) return;
+    if (stages > pieces(spans, t.warps_k)) stages = pieces(spans, t.warps_k);
+
+    tn_kernel kernel =
+        begin_sums(step, diagonal ? "matmul_diagonal_nibbles" : "matmul_staged_nibbles", &t);
+    define_number(&kernel, "STAGES", stages);
+    define_number(&kernel, "HELD_AT", sums_bytes(&t));
+    define_number(&kernel, "RINGS_AT", rings_at);
+    define_number(&kernel, "BARRIERS_AT", rings_at + stages * stage_bytes);
+    kernel.shared_bytes = (int)(rings_at + stages * (stage_bytes + warps * BARRIER_BYTES));
+    tn_candidate candidate = {tn_format(m->ir->arena, "%s nibbles %d by %d warps %d of %d",
+                                        diagonal ? "diagonal" : "staged", rows,
+                                        each * TN_NIBBLE_PANEL, s->warps, s->warps * s->resident),
+                              .most_rows = rows};
+    tn_finish_draft(&kernel, tn_format(m->ir->arena, "%s.cuh", kernel.name), &candidate);
+    TN_PUSH(m->ir->arena, *candidates, candidate);
+}
+
+// Those whose one block has all of the rows, or the others.
+static void staged_candidates(const tn_gpu *gpu, const tn_step *step, bool whole,
+                              tn_candidates *candidates) {
+    tn_dim rows = step->domain.at[1];
+    if (!gpu->has_wgmma || step->views[0].value->storage == TN_FLOAT32 || !groups_of(step)) return;
+    for (const staging *s = stagings; s < stagings + TN_COUNT(stagings); s++)
+        if (rows->high >= s->least_rows && rows->low <= s->most_rows &&
+            whole == (rows->high <= s->most_rows))
+            offer_staged(gpu, step, s, candidates);
+}
+
 void tn_cuda_nibble_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
-    (void)gpu;
     tn_dim rows = step->domain.at[1];
     int64_t expected = tn_hint(rows);
+    staged_candidates(gpu, step, true, candidates);
     for (int likely = 1; likely >= 0; likely--)
         for (const tiling *t = tilings; t < tilings + TN_COUNT(tilings); t++)
             if (likely == (expected >= t->least_rows && expected <= t->most_rows) &&
                 (t->warps <= 24 || step->node->group == TN_LEAST_NIBBLE_GROUP) &&
                 rows->high >= t->least_rows && rows->low <= t->most_rows)
                 TN_PUSH(rows->ir->arena, *candidates, nibble_candidate(step, t));
+    // It takes a timing at a few rows to choose these, and late sizes are timed at one guess.
+    if (!tn_has_late_sizes(step)) staged_candidates(gpu, step, false, candidates);
 }

@@ -202,6 +202,15 @@ TN_DEVICE const twin_tensor_map *twin_map(const void *bytes, int rank, bool im2c
     return map;
 }
 
+TWIN_OUT_OF_LINE void tn_load_bytes(void *shared, const void *global, int bytes,
+                                    tn_mbarrier *barrier) {
+    unsigned rank = twin->thread->cluster_rank;
+    if (bytes <= 0 || bytes % 16 || (unsigned long long)global % 16)
+        twin->fault("a copy of %d bytes is not of whole 16-byte chunks", bytes);
+    __builtin_memcpy(twin_place(shared, rank, bytes, 16), global, bytes);
+    twin_count(barrier, rank, 0, -bytes);
+}
+
 TN_DEVICE void tn_prefetch_map(const void *) {}
 
 TN_DEVICE void tn_prefetch_box(const void *, int, int, int) {}

@@ -128,6 +128,14 @@ TN_DEVICE void tn_prefetch_box(const void *map, int x, int y, int z) {
                  : "memory");
 }
 
+// Copies bytes that need no map, and counts them at `barrier`. All three are multiples of 16.
+TN_DEVICE void tn_load_bytes(void *shared, const void *global, int bytes, tn_mbarrier *barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];" ::"r"(tn_shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(tn_shared_address(barrier))
+                 : "memory");
+}
+
 // Copies a box of a three-dimensional map, and counts its bytes at `barrier`. With `multicast`, it
 // does so in each block of the cluster whose bit is set in `blocks`. What is `spent` will not be
 // read again, and is the first to leave L2.

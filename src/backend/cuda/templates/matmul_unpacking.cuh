@@ -122,10 +122,12 @@ TN_DEVICE tn_factors tn_read_factors(const unsigned char *unit, int column) {
 // Four neighbouring lanes read the same words, and each takes its own pair of codes.
 TN_DEVICE void tn_unpack(tn_fragments &made, const unsigned char *unit, int first_line, int column,
                          const tn_factors &factors) {
-    const unsigned char *own = unit + column / 32 * TN_UNIT_LINES * 128 + column % 32 * 4;
+    const unsigned char *own = unit + column / 32 * TN_UNIT_LINES * 128;
 #pragma unroll
     for (int line = 0; line < 2 * TN_BATCH_SLICES; line++) {
-        tn_own_words codes = *(const tn_own_words *)(own + (first_line + line) * 128);
+        int word = first_line + line;
+        tn_own_words codes =
+            *(const tn_own_words *)(own + word * 128 + 4 * tn_staggered(column, word));
 #pragma unroll
         for (int c = 0; c < TN_OWN; c++) {
             unsigned &pair = made[line / 2][c / 2][line % 2 * 2 + c % 2];

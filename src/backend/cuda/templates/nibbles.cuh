@@ -10,6 +10,11 @@ enum {
     TN_ONES = TN_BFLOAT ? 0x3f803f80 : 0x3c003c00,
 };
 
+// Where a column of a panel has its word, among the line of 32 that hold that word.
+TN_DEVICE int tn_staggered(int column, int word) {
+    return (column + 8 * word) & 31;
+}
+
 // These two read a group's last word.
 TN_DEVICE float tn_scale_of(unsigned last) {
     return tn_float32_to_float(last & ~15u);
