@@ -2,7 +2,8 @@
 
   fp8       8 linear layers of 4096 x 4096 with norms and GELU, at 4096 rows
   int8      ResNet-50 at batch 32, as ONNX Runtime quantises it
-  int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size
+  int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size;
+            and a decoder's feed-forward blocks of them
   accuracy  one FP8 matmul against float64 on the same codes, by depth
   sampler   a cold build of the FP8 planner unrolled to 20,000 nodes
 
@@ -106,7 +107,7 @@ def int8(b: Bench) -> Iterator[Row]:
 
 
 def int4(b: Bench) -> Iterator[Row]:
-    for rows, block in [(1, 128), (1, 32), (16, 128), (64, 128), (512, 128), (4096, 128)]:
+    for rows, block in [(1, 128), (1, 32), (8, 128), (16, 128), (64, 128), (512, 128), (4096, 128)]:
         count = 6 if rows <= 64 else 1
         write = partial(models.write_matmuls, rows=rows, block=block, count=count)
         pair = [b.model(f"matmul_{rows}_{block}_{n}", partial(write, bits=n)) for n in (4, 16)]
@@ -114,6 +115,10 @@ def int4(b: Bench) -> Iterator[Row]:
         yield from b.compare(
             f"{count} 4-bit matmuls, {rows} rows, blocks of {block}", pair, inputs, 2e-3
         )
+    write = partial(models.write_gated_blocks, block=32)
+    pair = [b.model(f"gated_{n}", partial(write, bits=n)) for n in (4, 16)]
+    inputs = {"x0": normal(1, 4096).astype(np.float16)}
+    yield from b.compare("3 gated 4-bit blocks, 1 row, blocks of 32", pair, inputs, 2e-3)
 
 
 def accuracy(b: Bench) -> Iterator[Row]:

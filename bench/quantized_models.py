@@ -1,6 +1,6 @@
 """The models that low_precision.py times, each beside its unquantised form. Weights are seeded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,24 +75,40 @@ def write_fp8_matmul(path: Path, rows: int, weights: Array, limit: float) -> Non
     g.save([g.node("MatMul", x, g.through_fp8(weights, limit))], path)
 
 
-def write_matmuls(path: Path, bits: int, rows: int, block: int, count: int = 6) -> None:
-    """Separate 4096 x 11008 matmuls, too many for their weights to stay in any cache."""
-    depth, width = 4096, 11008
-    random, g, outputs = np.random.default_rng(0), Graph(TensorProto.FLOAT16), []
-    for _ in range(count):
+def linear_maker(g: Graph, bits: int, block: int) -> Callable[[str, int, int], str]:
+    """Its layers have the same weights, in 4 bits or in 16."""
+    random = np.random.default_rng(0)
+
+    def linear(x: str, depth: int, width: int) -> str:
         packed = random.integers(0, 256, (width, depth // block, block // 2), np.uint8)
         scales = random.uniform(0.002, 0.004, (width, depth // block, 1)).astype(np.float16)
-        x = g.input(rows, depth)
         if bits == 4:
             sizes = {"K": depth, "N": width, "block_size": block, "domain": "com.microsoft"}
-            outputs.append(g.node("MatMulNBits", x, packed, scales[..., 0], bits=4, **sizes))
-        else:
-            codes = np.stack([packed & 15, packed >> 4], -1).reshape(width, -1, block)
-            weights = (codes - np.float32(8)) * scales.astype(np.float32)
-            outputs.append(
-                g.node("Gemm", x, weights.astype(np.float16).reshape(width, -1), transB=1)
-            )
-    g.save(outputs, path)
+            return g.node("MatMulNBits", x, packed, scales[..., 0], bits=4, **sizes)
+        codes = np.stack([packed & 15, packed >> 4], -1).reshape(width, -1, block)
+        weights = (codes - np.float32(8)) * scales.astype(np.float32)
+        return g.node("Gemm", x, weights.astype(np.float16).reshape(width, -1), transB=1)
+
+    return linear
+
+
+def write_matmuls(path: Path, bits: int, rows: int, block: int, count: int = 6) -> None:
+    """Separate 4096 x 11008 matmuls, too many for their weights to stay in any cache."""
+    g = Graph(TensorProto.FLOAT16)
+    linear = linear_maker(g, bits, block)
+    g.save([linear(g.input(rows, 4096), 4096, 11008) for _ in range(count)], path)
+
+
+def write_gated_blocks(path: Path, bits: int, block: int, count: int = 3) -> None:
+    """A decoder's feed-forward blocks at one row, where each matmul waits for another."""
+    g = Graph(TensorProto.FLOAT16)
+    linear, x = linear_maker(g, bits, block), g.input(1, 4096)
+    for _ in range(count):
+        normed = g.node("LayerNormalization", x, np.ones(4096, np.float16))
+        gate, up = (linear(normed, 4096, 11008) for _ in range(2))
+        hidden = g.node("Mul", g.node("Mul", gate, g.node("Sigmoid", gate)), up)
+        x = g.node("Add", x, linear(hidden, 11008, 4096))
+    g.save([x], path)
 
 
 def write_resnet(path: Path) -> None:
