@@ -1,5 +1,7 @@
 """Quantised matmuls and convolutions as products of their codes."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -230,14 +232,15 @@ def test_four_bit_weights_for_any_number_of_rows(cuda, label, precision, block):
     assert plan.count("x 4 bits") == 2
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize(
-    ("label", "panels"),
+    ("label", "panels", "precision"),
     [
-        ("diagonal nibbles 1 by", 3),
-        ("diagonal nibbles 2 by", 2),
-        ("staged nibbles 8 by", 4),
-        ("staged nibbles 16 by", 3),
+        ("diagonal nibbles 1 by", 3, "fp16"),
+        ("diagonal nibbles 2 by", 2, "fp16"),
+        ("staged nibbles 1 by", 3, "bf16"),
+        ("staged nibbles 2 by", 4, "bf16"),
+        ("staged nibbles 8 by", 4, "fp16"),
+        ("staged nibbles 16 by", 3, "bf16"),
     ],
 )
 def test_four_bit_kernels_for_few_rows_are_right_at_any_number(cuda, label, panels, precision):
@@ -254,22 +257,45 @@ def test_four_bit_kernels_for_few_rows_are_right_at_any_number(cuda, label, pane
     assert cuda.name == "cuda" or f"{label} {32 * panels} " in plan
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize(("size", "scale"), [(1, 1), (1e-6, 1e-20), (1e4, 1e20)])
-def test_zero_points_taken_off_afterwards_lose_little(cuda, precision, size, scale):
-    """Positive rows make the most to cancel, and outliers push the other terms' bits out."""
+def four_bit_error(cuda, x, w, zero, scale, precision):
+    """Each output's distance from float64, by the likeliest kernel for two rows; and the output."""
     model = """g (float[2, 1024] x) => (float[2, 64] y) {
         wd = DequantizeLinear <axis = 0, block_size = 32> (w, s, z)   y = MatMul(x, wd) }"""
-    w, z = rng.integers(13, 16, (1024, 64)), np.full((32, 64), 14)
-    x = rng.uniform(0, 4 * size, (2, 1024)) * np.where(np.arange(1024) % 29, 0.01, 1)
     x = x.astype({"fp16": np.float16, "bf16": ml_dtypes.bfloat16}[precision]).astype("f")
-    constants = {"w": w.astype(ml_dtypes.uint4), "z": z.astype(ml_dtypes.uint4)}
-    constants["s"] = np.full((32, 64), scale, "f")
-    model, flags = as_model(model, constants=constants), [f"--precision={precision}"]
-    found = cuda.run(model, {"x": x}, env=forms("diagonal"), flags=flags)["y"]
-    expected = x.astype("d") @ (w - 14) * scale
-    rounding = {"fp16": 2**-12, "bf16": 2**-9}[precision]
-    assert np.linalg.norm(found - expected) <= rounding * np.linalg.norm(expected)
+    constants = {"w": w.astype(ml_dtypes.uint4), "z": np.full((32, 64), zero, ml_dtypes.uint4)}
+    model = as_model(model, constants=constants | {"s": np.full((32, 64), scale, "f")})
+    settings = {"env": forms("nibbles"), "flags": [f"--precision={precision}"]}
+    plan = cuda.inspect(model, **settings)
+    assert ("diagonal" in plan) == ("sm_90" in plan and precision == "fp16")
+    expected = x.astype("d") @ (w - zero) * scale
+    return np.abs(cuda.run(model, {"x": x}, **settings)["y"] - expected), expected
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1, 1), (1e-6, 1e-20), (1e4, 1e20)])
+def test_zero_points_taken_off_afterwards_lose_little(cuda, size, scale):
+    """Positive rows and high zero points make the most to cancel."""
+    x = rng.uniform(0, 4 * size, (2, 1024)) * np.where(np.arange(1024) % 29, 0.01, 1)
+    error, expected = four_bit_error(cuda, x, rng.integers(13, 16, (1024, 64)), 14, scale, "fp16")
+    assert np.linalg.norm(error) <= 2**-12 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("precision", "outlier"), [("fp16", 1e3), ("fp16", 6e4), ("bf16", 1e37)])
+def test_an_outlier_at_a_zero_weight_leaves_little_behind(cuda, precision, outlier):
+    x, w = rng.normal(0, 0.05, (2, 1024)), rng.integers(0, 16, (1024, 64))
+    x[0, 5], x[1, 7], w[5], w[7] = outlier, outlier, 8, 8
+    error, expected = four_bit_error(cuda, x, w, 8, 1, precision)
+    assert error.max() <= (2**-13 * outlier if precision == "fp16" else 1e-4)
+
+
+def test_four_bit_weights_are_timed_at_each_few_rows_that_have_a_kernel(cuda):
+    model = """g (float16[N, 2048] x) => (float16[N, 1024] y) {
+        wd = DequantizeLinear <axis = 0, block_size = 128> (w, s)   y = MatMul(x, wd) }"""
+    constants = {"w": small(ml_dtypes.int4, 2048, 1024), "s": powers(16, 1024).astype("e")}
+    path, engine = cuda.save(model, constants=constants), cuda.new_path("model.tenon")
+    flags = ["-o", engine, "--verbose", "--cache=", "--seal", "--max-shape=x:16x2048"]
+    env = {"TENON_TWIN_ARCH": "90", "TENON_CUDA_ONLY": "8x32 split 8 warps 16"}
+    log = cuda.tenon("build", path, *flags, env=env).stderr
+    assert {int(rows) for rows in re.findall(r"matmul 1x(\d+)x1024", log)} == {1, 2, 4, 8, 16}
 
 
 @pytest.mark.parametrize("scale", [1e-6, 4e-3, 4e3])
@@ -284,10 +310,11 @@ def test_four_bit_weights_lose_about_what_float16_weights_do(cuda, scale):
     assert np.linalg.norm(found - x @ weights) <= 2 * rounding
 
 
+@pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize(("precision", "after"), [("fp16", "Reciprocal"), ("bf16", "Sign")])
-def test_every_four_bit_kernel_that_is_timed(cuda, precision, after):
+def test_every_four_bit_kernel_that_is_timed(cuda, precision, after, rows):
     """The tuner compares each with plain loops, and these epilogues magnify any rounding."""
-    model = f"""g (float[40, 192] x) => (float[40, 72] y) {{
+    model = f"""g (float[{rows}, 192] x) => (float[{rows}, 72] y) {{
         wd = DequantizeLinear <axis = 0, block_size = 64> (w, s)
         p = MatMul(x, wd)   y = {after}(p) }}"""
     constants = {"w": small(ml_dtypes.int4, 192, 72), "s": powers(3, 72)}
@@ -295,7 +322,8 @@ def test_every_four_bit_kernel_that_is_timed(cuda, precision, after):
     flags = ["-o", engine, f"--precision={precision}", "--verbose", "--cache="]
     log = cuda.tenon("build", path, *flags, env={"TENON_TWIN_ARCH": "90"}).stderr
     assert " nibbles " in log
-    assert " unpacking " in log or "sm_90" not in cuda.inspect(model, constants=constants)
+    hoppers = " unpacking " if rows > 16 else " diagonal " if precision == "fp16" else " staged "
+    assert hoppers in log or "sm_90" not in cuda.inspect(model, constants=constants)
     assert "WRONG" not in log
     assert "dropped" not in log
 
@@ -416,3 +444,15 @@ def test_a_quantiser_needs_no_conversion_that_keeps_its_loop_scalar(cpu, tmp_pat
     source = "".join(path.read_text() for path in tmp_path.glob("cpu-*.c"))
     assert "= rintf(" in source
     assert "char)tn_truncate(" not in source
+
+
+@pytest.mark.parametrize(("precision", "label"), [("fp16", "diagonal"), ("bf16", "staged")])
+def test_nvrtc_compiles_hopper_s_four_bit_kernels(nvrtc, reference, precision, label):
+    model = """g (float[N, 160] x) => (float[N, 40] y) {
+        wd = DequantizeLinear <axis = 0, block_size = 32> (w, s)   y = MatMul(x, wd) }"""
+    constants = {"w": small(ml_dtypes.int4, 160, 40), "s": powers(5, 40)}
+    path = reference.save(model, constants=constants)
+    env = nvrtc | {"CUDA_VISIBLE_DEVICES": "", "TENON_CUDA_ONLY": label}
+    result = tenon("inspect", path, "--arch=sm_90", f"--precision={precision}", env=env)
+    assert f"{label} nibbles" in result.stdout
+    assert "dropped" not in result.stderr

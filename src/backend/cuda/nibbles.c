@@ -126,7 +126,7 @@ static void offer_staged(const tn_gpu *gpu, const tn_step *step, const staging *
     int each = panels_for_each(gpu, pieces(tn_hint(step->domain.at[2]), TN_NIBBLE_PANEL));
     int warps = s->warps / each * each, rows = m->high < s->most_rows ? (int)m->high : s->most_rows;
     tiling t = {rows, warps / each, each, .warps = s->resident * warps};
-    bool diagonal = rows <= MOST_DIAGONAL_ROWS;
+    bool diagonal = rows <= MOST_DIAGONAL_ROWS && step->views[0].value->storage == TN_FLOAT16;
 
     int64_t rings_at = 128 * pieces(sums_bytes(&t) + diagonal * held_bytes(rows, spans), 128);
     int64_t share = (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / s->resident;
@@ -145,7 +145,7 @@ static void offer_staged(const tn_gpu *gpu, const tn_step *step, const staging *
     kernel.shared_bytes = (int)(rings_at + stages * (stage_bytes + warps * BARRIER_BYTES));
     tn_candidate candidate = {tn_format(m->ir->arena, "%s nibbles %d by %d warps %d of %d",
                                         diagonal ? "diagonal" : "staged", rows,
-                                        each * TN_NIBBLE_PANEL, s->warps, s->warps * s->resident),
+                                        each * TN_NIBBLE_PANEL, warps, t.warps),
                               .most_rows = rows};
     tn_finish_draft(&kernel, tn_format(m->ir->arena, "%s.cuh", kernel.name), &candidate);
     TN_PUSH(m->ir->arena, *candidates, candidate);

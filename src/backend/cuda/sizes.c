@@ -119,12 +119,18 @@ static int64_t rows_at(const ladder *l, const int64_t *symbols) {
                                                 : 0;
 }
 
+// Such a matmul has kernels for 1, 2, 8 and 16 rows, and is mostly run at those.
+static bool has_nibbles(const tn_step *step) {
+    return step->primitive == TN_MATMUL_NODE && step->node->group;
+}
+
 // NULL if the volume cannot be about doubled, or halved.
 static const int64_t *next_rung(const ladder *l, const int64_t *from, bool up) {
     int64_t *symbols = TN_COPY(l->arena, int64_t, from, l->ir->symbols.count);
     double start = tn_step_volume(l->step, from), ratio = 1;
     int64_t rows = rows_at(l, from), lower = up ? rows : rows / 2;
-    int factor = lower >= TN_FIRST_CLOSE_ROWS && 2 * lower <= TN_LAST_CLOSE_ROWS ? 2 : FACTOR;
+    int first = has_nibbles(l->step) ? 1 : TN_FIRST_CLOSE_ROWS;
+    int factor = lower >= first && 2 * lower <= TN_LAST_CLOSE_ROWS ? 2 : FACTOR;
     while (ratio < factor * 0.75 && move_symbol(l, symbols, up)) {
         double volume = tn_step_volume(l->step, symbols);
         if (volume <= 0) return NULL;
@@ -157,7 +163,7 @@ tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const t
         if (i > 0) tn_visit(step->domain.at[i], mark_symbol, l.is_length);
     }
 
-    double least = tn_step_volume(step, hints) / MOST_SHRINKAGE;
+    double least = has_nibbles(step) ? 0 : tn_step_volume(step, hints) / MOST_SHRINKAGE;
     for (const int64_t *at = hints, *next;
          sizes.count < TN_MOST_SIZES && tn_step_volume(step, at) > 1.5 * least; at = next) {
         next = next_rung(&l, at, false);

@@ -128,7 +128,8 @@ TN_DEVICE void tn_prefetch_box(const void *map, int x, int y, int z) {
                  : "memory");
 }
 
-// Copies bytes that need no map, and counts them at `barrier`. All three are multiples of 16.
+// Copies bytes that need no map, and counts them at `barrier`. The count and both of the copy's
+// addresses are multiples of 16.
 TN_DEVICE void tn_load_bytes(void *shared, const void *global, int bytes, tn_mbarrier *barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1], %2, [%3];" ::"r"(tn_shared_address(shared)),

@@ -1,4 +1,4 @@
-// A matmul of one or two 16-bit rows with 4-bit weights. Unpacking, not memory, bounds the other
+// A matmul of one or two float16 rows with 4-bit weights. Unpacking, not memory, bounds the other
 // kernels for these, and this one takes about half of their instructions.
 //
 // A code is used as it lies: under a mask, it is a subnormal float16. Its zero point is taken off
@@ -23,10 +23,8 @@ TN_DEVICE float *tn_totals(int unit) {
 TN_DEVICE float tn_total_of(const tn_words &piece) {
     float total = 0;
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-        unsigned short bits = (unsigned short)(piece.at[i / 2] >> i % 2 * 16);
-        total += TN_BFLOAT ? tn_bfloat16_to_float(bits) : tn_float16_to_float(bits);
-    }
+    for (int i = 0; i < 8; i++)
+        total += tn_float16_to_float((unsigned short)(piece.at[i / 2] >> i % 2 * 16));
     return total;
 }
 
@@ -60,10 +58,8 @@ TN_DEVICE void tn_hold_rows(const tn_arguments *args, tn_count top) {
     }
 }
 
-// In float16 it is the codes times 2^-24, or 2^-20 for an odd pair. Bfloat16's subnormals are too
-// small to use, so there it is 128 more than the codes.
+// The codes times 2^-24, or 2^-20 for an odd pair.
 TN_DEVICE unsigned tn_raw_pair(unsigned codes, int pair) {
-    if (TN_BFLOAT) return tn_mask_and_set<0x000f000f, TN_OFFSET>(codes >> 4 * pair);
     return codes >> pair / 2 * 8 & (pair % 2 ? 0x00f000f0 : 0x000f000f);
 }
 
@@ -78,11 +74,7 @@ TN_DEVICE void tn_add_word(tn_parts &parts, tn_words codes, const tn_words &piec
 #pragma unroll
         for (int k = 0; k < 4; k++)
             weights[k] = tn_raw_pair(codes.at[2 * tile + k % 2], k / 2 * 2 + odd);
-        const unsigned *b = piece.at + 2 * odd;
-        if (TN_BFLOAT)
-            tn_mma_bfloat16(parts[0][tile], weights, b[0], b[1]);
-        else
-            tn_mma_float16(parts[odd][tile], weights, b[0], b[1]);
+        tn_mma_float16(parts[odd][tile], weights, piece.at[2 * odd], piece.at[2 * odd + 1]);
     }
 }
 
@@ -93,9 +85,9 @@ TN_DEVICE void tn_add_parts(tn_sums &sums, const tn_parts &parts, tn_words scale
         if (i % 2 == TN_ROWS) continue;
         unsigned last = scales.at[i / 2];
         float raised = tn_float32_to_float(tn_mask_and_set<15, 0x4b000000>(last));
-        float sum = (0x1p23f - (TN_BFLOAT ? 128 : 0) - raised) * totals[i % 2];
-        sum += parts[0][i / 4][i % 4] * (TN_BFLOAT ? 1 : 0x1p24f);
-        if (!TN_BFLOAT) sum += parts[1][i / 4][i % 4] * 0x1p20f;
+        float sum = (0x1p23f - raised) * totals[i % 2];
+        sum += parts[0][i / 4][i % 4] * 0x1p24f;
+        sum += parts[1][i / 4][i % 4] * 0x1p20f;
         sums[0][i] += sum * tn_scale_of(last);
     }
 }

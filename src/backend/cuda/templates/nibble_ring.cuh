@@ -37,10 +37,10 @@ TN_DEVICE void tn_fetch_span(const tn_ring &ring, int span, int stage) {
 TN_DEVICE tn_ring tn_start_ring(const tn_arguments *args) {
     // The shuffle shows the compiler that these addresses are the same in every lane.
     int warp = tn_shuffle((int)threadIdx.x / 32, 0);
-    unsigned across = (unsigned)((TN_N + TN_COLUMNS - 1) / TN_COLUMNS);
-    tn_count panel = blockIdx.x % across * TN_WARPS_N + warp % TN_WARPS_N;
-    tn_ring ring = {(tn_count)(blockIdx.x / across) * TN_ROWS,
-                    (tn_count)(blockIdx.x % across) * TN_COLUMNS,
+    unsigned down = (unsigned)((TN_M + TN_ROWS - 1) / TN_ROWS);
+    tn_count panel = blockIdx.x / down * TN_WARPS_N + warp % TN_WARPS_N;
+    tn_ring ring = {(tn_count)(blockIdx.x % down) * TN_ROWS,
+                    (tn_count)(blockIdx.x / down) * TN_COLUMNS,
                     32 * panel < TN_N ? warp / TN_WARPS_N : TN_SPANS,
                     (const tn_words *)TN_B + panel * TN_GROUPS * TN_GROUP_WORDS,
                     (tn_words *)(tn_shared() + TN_RINGS_AT) + warp * TN_STAGES * TN_SPAN_WORDS,
@@ -59,7 +59,8 @@ TN_DEVICE tn_ring tn_start_ring(const tn_arguments *args) {
 }
 
 // For each of the warp's spans, calls prepare(span), and then use(span, words) once it has landed.
-// The next kernel may start after the last fetch. Any sooner, and its own would get ahead of these.
+// The next kernel may start after the last fetch. Much sooner, and its own would get ahead of
+// these.
 template <typename P, typename U>
 TN_DEVICE void tn_walk_ring(const tn_ring &ring, P prepare, U use) {
     if (ring.first + TN_STAGES * TN_WARPS_K >= TN_SPANS) tn_release_next();
