@@ -31,10 +31,6 @@ typedef struct problem {
     tn_candidates *candidates;
 } problem;
 
-static int64_t divide_up(int64_t x, int64_t divisor) {
-    return (x + divisor - 1) / divisor;
-}
-
 static int clamp(int64_t x, int low, int high) {
     return x < low ? low : x > high ? high : (int)x;
 }
@@ -74,7 +70,7 @@ static int threads(tiling t) {
 }
 
 static int pitch(int columns) {
-    return 16 * (int)divide_up(columns, 16) + 8;
+    return 16 * (int)tn_divide_up(columns, 16) + 8;
 }
 
 static int part_bytes(const problem *a, tiling t) {
@@ -83,7 +79,7 @@ static int part_bytes(const problem *a, tiling t) {
 
 static int shared_bytes(const problem *a, tiling t) {
     int queries = block_rows(t) * pitch(a->depth > a->width ? a->depth : a->width) * 2;
-    int columns = t.warpgroups ? 64 * (int)(divide_up(a->depth, 64) + divide_up(a->width, 64))
+    int columns = t.warpgroups ? 64 * (int)(tn_divide_up(a->depth, 64) + tn_divide_up(a->width, 64))
                                : pitch(a->depth) + pitch(a->width);
     int ring = t.stages * tile_keys(t) * columns * 2;
     if (a->tables)
@@ -96,7 +92,7 @@ static int shared_bytes(const problem *a, tiling t) {
 // About what a thread needs: sums, queries, products, terms, and some for addresses.
 static int registers(const problem *a, tiling t) {
     const tn_score *score = &a->scores[t.reorders];
-    int sums = t.warpgroups ? 32 * (int)divide_up(a->width, 64) : a->width / 2;
+    int sums = t.warpgroups ? 32 * (int)tn_divide_up(a->width, 64) : a->width / 2;
     int queries = t.warpgroups || t.row_tiles * a->depth <= 128 ? a->depth / 4 : 4;
     int terms = score->tile_terms < 2 ? score->tile_terms : 2; // further ones are masks, mostly
     if (a->tables) sums += 24;
@@ -161,7 +157,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
                         .threads = threads(t),
                         .shared_bytes = shared_bytes(a, t)};
     int multiprocessors = a->gpu->multiprocessors;
-    int64_t wanted = t.splits_keys ? 2 : divide_up(expected(kernel.grid[0]), multiprocessors);
+    int64_t wanted = t.splits_keys ? 2 : tn_divide_up(expected(kernel.grid[0]), multiprocessors);
     int resident = clamp(wanted, 1, blocks_that_fit(a, t));
     if (blocks_that_fit(a, t) > resident && !t.splits_keys)
         kernel.block_cycles =
@@ -194,7 +190,7 @@ static tiling fit(const problem *a, tiling t) {
     if (registers(a, t) > 240) t.row_tiles = 1;
     int pass_keys = tile_keys(t) / t.passes;
     t.passes =
-        clamp(divide_up(a->keys->high < 1024 ? a->keys->high : 1024, pass_keys), 1, t.passes);
+        clamp(tn_divide_up(a->keys->high < 1024 ? a->keys->high : 1024, pass_keys), 1, t.passes);
     t.stages = expected(a->keys) <= tile_keys(t) ? 1 : t.stages;
     while (!blocks_that_fit(a, t)) {
         bool lacks_memory = shared_bytes(a, t) > a->gpu->shared_bytes;
@@ -228,9 +224,9 @@ static void offer(const problem *a, tiling wanted) {
 
 // How many takers of `each`, at most `most`, cover `size` in equal rounds with least left over.
 static int even_share(tn_dim size, int each, int most) {
-    int64_t takers = divide_up(expected(size), each);
+    int64_t takers = tn_divide_up(expected(size), each);
     if (!tn_known(size, NULL)) return clamp(takers, most / 2, most);
-    return (int)divide_up(takers, divide_up(takers, most));
+    return (int)tn_divide_up(takers, tn_divide_up(takers, most));
 }
 
 static tiling by_keys(int row_warps, int key_warps, int groups, bool reorders) {
@@ -282,7 +278,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
 
     // How many tiles of 16 rows there are for each multiprocessor.
     double load =
-        (double)(expected(a.stacks) * divide_up(expected(a.rows), 16)) / gpu->multiprocessors;
+        (double)(expected(a.stacks) * tn_divide_up(expected(a.rows), 16)) / gpu->multiprocessors;
     bool many_rows = expected(a.rows) > 16;
     bool pipelines = load > 2 && expected(step->domain.at[1]) > 32;
     bool reads_little = a.scores[0].span || !a.scores[0].tile_terms;

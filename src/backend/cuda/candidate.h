@@ -100,6 +100,10 @@ static inline bool tn_is_product(const tn_step *step) {
     return step->primitive == TN_MATMUL_NODE || step->primitive == TN_CONV_NODE;
 }
 
+static inline int64_t tn_divide_up(int64_t x, int64_t divisor) {
+    return (x + divisor - 1) / divisor;
+}
+
 // How many blocks with this much shared memory one multiprocessor can hold.
 static inline int tn_blocks_by_shared_bytes(const tn_gpu *gpu, int bytes) {
     return (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / (bytes + TN_RESERVED_SHARED_BYTES);

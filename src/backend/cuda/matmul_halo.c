@@ -27,10 +27,6 @@ typedef struct halo {
 
 typedef TN_VECTOR(halo) halos;
 
-static int64_t divide_up(int64_t x, int64_t divisor) {
-    return (x + divisor - 1) / divisor;
-}
-
 static int64_t taps_of(const tn_conv_geometry *conv) {
     return conv->window.size[0] * conv->window.size[1];
 }
@@ -48,15 +44,15 @@ static int64_t halo_side(const tn_conv_geometry *conv, const halo *h, int axis) 
 }
 
 static int64_t halo_pixels(const tn_conv_geometry *conv, const halo *h) {
-    return halo_side(conv, h, 0) * divide_up(halo_side(conv, h, 1), conv->window.stride[1]);
+    return halo_side(conv, h, 0) * tn_divide_up(halo_side(conv, h, 1), conv->window.stride[1]);
 }
 
 static int64_t stage_bytes(const tn_conv_geometry *conv, const halo *h) {
-    return divide_up(halo_pixels(conv, h) * 2 * h->panel, 1024) * 1024;
+    return tn_divide_up(halo_pixels(conv, h) * 2 * h->panel, 1024) * 1024;
 }
 
 static int64_t weight_bytes(const tn_conv_geometry *conv, const halo *h) {
-    return divide_up(conv->channels, h->panel) * taps_of(conv) * h->n * 2 * h->panel;
+    return tn_divide_up(conv->channels, h->panel) * taps_of(conv) * h->n * 2 * h->panel;
 }
 
 static tn_dim tiles_of(const tn_conv_geometry *conv, const halo *h) {
@@ -69,7 +65,7 @@ static tn_dim tiles_of(const tn_conv_geometry *conv, const halo *h) {
 // Sets its stages and its cycles; false if it does not fit the GPU.
 static bool fit(const tn_gpu *gpu, const tn_conv_geometry *conv, halo *h) {
     int patches = h->down * h->across;
-    int64_t products = taps_of(conv) * divide_up(conv->channels, 16) * patches;
+    int64_t products = taps_of(conv) * tn_divide_up(conv->channels, 16) * patches;
     if (patches * h->n / 2 > MOST_SUMS || products > MOST_PRODUCTS ||
         halo_side(conv, h, 0) > MOST_BOX || halo_side(conv, h, 1) > MOST_BOX)
         return false;
@@ -78,7 +74,7 @@ static bool fit(const tn_gpu *gpu, const tn_conv_geometry *conv, halo *h) {
     if (h->stages < LEAST_STAGES) return false;
     // A narrow wgmma waits for shared memory.
     double multiplying = (double)products * fmax(h->n / 2.0, 16 + h->n / 4.0);
-    int64_t parts = divide_up(conv->channels, h->panel) * conv->window.stride[1];
+    int64_t parts = tn_divide_up(conv->channels, h->panel) * conv->window.stride[1];
     double fetching = (double)(CYCLES_PER_PIXEL * halo_pixels(conv, h) * parts);
     int sharers = gpu->multiprocessors / h->split;
     double rounds = ceil((double)tn_hint(tiles_of(conv, h)) / sharers);
@@ -96,7 +92,8 @@ static halos list_halos(const tn_gpu *gpu, const tn_product *product, int64_t fi
     static const int shapes[][3] = {{8, 1, 1}, {8, 2, 1}, {1, 1, 1}, {1, 1, 2}};
     halos all = {0};
     for (int split = 1; split <= MOST_SPLIT && split <= gpu->multiprocessors; split++) {
-        int64_t each = divide_up(filters, split), n = each <= 8 ? 8 : divide_up(each, 16) * 16;
+        int64_t each = tn_divide_up(filters, split),
+                n = each <= 8 ? 8 : tn_divide_up(each, 16) * 16;
         if (n > 2 * MOST_SUMS || n * (split - 1) >= filters) continue;
         for (int i = 0; i < TN_COUNT(shapes); i++) {
             halo h = {(int)n,       split,        shapes[i][0],

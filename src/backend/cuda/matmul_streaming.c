@@ -14,15 +14,11 @@ typedef struct shape {
 static const shape deep[] = {{32, 16, 16}, {16, 16, 16}, {8, 8, 16}, {8, 16, 8}, {16, 8, 16}};
 static const shape shallow[] = {{16, 8, 16}, {8, 4, 16}, {8, 8, 16}};
 
-static int64_t pieces(int64_t whole, int64_t piece) {
-    return (whole + piece - 1) / piece;
-}
-
 static void print_parameters(tn_printer *p, const tn_product *product, shape s) {
     const tn_step *step = product->step;
     int64_t chunks = tn_hint(product->k) / CHUNK, bands = s.columns / 8;
-    int64_t slices = pieces(pieces(chunks, 4), s.warps);
-    int64_t ahead = pieces(slices, pieces(slices, s.chunks / bands));
+    int64_t slices = tn_divide_up(tn_divide_up(chunks, 4), s.warps);
+    int64_t ahead = tn_divide_up(slices, tn_divide_up(slices, s.chunks / bands));
     int64_t registers = 4 * ahead * bands + 8 * bands + 32;
     const struct {
         const char *name;

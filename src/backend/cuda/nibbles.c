@@ -14,12 +14,12 @@ static const tiling tilings[] = {
     {8, 8, 1, 16, true, 1, 8},           {8, 4, 1, 16, true, 1, 8},
     {8, 16, 1, 16, true, 1, 8},          {8, 8, 1, 16, false, 1, 8},
     {8, 16, 1, 16, false, 1, 8},         {8, 8, 1, 24, false, 1, 8},
-
     {8, 16, 1, 32, false, 1, 8},         {16, 4, 1, 16, true, 9, 32},
     {16, 4, 1, 16, false, 9, 32},        {32, 4, 1, 4, false, 17, 256},
     {64, 2, 4, 8, false, 33, INT64_MAX},
 };
 
+// SPAN is that of nibble_ring.cuh.
 enum { MOST_DIAGONAL_ROWS = 2, SPAN = 128, BARRIER_BYTES = 8 };
 
 typedef struct staging {
@@ -40,7 +40,7 @@ static int64_t groups_ahead(const tiling *t, int group, int64_t groups) {
     int64_t most = group == TN_LEAST_NIBBLE_GROUP ? 4 : 2;
     if (t->warps > 24 || (t->warps > 16 && group > TN_LEAST_NIBBLE_GROUP)) most /= 2;
     if (t->rows > 16) most = 1;
-    int64_t own = (groups + t->warps_k - 1) / t->warps_k;
+    int64_t own = tn_divide_up(groups, t->warps_k);
     return own < most ? own : most;
 }
 
@@ -98,16 +98,12 @@ static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
     return candidate;
 }
 
-static int64_t pieces(int64_t whole, int64_t piece) {
-    return (whole + piece - 1) / piece;
-}
-
 // How many panels a block takes, so that the busiest multiprocessor has the fewest.
 static int panels_for_each(const tn_gpu *gpu, int64_t panels) {
     int best = 0;
     int64_t least = INT64_MAX;
     for (int each = 4; each >= 1; each--) {
-        int64_t busiest = each * pieces(pieces(panels, each), gpu->multiprocessors);
+        int64_t busiest = each * tn_divide_up(tn_divide_up(panels, each), gpu->multiprocessors);
         if (busiest < least) best = each, least = busiest;
     }
     return best;
@@ -122,19 +118,19 @@ static int64_t held_bytes(int rows, int64_t spans) {
 static void offer_staged(const tn_gpu *gpu, const tn_step *step, const staging *s,
                          tn_candidates *candidates) {
     tn_dim m = step->domain.at[1];
-    int64_t spans = pieces(tn_hint(step->depth), SPAN), group = step->node->group;
-    int each = panels_for_each(gpu, pieces(tn_hint(step->domain.at[2]), TN_NIBBLE_PANEL));
+    int64_t spans = tn_divide_up(tn_hint(step->depth), SPAN), group = step->node->group;
+    int each = panels_for_each(gpu, tn_divide_up(tn_hint(step->domain.at[2]), TN_NIBBLE_PANEL));
     int warps = s->warps / each * each, rows = m->high < s->most_rows ? (int)m->high : s->most_rows;
     tiling t = {rows, warps / each, each, .warps = s->resident * warps};
     bool diagonal = rows <= MOST_DIAGONAL_ROWS && step->views[0].value->storage == TN_FLOAT16;
 
-    int64_t rings_at = 128 * pieces(sums_bytes(&t) + diagonal * held_bytes(rows, spans), 128);
+    int64_t rings_at = 128 * tn_divide_up(sums_bytes(&t) + diagonal * held_bytes(rows, spans), 128);
     int64_t share = (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / s->resident;
     int64_t stage_bytes = warps * (SPAN / group * (group / 8 + 1) * TN_NIBBLE_PANEL * 4);
     int64_t stages =
         (share - TN_RESERVED_SHARED_BYTES - rings_at) / (stage_bytes + warps * BARRIER_BYTES);
     if (stages < 2) return;
-    if (stages > pieces(spans, t.warps_k)) stages = pieces(spans, t.warps_k);
+    if (stages > tn_divide_up(spans, t.warps_k)) stages = tn_divide_up(spans, t.warps_k);
 
     tn_kernel kernel =
         begin_sums(step, diagonal ? "matmul_diagonal_nibbles" : "matmul_staged_nibbles", &t);
