@@ -1,4 +1,5 @@
-// Candidates for a convolution with one filter for each channel, from depthwise.cuh.
+// Candidates for a convolution with one filter for each channel, from depthwise.cuh and, for wide
+// windows, depthwise_mma.cuh.
 #include <math.h>
 
 #include "backend/cuda/draft.h"
@@ -8,6 +9,7 @@ enum {
     LIGHT_REGISTERS = 104,
     MOST_REGISTERS = 200,
     MOST_READ = 256,
+    FEW_TAPS = 9, // up to this many, memory is the limit even without tensor cores
     CANDIDATES = 6
 };
 
@@ -99,12 +101,19 @@ static void print_widen(tn_printer *p, tn_type storage) {
              tn_from_storage(p, storage, "x"));
 }
 
-// The bias, the epilogue and the store, for one pixel's lanes.
-static void print_finish(tn_printer *p, const tn_step *step, int lanes) {
+static void print_bias(tn_kernel *kernel, const tn_step *step) {
+    tn_dim channel = tn_axis(0, step->domain.at[2]);
+    tn_define_function(kernel, "tn_bias", channel,
+                       step->bias ? tn_load_at(step->bias, channel)
+                                  : tn_number(channel->ir, TN_FLOAT32, 0));
+}
+
+// The epilogue and the store, for one pixel's lanes, and first the bias if it is still to add.
+static void print_finish(tn_printer *p, const tn_step *step, int lanes, bool adds_bias) {
     const tn_value *output = step->outputs.items[0];
     tn_dims axes = tn_axes(step->domain);
     tn_expr *given = tn_given(p->ir, TN_FLOAT32), *result = given;
-    if (step->bias) result = tn_add(result, tn_load_at(step->bias, axes.at[2]));
+    if (step->bias && adds_bias) result = tn_add(result, tn_load_at(step->bias, axes.at[2]));
     if (step->body) result = tn_replace(step->body, given, result);
     const char *type =
         tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes);
@@ -138,34 +147,132 @@ static void print_axis(tn_kernel *kernel, const tn_node *node, int axis, int pix
     }
 }
 
-static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
+// What both templates are told.
+static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads, int resident) {
     const tn_node *node = step->node;
     const tn_value *input = step->views[0].value, *weights = step->views[1].value;
-    tn_kernel kernel = tn_begin_draft(step, "depthwise", THREADS);
+    tn_kernel kernel = tn_begin_draft(step, "depthwise", threads);
     tn_printer *p = kernel.printer;
     tn_define_course(&kernel);
     tn_print(&p->text, "#define TN_CHANNELS %lld\n", (long long)node->window.groups);
     tn_print(&p->text, "#define TN_LANES %d\n", t->lanes);
-    tn_print(&p->text, "#define TN_RESIDENT_BLOCKS %d\n", resident_blocks(step, t));
-    tn_print(&p->text, "#define TN_WEIGHTS_FIXED %d\n", weights->fixed);
+    tn_print(&p->text, "#define TN_RESIDENT_BLOCKS %d\n", resident);
+    tn_print(&p->text, "#define TN_WEIGHTS_FIXED %d\n",
+             weights->fixed && (!step->bias || step->bias->fixed));
     tn_print(&p->text, "#define TN_INPUT args->slot[%d].pointer\n", tn_value_slot(p, input));
     tn_print(&p->text, "#define TN_WEIGHTS args->slot[%d].pointer\n", tn_value_slot(p, weights));
     tn_define_size(&kernel, "TN_IMAGES", node->inputs.items[0]->shape.at[0]);
     print_axis(&kernel, node, 0, t->height);
     print_axis(&kernel, node, 1, t->width);
     print_widen(p, input->storage);
-    print_finish(p, step, t->lanes);
+    return kernel;
+}
+
+static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
+    tn_kernel kernel = begin_depthwise(step, t, THREADS, resident_blocks(step, t));
+    print_finish(kernel.printer, step, t->lanes, true);
     kernel.grid[0] = tn_pieces(threads_for(step, t), THREADS);
-    tn_candidate candidate = {.label = tn_format(p->ir->arena, "depthwise %dx%d of %d channels",
-                                                 t->height, t->width, t->lanes)};
+    tn_candidate candidate = {.label = tn_format(step->depth->ir->arena,
+                                                 "depthwise %dx%d of %d channels", t->height,
+                                                 t->width, t->lanes)};
     tn_finish_draft(&kernel, "depthwise.cuh", &candidate);
     return candidate;
+}
+
+// ---- On tensor cores ----
+
+// What one block makes, as named in depthwise_mma.cuh.
+typedef struct patches {
+    int count, height, width; // in quads
+    int octets, threads;
+} patches;
+
+static int reach(const tn_window *window, int axis) {
+    return ((int)span(window, axis, 1) + 2) / 2;
+}
+
+static bool suits_tensor_cores(const tn_step *step) {
+    const tn_window *window = &step->node->window;
+    return tn_type_bits(step->views[0].value->storage) == 16 && window->groups % 8 == 0 &&
+           window->stride[0] == 1 && window->stride[1] == 1 &&
+           window->size[0] * window->size[1] > FEW_TAPS &&
+           span(window, 0, 1) * span(window, 1, 1) <= MOST_READ;
+}
+
+// The least number from x on that leaves this remainder of 8, so that neighbours are in other
+// banks.
+static int staggered(int x, int remainder) {
+    return x + (remainder - x % 8 + 8) % 8;
+}
+
+static tn_dim blocks_for(const tn_step *step, patches t) {
+    tn_dims out = step->node->outputs.items[0]->shape;
+    tn_dim each =
+        tn_multiply(tn_pieces(out.at[1], 2 * t.height), tn_pieces(out.at[2], 2 * t.width));
+    return tn_multiply(tn_pieces(tn_multiply(out.at[0], each), t.count),
+                       tn_pieces(out.at[3], 8 * t.octets));
+}
+
+static void offer_patches(const tn_gpu *gpu, const tn_step *step, patches t,
+                          tn_candidates *candidates) {
+    const tn_window *window = &step->node->window;
+    tn_arena *arena = step->depth->ir->arena;
+    int down = reach(window, 0), across = reach(window, 1);
+    int read = (t.height + down - 1) * (t.width + across - 1), sums = 2 * t.height * t.width;
+    int patch_pitch = t.count > 2 ? staggered(read, 4) : read;
+    int plane_pitch = staggered(t.count * (patch_pitch > sums ? patch_pitch : sums), 8 / t.octets);
+    int table = (2 * down + 1) * (4 * ((across + 1) / 2) + 1) + 2;
+    int bytes = 4 * t.octets * (16 * plane_pitch + 4 * table);
+    int fetching = 16 * t.count * (int)tn_divide_up((int64_t)read * t.octets, t.threads);
+    int multiplying = down * (across + across % 2) + 4 * t.height + 4;
+    int registers = 24 + (fetching > multiplying ? fetching : multiplying);
+    int resident = tn_blocks_by_shared_bytes(gpu, bytes);
+    if (resident > 65536 / t.threads / registers) resident = 65536 / t.threads / registers;
+    const char *label = tn_format(arena, "depthwise mma %dx%dx%d of %d channels, %d warps", t.count,
+                                  2 * t.height, 2 * t.width, 8 * t.octets, t.threads / 32);
+    if (!resident || registers > MOST_REGISTERS || tn_is_offered(candidates, label)) return;
+
+    tn_kernel kernel = begin_depthwise(step, &(tile){8, t.height, t.width, 0}, t.threads, resident);
+    print_bias(&kernel, step);
+    print_finish(kernel.printer, step, 8, false);
+    tn_print(&kernel.printer->text,
+             "constexpr int TN_PATCHES = %d, TN_OCTETS = %d, TN_SHARED_BYTES = %d;\n"
+             "constexpr int TN_PATCH_PITCH = %d, TN_PLANE_PITCH = %d;\n"
+             "#define TN_MMA tn_mma_%s\n",
+             t.count, t.octets, bytes, patch_pitch, plane_pitch,
+             step->views[0].value->storage == TN_BFLOAT16 ? "bfloat16" : "float16");
+    kernel.grid[0] = blocks_for(step, t);
+    kernel.shared_bytes = bytes;
+    tn_candidate candidate = {.label = label};
+    tn_finish_draft(&kernel, "depthwise_mma.cuh", &candidate);
+    TN_PUSH(arena, *candidates, candidate);
+}
+
+// How many quads, at most `most`, cover the pixels in equal rounds with least left over.
+static int even_share(tn_dim pixels, int most) {
+    if (!tn_known(pixels, NULL) || tn_is(pixels, 0)) return most;
+    int64_t quads = tn_divide_up(tn_hint(pixels), 2);
+    return (int)tn_divide_up(quads, tn_divide_up(quads, most));
+}
+
+static void offer_tensor_cores(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    tn_dims out = step->node->outputs.items[0]->shape;
+    int count = 1;
+    while (count < 4 && tn_hint(out.at[2]) <= 16 / count) count *= 2;
+    // The most quads down, the octets and the threads. Later ones are for fewer pixels.
+    static const int forms[][3] = {{8, 4, 256}, {8, 2, 256}, {8, 4, 512}, {4, 2, 256}};
+    for (int i = 0; i < TN_COUNT(forms); i++)
+        offer_patches(gpu, step,
+                      (patches){count, even_share(out.at[1], forms[i][0]),
+                                even_share(out.at[2], 16 / count), forms[i][1], forms[i][2]},
+                      candidates);
 }
 
 void tn_cuda_depthwise_candidates(const tn_gpu *gpu, const tn_step *step,
                                   tn_candidates *candidates) {
     const tn_window *window = &step->node->window;
     if (window->stride[0] > MOST_READ || window->stride[1] > MOST_READ) return;
+    if (suits_tensor_cores(step)) offer_tensor_cores(gpu, step, candidates);
     tiles chosen = likeliest_tiles(gpu, step);
     for (int i = 0; i < chosen.count; i++)
         TN_PUSH(step->depth->ir->arena, *candidates, depthwise_candidate(step, &chosen.items[i]));
