@@ -316,6 +316,45 @@ def test_gathered_biases(cuda, form):
     check(cuda, f"attention {form}", GATHERED, (3, 72, 72), bind=True)
 
 
+def windows(count, heads, rows, keys):
+    """Swin's score: a fixed bias for each head, and a fixed mask for each of a sample's windows."""
+    random = np.random.default_rng(2)
+    bias = random.standard_normal((heads, rows, keys), np.float32)
+    mask = np.where(random.random((count, 1, rows, keys)) < 0.3, -100, 0).astype(np.float32)
+    return Score(
+        """size = Shape(product) scaled = Mul(product, eighth) biased = Add(scaled, bias)
+        by_window = Reshape(biased, grouped) masked = Add(by_window, mask)
+        score = Reshape(masked, size)""",
+        apply=lambda product: product / 8 + bias + np.tile(mask, (len(product) // count, 1, 1, 1)),
+        constants=SCALED.constants
+        | {"bias": bias, "mask": mask, "grouped": np.int64([-1, count, heads, rows, keys])},
+    )
+
+
+@pytest.mark.parametrize("form", ["mma", "wgmma"])
+@pytest.mark.parametrize("keys", [3, 49, 70])
+def test_fixed_biases_become_one_table_with_padded_rows(cuda, form, keys):
+    sizes = (4, 49, keys)
+    log = check(cuda, f"attention {form}", windows(2, 3, 49, keys), sizes, depth=32, bind=True)
+    assert f"float32[6, 49, {-(-keys // 8) * 8}]" in log
+
+
+def test_a_bias_that_layers_share_has_padded_rows_at_any_length(cuda):
+    layer = """s{i} = MatMul(x{i}, keys) b{i} = Add(s{i}, bias) w{i} = Softmax(b{i})
+        x{j} = MatMul(w{i}, x0)"""
+    model = f"""g (float[2, L, 16] x0, float[2, L, L] given) => (float[2, L, 16] x2) {{
+        bias = Tanh(given) keys = Transpose<perm = [0, 2, 1]>(x0)
+        {layer.format(i=0, j=1)} {layer.format(i=1, j=2)} }}"""
+    random = np.random.default_rng(0)
+    data_sets = [
+        {"x0": random.random((2, n, 16), "f4"), "given": random.standard_normal((2, n, n), "f4")}
+        for n in (37, 1, 64, 75)
+    ]
+    options = {"flags": ["--precision=fp16", "--verbose"], "env": {"TENON_PRINT_IR": "1"}}
+    log = cuda.check(model, *data_sets, rtol=2e-3, atol=2e-3, **options).stderr
+    assert re.search(r"\[2, L, 8\*\(\(L \+ 7\) / 8\)\]", log)
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_decoding_splits_the_keys_among_blocks(cuda, rows):
     check(cuda, "split", PADDED, (2, rows, 700), heads=4, sharing=4, depth=128, bind=True)

@@ -122,6 +122,73 @@ def test_a_norm_and_a_rotation_of_its_halves_are_one_step(device):
         assert steps_of(device.inspect(device.save(model, constants=constants))).count("map") == 1
 
 
+ROLL = """normed = LayerNormalization(x, gains)
+    top, bottom = Split<axis = 1>(normed, rows)
+    rolled = Concat<axis = 1>(bottom, top)
+    left, right = Split<axis = 2>(rolled, columns)
+    y = Concat<axis = 2>(right, left)"""
+
+PATCHES = """normed = LayerNormalization(x, gains)
+    image = Transpose<perm = [0, 3, 1, 2]>(normed)
+    smaller = Conv<strides = [2, 2]>(image, filters)
+    y = Transpose<perm = [0, 2, 3, 1]>(smaller)"""
+
+JOINED_HEADS = """normed = LayerNormalization(x, gains)
+    joined = Reshape(normed, wide)
+    gated = Tanh(joined)
+    projected = MatMul(gated, weights)
+    y = Reshape(projected, square)"""
+
+
+@pytest.mark.parametrize("nodes", [ROLL, PATCHES, JOINED_HEADS], ids=["roll", "patches", "heads"])
+def test_a_norm_whose_rows_are_moved_is_one_step(device, nodes):
+    model = f"g (float[N, 6, 10, 48] x) => (float[N, H, W, C] y) {{ {nodes} }}"
+    random = np.random.default_rng(0)
+    constants = {
+        "gains": random.random(48, np.float32),
+        "rows": np.int64([2, 4]),
+        "columns": np.int64([3, 7]),
+        "filters": random.standard_normal((16, 48, 2, 2), np.float32),
+        "wide": np.int64([0, 6, 480]),
+        "weights": random.standard_normal((480, 16), np.float32),
+        "square": np.int64([0, 6, 4, 4]),
+    }
+    inputs = [{"x": random.standard_normal((n, 6, 10, 48), np.float32)} for n in (3, 1)]
+    device.check(model, *inputs, constants=constants)
+    if device.flag != "reference":
+        assert steps_of(device.inspect(device.save(model, constants=constants))).count("map") == 1
+
+
+def test_a_sum_that_is_normed_keeps_its_rows_contiguous(cpu):
+    model = """g (float[2, 40, 64] x) => (float[2, 40, 64] y, float[2, 40, 64] sum) {
+        turned = Transpose<perm = [0, 2, 1]>(x)
+        mixed = MatMul(turned, weights)
+        back = Transpose<perm = [0, 2, 1]>(mixed)
+        sum = Add(x, back)
+        y = LayerNormalization(sum, gains)
+    }"""
+    random = np.random.default_rng(0)
+    constants = {"weights": random.random((40, 40), "f4"), "gains": random.random(64, "f4")}
+    cpu.check(model, {"x": random.random((2, 40, 64), np.float32)}, constants=constants)
+    assert "[2, 64, 40]" not in cpu.inspect(cpu.save(model, constants=constants))
+
+
+def test_projections_merge_though_one_goes_to_an_rms_norm(cpu):
+    model = """g (float[5, 16] x) => (float[5, 5] y) {
+        query = MatMul(x, first)
+        squares = Mul(query, query)
+        mean = ReduceMean(squares, last)
+        normed = Div(query, mean)
+        key = MatMul(x, second)
+        turned = Transpose(key)
+        y = MatMul(normed, turned)
+    }"""
+    first, second, x = np.random.default_rng(0).standard_normal((3, 16, 16), np.float32)
+    constants = {"first": first, "second": second, "last": np.int64([-1])}
+    cpu.check(model, {"x": x[:5]}, constants=constants)
+    assert steps_of(cpu.inspect(cpu.save(model, constants=constants))).count("matmul") == 2
+
+
 def test_a_resize_between_convolutions_stays_channels_last(cpu):
     model = """g (float[1, 8, 20, 20] x) => (float[1, 16, 40, 40] y) {
         features = Conv<pads = [1, 1, 1, 1]>(x, first)

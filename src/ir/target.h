@@ -23,6 +23,7 @@ typedef struct tn_target {
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
     bool packs_masks;        // attention reads a mask faster as bits
+    bool arranges_biases;    // and one bias faster than two, and in rows of whole `alignment`s
     bool skips_masked_keys;  // it knows the spans of spans.h
     bool relative_attention; // it takes attention's tables of relative positions
     // In elements: what attention's strides and a convolution's channels are made multiples of.

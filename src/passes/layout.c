@@ -41,6 +41,30 @@ static tn_expr *leading_load(tn_expr *body, uint64_t axes) {
     return best;
 }
 
+static bool sums_rows(const tn_node *reader, const tn_value *value) {
+    if (!reader || reader->primitive != TN_MAP_NODE || reader->body->op != TN_REDUCE) return false;
+    tn_expr *load = reader->body->args[1];
+    return load->op == TN_LOAD && load->value == value &&
+           load->args[load->count - 1] == reader->body->args[0];
+}
+
+// Where a norm is to go along the last axis, an input that already runs along it leads its equals.
+static tn_expr *lead_for_norms(const tn_pass *pass, const tn_value *value, tn_expr *leader) {
+    tn_nodes readers = tn_readers(pass, value);
+    bool normed = false;
+    for (int i = 0; i < readers.count; i++) normed |= sums_rows(readers.items[i], value);
+    tn_dim along = tn_axes(value->shape).at[value->shape.rank - 1];
+    if (!normed || along->op != TN_AXIS || leader->args[leader->count - 1] == along) return leader;
+    tn_exprs loads = tn_loads(value->producer->body);
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        if (!load->value->fixed && load->axes == leader->axes &&
+            load->args[load->count - 1] == along)
+            return load;
+    }
+    return leader;
+}
+
 void tn_follow_layout(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MAP_NODE) return;
     tn_value *value = node->outputs.items[0];
@@ -55,6 +79,7 @@ void tn_follow_layout(tn_pass *pass, tn_node *node) {
     }
     tn_expr *load = count > 1 ? leading_load(node->body, axes) : NULL;
     if (!load) return;
+    load = lead_for_norms(pass, value, load);
 
     // An insertion sort of the axes that are not 1, slowest first. Those that are 1 stay in place.
     tn_dim offset = tn_flatten(pass->ir, tn_load_index(load), load->value->shape);

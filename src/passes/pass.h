@@ -66,10 +66,13 @@ tn_node_visitor tn_merge_sibling_matmuls;
 tn_node_visitor tn_multiply_codes;
 tn_node_visitor tn_join_groups;
 tn_node_visitor tn_follow_layout;
+tn_node_visitor tn_merge_rolls;
 tn_node_visitor tn_take_moments;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_prepare_operands;
+tn_node_visitor tn_arrange_biases;
+tn_node_visitor tn_split_joined_rows;
 tn_node_visitor tn_spread_weights;
 tn_node_visitor tn_pin_epilogues;
 

@@ -32,6 +32,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_multiply_codes, true},
         {tn_join_groups, true},
         {tn_follow_layout, true},
+        {tn_merge_rolls, true},
         {tn_take_moments, true},
         {tn_split_long_reduce, true},
     };
@@ -49,7 +50,11 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         if (optimize || !passes[i].optional) tn_apply_pass(&pass, passes[i].visit);
     tn_assign_precision(&pass);
     tn_apply_pass(&pass, tn_prepare_operands);
-    if (optimize) tn_apply_pass(&pass, tn_spread_weights);
+    if (optimize) {
+        tn_apply_pass(&pass, tn_arrange_biases);
+        tn_apply_pass(&pass, tn_split_joined_rows);
+        tn_apply_pass(&pass, tn_spread_weights);
+    }
     tn_apply_pass(&pass, tn_pin_epilogues);
     tn_verify(ir);
 }

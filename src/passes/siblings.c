@@ -2,6 +2,13 @@
 // one wide matmul, and its readers take their columns by stride.
 #include "passes/pass.h"
 
+// Such a map, as the squares of an RMS norm, ends up in the kernel that reduces it.
+static bool is_only_reduced(const tn_pass *pass, const tn_value *value) {
+    tn_nodes readers = tn_readers(pass, value);
+    const tn_node *reader = readers.count == 1 ? readers.items[0] : NULL;
+    return reader && reader->primitive == TN_MAP_NODE && reader->body->op == TN_REDUCE;
+}
+
 // Whether everything that reads the product could be its epilogue, which merging would prevent.
 static bool feeds_an_epilogue(const tn_pass *pass, const tn_value *product) {
     tn_nodes readers = tn_readers(pass, product);
@@ -10,6 +17,7 @@ static bool feeds_an_epilogue(const tn_pass *pass, const tn_value *product) {
         const tn_node *reader = readers.items[r];
         if (!reader || reader->primitive != TN_MAP_NODE || reader->body->holds & TN_HAS_REDUCE ||
             tn_is_transparent(reader->outputs.items[0]) ||
+            is_only_reduced(pass, reader->outputs.items[0]) ||
             tn_volume(pass->ir, reader->outputs.items[0]->shape) !=
                 tn_volume(pass->ir, product->shape))
             return false;

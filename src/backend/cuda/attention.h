@@ -27,9 +27,10 @@ typedef struct tn_score {
 // With `reorders`, gathers are terms of their own, each with the order that suits it.
 tn_score tn_split_score(const tn_step *step, bool reorders);
 
-// Prints the constants TERMS, TERM_ORDERS (two bits each), LANES and EXPONENT_SCALE, and
-//   void term(args, int which, batch, row, group, column, float *values): LANES values, or one
-//     ALONG_KEYS, from key 32 * group + column
+// Prints the constants TERMS, TERM_ORDERS (two bits each), TERM_LANES (four) and EXPONENT_SCALE,
+// and
+//   void term(args, int which, batch, row, group, column, float *values): the term's lanes of
+//     values, from key 32 * group + column. That is a multiple of them, and less than the keys
 //   float score(args, batch, row, column, float product, const float *terms)
 //   float plain_score(args, float product)
 // and the span.

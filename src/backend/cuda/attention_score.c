@@ -114,9 +114,44 @@ static void print_term(tn_printer *p, const tn_score *score, int which, int lane
     tn_end_function(p);
 }
 
-static void print_terms(tn_printer *p, const tn_score *score, int lanes) {
-    for (int i = 0; i < score->term_count; i++)
-        print_term(p, score, i, score->orders[i] == TN_ALONG_KEYS ? 1 : lanes);
+typedef struct overrun {
+    tn_dim key;
+    int lanes;
+    bool harmless;
+} overrun;
+
+// Reading on to the end of a vector is harmless if the key only picks from rows of whole vectors.
+static bool check_overrun(void *state, tn_expr *x) {
+    overrun *o = state;
+    if (!(x->axes & KEY_BIT)) return false;
+    if (x->op != TN_LOAD_AT) {
+        o->harmless &= x != o->key && x->op != TN_CHECKED && free_arguments(x) == x->count;
+        return true;
+    }
+    tn_dim row = tn_subtract(x->args[0], o->key);
+    o->harmless &= !(row->axes & KEY_BIT) && tn_is_multiple(row, o->lanes) &&
+                   tn_is_multiple(tn_volume(x->ir, x->value->shape), o->lanes);
+    return false;
+}
+
+static int lanes_of(const tn_score *score, int which, int most) {
+    if (score->orders[which] == TN_ALONG_KEYS) return 1;
+    overrun o = {tn_axes(score->domain).at[2], most, true};
+    tn_visit(score->terms[which], check_overrun, &o);
+    while (!o.harmless && !tn_is_multiple(score->domain.at[2], o.lanes)) o.lanes /= 2;
+    return o.lanes;
+}
+
+static void print_terms(tn_printer *p, const tn_score *score, int most_lanes) {
+    int orders = 0, all_lanes = 0;
+    for (int i = 0; i < score->term_count; i++) {
+        int lanes = lanes_of(score, i, most_lanes);
+        print_term(p, score, i, lanes);
+        orders |= (int)score->orders[i] << 2 * i;
+        all_lanes |= lanes << 4 * i;
+    }
+    tn_print(&p->text, "constexpr int TERMS = %d, TERM_ORDERS = %d, TERM_LANES = %d;\n",
+             score->term_count, orders, all_lanes);
     tn_print(&p->text,
              "TN_DEVICE void term(const tn_arguments *args, int which, " TERM_PARAMETERS ") {\n");
     for (int i = 0; i < score->term_count; i++)
@@ -150,15 +185,10 @@ static void print_plain_score(tn_printer *p, const tn_score *score) {
 }
 
 void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes) {
-    int lanes = most_lanes, orders = 0;
-    while (lanes > 1 && !tn_is_multiple(score->domain.at[2], lanes)) lanes /= 2;
-    for (int i = 0; i < score->term_count; i++) orders |= (int)score->orders[i] << 2 * i;
-    tn_print(&p->text, "constexpr int TERMS = %d, TERM_ORDERS = %d, LANES = %d;\n",
-             score->term_count, orders, lanes);
     tn_print_exponent_scale(p, "EXPONENT_SCALE", score->scale);
     tn_print_span(p, score->domain, score->span);
     print_plain_score(p, score);
-    print_terms(p, score, lanes);
+    print_terms(p, score, most_lanes);
 
     tn_begin_function(p, "TN_DEVICE float score(const tn_arguments *args, tn_index batch, "
                          "tn_index row, tn_index column, float product, const float *terms)");

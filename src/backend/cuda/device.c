@@ -188,6 +188,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .attention_types = narrow,
         .attention_width = 256,
         .packs_masks = true,
+        .arranges_biases = true,
         .skips_masked_keys = true,
         .relative_attention = true,
         .alignment = 8,

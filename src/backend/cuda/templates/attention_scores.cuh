@@ -86,11 +86,15 @@ TN_DEVICE int term_order(int which) {
     return TERM_ORDERS >> 2 * which & 3;
 }
 
-// A term at `lanes` keys of a group. Those past the end repeat earlier ones.
+TN_DEVICE int term_lanes(int which) {
+    return TERM_LANES >> 4 * which & 15;
+}
+
+// A term at its lanes' keys of a group. Those past the end repeat earlier ones, or are padding.
 TN_DEVICE void fetch_lanes(const tn_arguments *args, int which, query_place place, tn_index group,
-                           int column, int lanes, float *values) {
+                           int column, float *values) {
     if (!WHOLE_TILES) {
-        tn_index key = lesser<tn_index>(32 * group + column, KEY_COUNT - lanes);
+        tn_index key = lesser<tn_index>(32 * group + column, (KEY_COUNT - 1) & -term_lanes(which));
         group = key >> 5;
         column = (int)(key & 31);
     }
@@ -100,8 +104,9 @@ TN_DEVICE void fetch_lanes(const tn_arguments *args, int which, query_place plac
 // A term at 8 keys, spaced as a thread's own are.
 TN_DEVICE void fetch_run(const tn_arguments *args, int which, query_place place, tn_index group,
                          int column, float (&values)[8]) {
-    UNROLLED for (int i = 0; i < 8; i += LANES) {
-        fetch_lanes(args, which, place, group, column + own_key_at(i), LANES, values + i);
+    UNROLLED for (int i = 0; i < 8; i++) {
+        if (i % term_lanes(which) == 0)
+            fetch_lanes(args, which, place, group, column + own_key_at(i), values + i);
     }
 }
 
@@ -124,7 +129,7 @@ TN_DEVICE void fetch_terms(const tn_arguments *args, corner first, score_terms &
             } else {
                 UNROLLED for (int i = 0; i < 8; i++) {
                     query_place place = locate(args, first.stack, first.row + 8 * r + i);
-                    fetch_lanes(args, t, place, group, lane, 1, values + i);
+                    fetch_lanes(args, t, place, group, lane, values + i);
                 }
             }
         }
