@@ -91,6 +91,13 @@ def test_few_pixels(device, form):
     check(device, model, groups, x, few=groups == 4, constants=neutral(gains), opset=21)
 
 
+@pytest.mark.parametrize("images", [1, 3])
+def test_one_group_of_all_the_channels(device, images):
+    model, x = channels_last(GROUPS, 24, size=f"{images}, 31, 29"), image(images, 31, 29, 24)
+    model = model.replace("num_groups = 4", "num_groups = 1")
+    check(device, model, 1, x, constants=neutral(24), opset=21)
+
+
 def test_very_many_pixels(device):
     model, x = channels_last(GROUPS, 8, size="1, 301, 299"), image(1, 301, 299, 8)
     check(device, model, 4, x, constants=neutral(8), opset=21)
@@ -107,6 +114,16 @@ def test_a_lower_precision_leaves_the_statistics_wide(device):
     norm, groups, _ = FORMS["written out"]
     x = image(2, 32, 32, 24) * 500
     check(device, channels_last(norm, 24), groups, x, atol=4e-3, flags=["--precision=fp16"])
+
+
+def test_a_mean_of_more_than_65504_elements_leaves_the_image_narrow(cuda):
+    model = """g (float[1, 8, 260, 260] x) => (float[1, 8, 260, 260] y) {
+        normed = InstanceNormalization(x, ones, zeros)
+        pooled = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(normed)
+        y = Sub(pooled, normed) }"""
+    constants = {"ones": np.ones(8, np.float32), "zeros": np.zeros(8, np.float32)}
+    plan = cuda.inspect(model, constants=constants, flags=["--precision=fp16"])
+    assert "float16[1, 8, 260, 260]" in plan
 
 
 def test_what_is_made_of_the_statistics_stays_wide_too(cuda):

@@ -30,7 +30,7 @@ g (float[L, 16] x) => (float[L, 16] y) {
 
 
 def steps_of(plan):
-    return re.findall(r"^ +\d+  (\w+)", plan, re.MULTILINE)
+    return re.findall(r"^ +\d+  ([a-z]+) ", plan, re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", ["bert_dynamic", "bert_dynamo", "deberta_v3_sign"])
@@ -187,6 +187,48 @@ def test_projections_merge_though_one_goes_to_an_rms_norm(cpu):
     constants = {"first": first, "second": second, "last": np.int64([-1])}
     cpu.check(model, {"x": x[:5]}, constants=constants)
     assert steps_of(cpu.inspect(cpu.save(model, constants=constants))).count("matmul") == 2
+
+
+@pytest.mark.parametrize("size", ["3, 20", "N, L"])
+def test_sequence_first_layers_copy_nothing(device, size):
+    """As torch.nn.MultiheadAttention has them."""
+    model = f"""g (float[{size}, 16] x) => (float[{size}, 16] y) {{
+        steps = Transpose<perm = [1, 0, 2]>(x)
+        projected = MatMul(steps, first)
+        heads = Reshape(projected, by_head)
+        queries = Transpose<perm = [1, 2, 0, 3]>(heads)
+        keys = Transpose<perm = [1, 2, 3, 0]>(heads)
+        scores = MatMul(queries, keys)
+        weights = Softmax(scores)
+        mixed = MatMul(weights, queries)
+        by_step = Transpose<perm = [2, 0, 1, 3]>(mixed)
+        joined = Reshape(by_step, whole)
+        result = MatMul(joined, second)
+        back = Transpose<perm = [1, 0, 2]>(result)
+        y = Add(x, back)
+    }}"""
+    random = np.random.default_rng(0)
+    first, second = random.standard_normal((2, 16, 16), np.float32) / 4
+    constants = {"first": first, "second": second}
+    constants |= {"by_head": np.int64([0, 0, 2, 8]), "whole": np.int64([0, 0, 16])}
+    device.check(model, {"x": random.standard_normal((3, 20, 16), "f4")}, constants=constants)
+    if device.flag == "cpu":
+        steps = steps_of(device.inspect(device.save(model, constants=constants)))
+        assert steps == ["matmul", "attention", "matmul"]
+
+
+def test_attention_with_one_head_is_projected_where_it_lies(cpu):
+    model = """g (float[3, 20, 16] x) => (float[3, 20, 16] y) {
+        keys = Transpose<perm = [0, 2, 1]>(x)
+        scores = MatMul(x, keys)
+        weights = Softmax(scores)
+        mixed = MatMul(weights, x)
+        y = MatMul(mixed, first)
+    }"""
+    random = np.random.default_rng(0)
+    constants = {"first": random.random((16, 16), np.float32)}
+    cpu.check(model, {"x": random.random((3, 20, 16), np.float32)}, constants=constants)
+    assert steps_of(cpu.inspect(cpu.save(model, constants=constants))) == ["attention", "matmul"]
 
 
 def test_a_resize_between_convolutions_stays_channels_last(cpu):

@@ -76,6 +76,8 @@ struct tn_value {
 // MAP        out[0] is `body` at each index.
 // MATMUL     in: a [B, M, K], b [B, K, N], and optionally a float32 bias [N]. out: [B, M, N].
 //            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
+//            With a `part_alignment`, B is 1 and a is only the first part of the left operand. The
+//            others follow the bias, and each starts at the next multiple of that along K.
 // CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a float32 bias [K].
 //            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0,
 //            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
@@ -190,6 +192,7 @@ struct tn_node {
     bool relative[2];       // ATTENTION
     int panel;              // MATMUL, CONV
     int group, stagger;     // MATMUL
+    int part_alignment;     // MATMUL
     const char *fallback;   // why quantised operands are widened; or NULL
     bool spread;            // CONV
     tn_window window;       // CONV
@@ -198,6 +201,8 @@ struct tn_node {
     tn_call call;           // CALL
     tn_list_operation list_operation;
 };
+
+enum { TN_MOST_PARTS = 8 };
 
 // For a MATMUL or CONV.
 static inline bool tn_multiplies_codes(const tn_node *node) {
@@ -333,6 +338,9 @@ typedef struct tn_view {
 
 // False if x is a view that has no such form.
 bool tn_find_view(tn_value *x, tn_view *view);
+
+// The same for an [N, H, W, C] value, as [1, pixels, C].
+bool tn_find_pixels(tn_value *x, tn_view *view);
 
 bool tn_same_dims(tn_dims a, tn_dims b);
 

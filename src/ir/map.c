@@ -131,13 +131,14 @@ tn_value *tn_dense_source(const tn_value *x) {
     return same ? load->value : NULL;
 }
 
-bool tn_find_view(tn_value *x, tn_view *view) {
-    tn_dims at = tn_axes(x->shape);
+// Of x as [B, rows, columns], which is `shape`. `index` is x's own for each place in that.
+static bool find_view(tn_value *x, tn_dims shape, tn_dims index, tn_view *view) {
+    tn_dims at = tn_axes(shape);
     // A load would fold away from a constant whose elements are all the same.
-    tn_expr *load = x->constant ? NULL : tn_load(x, at);
+    tn_expr *load = x->constant ? NULL : tn_load(x, index);
     if (load && load->op != TN_LOAD) return false;
     view->value = load ? load->value : x;
-    view->offset = tn_flatten(x->ir, load ? tn_load_index(load) : at, view->value->shape);
+    view->offset = tn_flatten(x->ir, load ? tn_load_index(load) : index, view->value->shape);
     for (int k = 0; k < 2; k++) {
         view->strides[k] = tn_stride(view->offset, at.at[k + 1]);
         if (!view->strides[k] || !tn_is_symbolic(view->strides[k])) return false;
@@ -145,9 +146,25 @@ bool tn_find_view(tn_value *x, tn_view *view) {
     }
     // Any stride serves an extent of 1, so it gets the one that a dense matrix would have.
     tn_dim one = tn_size(x->ir, 1);
-    if (x->shape.at[2] == one) view->strides[1] = view->strides[0] == one ? x->shape.at[1] : one;
-    if (x->shape.at[1] == one) view->strides[0] = view->strides[1] == one ? x->shape.at[2] : one;
+    if (shape.at[2] == one) view->strides[1] = view->strides[0] == one ? shape.at[1] : one;
+    if (shape.at[1] == one) view->strides[0] = view->strides[1] == one ? shape.at[2] : one;
     return true;
+}
+
+bool tn_find_view(tn_value *x, tn_view *view) {
+    return find_view(x, x->shape, tn_axes(x->shape), view);
+}
+
+bool tn_find_pixels(tn_value *x, tn_view *view) {
+    tn_dim one = tn_size(x->ir, 1), channels = x->shape.at[3];
+    if (!tn_is_transparent(x) || tn_dense_source(x)) {
+        *view = (tn_view){x, tn_size(x->ir, 0), {channels, one}};
+        return true;
+    }
+    tn_dims image = TN_DIMS(x->shape.at[0], x->shape.at[1], x->shape.at[2]);
+    tn_dims shape = TN_DIMS(one, tn_volume(x->ir, image), channels), at = tn_axes(shape);
+    tn_dims pixel = tn_unflatten(at.at[1], image);
+    return find_view(x, shape, TN_DIMS(pixel.at[0], pixel.at[1], pixel.at[2], at.at[2]), view);
 }
 
 // ---- Maps ----

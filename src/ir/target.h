@@ -28,6 +28,13 @@ typedef struct tn_target {
     bool relative_attention; // it takes attention's tables of relative positions
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;
+    // For a matmul of 16-bit floats whose left operand is in parts; 0 if it takes none.
+    int part_alignment;
+    // Whether a convolution of such floats can read some of the channels of a wider image.
+    bool slices_channels;
+    // Windows that tile the image stay a convolution, and are not gathered for a matmul, if this
+    // divides the channels and their sides are at most `widest_tile`.
+    int tiled_channels, widest_tile;
     // The panel width for fixed weights; 0 to have a matmul's stored as [N, K].
     int panel;
     // A convolution with one filter for each channel stays one, with packed weights, if its

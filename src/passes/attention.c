@@ -123,12 +123,20 @@ static bool find_heads(void *state, tn_expr *x) {
     return true;
 }
 
+static bool is_read_in_order(const tn_pass *pass, const tn_value *output) {
+    tn_nodes readers = tn_readers(pass, output);
+    const tn_node *reader = readers.count == 1 ? readers.items[0] : NULL;
+    return reader && reader->primitive == TN_MAP_NODE &&
+           tn_dense_source(reader->outputs.items[0]) == output;
+}
+
 // The output is laid out as the queries are, since the next projection wants what the last one
-// gave.
-static tn_dim heads_of(tn_value *q) {
+// gave. Where they do not tell, there is one sample or one head.
+static tn_dim heads_of(const tn_pass *pass, tn_value *q, const tn_value *output) {
     tn_dim heads = NULL;
     tn_visit(tn_load(q, tn_axes(q->shape)), find_heads, &heads);
-    return heads ? heads : q->shape.at[0];
+    if (heads) return heads;
+    return is_read_in_order(pass, output) ? tn_size(q->ir, 1) : q->shape.at[0];
 }
 
 static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value *v) {
@@ -145,8 +153,9 @@ static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value 
     return true;
 }
 
-static tn_value *build_attention(tn_value *product, tn_value *v, tn_expr *scores,
-                                 bool zero_empty_rows, int alignment) {
+static tn_value *build_attention(const tn_pass *pass, tn_value *product, const tn_node *mixing,
+                                 tn_expr *scores, bool zero_empty_rows) {
+    tn_value *v = mixing->inputs.items[1];
     tn_ir *ir = v->ir;
     tn_expr *given = tn_given(ir, TN_FLOAT32), *scale = tn_like(given, 1);
     tn_value *q = unscaled(product->producer->inputs.items[0], &scale);
@@ -155,9 +164,10 @@ static tn_value *build_attention(tn_value *product, tn_value *v, tn_expr *scores
         tn_replace(scores, tn_load(product, tn_axes(product->shape)), tn_multiply(given, scale));
     if (reads_value(scores, product)) return NULL;
 
-    tn_dim batch = q->shape.at[0], heads = heads_of(q);
+    tn_dim batch = q->shape.at[0], heads = heads_of(pass, q, mixing->outputs.items[0]);
     tn_value *operands[] = {q, k, v};
-    for (int i = 0; i < 3; i++) operands[i] = tn_padded_to_multiple(operands[i], 2, alignment);
+    for (int i = 0; i < 3; i++)
+        operands[i] = tn_padded_to_multiple(operands[i], 2, pass->target->alignment);
     tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 3, operands);
     node->body = scores;
     node->zero_empty_rows = zero_empty_rows;
@@ -185,8 +195,7 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
         tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, &e);
         tn_expr *scores = match_softmax(inlined, at.at[2], &zero_empty_rows);
         if (!scores || !reads_value(scores, e.product)) continue;
-        tn_value *attention =
-            build_attention(e.product, v, scores, zero_empty_rows, pass->target->alignment);
+        tn_value *attention = build_attention(pass, e.product, node, scores, zero_empty_rows);
         if (!attention) continue;
         tn_replace_value(pass, node->outputs.items[0], attention);
         return;

@@ -135,6 +135,15 @@ static bool tiles_input(const convolution *c) {
     return true;
 }
 
+// Whether the target reads such patches where they lie as fast as it would a copy of them.
+static bool reads_tiles_in_place(const tn_pass *pass, const convolution *c) {
+    const int64_t *size = c->window->size, widest = pass->target->widest_tile;
+    tn_type storage = tn_working_type(pass, pass->target->conv_types, c->x->type);
+    return size[0] <= widest && size[1] <= widest && size[0] * size[1] > 1 && storage &&
+           tn_type_bits(storage) == 16 && has_channels_last(c->x) &&
+           tn_is_multiple(c->x->shape.at[3], pass->target->tiled_channels);
+}
+
 static double covered_pixels(const tn_window *window) {
     double pixels = 1;
     for (int k = 0; k < 2; k++)
@@ -156,7 +165,7 @@ void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
                     covered_pixels(c.window) <= (double)pass->target->depthwise_window;
         if (tn_is(c.weights->shape.at[3], 1) && !kept)
             tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
-    } else if (tiles_input(&c)) {
+    } else if (tiles_input(&c) && !reads_tiles_in_place(pass, &c)) {
         tn_replace_value(pass, c.y, tn_conv_by_matmul(node));
     } else if (!tn_is_multiple(c.x->shape.at[3], alignment)) {
         tn_replace_value(pass, c.y, with_aligned_channels(&c, alignment));

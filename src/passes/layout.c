@@ -1,6 +1,6 @@
 // Orders each map's axes as its largest input has them in memory, leaving a view in the model's
 // order. So the work between two convolutions stays channels-last, with no pass that knows about
-// channels.
+// channels. A matmul likewise takes its rows in the order they lie in.
 #include "passes/pass.h"
 
 // Roughly how far the offset moves for each step along an axis, with the others at rest.
@@ -41,6 +41,19 @@ static tn_expr *leading_load(tn_expr *body, uint64_t axes) {
     return best;
 }
 
+// A map whose axes join some of the reader's, as a group norm's do, could not take its own input's
+// order. The reader takes that.
+static tn_expr *behind_joined_axes(tn_expr *load, uint64_t axes) {
+    if (!tn_is_map(load->value) || load->value->pinned ||
+        load->value->producer->body->holds & TN_HAS_REDUCE)
+        return load;
+    bool joins = false;
+    for (int k = 0; k < load->count; k++) joins |= __builtin_popcountll(load->args[k]->axes) > 1;
+    tn_expr *behind =
+        joins ? leading_load(tn_inline(load->value, tn_load_index(load)), axes) : NULL;
+    return behind ? behind : load;
+}
+
 static bool sums_rows(const tn_node *reader, const tn_value *value) {
     if (!reader || reader->primitive != TN_MAP_NODE || reader->body->op != TN_REDUCE) return false;
     tn_expr *load = reader->body->args[1];
@@ -65,7 +78,39 @@ static tn_expr *lead_for_norms(const tn_pass *pass, const tn_value *value, tn_ex
     return leader;
 }
 
+// Rows that only swap whole axes, as a batch and a sequence. Where they cut an axis into windows,
+// what reads the result could not find them by strides.
+static bool swaps_axes(tn_expr *load, tn_dim row) {
+    bool cuts = false;
+    for (int k = 0; k < load->count; k++)
+        cuts |= load->args[k]->axes & TN_AXIS_BIT(1) && load->args[k]->op == TN_SUM;
+    return row->op == TN_SUM && (!cuts || tn_divisions(row) == 2);
+}
+
+static void follow_rows(tn_pass *pass, const tn_node *node) {
+    tn_ir *ir = pass->ir;
+    tn_value *a = node->inputs.items[0], *product = node->outputs.items[0];
+    tn_dims at = tn_axes(a->shape);
+    if (a->fixed || !tn_is_transparent(a) || !tn_is(a->shape.at[0], 1) || a->shape.at[2]->low < 1)
+        return;
+    tn_expr *load = tn_load(a, at);
+    if (load->op != TN_LOAD || load->value->type != a->type ||
+        tn_volume(ir, load->value->shape) != tn_volume(ir, a->shape))
+        return;
+    tn_dim start = tn_subtract(tn_flatten(ir, tn_load_index(load), load->value->shape), at.at[2]);
+    tn_dim row = tn_exact_quotient(start, a->shape.at[2]);
+    if (!row || row->axes != TN_AXIS_BIT(1) || !swaps_axes(load, row)) return;
+    tn_value *in_order = tn_reshape(load->value, a->shape);
+    tn_node *clone = tn_clone_node(ir, node);
+    clone->inputs.items[0] = in_order;
+    tn_value *result = tn_new_output(ir, clone, product->type, product->shape);
+    result->origin = product->origin;
+    tn_dims index = tn_dims_set(tn_axes(product->shape), 1, row);
+    tn_replace_value(pass, product, tn_map(product->type, product->shape, tn_load(result, index)));
+}
+
 void tn_follow_layout(tn_pass *pass, tn_node *node) {
+    if (node->primitive == TN_MATMUL_NODE) follow_rows(pass, node);
     if (node->primitive != TN_MAP_NODE) return;
     tn_value *value = node->outputs.items[0];
     if (value->fixed || value->pinned || tn_is_transparent(value)) return;
@@ -79,7 +124,7 @@ void tn_follow_layout(tn_pass *pass, tn_node *node) {
     }
     tn_expr *load = count > 1 ? leading_load(node->body, axes) : NULL;
     if (!load) return;
-    load = lead_for_norms(pass, value, load);
+    load = lead_for_norms(pass, value, behind_joined_axes(load, axes));
 
     // An insertion sort of the axes that are not 1, slowest first. Those that are 1 stay in place.
     tn_dim offset = tn_flatten(pass->ir, tn_load_index(load), load->value->shape);

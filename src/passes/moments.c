@@ -56,18 +56,18 @@ static tn_expr *look_through(tn_expr *x) {
     return computed ? tn_inline(x->value, tn_load_index(x)) : x;
 }
 
-// Finds the order of x's elements, given the load of a group's `member`-th.
-static bool find_order(norm *n, tn_expr *load, tn_dim member) {
+// Finds the order of x's elements, given the load of a group's `member`-th. The groups lie along
+// the mean's axis `last`.
+static bool find_order(norm *n, tn_expr *load, tn_dim member, int last) {
     tn_ir *ir = load->ir;
     tn_dims shape = n->mean->shape, at = tn_axes(shape);
-    int last = shape.rank - 1;
-    while (last >= 0 && tn_is(shape.at[last], 1)) last--;
-    if (last < 0 || !(n->squares->axes & at.at[last]->axes)) return false;
     tn_dim offset = tn_flatten(ir, tn_load_index(load), load->value->shape);
+    if (last < 0 || (at.at[last]->axes && !(n->squares->axes & at.at[last]->axes))) return false;
     n->x = load->value;
     n->images = tn_span(ir, shape, 0, last);
     n->groups = shape.at[last];
-    n->members = tn_stride(offset, at.at[last]);
+    n->members =
+        tn_is(n->groups, 1) ? n->x->shape.at[load->count - 1] : tn_stride(offset, at.at[last]);
     if (!n->members || !tn_known(n->members, NULL) || n->members->low < 1) return false;
     n->pixels = tn_exact_quotient(member->args[0], n->members);
     if (!n->pixels || !tn_is_symbolic(n->pixels)) return false;
@@ -81,6 +81,17 @@ static bool find_order(norm *n, tn_expr *load, tn_dim member) {
     tn_dim by_pixel = tn_add(tn_multiply(pixel, n->members), channel);
     return tn_replace_axis(offset, member, by_channel) == wanted ||
            tn_replace_axis(offset, member, by_pixel) == wanted;
+}
+
+static bool find_groups(norm *n, tn_expr *load, tn_dim member) {
+    enum { LONG_ROW = 16384 };
+    tn_dims shape = n->mean->shape;
+    int last = shape.rank - 1;
+    while (last >= 0 && tn_is(shape.at[last], 1)) last--;
+    if (find_order(n, load, member, last) && !tn_is(n->pixels, 1)) return true;
+    // One group of all the channels. If it is short, it is a layer norm's row, and needs no help.
+    return last + 1 < shape.rank && load->count && tn_hint(member->args[0]) > LONG_ROW &&
+           find_order(n, load, member, last + 1);
 }
 
 // Whether the spread sums the squares of x - mean, over the elements that the mean sums.
@@ -98,7 +109,7 @@ static bool recognize(norm *n) {
     tn_expr *load = tn_replace_axis(n->sum->args[1], n->sum->args[0], member);
     tn_expr *centred = tn_subtract(load, tn_load(n->mean, tn_axes(n->mean->shape)));
     return load->op == TN_LOAD && look_through(square->args[0]) == centred &&
-           find_order(n, load, member);
+           find_groups(n, load, member);
 }
 
 static tn_value *end_of_chain(const tn_pass *pass, tn_value *value) {
@@ -222,7 +233,8 @@ void tn_take_moments(tn_pass *pass, tn_node *node) {
         !find_spread(pass, &n, n.mean, 2) || tn_hint(n.pixels) < FEWEST_PIXELS)
         return;
     tn_expr *bodies[2];
-    bool direct = tn_hint(n.pixels) <= pass->target->few_pixels && n.members->low >= WIDE_GROUP;
+    bool direct = tn_hint(n.pixels) <= pass->target->few_pixels && n.members->low >= WIDE_GROUP &&
+                  !tn_is(n.groups, 1);
     (direct ? directly : by_stretches)(&n, &bodies[0], &bodies[1]);
 
     // One step makes both. Side by side they share its reduces, and apart they can be read by

@@ -36,17 +36,39 @@ static tn_value *as_declared(tn_pass *pass, tn_value *x) {
                                         : tn_compute_type(x->type));
 }
 
-static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage, bool for_attention) {
+static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage) {
     tn_view view;
     bool usable = tn_find_view(x, &view) && view.value->storage == storage &&
-                  view.strides[0]->low > 0 && view.strides[1]->low > 0;
-    if (usable && for_attention)
-        usable = tn_is(view.strides[1], 1) &&
-                 tn_is_multiple(view.strides[0], pass->target->alignment) &&
-                 tn_is_multiple(view.offset, pass->target->alignment);
-    else if (usable)
-        usable = tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1);
+                  view.strides[0]->low > 0 && view.strides[1]->low > 0 &&
+                  (tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1));
     return usable ? x : stored_copy(pass, x, storage);
+}
+
+static bool has_aligned_rows(const tn_view *view, tn_type storage, int alignment) {
+    return view->value->storage == storage && view->strides[0]->low > 0 &&
+           tn_is(view->strides[1], 1) && tn_is_multiple(view->strides[0], alignment) &&
+           tn_is_multiple(view->offset, alignment);
+}
+
+bool tn_find_aligned_view(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view) {
+    return tn_find_view(x, view) && has_aligned_rows(view, storage, pass->target->alignment);
+}
+
+static tn_value *aligned_rows(tn_pass *pass, tn_value *x, tn_type storage) {
+    tn_view view;
+    return tn_find_aligned_view(pass, x, storage, &view) ? x : stored_copy(pass, x, storage);
+}
+
+// A convolution's input, which may be some of the channels of a wider image.
+static tn_value *pixels(tn_pass *pass, tn_value *x, tn_type storage) {
+    tn_view view;
+    int alignment = pass->target->alignment;
+    bool usable = pass->target->slices_channels && tn_type_bits(storage) == 16 &&
+                  tn_is_transparent(x) && !tn_dense_source(x) && tn_find_pixels(x, &view) &&
+                  has_aligned_rows(&view, storage, alignment) && tn_known(view.offset, NULL) &&
+                  tn_known(view.strides[0], NULL) && view.strides[0]->low >= x->shape.at[3]->high &&
+                  tn_is_multiple(x->shape.at[3], alignment);
+    return usable ? x : dense(pass, x, storage);
 }
 
 // A [1, K, N] operand in panels of columns. A panel of 8-bit codes lies as [K / 4, panel, 4].
@@ -67,11 +89,8 @@ static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage, int panel) 
 // Codes run along the depth, in aligned rows.
 static tn_value *rows_of_codes(tn_pass *pass, tn_value *x) {
     tn_view view;
-    int alignment = pass->target->code_alignment;
-    bool usable = tn_find_view(x, &view) && view.value->storage == x->type &&
-                  tn_is(view.strides[1], 1) && view.strides[0]->low > 0 &&
-                  tn_is_multiple(view.strides[0], alignment) &&
-                  tn_is_multiple(view.offset, alignment);
+    bool usable =
+        tn_find_view(x, &view) && has_aligned_rows(&view, x->type, pass->target->code_alignment);
     return usable ? x : stored_copy(pass, x, x->type);
 }
 
@@ -99,16 +118,17 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
     if (has_weights && tn_type_bits(storage) == 16 && tn_known(in[0]->shape.at[2], NULL))
         for (int i = 0; i < 2; i++)
             in[i] = tn_padded_to_multiple(in[i], 2 - i, pass->target->alignment);
-    in[0] = strided(pass, in[0], storage, false);
+    in[0] = (node->part_alignment ? aligned_rows : strided)(pass, in[0], storage);
+    for (int i = 3; i < node->inputs.count; i++) in[i] = aligned_rows(pass, in[i], storage);
     if (!has_weights) {
-        in[1] = strided(pass, in[1], storage, false);
+        in[1] = strided(pass, in[1], storage);
     } else if (pass->target->panel) {
         node->panel = pass->target->panel;
         in[1] = packed(pass, in[1], storage, node->panel);
     } else {
         // A small constant folds through these views, and may then need its copy after all.
         in[1] = tn_move_axis(dense(pass, tn_move_axis(in[1], 1, 2), storage), 1, 2);
-        in[1] = strided(pass, in[1], storage, false);
+        in[1] = strided(pass, in[1], storage);
     }
 }
 
@@ -123,7 +143,7 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->conv_types, in[0]->type);
     bool codes = tn_multiplies_codes(node);
-    in[0] = dense(pass, in[0], codes ? in[0]->type : storage);
+    in[0] = pixels(pass, in[0], codes ? in[0]->type : storage);
     if (codes) storage = in[1]->type;
     node->panel = conv_panel(pass->target, node);
     if (node->panel) {
@@ -139,7 +159,7 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
 static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->attention_types, in[0]->type);
-    for (int i = 0; i < node->inputs.count; i++) in[i] = strided(pass, in[i], storage, true);
+    for (int i = 0; i < node->inputs.count; i++) in[i] = aligned_rows(pass, in[i], storage);
     node->outputs.items[0]->storage = storage;
 }
 

@@ -70,11 +70,16 @@ tn_node_visitor tn_merge_rolls;
 tn_node_visitor tn_take_moments;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
+tn_node_visitor tn_multiply_parts;
 tn_node_visitor tn_prepare_operands;
 tn_node_visitor tn_arrange_biases;
 tn_node_visitor tn_split_joined_rows;
 tn_node_visitor tn_spread_weights;
 tn_node_visitor tn_pin_epilogues;
+
+// Whether a [B, rows, columns] value is a view in this storage whose rows are contiguous and
+// aligned.
+bool tn_find_aligned_view(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view);
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);

@@ -100,8 +100,9 @@ static bool scan_node(void *state, tn_expr *x) {
         int64_t exact = s->a->pass->narrow == TN_FLOAT16 ? 2048 : 256;
         s->counts |= x->args[0]->low < -exact || x->args[0]->high > exact;
     }
-    // A clamp to huge limits makes nothing huge.
-    if ((x->op == TN_MIN || x->op == TN_MAX) && x->args[1]->op == TN_CONSTANT) {
+    // A clamp to huge limits makes nothing huge, and nor does a mean's division by its count.
+    if ((x->op == TN_MIN || x->op == TN_MAX || x->op == TN_DIVIDE) &&
+        x->args[1]->op == TN_CONSTANT) {
         tn_visit(x->args[0], scan_node, s);
         return false;
     }

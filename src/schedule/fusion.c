@@ -338,15 +338,17 @@ static void plan_map(planner *p, const tn_node *node) {
     }
 }
 
-// A matmul and attention read their operands through strides, and so need only what those are views
+// Products and attention read most operands through strides, and so need only what those are views
 // of.
 static void store_inputs(planner *p, const tn_node *node) {
-    int views = node->primitive == TN_ATTENTION_NODE ? node->inputs.count
-                : node->primitive == TN_MATMUL_NODE  ? 2 - !!node->panel
-                                                     : 0;
     for (int i = 0; i < node->inputs.count; i++) {
         tn_view view = {.value = node->inputs.items[i]};
-        if (i < views) TN_ASSERT(tn_find_view(node->inputs.items[i], &view));
+        bool is_dense = i == 2 || (i == 1 && node->panel);
+        if (node->primitive == TN_ATTENTION_NODE ||
+            (node->primitive == TN_MATMUL_NODE && !is_dense))
+            TN_ASSERT(tn_find_view(node->inputs.items[i], &view));
+        else if (node->primitive == TN_CONV_NODE && i == 0)
+            TN_ASSERT(tn_find_pixels(node->inputs.items[i], &view));
         p->usages[view.value->id].stored = true;
     }
 }

@@ -9,6 +9,12 @@ typedef struct tn_plan tn_plan;
 
 enum { TN_FIRST_TABLE_VIEW = 4 };
 
+// A stretch of the depth that a matmul's left operand has in a value of its own.
+typedef struct tn_left_part {
+    tn_view view;
+    int64_t start, width;
+} tn_left_part;
+
 // By primitive:
 //
 // MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
@@ -17,9 +23,10 @@ enum { TN_FIRST_TABLE_VIEW = 4 };
 // MATMUL     `domain` is (B, M, N) and `depth` is K. views[0] is a, as [B, M, K], and views[1] is
 //            b, as [B, K, N]. They have one storage type, and each has a stride of 1. A packed b
 //            has only its value. The output is dense, and its storage may be another type.
-// CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] and
-//            views[1] have only their values, which are dense. Sizes are in the node's inputs'
-//            shapes and `node->outputs[0]->shape`.
+//            If it has `parts`, a is those, with zeros between them, and views[0] is the first.
+// CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] is x, as
+//            [1, pixels, C], and is dense unless the target slices channels. views[1] has only its
+//            value, which is dense. Sizes are in the shapes of the node's inputs and output.
 //            For both, `bias` is NULL or float32 and dense. `body` is NULL, or an epilogue over the
 //            axes of `domain`: a float32 function of tn_given, the sum with its bias.
 // ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
@@ -36,6 +43,7 @@ typedef struct tn_step {
     tn_dim offset;
     tn_dim depth, width;
     tn_view views[TN_FIRST_TABLE_VIEW + 2];
+    TN_VECTOR(tn_left_part) parts;
     tn_value *bias;
     tn_plan *plans[2]; // for the node's blocks
 

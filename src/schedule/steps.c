@@ -124,12 +124,26 @@ static tn_view view_of(builder *b, tn_step *step, tn_value *operand, bool stride
     return view;
 }
 
+static void set_parts(builder *b, tn_step *step) {
+    const tn_node *node = step->node;
+    int64_t start = 0, alignment = node->part_alignment;
+    for (int i = 0; i < node->inputs.count; i += i ? 1 : 3) {
+        tn_value *operand = node->inputs.items[i];
+        tn_left_part part = {i ? view_of(b, step, operand, true) : step->views[0], start,
+                             tn_hint(operand->shape.at[2])};
+        TN_PUSH(b->ir->arena, step->parts, part);
+        start += (part.width + alignment - 1) / alignment * alignment;
+    }
+    step->depth = node->inputs.items[1]->shape.at[1];
+}
+
 static void set_product(builder *b, tn_step *step) {
     const tn_node *node = step->node;
     tn_value *const *in = node->inputs.items;
     tn_dims shape = node->outputs.items[0]->shape;
     bool is_conv = node->primitive == TN_CONV_NODE;
-    step->views[0] = view_of(b, step, in[0], !is_conv);
+    TN_ASSERT((is_conv ? tn_find_pixels : tn_find_view)(in[0], &step->views[0]));
+    add_read(b, step, step->views[0].value);
     step->views[1] = view_of(b, step, in[1], !is_conv && !node->panel);
     if (node->inputs.count > 2) step->bias = view_of(b, step, in[2], false).value;
     step->domain =
@@ -137,6 +151,7 @@ static void set_product(builder *b, tn_step *step) {
     step->depth = !is_conv      ? in[0]->shape.at[2]
                   : node->panel ? in[1]->shape.at[1]
                                 : tn_span(b->ir, in[1]->shape, 1, 4);
+    if (node->part_alignment) set_parts(b, step);
 }
 
 static tn_expr *take_given(void *product, tn_expr *x) {

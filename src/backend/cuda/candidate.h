@@ -49,7 +49,7 @@ typedef struct tn_kernel {
     tn_dim block_cycles;
     int cluster[3]; // all 0 for none
     int map_count;
-    tn_tensor_map maps[4];
+    tn_tensor_map maps[3 + TN_MOST_PARTS];
     // Spare slots that the back end fills, or 0 for none: with the frame's workspace, and with the
     // queue's TN_CUDA_COUNTERS unsigned counters, which are zero and must be left zero.
     int workspace_slot;
@@ -60,6 +60,7 @@ typedef struct tn_kernel {
 } tn_kernel;
 
 enum {
+    TN_PRODUCT_STEP = 64, // how much of the depth a matmul template takes at a time
     TN_CUDA_COUNTERS = 1 << 16,
     TN_RESERVED_SHARED_BYTES = 1024, // that the system keeps for each block
 };

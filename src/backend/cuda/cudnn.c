@@ -186,9 +186,9 @@ static int data_type(int64_t type) {
 
 // `shape` is dense, with its channels last.
 static void *tensor(session *s, int64_t id, int64_t type, const int64_t shape[4]) {
-    int64_t row = shape[2] * shape[3];
+    int64_t pitch = id == INPUT ? s->problem->conv.pitch : shape[3], row = shape[2] * pitch;
     const int64_t extents[] = {shape[0], shape[3], shape[1], shape[2]};
-    const int64_t strides[] = {shape[1] * row, 1, row, shape[3]};
+    const int64_t strides[] = {shape[1] * row, 1, row, pitch};
     const attribute attributes[] = {
         ONE(TENSOR_DATA_TYPE, DATA_TYPE, int, data_type(type)),
         MANY(TENSOR_DIMENSIONS, INT64, 4, extents),

@@ -159,7 +159,9 @@ static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads
     tn_print(&p->text, "#define TN_RESIDENT_BLOCKS %d\n", resident);
     tn_print(&p->text, "#define TN_WEIGHTS_FIXED %d\n",
              weights->fixed && (!step->bias || step->bias->fixed));
-    tn_print(&p->text, "#define TN_INPUT args->slot[%d].pointer\n", tn_value_slot(p, input));
+    tn_print(&p->text, "#define TN_PIXEL %lld\n", (long long)tn_hint(step->views[0].strides[0]));
+    tn_print(&p->text, "#define TN_INPUT ((const tn_stored *)args->slot[%d].pointer + %lld)\n",
+             tn_value_slot(p, input), (long long)tn_hint(step->views[0].offset));
     tn_print(&p->text, "#define TN_WEIGHTS args->slot[%d].pointer\n", tn_value_slot(p, weights));
     tn_define_size(&kernel, "TN_IMAGES", node->inputs.items[0]->shape.at[0]);
     print_axis(&kernel, node, 0, t->height);

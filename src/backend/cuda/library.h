@@ -19,6 +19,7 @@ typedef struct tn_problem {
     } matmul;
     struct {
         int64_t input[4], weights[4], output[4]; // as the CONV node has them
+        int64_t pitch;                           // of the input's pixels
         int64_t padding[2], stride[2], dilation[2];
     } conv;
 } tn_problem;

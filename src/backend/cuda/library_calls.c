@@ -172,7 +172,7 @@ static void offer_fused(draft d, int ranks, tn_candidates *candidates) {
 void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candidates *candidates) {
     tn_library *library = tn_library_for(device, step->primitive);
     bool unpacks = step->node->group;
-    if (!library || (step->node->panel && !unpacks) ||
+    if (!library || step->parts.count || (step->node->panel && !unpacks) ||
         (unpacks && step->domain.at[1]->low < ROWS_WORTH_UNPACKING) ||
         tn_multiplies_codes(step->node) || (has_wide_sums(step) && !tn_kind_of(library)->widens))
         return;
@@ -188,7 +188,8 @@ void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candi
         else if (step->primitive == TN_MATMUL_NODE)
             add_matmul_operand(&plain, i);
         else
-            plain.call.views[i] = (tn_view){step->views[i].value, .offset = tn_size(ir, 0)};
+            plain.call.views[i] =
+                i ? (tn_view){step->views[1].value, .offset = tn_size(ir, 0)} : step->views[0];
     }
 
     int ranks = tn_kind_of(library)->ranks;
@@ -231,7 +232,9 @@ static void describe_matmul(tn_problem *problem, const tn_library_call *call,
     }
 }
 
-static void describe_conv(tn_problem *problem, const tn_node *node, const int64_t *symbols) {
+static void describe_conv(tn_problem *problem, const tn_step *step, const int64_t *symbols) {
+    const tn_node *node = step->node;
+    problem->conv.pitch = measure(problem, step->views[0].strides[0], symbols);
     for (int i = 0; i < 4; i++) {
         problem->conv.input[i] = measure(problem, node->inputs.items[0]->shape.at[i], symbols);
         problem->conv.weights[i] = measure(problem, node->inputs.items[1]->shape.at[i], symbols);
@@ -257,7 +260,7 @@ tn_problem tn_call_problem(const tn_library_call *call, const int64_t *symbols) 
     if (call->step->primitive == TN_MATMUL_NODE)
         describe_matmul(&problem, call, symbols);
     else
-        describe_conv(&problem, call->step->node, symbols);
+        describe_conv(&problem, call->step, symbols);
     return problem;
 }
 

@@ -39,6 +39,8 @@ static bool read_matmul(tn_product *product) {
                                                : in_elements(product, b->strides[1]);
     for (int i = 0; i < 2; i++)
         product->offsets[i] = in_elements(product, product->step->views[i].offset);
+    // Each part has its own offset.
+    if (product->step->parts.count) product->offsets[0] = tn_size(product->ir, 0);
     if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
     return tn_is(a->strides[1], 1) && in_chunks(product->k) && in_chunks(product->a_stride) &&
            in_chunks(product->b_stride) && in_chunks(product->offsets[0]) &&
@@ -56,7 +58,10 @@ static bool read_conv(tn_product *product) {
     const tn_node *node = product->step->node;
     tn_dims in = node->inputs.items[0]->shape, out = node->outputs.items[0]->shape;
     in.at[3] = in_elements(product, in.at[3]);
-    product->offsets[0] = product->offsets[1] = tn_size(product->ir, 0);
+    const tn_view *image = &product->step->views[0];
+    tn_dim pixel = in_elements(product, image->strides[0]), line = tn_multiply(pixel, in.at[2]);
+    product->offsets[0] = in_elements(product, image->offset);
+    product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
     *conv = (tn_conv_geometry){
         .images = in.at[0],
@@ -64,7 +69,7 @@ static bool read_conv(tn_product *product) {
         .out = {out.at[1], out.at[2]},
         .padding = {node->sizes.items[0], node->sizes.items[1]},
         .window = node->window,
-        .strides = {in.at[3], tn_span(product->ir, in, 2, 4), tn_span(product->ir, in, 1, 4)},
+        .strides = {pixel, line, tn_multiply(line, in.at[1])},
     };
     product->b_stride = product->k;
     int64_t groups = node->window.groups, filters;
@@ -83,7 +88,8 @@ static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
     tn_window *window = &conv.window;
     tn_dim reach = tn_plus(tn_times(tn_plus(conv.out[1], -1), window->stride[1]), window->size[1]);
     if (conv.channels % TN_PRODUCT_STEP == 0 || window->groups > 1 || window->dilation[1] != 1 ||
-        !tn_is(conv.padding[1], 0) || tn_subtract(conv.in[1], reach)->low < 0)
+        !tn_is(conv.strides[0], (double)conv.channels) || !tn_is(conv.padding[1], 0) ||
+        tn_subtract(conv.in[1], reach)->low < 0)
         return conv;
     conv.channels *= window->size[1];
     conv.strides[0] = tn_times(conv.strides[0], window->stride[1]);

@@ -5,8 +5,6 @@
 
 #include "backend/cuda/candidate.h"
 
-enum { TN_PRODUCT_STEP = 64 }; // how much of the depth a template takes at a time
-
 // A convolution's input as the kernel sees it. Pairs are (height, width).
 typedef struct tn_conv_geometry {
     tn_dim images, in[2], out[2], padding[2];

@@ -111,6 +111,7 @@ static tn_tensor_map image_map(const tn_product *product, const halo *h) {
     return (tn_tensor_map){
         .value = product->step->views[0].value,
         .pairs = product->of_codes,
+        .offset = product->offsets[0],
         .rank = 4,
         .sizes = {tn_size(product->ir, conv->channels), conv->in[1], conv->in[0], conv->images},
         .strides = {tn_size(product->ir, 1), conv->strides[0], conv->strides[1], conv->strides[2]},

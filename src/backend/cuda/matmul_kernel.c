@@ -84,7 +84,7 @@ static void print_warming(writer *w) {
 
 static void print_conv(writer *w, const tn_conv_geometry *conv) {
     define(w, "CHANNELS", conv->channels);
-    define(w, "PIXEL", conv->channels * conv->window.groups);
+    define(w, "PIXEL", tn_hint(conv->strides[0]));
     define(w, "GROUP_FILTERS", w->product->group_filters);
     define(w, "TAPS_W", conv->window.size[1]);
     for (int i = 0; i < 2; i++) {
@@ -94,6 +94,23 @@ static void print_conv(writer *w, const tn_conv_geometry *conv) {
         define(w, i ? "STRIDE_W" : "STRIDE_H", conv->window.stride[i]);
         define(w, i ? "DILATION_W" : "DILATION_H", conv->window.dilation[i]);
     }
+}
+
+// TN_LEFT_PARTS, and what matmul.cuh looks a step up in.
+static void print_parts(writer *w) {
+    const tn_step *step = w->product->step;
+    define(w, "LEFT_PARTS", step->parts.count);
+    if (!step->parts.count) return;
+    const char *list = "";
+    for (int i = 0; i < step->parts.count; i++) {
+        const tn_left_part *part = &step->parts.items[i];
+        list = tn_format(w->product->ir->arena, "%s X(%d, %lld, %lld, %d, %s, %s)", list, i,
+                         (long long)part->start / TN_PRODUCT_STEP, (long long)part->width,
+                         tn_value_slot(w->printer, part->view.value),
+                         tn_symbolic_text(w->printer, part->view.offset),
+                         tn_symbolic_text(w->printer, part->view.strides[0]));
+    }
+    tn_print(&w->printer->text, "#define TN_EACH_PART(X)%s\n", list);
 }
 
 // As PTX has them.
@@ -140,6 +157,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     for (int i = 0; i < 2; i++)
         tn_print_index_function(w->printer, i ? "tn_b_offset" : "tn_a_offset", product->offsets[i]);
     tn_print(&w->printer->text, "#include \"codes.cuh\"\n");
+    print_parts(w);
     print_warming(w);
     print_epilogue(w, lanes, residual);
 }
@@ -161,7 +179,7 @@ static tn_dim print_mma(writer *w) {
     if (product->is_conv)
         print_conv(w, &product->conv);
     else
-        define_size(w, "A_STRIDE", product->a_stride);
+        define_size(w, "A_STRIDE", product->step->parts.count ? size(w, 1) : product->a_stride);
     define_size(w, "B_STRIDE", product->b_stride);
     define_size(w, "K", product->k);
     define_value(w, "A", product->step->views[0].value);
@@ -211,6 +229,21 @@ static void add_matmul_maps(writer *w, int rows, int columns) {
                                      : operand_map(w, 1, p->k, p->n, p->b_stride, columns);
 }
 
+// The first part's map takes a's place, and the others' go last.
+static void add_part_maps(writer *w) {
+    const tn_step *step = w->product->step;
+    tn_tensor_map map = w->kernel.maps[0];
+    define(w, "PART_MAPS", w->kernel.map_count - 1);
+    for (int i = 0; i < step->parts.count; i++) {
+        const tn_left_part *part = &step->parts.items[i];
+        map.value = part->view.value;
+        map.offset = part->view.offset;
+        map.sizes[0] = size(w, part->width);
+        map.strides[1] = part->view.strides[0];
+        w->kernel.maps[i ? w->kernel.map_count++ : 0] = map;
+    }
+}
+
 static void add_conv_maps(writer *w, int rows, int columns) {
     const tn_product *product = w->product;
     const tn_conv_geometry *conv = &product->copied_conv;
@@ -219,7 +252,7 @@ static void add_conv_maps(writer *w, int rows, int columns) {
     tn_tensor_map *image = &w->kernel.maps[0];
     *image = (tn_tensor_map){
         .value = product->step->views[0].value,
-        .offset = size(w, 0),
+        .offset = product->offsets[0],
         .rank = 4,
         .sizes = {tn_times(channels, conv->window.groups), conv->in[1], conv->in[0], conv->images},
         .strides = {size(w, 1), conv->strides[0], conv->strides[1], conv->strides[2]},
@@ -322,6 +355,7 @@ static void print_persistent(writer *w) {
     print_hopper(w, t->m / t->share_a, t->n / t->share_b);
     if (t->slots) add_slab_map(w, product->step->outputs.items[0]);
     if (product->residual) add_slab_map(w, product->residual->value);
+    if (product->step->parts.count) add_part_maps(w);
     tn_define_course(&w->kernel);
     tn_define_spent(&w->kernel, "TN_A_SPENT", product->step, product->step->views[0].value);
     if (product->residual)
@@ -342,6 +376,7 @@ static void print_prompt(writer *w) {
     const tn_tiling *t = w->tiling;
     const tn_value *bias = w->product->step->bias;
     print_hopper(w, t->m, t->n);
+    if (w->product->step->parts.count) add_part_maps(w);
     w->kernel.paired_slot = tn_spare_slot(w->printer);
     tn_print(&w->printer->text, "#define TN_PAIRED args->slot[%d].integer\n",
              w->kernel.paired_slot);

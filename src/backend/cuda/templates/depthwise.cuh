@@ -42,16 +42,16 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     const tn_index first_column = left * TN_STRIDE_W - (tn_index)TN_PAD_W;
     const long long corner =
         ((long long)(image * TN_IN_H) + first_row) * (long long)TN_IN_W + first_column;
-    const tn_stored *const input = (const tn_stored *)TN_INPUT + channel + corner * TN_CHANNELS;
+    const tn_stored *const input = TN_INPUT + channel + corner * TN_PIXEL;
     float sums[TN_TILE_H][TN_TILE_W][TN_LANES] = {};
 #pragma unroll
     for (int i = 0; i < tn_rows_read; i++) {
-        const tn_stored *const line = input + (long long)i * (long long)TN_IN_W * TN_CHANNELS;
+        const tn_stored *const line = input + (long long)i * (long long)TN_IN_W * TN_PIXEL;
 #pragma unroll
         for (int j = 0; j < tn_columns_read; j++) {
             tn_channels stored = {};
             if ((tn_count)(first_row + i) < TN_IN_H && (tn_count)(first_column + j) < TN_IN_W)
-                stored = *(const tn_channels *)(line + (long long)j * TN_CHANNELS);
+                stored = *(const tn_channels *)(line + (long long)j * TN_PIXEL);
             float x[TN_LANES], weights[TN_LANES];
             tn_widen_channels(x, stored);
 #pragma unroll

@@ -65,8 +65,8 @@ TN_DEVICE T load_input(const tn_arguments *args, place at, int down, int right, 
     const tn_count column = at.column + right - (tn_index)TN_PAD_W;
     T x = {};
     if (at.image < TN_IMAGES && row < TN_IN_H && column < TN_IN_W && channel < TN_CHANNELS)
-        x = *(const T *)((const tn_stored *)TN_INPUT +
-                         (((at.image * TN_IN_H + row) * TN_IN_W + column) * TN_CHANNELS + channel));
+        x = *(const T *)(TN_INPUT +
+                         (((at.image * TN_IN_H + row) * TN_IN_W + column) * TN_PIXEL + channel));
     return x;
 }
 

@@ -8,6 +8,26 @@
 
 #include "codes.cuh"
 
+#if TN_LEFT_PARTS
+// Where a step of the depth lies, in a left operand that is in parts. Each is padded to whole
+// steps.
+struct tn_part {
+    int number, step, width;
+    const unsigned short *start;
+    tn_index stride;
+};
+
+TN_DEVICE tn_part tn_part_at(const tn_arguments *args, int step) {
+    tn_part part = {};
+#define TN_TAKE_PART(number, first, width, place, offset, stride)                                  \
+    if (step >= (first))                                                                           \
+        part = {number, step - (first), width,                                                     \
+                (const unsigned short *)args->slot[place].pointer + (offset), (tn_index)(stride)};
+    TN_EACH_PART(TN_TAKE_PART)
+    return part;
+}
+#endif
+
 #if TN_INTEGERS
 typedef int tn_sum;
 #else

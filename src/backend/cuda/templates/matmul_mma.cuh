@@ -54,8 +54,16 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
                          int step) {
     int chunk = threadIdx.x % 8;
     unsigned char *to = stage + tn_swizzled<8>(threadIdx.x / 8, chunk);
-    tn_index k = (tn_index)step * TN_STEP + chunk * 8;
+#if TN_LEFT_PARTS
+    const tn_part part = tn_part_at(args, step);
+    const unsigned short *start = part.start;
+    tn_index k = part.step * TN_STEP + chunk * 8, stride = part.stride;
+    bool deep_enough = k < part.width;
+#else
+    const unsigned short *start = copier.a;
+    tn_index k = (tn_index)step * TN_STEP + chunk * 8, stride = 1;
     bool deep_enough = TN_WHOLE_STEPS || k < TN_K;
+#endif
 #if TN_CONV
     int tap = (int)(k / TN_CHANNELS);
     int down = tap / TN_TAPS_W * TN_DILATION_H, across = tap % TN_TAPS_W * TN_DILATION_W;
@@ -68,8 +76,8 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
         valid = valid && (unsigned)(copier.h[i] + down) < (unsigned)TN_IN_H &&
                 (unsigned)(copier.w[i] + across) < (unsigned)TN_IN_W;
 #endif
-        tn_copy_async(to + i * TN_COPY_ROWS * 128, copier.a + (valid ? copier.a_rows[i] + k : 0),
-                      valid);
+        tn_copy_async(to + i * TN_COPY_ROWS * 128,
+                      start + (valid ? copier.a_rows[i] * stride + k : 0), valid);
     }
 }
 

@@ -67,6 +67,9 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int fir
     tn_barriers *barriers = tn_block_barriers();
     tn_source source = tn_source_of(args, tile.batch, tile.row, tile.column);
     tn_prefetch_map(&args->maps[0]);
+#if TN_LEFT_PARTS
+    for (int i = 1; i < TN_LEFT_PARTS; i++) tn_prefetch_map(&args->maps[TN_PART_MAPS + i]);
+#endif
     if (!TN_B_FIXED) tn_wait_for_previous();
 #pragma unroll 1
     for (int step = 0; step < tn_lesser<int>(TN_STAGES, count); step++)

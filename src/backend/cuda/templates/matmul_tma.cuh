@@ -51,6 +51,10 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
     tn_load_pixels<multicast>(to, &args->maps[0], full, channel, source.corner.w, source.corner.h,
                               (int)source.corner.image, tap % TN_TAPS_W * TN_DILATION_W,
                               tap / TN_TAPS_W * TN_DILATION_H, blocks);
+#elif TN_LEFT_PARTS
+    tn_part part = tn_part_at(args, step);
+    tn_load_box<multicast>(to, &args->maps[part.number ? TN_PART_MAPS + part.number : 0], full,
+                           part.step * TN_STEP, source.row, 0, blocks, spent && !part.number);
 #else
     tn_load_box<multicast>(to, &args->maps[0], full, step * TN_STEP, source.row, source.a_offset,
                            blocks, spent);

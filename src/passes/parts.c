@@ -1,0 +1,120 @@
+// A matmul of a concatenation, as in a detector's necks, reads the parts where they lie. That
+// spares the step that would copy them together.
+#include "passes/pass.h"
+
+enum { FEWEST_ROWS = 64, LONGEST_EPILOGUE = 8 };
+
+// A stretch of the depth, and the operand's element there.
+typedef struct part {
+    int64_t start, end;
+    tn_expr *element;
+} part;
+
+typedef TN_VECTOR(part) parts;
+
+static void find_parts(parts *found, tn_dim depth, part whole) {
+    tn_expr *x = whole.element, *condition = x->op == TN_CHOOSE ? x->args[0] : NULL;
+    int64_t middle;
+    if (condition && condition->op == TN_LESS && condition->args[0] == depth &&
+        tn_known(condition->args[1], &middle) && whole.start < middle && middle < whole.end) {
+        find_parts(found, depth, (part){whole.start, middle, x->args[1]});
+        find_parts(found, depth, (part){middle, whole.end, x->args[2]});
+    } else if (found->count && found->items[found->count - 1].element == x) {
+        found->items[found->count - 1].end = whole.end;
+    } else {
+        TN_PUSH(x->ir->arena, *found, whole);
+    }
+}
+
+static tn_value *value_of(const tn_value *a, const part *p) {
+    tn_dims shape = tn_dims_set(a->shape, 2, tn_size(a->ir, p->end - p->start));
+    tn_dims at = tn_axes(shape);
+    at.at[2] = tn_plus(at.at[2], p->start);
+    return tn_map(a->type, shape, tn_substitute(p->element, at));
+}
+
+// Whether it is stored in any case, or can be some product's epilogue.
+static bool needs_no_step(const tn_pass *pass, const tn_value *value, int maps_left) {
+    if (!tn_is_map(value) || value->pinned) return true;
+    if (maps_left == LONGEST_EPILOGUE && tn_readers(pass, value).count > 1) return true;
+    tn_expr *body = value->producer->body;
+    if (!maps_left || body->holds & TN_HAS_REDUCE) return false;
+    tn_dim place = tn_flatten(pass->ir, tn_axes(value->shape), value->shape);
+    tn_exprs loads = tn_loads(body);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *source = loads.items[i]->value;
+        if (!source->producer || source->fixed || source->pinned ||
+            tn_readers(pass, source).count > 2 ||
+            tn_flatten(pass->ir, tn_load_index(loads.items[i]), source->shape) != place)
+            continue;
+        if (needs_no_step(pass, source, maps_left - 1)) return true;
+    }
+    return false;
+}
+
+// The concatenation behind the operand, if nothing but matmuls reads it. Else NULL.
+static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
+    tn_value *joined = tn_is_transparent(a) ? tn_dense_source(a) : a;
+    if (!joined || !tn_is_map(joined) || joined->pinned || joined->fixed ||
+        joined->producer->body->op != TN_CHOOSE ||
+        (joined != a && tn_readers(pass, joined).count != 1))
+        return NULL;
+    tn_nodes readers = tn_readers(pass, a);
+    for (int i = 0; i < readers.count; i++)
+        if (!readers.items[i] || readers.items[i]->primitive != TN_MATMUL_NODE ||
+            readers.items[i]->block != joined->producer->block)
+            return NULL;
+    return joined;
+}
+
+static bool can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
+    const tn_value *a = node->inputs.items[0];
+    return storage && tn_type_bits(storage) == 16 && !node->group &&
+           node->outputs.items[0]->type == a->type && node->inputs.items[1]->fixed &&
+           tn_is(a->shape.at[0], 1) && tn_hint(a->shape.at[1]) >= FEWEST_ROWS &&
+           tn_known(a->shape.at[2], NULL) && pass->target->part_alignment;
+}
+
+void tn_multiply_parts(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_MATMUL_NODE) return;
+    tn_ir *ir = pass->ir;
+    tn_value *a = node->inputs.items[0], *product = node->outputs.items[0];
+    tn_type storage = tn_working_type(pass, pass->target->matmul_types, a->type);
+    tn_value *joined = can_take_parts(pass, node, storage) ? joined_source(pass, a) : NULL;
+    if (!joined) return;
+    tn_dims at = tn_axes(a->shape);
+    tn_expr *element = tn_inline(joined, tn_load_index(tn_load(a, at)));
+    parts found = {0};
+    find_parts(&found, at.at[2], (part){0, tn_hint(a->shape.at[2]), element});
+    if (found.count < 2 || found.count > TN_MOST_PARTS) return;
+
+    // One part may take the concatenation's step for itself.
+    tn_value *operands[TN_MOST_PARTS], *weights[TN_MOST_PARTS];
+    int steps = 0;
+    for (int i = 0; i < found.count; i++) {
+        const part *p = &found.items[i];
+        if ((p->end - p->start) % pass->target->alignment) return;
+        operands[i] = value_of(a, p);
+        tn_view view;
+        steps += !tn_find_aligned_view(pass, operands[i], storage, &view) ||
+                 view.value == operands[i] || !needs_no_step(pass, view.value, LONGEST_EPILOGUE);
+        weights[i] =
+            tn_slice(node->inputs.items[1], 1, tn_size(ir, p->start), operands[i]->shape.at[2]);
+        if (i + 1 < found.count)
+            weights[i] = tn_padded_to_multiple(weights[i], 1, pass->target->part_alignment);
+    }
+    if (steps > 1) return;
+
+    tn_value *inputs[] = {operands[0], tn_concat(weights, found.count, 1),
+                          node->inputs.count > 2 ? node->inputs.items[2]
+                                                 : tn_map(TN_FLOAT32, TN_DIMS(product->shape.at[2]),
+                                                          tn_number(ir, TN_FLOAT32, 0))};
+    tn_node *split = tn_new_node(ir, TN_MATMUL_NODE, 3, inputs);
+    for (int i = 1; i < found.count; i++) TN_PUSH(ir->arena, split->inputs, operands[i]);
+    split->part_alignment = pass->target->part_alignment;
+    split->fallback = node->fallback;
+    tn_value *result = tn_new_output(ir, split, product->type, product->shape);
+    result->storage = product->storage;
+    result->origin = product->origin;
+    tn_replace_value(pass, product, result);
+}
