@@ -98,7 +98,20 @@ def test_a_matmul_is_timed_at_close_sizes_where_its_rows_are_few(cuda, engine):
     model = "g (float16[N, 1024] x) => (float16[N, 32] y) { y = MatMul(x, w) }"
     log = build(cuda, model, engine, {"w": np.ones((1024, 32), np.float16)})
     rows = sorted({int(rows) for rows in re.findall(r"matmul 1x(\d+)x32 over", log)})
-    assert rows[:10] == [4, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048]
+    assert rows[:12] == [4, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda", ["cuda"], indirect=True)
+def test_a_profile_names_the_kernel_for_the_size_that_ran(cuda, engine):
+    model = "g (float16[N, 1024] x) => (float16[N, 32] y) { y = MatMul(x, w) }"
+    log = build(cuda, model, engine, {"w": np.ones((1024, 32), np.float16)})
+    chosen = dict(re.findall(r"matmul 1x(\d+)x32 over 1024: +[\d.]+ us \* (.*)", log))
+    assert chosen["4"] != chosen["1024"]
+    for rows in "4", "1024":
+        inputs = cuda.save_inputs({"x": np.ones((int(rows), 1024), np.float16)})
+        flags = ["--inputs", inputs, "--profile", "--runs=1"]
+        assert chosen[rows] in cuda.tenon("bench", engine, *flags, env=TUNED).stdout
 
 
 @on_twin

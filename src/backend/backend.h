@@ -70,6 +70,9 @@ struct tn_backend {
     // The rest is NULL in a back end that works in host memory and finishes each step as it is
     // launched.
 
+    // What runs at these sizes, where the step's own label is for the expected ones.
+    const char *(*label_at)(const tn_step *step, const int64_t *symbols);
+
     // Brackets the runtime's calls on one thread, `compile`, `allocate` and `release` among them.
     // Nests.
     void (*enter)(tn_device *device);

@@ -141,13 +141,17 @@ static double peak_operations(const tn_device *device, const tn_step *step) {
     return bits >= 8 && bits <= 32 ? device->peak_operations[bits / 16] : 0;
 }
 
+static const char *kernel_of(const tn_device *device, const tn_step *step, const int64_t *symbols) {
+    if (!step->label) return tn_primitive_name(step->primitive);
+    return device->backend->label_at ? device->backend->label_at(step, symbols) : step->label;
+}
+
 static void profile_step(void *state, tn_queue *queue, const tn_step *step, const tn_frame *frame) {
     profiler *p = state;
     p->step = step;
     p->frame = frame;
     tn_step_profile profile = {.size = sizeof profile,
-                               .kernel =
-                                   step->label ? step->label : tn_primitive_name(step->primitive),
+                               .kernel = kernel_of(queue->device, step, frame->symbols),
                                .nodes = tn_step_nodes(&p->context->run_arena, step),
                                .milliseconds = time_step(p),
                                .bytes = bytes_moved(step, frame->symbols),

@@ -250,6 +250,7 @@ const tn_backend tn_cuda_backend = {
     .open_queue = tn_cuda_open_queue,
     .compile = tn_cuda_compile,
     .launch = tn_cuda_launch,
+    .label_at = tn_cuda_label_at,
     .enter = enter,
     .leave = leave,
     .allocate = tn_cuda_allocate,

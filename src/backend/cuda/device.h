@@ -53,6 +53,7 @@ void tn_check_driver(const tn_cuda_device *device, const char *call, int result)
 void *tn_cuda_allocate(tn_device *base, size_t bytes);
 void tn_cuda_release(tn_device *base, void *memory);
 void tn_cuda_compile(tn_device *device, tn_ir *ir, tn_steps steps);
+const char *tn_cuda_label_at(const tn_step *step, const int64_t *symbols);
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame);
 tn_queue *tn_cuda_open_queue(tn_arena *arena, tn_device *device);
 void tn_cuda_copy(tn_queue *base, void *target, tn_memory target_memory, const void *source,

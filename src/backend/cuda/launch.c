@@ -206,17 +206,24 @@ void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn
     queue->wrote_fixed = writes_fixed;
 }
 
+static const tn_routine *routine_at(const tn_step *step, const int64_t *symbols) {
+    const tn_dispatch *dispatch = step->code;
+    return dispatch->routines[tn_rung_for(&dispatch->rungs, step, symbols)];
+}
+
+const char *tn_cuda_label_at(const tn_step *step, const int64_t *symbols) {
+    return routine_at(step, symbols)->candidate.label;
+}
+
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
     const tn_dispatch *dispatch = step->code;
     const tn_pacing *pacing = step->outputs.items[0]->fixed ? NULL : dispatch->pacing;
     tn_pace pace = pacing ? pacing->paces[tn_rung_for(&pacing->rungs, pacing->lead, frame->symbols)]
                           : TN_PACE_PLAIN;
-    const tn_routine *routine =
-        dispatch->routines[tn_rung_for(&dispatch->rungs, step, frame->symbols)];
     tn_cue cue = tn_cue_for(pace, dispatch->next_weights, frame);
     // What fits L2 with room to spare is all there, and is better kept.
     if (dispatch->course && tn_evaluate_size(dispatch->traffic, frame->symbols) >
                                 ((tn_cuda_queue *)queue)->device->cache_bytes / 4)
         cue.course = dispatch->course;
-    tn_launch_routine((tn_cuda_queue *)queue, routine, frame, cue);
+    tn_launch_routine((tn_cuda_queue *)queue, routine_at(step, frame->symbols), frame, cue);
 }
