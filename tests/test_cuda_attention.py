@@ -415,6 +415,21 @@ def test_hidden_keys_are_passed_over(cuda, form, score):
     assert SPAN in log
 
 
+@pytest.mark.parametrize("form", ["pipeline 128x", "pipeline 256x", "wgmma 64x"])
+@pytest.mark.parametrize("keys", [352, 384])
+@pytest.mark.parametrize("picked", [False, True])
+def test_a_given_mask_with_holes_is_read_as_bits(cuda, form, keys, picked):
+    def make_inputs(random, shape):
+        holes = random.random((shape[0], 1, *shape[2:])) < 0.3
+        return {"keep": ranges(random, shape) & ~holes | (np.arange(keys) == 75)}
+
+    score = replace(filled(-np.inf), make_inputs=make_inputs)
+    if picked:
+        score = replace(score, nodes=KEPT.nodes, constants=KEPT.constants)
+    log = check(cuda, form, score, (4, 200, keys), heads=enough_heads(cuda) + 1, bind=True)
+    assert SPAN in log and f"uint32[4, 1, 200, {keys // 32}]" in log
+
+
 @pytest.mark.parametrize("score", [added(-3.0), added(2.0), filled(-1.0), filled(-1e9)])
 def test_keys_that_a_mask_only_lowers_still_count(cuda, score):
     assert SPAN in check(

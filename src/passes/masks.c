@@ -1,4 +1,4 @@
-// A computed mask over queries and keys is read again by every head, and usually by every layer. As
+// A mask over queries and keys is read again by every head, and usually by every layer. As
 // bits it is an eighth of the size, and one word serves a thread for a whole group of keys.
 #include "passes/pass.h"
 
@@ -15,11 +15,33 @@ static tn_value *packed(tn_value *mask) {
     return tn_map(TN_UINT32, shape, tn_reduce(TN_OR, bit, placed));
 }
 
+// One that is given takes a step to pack, which pays only if many heads read it.
+static bool is_worth_packing(const tn_value *mask, tn_dims at) {
+    enum { LEAST_READINGS = 4, LEAST_QUERIES = 128 };
+    if (tn_is_map(mask)) return mask->producer->body->holds & TN_HAS_LOAD;
+    double scores = 1;
+    for (int k = 0; k < at.rank; k++)
+        if (at.at[k]->op == TN_AXIS) scores *= (double)tn_hint(at.at[k]->args[0]);
+    return mask->shape.at[mask->shape.rank - 2]->low >= LEAST_QUERIES &&
+           scores >= LEAST_READINGS * (double)tn_hint(tn_volume(mask->ir, mask->shape));
+}
+
+// Whether it is a map that picks one of two numbers by a mask.
+static bool picks_by_mask(const tn_value *value) {
+    tn_expr *body = tn_is_map(value) && !value->pinned ? value->producer->body : NULL;
+    return body && body->op == TN_SELECT && body->args[0]->op == TN_LOAD &&
+           body->args[1]->op == TN_CONSTANT && body->args[2]->op == TN_CONSTANT;
+}
+
 static tn_expr *load_bit(void *state, tn_expr *x) {
     const tn_dims *at = state;
-    if (x->op != TN_LOAD || x->type != TN_BOOL || !tn_is_map(x->value) || x->count < 2 ||
-        !(x->value->producer->body->holds & TN_HAS_LOAD))
-        return x;
+    if (x->op != TN_LOAD || x->count < 2) return x;
+    if (x->type != TN_BOOL && picks_by_mask(x->value)) {
+        tn_expr *picked = tn_inline(x->value, tn_load_index(x));
+        tn_expr *by_bits = tn_rewrite(picked, TN_HAS_LOAD, load_bit, state);
+        return by_bits != picked ? by_bits : x;
+    }
+    if (x->type != TN_BOOL || !is_worth_packing(x->value, *at)) return x;
     int last = x->count - 1;
     tn_dim key = x->args[last], bits = tn_size(x->ir, WORD_BITS);
     if (key != at->at[2] || !(x->axes & at->at[1]->axes) ||

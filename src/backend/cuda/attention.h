@@ -36,6 +36,11 @@ tn_score tn_split_score(const tn_step *step, bool reorders);
 // and the span.
 void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes);
 
+// Prints void NAME(args, batch, row, group, column, float *values), which replaces `lanes` givens
+// by x. The key comes as a group of 32 and a column in it, so that what a group shares is loaded
+// once.
+void tn_print_by_groups(tn_printer *p, const char *name, tn_dims domain, tn_expr *x, int lanes);
+
 // Takes a moderate positive factor out of a score, and returns it. It keeps the scores' order, so
 // it can wait until the maximum is subtracted.
 double tn_take_out_scale(tn_expr **score);

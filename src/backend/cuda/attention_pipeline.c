@@ -70,16 +70,27 @@ static void print_instructions(tn_text *text, const problem *a, tiling t) {
              next + 3, next + 4);
 }
 
-static void print_scores(tn_printer *p, const problem *a) {
+// Whether the mask is in words of bits, which tiles that start with a word would load just once.
+static bool has_words(const problem *a, tiling t) {
+    tn_exprs loads = tn_loads(a->score.masked);
+    for (int i = 0; i < loads.count; i++)
+        if (loads.items[i]->type == TN_UINT32 && loads.items[i]->axes & TN_AXIS_BIT(2))
+            return t.keys % 32 == 0 && tn_is_multiple(a->step->domain.at[2], 32);
+    return false;
+}
+
+static void print_scores(tn_printer *p, const problem *a, tiling t) {
     tn_dims domain = a->step->domain;
     int lanes = tn_is_multiple(domain.at[2], 2) ? 2 : 1;
     tn_expr *plain = a->score.plain, *masked = a->score.masked;
     tn_print_exponent_scale(p, "PLAIN_SCALE", tn_take_out_scale(&plain));
     tn_print_exponent_scale(p, "MASKED_SCALE", tn_take_out_scale(&masked));
     tn_print_lanes_function(p, "plain_score", domain, plain, lanes);
-    tn_print_lanes_function(p, "masked_score", domain, masked, lanes);
+    bool words = has_words(a, t);
+    (words ? tn_print_by_groups : tn_print_lanes_function)(p, "masked_score", domain, masked,
+                                                           lanes);
     tn_print_span(p, domain, a->score.span);
-    tn_print(&p->text, "constexpr int LANES = %d;\n", lanes);
+    tn_print(&p->text, "constexpr int LANES = %d;\n#define WORDS %d\n", lanes, words);
 }
 
 static tn_candidate make_candidate(const problem *a, tiling t, const char *label) {
@@ -98,7 +109,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         .counters_slot = tn_spare_slot(p)};
     tn_print_attention_operands(p, a->step, 1);
     tn_define_course(&kernel);
-    print_scores(p, a);
+    print_scores(p, a, t);
     print_instructions(&p->text, a, t);
     tn_print(&p->text,
              "constexpr int TEAMS = %d, TILE_KEYS = %d, STAGES = %d, QUERY_BUFFERS = %d;\n"

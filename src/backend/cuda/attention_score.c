@@ -96,16 +96,14 @@ tn_score tn_split_score(const tn_step *step, bool reorders) {
 #define TERM_PARAMETERS                                                                            \
     "tn_index batch, tn_index row, tn_index group, tn_index column, float *values"
 
-// The key comes as a group of 32 and a column in it, so that what a group shares is loaded once.
-static void print_term(tn_printer *p, const tn_score *score, int which, int lanes) {
+void tn_print_by_groups(tn_printer *p, const char *name, tn_dims domain, tn_expr *x, int lanes) {
     tn_dim size = tn_size(p->ir, 32);
-    const tn_dim *extents = score->domain.at;
+    const tn_dim *extents = domain.at;
     tn_dims at = tn_axes(TN_DIMS(extents[0], extents[1], tn_ceil_quotient(extents[2], size), size));
     tn_dim key = tn_add(tn_multiply(at.at[2], size), at.at[3]);
-    tn_expr *body =
-        tn_substitute(tn_cast(score->terms[which], TN_FLOAT32), TN_DIMS(at.at[0], at.at[1], key));
-    tn_begin_function(p, "TN_DEVICE void term_%d(const tn_arguments *args, " TERM_PARAMETERS ")",
-                      which);
+    tn_expr *body = tn_substitute(tn_cast(x, TN_FLOAT32), TN_DIMS(at.at[0], at.at[1], key));
+    tn_begin_function(p, "TN_DEVICE void %s(const tn_arguments *args, " TERM_PARAMETERS ")", name);
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32), "values[lane]");
     static const char *const names[] = {"batch", "row", "group"};
     for (int i = 0; i < 3; i++) tn_bind(p, at.at[i], names[i]);
     tn_open_lanes(p, (tn_lanes){.axis = at.at[3], .first = "column", .width = lanes}, &body, 1);
@@ -146,7 +144,8 @@ static void print_terms(tn_printer *p, const tn_score *score, int most_lanes) {
     int orders = 0, all_lanes = 0;
     for (int i = 0; i < score->term_count; i++) {
         int lanes = lanes_of(score, i, most_lanes);
-        print_term(p, score, i, lanes);
+        tn_print_by_groups(p, tn_format(p->ir->arena, "term_%d", i), score->domain, score->terms[i],
+                           lanes);
         orders |= (int)score->orders[i] << 2 * i;
         all_lanes |= lanes << 4 * i;
     }

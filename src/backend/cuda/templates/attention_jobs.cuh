@@ -127,7 +127,7 @@ TN_DEVICE job_keys write_note(const tn_arguments *args, job_place job, job_note 
                                     range_of(args, SPANS ? note.spans[64 * t + 32 + lane] : 0)));
         all = joined(all, teams[t]);
     }
-    job_keys keys = {(int)all.first & -2, 0};
+    job_keys keys = {(int)all.first & (WORDS ? -32 : -2), 0};
     keys.tiles = greater(tiles_before(all.end, keys.first), 1);
     if (lane == 0) {
         note.batch = job.batch;

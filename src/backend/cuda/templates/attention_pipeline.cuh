@@ -43,10 +43,17 @@ TN_DEVICE void apply_score(const tn_arguments *args, const query_pair &own, tn_i
                            float (&scores)[SCORES]) {
     UNROLLED for (int i = 0; i < SCORES; i += LANES) {
         tn_index key = lesser<tn_index>(own_key + column_of(i), KEY_COUNT - LANES);
-        if (masked)
-            masked_score(args, own.batch, own.row[row_of(i)], key, scores + i);
-        else
+        if (!masked) {
             plain_score(args, own.batch, own.row[row_of(i)], key, scores + i);
+            continue;
+        }
+#if WORDS
+        tn_index word = lesser<tn_index>((own_key >> 5) + column_of(i) / 32, KEY_COUNT / 32 - 1);
+        masked_score(args, own.batch, own.row[row_of(i)], word,
+                     threadIdx.x % 4 * 2 + column_of(i) % 32, scores + i);
+#else
+        masked_score(args, own.batch, own.row[row_of(i)], key, scores + i);
+#endif
     }
 }
 
