@@ -69,6 +69,48 @@ def test_parts_of_any_length(cuda):
     cuda.check(model, *data_sets, constants=constants, rtol=0, atol=0, env=env)
 
 
+def test_a_product_is_a_part_beside_one_that_takes_a_step(cuda):
+    model = """g (float16[70, 16] a, float16[70, 8] b) => (float16[70, 24] y) {
+        first = MatMul(a, v)
+        negated = Neg(b)
+        joined = Concat<axis = 1>(first, negated)
+        y = MatMul(joined, w) }"""
+    constants, env = {"v": integers(16, 32), "w": integers(40, 24)}, {"TENON_CUDA_TUNE": "0"}
+    assert "70, 40]" not in cuda.inspect(model, constants=constants, env=env)
+    inputs = {"a": integers(70, 16), "b": integers(70, 8)}
+    cuda.check(model, inputs, constants=constants, rtol=0, atol=0, env=env)
+
+
+@pytest.mark.parametrize("side", [1, 3])
+@pytest.mark.parametrize(("second", "products"), [("Relu", 3), ("Abs", 4)])
+def test_branches_with_one_activation_are_one_product(cuda, side, second, products):
+    pads = [side // 2] * 4
+    model = f"""g (float16[2, 9, 11, 16] x) => (float16[2, 9, 11, 8] y) {{
+        image = Transpose<perm = [0, 3, 1, 2]>(x)
+        a = Conv<pads = {pads}>(image, wa, bias) ra = Relu(a) ga = Mul(a, ra)
+        b = Conv<pads = {pads}>(image, wb) rb = {second}(b) gb = Mul(b, rb)
+        c = Conv<pads = [1, 1, 1, 1]>(ga, wc)
+        d = Conv(gb, wd)
+        sum = Add(c, d)
+        y = Transpose<perm = [0, 2, 3, 1]>(sum) }}"""
+    shapes = {"wa": (24, 16, side, side), "wb": (8, 16, side, side), "bias": (24,)}
+    shapes |= {"wc": (8, 24, 3, 3), "wd": (8, 8, 1, 1)}
+    # Sparse, so that the squares and their sums stay exact in float16.
+    constants = {n: integers(*s) * integers(*s) * integers(*s) for n, s in shapes.items()}
+    x = integers(2, 9, 11, 16) * integers(2, 9, 11, 16)
+    y, steps = run(cuda, "mma", model, {"x": x}, constants)
+    assert len(steps) == products
+
+    def conv(x, name):
+        return convolve(x, constants[name], [1, 1], [1, 1], [constants[name].shape[2] // 2] * 4)
+
+    a = conv(x.transpose(0, 3, 1, 2), "wa") + wide(constants["bias"])[:, None, None]
+    b = conv(x.transpose(0, 3, 1, 2), "wb")
+    gb = b * (np.maximum(b, 0) if second == "Relu" else abs(b))
+    expected = conv(a * np.maximum(a, 0), "wc") + conv(gb, "wd")
+    np.testing.assert_array_equal(y, expected.transpose(0, 2, 3, 1))
+
+
 # The label, the window's side and the groups.
 SLICED = [
     ("mma", 3, 1),

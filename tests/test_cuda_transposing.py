@@ -36,6 +36,17 @@ def test_the_contiguous_axis_goes_far_out(cuda):
     cuda.check(model, {"x": x}, rtol=0, atol=0)
 
 
+def test_a_concatenation_that_also_reduces(cuda):
+    model = """g (float[2, 70, 45] x, float[2, 3, 70, 5] z) => (float[2, 48, 70] y) {
+        sums = ReduceSum<keepdims = 0>(z, last)
+        turned = Transpose<perm = [0, 2, 1]>(x)
+        y = Concat<axis = 1>(sums, turned) }"""
+    constants = {"last": np.int64([3])}
+    assert "by transposing" in cuda.inspect(model, constants=constants)
+    inputs = {"x": integers(2, 70, 45, kind="float"), "z": integers(2, 3, 70, 5, kind="float")}
+    cuda.check(model, inputs, constants=constants, rtol=0, atol=0)
+
+
 def test_with_padding_and_an_input_in_order(cuda):
     model = """g (float[2, 69, 50] x, float[2, 50, 72] z, float[50, 1] b) => (float[2, 50, 72] y) {
         t = Transpose<perm = [0, 2, 1]>(x)

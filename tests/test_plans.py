@@ -231,6 +231,17 @@ def test_attention_with_one_head_is_projected_where_it_lies(cpu):
     assert steps_of(cpu.inspect(cpu.save(model, constants=constants))) == ["attention", "matmul"]
 
 
+def test_many_small_products_with_vectors_are_a_map(device):
+    model = """g (float[300, 24, 9] a, float[300, 9, 1] b) => (float[300, 24, 1] y) {
+        y = MatMul(a, b) }"""
+    random = np.random.default_rng(0)
+    device.check(
+        model, {"a": random.random((300, 24, 9), "f4"), "b": random.random((300, 9, 1), "f4")}
+    )
+    if device.flag != "reference":
+        assert steps_of(device.inspect(model)) == ["map"]
+
+
 def test_a_resize_between_convolutions_stays_channels_last(cpu):
     model = """g (float[1, 8, 20, 20] x) => (float[1, 16, 40, 40] y) {
         features = Conv<pads = [1, 1, 1, 1]>(x, first)

@@ -1,4 +1,5 @@
-// Rewrites each matmul and convolution that the target does not take in simpler primitives.
+// Rewrites each matmul and convolution that the target does not take, or would waste its tiles
+// on, in simpler primitives.
 #include "passes/pass.h"
 
 static tn_value *matmul_by_map(const tn_node *node) {
@@ -12,6 +13,19 @@ static tn_value *matmul_by_map(const tn_node *node) {
     if (node->inputs.count > 2)
         sum = tn_add(sum, tn_load_broadcast(node->inputs.items[2], product->shape));
     return tn_map(product->type, product->shape, sum);
+}
+
+// Many products of a few elements' depth with a vector, or nearly one, as in a dynamic convolution
+// or a transform of points.
+void tn_expand_thin_matmuls(tn_pass *pass, tn_node *node) {
+    enum { DEEPEST = 16, WIDEST = 4, FEWEST = 256 };
+    if (node->primitive != TN_MATMUL_NODE || !pass->target->fuses) return;
+    tn_value *product = node->outputs.items[0];
+    const tn_dim *sizes = product->shape.at;
+    if (tn_is_float(product->type) && !tn_multiplies_codes(node) && tn_hint(sizes[0]) >= FEWEST &&
+        node->inputs.items[0]->shape.at[2]->high <= DEEPEST &&
+        (sizes[1]->high <= WIDEST || sizes[2]->high <= WIDEST))
+        tn_replace_value(pass, product, matmul_by_map(node));
 }
 
 void tn_expand_unsupported(tn_pass *pass, tn_node *node) {

@@ -97,7 +97,7 @@ void tn_multiply_parts(tn_pass *pass, tn_node *node) {
         operands[i] = value_of(a, p);
         tn_view view;
         steps += !tn_find_aligned_view(pass, operands[i], storage, &view) ||
-                 view.value == operands[i] || !needs_no_step(pass, view.value, LONGEST_EPILOGUE);
+                 p->element->op != TN_LOAD || !needs_no_step(pass, view.value, LONGEST_EPILOGUE);
         weights[i] =
             tn_slice(node->inputs.items[1], 1, tn_size(ir, p->start), operands[i]->shape.at[2]);
         if (i + 1 < found.count)

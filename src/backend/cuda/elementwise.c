@@ -65,7 +65,9 @@ static double pace(tn_dim offset, tn_dim axis) {
 // columns. Else -1. Short rows need no tiles, since a warp takes several in any case.
 static int crossing_axis(const tn_step *step, const tn_rows *rows) {
     enum { FAR = 16, LONG_ROW = 64 };
-    if (tn_hint(rows->columns) < LONG_ROW || rows->body->holds & TN_HAS_REDUCE) return -1;
+    // A concatenation may have a reduce in one part and transpose another.
+    bool reduces = rows->body->holds & TN_HAS_REDUCE && rows->body->op != TN_CHOOSE;
+    if (tn_hint(rows->columns) < LONG_ROW || reduces) return -1;
     tn_ir *ir = rows->body->ir;
     tn_dims at = tn_axes(step->domain);
     tn_exprs loads = tn_loads(rows->body);
