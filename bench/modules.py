@@ -1,4 +1,4 @@
-"""Two architectures for workloads.py, written out as their usual implementations spell them."""
+"""Architectures for workloads.py, written out as their usual implementations spell them."""
 
 import torch
 from torch import Tensor, nn
@@ -116,3 +116,68 @@ class UNet(nn.Module):
             x = block(torch.cat([up(functional.interpolate(x, scale_factor=2.0)), skips.pop()], 1))
         output: Tensor = self.last(x)
         return output
+
+
+def activated(before: int, after: int, side: int = 1, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(before, after, side, stride, side // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.SiLU())
+
+
+class PartialStage(nn.Module):
+    """Half of the channels go through the blocks, and a last layer sees every block's result."""
+
+    def __init__(self, before: int, after: int, depth: int = 1, residual: bool = False) -> None:
+        super().__init__()
+        half, self.residual = after // 2, residual
+        self.first, self.last = activated(before, after), activated((2 + depth) * half, after)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(activated(half, half, 3), activated(half, half, 3)) for _ in range(depth)
+        )
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        parts = list(self.first(torch.cat(inputs, 1)).chunk(2, 1))
+        for block in self.blocks:
+            parts.append(parts[-1] + block(parts[-1]) if self.residual else block(parts[-1]))
+        output: Tensor = self.last(torch.cat(parts, 1))
+        return output
+
+
+class Detector(nn.Module):
+    """A one-stage detector in the shape of YOLOv8-s: distances to a box's sides, and 80 scores."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = activated(3, 32, 3, 2)
+        self.stages = nn.ModuleList(
+            nn.Sequential(activated(n // 2, n, 3, 2), PartialStage(n, n, depth, True))
+            for n, depth in [(64, 1), (128, 2), (256, 2), (512, 1)]
+        )
+        self.narrow, self.pooled = activated(512, 256), activated(1024, 512)
+        self.rising = nn.ModuleList(PartialStage(3 * n, n) for n in (256, 128))
+        self.down = nn.ModuleList(activated(n, n, 3, 2) for n in (128, 256))
+        self.falling = nn.ModuleList(PartialStage(3 * n, 2 * n) for n in (128, 256))
+        self.heads = nn.ModuleList(
+            nn.Sequential(activated(n, m, 3), activated(m, m, 3), nn.Conv2d(m, outputs, 1))
+            for n in (128, 256, 512)
+            for m, outputs in [(64, 64), (128, 80)]
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = [self.stem(images)]
+        for stage in self.stages:
+            features.append(stage(features[-1]))
+        pools = [self.narrow(features.pop())]
+        for _ in range(3):
+            pools.append(functional.max_pool2d(pools[-1], 5, 1, 2))
+        coarse = [self.pooled(torch.cat(pools, 1))]
+        for stage in self.rising:
+            larger = functional.interpolate(coarse[-1], scale_factor=2.0)
+            coarse.append(stage(larger, features.pop()))
+        levels = [coarse.pop()]
+        for down, stage in zip(self.down, self.falling, strict=True):
+            levels.append(stage(down(levels[-1]), coarse.pop()))
+        results = [head(levels[i // 2]) for i, head in enumerate(self.heads)]
+        places = torch.cat([torch.cat(results[i : i + 2], 1).flatten(2) for i in (0, 2, 4)], 2)
+        bins = places[:, :64].unflatten(1, (4, 16)).softmax(2)
+        distances = (bins * torch.arange(16, device=bins.device).to(bins.dtype)[:, None]).sum(2)
+        return torch.cat([distances, places[:, 64:].sigmoid()], 1)
