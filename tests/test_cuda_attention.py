@@ -340,14 +340,15 @@ def test_fixed_biases_become_one_table_with_padded_rows(cuda, form, keys):
 
 
 def test_a_bias_that_layers_share_has_padded_rows_at_any_length(cuda):
-    layer = """s{i} = MatMul(x{i}, keys) b{i} = Add(s{i}, bias) w{i} = Softmax(b{i})
-        x{j} = MatMul(w{i}, x0)"""
-    model = f"""g (float[2, L, 16] x0, float[2, L, L] given) => (float[2, L, 16] x2) {{
-        bias = Tanh(given) keys = Transpose<perm = [0, 2, 1]>(x0)
+    layer = """q{i} = Transpose<perm = [1, 0, 2]>(x{i})
+        s{i} = MatMul(q{i}, keys) b{i} = Add(s{i}, bias) w{i} = Softmax(b{i})
+        m{i} = MatMul(w{i}, q0) t{i} = Transpose<perm = [1, 0, 2]>(m{i}) x{j} = Abs(t{i})"""
+    model = f"""g (float[L, 2, 16] x0, float[2, L, L] given) => (float[L, 2, 16] x2) {{
+        bias = Tanh(given) keys = Transpose<perm = [1, 2, 0]>(x0)
         {layer.format(i=0, j=1)} {layer.format(i=1, j=2)} }}"""
     random = np.random.default_rng(0)
     data_sets = [
-        {"x0": random.random((2, n, 16), "f4"), "given": random.standard_normal((2, n, n), "f4")}
+        {"x0": random.random((n, 2, 16), "f4"), "given": random.standard_normal((2, n, n), "f4")}
         for n in (37, 1, 64, 75)
     ]
     options = {"flags": ["--precision=fp16", "--verbose"], "env": {"TENON_PRINT_IR": "1"}}

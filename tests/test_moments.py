@@ -126,6 +126,25 @@ def test_a_mean_of_more_than_65504_elements_leaves_the_image_narrow(cuda):
     assert "float16[1, 8, 260, 260]" in plan
 
 
+def test_a_quotient_by_a_huge_constant_stays_wide(device):
+    model = """g (float[1, 8, 9, 9] x) => (float[1, 8, 9, 9] y) {
+        tiny = Div(x, huge)
+        peaks = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(tiny)
+        means = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(peaks)
+        y = Mul(means, huge) }"""
+    inputs, constants = {"x": image(1, 8, 9, 9)}, {"huge": np.float32(2**31)}
+    device.check(model, inputs, constants=constants, flags=["--precision=fp16"])
+
+
+def test_the_sums_of_a_short_row_stay_wide(device):
+    """Read transposed, the norm stores them, and those of the squares are beyond float16."""
+    model = """g (float[2, 50, 16] x) => (float[2, 16, 50] y) {
+        normed = LayerNormalization(x, gain)
+        y = Transpose<perm = [0, 2, 1]>(normed) }"""
+    inputs, constants = {"x": image(2, 50, 1, 16)[:, :, 0] * 400}, {"gain": np.ones(16, np.float32)}
+    device.check(model, inputs, constants=constants, atol=4e-3, flags=["--precision=fp16"])
+
+
 def test_what_is_made_of_the_statistics_stays_wide_too(cuda):
     norm, groups, _ = FORMS["written out"]
     folded = """shift = Div(mean, deviation)

@@ -242,6 +242,22 @@ def test_many_small_products_with_vectors_are_a_map(device):
         assert steps_of(device.inspect(model)) == ["map"]
 
 
+def test_swapped_rows_are_copied_before_a_product_that_is_a_result(cpu):
+    model = """g (float[8, 64, 32] x) => (float[64, 8, 256] y) {
+        steps = Transpose<perm = [1, 0, 2]>(x)
+        product = MatMul(steps, weights)
+        y = Relu(product) }"""
+    constants = {"weights": np.ones((32, 256), np.float32)}
+    assert steps_of(cpu.inspect(model, constants=constants)) == ["map", "matmul"]
+
+
+def test_a_rolled_norm_that_is_read_transposed_keeps_its_statistics(cpu):
+    model = f"""g (float[2, 6, 10, 48] x) => (float[2, 48, 6, 10] turned) {{
+        {ROLL} turned = Transpose<perm = [0, 3, 1, 2]>(y) }}"""
+    constants = {"gains": np.ones(48, "f4"), "rows": np.int64([2, 4]), "columns": np.int64([3, 7])}
+    assert steps_of(cpu.inspect(model, constants=constants)) == ["map", "map"]
+
+
 def test_a_resize_between_convolutions_stays_channels_last(cpu):
     model = """g (float[1, 8, 20, 20] x) => (float[1, 16, 40, 40] y) {
         features = Conv<pads = [1, 1, 1, 1]>(x, first)

@@ -204,6 +204,11 @@ struct tn_node {
 
 enum { TN_MOST_PARTS = 8 };
 
+// Whether a MATMUL's input is its left operand, or a part of that.
+static inline bool tn_is_left_input(int position) {
+    return position == 0 || position > 2;
+}
+
 // For a MATMUL or CONV.
 static inline bool tn_multiplies_codes(const tn_node *node) {
     return tn_type_bits(node->inputs.items[0]->type) == 8;

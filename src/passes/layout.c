@@ -3,6 +3,8 @@
 // channels. A matmul likewise takes its rows in the order they lie in.
 #include "passes/pass.h"
 
+enum { MOST_MAPS_AHEAD = 64 };
+
 // Roughly how far the offset moves for each step along an axis, with the others at rest.
 static double pace(tn_dim offset, tn_dims shape, int axis) {
     tn_dims origin = shape;
@@ -61,13 +63,18 @@ static bool sums_rows(const tn_node *reader, const tn_value *value) {
            load->args[load->count - 1] == reader->body->args[0];
 }
 
+static bool is_normed(const tn_pass *pass, const tn_value *value) {
+    tn_nodes readers = tn_readers(pass, value);
+    for (int i = 0; i < readers.count; i++)
+        if (sums_rows(readers.items[i], value)) return true;
+    return false;
+}
+
 // Where a norm is to go along the last axis, an input that already runs along it leads its equals.
 static tn_expr *lead_for_norms(const tn_pass *pass, const tn_value *value, tn_expr *leader) {
-    tn_nodes readers = tn_readers(pass, value);
-    bool normed = false;
-    for (int i = 0; i < readers.count; i++) normed |= sums_rows(readers.items[i], value);
     tn_dim along = tn_axes(value->shape).at[value->shape.rank - 1];
-    if (!normed || along->op != TN_AXIS || leader->args[leader->count - 1] == along) return leader;
+    if (!is_normed(pass, value) || along->op != TN_AXIS || leader->args[leader->count - 1] == along)
+        return leader;
     tn_exprs loads = tn_loads(value->producer->body);
     for (int i = 0; i < loads.count; i++) {
         tn_expr *load = loads.items[i];
@@ -87,6 +94,28 @@ static bool swaps_axes(tn_expr *load, tn_dim row) {
     return row->op == TN_SUM && (!cuts || tn_divisions(row) == 2);
 }
 
+// Whether it comes, element for element, to something that needs it in its present order: a result,
+// a convolution, or any other primitive but a matmul and attention.
+static bool must_keep_order(const tn_pass *pass, const tn_value *value, int *budget) {
+    if (value->pinned || --*budget < 0) return true;
+    tn_nodes readers = tn_readers(pass, value);
+    for (int r = 0; r < readers.count; r++) {
+        const tn_node *reader = readers.items[r];
+        if (!reader) return true;
+        if (reader->primitive == TN_MATMUL_NODE || reader->primitive == TN_ATTENTION_NODE) continue;
+        if (reader->primitive != TN_MAP_NODE) return true;
+        const tn_value *next = reader->outputs.items[0];
+        tn_dim place = tn_flatten(pass->ir, tn_axes(next->shape), next->shape);
+        tn_exprs loads = tn_loads(reader->body);
+        for (int i = 0; i < loads.count; i++)
+            if (loads.items[i]->value == value &&
+                tn_flatten(pass->ir, tn_load_index(loads.items[i]), value->shape) == place &&
+                !is_normed(pass, next) && must_keep_order(pass, next, budget))
+                return true;
+    }
+    return false;
+}
+
 static void follow_rows(tn_pass *pass, const tn_node *node) {
     tn_ir *ir = pass->ir;
     tn_value *a = node->inputs.items[0], *product = node->outputs.items[0];
@@ -100,6 +129,7 @@ static void follow_rows(tn_pass *pass, const tn_node *node) {
     tn_dim start = tn_subtract(tn_flatten(ir, tn_load_index(load), load->value->shape), at.at[2]);
     tn_dim row = tn_exact_quotient(start, a->shape.at[2]);
     if (!row || row->axes != TN_AXIS_BIT(1) || !swaps_axes(load, row)) return;
+    if (must_keep_order(pass, product, &(int){MOST_MAPS_AHEAD})) return;
     tn_value *in_order = tn_reshape(load->value, a->shape);
     tn_node *clone = tn_clone_node(ir, node);
     clone->inputs.items[0] = in_order;

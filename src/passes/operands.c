@@ -118,8 +118,9 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
     if (has_weights && tn_type_bits(storage) == 16 && tn_known(in[0]->shape.at[2], NULL))
         for (int i = 0; i < 2; i++)
             in[i] = tn_padded_to_multiple(in[i], 2 - i, pass->target->alignment);
-    in[0] = (node->part_alignment ? aligned_rows : strided)(pass, in[0], storage);
-    for (int i = 3; i < node->inputs.count; i++) in[i] = aligned_rows(pass, in[i], storage);
+    for (int i = 0; i < node->inputs.count; i++)
+        if (tn_is_left_input(i))
+            in[i] = (node->part_alignment ? aligned_rows : strided)(pass, in[i], storage);
     if (!has_weights) {
         in[1] = strided(pass, in[1], storage);
     } else if (pass->target->panel) {

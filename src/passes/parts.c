@@ -33,10 +33,9 @@ static tn_value *value_of(const tn_value *a, const part *p) {
     return tn_map(a->type, shape, tn_substitute(p->element, at));
 }
 
-// Whether it is stored in any case, or can be some product's epilogue.
-static bool needs_no_step(const tn_pass *pass, const tn_value *value, int maps_left) {
-    if (!tn_is_map(value) || value->pinned) return true;
-    if (maps_left == LONGEST_EPILOGUE && tn_readers(pass, value).count > 1) return true;
+// Whether it is a product, or can be one's epilogue.
+static bool ends_a_product(const tn_pass *pass, const tn_value *value, int maps_left) {
+    if (!tn_is_map(value)) return true;
     tn_expr *body = value->producer->body;
     if (!maps_left || body->holds & TN_HAS_REDUCE) return false;
     tn_dim place = tn_flatten(pass->ir, tn_axes(value->shape), value->shape);
@@ -47,9 +46,14 @@ static bool needs_no_step(const tn_pass *pass, const tn_value *value, int maps_l
             tn_readers(pass, source).count > 2 ||
             tn_flatten(pass->ir, tn_load_index(loads.items[i]), source->shape) != place)
             continue;
-        if (needs_no_step(pass, source, maps_left - 1)) return true;
+        if (ends_a_product(pass, source, maps_left - 1)) return true;
     }
     return false;
+}
+
+static bool needs_no_step(const tn_pass *pass, const tn_value *value) {
+    return value->pinned || tn_readers(pass, value).count > 1 ||
+           ends_a_product(pass, value, LONGEST_EPILOGUE);
 }
 
 // The concatenation behind the operand, if nothing but matmuls reads it. Else NULL.
@@ -97,7 +101,7 @@ void tn_multiply_parts(tn_pass *pass, tn_node *node) {
         operands[i] = value_of(a, p);
         tn_view view;
         steps += !tn_find_aligned_view(pass, operands[i], storage, &view) ||
-                 p->element->op != TN_LOAD || !needs_no_step(pass, view.value, LONGEST_EPILOGUE);
+                 p->element->op != TN_LOAD || !needs_no_step(pass, view.value);
         weights[i] =
             tn_slice(node->inputs.items[1], 1, tn_size(ir, p->start), operands[i]->shape.at[2]);
         if (i + 1 < found.count)

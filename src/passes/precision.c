@@ -3,8 +3,8 @@
 // memory.
 //
 // These stay float32: whatever feeds an index, which also rounds as the reference does; attention's
-// masks; anything made from a constant that the narrow type cannot hold; statistics over long
-// axes; whole numbers that it would round; and what keep.c found.
+// masks; anything made from a constant that the narrow type cannot hold; sums, and other statistics
+// over long axes; whole numbers that it would round; and what keep.c found.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -89,6 +89,11 @@ static bool is_huge(const analysis *a, double value) {
     return isfinite(value) && fabs(value) > tn_float_max(a->pass->narrow);
 }
 
+static bool is_sum(tn_expr *x) {
+    if (x->op == TN_LOAD && tn_is_map(x->value)) x = x->value->producer->body;
+    return x->op == TN_REDUCE && x->detail == TN_ADD;
+}
+
 static bool scan_node(void *state, tn_expr *x) {
     scan *s = state;
     if (!tn_is_float(x->type) || x->op == TN_EXP || x->op == TN_TANH || x->op == TN_ERF)
@@ -101,8 +106,8 @@ static bool scan_node(void *state, tn_expr *x) {
         s->counts |= x->args[0]->low < -exact || x->args[0]->high > exact;
     }
     // A clamp to huge limits makes nothing huge, and nor does a mean's division by its count.
-    if ((x->op == TN_MIN || x->op == TN_MAX || x->op == TN_DIVIDE) &&
-        x->args[1]->op == TN_CONSTANT) {
+    bool is_mean = x->op == TN_DIVIDE && is_sum(x->args[0]);
+    if ((x->op == TN_MIN || x->op == TN_MAX || is_mean) && x->args[1]->op == TN_CONSTANT) {
         tn_visit(x->args[0], scan_node, s);
         return false;
     }
@@ -113,6 +118,8 @@ static unsigned forward_marks(const analysis *a, tn_expr *body) {
     scan s = {.a = a};
     tn_visit(body, scan_node, &s);
     tn_exprs loads = tn_loads(body);
+    // However short a norm's row is, the sum of its squares may be beyond the narrow type.
+    s.long_reduce |= body->op == TN_REDUCE && is_sum(body) && body->args[1]->op == TN_LOAD;
     int statistics = s.counts, others = 0;
     for (int i = 0; i < loads.count; i++) {
         const tn_value *value = loads.items[i]->value;

@@ -8,6 +8,8 @@ static bool is_computed_map(const tn_value *value) {
 
 // ---- Rolls ----
 
+enum { MOST_ROLLS = 3 }; // one after another
+
 // A choice between two rows of one map becomes a load of the chosen row.
 static tn_expr *load_chosen_row(void *state, tn_expr *x) {
     const uint64_t *along_row = state;
@@ -28,10 +30,32 @@ static tn_expr *load_chosen_row(void *state, tn_expr *x) {
     return tn_load(yes->value, index);
 }
 
+// A reader that went across the rows would take the norm in, and leave its statistics a step each.
+static bool is_read_by_rows(const tn_pass *pass, const tn_value *value, int rolls_left) {
+    tn_nodes readers = tn_readers(pass, value);
+    for (int r = 0; r < readers.count; r++) {
+        const tn_node *reader = readers.items[r];
+        if (!reader || reader->primitive != TN_MAP_NODE || !reader->outputs.items[0]->shape.rank)
+            return false;
+        const tn_value *next = reader->outputs.items[0];
+        uint64_t along_row = TN_AXIS_BIT(next->shape.rank - 1);
+        tn_exprs loads = tn_loads(reader->body);
+        for (int i = 0; i < loads.count; i++)
+            for (int k = 0; loads.items[i]->value == value && k + 1 < value->shape.rank; k++)
+                if (loads.items[i]->args[k]->axes & along_row) return false;
+        if (reader->body->op == TN_CHOOSE && !next->pinned &&
+            !(rolls_left && is_read_by_rows(pass, next, rolls_left - 1)))
+            return false;
+    }
+    return true;
+}
+
 void tn_merge_rolls(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MAP_NODE || node->body->op != TN_CHOOSE) return;
     tn_value *value = node->outputs.items[0];
-    if (!is_computed_map(value) || value->shape.rank < 2) return;
+    if (!is_computed_map(value) || value->shape.rank < 2 ||
+        !is_read_by_rows(pass, value, MOST_ROLLS))
+        return;
     uint64_t along_row = TN_AXIS_BIT(value->shape.rank - 1);
     tn_expr *body = tn_rewrite(node->body, TN_HAS_LOAD, load_chosen_row, &along_row);
     if (body->op == TN_LOAD) tn_replace_value(pass, value, tn_map(value->type, value->shape, body));
@@ -66,21 +90,23 @@ static const void *find_kind(tn_pass *pass, const tn_value *value) {
     return reads_statistic ? &is_statistic : NULL;
 }
 
-// The length of a norm's rows, if the map's last axis runs through several of them; else NULL.
+// The length of a norm's rows, if the map's last axis runs through several of them, and is no other
+// norm's row. Else NULL.
 static tn_dim joined_row(tn_pass *pass, const tn_value *value) {
     int last = value->shape.rank - 1;
     tn_exprs loads = tn_loads(value->producer->body);
+    tn_dim found = NULL;
     for (int i = 0; i < loads.count; i++) {
         tn_expr *load = loads.items[i];
-        if (kind_of(pass, load->value) != &is_normed || tn_readers(pass, load->value).count != 1)
-            continue;
+        if (kind_of(pass, load->value) != &is_normed) continue;
         tn_dim row = load->value->shape.at[load->count - 1], along = tn_axes(value->shape).at[last];
-        if (row->low > 1 && load->args[load->count - 1] != along &&
+        if (load->args[load->count - 1] == along) return NULL;
+        if (row->low > 1 && tn_readers(pass, load->value).count == 1 &&
             load->args[load->count - 1] == tn_remainder(along, row) &&
             tn_exact_quotient(value->shape.at[last], row))
-            return row;
+            found = row;
     }
-    return NULL;
+    return found;
 }
 
 static bool is_a_result(const tn_pass *pass, const tn_value *value) {

@@ -183,7 +183,8 @@ static tn_value *activated(const tn_pass *pass, const tn_node *node, tn_expr **f
     if (result->type != node->inputs.items[0]->type || !tn_is_float(type) ||
         tn_type_bits(type) != 16)
         return NULL;
-    activation a = {1, {result}, { *function = tn_given(pass->ir, TN_FLOAT32)}};
+    *function = tn_given(pass->ir, TN_FLOAT32);
+    activation a = {1, {result}, {*function}};
     while (grow(pass, &a)) {
         if (!is_closed(pass, &a)) continue;
         result = a.values[a.count - 1];
@@ -196,10 +197,10 @@ static tn_value *activated(const tn_pass *pass, const tn_node *node, tn_expr **f
 static bool reads_alike(const tn_node *a, const tn_node *b) {
     tn_dims rows = a->outputs.items[0]->shape;
     int last = rows.rank - 1;
-    for (int i = 0; a->primitive == b->primitive && i < a->sizes.count; i++)
+    if (a->primitive != b->primitive) return false;
+    for (int i = 0; i < a->sizes.count; i++)
         if (a->sizes.items[i] != b->sizes.items[i]) return false;
-    return a->primitive == b->primitive && a->block == b->block &&
-           a->inputs.items[0] == b->inputs.items[0] &&
+    return a->block == b->block && a->inputs.items[0] == b->inputs.items[0] &&
            !memcmp(&a->window, &b->window, sizeof(tn_window)) &&
            tn_same_dims(rows, tn_dims_set(b->outputs.items[0]->shape, last, rows.at[last]));
 }

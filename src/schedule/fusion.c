@@ -343,7 +343,7 @@ static void plan_map(planner *p, const tn_node *node) {
 static void store_inputs(planner *p, const tn_node *node) {
     for (int i = 0; i < node->inputs.count; i++) {
         tn_view view = {.value = node->inputs.items[i]};
-        bool is_dense = i == 2 || (i == 1 && node->panel);
+        bool is_dense = i == 1 ? node->panel : !tn_is_left_input(i);
         if (node->primitive == TN_ATTENTION_NODE ||
             (node->primitive == TN_MATMUL_NODE && !is_dense))
             TN_ASSERT(tn_find_view(node->inputs.items[i], &view));

@@ -127,7 +127,8 @@ static tn_view view_of(builder *b, tn_step *step, tn_value *operand, bool stride
 static void set_parts(builder *b, tn_step *step) {
     const tn_node *node = step->node;
     int64_t start = 0, alignment = node->part_alignment;
-    for (int i = 0; i < node->inputs.count; i += i ? 1 : 3) {
+    for (int i = 0; i < node->inputs.count; i++) {
+        if (!tn_is_left_input(i)) continue;
         tn_value *operand = node->inputs.items[i];
         tn_left_part part = {i ? view_of(b, step, operand, true) : step->views[0], start,
                              tn_hint(operand->shape.at[2])};
