@@ -52,7 +52,12 @@ def test_the_tuner_finds_that_parts_agree_with_plain_loops(cuda):
     inputs, constants, expected = joined_case(70)
     model = JOINED.replace("ROWS", "70").replace("KIND", "float16")
     log = cuda.check(
-        model, inputs, constants=constants, expected=[[expected.astype("f2")]], flags=["--verbose"]
+        model,
+        inputs,
+        constants=constants,
+        expected=[[expected.astype("f2")]],
+        flags=["--verbose"],
+        env={"TENON_CACHE": ""},
     ).stderr
     assert " us " in log
     assert "WRONG" not in log
