@@ -105,11 +105,9 @@ static bool must_keep_order(const tn_pass *pass, const tn_value *value, int *bud
         if (reader->primitive == TN_MATMUL_NODE || reader->primitive == TN_ATTENTION_NODE) continue;
         if (reader->primitive != TN_MAP_NODE) return true;
         const tn_value *next = reader->outputs.items[0];
-        tn_dim place = tn_flatten(pass->ir, tn_axes(next->shape), next->shape);
         tn_exprs loads = tn_loads(reader->body);
         for (int i = 0; i < loads.count; i++)
-            if (loads.items[i]->value == value &&
-                tn_flatten(pass->ir, tn_load_index(loads.items[i]), value->shape) == place &&
+            if (loads.items[i]->value == value && tn_loads_in_place(next, loads.items[i]) &&
                 !is_normed(pass, next) && must_keep_order(pass, next, budget))
                 return true;
     }

@@ -38,13 +38,11 @@ static bool ends_a_product(const tn_pass *pass, const tn_value *value, int maps_
     if (!tn_is_map(value)) return true;
     tn_expr *body = value->producer->body;
     if (!maps_left || body->holds & TN_HAS_REDUCE) return false;
-    tn_dim place = tn_flatten(pass->ir, tn_axes(value->shape), value->shape);
     tn_exprs loads = tn_loads(body);
     for (int i = 0; i < loads.count; i++) {
         const tn_value *source = loads.items[i]->value;
         if (!source->producer || source->fixed || source->pinned ||
-            tn_readers(pass, source).count > 2 ||
-            tn_flatten(pass->ir, tn_load_index(loads.items[i]), source->shape) != place)
+            tn_readers(pass, source).count > 2 || !tn_loads_in_place(value, loads.items[i]))
             continue;
         if (ends_a_product(pass, source, maps_left - 1)) return true;
     }

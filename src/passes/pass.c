@@ -27,6 +27,11 @@ void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *val
     for (int i = 0; i < readers.count; i++) add_reader(pass, heir, readers.items[i]);
 }
 
+bool tn_loads_in_place(const tn_value *map, tn_expr *load) {
+    return tn_flatten(map->ir, tn_load_index(load), load->value->shape) ==
+           tn_flatten(map->ir, tn_axes(map->shape), map->shape);
+}
+
 // ---- Replacing ----
 
 void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement) {

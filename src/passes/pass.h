@@ -28,6 +28,9 @@ void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement);
 // The nodes that read a value. Where it is a block's result, one of them is NULL.
 tn_nodes tn_readers(const tn_pass *pass, const tn_value *value);
 
+// Whether a map's load takes the element at the map's own place in memory.
+bool tn_loads_in_place(const tn_value *map, tn_expr *load);
+
 // Gives a value that the pass has made the readers of the one that it replaces.
 void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *value);
 

@@ -131,14 +131,12 @@ static tn_expr *function_of(const tn_pass *pass, const activation *a, const tn_n
         tn_stays_float32(pass, value) ||
         tn_volume(pass->ir, value->shape) != tn_volume(pass->ir, a->values[0]->shape))
         return NULL;
-    tn_dim position = tn_flatten(pass->ir, tn_axes(value->shape), value->shape);
     tn_expr *function = reader->body;
     tn_exprs loads = tn_loads(function);
     for (int i = 0; i < loads.count; i++) {
         tn_expr *load = loads.items[i];
         int place = place_in(a, load->value);
-        if (place < 0 || tn_flatten(pass->ir, tn_load_index(load), load->value->shape) != position)
-            return NULL;
+        if (place < 0 || !tn_loads_in_place(value, load)) return NULL;
         function = tn_replace(function, load, a->functions[place]);
     }
     return function->axes == TN_GIVEN_BIT && !function->holds ? function : NULL;

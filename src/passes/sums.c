@@ -13,12 +13,9 @@ static tn_value *next_in_place(const tn_pass *pass, const tn_value *x) {
     tn_value *y = reader->outputs.items[0];
     if (tn_is_transparent(y) || tn_volume(x->ir, x->shape) != tn_volume(x->ir, y->shape))
         return NULL;
-    tn_dim place = tn_flatten(x->ir, tn_axes(y->shape), y->shape);
     tn_exprs loads = tn_loads(reader->body);
     for (int i = 0; i < loads.count; i++)
-        if (loads.items[i]->value == x &&
-            tn_flatten(x->ir, tn_load_index(loads.items[i]), x->shape) != place)
-            return NULL;
+        if (loads.items[i]->value == x && !tn_loads_in_place(y, loads.items[i])) return NULL;
     return y;
 }
 
