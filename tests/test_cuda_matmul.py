@@ -6,30 +6,7 @@ import numpy as np
 import pytest
 
 from support.exact import convolve, integers, wide
-
-
-def run_tiling(cuda, label, model, data_sets, constants):
-    """The output for each data set, from the likeliest tiling whose label holds `label`."""
-    hopper = not label.startswith("mma")
-    env = {"TENON_CUDA_ONLY": label, "TENON_CUDA_TILINGS": "999", "TENON_CUDA_TUNE": "0"}
-    env["TENON_TWIN_ARCH"] = "90" if hopper else "80"
-    path = cuda.save(model, constants=constants)
-    plan = cuda.inspect(path, env=env)
-    if label not in plan and cuda.name != "twin" and not runs_on_hopper(cuda):
-        pytest.skip("this GPU cannot run that tiling")
-    assert label in plan
-    return [wide(cuda.run(path, inputs, env=env)["y"]) for inputs in data_sets]
-
-
-def runs_on_hopper(cuda):
-    model = "g (float16[64, 64] a, float16[64, 64] b) => (float16[64, 64] y) { y = MatMul(a, b) }"
-    return "wgmma" in cuda.inspect(model, env={"TENON_CUDA_ONLY": "wgmma"})
-
-
-def rows_for(cuda, label, rows):
-    """A persistent block must get several tiles, and a GPU has many more blocks than the twin."""
-    return rows * 33 if cuda.name != "twin" and ("teams" in label or "share b" in label) else rows
-
+from support.tilings import rows_for, run_tiling, runs_on_hopper
 
 # Each has an epilogue, as ONNX nodes from `sum` and `other` and in NumPy.
 PLAIN = ("y = Identity(sum)", lambda total, other: total)
@@ -48,11 +25,14 @@ LINEARS = [
     ("mma 16x64", 1, 77, 8, GELU, "float16"),
     ("mma 64x32", 67, 50, 456, ROW_SCALED, "bfloat16"),
     ("mma 32x32 stages 4 split 4", 33, 26, 584, RESIDUAL, "float16"),
+    ("mma 32x32 stages 4 split 4", 33, 27, 584, ROW_SCALED, "float16"),
     ("128x128 teams 2x1", 650, 264, 136, GELU, "float16"),
     ("128x96 teams 2x2", 650, 200, 72, RESIDUAL, "bfloat16"),
     ("192x192 teams 1x3 stages 3 share a 2", 400, 520, 264, RESIDUAL, "float16"),
     ("64x64 teams 2x1 stages 8 share b 2", 300, 136, 584, ROW_SCALED, "float16"),
     ("128x64 teams 1x2", 300, 77, 64, RESIDUAL, "float16"),
+    ("128x128 teams 2x1 stages 6", 650, 259, 72, GELU, "float16"),
+    ("256x96 teams 1x2", 300, 198, 136, ROW_SCALED, "bfloat16"),
     ("prompt 64x32", 70, 40, 49, RESIDUAL, "float16"),
     ("prompt 64x24", 70, 41, 200, GELU, "float16"),
     ("prompt 64x40 stages 2 split 8", 49, 34, 712, RESIDUAL, "bfloat16"),
@@ -63,7 +43,9 @@ LINEARS = [
 
 
 @pytest.mark.parametrize(
-    ("label", "m", "n", "k", "epilogue", "kind"), LINEARS, ids=[case[0] for case in LINEARS]
+    ("label", "m", "n", "k", "epilogue", "kind"),
+    LINEARS,
+    ids=[f"{c[0]}, {c[2]} columns" for c in LINEARS],
 )
 def test_linear(cuda, label, m, n, k, epilogue, kind):
     m = rows_for(cuda, label, m)
@@ -87,6 +69,17 @@ def test_any_number_of_rows(cuda, label):
         run_tiling(cuda, label, model, data_sets, {"w": w}), data_sets, strict=True
     ):
         np.testing.assert_array_equal(y, wide(inputs["x"]) @ wide(w))
+
+
+@pytest.mark.parametrize("label", ["mma 64x64", "persistent"])
+def test_any_number_of_columns_in_float32(cuda, label):
+    model = """g (float16[2, 70, 40] a, float16[2, N, 40] b) => (float[2, 70, N] y) {
+        right = Transpose<perm = [0, 2, 1]>(b)
+        product = MatMul(a, right)
+        y = Cast<to = 1>(product) }"""
+    data_sets = [{"a": integers(2, 70, 40), "b": integers(2, n, 40)} for n in (1, 64, 301)]
+    for y, inputs in zip(run_tiling(cuda, label, model, data_sets, {}), data_sets, strict=True):
+        np.testing.assert_array_equal(y, wide(inputs["a"]) @ wide(inputs["b"]).transpose(0, 2, 1))
 
 
 @pytest.mark.parametrize("b_order", [[0, 2, 3, 1], [0, 2, 1, 3]], ids=["k-major", "n-major"])

@@ -78,6 +78,8 @@ struct tn_value {
 //            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
 //            With a `part_alignment`, B is 1 and a is only the first part of the left operand. The
 //            others follow the bias, and each starts at the next multiple of that along K.
+//            With `gates`, b and the bias have 2 * N columns. Result j is gates[0] of sum 2 * j
+//            times gates[1] of the next, each a function of tn_given alone. It takes no epilogue.
 // CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a float32 bias [K].
 //            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0,
 //            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
@@ -193,6 +195,7 @@ struct tn_node {
     int panel;              // MATMUL, CONV
     int group, stagger;     // MATMUL
     int part_alignment;     // MATMUL
+    tn_expr *gates[2];      // MATMUL
     const char *fallback;   // why quantised operands are widened; or NULL
     bool spread;            // CONV
     tn_window window;       // CONV
@@ -207,6 +210,10 @@ enum { TN_MOST_PARTS = 8 };
 // Whether a MATMUL's input is its left operand, or a part of that.
 static inline bool tn_is_left_input(int position) {
     return position == 0 || position > 2;
+}
+
+static inline bool tn_is_gated(const tn_node *node) {
+    return node->gates[0];
 }
 
 // For a MATMUL or CONV.

@@ -71,7 +71,7 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
 
 static bool can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
     const tn_value *a = node->inputs.items[0];
-    return storage && tn_type_bits(storage) == 16 && !node->group &&
+    return storage && tn_type_bits(storage) == 16 && !node->group && !tn_is_gated(node) &&
            node->outputs.items[0]->type == a->type && node->inputs.items[1]->fixed &&
            tn_is(a->shape.at[0], 1) && tn_hint(a->shape.at[1]) >= FEWEST_ROWS &&
            tn_known(a->shape.at[2], NULL) && pass->target->part_alignment;

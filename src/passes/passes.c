@@ -51,7 +51,10 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
     for (int i = 0; i < TN_COUNT(passes); i++)
         if (optimize || !passes[i].optional) tn_apply_pass(&pass, passes[i].visit);
     tn_assign_precision(&pass);
-    if (optimize) tn_apply_pass(&pass, tn_multiply_parts);
+    if (optimize) {
+        tn_apply_pass(&pass, tn_find_gates);
+        tn_apply_pass(&pass, tn_multiply_parts);
+    }
     tn_apply_pass(&pass, tn_prepare_operands);
     if (optimize) {
         tn_apply_pass(&pass, tn_arrange_biases);

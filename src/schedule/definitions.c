@@ -12,6 +12,19 @@ static tn_step *as_map(const tn_step *step, tn_dims shape, tn_expr *body) {
     return map;
 }
 
+// For a product step, whose columns are `result` before any gates.
+static tn_step *product_as_map(const tn_step *step, tn_expr *result) {
+    if (!tn_is_gated(step->node)) return as_map(step, step->domain, result);
+    tn_dims shape = step->outputs.items[0]->shape, at = tn_axes(shape);
+    tn_expr *factors[2];
+    for (int side = 0; side < 2; side++) {
+        tn_dims index = tn_dims_set(at, 2, tn_plus(tn_times(at.at[2], 2), side));
+        factors[side] = tn_replace(step->node->gates[side], tn_given(result->ir, TN_FLOAT32),
+                                   tn_substitute(result, index));
+    }
+    return as_map(step, shape, tn_multiply(factors[0], factors[1]));
+}
+
 static tn_expr *load_view(const tn_view *view, tn_dim row, tn_dim column) {
     return tn_load_at(view->value,
                       tn_add(view->offset, tn_add(tn_multiply(row, view->strides[0]),
@@ -134,13 +147,13 @@ tn_step *tn_step_as_map(const tn_step *step) {
     tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(tn_cast(left, type), tn_cast(right, type)));
     if (type == TN_INT32) sum = tn_cast(sum, TN_FLOAT32);
     if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, at.at[2]));
-    return as_map(step, step->domain,
-                  step->body ? tn_replace(step->body, tn_given(k->ir, TN_FLOAT32), sum) : sum);
+    return product_as_map(
+        step, step->body ? tn_replace(step->body, tn_given(k->ir, TN_FLOAT32), sum) : sum);
 }
 
 tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue) {
     tn_ir *ir = epilogue->ir;
     tn_expr *sum =
         tn_load_at(step->outputs.items[0], tn_flatten(ir, tn_axes(step->domain), step->domain));
-    return as_map(step, step->domain, tn_replace(epilogue, tn_given(ir, TN_FLOAT32), sum));
+    return product_as_map(step, tn_replace(epilogue, tn_given(ir, TN_FLOAT32), sum));
 }

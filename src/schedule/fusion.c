@@ -271,7 +271,8 @@ static bool is_epilogue_storage(const tn_target *target, const tn_value *output)
 // place.
 static void try_epilogue(planner *p, tn_value *product) {
     const usage *u = &p->usages[product->id];
-    if (!p->target->fuses || u->stored || u->uses.count != 1) return;
+    if (!p->target->fuses || u->stored || u->uses.count != 1 || tn_is_gated(product->producer))
+        return;
     const use *only = &u->uses.items[0];
     const kernel *k = only->kernel;
     tn_fate *fate = &p->fates[k->output->id];

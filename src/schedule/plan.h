@@ -19,11 +19,14 @@ typedef struct tn_left_part {
 //
 // MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
 //            neighbours are merged where possible, but the rank is at least 1.
+//            A bundle has no body but `members`: MAP steps, none of which reads another's output.
+//            Its outputs and reads are theirs, and its domain is the sum of their volumes.
 // SCATTER    The same domain and body, with `offset`. The runtime has put inputs[0] in the output.
 // MATMUL     `domain` is (B, M, N) and `depth` is K. views[0] is a, as [B, M, K], and views[1] is
 //            b, as [B, K, N]. They have one storage type, and each has a stride of 1. A packed b
 //            has only its value. The output is dense, and its storage may be another type.
 //            If it has `parts`, a is those, with zeros between them, and views[0] is the first.
+//            If the node has gates, N is b's, and the output has half as many columns.
 // CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] is x, as
 //            [1, pixels, C], and is dense unless the target slices channels. views[1] has only its
 //            value, which is dense. Sizes are in the shapes of the node's inputs and output.
@@ -44,6 +47,7 @@ typedef struct tn_step {
     tn_dim depth, width;
     tn_view views[TN_FIRST_TABLE_VIEW + 2];
     TN_VECTOR(tn_left_part) parts;
+    TN_VECTOR(const struct tn_step *) members;
     tn_value *bias;
     tn_plan *plans[2]; // for the node's blocks
 
@@ -118,8 +122,8 @@ tn_program *tn_schedule(tn_ir *ir, const tn_target *target);
 // always right.
 tn_step *tn_step_as_map(const tn_step *step);
 
-// A MAP step that applies `epilogue`, which is over the step's domain, to the step's output in
-// place.
+// A MAP step that makes the step's output from `epilogue`, which is over the step's domain. Its
+// given is what the output already holds. The step's gates, if any, come after it.
 tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue);
 
 // Floating-point operations, for a MATMUL, CONV or ATTENTION step; else 0.

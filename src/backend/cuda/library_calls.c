@@ -115,6 +115,7 @@ static bool has_wide_sums(const tn_step *step) {
 
 static bool writes_directly(const tn_library_call *call) {
     tn_type input = call->views[0].value->storage, output = call->step->outputs.items[0]->storage;
+    if (tn_is_gated(call->step->node)) return false;
     return (output == input && !has_wide_sums(call->step)) ||
            (tn_kind_of(call->library)->widens && tn_type_bits(input) == 16 && output == TN_FLOAT32);
 }
@@ -125,8 +126,8 @@ static void add_epilogue_kernel(draft *d) {
     tn_type input = d->call.views[0].value->storage, type = tn_compute_type(input);
     tn_expr *given = tn_given(d->ir, type), *sum = given;
     if (!writes_directly(&d->call)) {
-        tn_value *sums =
-            new_temporary(d, tn_kind_of(d->call.library)->widens ? type : input, step->domain);
+        bool widens = tn_kind_of(d->call.library)->widens && !tn_is_gated(step->node);
+        tn_value *sums = new_temporary(d, widens ? type : input, step->domain);
         d->call.output = sums;
         sum = tn_load_at(sums, dense_offset(d->ir, step));
     }

@@ -173,7 +173,14 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
         .group = step->node->group,
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
+        .gated = tn_is_gated(step->node),
+        .output_bytes = tn_type_bits(output) / 8,
     };
+    if (product->gated) {
+        product->epilogue_cost =
+            (tn_cost(step->node->gates[0]) + tn_cost(step->node->gates[1])) / 2;
+        product->output_bytes /= 2;
+    }
     product->quantized = product->of_codes || tn_type_bits(output) == 8;
     product->exact = !gpu->lowers_precision &&
                      (product->of_floats || tn_is_integer(step->views[0].value->storage));
@@ -193,7 +200,8 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
     product->steps = steps < MOST_STEPS ? (int)steps : 0;
     if (product->group) return product->steps;
     product->copies_output = product->steps && output != TN_FLOAT32 &&
-                             tn_is_multiple(product->n, 128 / tn_type_bits(output));
+                             tn_is_multiple(product->n, 16 / product->output_bytes);
+    product->ragged = !tn_is_multiple(product->n, CHUNK);
     if (product->copies_output) product->residual = find_residual(product);
     return true;
 }

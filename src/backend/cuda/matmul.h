@@ -33,12 +33,16 @@ typedef struct tn_product {
     bool b_n_major;
     tn_dim a_stride, b_stride; // the strides that are not 1
     int epilogue_cost;         // instructions for each result
+    bool gated;                // each pair of its `n` columns makes one result
+    int output_bytes;          // for each column
 
     // For the copy engine, if `steps` is not 0: the steps of the depth, and the convolution's form.
     int steps;
     tn_conv_geometry copied_conv;
     // Results can leave through it.
     bool copies_output;
+    // Rows of results may start anywhere in a sector of memory.
+    bool ragged;
     // The epilogue's load of a tensor that lies as the output does and is as wide, or NULL.
     tn_expr *residual;
 } tn_product;
@@ -62,9 +66,10 @@ typedef struct tn_tiling {
     int split;
     int share_a, share_b;
     int warps_m, warps_n;
-    int teams, groups, slots, output_bytes;
-    int units;     // of 4-bit weights: how many scales a column has in a step
-    double cycles; // an estimate, for ranking
+    int teams, groups, slots;
+    int warp_bytes; // of shared memory, through which each warp's results leave
+    int units;      // of 4-bit weights: how many scales a column has in a step
+    double cycles;  // an estimate, for ranking
 } tn_tiling;
 
 typedef TN_VECTOR(tn_tiling) tn_tilings;

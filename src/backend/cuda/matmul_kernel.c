@@ -37,6 +37,17 @@ static tn_dim size(const writer *w, int64_t value) {
     return tn_size(w->product->ir, value);
 }
 
+static void print_gates(tn_printer *p, tn_expr *const gates[2], int lanes) {
+    const char *factors[2];
+    tn_open(p, "_Pragma(\"unroll\") for (int lane = 0; lane < %d; lane += 2)", lanes);
+    for (int side = 0; side < 2; side++) {
+        tn_bind(p, tn_given(p->ir, TN_FLOAT32), side ? "values[lane + 1]" : "values[lane]");
+        factors[side] = tn_emit(p, gates[side]);
+    }
+    tn_line(p, "values[lane] = %s * %s;", factors[0], factors[1]);
+    tn_close(p);
+}
+
 // The residual, if the template fetches it, enters the epilogue as given bits.
 static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     const tn_step *step = w->product->step;
@@ -45,6 +56,7 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
                          "tn_index row, tn_index column, float *values, "
                          "const unsigned short *residual)");
     tn_type output = step->outputs.items[0]->storage;
+    if (w->product->gated) print_gates(p, step->node->gates, lanes);
     if (step->body) {
         tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
         if (w->product->quantized) body = tn_code_epilogue(body, output, w->product->exact);
@@ -145,7 +157,8 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "COSTLY_EPILOGUE", product->epilogue_cost > COSTLY_EPILOGUE);
     define(w, "OUTPUT_FLOAT32", output->storage == TN_FLOAT32);
     define(w, "OUTPUT_BFLOAT", output->storage == TN_BFLOAT16);
-    define(w, "OUTPUT_BYTES", tn_type_bits(output->storage) / 8);
+    define(w, "OUTPUT_BYTES", product->output_bytes);
+    define(w, "GATED", product->gated);
     define(w, "OUTPUT_SIGNED", output->storage == TN_INT8);
     define(w, "OUTPUT_FLOAT8", output->storage == TN_FLOAT8_E4M3FN);
     define(w, "INTEGERS", tn_is_integer(step->views[0].value->storage));
@@ -283,14 +296,14 @@ static void add_conv_maps(writer *w, int rows, int columns) {
 // For a tensor that lies as the output does.
 static void add_slab_map(writer *w, const tn_value *value) {
     const tn_product *p = w->product;
-    bool pairs = tn_type_bits(value->storage) == 8;
+    bool pairs = p->output_bytes == 1;
     int columns = tn_tiling_slab_columns(w->tiling) >> pairs;
     tn_dim n = tn_quotient(p->n, size(w, 1 << pairs));
     w->kernel.maps[w->kernel.map_count++] =
         (tn_tensor_map){.value = value,
                         .offset = size(w, 0),
                         .rank = 3,
-                        .pairs = pairs,
+                        .pairs = pairs && !p->gated,
                         .sizes = {n, p->m, p->batch},
                         .strides = {size(w, 1), n, tn_multiply(p->m, n)},
                         .box = {columns, 16, 1},
@@ -332,7 +345,8 @@ static void print_turned_wgmma(writer *w) {
 // One copy fetches `rows` of a, or `columns` of b.
 static void print_hopper(writer *w, int rows, int columns) {
     const tn_tiling *t = w->tiling;
-    print_common(w, 2, w->product->residual);
+    print_common(w, t->form == TN_FORM_PERSISTENT && w->product->ragged ? 1 : 2,
+                 w->product->residual);
     print_wgmma(w);
     tn_define_next_weights(&w->kernel);
     define(w, "STEPS", w->product->steps);
@@ -366,6 +380,8 @@ static void print_persistent(writer *w) {
     define(w, "TEAMS", t->teams);
     define(w, "GROUPS", t->groups);
     define(w, "SLOTS", t->slots);
+    define(w, "RAGGED", product->ragged);
+    define(w, "WARP_BYTES", t->warp_bytes);
     define(w, "SLAB_COLUMNS", tn_tiling_slab_columns(t));
     define(w, "STRIPE", tn_hint(product->n) > (int64_t)4 * STRIPE * t->n ? STRIPE : 1);
     int cluster = t->share_a * t->share_b, clusters = w->gpu->multiprocessors / cluster;

@@ -43,7 +43,7 @@ static void print_parameters(tn_printer *p, const tn_product *product, shape s) 
 static tn_candidate streaming_candidate(const tn_product *product, int rows, shape s) {
     tn_arena *arena = product->ir->arena;
     tn_tiling tile = {.m = rows, .n = s.columns, .share_a = 1, .share_b = 1};
-    tn_kernel kernel = tn_begin_product(product, &tile, 1);
+    tn_kernel kernel = tn_begin_product(product, &tile, product->gated ? 2 : 1);
     kernel.name = "matmul_streaming";
     kernel.threads = 32 * s.warps;
     kernel.shared_bytes = s.warps * rows * s.columns * (int)sizeof(float);

@@ -50,11 +50,8 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling) {
     int sums = tiling->m * tiling->n * 4;
     switch (tiling->form) {
     case TN_FORM_MMA: return greater(rings, tiling->m * (tiling->n + 8) * 4);
-    case TN_FORM_PERSISTENT: {
-        int slabs = 4 * tiling->teams * tiling->groups * tiling->slots;
-        return rings + slabs * 16 * tn_tiling_slab_columns(tiling) * tiling->output_bytes +
-               BARRIER_BYTES;
-    }
+    case TN_FORM_PERSISTENT:
+        return rings + 4 * tiling->teams * tiling->groups * tiling->warp_bytes + BARRIER_BYTES;
     case TN_FORM_UNPACKING: {
         int weights = tiling->n * (TN_PRODUCT_STEP / 2 + tiling->units * 4);
         return tiling->stages * (tiling->m * ROW_BYTES + weights) + BARRIER_BYTES +
@@ -158,7 +155,7 @@ static double persistent_cycles(const search *s, const tn_tiling *t) {
     double blocks = blocks_of(s, t), each = ceil(blocks / s->gpu->multiprocessors);
     double step = fmax(wgmma_cycles(t), fetch_cycles(s, t, t->m, t->n, blocks));
     double products = s->product->steps * fmax(step, (FETCH_LATENCY + step) / (t->stages - 1));
-    double written = t->m * t->n * (s->product->residual ? 2 : 1) * t->output_bytes / 16.0;
+    double written = t->m * t->n * (s->product->residual ? 2 : 1) * s->product->output_bytes / 16.0;
     double epilogue = epilogue_cycles(s, t) * (t->groups == 1 ? 1.4 : 1.1) + 400;
     double start = FETCH_LATENCY + 1200 + (t->share_a * t->share_b > 1 ? 300 : 0);
     if (t->teams == 1) return start + each * fmax(products + epilogue, written);
@@ -170,7 +167,9 @@ static double persistent_cycles(const search *s, const tn_tiling *t) {
 static bool fit_persistent(const search *s, tn_tiling *t) {
     int slabs = t->m / t->groups / 64 * t->n / tn_tiling_slab_columns(t);
     t->slots = s->product->residual ? slabs : s->product->copies_output ? 2 : 0;
-    t->output_bytes = tn_type_bits(s->product->step->outputs.items[0]->storage) / 8;
+    t->warp_bytes = s->product->ragged
+                        ? 16 * 32 * (int)sizeof(float)
+                        : t->slots * 16 * tn_tiling_slab_columns(t) * s->product->output_bytes;
     t->stages = t->a_stages = 0;
     int room = s->gpu->shared_bytes - tn_tiling_shared_bytes(t);
     t->stages = t->a_stages = lesser(8, room / ((t->m + t->n) * ROW_BYTES));

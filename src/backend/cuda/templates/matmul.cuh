@@ -4,6 +4,9 @@
 //
 // Every template walks the depth in steps of 64 elements, so a row of a tile is 128 bytes. With
 // TN_CODE_TYPES, an element is a pair of 8-bit codes.
+//
+// With TN_GATED, the epilogue makes one 16-bit result of each pair of columns, and leaves it in the
+// first. That is stored as a pair of bytes would be, so TN_OUTPUT_BYTES is 1.
 #pragma once
 
 #include "codes.cuh"
@@ -74,7 +77,9 @@ TN_DEVICE void tn_multiply_squares(tn_sum (&sums)[4], const unsigned (&a)[4], un
 }
 
 TN_DEVICE unsigned tn_pack_output(float low, float high) {
-#if TN_OUTPUT_FLOAT8
+#if TN_GATED
+    return TN_OUTPUT_BFLOAT ? tn_pack_bfloat16(low, 0) : tn_pack_float16(low, 0);
+#elif TN_OUTPUT_FLOAT8
     return tn_pack_float8_e4m3fn(low, high);
 #elif TN_OUTPUT_BYTES == 1
     return tn_pack_integers<TN_OUTPUT_SIGNED>(low, high);

@@ -199,18 +199,21 @@ TN_DEVICE void tn_multiply_tile(const tn_arguments *args, const tn_copier &copie
     tn_barrier();
 }
 
-// A thread finishes eight columns in each of several rows. It takes a few rows at once, so that
-// their loads are in flight together.
+// A thread finishes eight columns in each of several rows, in runs of TN_LANES that lie beside its
+// neighbours'. It takes a few rows at once, so that their loads are in flight together.
 enum {
-    TN_FINISH_ROWS = TN_THREADS / (TN_TILE_N / 8),
+    TN_ACROSS = TN_TILE_N / 8,
+    TN_FINISH_ROWS = TN_THREADS / TN_ACROSS,
     TN_FINISHES = TN_TILE_M / TN_FINISH_ROWS,
     TN_AT_ONCE = TN_FINISHES < 4 || TN_COSTLY_EPILOGUE ? 1 : 4,
 };
 
 #if TN_SPLIT > 1
-// Returns whether this block ended last, in which case `own` now holds the whole sums.
-TN_DEVICE bool tn_combine_splits(const tn_arguments *args, float *own) {
+// Returns whether this block ended last, in which case its tile now holds the whole sums.
+TN_DEVICE bool tn_combine_splits(const tn_arguments *args) {
     constexpr int area = TN_TILE_M * TN_TILE_N;
+    float *own =
+        (float *)tn_shared() + threadIdx.x / TN_ACROSS * TN_PITCH + threadIdx.x % TN_ACROSS * 8;
     float *parts = (float *)TN_WORKSPACE + blockIdx.x * TN_SPLIT * area + threadIdx.x * 8;
 #pragma unroll
     for (int i = 0; i < TN_FINISHES; i++) {
@@ -241,6 +244,7 @@ TN_DEVICE bool tn_combine_splits(const tn_arguments *args, float *own) {
         }
         tn_write_floats<8>(own + i * TN_FINISH_ROWS * TN_PITCH, total);
     }
+    if (TN_LANES < 8) tn_barrier();
     return true;
 }
 #endif
@@ -257,29 +261,32 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_multiply_tile(args, tn_copier_for(args, batch, row, column), first,
                      steps * (split + 1) / splits - first);
 
-    int own_row = threadIdx.x / (TN_TILE_N / 8), own_column = threadIdx.x % (TN_TILE_N / 8) * 8;
+    int own_row = threadIdx.x / TN_ACROSS, own_column = threadIdx.x % TN_ACROSS * TN_LANES;
     float *own = (float *)tn_shared() + own_row * TN_PITCH + own_column;
     row += own_row;
     column += own_column;
     float bias[8];
-    tn_read_bias<8>(args, column, bias);
+#pragma unroll
+    for (int j = 0; j < 8; j += TN_LANES)
+        tn_read_bias<TN_LANES>(args, column + j * TN_ACROSS, bias + j);
 #if TN_SPLIT > 1
-    if (splits > 1 && !tn_combine_splits(args, own)) return;
+    if (splits > 1 && !tn_combine_splits(args)) return;
 #endif
 #pragma unroll 1
     for (int done = 0; done < TN_FINISHES; done += TN_AT_ONCE) {
-        float values[TN_AT_ONCE][8];
-        const unsigned short no_residual[8] = {};
+        float values[TN_AT_ONCE * 8];
+        const unsigned short no_residual[TN_LANES] = {};
 #pragma unroll
-        for (int i = 0; i < TN_AT_ONCE; i++) {
-            int down = (done + i) * TN_FINISH_ROWS;
-            tn_read_floats<8>(values[i], own + down * TN_PITCH);
+        for (int i = 0; i < TN_AT_ONCE * 8; i += TN_LANES) {
+            int down = (done + i / 8) * TN_FINISH_ROWS, right = i % 8 * TN_ACROSS;
+            tn_read_floats<TN_LANES>(values + i, own + down * TN_PITCH + right);
 #pragma unroll
-            for (int j = 0; j < 8; j++) values[i][j] += bias[j];
-            tn_finish<8>(args, batch, row + down, column, values[i], no_residual);
+            for (int j = i; j < i + TN_LANES; j++) values[j] += bias[j % 8];
+            tn_finish<TN_LANES>(args, batch, row + down, column + right, values + i, no_residual);
         }
 #pragma unroll
-        for (int i = 0; i < TN_AT_ONCE; i++)
-            tn_write_output<8>(args, batch, row + (done + i) * TN_FINISH_ROWS, column, values[i]);
+        for (int i = 0; i < TN_AT_ONCE * 8; i += TN_LANES)
+            tn_write_output<TN_LANES>(args, batch, row + (done + i / 8) * TN_FINISH_ROWS,
+                                      column + i % 8 * TN_ACROSS, values + i);
     }
 }

@@ -6,7 +6,8 @@
 //
 // With TN_SLOTS, results leave through the copy engine. Each warp has that many slots of shared
 // memory, each for a slab of 16 rows, and the residual arrives in the slots that the results will
-// leave from.
+// leave from. With TN_RAGGED, rows are not whole sectors of memory, and a warp passes its results
+// through shared memory to store a run of one row at a time.
 #pragma once
 
 #include "matmul_tma.cuh"
@@ -32,7 +33,7 @@ struct tn_barriers {
 };
 
 TN_DEVICE unsigned char *tn_slots_of(int warp) {
-    return tn_shared() + TN_STAGES * TN_STAGE_BYTES + warp * TN_SLOTS * TN_SLAB_BYTES;
+    return tn_shared() + TN_STAGES * TN_STAGE_BYTES + warp * TN_WARP_BYTES;
 }
 
 TN_DEVICE tn_barriers *tn_block_barriers() {
@@ -176,12 +177,39 @@ TN_DEVICE void tn_move_square(unsigned char *slab, int square, unsigned (&pairs)
 }
 #endif
 
+#if TN_RAGGED
+// Each lane finishes one column of the piece whose corner is at `top` and `left`.
+TN_DEVICE void tn_finish_by_rows(const tn_arguments *args, tn_index batch, tn_index top,
+                                 tn_index left, float *room, float (&values)[16]) {
+    int lane = threadIdx.x % 32;
+    // Rows trade their runs of eight columns, so that no bank is met twice.
+    float *own = room + lane / 4 * 32 + lane % 4 * 2;
+    tn_warp_barrier();
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        tn_write_floats<2>(own + i % 2 * 8 * 32 + (i / 2 ^ lane / 4 % 4) * 8, values + 2 * i);
+    tn_warp_barrier();
+    const unsigned short no_residual = 0;
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        values[i] = room[i * 32 + (lane ^ i % 4 * 8)];
+        tn_finish<1>(args, batch, top + i, left + lane, values + i, &no_residual);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; i++) tn_write_output<1>(args, batch, top + i, left + lane, values + i);
+}
+#endif
+
 // `slot` is the next of the warp's slots.
 TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, int warp, int piece,
                                float (&values)[16], int &slot) {
     int lane = threadIdx.x % 32;
     tn_index top = tile.row + piece / TN_BAND_PIECES * 64;
     tn_index left = tile.column + piece % TN_BAND_PIECES * 32;
+#if TN_RAGGED
+    tn_finish_by_rows(args, tile.batch, top, left, (float *)tn_slots_of(warp), values);
+    return;
+#endif
     tn_index row = top + lane / 4, column = left + lane % 4 * 2;
     unsigned bits[2][4] = {};
 #if TN_SLOTS

@@ -14,7 +14,7 @@ enum {
     TN_THREADS = 32 * TN_WARPS,
     TN_BANDS = TN_TILE_N / 8,
     TN_RESULTS = TN_TILE_M * TN_TILE_N,
-    TN_OWN_RESULTS = (TN_RESULTS + TN_THREADS - 1) / TN_THREADS,
+    TN_OWN_RESULTS = (TN_RESULTS / TN_LANES + TN_THREADS - 1) / TN_THREADS, // runs of TN_LANES
     TN_ROUND_CHUNKS = 4 * TN_AHEAD * TN_WARPS,
     TN_ROUNDS = (TN_CHUNKS + TN_ROUND_CHUNKS - 1) / TN_ROUND_CHUNKS,
     TN_LANE_ROWS = TN_OF_FLOATS ? TN_TILE_M : TN_TILE_M / 8, // of which a lane reads chunks
@@ -119,9 +119,9 @@ TN_DEVICE void tn_multiply_rounds(const tn_arguments *args, tn_weights &weights,
         tn_put_sums((tn_sum *)tn_shared() + threadIdx.x / 32 * TN_RESULTS + 8 * band, sums[band]);
 }
 
-// The place in the tile of a thread's `i`th result.
+// The place in the tile of a thread's `i`th run of results.
 TN_DEVICE int tn_result(int i) {
-    return threadIdx.x + i * TN_THREADS;
+    return (threadIdx.x + i * TN_THREADS) * TN_LANES;
 }
 
 TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
@@ -133,18 +133,19 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 
     const tn_chunk *columns[TN_BANDS];
 #pragma unroll
-    for (int band = 0; band < TN_BANDS; band++)
-        columns[band] =
-            (const tn_chunk *)TN_B + tn_b_offset(args, 0) +
-            tn_column_within(args, left + 8 * band + threadIdx.x % 32 / 4) * TN_B_STRIDE;
+    for (int band = 0; band < TN_BANDS; band++) {
+        tn_index column = left + 8 * band + threadIdx.x % 32 / 4;
+        if (!TN_WHOLE_COLUMNS) column = tn_lesser<tn_index>(column, TN_N - 1);
+        columns[band] = (const tn_chunk *)TN_B + tn_b_offset(args, 0) + column * TN_B_STRIDE;
+    }
     tn_weights weights;
     tn_fetch_round(weights, columns, first);
 
-    float bias[TN_OWN_RESULTS];
+    float bias[TN_OWN_RESULTS][TN_LANES];
     if (!TN_BIAS_FIXED) tn_wait_for_previous();
 #pragma unroll
     for (int i = 0; i < TN_OWN_RESULTS; i++)
-        tn_read_bias<1>(args, left + tn_result(i) % TN_TILE_N, bias + i);
+        tn_read_bias<TN_LANES>(args, left + tn_result(i) % TN_TILE_N, bias[i]);
     if (TN_BIAS_FIXED) tn_wait_for_previous();
     unsigned short residual[TN_OWN_RESULTS] = {};
 #ifdef TN_RESIDUAL
@@ -164,12 +165,16 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
         int result = tn_result(i);
         tn_index row = top + result / TN_TILE_N, column = left + result % TN_TILE_N;
         if (result >= TN_RESULTS || row >= TN_M) return;
-        tn_sum sum = 0;
+        float values[TN_LANES];
 #pragma unroll
-        for (int warp = 0; warp < TN_WARPS; warp++)
-            sum += ((const tn_sum *)tn_shared())[warp * TN_RESULTS + result];
-        float value = (float)sum + bias[i];
-        tn_finish<1>(args, 0, row, column, &value, residual + i);
-        tn_write_output<1>(args, 0, row, column, &value);
+        for (int j = 0; j < TN_LANES; j++) {
+            tn_sum sum = 0;
+#pragma unroll
+            for (int warp = 0; warp < TN_WARPS; warp++)
+                sum += ((const tn_sum *)tn_shared())[warp * TN_RESULTS + result + j];
+            values[j] = (float)sum + bias[i][j];
+        }
+        tn_finish<TN_LANES>(args, 0, row, column, values, residual + i);
+        tn_write_output<TN_LANES>(args, 0, row, column, values);
     }
 }
