@@ -53,6 +53,9 @@ typedef struct tn_target {
     int64_t parallelism;
     // Whether maps are fused, into one another and into epilogues.
     bool fuses;
+    // Maps of up to this many elements that do not depend on each other are one step; 0 if none
+    // are.
+    int64_t bundled_elements;
     // Whether a compact computes its own tests, as its `body`.
     bool fuses_compact;
     // Whether 32-bit indices are worth a guard.

@@ -47,6 +47,7 @@ typedef struct use {
     const loop *loops;
     int floor;  // how many loops it cannot be hoisted out of, since it is behind a condition
     int height; // of the bodies that it is reached through, summed
+    uint64_t held_axes; // those that its conditions allow only one place along
 } use;
 
 typedef struct usage {
@@ -114,13 +115,25 @@ static void add_use(planner *p, use found) {
         new_buffer = false;
         if (known->load != found.load) continue;
         int height = found.height > known->height ? found.height : known->height;
+        uint64_t held_axes = found.held_axes & known->held_axes;
         if (stands_for(&found, known)) *known = found;
+        known->held_axes = held_axes;
         known->height = height;
         return;
     }
     k->buffers += new_buffer;
     TN_PUSH(p->ir->arena, k->uses, (use_place){value, u->uses.count});
     TN_PUSH(p->ir->arena, u->uses, found);
+}
+
+// The axis's bit, if one side of a choice is taken at only one place along it. Else 0.
+static uint64_t held_axis(tn_expr *condition, int side) {
+    if (condition->op != TN_LESS || condition->args[0]->op != TN_AXIS ||
+        !tn_is_symbolic(condition->args[1]))
+        return 0;
+    tn_dim axis = condition->args[0], end = condition->args[1];
+    if (!tn_is_symbolic(axis->args[0])) return 0;
+    return (side == 1 ? end : tn_subtract(axis->args[0], end))->high <= 1 ? axis->axes : 0;
 }
 
 static bool find_use(void *state, tn_expr *x) {
@@ -132,7 +145,10 @@ static bool find_use(void *state, tn_expr *x) {
     } else if (x->op == TN_CHOOSE) {
         tn_visit(x->args[0], find_use, state);
         inner.place.floor = depth_of(x, s->place.floor);
-        for (int side = 1; side <= 2; side++) tn_visit(x->args[side], find_use, &inner);
+        for (int side = 1; side <= 2; side++) {
+            inner.place.held_axes = s->place.held_axes | held_axis(x->args[0], side);
+            tn_visit(x->args[side], find_use, &inner);
+        }
         return false;
     } else if (x->op == TN_REDUCE) {
         tn_dim axis = x->args[0];
@@ -174,7 +190,8 @@ static double repetition(const use *u) {
     // Ragged slices mostly cover what they are cut from once.
     if (loops && loops->ragged && tn_cost(u->load->value->producer->body) <= 8) return 1;
     // Behind a condition, as in a concatenation, most of the kernel's places are not the value's.
-    if (u->floor && !in_reduce(loops) && !tn_divisions(u->load)) return trips(loops, u->load->axes);
+    if (u->floor && !in_reduce(loops) && !tn_divisions(u->load))
+        return trips(loops, u->load->axes | u->held_axes);
     int64_t elements = tn_hint(tn_volume(u->load->ir, u->load->value->shape));
     return trips(loops, 0) / (elements > 1 ? (double)elements : 1);
 }

@@ -5,6 +5,7 @@ tn_program *tn_schedule(tn_ir *ir, const tn_target *target) {
     program->ir = ir;
     tn_make_steps(program, tn_decide_fusion(ir, target));
     tn_choose_index_widths(program, target);
+    tn_bundle_maps(program, target);
     tn_plan_memory(program);
     tn_check_folding(program);
     return program;

@@ -20,6 +20,9 @@ tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column);
 // Decides each step's `wide`, and guards the sizes that the others rely on.
 void tn_choose_index_widths(tn_program *program, const tn_target *target);
 
+// Makes one step of neighbouring maps that do not depend on each other.
+void tn_bundle_maps(tn_program *program, const tn_target *target);
+
 // Sets each slot's `below`, and the order of the slots.
 void tn_stack_slots(tn_program *program);
 

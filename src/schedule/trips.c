@@ -51,6 +51,9 @@ static bool add_trips(void *state, tn_expr *x) {
 
 double tn_step_trips(const tn_step *step, const int64_t *symbols) {
     tally count = {step, symbols, 0};
+    for (int i = 0; i < step->members.count; i++)
+        count.trips += tn_step_trips(step->members.items[i], symbols);
+    if (step->members.count) return count.trips;
     count.trips = span_of(&count, step->domain.rank) * size_of(&count, step->depth);
     if (step->body) tn_visit(step->body, add_trips, &count);
     return count.trips;

@@ -45,6 +45,7 @@ typedef struct tn_kernel {
     tn_dim grid[3]; // NULL means 1
     int threads;
     int shared_bytes;
+    bool can_share; // a map's work suits any block of whole warps, so it can go in a bundle
     // About how many of a multiprocessor's cycles one block uses up, if several fit on it; or NULL.
     tn_dim block_cycles;
     int cluster[3]; // all 0 for none
@@ -89,6 +90,7 @@ typedef void tn_generator(const tn_gpu *gpu, const tn_step *step, tn_candidates 
 // The kernel for a MAP or SCATTER step.
 tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step);
 
+tn_generator tn_cuda_bundle_candidates;    // a MAP with members; one
 tn_generator tn_cuda_matmul_candidates;    // MATMUL and CONV; it may offer none
 tn_generator tn_cuda_depthwise_candidates; // a CONV with a panel; it may offer none
 tn_generator tn_cuda_attention_candidates; // at least one

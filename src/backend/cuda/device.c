@@ -203,6 +203,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .few_pixels = 1024,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
+        .bundled_elements = (int64_t)gpu->multiprocessors * 32768,
         .fuses_compact = true,
         .prefers_narrow_indices = true,
     };

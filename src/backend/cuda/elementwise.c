@@ -16,12 +16,13 @@ static bool find_light_ragged_reduce(void *found, tn_expr *x) {
 
 // Starts a kernel with a thread for each of `count` items, the variable `item`. One that gathers
 // ragged slices waits on memory, and needs many threads more than many registers.
-static void begin_items(tn_kernel *kernel, tn_dim count, tn_expr *body) {
+static void begin_items(const tn_map_site *site, tn_kernel *kernel, tn_dim count, tn_expr *body) {
     bool gathers = false;
     tn_visit(body, find_light_ragged_reduce, &gathers);
     tn_printer *p = kernel->printer;
     kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
-    tn_begin_map_kernel(kernel, gathers ? 1024 / kernel->threads : 1);
+    kernel->can_share = !gathers;
+    tn_begin_map_kernel(site, kernel, gathers ? 1024 / kernel->threads : 1);
     tn_line(p, "const tn_index item = block * %d + (tn_index)threadIdx.x;", kernel->threads);
     tn_line(p, "tn_wait_for_previous();");
     tn_line(p, "if (item >= %s) return;", tn_emit(p, count));
@@ -29,7 +30,9 @@ static void begin_items(tn_kernel *kernel, tn_dim count, tn_expr *body) {
 
 // ---- A vector for each thread ----
 
-static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
+static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step,
+                                  const tn_rows *rows) {
+    const tn_gpu *gpu = site->gpu;
     tn_ir *ir = rows->body->ir;
     tn_dim elements = tn_volume(ir, step->domain);
     int width = tn_vector_width(step, rows->columns);
@@ -39,11 +42,11 @@ static tn_kernel pointwise_kernel(const tn_gpu *gpu, const tn_step *step, const 
         width /= 2;
     tn_dim items = tn_quotient(elements, tn_size(ir, width));
     tn_kernel kernel = tn_new_map_kernel(
-        step, "pointwise",
+        site, step, "pointwise",
         tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
     tn_printer *p = kernel.printer;
     kernel.block_cycles = tn_map_cycles(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
-    begin_items(&kernel, items, rows->body);
+    begin_items(site, &kernel, items, rows->body);
     tn_print_store(p, step->outputs.items[0], tn_bind_item(p, rows, items, width), rows->body,
                    tn_format(ir->arena, "item * %d", width));
     tn_end_function(p);
@@ -86,12 +89,13 @@ static int crossing_axis(const tn_step *step, const tn_rows *rows) {
 
 // A warp takes a few vectors from each of several neighbours along `axis`, so that its loads share
 // cache lines as well as its stores.
-static tn_kernel transposing_kernel(const tn_step *step, const tn_rows *rows, int axis) {
+static tn_kernel transposing_kernel(const tn_map_site *site, const tn_step *step,
+                                    const tn_rows *rows, int axis) {
     tn_ir *ir = rows->body->ir;
     int width = tn_vector_width(step, rows->columns), rank = rows->outer.rank;
     int near = width > 1 ? 4 : 8, stride = BLOCK / TILE_DOWN * width;
     int rounds = width < 4 ? 2 : 1; // or starting the blocks would take longer than their work
-    tn_kernel kernel = tn_new_map_kernel(step, "transposing", BLOCK);
+    tn_kernel kernel = tn_new_map_kernel(site, step, "transposing", BLOCK);
     tn_printer *p = kernel.printer;
     tn_dims tiles = step->domain, at = tn_axes(step->domain);
     tiles.at[axis] = tn_ceil_quotient(tiles.at[axis], tn_size(ir, TILE_DOWN));
@@ -99,7 +103,7 @@ static tn_kernel transposing_kernel(const tn_step *step, const tn_rows *rows, in
     kernel.grid[0] = tn_volume(ir, tiles);
     kernel.block_cycles =
         tn_map_cycles(tn_size(ir, (int64_t)TILE_DOWN * rounds * stride), rows->body);
-    tn_begin_map_kernel(&kernel, 1);
+    tn_begin_map_kernel(site, &kernel, 1);
 
     tn_dim block = tn_axis(58, kernel.grid[0]);
     tn_bind(p, block, "block");
@@ -158,12 +162,12 @@ static void print_atomic_combine(tn_printer *p, const tn_step *step, const char 
     tn_close(p);
 }
 
-static tn_kernel scatter_kernel(const tn_step *step) {
+static tn_kernel scatter_kernel(const tn_map_site *site, const tn_step *step) {
     const tn_value *output = step->outputs.items[0];
     tn_type type = output->storage;
-    tn_kernel kernel = tn_new_map_kernel(step, "scatter", BLOCK);
+    tn_kernel kernel = tn_new_map_kernel(site, step, "scatter", BLOCK);
     tn_printer *p = kernel.printer;
-    begin_items(&kernel, tn_volume(p->ir, step->domain), step->body);
+    begin_items(site, &kernel, tn_volume(p->ir, step->domain), step->body);
     tn_bind_row(p, step->domain, "item");
     const char *offset = tn_emit(p, step->offset);
     tn_line(p, "if (%s < 0) return;", offset);
@@ -182,16 +186,22 @@ static tn_kernel scatter_kernel(const tn_step *step) {
     return kernel;
 }
 
-tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
-    if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(step);
+tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
+    if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(site, step);
+    const tn_gpu *gpu = site->gpu;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
     if (!rows.reduces.count && elements <= (int64_t)gpu->multiprocessors * 1024) {
         tn_exprs reduces = tn_column_reduces(&rows);
-        if (reduces.count) return tn_column_kernel(gpu, step, &rows, reduces);
+        if (reduces.count) return tn_column_kernel(site, step, &rows, reduces);
         rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
     }
-    if (rows.reduces.count) return tn_row_kernel(gpu, step, &rows);
+    if (rows.reduces.count) return tn_row_kernel(site, step, &rows);
     int axis = crossing_axis(step, &rows);
-    return axis < 0 ? pointwise_kernel(gpu, step, &rows) : transposing_kernel(step, &rows, axis);
+    return axis < 0 ? pointwise_kernel(site, step, &rows)
+                    : transposing_kernel(site, step, &rows, axis);
+}
+
+tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
+    return tn_map_kernel_at(&(tn_map_site){.gpu = gpu}, step);
 }

@@ -3,12 +3,20 @@
 #include "backend/cuda/draft.h"
 #include "ir/tensor.h"
 
-tn_kernel tn_new_map_kernel(const tn_step *step, const char *name, int threads) {
+tn_kernel tn_new_map_kernel(const tn_map_site *site, const tn_step *step, const char *name,
+                            int threads) {
+    if (site->bundle) return (tn_kernel){name, site->bundle, .threads = TN_BUNDLE_THREADS};
     tn_printer *p = tn_printer_create(step->body->ir, TN_DIALECT_CUDA, step->wide);
     return (tn_kernel){.name = name, .printer = p, .threads = threads};
 }
 
-void tn_begin_map_kernel(tn_kernel *kernel, int resident_blocks) {
+void tn_begin_map_kernel(const tn_map_site *site, tn_kernel *kernel, int resident_blocks) {
+    if (site->bundle) {
+        tn_begin_function(kernel->printer,
+                          "TN_DEVICE void tn_member_%d(const tn_arguments *args, tn_index block)",
+                          site->member);
+        return;
+    }
     tn_define_course(kernel);
     tn_begin_function(kernel->printer, "TN_KERNEL(%d, %d)", kernel->threads, resident_blocks);
     tn_line(kernel->printer, "tn_release_next();");

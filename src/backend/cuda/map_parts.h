@@ -4,11 +4,26 @@
 #include "backend/cuda/candidate.h"
 #include "backend/source/rows.h"
 
-tn_kernel tn_new_map_kernel(const tn_step *step, const char *name, int threads);
+enum { TN_BUNDLE_THREADS = 128 };
+
+// Where a map's code goes: into a kernel of its own, or with `bundle` into that one's text, as the
+// function tn_member_N(args, block).
+typedef struct tn_map_site {
+    const tn_gpu *gpu;
+    tn_printer *bundle;
+    int member;
+} tn_map_site;
+
+// In a bundle, only for a map whose own kernel `can_share`.
+tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step);
+
+// `threads` is what it has if it is alone.
+tn_kernel tn_new_map_kernel(const tn_map_site *site, const tn_step *step, const char *name,
+                            int threads);
 
 // Opens its function, and lets the next kernel start. The variable `block` is its share of the
 // work.
-void tn_begin_map_kernel(tn_kernel *kernel, int resident_blocks);
+void tn_begin_map_kernel(const tn_map_site *site, tn_kernel *kernel, int resident_blocks);
 
 // Enough lanes for 16-byte accesses to the narrowest of the large values, if they divide the
 // extent.

@@ -6,6 +6,10 @@
 #include "backend/cuda/order.h"
 
 static void map_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+    if (step->members.count) {
+        tn_cuda_bundle_candidates(gpu, step, candidates);
+        return;
+    }
     tn_arena *arena = step->outputs.items[0]->ir->arena;
     tn_kernel kernel = tn_cuda_map_kernel(gpu, step);
     tn_candidate candidate = {.label = kernel.name};

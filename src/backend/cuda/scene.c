@@ -52,6 +52,9 @@ static size_t bytes_of(const tn_value *value, const int64_t *symbols) {
 }
 
 bool tn_can_stage(const tn_step *step) {
+    for (int i = 0; i < step->members.count; i++)
+        if (!tn_can_stage(step->members.items[i])) return false;
+    if (step->members.count) return true;
     const tn_value *output = step->outputs.items[0];
     // Measured on a made-up mask, attention's spans would be unlike any real ones.
     bool is_plain_map = step->primitive == TN_MAP_NODE && !step->tables &&
@@ -101,7 +104,8 @@ int tn_scene_length(tn_arena *arena, const tn_cuda_device *device, tn_steps step
         if (tn_step_volume(step, symbols) <= 0) return 0;
         operations += step->depth ? tn_step_operations(step, symbols)
                                   : TRIP_OPERATIONS * tn_step_trips(step, symbols);
-        bytes += (double)bytes_of(step->outputs.items[0], symbols);
+        for (int i = 0; i < step->outputs.count; i++)
+            bytes += (double)bytes_of(step->outputs.items[i], symbols);
         for (int i = 0; i < step->reads.count; i++)
             bytes += (double)bytes_of(step->reads.items[i], symbols);
     }

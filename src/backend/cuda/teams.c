@@ -1,6 +1,5 @@
 #include "backend/cuda/teams.h"
 
-#include "backend/cuda/map_parts.h"
 #include "ir/tensor.h"
 
 enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
@@ -260,9 +259,9 @@ static void print_turn(const team *t, const tn_step *step, const tn_rows *rows, 
     tn_close(p);
 }
 
-tn_kernel tn_row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows) {
+tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows) {
     tn_ir *ir = rows->body->ir;
-    tn_kernel kernel = tn_new_map_kernel(step, "rows", 0);
+    tn_kernel kernel = tn_new_map_kernel(site, step, "rows", 128);
     tn_printer *p = kernel.printer;
     tn_dim count = tn_volume(ir, rows->outer);
     team t = {.p = p};
@@ -271,17 +270,19 @@ tn_kernel tn_row_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *r
         add_sweep(&t, step, x->args[0], x->args[0]->args[0], x->args[1]);
     }
     add_sweep(&t, step, tn_axis(rows->outer.rank, rows->columns), rows->columns, rows->body);
-    choose_team_size(&t, gpu, tn_hint(count));
-    plan_fetches(&t, gpu, tn_hint(count));
+    choose_team_size(&t, site->gpu, tn_hint(count));
+    plan_fetches(&t, site->gpu, tn_hint(count));
 
-    kernel.threads = t.size >= WARP && (t.size > WARP || t.has_few_rows) ? t.size : 128;
+    kernel.can_share = t.size <= WARP;
+    if (t.size > WARP || (t.size == WARP && t.has_few_rows && !site->bundle))
+        kernel.threads = t.size;
     kernel.shared_bytes = t.size > WARP ? rows->reduces.count * t.turns * WARP * 8 : 0;
     int teams = kernel.threads / t.size, block_rows = teams * t.turns;
     kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, block_rows));
     const sweep *first = t.sweeps.items;
     if (tn_is_symbolic(first->extent))
         kernel.block_cycles = tn_map_cycles(tn_times(first->extent, block_rows), first->body);
-    tn_begin_map_kernel(&kernel, 1);
+    tn_begin_map_kernel(site, &kernel, 1);
     tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
     tn_line(p, "const tn_index top = block * %d + (tn_index)(threadIdx.x / %d) * %d;", block_rows,
             t.size, t.turns);
@@ -375,20 +376,20 @@ static const char *print_column_reduce(tn_printer *p, grid g, tn_lanes lanes, tn
     return total;
 }
 
-tn_kernel tn_column_kernel(const tn_gpu *gpu, const tn_step *step, const tn_rows *rows,
+tn_kernel tn_column_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows,
                            tn_exprs reduces) {
     tn_ir *ir = rows->body->ir;
     int width = tn_vector_width(step, rows->columns);
     tn_dim items = tn_quotient(tn_volume(ir, step->domain), tn_size(ir, width));
-    grid g = choose_grid(gpu, tn_hint(items), reduces);
-    tn_kernel kernel = tn_new_map_kernel(step, "columns", g.across * g.down);
+    grid g = choose_grid(site->gpu, tn_hint(items), reduces);
+    tn_kernel kernel = tn_new_map_kernel(site, step, "columns", g.across * g.down);
     tn_printer *p = kernel.printer;
     kernel.shared_bytes = kernel.threads / WARP * g.across * width * 8;
     kernel.grid[0] = tn_ceil_quotient(items, tn_size(ir, g.across));
     tn_expr *first = reduces.items[0];
     kernel.block_cycles =
         tn_map_cycles(tn_times(first->args[0]->args[0], (int64_t)g.across * width), first->args[1]);
-    tn_begin_map_kernel(&kernel, 1);
+    tn_begin_map_kernel(site, &kernel, 1);
     // Threads past the last vector repeat it, to take part in the shuffles, and store nothing.
     const char *count = tn_emit(p, items);
     tn_line(p, "const int member = threadIdx.x / %d;", g.across);
