@@ -85,6 +85,9 @@ struct tn_value {
 //            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
 //            as many follow: those of Winograd's method, with its 6 x 6 points in place of the
 //            window.
+//            One that has slices is three-dimensional. x is [N * D, H, W, C], the weights are
+//            [K, R, S, T * C / groups], and out is [N * OD, OH, OW, K]. Further sizes: the padding
+//            before the slices, N, D and OD.
 //            Either may multiply codes: a of 8 bits, by b of int8 or 8-bit floats, with a depth or
 //            channels that the target's alignment divides. The output is then float32, and the
 //            bias of integer codes is whole. Float16 operands with a float32 output stand for
@@ -152,10 +155,11 @@ typedef enum tn_list_operation {
     TN_LIST_AT, // it defines the output's dimensions that differ among the elements
 } tn_list_operation;
 
+// Down, across, and through the slices of a volume. The last are 0 for an image.
 typedef struct tn_window {
-    int64_t size[2];
-    int64_t stride[2];
-    int64_t dilation[2];
+    int64_t size[3];
+    int64_t stride[3];
+    int64_t dilation[3];
     int64_t groups;
 } tn_window;
 
@@ -214,6 +218,10 @@ static inline bool tn_is_left_input(int position) {
 
 static inline bool tn_is_gated(const tn_node *node) {
     return node->gates[0];
+}
+
+static inline bool tn_has_slices(const tn_node *node) {
+    return node->window.size[2];
 }
 
 // For a MATMUL or CONV.

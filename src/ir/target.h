@@ -34,6 +34,8 @@ typedef struct tn_target {
     bool gates;
     // Whether a convolution of such floats can read some of the channels of a wider image.
     bool slices_channels;
+    // With at least this many channels, it can have slices; 0 if it never can.
+    int sliced_channels;
     // Windows that tile the image stay a convolution, and are not gathered for a matmul, if this
     // divides the channels and their sides are at most `widest_tile`.
     int tiled_channels, widest_tile;

@@ -247,17 +247,6 @@ tn_value *tn_matmul(tn_value *a, tn_value *b) {
     return tn_reshape(tn_new_output(ir, node, a->type, TN_DIMS(batch, rows, columns)), shape);
 }
 
-tn_value *tn_conv(tn_value *x, tn_value *weights, tn_value *bias, tn_window window, tn_dims padding,
-                  tn_dims size) {
-    tn_ir *ir = x->ir;
-    if (bias) bias = tn_convert_value(bias, tn_wide_type(bias->type));
-    tn_node *node = tn_new_node(ir, TN_CONV_NODE, 3, (tn_value *[]){x, weights, bias});
-    node->window = window;
-    for (int k = 0; k < 2; k++) TN_PUSH(ir->arena, node->sizes, padding.at[k]);
-    return tn_new_output(ir, node, x->type,
-                         TN_DIMS(x->shape.at[0], size.at[0], size.at[1], weights->shape.at[0]));
-}
-
 tn_value *tn_scatter(tn_value *base, tn_dims domain, tn_dims index, tn_expr *update, tn_op combine,
                      tn_expr *active) {
     tn_ir *ir = base->ir;

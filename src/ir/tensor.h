@@ -63,6 +63,23 @@ tn_value *tn_matmul(tn_value *a, tn_value *b);
 tn_value *tn_conv(tn_value *x, tn_value *weights, tn_value *bias, tn_window window, tn_dims padding,
                   tn_dims size);
 
+// How a window slides through the slices of some volumes, which have `in` slices and give `out`.
+typedef struct tn_slicing {
+    int64_t taps, stride, dilation;
+    tn_dim padding, volumes, in, out;
+} tn_slicing;
+
+// A CONV node's. One of images has a volume of one slice for each.
+tn_slicing tn_slicing_of(const tn_node *conv);
+
+// A CONV node that has slices, of x [N, D, H, W, C].
+tn_value *tn_sliced_conv(tn_value *x, tn_value *weights, tn_value *bias, tn_window window,
+                         tn_dims padding, tn_dims size, tn_slicing slicing);
+
+// x [N, D, ..., C] as [N * OD, ..., groups * T * C / groups]: each place of the window among the
+// slices is an image, and each of its taps is more channels.
+tn_value *tn_stacked_slices(tn_value *x, tn_slicing slicing, int64_t groups);
+
 // A SCATTER node: `update` and `index` are over tn_axes(domain). `active` may be NULL.
 tn_value *tn_scatter(tn_value *base, tn_dims domain, tn_dims index, tn_expr *update, tn_op combine,
                      tn_expr *active);

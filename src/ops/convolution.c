@@ -1,5 +1,5 @@
-// Convolutions. The primitive is two-dimensional and has its channels last; the views that adapt
-// ONNX's order cancel between one convolution and the next.
+// Convolutions. The primitive has two or three dimensions and its channels last; the views that
+// adapt ONNX's order cancel between one convolution and the next.
 #include "ops/interpolation.h"
 #include "ops/window.h"
 
@@ -7,30 +7,26 @@ static tn_value *channels_last(tn_value *x) {
     return tn_move_axis(x, 1, x->shape.rank - 1);
 }
 
-// Folds the first spatial axis away: each of its output positions becomes an image of the batch,
-// and each of its kernel's taps more channels. x is [N, D, ..., C] and the weights [K, T, ..., C /
-// groups].
-static void fold_first_axis(tn_value **x, tn_value **weights, const tn_sliding *window, int axis,
-                            int64_t groups) {
-    tn_ir *ir = (*x)->ir;
-    int last = (*x)->shape.rank - 1;
-    tn_dim taps = window->kernel.at[axis], width = (*weights)->shape.at[last];
-    tn_dims middle = tn_dims_range((*x)->shape, 2, last);
-    tn_dims shape =
-        tn_dims_join(tn_dims_join(TN_DIMS((*x)->shape.at[0], window->size.at[axis]), middle),
-                     TN_DIMS(tn_size(ir, groups), taps, width));
-    tn_dims at = tn_axes(shape), index = tn_dims_range(at, 0, last + 1);
-    index.at[1] = tn_subtract(tn_add(tn_times(at.at[1], window->strides[axis]),
-                                     tn_times(at.at[last + 1], window->dilations[axis])),
-                              window->before.at[axis]);
-    index.at[last] = tn_add(tn_multiply(at.at[last], width), at.at[last + 2]);
-    tn_value *stacked =
-        tn_map((*x)->type, shape, tn_load_padded(*x, index, tn_number(ir, (*x)->type, 0)));
-    *x = tn_reshape(stacked, tn_dims_append(tn_dims_insert(middle, 0, tn_span(ir, shape, 0, 2)),
-                                            tn_span(ir, shape, last, last + 3)));
-    tn_value *moved = tn_move_axis(*weights, 1, last - 1);
-    *weights = tn_reshape(
-        moved, tn_dims_append(tn_dims_range(moved->shape, 0, last - 1), tn_multiply(taps, width)));
+// Weights [K, T, ..., C] as [K, ..., T * C].
+static tn_value *stacked_taps(tn_value *weights) {
+    int last = weights->shape.rank - 1;
+    tn_value *moved = tn_move_axis(weights, 1, last - 1);
+    return tn_reshape(moved,
+                      tn_dims_append(tn_dims_range(moved->shape, 0, last - 1),
+                                     tn_span(weights->ir, moved->shape, last - 1, last + 1)));
+}
+
+// x [..., A, B, C] as [..., A * B, C].
+static tn_value *with_joined_sides(tn_value *x) {
+    int side = x->shape.rank - 3;
+    return tn_reshape(x, tn_dims_set(tn_dims_remove(x->shape, side), side,
+                                     tn_span(x->ir, x->shape, side, side + 2)));
+}
+
+// Whether each output along a spatial axis sees just the input at its own place.
+static bool is_pointwise_along(const tn_value *x, const tn_sliding *sliding, int axis) {
+    return tn_is(sliding->kernel.at[axis], 1) && sliding->strides[axis] == 1 &&
+           tn_is(sliding->before.at[axis], 0) && sliding->size.at[axis] == x->shape.at[axis + 1];
 }
 
 static void check_operands(tn_lowering *op, tn_value *x, tn_value *weights, tn_value *bias,
@@ -67,12 +63,32 @@ static tn_value *convolve(tn_lowering *op, tn_value *x, tn_value *weights, tn_va
 
     x = channels_last(x);
     weights = channels_last(weights);
-    for (int k = 0; k < rank - 2; k++) fold_first_axis(&x, &weights, &sliding, k, groups);
+    for (; rank > 2 && is_pointwise_along(x, &sliding, rank - 2) &&
+           is_pointwise_along(x, &sliding, rank - 1);
+         rank--) {
+        x = with_joined_sides(x);
+        weights = with_joined_sides(weights);
+        sliding.size.at[rank - 2] = x->shape.at[rank - 1];
+    }
+    tn_slicing slicing = {0};
+    for (int k = 0; k < rank - 2; k++) {
+        slicing = (tn_slicing){sliding.kernel.at[k]->constant.integer,
+                               sliding.strides[k],
+                               sliding.dilations[k],
+                               sliding.before.at[k],
+                               x->shape.at[0],
+                               x->shape.at[1],
+                               sliding.size.at[k]};
+        weights = stacked_taps(weights);
+        // Stacking repeats the input only where windows overlap.
+        if (k < rank - 3 || slicing.taps <= slicing.stride)
+            x = tn_stacked_slices(x, slicing, groups);
+    }
     if (rank == 1) {
         x = tn_reshape(x, tn_dims_insert(x->shape, 1, size(op, 1)));
         weights = tn_reshape(weights, tn_dims_insert(weights->shape, 1, size(op, 1)));
     }
-    tn_window window = {{1, 1}, {1, 1}, {1, 1}, groups};
+    tn_window window = {{1, 1, 0}, {1, 1, 0}, {1, 1, 0}, groups};
     tn_dims padding = TN_DIMS(size(op, 0), size(op, 0)), extent = TN_DIMS(size(op, 1), size(op, 1));
     for (int to = 1, from = rank - 1; to >= 0 && from >= 0; to--, from--) {
         window.size[to] = sliding.kernel.at[from]->constant.integer;
@@ -81,8 +97,10 @@ static tn_value *convolve(tn_lowering *op, tn_value *x, tn_value *weights, tn_va
         padding.at[to] = sliding.before.at[from];
         extent.at[to] = sliding.size.at[from];
     }
-    tn_value *y = tn_conv(x, weights, bias, window, padding, extent);
-    return tn_move_axis(tn_reshape(y, shape), rank + 1, 1);
+    tn_value *y = x->shape.rank > 4
+                      ? tn_sliced_conv(x, weights, bias, window, padding, extent, slicing)
+                      : tn_conv(x, weights, bias, window, padding, extent);
+    return tn_move_axis(tn_reshape(y, shape), shape.rank - 1, 1);
 }
 
 tn_value *tn_convolve(tn_lowering *op, tn_value *x, tn_value *weights, tn_value *bias) {

@@ -157,7 +157,7 @@ bool tn_is_depthwise(const tn_node *conv) {
 }
 
 void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
-    if (node->primitive != TN_CONV_NODE) return;
+    if (node->primitive != TN_CONV_NODE || tn_has_slices(node)) return;
     convolution c = read_convolution(node);
     int alignment = pass->target->alignment;
     if (c.window->groups > 1) {

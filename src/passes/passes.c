@@ -18,6 +18,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         tn_node_visitor *visit;
         bool optional;
     } passes[] = {
+        {tn_stack_slices, false},
         {tn_center_codes, true},
         {tn_pool_codes, true},
         {tn_float_integer_products, true},

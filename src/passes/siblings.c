@@ -195,7 +195,7 @@ static tn_value *activated(const tn_pass *pass, const tn_node *node, tn_expr **f
 static bool reads_alike(const tn_node *a, const tn_node *b) {
     tn_dims rows = a->outputs.items[0]->shape;
     int last = rows.rank - 1;
-    if (a->primitive != b->primitive) return false;
+    if (a->primitive != b->primitive || a->sizes.count != b->sizes.count) return false;
     for (int i = 0; i < a->sizes.count; i++)
         if (a->sizes.items[i] != b->sizes.items[i]) return false;
     return a->block == b->block && a->inputs.items[0] == b->inputs.items[0] &&

@@ -74,9 +74,16 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
     tn_ir *ir = x->ir;
     tn_dim groups = tn_size(ir, window->groups), width = tn_quotient(x->shape.at[3], groups);
     tn_dims index = tn_unflatten(row, tn_dims_range(node->outputs.items[0]->shape, 0, 3));
+    tn_slicing slicing = tn_slicing_of(node);
     tn_dims tap =
-        tn_unflatten(k, TN_DIMS(tn_size(ir, window->size[0]), tn_size(ir, window->size[1]), width));
-    tn_expr *inside = tn_boolean(ir, true);
+        tn_unflatten(k, TN_DIMS(tn_size(ir, window->size[0]), tn_size(ir, window->size[1]),
+                                tn_size(ir, slicing.taps), width));
+    tn_dims image = tn_unflatten(index.at[0], TN_DIMS(slicing.volumes, slicing.out));
+    tn_dim slice = tn_subtract(
+        tn_add(tn_times(image.at[1], slicing.stride), tn_times(tap.at[2], slicing.dilation)),
+        slicing.padding);
+    tn_expr *inside = tn_inside(slice, slicing.in);
+    index.at[0] = tn_add(tn_multiply(image.at[0], slicing.in), slice);
     for (int i = 0; i < 2; i++) {
         index.at[i + 1] = tn_subtract(tn_add(tn_times(index.at[i + 1], window->stride[i]),
                                              tn_times(tap.at[i], window->dilation[i])),
@@ -86,7 +93,7 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
     tn_dim group = tn_quotient(column, tn_quotient(step->domain.at[2], groups));
     tn_expr *element =
         load_view(&step->views[0], tn_flatten(ir, index, tn_dims_range(x->shape, 0, 3)),
-                  tn_add(tn_multiply(group, width), tap.at[2]));
+                  tn_add(tn_multiply(group, width), tap.at[3]));
     return tn_choose(inside, element, tn_like(element, 0));
 }
 

@@ -27,7 +27,7 @@ typedef struct tn_left_part {
 //            has only its value. The output is dense, and its storage may be another type.
 //            If it has `parts`, a is those, with zeros between them, and views[0] is the first.
 //            If the node has gates, N is b's, and the output has half as many columns.
-// CONV       `domain` is (1, N * OH * OW, K) and `depth` is R * S * C / groups. views[0] is x, as
+// CONV       `domain` is (1, output pixels, K) and `depth` is a filter's size. views[0] is x, as
 //            [1, pixels, C], and is dense unless the target slices channels. views[1] has only its
 //            value, which is dense. Sizes are in the shapes of the node's inputs and output.
 //            For both, `bias` is NULL or float32 and dense. `body` is NULL, or an epilogue over the

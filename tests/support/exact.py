@@ -17,10 +17,13 @@ def wide(array):
 
 def convolve(x, w, strides, dilations, pads):
     """The shapes tell how many groups there are."""
-    x = np.pad(wide(x), [(0, 0), (0, 0), pads[0::2], pads[1::2]])
+    rank = len(strides)
+    x = np.pad(wide(x), [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
     spans = [(size - 1) * step + 1 for size, step in zip(w.shape[2:], dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (2, 3))
-    windows = windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, 2 + rank))
+    windows = windows[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
     groups = x.shape[1] // w.shape[1]
     pairs = zip(np.split(windows, groups, 1), np.split(wide(w), groups), strict=True)
-    return np.concatenate([np.einsum("nchwrs,kcrs->nkhw", *p, optimize=True) for p in pairs], 1)
+    places, taps = "dhw"[:rank], "trs"[:rank]
+    rule = f"nc{places}{taps},kc{taps}->nk{places}"
+    return np.concatenate([np.einsum(rule, *pair, optimize=True) for pair in pairs], 1)

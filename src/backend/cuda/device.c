@@ -195,6 +195,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .part_alignment = TN_PRODUCT_STEP,
         .gates = true,
         .slices_channels = true,
+        .sliced_channels = 32,
         .tiled_channels = 32,
         .widest_tile = 8,
         .depthwise_window = 128,

@@ -173,7 +173,8 @@ static void offer_fused(draft d, int ranks, tn_candidates *candidates) {
 void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candidates *candidates) {
     tn_library *library = tn_library_for(device, step->primitive);
     bool unpacks = step->node->group;
-    if (!library || step->parts.count || (step->node->panel && !unpacks) ||
+    if (!library || step->parts.count || tn_has_slices(step->node) ||
+        (step->node->panel && !unpacks) ||
         (unpacks && step->domain.at[1]->low < ROWS_WORTH_UNPACKING) ||
         tn_multiplies_codes(step->node) || (has_wide_sums(step) && !tn_kind_of(library)->widens))
         return;

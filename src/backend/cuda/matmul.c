@@ -7,6 +7,7 @@
 
 #include "backend/cuda/codes.h"
 #include "backend/cuda/sizes.h"
+#include "ir/tensor.h"
 
 enum {
     CHUNK = 8, // elements in the 16 bytes that every copy moves
@@ -63,14 +64,19 @@ static bool read_conv(tn_product *product) {
     product->offsets[0] = in_elements(product, image->offset);
     product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
+    tn_slicing slicing = tn_slicing_of(node);
     *conv = (tn_conv_geometry){
-        .images = in.at[0],
-        .in = {in.at[1], in.at[2]},
-        .out = {out.at[1], out.at[2]},
-        .padding = {node->sizes.items[0], node->sizes.items[1]},
+        .volumes = slicing.volumes,
+        .in = {in.at[1], in.at[2], slicing.in},
+        .out = {out.at[1], out.at[2], slicing.out},
+        .padding = {node->sizes.items[0], node->sizes.items[1], slicing.padding},
+        .axes = tn_has_slices(node) ? 3 : 2,
         .window = node->window,
         .strides = {pixel, line, tn_multiply(line, in.at[1])},
     };
+    conv->window.size[2] = slicing.taps;
+    conv->window.stride[2] = slicing.stride;
+    conv->window.dilation[2] = slicing.dilation;
     product->b_stride = product->k;
     int64_t groups = node->window.groups, filters;
     if (!tn_known(in.at[3], &conv->channels)) return false;
@@ -87,9 +93,9 @@ static bool read_conv(tn_product *product) {
 static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
     tn_window *window = &conv.window;
     tn_dim reach = tn_plus(tn_times(tn_plus(conv.out[1], -1), window->stride[1]), window->size[1]);
-    if (conv.channels % TN_PRODUCT_STEP == 0 || window->groups > 1 || window->dilation[1] != 1 ||
-        !tn_is(conv.strides[0], (double)conv.channels) || !tn_is(conv.padding[1], 0) ||
-        tn_subtract(conv.in[1], reach)->low < 0)
+    if (conv.channels % TN_PRODUCT_STEP == 0 || window->groups > 1 || conv.axes > 2 ||
+        window->dilation[1] != 1 || !tn_is(conv.strides[0], (double)conv.channels) ||
+        !tn_is(conv.padding[1], 0) || tn_subtract(conv.in[1], reach)->low < 0)
         return conv;
     conv.channels *= window->size[1];
     conv.strides[0] = tn_times(conv.strides[0], window->stride[1]);
@@ -98,18 +104,19 @@ static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
     return conv;
 }
 
-// An im2col map holds its corners and a tap's place in eight bits each, and steps by at most eight.
-// With the padding before it known, the far corner varies by less than a stride. No map can
-// describe an empty image, which padding may still give windows.
+// An im2col map holds its corners and a tap's place in eight bits each, or five for a volume, and
+// steps by at most eight. With the padding before it known, the far corner varies by less than a
+// stride. No map can describe an empty image, which padding may still give windows.
 static bool fits_im2col(const tn_conv_geometry *conv) {
-    for (int i = 0; i < 2; i++) {
+    int64_t farthest = conv->axes > 2 ? 8 : 100, longest_reach = conv->axes > 2 ? 15 : UINT8_MAX;
+    for (int i = 0; i < conv->axes; i++) {
         int64_t padding, stride = conv->window.stride[i];
         bool all_padding = conv->in[i]->low < 1 && conv->out[i]->low > 0;
         if (!tn_known(conv->padding[i], &padding) || all_padding) return false;
         int64_t in = tn_hint(conv->in[i]), out = tn_hint(conv->out[i]);
-        if (stride > 8 || llabs(padding) > 100 || in > INT32_MAX || out > INT32_MAX ||
-            llabs((out - 1) * stride - padding - in + 1) > 100 ||
-            (conv->window.size[i] - 1) * conv->window.dilation[i] > UINT8_MAX)
+        if (stride > 8 || llabs(padding) > farthest || in > INT32_MAX || out > INT32_MAX ||
+            llabs((out - 1) * stride - padding - in + 1) > farthest ||
+            (conv->window.size[i] - 1) * conv->window.dilation[i] > longest_reach)
             return false;
     }
     return true;
@@ -140,7 +147,7 @@ static int64_t copied_steps(tn_product *product) {
     bool whole_slices =
         conv->channels % (conv->channels < TN_PRODUCT_STEP ? 16 : TN_PRODUCT_STEP) == 0;
     if (!fits_im2col(conv) || (product->group_filters && !whole_slices)) return 0;
-    return conv->window.size[0] * conv->window.size[1] * steps_of(conv->channels);
+    return tn_taps_of(conv) * steps_of(conv->channels);
 }
 
 static tn_expr *find_residual(const tn_product *product) {

@@ -5,14 +5,20 @@
 
 #include "backend/cuda/candidate.h"
 
-// A convolution's input as the kernel sees it. Pairs are (height, width).
+// A convolution's input as the kernel sees it. The axes are the window's, and an image is a volume
+// of one slice.
 typedef struct tn_conv_geometry {
-    tn_dim images, in[2], out[2], padding[2];
+    tn_dim volumes, in[3], out[3], padding[3];
+    int axes;         // 3 if it has slices, else 2
     int64_t channels; // of a group
     tn_window window;
     // In elements, of pixels, lines and images.
     tn_dim strides[3];
 } tn_conv_geometry;
+
+static inline int64_t tn_taps_of(const tn_conv_geometry *conv) {
+    return conv->window.size[0] * conv->window.size[1] * conv->window.size[2];
+}
 
 // A MATMUL or CONV step that the templates can run. They move 8-bit codes in pairs, as if those
 // were 16-bit elements, so the depth, channels, strides and offsets here count pairs. A float32

@@ -27,8 +27,9 @@ typedef struct halo {
 
 typedef TN_VECTOR(halo) halos;
 
-static int64_t taps_of(const tn_conv_geometry *conv) {
-    return conv->window.size[0] * conv->window.size[1];
+// Of the output.
+static tn_dim images_of(const tn_conv_geometry *conv) {
+    return tn_multiply(conv->volumes, conv->out[2]);
 }
 
 static int tile_side(const halo *h, int axis) {
@@ -52,12 +53,12 @@ static int64_t stage_bytes(const tn_conv_geometry *conv, const halo *h) {
 }
 
 static int64_t weight_bytes(const tn_conv_geometry *conv, const halo *h) {
-    return tn_divide_up(conv->channels, h->panel) * taps_of(conv) * h->n * 2 * h->panel;
+    return tn_divide_up(conv->channels, h->panel) * tn_taps_of(conv) * h->n * 2 * h->panel;
 }
 
 static tn_dim tiles_of(const tn_conv_geometry *conv, const halo *h) {
-    return tn_multiply(conv->images, tn_multiply(tn_pieces(conv->out[0], tile_side(h, 0)),
-                                                 tn_pieces(conv->out[1], tile_side(h, 1))));
+    return tn_multiply(images_of(conv), tn_multiply(tn_pieces(conv->out[0], tile_side(h, 0)),
+                                                    tn_pieces(conv->out[1], tile_side(h, 1))));
 }
 
 // ---- Which to time ----
@@ -65,7 +66,7 @@ static tn_dim tiles_of(const tn_conv_geometry *conv, const halo *h) {
 // Sets its stages and its cycles; false if it does not fit the GPU.
 static bool fit(const tn_gpu *gpu, const tn_conv_geometry *conv, halo *h) {
     int patches = h->down * h->across;
-    int64_t products = taps_of(conv) * tn_divide_up(conv->channels, 16) * patches;
+    int64_t products = tn_taps_of(conv) * tn_divide_up(conv->channels, 16) * patches;
     if (patches * h->n / 2 > MOST_SUMS || products > MOST_PRODUCTS ||
         halo_side(conv, h, 0) > MOST_BOX || halo_side(conv, h, 1) > MOST_BOX)
         return false;
@@ -74,7 +75,8 @@ static bool fit(const tn_gpu *gpu, const tn_conv_geometry *conv, halo *h) {
     if (h->stages < LEAST_STAGES) return false;
     // A narrow wgmma waits for shared memory.
     double multiplying = (double)products * fmax(h->n / 2.0, 16 + h->n / 4.0);
-    int64_t parts = tn_divide_up(conv->channels, h->panel) * conv->window.stride[1];
+    int64_t parts =
+        tn_divide_up(conv->channels, h->panel) * conv->window.stride[1] * conv->window.size[2];
     double fetching = (double)(CYCLES_PER_PIXEL * halo_pixels(conv, h) * parts);
     int sharers = gpu->multiprocessors / h->split;
     double rounds = ceil((double)tn_hint(tiles_of(conv, h)) / sharers);
@@ -113,7 +115,8 @@ static tn_tensor_map image_map(const tn_product *product, const halo *h) {
         .pairs = product->of_codes,
         .offset = product->offsets[0],
         .rank = 4,
-        .sizes = {tn_size(product->ir, conv->channels), conv->in[1], conv->in[0], conv->images},
+        .sizes = {tn_size(product->ir, conv->channels), conv->in[1], conv->in[0],
+                  tn_multiply(conv->volumes, conv->in[2])},
         .strides = {tn_size(product->ir, 1), conv->strides[0], conv->strides[1], conv->strides[2]},
         .box = {h->panel, (int)halo_side(conv, h, 1), (int)halo_side(conv, h, 0), 1},
         .steps = {1, (int)conv->window.stride[1]},
@@ -134,13 +137,12 @@ static tn_candidate halo_candidate(const tn_gpu *gpu, const tn_product *product,
     kernel.grid[0] =
         tn_times(tn_min(tiles_of(conv, h), tn_size(ir, gpu->multiprocessors / h->split)), h->split);
     kernel.maps[kernel.map_count++] = image_map(product, h);
-    const char *images = tn_symbolic_text(p, conv->images);
+    const char *images = tn_symbolic_text(p, images_of(conv));
     tn_print(&p->text,
              "#define TN_IMAGES ((tn_index)%s)\n"
-             "enum { TN_TAPS_H = %d, TN_SPLIT = %d, TN_RUN = %d, TN_PANEL = %d };\n"
+             "enum { TN_SPLIT = %d, TN_RUN = %d, TN_PANEL = %d };\n"
              "enum { TN_PATCH_H = %d, TN_DOWN = %d, TN_ACROSS = %d };\n",
-             images, (int)conv->window.size[0], h->split, run, h->panel, h->patch_h, h->down,
-             h->across);
+             images, h->split, run, h->panel, h->patch_h, h->down, h->across);
     tn_candidate candidate = {.label = tn_format(ir->arena, "wgmma halo %dx%d pixels by %d",
                                                  tile_side(h, 0), tile_side(h, 1), h->n)};
     if (product->of_codes) {
@@ -158,7 +160,7 @@ static bool suits(const tn_gpu *gpu, const tn_product *product) {
     for (int i = 0; i < 2; i++)
         if (window->stride[i] > window->size[i] || window->stride[i] > MOST_STEP) return false;
     return product->is_conv && product->steps && !product->step->wide && window->groups == 1 &&
-           taps_of(&product->conv) > window->stride[0] * window->stride[1] &&
+           window->size[0] * window->size[1] > window->stride[0] * window->stride[1] &&
            product->m->high >= (int64_t)64 * gpu->multiprocessors;
 }
 

@@ -98,13 +98,16 @@ static void print_conv(writer *w, const tn_conv_geometry *conv) {
     define(w, "CHANNELS", conv->channels);
     define(w, "PIXEL", tn_hint(conv->strides[0]));
     define(w, "GROUP_FILTERS", w->product->group_filters);
-    define(w, "TAPS_W", conv->window.size[1]);
-    for (int i = 0; i < 2; i++) {
-        define_size(w, i ? "IN_W" : "IN_H", conv->in[i]);
-        define_size(w, i ? "OUT_W" : "OUT_H", conv->out[i]);
-        define_size(w, i ? "PAD_W" : "PAD_H", conv->padding[i]);
-        define(w, i ? "STRIDE_W" : "STRIDE_H", conv->window.stride[i]);
-        define(w, i ? "DILATION_W" : "DILATION_H", conv->window.dilation[i]);
+    define(w, "SLICED", conv->axes > 2);
+    for (int i = 0; i < 3; i++) {
+        tn_arena *arena = w->product->ir->arena;
+        char axis = "HWD"[i];
+        define(w, tn_format(arena, "TAPS_%c", axis), conv->window.size[i]);
+        define(w, tn_format(arena, "STRIDE_%c", axis), conv->window.stride[i]);
+        define(w, tn_format(arena, "DILATION_%c", axis), conv->window.dilation[i]);
+        define_size(w, tn_format(arena, "IN_%c", axis), conv->in[i]);
+        define_size(w, tn_format(arena, "OUT_%c", axis), conv->out[i]);
+        define_size(w, tn_format(arena, "PAD_%c", axis), conv->padding[i]);
     }
 }
 
@@ -261,26 +264,29 @@ static void add_conv_maps(writer *w, int rows, int columns) {
     const tn_product *product = w->product;
     const tn_conv_geometry *conv = &product->copied_conv;
     tn_dim channels = size(w, conv->channels);
-    int64_t taps = conv->window.size[0] * conv->window.size[1];
+    int64_t taps = tn_taps_of(conv);
     tn_tensor_map *image = &w->kernel.maps[0];
     *image = (tn_tensor_map){
         .value = product->step->views[0].value,
         .offset = product->offsets[0],
-        .rank = 4,
-        .sizes = {tn_times(channels, conv->window.groups), conv->in[1], conv->in[0], conv->images},
-        .strides = {size(w, 1), conv->strides[0], conv->strides[1], conv->strides[2]},
+        .rank = conv->axes + 2,
+        .sizes = {tn_times(channels, conv->window.groups), conv->in[1], conv->in[0], conv->in[2]},
+        .strides = {size(w, 1), conv->strides[0], conv->strides[1], conv->strides[2],
+                    tn_multiply(conv->strides[2], conv->in[2])},
         .box = {TN_PRODUCT_STEP, rows},
         .swizzle_bytes = 128,
         .im2col = true,
     };
+    image->sizes[image->rank - 1] = conv->volumes;
     // The corners are where the first and last windows start, from the first and last pixels.
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < conv->axes; i++) {
+        int place = i < 2 ? 1 - i : 2;
         int64_t stride = conv->window.stride[i];
         tn_dim first = tn_times(conv->padding[i], -1);
         tn_dim last = tn_add(first, tn_times(tn_plus(conv->out[i], -1), stride));
-        image->steps[2 - i] = (int)stride;
-        image->lower_corner[1 - i] = first;
-        image->upper_corner[1 - i] = tn_subtract(last, tn_plus(conv->in[i], -1));
+        image->steps[1 + place] = (int)stride;
+        image->lower_corner[place] = first;
+        image->upper_corner[place] = tn_subtract(last, tn_plus(conv->in[i], -1));
     }
     w->kernel.maps[1] = (tn_tensor_map){.value = product->step->views[1].value,
                                         .offset = size(w, 0),

@@ -172,21 +172,21 @@ TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box,
 }
 
 TWIN_OUT_OF_LINE void twin_load(void *shared, const twin_tensor_map *map, tn_mbarrier *barrier,
-                                const int (&start)[4], int across, int down, unsigned blocks) {
+                                const int (&start)[5], const int (&reach)[3], unsigned blocks) {
     unsigned line = (map->box[1] + map->steps[1] - 1) / map->steps[1];
     unsigned rows = map->im2col ? map->box[1] : line * map->box[2];
     for (unsigned rank = 0; blocks >> rank; rank++) {
         if (!(blocks >> rank & 1)) continue;
-        int at[4] = {start[0], start[1], start[2], start[3]};
+        int at[5] = {start[0], start[1], start[2], start[3], start[4]};
         for (unsigned row = 0; row < rows; row++) {
-            int tap[4] = {at[0], at[1] + across, at[2] + down, at[3]};
+            int tap[5] = {at[0], at[1] + reach[0], at[2] + reach[1], at[3] + reach[2], at[4]};
             twin_move_row(map, shared, rank, row, tap, false);
             at[1] += map->steps[1];
             if (!map->im2col && (row + 1) % line == 0) {
                 at[1] = start[1];
                 at[2]++;
             }
-            for (int i = 1; map->im2col && i < 3; i++) {
+            for (int i = 1; map->im2col && i < map->rank - 1; i++) {
                 if (at[i] < (int)map->sizes[i] + map->upper_corner[i - 1]) break;
                 at[i] = map->lower_corner[i - 1];
                 at[i + 1] += map->steps[i + 1];
@@ -219,20 +219,29 @@ template <bool multicast>
 TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
                               int h, int n, unsigned short across, unsigned short down,
                               unsigned short blocks = 0) {
-    twin_load(shared, twin_map(map, 4, true), barrier, {c, w, h, n}, across, down,
+    twin_load(shared, twin_map(map, 4, true), barrier, {c, w, h, n}, {across, down},
+              multicast ? blocks : 1u << twin->thread->cluster_rank);
+}
+
+template <bool multicast>
+TN_DEVICE void tn_load_voxels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
+                              int h, int d, int n, unsigned short across, unsigned short down,
+                              unsigned short deep, unsigned short blocks = 0) {
+    if ((across | down | deep) >> 5) twin->fault("a tap is too far from its corner");
+    twin_load(shared, twin_map(map, 5, true), barrier, {c, w, h, d, n}, {across, down, deep},
               multicast ? blocks : 1u << twin->thread->cluster_rank);
 }
 
 template <bool multicast>
 TN_DEVICE void tn_load_box(void *shared, const void *map, tn_mbarrier *barrier, int x, int y, int z,
                            unsigned short blocks = 0, bool = false) {
-    twin_load(shared, twin_map(map, 3, false), barrier, {x, y, z, 0}, 0, 0,
+    twin_load(shared, twin_map(map, 3, false), barrier, {x, y, z}, {},
               multicast ? blocks : 1u << twin->thread->cluster_rank);
 }
 
 TN_DEVICE void tn_load_area(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
                             int h, int n) {
-    twin_load(shared, twin_map(map, 4, false), barrier, {c, w, h, n}, 0, 0,
+    twin_load(shared, twin_map(map, 4, false), barrier, {c, w, h, n}, {},
               1u << twin->thread->cluster_rank);
 }
 

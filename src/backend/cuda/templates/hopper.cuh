@@ -199,6 +199,28 @@ TN_DEVICE void tn_load_pixels(void *shared, const void *map, tn_mbarrier *barrie
                      : "memory");
 }
 
+// The same from a map of volumes.
+template <bool multicast>
+TN_DEVICE void tn_load_voxels(void *shared, const void *map, tn_mbarrier *barrier, int c, int w,
+                              int h, int d, int n, unsigned short across, unsigned short down,
+                              unsigned short deep, unsigned short blocks = 0) {
+    unsigned to = tn_shared_address(shared), counter = tn_shared_address(barrier);
+    if (multicast)
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col"
+                     ".mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10}, %11;" ::"r"(to),
+                     "l"(map), "r"(counter), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(across),
+                     "h"(down), "h"(deep), "h"(blocks)
+                     : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col"
+                     ".mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(to),
+                     "l"(map), "r"(counter), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(across),
+                     "h"(down), "h"(deep)
+                     : "memory");
+}
+
 // Lets the copy engine see this thread's writes to shared memory.
 TN_DEVICE void tn_fence_for_copy_engine() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

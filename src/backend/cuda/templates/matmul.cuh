@@ -177,16 +177,28 @@ TN_DEVICE void tn_write_output(const tn_arguments *args, tn_index batch, tn_inde
 }
 
 #if TN_CONV
-// The top left corner of an output pixel's window.
+// The first corner of an output pixel's window.
 struct tn_corner {
-    tn_index image;
-    int h, w;
+    tn_index volume;
+    int d, h, w;
 };
 
 TN_DEVICE tn_corner tn_corner_of(const tn_arguments *args, tn_index row) {
-    tn_index line = row / TN_OUT_W;
-    return {line / TN_OUT_H, (int)(line % TN_OUT_H * TN_STRIDE_H - TN_PAD_H),
+    tn_index line = row / TN_OUT_W, image = line / TN_OUT_H;
+    return {image / TN_OUT_D, (int)(image % TN_OUT_D * TN_STRIDE_D - TN_PAD_D),
+            (int)(line % TN_OUT_H * TN_STRIDE_H - TN_PAD_H),
             (int)(row % TN_OUT_W * TN_STRIDE_W - TN_PAD_W)};
+}
+
+// How far a tap is from that corner. Taps run through the slices first, and then across.
+struct tn_reach {
+    int d, h, w;
+};
+
+TN_DEVICE tn_reach tn_reach_of(unsigned tap) {
+    unsigned within = tap / TN_TAPS_D;
+    return {(int)(tap % TN_TAPS_D * TN_DILATION_D), (int)(within / TN_TAPS_W * TN_DILATION_H),
+            (int)(within % TN_TAPS_W * TN_DILATION_W)};
 }
 
 // Where a column's group starts among the TN_PIXEL channels of a pixel. It has TN_CHANNELS.

@@ -4,8 +4,8 @@
 //
 // A tile is TN_DOWN by TN_ACROSS patches of 64 pixels, each TN_PATCH_H high: 8 or 1. It comes in
 // parts, through a ring of TN_STAGES. A part is TN_PANEL of the channels, in every TN_STRIDE_W-th
-// column. The warpgroups take tiles in turn, so that one multiplies while the others write their
-// results.
+// column of one of the window's slices. The warpgroups take tiles in turn, so that one multiplies
+// while the others write their results.
 #pragma once
 
 #include "hopper.cuh"
@@ -20,7 +20,8 @@ enum {
     TN_TAPS = TN_TAPS_H * TN_TAPS_W,
     TN_HALO_H = (TN_DOWN * TN_PATCH_H - 1) * TN_STRIDE_H + (TN_TAPS_H - 1) * TN_DILATION_H + 1,
     TN_HALO_W = TN_ACROSS * TN_PATCH_W + (TN_TAPS_W - 1) * TN_DILATION_W / TN_STRIDE_W,
-    TN_PANELS = (TN_CHANNELS + TN_PANEL - 1) / TN_PANEL,
+    TN_SLICE_PANELS = (TN_CHANNELS + TN_PANEL - 1) / TN_PANEL,
+    TN_PANELS = TN_TAPS_D * TN_SLICE_PANELS,
     TN_PARTS = TN_PANELS * TN_STRIDE_W,
     TN_ROW_BYTES = 2 * TN_PANEL,
     TN_HALO_BYTES = TN_HALO_H * TN_HALO_W * TN_ROW_BYTES,
@@ -62,6 +63,14 @@ TN_DEVICE tn_place tn_tile_at(const tn_arguments *args, unsigned order) {
     return {(int)(line / down), (int)(line % down) * height, (int)(tile % across) * width};
 }
 
+// The input image that a tap through the slices reads for an output image. In the padding it is -1,
+// which the copy engine reads as zeros.
+TN_DEVICE int tn_image_under(const tn_arguments *args, int image, int tap) {
+    if (!TN_SLICED) return image;
+    int slice = image % TN_OUT_D * TN_STRIDE_D + tap * TN_DILATION_D - TN_PAD_D;
+    return (unsigned)slice < (unsigned)TN_IN_D ? image / TN_OUT_D * TN_IN_D + slice : -1;
+}
+
 TN_DEVICE void tn_produce(const tn_arguments *args) {
     tn_barriers *barriers = tn_block_barriers();
     tn_wait_for_previous();
@@ -73,10 +82,12 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
             unsigned stage = position % TN_STAGES;
             tn_mbarrier_wait(&barriers->empty[stage], position / TN_STAGES % 2 ^ 1);
             tn_mbarrier_expect(&barriers->full[stage], TN_HALO_BYTES);
+            int panel = part / TN_STRIDE_W;
             tn_load_area(tn_shared() + stage * TN_STAGE_BYTES, &args->maps[0],
-                         &barriers->full[stage], part / TN_STRIDE_W * TN_PANEL,
+                         &barriers->full[stage], panel % TN_SLICE_PANELS * TN_PANEL,
                          tile.w * TN_STRIDE_W + part % TN_STRIDE_W - (int)TN_PAD_W,
-                         tile.h * TN_STRIDE_H - (int)TN_PAD_H, tile.image);
+                         tile.h * TN_STRIDE_H - (int)TN_PAD_H,
+                         tn_image_under(args, tile.image, panel / TN_SLICE_PANELS));
         }
     }
     tn_prefetch_next_weights(args);
@@ -85,12 +96,15 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
 // The filters are reordered so that a thread's sums are for runs of TN_RUN neighbours.
 TN_DEVICE void tn_copy_weights(const tn_arguments *args) {
     constexpr int chunks = TN_PANEL / 8, each_tap = TN_PANELS * chunks;
+    constexpr int each_slice = TN_SLICE_PANELS * chunks;
     for (int i = threadIdx.x; i < TN_TILE_N * TN_TAPS * each_tap; i += TN_TEAM_THREADS) {
         int chunk = i % each_tap, tap = i / each_tap % TN_TAPS, own = i / each_tap / TN_TAPS;
         int within = own % (4 * TN_RUN), filter = tn_first_filter() + own;
         int row = own - within + within % TN_RUN / 2 * 8 + within / TN_RUN * 2 + within % 2;
-        bool valid = filter < TN_N && 8 * chunk < TN_CHANNELS;
-        int offset = valid ? (filter * TN_TAPS + tap) * TN_CHANNELS + 8 * chunk : 0;
+        int slice = chunk / each_slice, channel = chunk % each_slice * 8;
+        bool valid = filter < TN_N && channel < TN_CHANNELS;
+        int offset =
+            valid ? ((filter * TN_TAPS + tap) * TN_TAPS_D + slice) * TN_CHANNELS + channel : 0;
         tn_copy_async(tn_weights() + (chunk / chunks * TN_TAPS + tap) * TN_TAP_BYTES +
                           tn_swizzled<chunks>(row, chunk % chunks),
                       (const unsigned short *)TN_B + offset, valid);
@@ -146,7 +160,7 @@ TN_DEVICE void tn_multiply_part(tn_sums &sums, int part, unsigned stage) {
             int slice = i / TN_PATCHES, patch = i % TN_PATCHES;
             int h = patch / TN_ACROSS * TN_PATCH_H * TN_STRIDE_H + tap / TN_TAPS_W * TN_DILATION_H;
             int w = patch % TN_ACROSS * TN_PATCH_W + reach / TN_STRIDE_W;
-            if (panel * TN_PANEL + slice * 16 < TN_CHANNELS)
+            if (panel % TN_SLICE_PANELS * TN_PANEL + slice * 16 < TN_CHANNELS)
                 tn_wgmma<TN_TILE_N / 2, TN_BFLOAT, false>(
                     sums[patch], a + ((h * TN_HALO_W + w) * TN_ROW_BYTES + slice * 32) / 16,
                     b + ((panel * TN_TAPS + tap) * TN_TAP_BYTES + slice * 32) / 16);

@@ -23,7 +23,7 @@ struct tn_copier {
     tn_index column;
     tn_index a_rows[TN_A_COPIES];
 #if TN_CONV
-    int h[TN_A_COPIES], w[TN_A_COPIES];
+    int d[TN_A_COPIES], h[TN_A_COPIES], w[TN_A_COPIES];
 #endif
 };
 
@@ -39,9 +39,11 @@ TN_DEVICE tn_copier tn_copier_for(const tn_arguments *args, tn_index batch, tn_i
         tn_index own = tn_row_within(args, row + (int)threadIdx.x / 8 + i * TN_COPY_ROWS);
 #if TN_CONV
         tn_corner corner = tn_corner_of(args, own);
+        tn_index image = corner.volume * TN_IN_D + corner.d;
+        copier.d[i] = corner.d;
         copier.h[i] = corner.h;
         copier.w[i] = corner.w;
-        copier.a_rows[i] = ((corner.image * TN_IN_H + corner.h) * TN_IN_W + corner.w) * TN_PIXEL +
+        copier.a_rows[i] = ((image * TN_IN_H + corner.h) * TN_IN_W + corner.w) * TN_PIXEL +
                            tn_first_channel((int)column);
 #else
         copier.a_rows[i] = own * TN_A_STRIDE;
@@ -65,16 +67,16 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
     bool deep_enough = TN_WHOLE_STEPS || k < TN_K;
 #endif
 #if TN_CONV
-    int tap = (int)(k / TN_CHANNELS);
-    int down = tap / TN_TAPS_W * TN_DILATION_H, across = tap % TN_TAPS_W * TN_DILATION_W;
-    k = ((tn_index)down * TN_IN_W + across) * TN_PIXEL + k % TN_CHANNELS;
+    tn_reach reach = tn_reach_of((unsigned)(k / TN_CHANNELS));
+    k = (((tn_index)reach.d * TN_IN_H + reach.h) * TN_IN_W + reach.w) * TN_PIXEL + k % TN_CHANNELS;
 #endif
 #pragma unroll
     for (int i = 0; i < TN_A_COPIES; i++) {
         bool valid = deep_enough;
 #if TN_CONV
-        valid = valid && (unsigned)(copier.h[i] + down) < (unsigned)TN_IN_H &&
-                (unsigned)(copier.w[i] + across) < (unsigned)TN_IN_W;
+        valid = valid && (unsigned)(copier.h[i] + reach.h) < (unsigned)TN_IN_H &&
+                (unsigned)(copier.w[i] + reach.w) < (unsigned)TN_IN_W &&
+                (!TN_SLICED || (unsigned)(copier.d[i] + reach.d) < (unsigned)TN_IN_D);
 #endif
         tn_copy_async(to + i * TN_COPY_ROWS * 128,
                       start + (valid ? copier.a_rows[i] * stride + k : 0), valid);

@@ -46,11 +46,15 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
                           unsigned char *to, tn_mbarrier *full, unsigned short blocks,
                           bool spent = false) {
 #if TN_CONV
-    unsigned tap = (unsigned)step / TN_STEPS_PER_TAP;
+    tn_reach reach = tn_reach_of((unsigned)step / TN_STEPS_PER_TAP);
     int channel = tn_first_channel(source.column) + (unsigned)step % TN_STEPS_PER_TAP * TN_STEP;
-    tn_load_pixels<multicast>(to, &args->maps[0], full, channel, source.corner.w, source.corner.h,
-                              (int)source.corner.image, tap % TN_TAPS_W * TN_DILATION_W,
-                              tap / TN_TAPS_W * TN_DILATION_H, blocks);
+    const tn_corner &at = source.corner;
+    if (TN_SLICED)
+        tn_load_voxels<multicast>(to, &args->maps[0], full, channel, at.w, at.h, at.d,
+                                  (int)at.volume, reach.w, reach.h, reach.d, blocks);
+    else
+        tn_load_pixels<multicast>(to, &args->maps[0], full, channel, at.w, at.h, (int)at.volume,
+                                  reach.w, reach.h, blocks);
 #elif TN_LEFT_PARTS
     tn_part part = tn_part_at(args, step);
     tn_load_box<multicast>(to, &args->maps[part.number ? TN_PART_MAPS + part.number : 0], full,

@@ -1,0 +1,82 @@
+"""Three-dimensional convolutions that read their input's slices in place, on exact integers."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support.exact import convolve, integers, wide
+from support.tilings import run_tiling
+
+UNTUNED = {"TENON_CUDA_TUNE": "0"}
+
+# The window, strides, dilations and pads.
+WINDOWS = {
+    "same": ((3, 3, 3), [1, 1, 1], [1, 1, 1], [1, 1, 1, 1, 1, 1]),
+    "halving": ((3, 3, 3), [2, 2, 2], [1, 1, 1], [1, 1, 1, 1, 1, 1]),
+    "lopsided": ((2, 3, 2), [1, 2, 1], [3, 1, 2], [4, 0, 1, 1, 2, 0]),
+    "in time": ((3, 1, 1), [2, 1, 1], [1, 1, 1], [1, 0, 0, 1, 0, 0]),
+}
+
+
+def model_of(window, channels, sides="N, D, 9, 13", kind="float16"):
+    """Its input and output have their channels last, so that it needs no other step."""
+    _, strides, dilations, pads = WINDOWS[window]
+    return f"""g ({kind}[{sides}, {channels}] x) => ({kind}[?, ?, ?, ?, 24] y) {{
+        volume = Transpose<perm = [0, 4, 1, 2, 3]>(x)
+        sum = Conv<strides = {strides}, dilations = {dilations}, pads = {pads}>(volume, w, bias)
+        raised = Relu(sum)
+        y = Transpose<perm = [0, 2, 3, 4, 1]>(raised) }}"""
+
+
+def case_of(window, channels, sides, kind="float16"):
+    """The constants, and an input and its result for each of `sides`."""
+    size, strides, dilations, pads = WINDOWS[window]
+    w, bias = integers(24, channels, *size, kind=kind), integers(24, kind=kind)
+    inputs = [integers(*each, channels, kind=kind) for each in sides]
+    sums = [convolve(np.moveaxis(x, -1, 1), w, strides, dilations, pads) for x in inputs]
+    results = [np.maximum(np.moveaxis(each, 1, -1) + wide(bias), 0) for each in sums]
+    return {"w": w, "bias": bias}, [{"x": x} for x in inputs], results
+
+
+@pytest.mark.parametrize(
+    ("label", "window", "channels"),
+    [
+        ("mma 64x32", "same", 40),
+        ("mma 64x32", "lopsided", 32),
+        ("persistent", "halving", 72),
+        ("persistent", "in time", 32),
+        ("share b 2", "same", 32),
+        ("prompt", "lopsided", 64),
+        ("halo", "same", 40),
+        ("halo", "halving", 32),
+        ("halo", "lopsided", 72),
+    ],
+)
+def test_each_template_reads_slices(cuda, label, window, channels):
+    sides = [(3, 5, 9, 13), (1, 1, 9, 13), (0, 2, 9, 13)]
+    constants, data_sets, results = case_of(window, channels, sides)
+    model = model_of(window, channels)
+    plan = cuda.inspect(model, constants=constants, env=UNTUNED)
+    assert not re.search(r"^ +\d+  map ", plan, re.MULTILINE)
+    outputs = run_tiling(cuda, label, model, data_sets, constants)
+    for y, expected in zip(outputs, results, strict=True):
+        np.testing.assert_array_equal(y, expected)
+
+
+def test_the_tuner_finds_that_slices_agree_with_plain_loops(cuda):
+    constants, [inputs], [result] = case_of("lopsided", 32, [(2, 3, 4, 5)])
+    options = {"expected": [[result.astype("f2")]], "flags": ["-v"], "env": {"TENON_CACHE": ""}}
+    model = model_of("lopsided", 32, "2, 3, 4, 5")
+    log = cuda.check(model, inputs, constants=constants, **options).stderr
+    assert " us " in log
+    assert "WRONG" not in log
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(("channels", "kind"), [(3, "float16"), (32, "float")])
+def test_others_are_stacked(device, window, channels, kind):
+    constants, data_sets, results = case_of(window, channels, [(2, 4, 9, 13)], kind)
+    expected = [[each.astype(data_sets[0]["x"].dtype)] for each in results]
+    model = model_of(window, channels, kind=kind)
+    device.check(model, *data_sets, constants=constants, expected=expected, env=UNTUNED)
