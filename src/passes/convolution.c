@@ -1,6 +1,9 @@
 // Convolutions that are better done as something else, and the two general ways to do any of them.
 #include "passes/pass.h"
 
+// With fewer, an input is copied in any case, into the form that pads least.
+enum { FEW_CHANNELS = 16 };
+
 typedef struct convolution {
     tn_ir *ir;
     const tn_node *node;
@@ -167,7 +170,8 @@ void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
             tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
     } else if (tiles_input(&c) && !reads_tiles_in_place(pass, &c)) {
         tn_replace_value(pass, c.y, tn_conv_by_matmul(node));
-    } else if (!tn_is_multiple(c.x->shape.at[3], alignment)) {
+    } else if (!tn_is_multiple(c.x->shape.at[3], alignment) &&
+               c.x->shape.at[3]->low < FEW_CHANNELS) {
         tn_replace_value(pass, c.y, with_aligned_channels(&c, alignment));
     }
 }

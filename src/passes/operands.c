@@ -144,6 +144,8 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->conv_types, in[0]->type);
     bool codes = tn_multiplies_codes(node);
+    for (int i = 0; i < 2 && node->window.groups == 1 && pass->target->fuses; i++)
+        in[i] = tn_padded_to_multiple(in[i], 3, pass->target->alignment);
     in[0] = pixels(pass, in[0], codes ? in[0]->type : storage);
     if (codes) storage = in[1]->type;
     node->panel = conv_panel(pass->target, node);

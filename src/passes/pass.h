@@ -77,6 +77,7 @@ tn_node_visitor tn_take_moments;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_find_gates;
+tn_node_visitor tn_widen_channels;
 tn_node_visitor tn_multiply_parts;
 tn_node_visitor tn_prepare_operands;
 tn_node_visitor tn_arrange_biases;

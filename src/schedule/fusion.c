@@ -274,7 +274,9 @@ static bool should_inline(const planner *p, const tn_value *value) {
     if (body->holds & TN_HAS_REDUCE)
         return u->uses.count == 1 && repeats < 1.01 && take_reduce(p, &u->uses.items[0], body);
     if (first->reduces && behind_condition && is_costly(body)) return repeats < 1.01;
-    return repeats < 1.01 || (repeats < 3.01 && u->uses.count <= 4 && tn_cost(body) <= 16);
+    // A border that is made of the edge repeats only a little, and so can afford costlier work.
+    double most_cost = repeats < 1.5 ? 64 : 16;
+    return repeats < 1.01 || (repeats < 3.01 && u->uses.count <= 4 && tn_cost(body) <= most_cost);
 }
 
 static bool is_epilogue_storage(const tn_target *target, const tn_value *output) {

@@ -1,0 +1,101 @@
+"""Counts of channels that tensor cores do not take, which the products that make them pad."""
+
+import re
+
+import numpy as np
+import pytest
+
+UNTUNED = {"TENON_CUDA_TUNE": "0"}
+HALF = ["--precision", "fp16"]
+RANDOM = np.random.default_rng(0)
+
+
+def randoms(**shapes):
+    """Scaled so that a filter keeps the size of its input."""
+    return {
+        name: np.float32(RANDOM.normal(size=shape) / np.sqrt(np.prod(shape[1:])))
+        for name, shape in shapes.items()
+    }
+
+
+def check(cuda, model, x, constants):
+    """Returns the kinds of its steps."""
+    cuda.check(model, {"x": x}, constants=constants, flags=HALF, atol=1e-2, env=UNTUNED)
+    plan = cuda.inspect(model, constants=constants, flags=HALF, env=UNTUNED)
+    return re.findall(r"^ +\d+  ([a-z]+) ", plan, re.MULTILINE)
+
+
+def image_model(nodes):
+    return f"""g (float[N, 9, 7, 16] x) => (float[N, ?, ?, 8] y) {{
+        image = Transpose<perm = [0, 3, 1, 2]>(x)
+        first = Conv(image, into, bias)
+        {nodes}
+        last = Conv(features, out)
+        y = Transpose<perm = [0, 2, 3, 1]>(last) }}"""
+
+
+BLOCKS = {
+    "residual": (
+        """a = Sigmoid(first) b = Conv<pads = [1, 1, 1, 1]>(a, square, bias)
+           scaled = Mul(b, gains) features = Add(scaled, a)""",
+        ["matmul", "conv", "matmul"],
+    ),
+    "depthwise": (
+        """a = Sigmoid(first) b = Conv<group = 19, strides = [2, 2]>(a, each, bias)
+           features = Exp(b)""",
+        ["matmul", "conv", "matmul"],
+    ),
+    "pooled": (
+        "features = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(first)",
+        ["matmul", "map", "matmul"],
+    ),
+    "excited": (
+        """a = Relu(first) mean = GlobalAveragePool(a) few = Conv(mean, squeeze)
+           b = Sigmoid(few) c = Conv(b, excite) gate = Sigmoid(c) features = Mul(a, gate)""",
+        ["matmul", "map", "matmul", "matmul", "map", "matmul"],
+    ),
+    # In the padding, these would make an infinity and NaN.
+    "logarithm": (
+        "a = Abs(first) b = Mul(a, zero) c = Add(b, gains) features = Log(c)",
+        ["matmul", "matmul"],
+    ),
+    "softmax": ("features = Softmax<axis = 1>(first)", None),
+    "shifted": ('features = Pad<mode = "wrap">(first, roll)', None),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_no_step_pads_between_products(cuda, block):
+    nodes, expected = BLOCKS[block]
+    constants = randoms(into=(19, 16, 1, 1), out=(8, 19, 1, 1), square=(19, 19, 3, 3), bias=(19,))
+    constants |= randoms(each=(19, 1, 3, 3), squeeze=(5, 19, 1, 1), excite=(19, 5, 1, 1))
+    constants |= {"gains": np.float32(RANDOM.uniform(0.5, 1, (19, 1, 1))), "zero": np.float32(0)}
+    constants["roll"] = np.int64([0, 2, 0, 0, 0, -2, 0, 0])
+    x = np.float32(RANDOM.normal(size=(3, 9, 7, 16)))
+    steps = check(cuda, image_model(nodes), x, constants)
+    if expected:
+        assert [step for step in steps if step != "check"][1:] == expected
+
+
+def test_a_padded_value_is_also_an_output_and_a_norm_reads_it(cuda):
+    model = """g (float[5, 24] x) => (float[5, 13] hidden, float[5, 13] y) {
+        first = Gemm<transB = 1>(x, w)
+        hidden = Sigmoid(first)
+        second = Gemm<transB = 1>(hidden, v)
+        sum = Add(second, hidden)
+        normal = LayerNormalization(sum, scale)
+        y = Gemm<transB = 1>(normal, v) }"""
+    constants = randoms(w=(13, 24), v=(13, 13)) | {"scale": np.ones(13, "f4")}
+    steps = check(cuda, model, np.float32(RANDOM.normal(size=(5, 24))), constants)
+    assert steps.count("matmul") == 3
+
+
+def test_an_infinite_input_does_not_reach_other_channels_through_the_padding(cuda):
+    model = """g (float16[3, 8] x) => (float16[3, 8] y) {
+        first = MatMul(x, w)
+        y = MatMul(first, v) }"""
+    constants = {"w": np.ones((8, 11), "f2"), "v": np.ones((11, 8), "f2")}
+    x = np.ones((3, 8), "f2")
+    x[1, 2] = np.inf
+    y = cuda.run(model, {"x": x}, constants=constants, env=UNTUNED)["y"]
+    np.testing.assert_array_equal(y, np.float16([[88] * 8, [np.inf] * 8, [88] * 8]))
