@@ -86,6 +86,44 @@ def test_a_product_is_a_part_beside_one_that_takes_a_step(cuda):
     cuda.check(model, inputs, constants=constants, rtol=0, atol=0, env=env)
 
 
+DENSE = """g (float16[N, SIDES, 96] a, float16[N, SIDES, 96] b) => (float16[N, SIDES, 40] y) {
+    left, right = Split<axis = -1>(b, sizes)
+    joined = Concat<axis = -1>(right, a, left)
+    image = Transpose<perm = FIRST>(joined)
+    sum = Conv<pads = PADS>(image, w)
+    y = Transpose<perm = LAST>(sum) }"""
+
+
+def dense_case(sides, window):
+    """A convolution of three parts, two of which are slices."""
+    rank, pads = len(sides), [side // 2 for side in window] * 2
+    words = {"SIDES": str(sides)[1:-1], "PADS": pads, "FIRST": [0, rank + 1, *range(1, rank + 1)]}
+    model = DENSE.replace("LAST", str([0, *range(2, rank + 2), 1]))
+    for word, text in words.items():
+        model = model.replace(word, str(text))
+    a, b, w = integers(2, *sides, 96), integers(2, *sides, 96), integers(40, 192, *window)
+    joined = np.moveaxis(np.concatenate([b[..., 32:], a, b[..., :32]], -1), -1, 1)
+    expected = np.moveaxis(convolve(joined, w, [1] * rank, [1] * rank, pads), 1, -1)
+    return model, {"a": a, "b": b}, {"w": w, "sizes": np.int64([32, 64])}, expected
+
+
+@pytest.mark.parametrize(("sides", "window"), [((9, 11), (3, 3)), ((3, 5, 7), (3, 1, 3))])
+@pytest.mark.parametrize("label", ["mma", "persistent", "share b", "prompt", "halo"])
+def test_a_convolution_reads_the_parts_of_a_concatenation(cuda, label, sides, window):
+    model, inputs, constants, expected = dense_case(sides, window)
+    y, steps = run(cuda, label, model, inputs, constants)
+    assert [step for step in steps if step != "check"] == ["conv"]
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_the_tuner_finds_that_a_convolution_of_parts_agrees_with_plain_loops(cuda):
+    model, inputs, constants, expected = dense_case((9, 11), (3, 3))
+    options = {"expected": [[expected.astype("f2")]], "flags": ["-v"], "env": {"TENON_CACHE": ""}}
+    log = cuda.check(model.replace("N, ", "2, "), inputs, constants=constants, **options).stderr
+    assert " us " in log
+    assert "WRONG" not in log
+
+
 @pytest.mark.parametrize("side", [1, 3])
 @pytest.mark.parametrize(("second", "products"), [("Relu", 3), ("Abs", 4)])
 def test_branches_with_one_activation_are_one_product(cuda, side, second, products):

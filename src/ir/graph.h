@@ -85,6 +85,8 @@ struct tn_value {
 //            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
 //            as many follow: those of Winograd's method, with its 6 x 6 points in place of the
 //            window.
+//            With a `part_alignment`, x is only the first part of the channels, and the others
+//            follow the bias. That divides each one's count.
 //            One that has slices is three-dimensional. x is [N * D, H, W, C], the weights are
 //            [K, R, S, T * C / groups], and out is [N * OD, OH, OW, K]. Further sizes: the padding
 //            before the slices, N, D and OD.
@@ -198,7 +200,7 @@ struct tn_node {
     bool relative[2];       // ATTENTION
     int panel;              // MATMUL, CONV
     int group, stagger;     // MATMUL
-    int part_alignment;     // MATMUL
+    int part_alignment;     // MATMUL, CONV
     tn_expr *gates[2];      // MATMUL
     const char *fallback;   // why quantised operands are widened; or NULL
     bool spread;            // CONV
@@ -211,7 +213,7 @@ struct tn_node {
 
 enum { TN_MOST_PARTS = 8 };
 
-// Whether a MATMUL's input is its left operand, or a part of that.
+// Whether a product's input is its left operand, or a part of that.
 static inline bool tn_is_left_input(int position) {
     return position == 0 || position > 2;
 }

@@ -30,6 +30,8 @@ typedef struct tn_target {
     int alignment;
     // For a matmul of 16-bit floats whose left operand is in parts; 0 if it takes none.
     int part_alignment;
+    // What divides the channels of each part of such a convolution's input.
+    int part_channels;
     // Whether such a matmul can have gates.
     bool gates;
     // Whether a convolution of such floats can read some of the channels of a wider image.

@@ -59,16 +59,22 @@ static tn_value *aligned_rows(tn_pass *pass, tn_value *x, tn_type storage) {
     return tn_find_aligned_view(pass, x, storage, &view) ? x : stored_copy(pass, x, storage);
 }
 
+bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view) {
+    int alignment = pass->target->alignment;
+    if (!pass->target->slices_channels || tn_type_bits(storage) != 16 || !tn_find_pixels(x, view))
+        return false;
+    if (tn_is_transparent(view->value)) view->value = tn_dense_source(x);
+    return has_aligned_rows(view, storage, alignment) && tn_known(view->offset, NULL) &&
+           tn_known(view->strides[0], NULL) && view->strides[0]->low >= x->shape.at[3]->high &&
+           tn_is_multiple(x->shape.at[3], alignment);
+}
+
 // A convolution's input, which may be some of the channels of a wider image.
 static tn_value *pixels(tn_pass *pass, tn_value *x, tn_type storage) {
     tn_view view;
-    int alignment = pass->target->alignment;
-    bool usable = pass->target->slices_channels && tn_type_bits(storage) == 16 &&
-                  tn_is_transparent(x) && !tn_dense_source(x) && tn_find_pixels(x, &view) &&
-                  has_aligned_rows(&view, storage, alignment) && tn_known(view.offset, NULL) &&
-                  tn_known(view.strides[0], NULL) && view.strides[0]->low >= x->shape.at[3]->high &&
-                  tn_is_multiple(x->shape.at[3], alignment);
-    return usable ? x : dense(pass, x, storage);
+    bool is_slice = tn_is_transparent(x) && !tn_dense_source(x) &&
+                    tn_find_channel_slice(pass, x, storage, &view);
+    return is_slice ? x : dense(pass, x, storage);
 }
 
 // A [1, K, N] operand in panels of columns. A panel of 8-bit codes lies as [K / 4, panel, 4].
@@ -146,7 +152,8 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     bool codes = tn_multiplies_codes(node);
     for (int i = 0; i < 2 && node->window.groups == 1 && pass->target->fuses; i++)
         in[i] = tn_padded_to_multiple(in[i], 3, pass->target->alignment);
-    in[0] = pixels(pass, in[0], codes ? in[0]->type : storage);
+    for (int i = 0; i < node->inputs.count; i++)
+        if (tn_is_left_input(i)) in[i] = pixels(pass, in[i], codes ? in[i]->type : storage);
     if (codes) storage = in[1]->type;
     node->panel = conv_panel(pass->target, node);
     if (node->panel) {

@@ -1,10 +1,14 @@
-// A matmul of a concatenation, as in a detector's necks, reads the parts where they lie. That
-// spares the step that would copy them together.
+// A product of a concatenation, as in a detector's necks or a dense block, reads the parts where
+// they lie. That spares the step that would copy them together.
 #include "passes/pass.h"
 
 enum { FEWEST_ROWS = 64, LONGEST_EPILOGUE = 8 };
 
-// A stretch of the depth, and the operand's element there.
+static bool is_product(const tn_node *node) {
+    return node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE;
+}
+
+// A stretch of the depth or of the channels, and the operand's element there.
 typedef struct part {
     int64_t start, end;
     tn_expr *element;
@@ -27,9 +31,10 @@ static void find_parts(parts *found, tn_dim depth, part whole) {
 }
 
 static tn_value *value_of(const tn_value *a, const part *p) {
-    tn_dims shape = tn_dims_set(a->shape, 2, tn_size(a->ir, p->end - p->start));
+    int last = a->shape.rank - 1;
+    tn_dims shape = tn_dims_set(a->shape, last, tn_size(a->ir, p->end - p->start));
     tn_dims at = tn_axes(shape);
-    at.at[2] = tn_plus(at.at[2], p->start);
+    at.at[last] = tn_plus(at.at[last], p->start);
     return tn_map(a->type, shape, tn_substitute(p->element, at));
 }
 
@@ -54,7 +59,7 @@ static bool needs_no_step(const tn_pass *pass, const tn_value *value) {
            ends_a_product(pass, value, LONGEST_EPILOGUE);
 }
 
-// The concatenation behind the operand, if nothing but matmuls reads it. Else NULL.
+// The concatenation behind the operand, if nothing but products reads it. Else NULL.
 static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
     tn_value *joined = tn_is_transparent(a) ? tn_dense_source(a) : a;
     if (!joined || !tn_is_map(joined) || joined->pinned || joined->fixed ||
@@ -63,7 +68,7 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
         return NULL;
     tn_nodes readers = tn_readers(pass, a);
     for (int i = 0; i < readers.count; i++)
-        if (!readers.items[i] || readers.items[i]->primitive != TN_MATMUL_NODE ||
+        if (!readers.items[i] || !is_product(readers.items[i]) ||
             readers.items[i]->block != joined->producer->block)
             return NULL;
     return joined;
@@ -71,50 +76,83 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
 
 static bool can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
     const tn_value *a = node->inputs.items[0];
+    int last = a->shape.rank - 1;
     return storage && tn_type_bits(storage) == 16 && !node->group && !tn_is_gated(node) &&
            node->outputs.items[0]->type == a->type && node->inputs.items[1]->fixed &&
-           tn_is(a->shape.at[0], 1) && tn_hint(a->shape.at[1]) >= FEWEST_ROWS &&
-           tn_known(a->shape.at[2], NULL) && pass->target->part_alignment;
+           (node->primitive == TN_CONV_NODE ? node->window.groups == 1
+                                            : tn_is(a->shape.at[0], 1)) &&
+           tn_hint(tn_span(pass->ir, a->shape, 0, last)) >= FEWEST_ROWS &&
+           tn_known(a->shape.at[last], NULL) && pass->target->part_alignment;
 }
 
-void tn_multiply_parts(tn_pass *pass, tn_node *node) {
-    if (node->primitive != TN_MATMUL_NODE) return;
-    tn_ir *ir = pass->ir;
-    tn_value *a = node->inputs.items[0], *product = node->outputs.items[0];
-    tn_type storage = tn_working_type(pass, pass->target->matmul_types, a->type);
-    tn_value *joined = can_take_parts(pass, node, storage) ? joined_source(pass, a) : NULL;
-    if (!joined) return;
-    tn_dims at = tn_axes(a->shape);
-    tn_expr *element = tn_inline(joined, tn_load_index(tn_load(a, at)));
-    parts found = {0};
-    find_parts(&found, at.at[2], (part){0, tn_hint(a->shape.at[2]), element});
-    if (found.count < 2 || found.count > TN_MOST_PARTS) return;
+// Each tap takes whole steps of each part. With few filters, the time is not in those products.
+static bool wastes_steps(const tn_pass *pass, const tn_node *conv, parts found) {
+    int64_t step = pass->target->part_alignment, steps = 0;
+    for (int i = 0; i < found.count; i++)
+        steps += (found.items[i].end - found.items[i].start + step - 1) / step;
+    int64_t joined = (found.items[found.count - 1].end + step - 1) / step;
+    return steps > joined && conv->outputs.items[0]->shape.at[3]->high > step;
+}
 
-    // One part may take the concatenation's step for itself.
-    tn_value *operands[TN_MOST_PARTS], *weights[TN_MOST_PARTS];
-    int steps = 0;
+// False unless the parts are aligned, and at most one takes the concatenation's step for itself.
+static bool find_operands(const tn_pass *pass, const tn_node *node, tn_type storage, parts found,
+                          tn_value **operands) {
+    bool is_conv = node->primitive == TN_CONV_NODE;
+    int steps = 0, alignment = is_conv ? pass->target->part_channels : pass->target->alignment;
     for (int i = 0; i < found.count; i++) {
         const part *p = &found.items[i];
-        if ((p->end - p->start) % pass->target->alignment) return;
-        operands[i] = value_of(a, p);
+        if ((p->end - p->start) % alignment) return false;
+        operands[i] = value_of(node->inputs.items[0], p);
         tn_view view;
-        steps += !tn_find_aligned_view(pass, operands[i], storage, &view) ||
+        steps += !(is_conv ? tn_find_channel_slice : tn_find_aligned_view)(pass, operands[i],
+                                                                           storage, &view) ||
                  p->element->op != TN_LOAD || !needs_no_step(pass, view.value);
-        weights[i] =
-            tn_slice(node->inputs.items[1], 1, tn_size(ir, p->start), operands[i]->shape.at[2]);
+    }
+    return steps <= 1 && !(is_conv && wastes_steps(pass, node, found));
+}
+
+// A matmul's weights, with zeros between those of the parts.
+static tn_value *spaced_weights(const tn_pass *pass, tn_value *b, parts found) {
+    tn_value *weights[TN_MOST_PARTS];
+    for (int i = 0; i < found.count; i++) {
+        const part *p = &found.items[i];
+        weights[i] = tn_slice(b, 1, tn_size(b->ir, p->start), tn_size(b->ir, p->end - p->start));
         if (i + 1 < found.count)
             weights[i] = tn_padded_to_multiple(weights[i], 1, pass->target->part_alignment);
     }
-    if (steps > 1) return;
+    return tn_concat(weights, found.count, 1);
+}
 
-    tn_value *inputs[] = {operands[0], tn_concat(weights, found.count, 1),
-                          node->inputs.count > 2 ? node->inputs.items[2]
-                                                 : tn_map(TN_FLOAT32, TN_DIMS(product->shape.at[2]),
-                                                          tn_number(ir, TN_FLOAT32, 0))};
-    tn_node *split = tn_new_node(ir, TN_MATMUL_NODE, 3, inputs);
+void tn_multiply_parts(tn_pass *pass, tn_node *node) {
+    if (!is_product(node)) return;
+    tn_ir *ir = pass->ir;
+    const tn_target *target = pass->target;
+    bool is_conv = node->primitive == TN_CONV_NODE;
+    tn_value *a = node->inputs.items[0], *b = node->inputs.items[1];
+    tn_value *product = node->outputs.items[0], *operands[TN_MOST_PARTS];
+    tn_type storage =
+        tn_working_type(pass, is_conv ? target->conv_types : target->matmul_types, a->type);
+    tn_value *joined = can_take_parts(pass, node, storage) ? joined_source(pass, a) : NULL;
+    if (!joined) return;
+    tn_dims at = tn_axes(a->shape);
+    int last = at.rank - 1;
+    tn_expr *element = tn_inline(joined, tn_load_index(tn_load(a, at)));
+    parts found = {0};
+    find_parts(&found, at.at[last], (part){0, tn_hint(a->shape.at[last]), element});
+    if (found.count < 2 || found.count > TN_MOST_PARTS ||
+        !find_operands(pass, node, storage, found, operands))
+        return;
+
+    tn_value *inputs[] = {
+        operands[0], is_conv ? b : spaced_weights(pass, b, found),
+        node->inputs.count > 2
+            ? node->inputs.items[2]
+            : tn_map(TN_FLOAT32, TN_DIMS(product->shape.at[last]), tn_number(ir, TN_FLOAT32, 0))};
+    tn_node *split = tn_clone_node(ir, node);
+    split->inputs.count = 0;
+    for (int i = 0; i < TN_COUNT(inputs); i++) TN_PUSH(ir->arena, split->inputs, inputs[i]);
     for (int i = 1; i < found.count; i++) TN_PUSH(ir->arena, split->inputs, operands[i]);
-    split->part_alignment = pass->target->part_alignment;
-    split->fallback = node->fallback;
+    split->part_alignment = is_conv ? target->part_channels : target->part_alignment;
     tn_value *result = tn_new_output(ir, split, product->type, product->shape);
     result->storage = product->storage;
     result->origin = product->origin;

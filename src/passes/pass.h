@@ -89,6 +89,9 @@ tn_node_visitor tn_pin_epilogues;
 // aligned.
 bool tn_find_aligned_view(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view);
 
+// Whether an image is so, with a whole number of chunks of another's channels, or all of them.
+bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view);
+
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);
 // Whether each channel has one filter of its own.

@@ -67,6 +67,19 @@ static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     return tn_load_at(b, tn_add(tn_multiply(column, step->depth), k));
 }
 
+// Of a matmul's row, or of a convolution's pixel.
+static tn_expr *load_left(const tn_step *step, tn_dim row, tn_dim k) {
+    if (!step->parts.count) return load_view(&step->views[0], row, k);
+    tn_expr *element = tn_number(k->ir, TN_FLOAT32, 0);
+    for (const tn_left_part *part = step->parts.items; part < step->parts.items + step->parts.count;
+         part++) {
+        tn_dim within = tn_plus(k, -part->start);
+        element = tn_choose(tn_inside(within, tn_size(k->ir, part->width)),
+                            load_view(&part->view, row, within), element);
+    }
+    return element;
+}
+
 static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim column) {
     const tn_node *node = step->node;
     const tn_window *window = &node->window;
@@ -75,6 +88,8 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
     tn_dim groups = tn_size(ir, window->groups), width = tn_quotient(x->shape.at[3], groups);
     tn_dims index = tn_unflatten(row, tn_dims_range(node->outputs.items[0]->shape, 0, 3));
     tn_slicing slicing = tn_slicing_of(node);
+    if (step->parts.count)
+        width = tn_quotient(node->inputs.items[1]->shape.at[3], tn_size(ir, slicing.taps));
     tn_dims tap =
         tn_unflatten(k, TN_DIMS(tn_size(ir, window->size[0]), tn_size(ir, window->size[1]),
                                 tn_size(ir, slicing.taps), width));
@@ -91,23 +106,9 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
         inside = tn_and(inside, tn_inside(index.at[i + 1], x->shape.at[i + 1]));
     }
     tn_dim group = tn_quotient(column, tn_quotient(step->domain.at[2], groups));
-    tn_expr *element =
-        load_view(&step->views[0], tn_flatten(ir, index, tn_dims_range(x->shape, 0, 3)),
-                  tn_add(tn_multiply(group, width), tap.at[3]));
+    tn_expr *element = load_left(step, tn_flatten(ir, index, tn_dims_range(x->shape, 0, 3)),
+                                 tn_add(tn_multiply(group, width), tap.at[3]));
     return tn_choose(inside, element, tn_like(element, 0));
-}
-
-static tn_expr *load_left(const tn_step *step, tn_dim row, tn_dim k, tn_dim column) {
-    if (step->primitive == TN_CONV_NODE) return load_patch(step, row, k, column);
-    if (!step->parts.count) return load_view(&step->views[0], row, k);
-    tn_expr *element = tn_number(k->ir, TN_FLOAT32, 0);
-    for (const tn_left_part *part = step->parts.items; part < step->parts.items + step->parts.count;
-         part++) {
-        tn_dim within = tn_plus(k, -part->start);
-        element = tn_choose(tn_inside(within, tn_size(k->ir, part->width)),
-                            load_view(&part->view, row, within), element);
-    }
-    return element;
 }
 
 // Attention's score over the step's own domain.
@@ -148,7 +149,8 @@ tn_step *tn_step_as_map(const tn_step *step) {
     if (step->primitive == TN_ATTENTION_NODE) return attention_as_map(step);
     tn_dims at = tn_axes(step->domain);
     tn_dim k = tn_fresh_axis(step->depth);
-    tn_expr *left = load_left(step, at.at[1], k, at.at[2]);
+    tn_expr *left = step->primitive == TN_CONV_NODE ? load_patch(step, at.at[1], k, at.at[2])
+                                                    : load_left(step, at.at[1], k);
     tn_expr *right = load_right(step, k, at.at[2]);
     tn_type type = tn_is_integer(left->type) ? TN_INT32 : left->type;
     tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(tn_cast(left, type), tn_cast(right, type)));

@@ -367,7 +367,7 @@ static void store_inputs(planner *p, const tn_node *node) {
         if (node->primitive == TN_ATTENTION_NODE ||
             (node->primitive == TN_MATMUL_NODE && !is_dense))
             TN_ASSERT(tn_find_view(node->inputs.items[i], &view));
-        else if (node->primitive == TN_CONV_NODE && i == 0)
+        else if (node->primitive == TN_CONV_NODE && tn_is_left_input(i))
             TN_ASSERT(tn_find_pixels(node->inputs.items[i], &view));
         p->usages[view.value->id].stored = true;
     }

@@ -9,7 +9,7 @@ typedef struct tn_plan tn_plan;
 
 enum { TN_FIRST_TABLE_VIEW = 4 };
 
-// A stretch of the depth that a matmul's left operand has in a value of its own.
+// A stretch of a matmul's depth, or of a convolution's channels, that lies in a value of its own.
 typedef struct tn_left_part {
     tn_view view;
     int64_t start, width;

@@ -124,18 +124,25 @@ static tn_view view_of(builder *b, tn_step *step, tn_value *operand, bool stride
     return view;
 }
 
+static tn_view left_view(builder *b, tn_step *step, tn_value *operand) {
+    tn_view view;
+    TN_ASSERT((step->primitive == TN_CONV_NODE ? tn_find_pixels : tn_find_view)(operand, &view));
+    add_read(b, step, view.value);
+    return view;
+}
+
 static void set_parts(builder *b, tn_step *step) {
     const tn_node *node = step->node;
     int64_t start = 0, alignment = node->part_alignment;
     for (int i = 0; i < node->inputs.count; i++) {
         if (!tn_is_left_input(i)) continue;
         tn_value *operand = node->inputs.items[i];
-        tn_left_part part = {i ? view_of(b, step, operand, true) : step->views[0], start,
-                             tn_hint(operand->shape.at[2])};
+        tn_left_part part = {i ? left_view(b, step, operand) : step->views[0], start,
+                             tn_hint(operand->shape.at[operand->shape.rank - 1])};
         TN_PUSH(b->ir->arena, step->parts, part);
         start += (part.width + alignment - 1) / alignment * alignment;
     }
-    step->depth = node->inputs.items[1]->shape.at[1];
+    if (node->primitive == TN_MATMUL_NODE) step->depth = node->inputs.items[1]->shape.at[1];
 }
 
 static void set_product(builder *b, tn_step *step) {
@@ -143,8 +150,7 @@ static void set_product(builder *b, tn_step *step) {
     tn_value *const *in = node->inputs.items;
     tn_dims shape = node->outputs.items[0]->shape;
     bool is_conv = node->primitive == TN_CONV_NODE;
-    TN_ASSERT((is_conv ? tn_find_pixels : tn_find_view)(in[0], &step->views[0]));
-    add_read(b, step, step->views[0].value);
+    step->views[0] = left_view(b, step, in[0]);
     step->views[1] = view_of(b, step, in[1], !is_conv && !node->panel);
     if (node->inputs.count > 2) step->bias = view_of(b, step, in[2], false).value;
     step->domain =

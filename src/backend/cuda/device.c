@@ -193,6 +193,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .relative_attention = true,
         .alignment = 8,
         .part_alignment = TN_PRODUCT_STEP,
+        .part_channels = 32,
         .gates = true,
         .slices_channels = true,
         .sliced_channels = 32,

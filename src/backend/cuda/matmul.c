@@ -65,6 +65,9 @@ static bool read_conv(tn_product *product) {
     product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
     tn_slicing slicing = tn_slicing_of(node);
+    if (product->step->parts.count)
+        in.at[3] =
+            tn_quotient(node->inputs.items[1]->shape.at[3], tn_size(product->ir, slicing.taps));
     *conv = (tn_conv_geometry){
         .volumes = slicing.volumes,
         .in = {in.at[1], in.at[2], slicing.in},
@@ -142,12 +145,15 @@ static int64_t copied_steps(tn_product *product) {
         return forwards ? steps_of(depth) : 0;
     }
     const tn_conv_geometry *conv = &product->copied_conv;
-    product->copied_conv = with_rows_as_pixels(product->conv);
+    const tn_step *step = product->step;
+    product->copied_conv = step->parts.count ? product->conv : with_rows_as_pixels(product->conv);
     // A copy that runs into the next group brings no zeros, so no product may take that part.
     bool whole_slices =
         conv->channels % (conv->channels < TN_PRODUCT_STEP ? 16 : TN_PRODUCT_STEP) == 0;
     if (!fits_im2col(conv) || (product->group_filters && !whole_slices)) return 0;
-    return tn_taps_of(conv) * steps_of(conv->channels);
+    int64_t each_tap = step->parts.count ? 0 : steps_of(conv->channels);
+    for (int i = 0; i < step->parts.count; i++) each_tap += steps_of(step->parts.items[i].width);
+    return tn_taps_of(conv) * each_tap;
 }
 
 static tn_expr *find_residual(const tn_product *product) {
@@ -298,7 +304,7 @@ static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
     choose(gpu, &product, tn_hint(product.m), fixed_rows ? most : (most + 2) / 3, &chosen);
     choose_pairing(gpu, &product, tn_hint(product.m), most / 2, &chosen);
     if (!fixed_rows) choose_for_other_rows(gpu, &product, most, &chosen);
-    bool halo_first = product.conv.channels <= TN_PRODUCT_STEP &&
+    bool halo_first = (product.conv.channels <= TN_PRODUCT_STEP || step->parts.count) &&
                       product.conv.window.stride[1] == 1 &&
                       tn_hint(product.m) >= (int64_t)256 * gpu->multiprocessors;
     if (halo_first) tn_offer_halos(gpu, &product, (most + 2) / 3, candidates);

@@ -96,6 +96,9 @@ const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
 // Adds the type of a product's codes, if it has any, to the name and the label.
 void tn_name_codes(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate);
 
+// If the left operand is in parts: makes maps[0] the first one's, and appends the others'.
+void tn_add_part_maps(const tn_product *product, tn_kernel *kernel);
+
 tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                                 const tn_tiling *tiling);
 

@@ -86,7 +86,11 @@ static bool fit(const tn_gpu *gpu, const tn_conv_geometry *conv, halo *h) {
     return true;
 }
 
-static int panel_for(int64_t channels) {
+// No panel may straddle two parts.
+static int panel_for(const tn_product *product) {
+    int64_t channels = product->conv.channels;
+    for (int i = 0; i < product->step->parts.count; i++)
+        if (product->step->parts.items[i].width % 64) return 32;
     return channels <= 16 ? 16 : (channels - 1) % 64 < 32 ? 32 : 64;
 }
 
@@ -99,7 +103,7 @@ static halos list_halos(const tn_gpu *gpu, const tn_product *product, int64_t fi
         if (n > 2 * MOST_SUMS || n * (split - 1) >= filters) continue;
         for (int i = 0; i < TN_COUNT(shapes); i++) {
             halo h = {(int)n,       split,        shapes[i][0],
-                      shapes[i][1], shapes[i][2], .panel = panel_for(product->conv.channels)};
+                      shapes[i][1], shapes[i][2], .panel = panel_for(product)};
             if (fit(gpu, &product->conv, &h)) TN_PUSH(product->ir->arena, all, h);
         }
     }
@@ -137,6 +141,7 @@ static tn_candidate halo_candidate(const tn_gpu *gpu, const tn_product *product,
     kernel.grid[0] =
         tn_times(tn_min(tiles_of(conv, h), tn_size(ir, gpu->multiprocessors / h->split)), h->split);
     kernel.maps[kernel.map_count++] = image_map(product, h);
+    tn_add_part_maps(product, &kernel);
     const char *images = tn_symbolic_text(p, images_of(conv));
     tn_print(&p->text,
              "#define TN_IMAGES ((tn_index)%s)\n"

@@ -96,7 +96,7 @@ static void print_warming(writer *w) {
 
 static void print_conv(writer *w, const tn_conv_geometry *conv) {
     define(w, "CHANNELS", conv->channels);
-    define(w, "PIXEL", tn_hint(conv->strides[0]));
+    define(w, "PIXEL", w->product->step->parts.count ? 1 : tn_hint(conv->strides[0]));
     define(w, "GROUP_FILTERS", w->product->group_filters);
     define(w, "SLICED", conv->axes > 2);
     for (int i = 0; i < 3; i++) {
@@ -111,7 +111,7 @@ static void print_conv(writer *w, const tn_conv_geometry *conv) {
     }
 }
 
-// TN_LEFT_PARTS, and what matmul.cuh looks a step up in.
+// TN_LEFT_PARTS, and what matmul.cuh looks a piece up in.
 static void print_parts(writer *w) {
     const tn_step *step = w->product->step;
     define(w, "LEFT_PARTS", step->parts.count);
@@ -120,7 +120,7 @@ static void print_parts(writer *w) {
     for (int i = 0; i < step->parts.count; i++) {
         const tn_left_part *part = &step->parts.items[i];
         list = tn_format(w->product->ir->arena, "%s X(%d, %lld, %lld, %d, %s, %s)", list, i,
-                         (long long)part->start / TN_PRODUCT_STEP, (long long)part->width,
+                         (long long)part->start, (long long)part->width,
                          tn_value_slot(w->printer, part->view.value),
                          tn_symbolic_text(w->printer, part->view.offset),
                          tn_symbolic_text(w->printer, part->view.strides[0]));
@@ -245,18 +245,21 @@ static void add_matmul_maps(writer *w, int rows, int columns) {
                                      : operand_map(w, 1, p->k, p->n, p->b_stride, columns);
 }
 
-// The first part's map takes a's place, and the others' go last.
-static void add_part_maps(writer *w) {
-    const tn_step *step = w->product->step;
-    tn_tensor_map map = w->kernel.maps[0];
-    define(w, "PART_MAPS", w->kernel.map_count - 1);
+void tn_add_part_maps(const tn_product *product, tn_kernel *kernel) {
+    const tn_step *step = product->step;
+    if (!step->parts.count) return;
+    const tn_tensor_map whole = kernel->maps[0];
+    tn_print(&kernel->printer->text, "#define TN_PART_MAPS %d\n", kernel->map_count - 1);
     for (int i = 0; i < step->parts.count; i++) {
         const tn_left_part *part = &step->parts.items[i];
-        map.value = part->view.value;
-        map.offset = part->view.offset;
-        map.sizes[0] = size(w, part->width);
-        map.strides[1] = part->view.strides[0];
-        w->kernel.maps[i ? w->kernel.map_count++ : 0] = map;
+        tn_tensor_map *map = &kernel->maps[i ? kernel->map_count++ : 0];
+        *map = whole;
+        map->value = part->view.value;
+        map->offset = part->view.offset;
+        map->sizes[0] = tn_size(product->ir, part->width);
+        map->strides[1] = part->view.strides[0];
+        for (int k = 2; product->is_conv && k < map->rank; k++)
+            map->strides[k] = tn_multiply(map->strides[k - 1], map->sizes[k - 1]);
     }
 }
 
@@ -375,7 +378,7 @@ static void print_persistent(writer *w) {
     print_hopper(w, t->m / t->share_a, t->n / t->share_b);
     if (t->slots) add_slab_map(w, product->step->outputs.items[0]);
     if (product->residual) add_slab_map(w, product->residual->value);
-    if (product->step->parts.count) add_part_maps(w);
+    tn_add_part_maps(product, &w->kernel);
     tn_define_course(&w->kernel);
     tn_define_spent(&w->kernel, "TN_A_SPENT", product->step, product->step->views[0].value);
     if (product->residual)
@@ -398,7 +401,7 @@ static void print_prompt(writer *w) {
     const tn_tiling *t = w->tiling;
     const tn_value *bias = w->product->step->bias;
     print_hopper(w, t->m, t->n);
-    if (w->product->step->parts.count) add_part_maps(w);
+    tn_add_part_maps(w->product, &w->kernel);
     w->kernel.paired_slot = tn_spare_slot(w->printer);
     tn_print(&w->printer->text, "#define TN_PAIRED args->slot[%d].integer\n",
              w->kernel.paired_slot);

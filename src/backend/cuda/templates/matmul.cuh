@@ -12,23 +12,32 @@
 #include "codes.cuh"
 
 #if TN_LEFT_PARTS
-// Where a step of the depth lies, in a left operand that is in parts. Each is padded to whole
-// steps.
+// Where a piece of the depth, or of a pixel's channels, lies in a left operand that is in parts.
 struct tn_part {
-    int number, step, width;
+    int number, width;
+    int within, place; // of the piece's first element: in its part, and among all of them
     const unsigned short *start;
     tn_index stride;
 };
 
-TN_DEVICE tn_part tn_part_at(const tn_arguments *args, int step) {
+// Each part is cut into whole pieces of `size` elements.
+template <int size> TN_DEVICE tn_part tn_part_at(const tn_arguments *args, int piece) {
     tn_part part = {};
-#define TN_TAKE_PART(number, first, width, place, offset, stride)                                  \
-    if (step >= (first))                                                                           \
-        part = {number, step - (first), width,                                                     \
-                (const unsigned short *)args->slot[place].pointer + (offset), (tn_index)(stride)};
+#define TN_TAKE_PART(number, first, width, where, offset, stride)                                  \
+    if (piece >= 0)                                                                                \
+        part = {number,                                                                            \
+                width,                                                                             \
+                piece * size,                                                                      \
+                (first) + piece * size,                                                            \
+                (const unsigned short *)args->slot[where].pointer + (offset),                      \
+                (tn_index)(stride)};                                                               \
+    piece -= ((width) + size - 1) / size;
     TN_EACH_PART(TN_TAKE_PART)
     return part;
 }
+
+// The first part has the left operand's own map.
+#define TN_MAP_OF(part) (&args->maps[(part).number ? TN_PART_MAPS + (part).number : 0])
 #endif
 
 #if TN_INTEGERS

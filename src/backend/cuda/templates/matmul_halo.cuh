@@ -83,8 +83,15 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
             tn_mbarrier_wait(&barriers->empty[stage], position / TN_STAGES % 2 ^ 1);
             tn_mbarrier_expect(&barriers->full[stage], TN_HALO_BYTES);
             int panel = part / TN_STRIDE_W;
-            tn_load_area(tn_shared() + stage * TN_STAGE_BYTES, &args->maps[0],
-                         &barriers->full[stage], panel % TN_SLICE_PANELS * TN_PANEL,
+#if TN_LEFT_PARTS
+            tn_part joined = tn_part_at<TN_PANEL>(args, panel % TN_SLICE_PANELS);
+            const void *map = TN_MAP_OF(joined);
+            int channel = joined.within;
+#else
+            const void *map = &args->maps[0];
+            int channel = panel % TN_SLICE_PANELS * TN_PANEL;
+#endif
+            tn_load_area(tn_shared() + stage * TN_STAGE_BYTES, map, &barriers->full[stage], channel,
                          tile.w * TN_STRIDE_W + part % TN_STRIDE_W - (int)TN_PAD_W,
                          tile.h * TN_STRIDE_H - (int)TN_PAD_H,
                          tn_image_under(args, tile.image, panel / TN_SLICE_PANELS));

@@ -56,19 +56,22 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
                          int step) {
     int chunk = threadIdx.x % 8;
     unsigned char *to = stage + tn_swizzled<8>(threadIdx.x / 8, chunk);
-#if TN_LEFT_PARTS
-    const tn_part part = tn_part_at(args, step);
-    const unsigned short *start = part.start;
-    tn_index k = part.step * TN_STEP + chunk * 8, stride = part.stride;
-    bool deep_enough = k < part.width;
-#else
     const unsigned short *start = copier.a;
     tn_index k = (tn_index)step * TN_STEP + chunk * 8, stride = 1;
     bool deep_enough = TN_WHOLE_STEPS || k < TN_K;
-#endif
 #if TN_CONV
     tn_reach reach = tn_reach_of((unsigned)(k / TN_CHANNELS));
-    k = (((tn_index)reach.d * TN_IN_H + reach.h) * TN_IN_W + reach.w) * TN_PIXEL + k % TN_CHANNELS;
+    k %= TN_CHANNELS;
+#endif
+#if TN_LEFT_PARTS
+    tn_part part = TN_CONV ? tn_part_at<8>(args, (int)k / 8) : tn_part_at<TN_STEP>(args, step);
+    start = part.start;
+    stride = part.stride;
+    k = part.within + (TN_CONV ? 0 : chunk * 8);
+    deep_enough = deep_enough && k < part.width;
+#endif
+#if TN_CONV
+    k += (((tn_index)reach.d * TN_IN_H + reach.h) * TN_IN_W + reach.w) * TN_PIXEL * stride;
 #endif
 #pragma unroll
     for (int i = 0; i < TN_A_COPIES; i++) {

@@ -47,18 +47,25 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
                           bool spent = false) {
 #if TN_CONV
     tn_reach reach = tn_reach_of((unsigned)step / TN_STEPS_PER_TAP);
+#if TN_LEFT_PARTS
+    tn_part part = tn_part_at<TN_STEP>(args, (unsigned)step % TN_STEPS_PER_TAP);
+    const void *map = TN_MAP_OF(part);
+    int channel = part.within;
+#else
+    const void *map = &args->maps[0];
     int channel = tn_first_channel(source.column) + (unsigned)step % TN_STEPS_PER_TAP * TN_STEP;
+#endif
     const tn_corner &at = source.corner;
     if (TN_SLICED)
-        tn_load_voxels<multicast>(to, &args->maps[0], full, channel, at.w, at.h, at.d,
-                                  (int)at.volume, reach.w, reach.h, reach.d, blocks);
+        tn_load_voxels<multicast>(to, map, full, channel, at.w, at.h, at.d, (int)at.volume, reach.w,
+                                  reach.h, reach.d, blocks);
     else
-        tn_load_pixels<multicast>(to, &args->maps[0], full, channel, at.w, at.h, (int)at.volume,
-                                  reach.w, reach.h, blocks);
+        tn_load_pixels<multicast>(to, map, full, channel, at.w, at.h, (int)at.volume, reach.w,
+                                  reach.h, blocks);
 #elif TN_LEFT_PARTS
-    tn_part part = tn_part_at(args, step);
-    tn_load_box<multicast>(to, &args->maps[part.number ? TN_PART_MAPS + part.number : 0], full,
-                           part.step * TN_STEP, source.row, 0, blocks, spent && !part.number);
+    tn_part part = tn_part_at<TN_STEP>(args, step);
+    tn_load_box<multicast>(to, TN_MAP_OF(part), full, part.within, source.row, 0, blocks,
+                           spent && !part.number);
 #else
     tn_load_box<multicast>(to, &args->maps[0], full, step * TN_STEP, source.row, source.a_offset,
                            blocks, spent);
@@ -69,8 +76,13 @@ struct tn_coordinates {
     int x, y, z;
 };
 
-TN_DEVICE tn_coordinates tn_b_box(const tn_source &source, unsigned step) {
-#if TN_CONV
+TN_DEVICE tn_coordinates tn_b_box(const tn_arguments *args, const tn_source &source,
+                                  unsigned step) {
+#if TN_CONV && TN_LEFT_PARTS
+    // Where a step runs into the next part's weights, the image has zeros.
+    return {tn_part_at<TN_STEP>(args, step % TN_STEPS_PER_TAP).place, source.column,
+            (int)(step / TN_STEPS_PER_TAP)};
+#elif TN_CONV
     return {(int)(step % TN_STEPS_PER_TAP * TN_STEP), source.column,
             (int)(step / TN_STEPS_PER_TAP)};
 #elif TN_B_N_MAJOR
@@ -83,14 +95,14 @@ TN_DEVICE tn_coordinates tn_b_box(const tn_source &source, unsigned step) {
 template <bool multicast, int columns>
 TN_DEVICE void tn_fetch_b(const tn_arguments *args, const tn_source &source, int step,
                           unsigned char *to, tn_mbarrier *full, unsigned short blocks) {
-    tn_coordinates at = tn_b_box(source, step);
+    tn_coordinates at = tn_b_box(args, source, step);
 #pragma unroll
     for (int n = 0; n < columns; n += TN_B_N_MAJOR ? 64 : columns)
         tn_load_box<multicast>(to + n * 128, &args->maps[1], full, at.x + n, at.y, at.z, blocks);
 }
 
 TN_DEVICE void tn_prefetch_b(const tn_arguments *args, const tn_source &source, int step) {
-    tn_coordinates at = tn_b_box(source, step);
+    tn_coordinates at = tn_b_box(args, source, step);
     tn_prefetch_box(&args->maps[1], at.x, at.y, at.z);
 }
 
