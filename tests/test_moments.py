@@ -110,6 +110,16 @@ def test_half_precision_at_fixed_sizes(device, size, channels):
     check(device, model, 4, x, atol=4e-3, constants=neutral(channels, np.float16), opset=21)
 
 
+@pytest.mark.parametrize("outlier", [0, 27, 109, 438])
+def test_half_precision_with_an_outlier_on_a_plain_ground(device, outlier):
+    """Some of these are the elements that their stretches' sums are taken about."""
+    model = channels_last(GROUPS, 8, "float16", "1, 520, 512")
+    x = np.full((1, 520, 512, 8), 300.25, np.float16)
+    x[0, 0, outlier] = -3000
+    y = device.run(model, {"x": x}, constants=neutral(8, np.float16), opset=21)["y"]
+    np.testing.assert_allclose(y, normalized(x, 4), rtol=2e-3, atol=1e-4)
+
+
 def test_a_lower_precision_leaves_the_statistics_wide(device):
     norm, groups, _ = FORMS["written out"]
     x = image(2, 32, 32, 24) * 500

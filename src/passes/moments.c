@@ -7,6 +7,8 @@
 //
 // No term is negative, so data that is far from zero keeps its variance. A small image with wide
 // groups wastes little, and gets one step for both statistics instead.
+#include <float.h>
+
 #include "passes/pass.h"
 
 // ---- Recognising ----
@@ -17,6 +19,7 @@ typedef struct norm {
     tn_expr *sum, *squares;           // those reduces
     tn_value *x;
     tn_dim images, pixels, groups, members; // x's elements lie in this order
+    bool narrow; // they have 16 bits, so the statistics have some to spare
 } norm;
 
 // The value that an elementwise map is made of, if there is just one. Else NULL.
@@ -162,28 +165,52 @@ static tn_expr *mean_of(tn_expr *sum, tn_expr *count) {
     return tn_multiply(sum, tn_divide(tn_like(count, 1), count));
 }
 
-// The sum of x over a stretch; or with a centre, the sum of squares about that.
-static tn_expr *sum_stretch(const norm *n, tn_dims at, tn_dim length, tn_expr *centre) {
-    bool even = tn_is_multiple(n->pixels, length->low);
-    tn_dim step = tn_fresh_axis(tn_min(length, n->pixels));
+// Of the stretch and the channel in `at`. Past the image, it is the last pixel's.
+static tn_expr *load_in_stretch(const norm *n, tn_dims at, tn_dim length, tn_dim step) {
     tn_dim pixel = tn_add(tn_multiply(at.at[1], length), step);
+    if (!tn_is_multiple(n->pixels, length->low)) pixel = tn_min(pixel, tn_plus(n->pixels, -1));
     tn_dims shape = TN_DIMS(n->images, n->pixels, tn_multiply(n->groups, n->members));
-    tn_expr *term =
-        tn_load(tn_reshape(n->x, shape),
-                tn_dims_set(at, 1, even ? pixel : tn_min(pixel, tn_plus(n->pixels, -1))));
-    if (centre) term = tn_multiply(tn_subtract(term, centre), tn_subtract(term, centre));
-    if (!even) term = tn_select(tn_less(pixel, n->pixels), term, tn_like(term, 0));
+    return tn_load(tn_reshape(n->x, shape), tn_dims_set(at, 1, pixel));
+}
+
+// The sum over a stretch of x less any centre, or of the squares of that.
+static tn_expr *sum_stretch(const norm *n, tn_dims at, tn_dim length, tn_expr *centre,
+                            bool squared) {
+    tn_dim step = tn_fresh_axis(tn_min(length, n->pixels));
+    tn_expr *term = load_in_stretch(n, at, length, step);
+    if (centre) term = tn_subtract(term, centre);
+    if (squared) term = tn_multiply(term, term);
+    if (!tn_is_multiple(n->pixels, length->low))
+        term = tn_select(tn_less(tn_add(tn_multiply(at.at[1], length), step), n->pixels), term,
+                         tn_like(term, 0));
     return tn_reduce(TN_ADD, step, term);
+}
+
+static tn_expr *moments_in_two_loops(const norm *n, tn_dims at, tn_dim length) {
+    tn_expr *sum = sum_stretch(n, at, length, NULL, false);
+    return pair_of(sum,
+                   sum_stretch(n, at, length, mean_of(sum, count_in(n, at.at[1], length)), true));
+}
+
+// About one of the stretch's own elements, which spares reading it twice. If that is an outlier,
+// the squares lose up to as many bits as the length has, so it is taken from away from any edge.
+static tn_expr *moments_in_one_loop(const norm *n, tn_dims at, tn_dim length) {
+    tn_expr *sample = load_in_stretch(n, at, length, tn_size(length->ir, length->low * 3 / 7));
+    tn_expr *zero = tn_like(sample, 0), *count = count_in(n, at.at[1], length);
+    tn_expr *centre = tn_select(tn_equal(tn_subtract(sample, sample), zero), sample, zero);
+    tn_expr *sum = sum_stretch(n, at, length, centre, false);
+    tn_expr *excess = tn_min(tn_multiply(sum, mean_of(sum, count)), tn_like(sum, FLT_MAX));
+    return pair_of(tn_add(sum, tn_multiply(count, centre)),
+                   tn_max(tn_subtract(sum_stretch(n, at, length, centre, true), excess), zero));
 }
 
 // [images, stretches, channels]: each sum, and the sum of squares about its own mean.
 static tn_value *stretch_moments(const norm *n, tn_dim length) {
     tn_dims shape =
         TN_DIMS(n->images, tn_ceil_quotient(n->pixels, length), tn_multiply(n->groups, n->members));
-    tn_dims at = tn_axes(shape);
-    tn_expr *sum = sum_stretch(n, at, length, NULL);
-    tn_expr *squares = sum_stretch(n, at, length, mean_of(sum, count_in(n, at.at[1], length)));
-    tn_value *moments = tn_map(TN_UINT64, shape, pair_of(sum, squares));
+    tn_expr *pair =
+        (n->narrow ? moments_in_one_loop : moments_in_two_loops)(n, tn_axes(shape), length);
+    tn_value *moments = tn_map(TN_UINT64, shape, pair);
     moments->pinned = moments->paired = true;
     return moments;
 }
@@ -210,6 +237,9 @@ static void by_stretches(const norm *n, tn_expr **mean, tn_expr **spread) {
     enum { SHORTEST = 64, LONGEST = 256, ENOUGH = 256 }; // the last in stretches
     int64_t pixels = SHORTEST;
     while (pixels < LONGEST && tn_hint(n->pixels) / pixels > ENOUGH) pixels *= 2;
+    // Few blocks join the stretches, so a huge image has longer ones still.
+    while (n->narrow && pixels < 4 * LONGEST && tn_hint(n->pixels) / pixels > 4 * ENOUGH)
+        pixels *= 2;
     tn_dim length = tn_size(n->x->ir, pixels);
     tn_value *moments = stretch_moments(n, length);
     *mean = tn_replace(n->mean_body, n->sum, join(n, moments, length, NULL));
@@ -232,6 +262,9 @@ void tn_take_moments(tn_pass *pass, tn_node *node) {
     if (!n.sum || n.mean->fixed || n.mean->shape.rank == TN_MAX_RANK ||
         !find_spread(pass, &n, n.mean, 2) || tn_hint(n.pixels) < FEWEST_PIXELS)
         return;
+    n.narrow = tn_type_bits(n.x->type) == 16 ||
+               (pass->narrow != TN_FLOAT32 && !tn_stays_float32(pass, n.x) &&
+                !tn_stays_float32(pass, n.spread));
     tn_expr *bodies[2];
     bool direct = tn_hint(n.pixels) <= pass->target->few_pixels && n.members->low >= WIDE_GROUP &&
                   !tn_is(n.groups, 1);

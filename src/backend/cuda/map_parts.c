@@ -59,3 +59,12 @@ tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, tn_dim items, int widt
                       .first = tn_emit(p, tn_times(tn_remainder(item, vectors), width)),
                       .width = width};
 }
+
+void tn_print_exchange(tn_printer *p, tn_expr *x, const char *total, int threads, int apart) {
+    const char *other = tn_new_name(p, "other");
+    tn_open(p, "_Pragma(\"unroll\") for (int distance = %d; distance >= %d; distance /= 2)",
+            threads / 2, apart);
+    tn_line(p, "const %s %s = tn_shuffle_xor(%s, distance);", tn_c_type(x->type), other, total);
+    tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, other));
+    tn_close(p);
+}

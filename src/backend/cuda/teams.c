@@ -1,10 +1,9 @@
+// A team of threads for each row of a map.
 #include "backend/cuda/teams.h"
 
 #include "ir/tensor.h"
 
 enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
-
-// ---- A team for each row ----
 
 // One sweep along a row: a reduce, the final store, or a fetch for those.
 typedef struct sweep {
@@ -201,16 +200,6 @@ static void print_fetch(const team *t, const sweep *s) {
     tn_close(t->p);
 }
 
-// Combines the totals of every `apart`-th thread, in runs of `threads`.
-static void print_exchange(tn_printer *p, tn_expr *x, const char *total, int threads, int apart) {
-    const char *other = tn_new_name(p, "other");
-    tn_open(p, "_Pragma(\"unroll\") for (int distance = %d; distance >= %d; distance /= 2)",
-            threads / 2, apart);
-    tn_line(p, "const %s %s = tn_shuffle_xor(%s, distance);", tn_c_type(x->type), other, total);
-    tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, other));
-    tn_close(p);
-}
-
 // Leaves the row's total in every thread of the team. Each reduce has its own part of shared
 // memory in each turn.
 static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
@@ -225,14 +214,14 @@ static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) 
     print_keeps(p, s);
     tn_close(p);
     tn_close(p);
-    print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
+    tn_print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
     if (t->size > WARP) {
         const char *partial = tn_format(p->ir->arena, "((%s *)(tn_shared() + (%d + turn) * %d))",
                                         type, number * t->turns, WARP * 8);
         tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
         tn_line(p, "tn_barrier();");
         tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
-        print_exchange(p, x, total, t->size / WARP, 1);
+        tn_print_exchange(p, x, total, t->size / WARP, 1);
     }
     tn_bind(p, x, total);
 }
@@ -302,110 +291,6 @@ tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_r
     }
     print_turn(&t, step, rows, !tn_is_multiple(count, block_rows));
     tn_close(p);
-    tn_end_function(p);
-    return kernel;
-}
-
-// ---- A team for each vector of columns ----
-
-// A block's threads stand in a grid: neighbours take neighbouring vectors, and a team is a column.
-typedef struct grid {
-    int across, down;
-} grid;
-
-static grid choose_grid(const tn_gpu *gpu, int64_t items, tn_exprs reduces) {
-    enum { LEAST_SHARE = 4, SECTOR = 2, LINE = 8 }; // the last two in vectors
-    int64_t longest = 1;
-    for (int i = 0; i < reduces.count; i++) {
-        int64_t extent = tn_hint(reduces.items[i]->args[0]->args[0]);
-        if (extent > longest) longest = extent;
-    }
-    grid g = {SECTOR, 4};
-    while (g.across * g.down < 1024 && 2 * (int64_t)g.down * LEAST_SHARE <= longest &&
-           items * g.down < (int64_t)gpu->multiprocessors * 512)
-        g.down *= 2;
-    while (g.across * g.down < 128 || (g.across < LINE && g.across * g.down < 1024 &&
-                                       items >= 2 * (int64_t)g.across * gpu->multiprocessors))
-        g.across *= 2;
-    return g;
-}
-
-static void open_each_lane(tn_printer *p, int width) {
-    tn_open(p, "_Pragma(\"unroll\") for (int lane = 0; lane < %d; lane++)", width);
-}
-
-// Leaves the totals in every thread of the team, and returns a lane's.
-static const char *print_column_reduce(tn_printer *p, grid g, tn_lanes lanes, tn_expr *x) {
-    tn_arena *arena = p->ir->arena;
-    tn_op combine = (tn_op)x->detail;
-    tn_dim axis = x->args[0];
-    const char *type = tn_c_type(x->type), *totals = tn_new_name(p, "totals");
-    const char *total = tn_format(arena, "%s[lane]", totals), *k = tn_new_name(p, "k");
-    const char *identity = tn_emit(p, tn_identity(p->ir, combine, x->type));
-    const char *extent = tn_emit(p, axis->args[0]);
-    tn_line(p, "%s %s[%d];", type, totals, lanes.width);
-    open_each_lane(p, lanes.width);
-    tn_line(p, "%s = %s;", total, identity);
-    tn_close(p);
-    tn_open(p, "_Pragma(\"unroll 4\") for (tn_index %s = member; %s < %s; %s += %d)", k, k, extent,
-            k, g.down);
-    tn_bind(p, axis, k);
-    tn_open_lanes(p, lanes, &x->args[1], 1);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, combine, x->type, total, tn_emit(p, x->args[1])));
-    tn_close(p);
-    tn_close(p);
-
-    // Each warp leaves a total for each of its vectors, and then each warp combines them all.
-    int count = g.across * g.down / WARP * g.across;
-    const char *partial = tn_format(arena, "((%s *)tn_shared() + lane * %d)", type, count);
-    open_each_lane(p, lanes.width);
-    print_exchange(p, x, total, WARP, g.across);
-    tn_line(p, "if (threadIdx.x %% %d < %d) %s[threadIdx.x / %d * %d + threadIdx.x %% %d] = %s;",
-            WARP, g.across, partial, WARP, g.across, WARP, total);
-    tn_close(p);
-    tn_line(p, "tn_barrier();");
-    open_each_lane(p, lanes.width);
-    tn_line(p, "%s = %s;", total, identity);
-    tn_open(p, "for (int at = threadIdx.x %% %d; at < %d; at += %d)", WARP, count, WARP);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, combine, x->type, total, tn_format(arena, "%s[at]", partial)));
-    tn_close(p);
-    print_exchange(p, x, total, WARP, g.across);
-    tn_close(p);
-    return total;
-}
-
-tn_kernel tn_column_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows,
-                           tn_exprs reduces) {
-    tn_ir *ir = rows->body->ir;
-    int width = tn_vector_width(step, rows->columns);
-    tn_dim items = tn_quotient(tn_volume(ir, step->domain), tn_size(ir, width));
-    grid g = choose_grid(site->gpu, tn_hint(items), reduces);
-    tn_kernel kernel = tn_new_map_kernel(site, step, "columns", g.across * g.down);
-    tn_printer *p = kernel.printer;
-    kernel.shared_bytes = kernel.threads / WARP * g.across * width * 8;
-    kernel.grid[0] = tn_ceil_quotient(items, tn_size(ir, g.across));
-    tn_expr *first = reduces.items[0];
-    kernel.block_cycles =
-        tn_map_cycles(tn_times(first->args[0]->args[0], (int64_t)g.across * width), first->args[1]);
-    tn_begin_map_kernel(site, &kernel, 1);
-    // Threads past the last vector repeat it, to take part in the shuffles, and store nothing.
-    const char *count = tn_emit(p, items);
-    tn_line(p, "const int member = threadIdx.x / %d;", g.across);
-    tn_line(p, "const tn_index wanted = block * %d + (tn_index)(threadIdx.x %% %d);", g.across,
-            g.across);
-    tn_line(p, "const tn_index item = wanted < %s ? wanted : %s - 1;", count, count);
-    tn_line(p, "tn_wait_for_previous();");
-    tn_lanes lanes = tn_bind_item(p, rows, items, width);
-    for (int i = 0; i < reduces.count; i++) {
-        if (i) tn_line(p, "tn_barrier();");
-        tn_held total = {reduces.items[i], print_column_reduce(p, g, lanes, reduces.items[i])};
-        TN_PUSH(ir->arena, lanes.held, total);
-    }
-    tn_line(p, "if (wanted != item || member) return;");
-    tn_print_store(p, step->outputs.items[0], lanes, rows->body,
-                   tn_format(ir->arena, "item * %d", width));
     tn_end_function(p);
     return kernel;
 }
