@@ -181,3 +181,76 @@ class Detector(nn.Module):
         bins = places[:, :64].unflatten(1, (4, 16)).softmax(2)
         distances = (bins * torch.arange(16, device=bins.device).to(bins.dtype)[:, None]).sum(2)
         return torch.cat([distances, places[:, 64:].sigmoid()], 1)
+
+
+def volume_stage(before: int, after: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv3d(before, after, 3, stride, 1), nn.InstanceNorm3d(after, affine=True),
+        nn.LeakyReLU(),
+        nn.Conv3d(after, after, 3, 1, 1), nn.InstanceNorm3d(after, affine=True),
+        nn.LeakyReLU(),
+    )  # fmt: skip
+
+
+class VolumeUNet(nn.Module):
+    """A segmenter of medical scans, in the shape of nnU-Net's."""
+
+    def __init__(self, widths: list[int], classes: int) -> None:
+        super().__init__()
+        pairs = list(zip(widths, widths[1:], strict=False))
+        self.first = volume_stage(1, widths[0])
+        self.falling = nn.ModuleList(volume_stage(a, b, 2) for a, b in pairs)
+        self.up = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, 2) for a, b in pairs[::-1])
+        self.rising = nn.ModuleList(volume_stage(2 * a, a) for a, _ in pairs[::-1])
+        self.last = nn.Conv3d(widths[0], classes, 1)
+
+    def forward(self, scans: Tensor) -> Tensor:
+        skips = [self.first(scans)]
+        for stage in self.falling:
+            skips.append(stage(skips[-1]))
+        x = skips.pop()
+        for up, stage in zip(self.up, self.rising, strict=True):
+            x = stage(torch.cat([up(x), skips.pop()], 1))
+        output: Tensor = self.last(x)
+        return output
+
+
+class DenseBlock(nn.Module):
+    """Each convolution sees the input and all that came before it."""
+
+    def __init__(self, width: int, growth: int) -> None:
+        super().__init__()
+        self.growing = nn.ModuleList(
+            nn.Conv2d(width + i * growth, growth, 3, padding=1) for i in range(4)
+        )
+        self.last = nn.Conv2d(width + 4 * growth, width, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [x]
+        for convolution in self.growing:
+            parts.append(functional.leaky_relu(convolution(torch.cat(parts, 1)), 0.2))
+        output: Tensor = x + 0.2 * self.last(torch.cat(parts, 1))
+        return output
+
+
+class Upscaler(nn.Module):
+    """Four times the size, in the shape of ESRGAN with `depth` groups of three dense blocks."""
+
+    def __init__(self, depth: int, width: int = 64) -> None:
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, width, 3, padding=1), nn.Conv2d(width, 3, 3, padding=1)
+        self.groups = nn.ModuleList(
+            nn.Sequential(*(DenseBlock(width, width // 2) for _ in range(3))) for _ in range(depth)
+        )
+        self.body, self.fine = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.up = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = start = self.first(images)
+        for group in self.groups:
+            x = x + 0.2 * group(x)
+        x = start + self.body(x)
+        for up in self.up:
+            x = functional.leaky_relu(up(functional.interpolate(x, scale_factor=2.0)), 0.2)
+        output: Tensor = self.last(functional.leaky_relu(self.fine(x), 0.2))
+        return output
