@@ -80,3 +80,26 @@ def test_others_are_stacked(device, window, channels, kind):
     expected = [[each.astype(data_sets[0]["x"].dtype)] for each in results]
     model = model_of(window, channels, kind=kind)
     device.check(model, *data_sets, constants=constants, expected=expected, env=UNTUNED)
+
+
+def volume_model(nodes, inputs=""):
+    return f"""g (float[1, 32, 3, 4, 5] x{inputs}) => (float[1, 8, 3, 4, 5] y) {{
+        {nodes}
+        y = Conv<pads = [1, 1, 1, 1, 1, 1]>(volume, weights) }}"""
+
+
+def check_volume(cuda, model, inputs, constants, weights):
+    expected = convolve(inputs["x"], weights, [1] * 3, [1] * 3, [1] * 6).astype("f4")
+    options = {"expected": [[expected]], "flags": ["--precision", "fp16"], "env": UNTUNED}
+    cuda.check(model, inputs, constants=constants, **options)
+
+
+def test_quantised_weights_are_scaled_several_times(cuda):
+    model = volume_model("""codes = QuantizeLinear(x, half, zero)
+        volume = DequantizeLinear(codes, half, zero)
+        plain = DequantizeLinear(w, half)
+        a = Mul(plain, gains) b = Mul(a, half) weights = Mul(b, gains)""")
+    w, gains = integers(8, 32, 3, 3, 3).astype("i1"), 2 + integers(8, 1, 1, 1, 1, kind="float")
+    constants = {"w": w, "gains": gains, "half": np.float32(0.5), "zero": np.uint8(3)}
+    x = integers(1, 32, 3, 4, 5, kind="float")
+    check_volume(cuda, model, {"x": x}, constants, w * gains**2 / 4)

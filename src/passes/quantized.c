@@ -236,7 +236,9 @@ void tn_multiply_codes(tn_pass *pass, tn_node *node) {
     product p = {pass,           pass->ir,
                  node,           node->primitive == TN_CONV_NODE,
                  {in[0], in[1]}, .out = node->outputs.items[0]};
-    if (!pass->target->fuses || p.out->fixed || tn_compute_type(p.out->type) != TN_FLOAT32) return;
+    if (!pass->target->fuses || p.out->fixed || tn_compute_type(p.out->type) != TN_FLOAT32 ||
+        tn_has_slices(node))
+        return;
     tn_value *made = rewrite(&p, &node->fallback);
     // Winograd's method would not sum whole numbers exactly.
     if (!made && p.is_conv && pass->target->winograd && node->origin &&

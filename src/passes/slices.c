@@ -1,27 +1,19 @@
 // A three-dimensional convolution stays one only where the target's own kernels take it as it is.
 // Any other becomes two-dimensional, over a copy that has the window's slices as more channels.
-#include "passes/pass.h"
+#include "passes/codes.h"
 
-enum { DEEPEST_SEARCH = 4 };
-
-static bool is_made_of_codes(const tn_value *value, int maps_left) {
-    if (tn_type_bits(value->type) < 16) return true;
-    tn_exprs loads =
-        tn_is_map(value) && maps_left ? tn_loads(value->producer->body) : (tn_exprs){0};
-    for (int i = 0; i < loads.count; i++)
-        if (is_made_of_codes(loads.items[i]->value, maps_left - 1)) return true;
-    return false;
-}
-
+// Products of codes have no form with slices.
 static bool keeps_slices(const tn_pass *pass, const tn_node *node) {
     const tn_value *x = node->inputs.items[0];
+    tn_value *weights = node->inputs.items[1];
     const tn_target *target = pass->target;
     tn_type storage = tn_working_type(pass, target->conv_types, x->type);
     int64_t channels;
+    tn_codes codes;
     return target->sliced_channels && storage && tn_type_bits(storage) == 16 &&
            node->window.groups == 1 && tn_known(x->shape.at[3], &channels) &&
            channels >= target->sliced_channels && channels % target->alignment == 0 &&
-           !is_made_of_codes(node->inputs.items[1], DEEPEST_SEARCH);
+           !tn_read_codes(weights, &codes);
 }
 
 void tn_stack_slices(tn_pass *pass, tn_node *node) {
