@@ -103,3 +103,12 @@ def test_quantised_weights_are_scaled_several_times(cuda):
     constants = {"w": w, "gains": gains, "half": np.float32(0.5), "zero": np.uint8(3)}
     x = integers(1, 32, 3, 4, 5, kind="float")
     check_volume(cuda, model, {"x": x}, constants, w * gains**2 / 4)
+
+
+def test_data_decides_which_channels_the_weights_have(cuda):
+    model = volume_model(
+        "volume = Identity(x) weights = Compress<axis = 1>(w, kept)", ", bool[40] kept"
+    )
+    w, kept = integers(8, 40, 3, 3, 3, kind="float"), np.arange(40) % 5 > 0
+    inputs = {"x": integers(1, 32, 3, 4, 5, kind="float"), "kept": kept}
+    check_volume(cuda, model, inputs, {"w": w}, w[:, kept])

@@ -13,7 +13,7 @@ static bool keeps_slices(const tn_pass *pass, const tn_node *node) {
     return target->sliced_channels && storage && tn_type_bits(storage) == 16 &&
            node->window.groups == 1 && tn_known(x->shape.at[3], &channels) &&
            channels >= target->sliced_channels && channels % target->alignment == 0 &&
-           !tn_read_codes(weights, &codes);
+           tn_known(weights->shape.at[3], NULL) && !tn_read_codes(weights, &codes);
 }
 
 void tn_stack_slices(tn_pass *pass, tn_node *node) {
