@@ -134,3 +134,14 @@ def test_what_only_looks_like_a_gate(cuda, rest):
     constants, _ = weights_of(APART, 16, 16)
     model = unit(APART, 16, 16, 16, rest=rest)
     cuda.check(model, {"x": integers(16, 16)}, constants=constants, atol=0, env=UNTUNED)
+
+
+def test_repeated_columns_are_multiplied_once(cuda):
+    model = """g (float16[5, 16] x) => (float16[5, 64] y) {
+        few = MatMul(x, w) gate = Tile(few, repeats) up = MatMul(x, v) y = Mul(gate, up) }"""
+    x, w, v = integers(5, 16), integers(16, 8), integers(16, 64)
+    constants = {"w": w, "v": v, "repeats": np.int64([1, 8])}
+    plan = cuda.inspect(model, constants=constants, env=UNTUNED)
+    assert re.search(r"matmul +float16\[[\d, ]*5, (8|72)\]", plan)
+    expected = np.float16(np.tile(wide(x) @ wide(w), 8) * (wide(x) @ wide(v)))
+    cuda.check(model, {"x": x}, constants=constants, expected=[[expected]], atol=0, env=UNTUNED)

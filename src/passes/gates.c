@@ -76,6 +76,13 @@ static bool read_factor(const unit *u, tn_expr *x, factor *f) {
            !f->column->holds && f->column->low >= 0 && f->column->high < shape.at[2]->low;
 }
 
+// Whether the unit reads some columns several times, each of which would be multiplied anew.
+static bool repeats_columns(const unit *u, const tn_node *first, const tn_node *second) {
+    int64_t columns = first->outputs.items[0]->shape.at[2]->low;
+    if (second != first) columns += second->outputs.items[0]->shape.at[2]->low;
+    return columns / 2 < u->result->shape.at[u->result->shape.rank - 1]->low;
+}
+
 // The factors' weights (input 1) or biases (input 2), column by column in turn.
 static tn_value *interleaved(const unit *u, const factor factors[2], int input, tn_type type,
                              tn_dims shape) {
@@ -129,7 +136,8 @@ void tn_find_gates(tn_pass *pass, tn_node *node) {
             return;
     const tn_node *first = factors[0].product, *second = factors[1].product;
     bool is_one_factor = first == second && factors[0].column == factors[1].column;
-    if (is_one_factor || first->inputs.items[0] != second->inputs.items[0] || !is_closed(&u))
+    if (is_one_factor || first->inputs.items[0] != second->inputs.items[0] ||
+        repeats_columns(&u, first, second) || !is_closed(&u))
         return;
     tn_replace_value(pass, u.result, tn_reshape(gated_product(&u, factors), shape));
 }
