@@ -25,12 +25,13 @@ def wander(g, x, accepts=lambda y: True):
 
 def subgraph(g, parameters, make):
     """A graph of the nodes that `make` adds, and the values that it returns."""
-    outer, g.nodes = g.nodes, []
+    outer, g.nodes, known = g.nodes, [], len(g.values)
     try:
         results = [g.node("Identity", y) for y in make()]
         nodes = needed_for(g.nodes, results)[0]
     finally:
         g.nodes = outer
+        del g.values[known:]
     inputs = [port(x.name, x.dtype, None if x.rank else []) for x in parameters]
     outputs = [port(y.name, y.dtype, [None] * y.rank) for y in results]
     return helper.make_graph(nodes, g.name("body"), inputs, outputs), results
