@@ -99,3 +99,28 @@ def test_an_infinite_input_does_not_reach_other_channels_through_the_padding(cud
     x[1, 2] = np.inf
     y = cuda.run(model, {"x": x}, constants=constants, env=UNTUNED)["y"]
     np.testing.assert_array_equal(y, np.float16([[88] * 8, [np.inf] * 8, [88] * 8]))
+
+
+def test_a_gated_unit_reads_padded_channels(cuda):
+    model = """g (float[5, 24] x) => (float[5, 16] y) {
+        first = Gemm<transB = 1>(x, into)
+        gate = Gemm<transB = 1>(first, w)
+        up = Gemm<transB = 1>(first, v)
+        open = Sigmoid(gate)
+        y = Mul(open, up) }"""
+    constants = randoms(into=(13, 24), w=(16, 13), v=(16, 13))
+    steps = check(cuda, model, np.float32(RANDOM.normal(size=(5, 24))), constants)
+    assert steps[1:3] == ["matmul", "matmul"]
+
+
+def test_a_broadcast_that_reaches_no_product_is_not_padded(cuda):
+    model = """g (float[5, 24] x, float[50, 1, 1] z) => (float[5, 8] y, float[5, 2] peaks,
+            float[50, 2] sums) {
+        first = Gemm<transB = 1>(x, into)
+        y = Gemm<transB = 1>(first, w)
+        scaled = Mul(first, z)
+        spread = Exp(scaled)
+        peaks = ReduceMax<keepdims = 0>(spread, zero)
+        sums = ReduceSum<keepdims = 0>(spread, one) }"""
+    constants = randoms(into=(2, 24), w=(8, 2)) | {"zero": np.int64([0]), "one": np.int64([1])}
+    assert "[50, 5, 2]" in cuda.inspect(model, constants=constants, flags=HALF, env=UNTUNED)

@@ -60,7 +60,7 @@ static bool loads_wide(tn_pass *pass, tn_expr *load, const tn_value *map) {
 
 static bool can_widen(const tn_node *node) {
     if (!node || (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) ||
-        node->group || tn_is_gated(node))
+        node->group)
         return false;
     for (int i = 1; i < node->inputs.count; i++)
         if (!node->inputs.items[i]->fixed) return false;
@@ -148,9 +148,15 @@ static void widen_map(tn_pass *pass, const tn_node *node) {
     tn_value *map = node->outputs.items[0];
     if (!is_ragged(pass, map) || map->pinned || tn_is_transparent(map)) return;
     tn_exprs loads = tn_loads(node->body);
-    bool follows = false;
-    for (int i = 0; i < loads.count; i++) follows |= loads_wide(pass, loads.items[i], map);
-    if (!follows) return;
+    int64_t largest = 0;
+    for (int i = 0; i < loads.count; i++) {
+        int64_t size = tn_hint(tn_volume(pass->ir, loads.items[i]->value->shape));
+        if (loads_wide(pass, loads.items[i], map) && size > largest) largest = size;
+    }
+    // One that spreads a few wide values over many places is padded only if that is of use.
+    int budget = MOST_READERS;
+    bool spreads = tn_hint(tn_volume(pass->ir, map->shape)) > largest;
+    if (!largest || (spreads && !feeds_a_product(pass, map, &budget))) return;
     tn_dims at = tn_axes(wide_shape(pass, map));
     tn_dim channel = at.at[channel_axis(map)];
     widening w = {pass, map, channel, tn_min(channel, tn_plus(channels_of(map), -1))};
