@@ -101,6 +101,8 @@ def ragged_chain(g, x):
     )
     for _ in range(g.between(2, 3)):
         channels = x.fixed(1)
+        if not channels:
+            raise Unfit
         filters, groups = g.choose(*[(g.choose(1, 3, 12, 19, 21, channels), 1)] * 3, [channels] * 2)
         x = convolution(g, x, filters, groups, g.choose(same_size(g, x), window(g, x)))
         x = between_products(g, also_output(g, x))
