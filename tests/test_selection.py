@@ -83,3 +83,24 @@ def test_unique_strings_and_nans(cpu):
     x = np.array([np.nan, 1, np.nan, -3, 1], np.float32)
     expected = np.unique(x, return_index=True, return_inverse=True, return_counts=True)
     cpu.check(unique_model("float", "5", "sorted = 1"), {"x": x}, expected=[list(expected)])
+
+
+def test_gathering_by_no_positions_from_nothing(device):
+    """Among at most one element, every position is known to be 0, though there may be none."""
+    model = """g (int32[1] x) => (int32[?] y) {
+        found = NonZero(x) places = Transpose(found) kept = GatherND(x, places)
+        less = Sub(kept, one)
+        again = NonZero(less) others = Transpose(again) y = GatherND(less, others) }"""
+    data_sets = [{"x": np.int32([value])} for value in (3, 1, 0)]
+    expected = [[np.int32(values)] for values in ([2], [], [])]
+    device.check(model, *data_sets, constants={"one": np.int32(1)}, expected=expected)
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements"])
+def test_a_constant_index_for_each_of_no_elements(device, operator):
+    model = f"""g (float[N] x) => (float[N] y) {{
+        size = Shape(x)
+        zeros = ConstantOfShape<value = int64[1] {{0}}>(size)
+        y = {operator}(x, zeros) }}"""
+    data_sets = [{"x": np.float32(values)} for values in ([4, 5], [])]
+    device.check(model, *data_sets, expected=[[np.float32([4, 4])], [np.float32([])]])

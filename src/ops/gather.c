@@ -1,6 +1,18 @@
 // Operators that take elements at indices held in another tensor.
 #include "ops/lowering.h"
 
+// Whether a map of this shape is empty for want of indices, and not along another axis of its data.
+static tn_expr *lacks_indices(const tn_value *data, int axis, tn_dims shape) {
+    tn_dims others = tn_dims_remove(data->shape, axis);
+    tn_dim count = tn_size(data->ir, 1);
+    for (int k = 0; k < shape.rank; k++) {
+        int same = 0;
+        while (same < others.rank && others.at[same] != shape.at[k]) same++;
+        if (same == others.rank) count = tn_multiply(count, shape.at[k]);
+    }
+    return tn_equal(count, tn_like(count, 0));
+}
+
 // A bad index reads as 0, which an empty axis does not have, so that is refused beforehand.
 tn_dim tn_index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, tn_dims shape) {
     tn_dim extent = data->shape.at[axis], zero = size(op, 0);
@@ -11,8 +23,9 @@ tn_dim tn_index_into(tn_lowering *op, tn_value *data, int axis, tn_expr *index, 
     if (!tn_known(index, &known) || tn_is(tn_volume(op->ir, shape), 0))
         return tn_checked(index, extent);
     tn_dim position = tn_add(size(op, known), known < 0 ? extent : zero);
-    tn_demand(tn_inside(position, extent), "%s's index %lld is out of range for dimension %d of %s",
-              op->node->type, (long long)known, axis, shape_text(data));
+    tn_demand(tn_or(tn_inside(position, extent), lacks_indices(data, axis, shape)),
+              "%s's index %lld is out of range for dimension %d of %s", op->node->type,
+              (long long)known, axis, shape_text(data));
     return position;
 }
 
