@@ -85,11 +85,11 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
     const tn_window *window = &node->window;
     const tn_value *x = node->inputs.items[0];
     tn_ir *ir = x->ir;
-    tn_dim groups = tn_size(ir, window->groups), width = tn_quotient(x->shape.at[3], groups);
+    tn_dim groups = tn_size(ir, window->groups);
     tn_dims index = tn_unflatten(row, tn_dims_range(node->outputs.items[0]->shape, 0, 3));
     tn_slicing slicing = tn_slicing_of(node);
-    if (step->parts.count)
-        width = tn_quotient(node->inputs.items[1]->shape.at[3], tn_size(ir, slicing.taps));
+    int64_t taps = window->size[0] * window->size[1] * slicing.taps;
+    tn_dim width = tn_quotient(step->depth, tn_size(ir, taps));
     tn_dims tap =
         tn_unflatten(k, TN_DIMS(tn_size(ir, window->size[0]), tn_size(ir, window->size[1]),
                                 tn_size(ir, slicing.taps), width));

@@ -1,5 +1,5 @@
 // Kernels for map and scatter steps. A map with no reduces to share gives each thread one vector of
-// its output, and if it transposes, each block a tile. The others are in teams.c.
+// its output, and if it transposes, each block a tile. The others are in teams.h.
 #include <math.h>
 
 #include "backend/cuda/map_parts.h"

@@ -58,16 +58,12 @@ static bool read_nibble_matmul(tn_product *product) {
 static bool read_conv(tn_product *product) {
     const tn_node *node = product->step->node;
     tn_dims in = node->inputs.items[0]->shape, out = node->outputs.items[0]->shape;
-    in.at[3] = in_elements(product, in.at[3]);
     const tn_view *image = &product->step->views[0];
     tn_dim pixel = in_elements(product, image->strides[0]), line = tn_multiply(pixel, in.at[2]);
     product->offsets[0] = in_elements(product, image->offset);
     product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
     tn_slicing slicing = tn_slicing_of(node);
-    if (product->step->parts.count)
-        in.at[3] =
-            tn_quotient(node->inputs.items[1]->shape.at[3], tn_size(product->ir, slicing.taps));
     *conv = (tn_conv_geometry){
         .volumes = slicing.volumes,
         .in = {in.at[1], in.at[2], slicing.in},
@@ -82,8 +78,8 @@ static bool read_conv(tn_product *product) {
     conv->window.dilation[2] = slicing.dilation;
     product->b_stride = product->k;
     int64_t groups = node->window.groups, filters;
-    if (!tn_known(in.at[3], &conv->channels)) return false;
-    conv->channels /= groups;
+    if (!tn_known(product->k, &conv->channels)) return false;
+    conv->channels /= tn_taps_of(conv);
     if (groups > 1) {
         if (!tn_known(product->n, &filters) || filters < groups) return false;
         product->group_filters = filters / groups;
