@@ -82,6 +82,38 @@ def test_layers(cuda, label, rows, depth, width, dtype, zero, types):
     assert "widened" not in plan or cuda.name == "cuda"
 
 
+@pytest.mark.parametrize("label", ["mma 64x64", "128x64 teams 2x2", "prompt 64x32"])
+@pytest.mark.parametrize(
+    ("dtype", "zeros", "scales", "flipped"),
+    [
+        (np.uint8, (130, 0, 0), (0.25, 1, 0.5), 0),
+        (np.int8, (-8, 12, 6), (0.25, 0.125, 0.5), 0),
+        (np.uint8, (117, 99, 40), (0.2137, 0.0713, 0.1531), 0.002),
+        (np.int8, (-3, 5, 6), (0.2137, 0.0713, 0.1531), 0.002),
+    ],
+)
+def test_a_sum_of_two_quantised_values(cuda, label, dtype, zeros, scales, flipped):
+    """As ONNX Runtime writes a residual block. Some of each quantiser's values saturate."""
+    kind = np.dtype(dtype).name
+    model = f"""g (int8[200, 48] x, {kind}[200, 64] skip) => ({kind}[200, 64] y) {{
+        xd = DequantizeLinear(x, one)    wd = DequantizeLinear(w, one)
+        p = MatMul(xd, wd)
+        pq = QuantizeLinear(p, s0, z0)   pd = DequantizeLinear(pq, s0, z0)
+        sd = DequantizeLinear(skip, s1, z1)
+        sum = Add(pd, sd)
+        y = QuantizeLinear(sum, s2, z2) }}"""
+    constants = {"one": np.float32(1), "w": small(np.int8, 48, 64)}
+    for i in range(3):
+        constants |= {f"s{i}": np.float32(scales[i]), f"z{i}": np.array(zeros[i], dtype)}
+    model, dump = as_model(model, constants=constants), cuda.new_path("kernels")
+    inputs = {"x": small(np.int8, 200, 48), "skip": rng.integers(0, 256, (200, 64)).astype(dtype)}
+    env = forms(label) | {"TENON_DUMP": str(dump)}
+    found = cuda.run(model, inputs, env=env, flags=["--precision=fp16"])["y"]
+    off = np.abs(found.astype(int) - expected_outputs(model, inputs, "reference")[0])
+    assert off.max() <= 1 and off.mean() <= flipped
+    assert any("0x1p+39" in source.read_text() for source in dump.glob("matmul*.cu"))
+
+
 def test_quantisers_are_fused_into_the_products(cuda):
     model, _, constants = layers(64, 64, 64, np.int8, -128)
     plan = cuda.inspect(model, constants=constants, env=forms("mma"))

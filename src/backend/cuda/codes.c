@@ -124,6 +124,61 @@ static tn_expr *hasten(void *state, tn_expr *x) {
     return x;
 }
 
+// ---- Sums of scaled bytes, as where a residual is added ----
+
+// A byte's bits, read as a float, are the byte times 2^-149. So such a sum needs no conversions if
+// it is taken this much too small, and scaled up at the end.
+#define SHRINKAGE 0x1p-39
+
+typedef struct byte_sum {
+    tn_expr *bytes[2]; // as such floats
+    double factors[2], constant;
+    int count;
+} byte_sum;
+
+static tn_expr *tiny_byte(tn_expr *raised) {
+    tn_expr *rounder = tn_encode(tn_like(raised, ROUNDER), TN_FLOAT32);
+    return tn_decode(tn_subtract(tn_encode(raised, TN_FLOAT32), rounder), TN_FLOAT32);
+}
+
+// With a large factor, the zero points would cancel too many bits.
+static bool add_byte(whole w, double factor, byte_sum *sum) {
+    double low, high;
+    bool is_full = w.raised->op == TN_DECODE ||
+                   (tn_is_clamped(w.raised->args[0], &low, &high) && low == 0 && high == 255);
+    if (!is_full || sum->count == TN_COUNT(sum->bytes) || fabs(w.shift) > 255 ||
+        !(fabs(factor) <= 4 && fabs(factor) >= 0x1p-20))
+        return false;
+    sum->bytes[sum->count] = tiny_byte(w.raised);
+    sum->factors[sum->count++] = factor;
+    sum->constant += factor * w.shift;
+    return true;
+}
+
+static bool add_scaled(tn_expr *x, double factor, byte_sum *sum) {
+    whole w;
+    double own;
+    if (read_whole(x, &w)) return add_byte(w, factor, sum);
+    if (has_constant(x, TN_MULTIPLY, &own)) return add_scaled(x->args[0], factor * own, sum);
+    if (x->op == TN_ADD)
+        return add_scaled(x->args[0], factor, sum) && add_scaled(x->args[1], factor, sum);
+    if (x->op != TN_CONSTANT) return false;
+    sum->constant += factor * x->constant.real;
+    return fabs(factor * x->constant.real) <= 256;
+}
+
+tn_expr *tn_with_tiny_bytes(tn_expr *epilogue, tn_type output) {
+    byte_sum sum = {0};
+    if (!is_byte(output) || !add_scaled(epilogue, 1, &sum) || sum.count < 2) return epilogue;
+    tn_expr *total = tn_like(epilogue, sum.constant * SHRINKAGE);
+    for (int i = 0; i < sum.count; i++)
+        total = tn_add(
+            tn_multiply(sum.bytes[i], tn_like(total, sum.factors[i] * SHRINKAGE * 0x1p149)), total);
+    return tn_multiply(total, tn_like(total, 1 / SHRINKAGE));
+}
+
+// ---- Epilogues ----
+
 tn_expr *tn_code_epilogue(tn_expr *body, tn_type output, bool exact) {
     body = tn_rewrite(body, 0, hasten, &exact);
     if (output == TN_FLOAT8_E4M3FN && body->op == TN_NARROW && body->saturate) return body->args[0];
@@ -141,13 +196,19 @@ tn_expr *tn_code_epilogue(tn_expr *body, tn_type output, bool exact) {
 tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual) {
     tn_type storage = residual->value->storage;
     tn_expr *bits = tn_given(p->ir, TN_UINT32);
+    const char *above = "0"; // the bits above the byte's
+    if (tn_is_float(storage)) {
+        epilogue = tn_replace(epilogue, residual, tn_decode(tn_cast(bits, TN_UINT8), storage));
+    } else if (residual->type == storage) {
+        tn_expr *raised = real_byte(residual)->args[0], *given = tn_decode(bits, TN_FLOAT32);
+        tn_expr *tiny = tn_replace(epilogue, tiny_byte(raised), given);
+        if (tiny == epilogue) above = "0x4b400000";
+        epilogue = tiny == epilogue ? tn_replace(epilogue, raised, given) : tiny;
+    }
     tn_bind(p, bits,
-            storage == TN_INT8 ? "tn_pick_bytes(residual[lane] ^ 0x8080, 0x4b400000, 0x7650 + lane)"
-                               : "tn_pick_bytes(residual[lane], 0x4b400000, 0x7650 + lane)");
-    if (tn_is_float(storage))
-        return tn_replace(epilogue, residual, tn_decode(tn_cast(bits, TN_UINT8), storage));
-    if (residual->type != storage) return epilogue;
-    return tn_replace(epilogue, real_byte(residual)->args[0], tn_decode(bits, TN_FLOAT32));
+            tn_format(p->ir->arena, "tn_pick_bytes(residual[lane]%s, %s, 0x7650 + lane)",
+                      storage == TN_INT8 ? " ^ 0x8080" : "", above));
+    return epilogue;
 }
 
 static bool bind_quantizer(void *printer, tn_expr *x) {

@@ -18,6 +18,10 @@ const char *tn_ptx_type(tn_type type);
 // as it is written, since a last bit can change a code; otherwise scales and shifts are gathered.
 tn_expr *tn_code_epilogue(tn_expr *body, tn_type output, bool exact);
 
+// Such an epilogue in fewer instructions, if it is a sum of two scaled bytes. This moves a last
+// bit.
+tn_expr *tn_with_tiny_bytes(tn_expr *epilogue, tn_type output);
+
 // Makes such an epilogue take a load of bytes from `residual[lane]`, which holds two lanes' each.
 tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual);
 

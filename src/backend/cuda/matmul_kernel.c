@@ -60,6 +60,7 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     if (step->body) {
         tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
         if (w->product->quantized) body = tn_code_epilogue(body, output, w->product->exact);
+        if (w->product->quantized && !w->product->exact) body = tn_with_tiny_bytes(body, output);
         if (residual && tn_type_bits(output) == 8)
             body = tn_with_given_bytes(p, body, residual);
         else if (residual)
