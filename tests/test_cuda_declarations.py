@@ -37,6 +37,13 @@ constexpr bool alike(R (*)(A...), S (*)(B...)) {
 
 CHECKS = {
     ("driver.h", "cuda.h"): """
+        #if CUDA_VERSION >= 13000  // whose driver keeps these, though its header has later forms
+        #undef cuStreamUpdateCaptureDependencies
+        #undef cuStreamGetCaptureInfo
+        CUresult cuStreamUpdateCaptureDependencies(CUstream, CUgraphNode *, size_t, unsigned);
+        CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus *, cuuint64_t *,
+                                           CUgraph *, const CUgraphNode **, size_t *);
+        #endif
         TN_DRIVER_CONSTANTS(CONSTANT) TN_DRIVER_FUNCTIONS(FUNCTION)
         static_assert(sizeof(tn_launch_attribute) == sizeof(CUlaunchAttribute));
         static_assert(TN_TENSOR_MAP_BYTES == sizeof(CUtensorMap));

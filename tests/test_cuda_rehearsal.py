@@ -146,7 +146,7 @@ def test_too_little_memory_for_a_scene_is_said(cuda, engine):
     weights = {f"w{i}": RANDOM.normal(size=(128, 128)).astype(np.float16) for i in range(11)}
     lines = [f"p{i} = MatMul(x{i}, w{i}) x{i + 1} = Relu(p{i})" for i in range(11)]
     model = f"g (float16[8, 128] x0) => (float16[8, 128] x11) {{ {' '.join(lines)} }}"
-    env = TUNED | {"TENON_CACHE": "", "TENON_TWIN_MEMORY": "860000"}
+    env = TUNED | {"TENON_CACHE": "", "TENON_TWIN_MEMORY": "467000"}
     log = cuda.tenon("build", cuda.save(model, constants=weights), "-o", engine, env=env).stderr
     assert "too little memory left to tune 11 steps together" in log
 

@@ -92,6 +92,10 @@ struct tn_backend {
     // steps, which is patched or released. Returns NULL if the queue's stream is already being
     // captured.
     tn_recording *(*record)(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
+    // Within `work`: `branch` comes before each step of a fork, in order, with the step's place in
+    // the plan, and `join` after the last.
+    void (*branch)(tn_queue *queue, const tn_step *step, int place);
+    void (*join)(tn_queue *queue);
     // False, having done nothing, if the queue's stream is being captured.
     bool (*replay)(tn_queue *queue, tn_recording *recording);
     void (*discard)(tn_device *device, tn_recording *recording);

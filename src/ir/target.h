@@ -30,6 +30,8 @@ typedef struct tn_target {
     int alignment;
     // For a matmul of 16-bit floats whose left operand is in parts; 0 if it takes none.
     int part_alignment;
+    // A sum of matmuls becomes one such matmul, of up to this depth.
+    int64_t summed_depth;
     // What divides the channels of each part of such a convolution's input.
     int part_channels;
     // Whether such a matmul can have gates.
@@ -60,6 +62,8 @@ typedef struct tn_target {
     // Maps of up to this many elements that do not depend on each other are one step; 0 if none
     // are.
     int64_t bundled_elements;
+    // How many steps it may run side by side; 0 is as 1.
+    int lanes;
     // Whether a compact computes its own tests, as its `body`.
     bool fuses_compact;
     // Whether 32-bit indices are worth a guard.

@@ -24,7 +24,21 @@ typedef struct tn_binding {
     tn_pooled *list; // that an output's tensors lie in, until the next run; or NULL
 } tn_binding;
 
-enum { TN_RECORDINGS = 4 };
+enum { TN_TAKES = 4 };
+
+// A recording, which is good for one set of addresses.
+typedef struct tn_take {
+    tn_recording *recording;
+    tn_hash addresses;
+    int64_t last_run;
+} tn_take;
+
+// What an instance keeps for a stretch.
+typedef struct tn_replays {
+    int64_t runs;     // that came to its end
+    int64_t launches; // in one
+    tn_take takes[TN_TAKES];
+} tn_replays;
 
 // A variant at concrete sizes.
 typedef struct tn_instance {
@@ -35,19 +49,10 @@ typedef struct tn_instance {
     int key_length;
     tn_frame frame;
     tn_pooled **blocks; // by buffer: what a late value holds
-    size_t *offsets;    // of each slot in the scratch memory, and then of the workspace
+    size_t *offsets;    // of each slot in the scratch memory, and then of each lane's workspace
     size_t scratch_size;
-    const void *scratch; // that the frame's slots point into
-    bool is_static;      // its sizes decide all that it launches, and so it can be recorded
-    int64_t runs;        // that came to their end
-    int64_t launches;    // in one
-
-    // Each is good for one set of addresses.
-    struct {
-        tn_recording *recording;
-        tn_hash addresses;
-        int64_t last_run;
-    } recordings[TN_RECORDINGS];
+    char *scratch;       // that the frame's slots point into
+    tn_replays *replays; // for each of the variant's stretches
 } tn_instance;
 
 // Told of each step that runs on the device, in place of launching it.

@@ -7,6 +7,7 @@
 #include "ops/lower.h"
 #include "runtime/fitting.h"
 #include "runtime/memory.h"
+#include "runtime/stretches.h"
 
 // The shapes at one input. A dimension of -1 is one that is not known yet.
 typedef struct tn_input_shape {
@@ -50,6 +51,8 @@ typedef struct tn_variant {
     int input_symbol_count;
     TN_VECTOR(int64_t) decisions; // that it assumes, end to end
     void **weights;               // by buffer: where each TN_HOME_WEIGHT value lies
+    tn_stretches stretches;       // none if the back end cannot record
+    bool is_static;
     bool bound;
 } tn_variant;
 

@@ -47,7 +47,8 @@ void tn_raise_fault(tn_queue *queue, const tn_ir *ir) {
 
 void tn_stop_if_told(tn_execution *e) {
     if (e->context->cancelled) tn_raise(TN_CANCELLED, "the run was cancelled");
-    if (!e->instance->is_static) tn_raise_fault(e->context->queue, e->program->ir);
+    if (!e->instance->variant->is_static && !e->recording)
+        tn_raise_fault(e->context->queue, e->program->ir);
 }
 
 // ---- Memory ----
@@ -115,7 +116,7 @@ void tn_provide_memory(tn_execution *e, const tn_value *value) {
     e->unprovided = value;
     if (mail_for(e, value)) {
         e->frame->buffers[value->buffer] = mail_for(e, value);
-    } else if (home == TN_HOME_OUTPUT && !e->instance->is_static) {
+    } else if (home == TN_HOME_OUTPUT && !e->frame->buffers[value->buffer]) {
         e->frame->buffers[value->buffer] = tn_place_output(e, value->buffer);
     } else if (home == TN_HOME_LATE && !e->instance->blocks[value->buffer]) {
         tn_assign(e, value, new_share(e, tn_bytes_now(e, value)));
@@ -149,10 +150,13 @@ static void run_on_device(tn_execution *e, const tn_step *step) {
     if (step->primitive == TN_SCATTER_NODE) take_over_base(e, step);
     for (int i = 0; i < step->outputs.count; i++) tn_provide_memory(e, step->outputs.items[i]);
     tn_frame frame = *e->frame;
-    if (step->workspace && !e->instance->is_static) {
+    if (tn_is_late(step->workspace)) {
         tn_reserve(&context->heap, context->queue, &context->workspace,
                    (size_t)tn_evaluate_size(step->workspace, frame.symbols));
         frame.workspace = context->workspace.data;
+    } else {
+        frame.workspace =
+            e->instance->scratch + e->instance->offsets[e->program->slots.count + step->lane];
     }
     if (context->observer)
         context->observer(context->observer_state, context->queue, step, &frame);
@@ -217,12 +221,16 @@ static void run_step(tn_execution *e, const tn_step *step) {
     }
 }
 
-void tn_execute_plan(tn_execution *e, const tn_plan *plan) {
-    for (int s = 0; s < plan->steps.count && !e->diverged; s++) {
+void tn_execute_steps(tn_execution *e, const tn_plan *plan, int first, int end) {
+    for (int s = first; s < end && !e->diverged; s++) {
         const tn_step *step = plan->steps.items[s];
         if (e->context->cancelled) tn_raise(TN_CANCELLED, "the run was cancelled");
         run_step(e, step);
         for (int i = 0; i < step->frees.count; i++)
             tn_assign(e, step->frees.items[i], (tn_share){0});
     }
+}
+
+void tn_execute_plan(tn_execution *e, const tn_plan *plan) {
+    tn_execute_steps(e, plan, 0, plan->steps.count);
 }

@@ -13,10 +13,12 @@ typedef struct tn_execution {
     // assumed.
     TN_VECTOR(int64_t) decisions;
     bool diverged;
+    bool recording;
     const tn_value *unprovided; // while tn_provide_memory is at work on it
 } tn_execution;
 
-// Stops early if a decision diverges.
+// Those from `first` to before `end`. Stops early if a decision diverges.
+void tn_execute_steps(tn_execution *e, const tn_plan *plan, int first, int end);
 void tn_execute_plan(tn_execution *e, const tn_plan *plan);
 
 // The bytes that a stored value takes at this point of the run.
@@ -71,6 +73,10 @@ void tn_deliver_list(tn_execution *e, const tn_value *sequence, tn_binding *bind
 // ---- call.c ----
 
 void tn_run_call(tn_execution *e, const tn_step *step);
+
+// ---- replay.c ----
+
+void tn_run_main(tn_execution *e);
 
 // ---- run.c ----
 

@@ -39,39 +39,23 @@ static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
     return ((size_t)size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-static bool is_late(tn_dim size) {
-    return size && size->holds & TN_HAS_LATE_SYMBOL;
-}
-
-// Loops and branches on sizes may be part of it, if its outputs and workspaces do not follow them.
-static bool is_static(const tn_program *program) {
-    const tn_values *results = &program->main.block->results;
-    for (int i = 0; i < results->count; i++) {
-        const tn_value *result = results->items[i];
-        for (int k = 0; k < result->shape.rank; k++)
-            if (is_late(result->shape.at[k])) return false;
-        if (result->sequence) return false;
-    }
-    for (int s = 0; s < program->device_steps.count; s++)
-        if (is_late(program->device_steps.items[s]->workspace)) return false;
-    return !program->waits;
-}
-
-// Fills in the zeroed `offsets` of each slot and of the workspace, and returns where they end.
+// Fills in the zeroed `offsets` of the slots and the workspaces, and returns where they end.
 static size_t lay_out(tn_arena *arena, const tn_program *program, const int64_t *symbols,
                       size_t *offsets) {
-    size_t *sizes = TN_NEW(arena, size_t, program->slots.count + 1), total = 0;
+    size_t *sizes = TN_NEW(arena, size_t, program->slots.count + TN_LANES), total = 0;
     for (int i = 0; i < program->buffers.count; i++) {
         const tn_buffer *buffer = &program->buffers.items[i];
         if (buffer->home != TN_HOME_SLOT) continue;
         size_t size = aligned_size(buffer->capacity, symbols);
         if (size > sizes[buffer->slot]) sizes[buffer->slot] = size;
     }
-    for (int s = is_static(program) ? program->device_steps.count : 0; s--;) {
+    for (int s = 0; s < program->device_steps.count; s++) {
         const tn_step *step = program->device_steps.items[s];
-        if (step->outputs.items[0]->fixed) continue;
-        size_t size = step->workspace ? aligned_size(step->workspace, symbols) : 0;
-        if (size > sizes[program->slots.count]) sizes[program->slots.count] = size;
+        if (step->outputs.items[0]->fixed || !step->workspace || tn_is_late(step->workspace))
+            continue;
+        size_t size = aligned_size(step->workspace, symbols);
+        if (size > sizes[program->slots.count + step->lane])
+            sizes[program->slots.count + step->lane] = size;
     }
     for (int i = 0; i < program->slots.count; i++) {
         int own = program->slot_order[i];
@@ -82,12 +66,15 @@ static size_t lay_out(tn_arena *arena, const tn_program *program, const int64_t 
                 offsets[own] = offsets[*under] + sizes[*under];
         if (offsets[own] + sizes[own] > total) total = offsets[own] + sizes[own];
     }
-    offsets[program->slots.count] = total;
-    return total + sizes[program->slots.count];
+    for (int i = program->slots.count; i < program->slots.count + TN_LANES; i++) {
+        offsets[i] = total;
+        total += sizes[i];
+    }
+    return total;
 }
 
 size_t tn_most_scratch(tn_arena *arena, const tn_program *program) {
-    return lay_out(arena, program, NULL, TN_NEW(arena, size_t, program->slots.count + 1));
+    return lay_out(arena, program, NULL, TN_NEW(arena, size_t, program->slots.count + TN_LANES));
 }
 
 typedef struct creation {
@@ -108,16 +95,16 @@ static void fill_instance(void *argument) {
     instance->blocks = TN_NEW(arena, tn_pooled *, program->buffers.count);
     TN_ASSERT(tn_variant_serves(c->context->engine, instance->variant, c->context->shapes,
                                 instance->frame.symbols));
-    instance->is_static = is_static(program);
-    instance->offsets = TN_NEW(arena, size_t, program->slots.count + 1);
+    instance->replays = TN_NEW(arena, tn_replays, instance->variant->stretches.count);
+    instance->offsets = TN_NEW(arena, size_t, program->slots.count + TN_LANES);
     instance->scratch_size = lay_out(arena, program, instance->frame.symbols, instance->offsets);
 }
 
 static void destroy_instance(tn_context *context, tn_instance *instance) {
     tn_device *device = context->engine->device;
-    for (int i = 0; i < TN_RECORDINGS; i++)
-        if (instance->recordings[i].recording)
-            device->backend->discard(device, instance->recordings[i].recording);
+    for (int i = 0; instance->replays && i < instance->variant->stretches.count; i++)
+        for (int k = 0; k < TN_TAKES; k++)
+            device->backend->discard(device, instance->replays[i].takes[k].recording);
     tn_arena_release(&instance->arena);
     free(instance);
 }
@@ -205,6 +192,5 @@ void tn_place_scratch(tn_context *context, tn_instance *instance) {
         if (program->buffers.items[i].home == TN_HOME_SLOT)
             instance->frame.buffers[i] =
                 scratch + instance->offsets[program->buffers.items[i].slot];
-    instance->frame.workspace = scratch + instance->offsets[program->slots.count];
     instance->scratch = scratch;
 }

@@ -81,8 +81,9 @@ static void start_outputs(tn_execution *e) {
     const tn_variant_output *outputs = e->instance->variant->outputs;
     for (int i = 0; outputs && i < tn_engine_output_count(e->context->engine); i++) {
         tn_resize_binding(e->context, &e->context->outputs[i], outputs[i].count);
-        for (int item = 0; e->instance->is_static && item < outputs[i].count; item++)
-            e->frame->buffers[outputs[i].results[item].value->buffer] = place_result(e, i, item);
+        for (int item = 0; item < outputs[i].count; item++)
+            e->frame->buffers[outputs[i].results[item].value->buffer] =
+                e->instance->variant->is_static ? place_result(e, i, item) : NULL;
     }
 }
 
@@ -105,50 +106,6 @@ static void finish_outputs(tn_execution *e) {
 
 // ---- Launching ----
 
-enum { MOST_RECORDED = 1 << 14 };
-
-static void launch_all(void *argument) {
-    tn_execution *e = argument;
-    tn_execute_plan(e, &e->program->main);
-}
-
-static tn_hash hash_addresses(const tn_execution *e) {
-    const tn_block *main = e->program->ir->main;
-    tn_hash hash = tn_hash_integer((tn_hash){0}, (int64_t)(intptr_t)e->instance->scratch);
-    for (int i = 0; i < main->parameters.count + main->results.count; i++) {
-        const tn_value *value = i < main->parameters.count
-                                    ? main->parameters.items[i]
-                                    : main->results.items[i - main->parameters.count];
-        hash = tn_hash_integer(hash, (int64_t)(intptr_t)e->frame->buffers[value->buffer]);
-    }
-    return hash;
-}
-
-// Replays the recording for these addresses, first making it, or patching the one that was idle
-// longest.
-static bool replay(tn_execution *e) {
-    tn_instance *instance = e->instance;
-    tn_queue *queue = e->context->queue;
-    const tn_backend *backend = queue->device->backend;
-    tn_hash addresses = hash_addresses(e);
-    int chosen = 0;
-    for (int i = 0; i < TN_RECORDINGS; i++) {
-        if (instance->recordings[i].recording &&
-            tn_hash_equal(instance->recordings[i].addresses, addresses)) {
-            instance->recordings[i].last_run = instance->runs;
-            return backend->replay(queue, instance->recordings[i].recording);
-        }
-        if (instance->recordings[i].last_run < instance->recordings[chosen].last_run) chosen = i;
-    }
-    tn_recording *old = instance->recordings[chosen].recording;
-    instance->recordings[chosen].recording = NULL;
-    tn_recording *made = backend->record(queue, old, launch_all, e);
-    instance->recordings[chosen].recording = made;
-    instance->recordings[chosen].addresses = addresses;
-    instance->recordings[chosen].last_run = instance->runs;
-    return made && backend->replay(queue, made);
-}
-
 static void execute(void *argument) {
     tn_execution *e = argument;
     tn_context *context = e->context;
@@ -156,17 +113,8 @@ static void execute(void *argument) {
     place_inputs(e);
     start_outputs(e);
     context->last_ir = e->program->ir;
-    // A size that comes once is not worth recording, nor is a single step. A long loop is not
-    // recorded either, and so can be cancelled.
-    const tn_steps *steps = &e->program->main.steps;
-    bool records = e->instance->runs && e->instance->is_static &&
-                   context->queue->device->backend->record && !context->observer &&
-                   e->instance->launches <= MOST_RECORDED &&
-                   (steps->count > 1 || (steps->count && steps->items[0]->plans[0]));
-    if (!records || !replay(e)) launch_all(e);
+    tn_run_main(e);
     if (!e->diverged) finish_outputs(e);
-    e->instance->runs++;
-    e->instance->launches = context->queue->launches;
 }
 
 static void drop_lists(tn_context *context) {

@@ -133,5 +133,4 @@ void tn_plan_memory(tn_program *program) {
     set_homes(&p, &program->main.block->results, TN_HOME_OUTPUT);
     plan_lifetimes(&p, &program->prepare);
     plan_lifetimes(&p, &program->main);
-    tn_stack_slots(program);
 }

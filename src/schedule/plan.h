@@ -15,6 +15,13 @@ typedef struct tn_left_part {
     int64_t start, width;
 } tn_left_part;
 
+enum { TN_LANES = 4 };
+
+// A moment in a run: for each lane, the place in the main plan up to which its steps have finished.
+typedef struct tn_clock {
+    int places[TN_LANES];
+} tn_clock;
+
 // By primitive:
 //
 // MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
@@ -57,6 +64,13 @@ typedef struct tn_step {
     bool loads_base; // a scatter's expressions read its inputs[0]
     bool wide;       // its offsets may need more than 32 bits
     TN_VECTOR(const tn_origin *) origins;
+
+    // In a fork: steps of the main plan that may run side by side, after all that precede them in
+    // it and before all that follow. Those of one lane run in order.
+    int fork_end;           // the place after the fork's last step; 0 outside any
+    int lane;               // 0 outside any
+    TN_VECTOR(int) follows; // the places of the fork's steps that it waits for
+    tn_clock after;         // all that has finished when it starts
 
     // Set by the back end.
     const void *code;
@@ -106,7 +120,6 @@ typedef struct tn_program {
     TN_VECTOR(tn_slot_plan) slots; // in the order of their first steps
     int *slot_order;               // each after those below it
     tn_steps device_steps;         // of every plan, nested ones too
-    bool waits;                    // some step makes the host wait for the device
 } tn_program;
 
 // Where each stored value lies and what each symbol is, during a run.
@@ -125,6 +138,18 @@ tn_step *tn_step_as_map(const tn_step *step);
 // A MAP step that makes the step's output from `epilogue`, which is over the step's domain. Its
 // given is what the output already holds. The step's gates, if any, come after it.
 tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue);
+
+static inline bool tn_makes_host_wait(const tn_step *step) {
+    return step->primitive == TN_READ_NODE || step->primitive == TN_DECIDE_NODE ||
+           step->primitive == TN_CALL_NODE;
+}
+
+// Sizes that depend on data are tied to the others in ways that no guard tells.
+bool tn_has_late_sizes(const tn_step *step);
+
+// Whether a step of the main plan runs on the device, and has its sizes and its outputs' memory
+// settled when a run starts.
+bool tn_is_settled(const tn_program *program, const tn_step *step);
 
 // Floating-point operations, for a MATMUL, CONV or ATTENTION step; else 0.
 double tn_step_operations(const tn_step *step, const int64_t *symbols);

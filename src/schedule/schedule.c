@@ -7,6 +7,8 @@ tn_program *tn_schedule(tn_ir *ir, const tn_target *target) {
     tn_choose_index_widths(program, target);
     tn_bundle_maps(program, target);
     tn_plan_memory(program);
+    tn_choose_lanes(program, target);
+    tn_stack_slots(program);
     tn_check_folding(program);
     return program;
 }

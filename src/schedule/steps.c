@@ -272,8 +272,6 @@ static void plan_block(builder *b, const tn_block *block, tn_plan *plan) {
         bool fixed = step->outputs.count && step->outputs.items[0]->fixed;
         TN_PUSH(b->ir->arena, (fixed ? &program->prepare : plan)->steps, step);
         if (tn_runs_on_device(step->primitive)) TN_PUSH(b->ir->arena, program->device_steps, step);
-        program->waits |= step->primitive == TN_READ_NODE || step->primitive == TN_DECIDE_NODE ||
-                          step->primitive == TN_CALL_NODE;
     }
     for (int i = 0; i < block->results.count; i++) give_buffer(b, block->results.items[i]);
 }

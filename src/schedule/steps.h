@@ -23,11 +23,21 @@ void tn_choose_index_widths(tn_program *program, const tn_target *target);
 // Makes one step of neighbouring maps that do not depend on each other.
 void tn_bundle_maps(tn_program *program, const tn_target *target);
 
-// Sets each slot's `below`, and the order of the slots.
-void tn_stack_slots(tn_program *program);
-
 // Gives each buffer its home, and each step its `frees`.
 void tn_plan_memory(tn_program *program);
+
+// When all the steps up to a place have finished.
+static inline tn_clock tn_clock_at(int place) {
+    tn_clock clock;
+    for (int lane = 0; lane < TN_LANES; lane++) clock.places[lane] = place;
+    return clock;
+}
+
+// Makes forks of the main plan's branches, where that saves time.
+void tn_choose_lanes(tn_program *program, const tn_target *target);
+
+// Sets each slot's `below`, and the order of the slots.
+void tn_stack_slots(tn_program *program);
 
 // Raises if the prepare plan is past the limits on folded constants.
 void tn_check_folding(const tn_program *program);

@@ -45,16 +45,19 @@ class Trial:
         self.kernels = set()
 
     def _run(self, **options):
+        """A GPU replays the sizes that it has seen, so it gets each data set twice."""
         engine = tenon.compile(self.model, **options)
-        results = [engine.run(inputs) for inputs in self.data_sets]
+        rounds = 2 if options["device"] == "cuda" else 1
+        results = [engine.run(inputs) for inputs in self.data_sets * rounds]
         return engine, results
 
     def _compare(self, found, expected):
-        for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        for number, ours in enumerate(found):
+            theirs = expected[number % len(expected)]
             for y in self.outputs:
                 error = 0 if y.exact else max(y.error, 1e-30)
                 if wrong := difference(ours[y.name], theirs[y.name], error):
-                    return f"in data set {number}, {y.name} {wrong}"
+                    return f"in run {number}, {y.name} {wrong}"
         return None
 
     def faults(self, device, **options):

@@ -1,4 +1,5 @@
-// Streams, events and graphs. Work runs as soon as it is given, unless its stream is capturing.
+// Streams, events and graphs. Work runs as soon as it is given, unless its stream is capturing. A
+// graph's nodes run in the order least like that of their capture, so that a missing edge shows.
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,13 @@
 // As the driver numbers a graph's nodes.
 typedef enum work_kind { KERNEL = 0, COPY = 1, FILL = 2 } work_kind;
 
-enum { MOST_ARGUMENT_BYTES = 4096 };
+enum { MOST_ARGUMENT_BYTES = 4096, MOST_EDGES = 64 };
+
+// While a stream captures, a node's handle is 1 + its place.
+typedef struct nodes {
+    void *items[MOST_EDGES];
+    size_t count;
+} nodes;
 
 typedef struct work {
     work_kind kind;
@@ -20,6 +27,7 @@ typedef struct work {
     const void *source;
     size_t bytes;
     unsigned char value;
+    nodes follows; // in a graph
 } work;
 
 typedef struct sequence {
@@ -29,6 +37,7 @@ typedef struct sequence {
 
 typedef struct queue {
     sequence *capture;
+    nodes latest;
     bool invalidated;
 } queue;
 
@@ -55,6 +64,12 @@ static void append(sequence *graph, work item) {
     graph->items[graph->count++] = item;
 }
 
+static void capture(queue *stream, work item) {
+    item.follows = stream->latest;
+    append(stream->capture, item);
+    stream->latest = (nodes){{(void *)stream->capture->count}, 1}; // NOLINT(*-int-to-ptr)
+}
+
 static void empty(sequence *graph) {
     for (size_t i = 0; i < graph->count; i++) free((void *)graph->items[i].launch.arguments);
     free(graph->items);
@@ -79,7 +94,7 @@ static int submit(void *stream, work item) {
         !twin_within_bounds(item.source, item.bytes))
         return twin_refuse(TWIN_INVALID_VALUE, "%zu bytes run past an allocation", item.bytes);
     if (is_capturing(stream))
-        append(as_queue(stream)->capture, item);
+        capture(as_queue(stream), item);
     else if (item.function)
         item.function(item.launch.arguments);
     else if (item.kind == KERNEL)
@@ -103,6 +118,7 @@ int cuMemsetD8Async(void *target, unsigned char value, size_t bytes, void *strea
 
 int twin_queue_function(void *stream, void (*run)(const void *), const void *argument,
                         size_t bytes) {
+    if (!run) return TWIN_INVALID_VALUE;
     return submit(stream, (work){KERNEL, {.arguments = argument}, run, .argument_bytes = bytes});
 }
 
@@ -194,6 +210,28 @@ int cuStreamBeginCapture_v2(void *stream, int mode) {
     return 0;
 }
 
+int cuStreamGetCaptureInfo_v2(void *stream, int *status, uint64_t *id, void **graph,
+                              void *const **latest, size_t *count) {
+    if (!is_capturing(stream) || id || graph) return TWIN_INVALID_VALUE;
+    *latest = as_queue(stream)->latest.items;
+    *count = as_queue(stream)->latest.count;
+    return cuStreamIsCapturing(stream, status);
+}
+
+int cuStreamUpdateCaptureDependencies(void *stream, void **latest, size_t count, unsigned flags) {
+    if (!is_capturing(stream)) return TWIN_ILLEGAL_STATE;
+    if (flags != TN_CU_STREAM_SET_CAPTURE_DEPENDENCIES || count > MOST_EDGES)
+        return TWIN_INVALID_VALUE;
+    nodes given = {.count = count};
+    for (size_t i = 0; i < count; i++) {
+        given.items[i] = latest[i];
+        for (size_t k = 0; k < i; k++)
+            if (latest[k] == latest[i]) return twin_refuse(TWIN_INVALID_VALUE, "an edge repeats");
+    }
+    as_queue(stream)->latest = given;
+    return 0;
+}
+
 int cuStreamEndCapture(void *stream, void **graph) {
     if (!is_capturing(stream)) return TWIN_ILLEGAL_STATE;
     queue ended = *as_queue(stream);
@@ -279,11 +317,36 @@ int cuGraphExecUpdate_v2(void *executable, void *graph, tn_graph_update *update)
     return 0;
 }
 
+// Each node waits on the stack until those that it follows have run, the latest first.
+static int run_node(void *stream, const sequence *graph, bool *done, size_t place) {
+    if (done[place]) return 0;
+    size_t *stack = must(malloc(graph->count * sizeof(size_t))), depth = 0;
+    int error = 0;
+    for (stack[depth++] = place; depth && !error;) {
+        const work *item = &graph->items[stack[depth - 1]];
+        size_t latest = 0;
+        for (size_t i = 0; i < item->follows.count; i++) {
+            size_t handle = (size_t)item->follows.items[i];
+            if (!done[handle - 1] && handle > latest) latest = handle;
+        }
+        if (latest) {
+            stack[depth++] = latest - 1;
+        } else {
+            done[stack[--depth]] = true;
+            error = submit(stream, *item);
+        }
+    }
+    free(stack);
+    return error;
+}
+
 int cuGraphLaunch(void *executable, void *stream) {
     if (is_capturing(stream)) return refuse_in_capture(stream, "a graph's launch");
     const sequence *graph = executable;
     int error = twin_context_error();
-    for (size_t i = 0; !error && i < graph->count; i++) error = submit(stream, graph->items[i]);
+    bool *done = must(calloc(graph->count + 1, sizeof(bool)));
+    for (size_t i = graph->count; !error && i--;) error = run_node(stream, graph, done, i);
+    free(done);
     return error;
 }
 

@@ -61,8 +61,8 @@ typedef struct tn_kernel {
 } tn_kernel;
 
 enum {
-    TN_PRODUCT_STEP = 64, // how much of the depth a matmul template takes at a time
-    TN_CUDA_COUNTERS = 1 << 16,
+    TN_PRODUCT_STEP = 64,            // how much of the depth a matmul template takes at a time
+    TN_CUDA_COUNTERS = 1 << 12,      // a kernel needs at most four for each multiprocessor
     TN_RESERVED_SHARED_BYTES = 1024, // that the system keeps for each block
 };
 

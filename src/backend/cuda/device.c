@@ -127,6 +127,15 @@ static tn_pace read_pace(void) {
     tn_raise(TN_INVALID_ARGUMENT, "TENON_CUDA_PACE is '%s', and not plain, roomy or paired", name);
 }
 
+static int read_lanes(void) {
+    const char *count = tn_cuda_setting("TENON_CUDA_LANES");
+    if (!count) return TN_LANES;
+    if (count[0] < '1' || count[0] > '0' + TN_LANES || count[1])
+        tn_raise(TN_INVALID_ARGUMENT, "TENON_CUDA_LANES is '%s', and not from 1 to %d", count,
+                 TN_LANES);
+    return count[0] - '0';
+}
+
 static void describe_gpu(tn_arena *arena, tn_cuda_device *device, int forced) {
     char name[256] = "";
     int version = 0;
@@ -193,6 +202,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .relative_attention = true,
         .alignment = 8,
         .part_alignment = TN_PRODUCT_STEP,
+        .summed_depth = 2048, // beyond it, storing an addend costs little, and libraries may win
         .part_channels = 32,
         .gates = true,
         .slices_channels = true,
@@ -206,6 +216,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
         .bundled_elements = (int64_t)gpu->multiprocessors * 32768,
+        .lanes = read_lanes(),
         .fuses_compact = true,
         .prefers_narrow_indices = true,
     };
@@ -262,6 +273,8 @@ const tn_backend tn_cuda_backend = {
     .copy = tn_cuda_copy,
     .wait = tn_cuda_wait,
     .record = tn_cuda_record,
+    .branch = tn_cuda_branch,
+    .join = tn_cuda_join,
     .replay = tn_cuda_replay,
     .discard = tn_cuda_discard,
     .time = tn_cuda_time,

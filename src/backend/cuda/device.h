@@ -26,12 +26,16 @@ typedef struct tn_cuda_device {
 
 enum { TN_CUDA_TIMERS = 8 };
 
+typedef struct tn_fork tn_fork;
+
 typedef struct tn_cuda_queue {
     tn_queue base;
     tn_cuda_device *device;
     void *own_stream; // for recording, since the caller's may be one that cannot be captured
     void *timers[TN_CUDA_TIMERS][2]; // a start and an end each, made when first used
-    unsigned *counters;
+    unsigned *counters;              // TN_CUDA_COUNTERS for each lane
+    tn_fork *fork;                   // while recording
+    int lane;
     tn_arena *recording_arena; // while recording: it lasts as long as the recording does
     bool wrote_fixed;          // the last step made fixed values, which kernels may read early
 
@@ -60,12 +64,17 @@ void tn_cuda_copy(tn_queue *base, void *target, tn_memory target_memory, const v
                   tn_memory source_memory, size_t bytes);
 void tn_cuda_wait(tn_queue *base);
 tn_recording *tn_cuda_record(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
+void tn_cuda_branch(tn_queue *base, const tn_step *step, int place);
+void tn_cuda_join(tn_queue *base);
 bool tn_cuda_replay(tn_queue *base, tn_recording *recording);
 void tn_cuda_discard(tn_device *device, tn_recording *recording);
 void tn_cuda_time(tn_queue *base, tn_work *work, void *argument, int count, double *milliseconds);
 
 // Runs `body` under tn_protect, with the device's context current if it has one.
 tn_status tn_in_context(tn_cuda_device *device, tn_work *body, void *argument);
+
+// What a recording needs to keep track of its forks, one after another.
+tn_fork *tn_new_fork(tn_arena *arena);
 
 // Whether the queue's stream is being captured.
 bool tn_is_capturing(const tn_cuda_queue *queue);

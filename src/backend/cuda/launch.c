@@ -78,7 +78,9 @@ static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *l
         encode_map(queue->device, &kernel->maps[i], frame, slots);
     tn_fill_slots(&linked->signature, frame, queue->base.fault, slots);
     if (kernel->workspace_slot) slots[kernel->workspace_slot].pointer = frame->workspace;
-    if (kernel->counters_slot) slots[kernel->counters_slot].pointer = queue->counters;
+    if (kernel->counters_slot)
+        slots[kernel->counters_slot].pointer =
+            queue->counters + (size_t)queue->lane * TN_CUDA_COUNTERS;
     if (kernel->next_weights_slot)
         fill_next_weights(queue->device, cue, slots + kernel->next_weights_slot);
     if (kernel->course_slot) slots[kernel->course_slot].integer = cue.course;

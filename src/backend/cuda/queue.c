@@ -41,7 +41,7 @@ static void acquire_resources(void *argument) {
     queue->base.fault = memset(fault, 0, sizeof(tn_fault));
     queue->base.mailbox = (char *)fault + MAILBOX_OFFSET;
 
-    size_t bytes = TN_CUDA_COUNTERS * sizeof(unsigned);
+    size_t bytes = (size_t)TN_LANES * TN_CUDA_COUNTERS * sizeof(unsigned);
     queue->counters = tn_cuda_allocate(&device->base, bytes);
     if (!queue->counters) tn_raise(TN_OUT_OF_MEMORY, "the GPU has no memory left for a context");
     TN_DRIVER(device, cuMemsetD8Async, queue->counters, 0, bytes, queue->own_stream);

@@ -19,7 +19,7 @@ typedef struct capture {
 } capture;
 
 // The capture is relaxed, so that it forbids nothing to this thread or to the caller's others.
-static void capture_work(capture *job) {
+static void capture_work(tn_arena *arena, capture *job) {
     tn_cuda_queue *queue = job->queue;
     TN_DRIVER(queue->device, cuStreamBeginCapture_v2, queue->own_stream,
               TN_CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -27,7 +27,10 @@ static void capture_work(capture *job) {
     bool wrote_fixed = queue->wrote_fixed;
     queue->base.stream = queue->own_stream;
     queue->recording_arena = job->recording ? &job->recording->arena : NULL;
+    queue->fork = tn_new_fork(arena);
     tn_status status = tn_protect(job->work, job->argument);
+    queue->fork = NULL;
+    queue->lane = 0;
     queue->base = before;
     queue->wrote_fixed = wrote_fixed;
     queue->recording_arena = NULL;
@@ -62,7 +65,7 @@ static void make_executable(const tn_cuda_device *device, tn_recording *recordin
 
 static void make_graph(tn_arena *arena, void *argument) {
     capture *job = argument;
-    capture_work(job);
+    capture_work(arena, job);
     job->kernels = kernel_nodes(arena, job->queue->device, job->graph);
     if (job->recording) make_executable(job->queue->device, job->recording, job->graph);
 }

@@ -28,25 +28,6 @@ static bool mark_symbol(void *in_domain, tn_expr *x) {
     return x->holds & TN_HAS_SYMBOL;
 }
 
-static unsigned holds_of(tn_expr *x) {
-    return x ? x->holds : 0;
-}
-
-static unsigned view_holds(const tn_view *view) {
-    return holds_of(view->offset) | holds_of(view->strides[0]) | holds_of(view->strides[1]);
-}
-
-bool tn_has_late_sizes(const tn_step *step) {
-    unsigned holds = tn_stored_bytes(step->outputs.items[0])->holds | holds_of(step->body) |
-                     holds_of(step->depth) | holds_of(step->width);
-    for (int i = 0; i < step->domain.rank; i++) holds |= step->domain.at[i]->holds;
-    for (int i = 0; i < TN_COUNT(step->views); i++) holds |= view_holds(&step->views[i]);
-    for (int i = 0; i < step->parts.count; i++) holds |= view_holds(&step->parts.items[i].view);
-    for (int i = 0; i < step->reads.count; i++)
-        holds |= tn_stored_bytes(step->reads.items[i])->holds;
-    return holds & TN_HAS_LATE_SYMBOL;
-}
-
 // Whether the symbols keep the first `count` guards.
 static bool keeps_guards(const tn_ir *ir, int count, const int64_t *symbols) {
     for (int i = count - 1; i >= 0; i--)

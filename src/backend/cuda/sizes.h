@@ -26,9 +26,6 @@ tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const t
 // The elements in a step's domain.
 double tn_step_volume(const tn_step *step, const int64_t *symbols);
 
-// Sizes that depend on data are tied to the others in ways that no guard tells.
-bool tn_has_late_sizes(const tn_step *step);
-
 // A step's volume at each of the sizes that it was timed at.
 typedef struct tn_rungs {
     int count;

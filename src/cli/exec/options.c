@@ -167,7 +167,9 @@ static const struct {
     {"Tenon always optimises fully, and keeps its timings in its disk cache",
      "builderOptimizationLevel timingCacheFile noBuilderCache avgTiming minTiming maxTactics "
      "tacticSources heuristic errorOnTimingCacheMiss noCompilationCache tilingOptimizationLevel "
-     "l2LimitForTiling sparsity preview maxAuxStreams "},
+     "l2LimitForTiling sparsity preview "},
+    {"Tenon runs branches side by side where that pays; TENON_CUDA_LANES sets a limit",
+     "maxAuxStreams "},
     {"Tenon replays a CUDA graph whenever it can", "useCudaGraph noCudaGraph "},
     {"--layerPrecisions is always obeyed", "precisionConstraints layerOutputTypes strictTypes "},
     {"inputs and outputs keep the model's types, in row-major order",

@@ -21,6 +21,7 @@
     X(CU_STREAM_NON_BLOCKING, 1)                                                                   \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                                           \
     X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                                            \
+    X(CU_STREAM_SET_CAPTURE_DEPENDENCIES, 1)                                                       \
     X(CU_GRAPH_NODE_TYPE_KERNEL, 0)                                                                \
     X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                          \
     X(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 14)                                     \
@@ -92,6 +93,10 @@ enum { TN_TENSOR_MAP_BYTES = 128 };
     X(int, cuStreamSynchronize, void *stream)                                                      \
     X(int, cuStreamIsCapturing, void *stream, int *status)                                         \
     X(int, cuStreamBeginCapture_v2, void *stream, int mode)                                        \
+    X(int, cuStreamGetCaptureInfo_v2, void *stream, int *status, uint64_t *id, void **graph,       \
+      void *const **nodes, size_t *count)                                                          \
+    X(int, cuStreamUpdateCaptureDependencies, void *stream, void **nodes, size_t count,            \
+      unsigned flags)                                                                              \
     X(int, cuStreamEndCapture, void *stream, void **graph)                                         \
     X(int, cuEventCreate, void **event, unsigned flags)                                            \
     X(int, cuEventDestroy_v2, void *event)                                                         \

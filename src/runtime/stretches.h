@@ -1,0 +1,23 @@
+// The stretches of a main plan that can be recorded, and replayed as a whole.
+#pragma once
+
+#include "schedule/plan.h"
+
+// Steps that launch the same work whenever the inputs have the same sizes.
+typedef struct tn_stretch {
+    int first, end;
+    tn_values ties;  // what it uses that may lie elsewhere in another run
+    tn_values frees; // of all its steps
+} tn_stretch;
+
+typedef TN_VECTOR(tn_stretch) tn_stretches;
+
+static inline bool tn_is_late(tn_dim size) {
+    return size && size->holds & TN_HAS_LATE_SYMBOL;
+}
+
+// Whether the inputs' sizes decide all that the program launches, and its outputs' sizes.
+bool tn_is_static(const tn_program *program);
+
+// For a program that has been compiled, in its IR's arena.
+tn_stretches tn_find_stretches(const tn_program *program);
