@@ -74,7 +74,7 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
     return joined;
 }
 
-static bool can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
+bool tn_can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
     const tn_value *a = node->inputs.items[0];
     int last = a->shape.rank - 1;
     return storage && tn_type_bits(storage) == 16 && !node->group && !tn_is_gated(node) &&
@@ -111,16 +111,21 @@ static bool find_operands(const tn_pass *pass, const tn_node *node, tn_type stor
     return steps <= 1 && !(is_conv && wastes_steps(pass, node, found));
 }
 
-// A matmul's weights, with zeros between those of the parts.
+tn_value *tn_spaced_weights(const tn_pass *pass, tn_values weights) {
+    tn_value *padded[TN_MOST_PARTS];
+    for (int i = 0; i < weights.count; i++)
+        padded[i] = i + 1 < weights.count
+                        ? tn_padded_to_multiple(weights.items[i], 1, pass->target->part_alignment)
+                        : weights.items[i];
+    return tn_concat(padded, weights.count, 1);
+}
+
 static tn_value *spaced_weights(const tn_pass *pass, tn_value *b, parts found) {
-    tn_value *weights[TN_MOST_PARTS];
-    for (int i = 0; i < found.count; i++) {
-        const part *p = &found.items[i];
-        weights[i] = tn_slice(b, 1, tn_size(b->ir, p->start), tn_size(b->ir, p->end - p->start));
-        if (i + 1 < found.count)
-            weights[i] = tn_padded_to_multiple(weights[i], 1, pass->target->part_alignment);
-    }
-    return tn_concat(weights, found.count, 1);
+    tn_values weights = {0};
+    for (const part *p = found.items; p < found.items + found.count; p++)
+        TN_PUSH(b->ir->arena, weights,
+                tn_slice(b, 1, tn_size(b->ir, p->start), tn_size(b->ir, p->end - p->start)));
+    return tn_spaced_weights(pass, weights);
 }
 
 void tn_multiply_parts(tn_pass *pass, tn_node *node) {
@@ -132,7 +137,7 @@ void tn_multiply_parts(tn_pass *pass, tn_node *node) {
     tn_value *product = node->outputs.items[0], *operands[TN_MOST_PARTS];
     tn_type storage =
         tn_working_type(pass, is_conv ? target->conv_types : target->matmul_types, a->type);
-    tn_value *joined = can_take_parts(pass, node, storage) ? joined_source(pass, a) : NULL;
+    tn_value *joined = tn_can_take_parts(pass, node, storage) ? joined_source(pass, a) : NULL;
     if (!joined) return;
     tn_dims at = tn_axes(a->shape);
     int last = at.rank - 1;

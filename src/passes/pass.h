@@ -79,6 +79,7 @@ void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_find_gates;
 tn_node_visitor tn_widen_channels;
 tn_node_visitor tn_multiply_parts;
+tn_node_visitor tn_join_addends;
 tn_node_visitor tn_prepare_operands;
 tn_node_visitor tn_arrange_biases;
 tn_node_visitor tn_split_joined_rows;
@@ -91,6 +92,11 @@ bool tn_find_aligned_view(const tn_pass *pass, tn_value *x, tn_type storage, tn_
 
 // Whether an image is so, with a whole number of chunks of another's channels, or all of them.
 bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view);
+
+// Whether the target takes this product, in this storage, with its left operand in parts.
+bool tn_can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage);
+// The weights of such a matmul, from those of each part.
+tn_value *tn_spaced_weights(const tn_pass *pass, tn_values weights);
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);

@@ -56,6 +56,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         tn_apply_pass(&pass, tn_find_gates);
         tn_apply_pass(&pass, tn_widen_channels);
         tn_apply_pass(&pass, tn_multiply_parts);
+        tn_apply_pass(&pass, tn_join_addends);
     }
     tn_apply_pass(&pass, tn_prepare_operands);
     if (optimize) {

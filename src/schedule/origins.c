@@ -52,6 +52,8 @@ static void add_replaced(tn_ancestry *a, tn_step *step, const tn_value *value) {
             read->fixed == value->fixed)
             add_replaced(a, step, read);
     }
+    for (int i = 0; i < a->forebears[value->id].count; i++)
+        add_replaced(a, step, a->forebears[value->id].items[i]);
     if (!tn_is_transparent(value)) add_origin(a, step, value->producer->origin);
 }
 

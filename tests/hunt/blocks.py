@@ -125,6 +125,34 @@ def dense_block(g, x):
     return y
 
 
+def addend(g, x, filters, stride):
+    """A projection of x, or of something made from it."""
+    for _ in range(g.between(0, 3)):
+        x = also_output(g, convolution(g, x, g.choose(8, 16, 72, 12), 1, same_size(g, x)))
+    if g.chance(6):
+        x = g.node("Concat", x, g.node("Abs", x), axis=1)
+    ones = [1] * (x.rank - 2)
+    y = g.node("Conv", x, weights(g, filters, x.fixed(1), *ones), strides=stride, rounds=True)
+    for operator in "Mul", "Add":
+        if g.chance(3):
+            y = g.node(operator, y, g.made_up([filters, *ones]))
+    return also_output(g, y)
+
+
+@narrow_move
+def summed_branches(g, x):
+    sides = g.choose([16, 16], ["B", 20], [5, 13], [130])
+    x = features(g, x, g.choose(1, 1, 2), g.choose(8, 16, 12), *sides)
+    filters, stride = g.choose(8, 24, 5), [g.choose(1, 1, 2) for _ in sides]
+    terms = [addend(g, x, filters, stride) for _ in range(g.between(2, 4))]
+    if g.chance(3):
+        terms.append(g.choose(g.random.choice(terms), partner(g, terms[0])))
+    g.random.shuffle(terms)
+    if g.chance(4):
+        return g.node("Sum", *terms)
+    return functools.reduce(lambda a, b: also_output(g, g.node("Add", a, b)), terms)
+
+
 @move(2)
 def independent_maps(g, x):
     """Each is an output, so that it has a step of its own."""
