@@ -83,6 +83,19 @@ def test_more_products_than_one_takes(cuda):
     assert len(check(cuda, model, constants, floats(**{f"x{i}": (64, 8) for i in range(11)}))) < 6
 
 
+@pytest.mark.parametrize(("partners", "products"), [("vvv", 3), ("vst", 5)])
+def test_shared_weights_are_not_copied_for_each_partner(cuda, partners, products):
+    inputs = ", ".join(f"float[64, 72] a{i}, float[64, 16] b{i}" for i in range(3))
+    outputs = ", ".join(f"float[64, 24] y{i}" for i in range(3))
+    nodes = " ".join(
+        f"p{i} = MatMul(a{i}, u) q{i} = MatMul(b{i}, {partner}) y{i} = Add(p{i}, q{i})"
+        for i, partner in enumerate(partners)
+    )
+    data = floats(**{f"{x}{i}": (64, k) for i in range(3) for x, k in (("a", 72), ("b", 16))})
+    model, constants = f"g ({inputs}) => ({outputs}) {{ {nodes} }}", floats(s=(16, 24), t=(16, 24))
+    assert len(check(cuda, model, WEIGHTS | constants, data)) == products
+
+
 def test_a_concatenation_among_the_operands(cuda):
     model = """g (float16[80, 72] a, float16[80, 16] b, float16[80, 24] c) => (float16[80, 24] y) {
         both = Concat<axis = 1>(a, b) p = MatMul(both, u) q = MatMul(c, w) y = Add(p, q) }"""
@@ -92,16 +105,16 @@ def test_a_concatenation_among_the_operands(cuda):
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])
-def test_a_residual_block_with_frozen_batch_norms(cuda, stride):
+def test_a_residual_block(cuda, stride):
     model = f"""g (float[N, 16, H, 23] x) => (float[N, 40, OH, OW] y) {{
         inner = Conv<strides = [{stride}, {stride}], pads = [1, 1, 1, 1]>(x, window)
-        main = Conv(inner, u) scaled = Mul(main, gain) normed = Add(scaled, shift)
+        main = Conv(inner, u) normed = Add(main, shift)
         short = Conv<strides = [{stride}, {stride}]>(x, v, bias)
         sum = Add(normed, short)
         y = Relu(sum) }}"""
     constants = floats(u=(40, 8, 1, 1), v=(40, 16, 1, 1), bias=(40,))
-    constants |= floats(window=(8, 16, 3, 3), gain=(40, 1, 1), shift=(40, 1, 1))
+    constants |= floats(window=(8, 16, 3, 3), shift=(40, 1, 1))
     constants["window"] *= integers(8, 16, 3, 3) * integers(8, 16, 3, 3) == 1
     data_sets = floats(x=(2, 16, 11, 23)), floats(x=(1, 16, 1, 23))
     [_, (primitive, nodes)] = check(cuda, model, constants, *data_sets)
-    assert primitive == "matmul" and {"main", "scaled", "normed", "short"} <= set(nodes.split(", "))
+    assert primitive == "matmul" and {"main", "normed", "short"} <= set(nodes.split(", "))

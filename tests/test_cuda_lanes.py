@@ -142,11 +142,27 @@ def test_where_there_are_no_lanes(cuda, count, size, options):
     assert not lanes_of(cuda, model, net.constants, **options)
 
 
-def test_a_lane_reuses_its_own_memory(cuda, tmp_path):
-    net, report = towers(3, 20), tmp_path / "bench.json"
-    path = cuda.save(net.model("(float[8, 32] x) => (float[8, 32] y)"), constants=net.constants)
+def scratch_tensors(cuda, net, signature):
+    """How many tensors of 8 rows the scratch memory would hold."""
+    path, report = cuda.save(net.model(signature), constants=net.constants), cuda.new_path("json")
     cuda.tenon("bench", path, "--runs=1", "--json", report, env=UNTUNED)
-    assert json.loads(report.read_text())["scratch_bytes"] <= 8 * rows(8).nbytes
+    return json.loads(report.read_text())["scratch_bytes"] / rows(8).nbytes
+
+
+def test_a_lane_reuses_its_own_memory(cuda):
+    assert scratch_tensors(cuda, towers(3, 20), "(float[8, 32] x) => (float[8, 32] y)") <= 8
+
+
+def test_a_lane_runs_only_so_far_ahead(cuda):
+    net, turns = Branches(), 60
+    for i in range(turns):
+        net.chain(f"x{i}", f"seen{i}", 2).add(f"sum{i} = Add(h{i}, seen{i})")
+        net.chain(f"sum{i}", f"h{i + 1}", 2)
+    names = ["h0", *(f"x{i}" for i in range(turns))]
+    inputs = ", ".join(f"float[8, 32] {name}" for name in names)
+    signature = f"({inputs}) => (float[8, 32] h{turns})"
+    assert scratch_tensors(cuda, net, signature) <= 30
+    check(cuda, net, signature, *({name: rows(8) for name in names} for _ in range(2)))
 
 
 def test_a_count_of_lanes_that_there_cannot_be(cuda):

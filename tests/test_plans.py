@@ -64,15 +64,18 @@ def test_a_step_names_the_nodes_that_passes_merged_into_it(cpu):
 
 
 @pytest.mark.parametrize(("weight", "gain"), [(0.02, [1e-6]), (0.02, 1e-6), (100, [1000])])
-def test_a_scale_does_not_push_float16_weights_out_of_range(device, weight, gain):
+@pytest.mark.parametrize("shift", [0, 0.5])
+def test_a_scale_does_not_push_float16_weights_out_of_range(device, weight, gain, shift):
     random = np.random.default_rng(0)
     weights = random.normal(0, weight, (64, 16)).astype(np.float32)
     gains = np.float32(gain) * (random.uniform(1, 2, 16) if np.ndim(gain) else 1)
     x = random.normal(0, 1 / weight, (3, 64)).astype(np.float32)
     model = "g (float[3, 64] x) => (float[3, 16] y) { sums = MatMul(x, w)\n y = Mul(sums, gains) }"
-    constants = {"w": weights, "gains": np.float32(gains)}
+    if shift:
+        model = model.replace("y = Mul(sums, gains)", "z = Mul(sums, gains) y = Add(z, shifts)")
+    constants = {"w": weights, "gains": np.float32(gains), "shifts": np.float32(shift * gains)}
     y = device.run(model, {"x": x}, constants=constants, flags=["--precision", "fp16"])["y"]
-    expected = x @ weights * gains
+    expected = (x @ weights + shift) * gains
     assert np.linalg.norm(y - expected) < 2e-3 * np.linalg.norm(expected)
 
 

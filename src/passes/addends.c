@@ -1,5 +1,6 @@
 // A sum of products, as of a residual block's two projections or a layer and its adapter, is one
 // product whose left operand is in parts. That spares a step, and the storing of one addend.
+#include "base/hash.h"
 #include "passes/pass.h"
 
 enum { MOST_TERMS = 8 };
@@ -125,6 +126,26 @@ static bool take(const tn_pass *pass, joint *j, const tn_node *node) {
     return true;
 }
 
+static const tn_value *source_of(const tn_value *weights) {
+    bool is_view = tn_is_transparent(weights) && weights->producer->body->op == TN_LOAD;
+    return is_view ? weights->producer->body->value : weights;
+}
+
+// Weights that several sums share would be copied into each, so they keep to their first partners.
+static bool claim_weights(tn_pass *pass, const joint *j) {
+    tn_table *partners = tn_pass_table(pass);
+    tn_hash *all = TN_NEW(pass->ir->arena, tn_hash, 1);
+    for (int i = 0; i < j->weights.count; i++)
+        *all = tn_hash_integer(*all, source_of(j->weights.items[i])->id);
+    for (int i = 0; i < j->weights.count; i++) {
+        const tn_hash *first = tn_pointer_get(partners, source_of(j->weights.items[i]));
+        if (first && !tn_hash_equal(*first, *all)) return false;
+    }
+    for (int i = 0; i < j->weights.count; i++)
+        tn_pointer_set(partners, source_of(j->weights.items[i]), all);
+    return true;
+}
+
 static tn_value *joined_product(const tn_pass *pass, const joint *j, const tn_value *result) {
     tn_ir *ir = pass->ir;
     ir->origin = j->first->origin;
@@ -160,7 +181,7 @@ void tn_join_addends(tn_pass *pass, tn_node *node) {
         if (!can_join(&s, i) || !take(pass, &j, term->value->producer))
             rest = rest ? tn_add(rest, term) : term;
     }
-    if (j.weights.count < 2) return;
+    if (j.weights.count < 2 || !claim_weights(pass, &j)) return;
     tn_value *product = joined_product(pass, &j, result);
     tn_value *total = tn_reshape(product, result->shape);
     pass->ir->origin = node->origin;

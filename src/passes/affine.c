@@ -48,20 +48,6 @@ static bool match(tn_expr *x, affine *form) {
     return false;
 }
 
-// A gain that the weights could not hold by itself is a map of its own, until its shift comes.
-static tn_expr *with_gain_inlined(const tn_pass *pass, const tn_node *node) {
-    tn_expr *x = node->body;
-    for (int side = 0; x->op == TN_ADD && side < 2; side++) {
-        tn_value *scaled = x->args[side]->op == TN_LOAD ? x->args[side]->value : NULL;
-        if (scaled && tn_is_map(scaled) && scaled->producer->body->op == TN_MULTIPLY &&
-            !scaled->pinned && !scaled->fixed && scaled->type == node->outputs.items[0]->type &&
-            tn_readers(pass, scaled).count == 1 && !tn_stays_float32(pass, scaled) &&
-            is_fixed(x->args[1 - side]))
-            return tn_add(tn_inline(scaled, tn_load_index(x->args[side])), x->args[1 - side]);
-    }
-    return x;
-}
-
 // A function of the product's column, at `position`.
 static tn_expr *at_column(const affine *form, tn_expr *x, tn_dim position) {
     return tn_replace_axis(x, form->product->args[form->product->count - 1], position);
@@ -113,7 +99,7 @@ static bool fits_weights(const tn_pass *pass, const affine *form) {
 void tn_absorb_affine(tn_pass *pass, tn_node *node) {
     affine form;
     if (node->primitive != TN_MAP_NODE || node->body->type != TN_FLOAT32 ||
-        is_product(node->body) || !match(with_gain_inlined(pass, node), &form))
+        is_product(node->body) || !match(node->body, &form))
         return;
     tn_value *output = node->outputs.items[0], *product = form.product->value;
     if (output->pinned || output->type != product->type || tn_readers(pass, product).count != 1 ||

@@ -35,6 +35,7 @@ typedef struct tn_take {
 
 // What an instance keeps for a stretch.
 typedef struct tn_replays {
+    bool ready;       // it has run to its end, and no run has failed since
     int64_t runs;     // that came to its end
     int64_t launches; // in one
     tn_take takes[TN_TAKES];

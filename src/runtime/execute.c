@@ -150,13 +150,13 @@ static void run_on_device(tn_execution *e, const tn_step *step) {
     if (step->primitive == TN_SCATTER_NODE) take_over_base(e, step);
     for (int i = 0; i < step->outputs.count; i++) tn_provide_memory(e, step->outputs.items[i]);
     tn_frame frame = *e->frame;
-    if (tn_is_late(step->workspace)) {
+    if (step->plans_workspace) {
+        frame.workspace =
+            e->instance->scratch + e->instance->offsets[e->program->slots.count + step->lane];
+    } else if (step->workspace) {
         tn_reserve(&context->heap, context->queue, &context->workspace,
                    (size_t)tn_evaluate_size(step->workspace, frame.symbols));
         frame.workspace = context->workspace.data;
-    } else {
-        frame.workspace =
-            e->instance->scratch + e->instance->offsets[e->program->slots.count + step->lane];
     }
     if (context->observer)
         context->observer(context->observer_state, context->queue, step, &frame);

@@ -78,6 +78,10 @@ void tn_run_call(tn_execution *e, const tn_step *step);
 
 void tn_run_main(tn_execution *e);
 
+// A replay leaves the symbols that its loops define as the last run did. After one that failed, the
+// next must work them out again.
+void tn_distrust_replays(tn_instance *instance);
+
 // ---- run.c ----
 
 // Where the run is to write the output that this buffer holds.

@@ -51,11 +51,9 @@ static size_t lay_out(tn_arena *arena, const tn_program *program, const int64_t 
     }
     for (int s = 0; s < program->device_steps.count; s++) {
         const tn_step *step = program->device_steps.items[s];
-        if (step->outputs.items[0]->fixed || !step->workspace || tn_is_late(step->workspace))
-            continue;
-        size_t size = aligned_size(step->workspace, symbols);
-        if (size > sizes[program->slots.count + step->lane])
-            sizes[program->slots.count + step->lane] = size;
+        size_t size = step->plans_workspace ? aligned_size(step->workspace, symbols) : 0;
+        size_t *most = &sizes[program->slots.count + step->lane];
+        if (size > *most) *most = size;
     }
     for (int i = 0; i < program->slots.count; i++) {
         int own = program->slot_order[i];

@@ -59,7 +59,7 @@ static bool replay(passage *p) {
     tn_execution *e = p->e;
     tn_queue *queue = e->context->queue;
     const tn_stretch *stretch = p->stretch;
-    if (!p->replays->runs || p->replays->launches > MOST_RECORDED) return false;
+    if (!p->replays->ready || p->replays->launches > MOST_RECORDED) return false;
     for (int i = 0; i < stretch->ties.count; i++)
         if (e->program->buffers.items[stretch->ties.items[i]->buffer].home == TN_HOME_OUTPUT)
             tn_provide_memory(e, stretch->ties.items[i]);
@@ -75,6 +75,7 @@ static void run_stretch(passage *p) {
     int64_t before = e->context->queue->launches;
     if (e->context->cancelled) tn_raise(TN_CANCELLED, "the run was cancelled");
     if (!replay(p)) tn_execute_steps(e, &e->program->main, p->stretch->first, p->stretch->end);
+    p->replays->ready = true;
     p->replays->runs++;
     p->replays->launches = e->context->queue->launches - before;
 }
@@ -89,4 +90,8 @@ void tn_run_main(tn_execution *e) {
         next = stretches->items[i].end;
     }
     tn_execute_steps(e, &e->program->main, next, e->program->main.steps.count);
+}
+
+void tn_distrust_replays(tn_instance *instance) {
+    for (int i = 0; i < instance->variant->stretches.count; i++) instance->replays[i].ready = false;
 }

@@ -162,6 +162,7 @@ void tn_run(void *argument) {
         tn_status status = tn_protect(execute, &e);
         tn_note_unprovided(&e);
         release_blocks(&e, status != TN_OK);
+        if (status != TN_OK) tn_distrust_replays(instance);
         tn_check(status);
     } while (e.diverged);
 

@@ -8,15 +8,19 @@ static const tn_buffer *buffer_of(const tn_program *program, const tn_value *val
     return &program->buffers.items[value->buffer];
 }
 
+static bool is_late(tn_dim size) {
+    return size && size->holds & TN_HAS_LATE_SYMBOL;
+}
+
 static bool has_late_shape(const tn_value *value) {
     for (int k = 0; k < value->shape.rank; k++)
-        if (tn_is_late(value->shape.at[k])) return true;
+        if (is_late(value->shape.at[k])) return true;
     return false;
 }
 
 // Loops and branches on sizes do, if their workspaces do not follow them.
 static bool repeats(const tn_program *program, const tn_step *step) {
-    if (tn_makes_host_wait(step) || tn_is_late(step->workspace)) return false;
+    if (tn_makes_host_wait(step) || is_late(step->workspace)) return false;
     for (int i = 0; i < step->outputs.count; i++)
         if (buffer_of(program, step->outputs.items[i])->home == TN_HOME_OUTPUT &&
             has_late_shape(step->outputs.items[i]))
@@ -50,6 +54,15 @@ static int opening_end(const tn_program *program) {
     return end;
 }
 
+void tn_plan_workspaces(const tn_plan *plan, int first, int end) {
+    for (int s = first; s < end; s++) {
+        tn_step *step = plan->steps.items[s];
+        step->plans_workspace = step->workspace != NULL;
+        for (int i = 0; i < TN_COUNT(step->plans) && step->plans[i]; i++)
+            tn_plan_workspaces(step->plans[i], 0, step->plans[i]->steps.count);
+    }
+}
+
 static void add_ties(const tn_program *program, tn_stretch *stretch, tn_values values,
                      int *tied_until) {
     for (int i = 0; i < values.count; i++) {
@@ -66,6 +79,7 @@ static void add_ties(const tn_program *program, tn_stretch *stretch, tn_values v
 static tn_stretch make_stretch(const tn_program *program, int first, int end, int *tied_until) {
     tn_stretch stretch = {.first = first, .end = end};
     TN_ASSERT(program->main.steps.items[end - 1]->fork_end <= end);
+    tn_plan_workspaces(&program->main, first, end);
     for (int s = first; s < end; s++) {
         const tn_step *step = program->main.steps.items[s];
         add_ties(program, &stretch, step->reads, tied_until);

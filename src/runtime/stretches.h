@@ -12,12 +12,12 @@ typedef struct tn_stretch {
 
 typedef TN_VECTOR(tn_stretch) tn_stretches;
 
-static inline bool tn_is_late(tn_dim size) {
-    return size && size->holds & TN_HAS_LATE_SYMBOL;
-}
-
 // Whether the inputs' sizes decide all that the program launches, and its outputs' sizes.
 bool tn_is_static(const tn_program *program);
 
 // For a program that has been compiled, in its IR's arena.
 tn_stretches tn_find_stretches(const tn_program *program);
+
+// Gives the workspaces of the plan's steps from `first` to before `end`, and of all within them, a
+// place in the scratch memory.
+void tn_plan_workspaces(const tn_plan *plan, int first, int end);

@@ -212,6 +212,8 @@ static void compile(void *argument) {
     double planned = tn_seconds();
     device->backend->compile(device, ir, variant->program->device_steps);
     variant->is_static = tn_is_static(variant->program);
+    if (variant->is_static)
+        tn_plan_workspaces(&variant->program->main, 0, variant->program->main.steps.count);
     if (device->backend->record) variant->stretches = tn_find_stretches(variant->program);
     double compiled = tn_seconds();
     if (!device->absent) tn_prepare_weights(engine, variant);

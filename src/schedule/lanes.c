@@ -6,7 +6,12 @@
 
 #include "schedule/steps.h"
 
-enum { LONGEST_FORK = 1024 };
+enum {
+    LONGEST_FORK = 1024,
+    // A lane cannot reuse memory until it knows that the others are done with it. So it waits for
+    // all but this many of their steps that take its results.
+    MOST_AHEAD = 4,
+};
 
 // Times are in units of what the shortest step takes.
 #define HOP 1.0  // from a step's end to the start of one in another lane
@@ -69,14 +74,16 @@ static void need_all(planner *p, int first, int place, places others) {
         need(p, first, place, others.items[i]);
 }
 
-// A caller may have given one buffer for an input and for an output.
+// A caller may have given one buffer for an input and for an output, and a late value may be an
+// input that a region handed on.
 static void find_needs(planner *p, int first, int place) {
     const tn_step *step = step_at(p, place);
     for (int i = 0; i < step->reads.count; i++) {
         usage *u = usage_of(p, step->reads.items[i]);
         need(p, first, place, u->writer - 1);
         TN_PUSH(p->arena, u->readers, place);
-        if (buffer_of(p, step->reads.items[i])->home == TN_HOME_OUTSIDE)
+        tn_home home = buffer_of(p, step->reads.items[i])->home;
+        if (home == TN_HOME_OUTSIDE || home == TN_HOME_LATE)
             TN_PUSH(p->arena, p->input_readers, place);
     }
     for (int i = 0; i < step->outputs.count; i++) {
@@ -110,7 +117,9 @@ static double time_of(const planner *p, const tn_step *step) {
 // The steps from `first` on that have lanes so far.
 typedef struct layout {
     int first;
-    tn_clock tails; // each lane's last step; all start at the one before `first`
+    tn_clock tails;          // each lane's last step; all start at the one before `first`
+    places takers[TN_LANES]; // the steps of other lanes that need each one's
+    int awaited[TN_LANES];   // how many of those it has waited for
 } layout;
 
 // Moves the clock on to when the step has finished.
@@ -121,6 +130,16 @@ static void advance(const planner *p, const layout *l, tn_clock *clock, int plac
         int reached = lane == step->lane ? place : step->after.places[lane];
         if (reached > clock->places[lane]) clock->places[lane] = reached;
     }
+}
+
+// The latest of `latest` and those of the steps, from one to before another, that the clock lacks.
+static int latest_unfinished(const planner *p, const tn_clock *clock, places steps, int from,
+                             int to, int latest) {
+    for (int i = from; i < to; i++) {
+        int place = steps.items[i];
+        if (place > latest && place > clock->places[step_at(p, place)->lane]) latest = place;
+    }
+    return latest;
 }
 
 // When the step would start in the lane. `follows` gets its lane's last step, and then the fewest
@@ -134,17 +153,27 @@ static double try_lane(const planner *p, const layout *l, int place, int lane, t
     *count = 0;
     if (tail >= l->first) follows[(*count)++] = tail;
     for (;;) {
-        const places *needs = &p->tasks[place].needs;
-        int latest = -1;
-        for (const int *other = needs->items; other && other < needs->items + needs->count; other++)
-            if (*other > latest && *other > after->places[step_at(p, *other)->lane])
-                latest = *other;
+        places needs = p->tasks[place].needs, takers = l->takers[lane];
+        int latest = latest_unfinished(p, after, needs, 0, needs.count, -1);
+        latest = latest_unfinished(p, after, takers, l->awaited[lane], takers.count - MOST_AHEAD,
+                                   latest);
         if (latest < 0) break;
         follows[(*count)++] = latest;
         advance(p, l, after, latest);
         start = fmax(start, fmax(ready + JOIN, p->tasks[latest].finish + HOP));
     }
     return start;
+}
+
+static void note_taker(const planner *p, layout *l, int place) {
+    const places *needs = &p->tasks[place].needs;
+    for (int i = 0; i < needs->count; i++) {
+        int lane = step_at(p, needs->items[i])->lane;
+        places *takers = &l->takers[lane];
+        if (lane != step_at(p, place)->lane &&
+            (!takers->count || takers->items[takers->count - 1] != place))
+            TN_PUSH(p->arena, *takers, place);
+    }
 }
 
 static void take_lane(const planner *p, layout *l, int place) {
@@ -163,11 +192,13 @@ static void take_lane(const planner *p, layout *l, int place) {
     for (int i = 0; i < count; i++) TN_PUSH(p->program->ir->arena, step->follows, follows[i]);
     p->tasks[place].finish = soonest + p->tasks[place].time;
     l->tails.places[best] = place;
+    if (l->takers[best].count > MOST_AHEAD) l->awaited[best] = l->takers[best].count - MOST_AHEAD;
+    note_taker(p, l, place);
 }
 
 // Gives the steps from `first` to before `end` lanes, if that is worth it.
 static void try_fork(const planner *p, int first, int end) {
-    layout l = {first, tn_clock_at(first - 1)};
+    layout l = {first, .tails = tn_clock_at(first - 1)};
     double alone = 0, work = 0, together = 0;
     for (int place = first; place < end; place++) {
         take_lane(p, &l, place);

@@ -76,6 +76,9 @@ typedef struct tn_step {
     const void *code;
     const char *label; // what runs, for people
     tn_dim workspace;  // bytes of temporary memory that it needs, or NULL
+
+    // Set by the runtime: the workspace is part of the scratch memory, and not taken when it runs.
+    bool plans_workspace;
 } tn_step;
 
 typedef TN_VECTOR(tn_step *) tn_steps;
