@@ -34,14 +34,14 @@ def normal(*shape):
 
 
 def test_a_run_that_failed_within_a_loop(target):
-    engine = tenon.compile(as_model(GROWING), device=target)
+    context = tenon.compile(as_model(GROWING), device=target).context()
     good = {"x": np.ones(9, "f"), "at": np.arange(9), "v": np.ones(4, "f")}
     good["wanted"] = np.array([True, False, True, False])
     for _ in range(2):
-        assert [engine.run(good)["length"] for _ in range(3)] == [4 * 2**9 % 101 + 2] * 3
+        assert [context.run(good)["length"] for _ in range(3)] == [4 * 2**9 % 101 + 2] * 3
         # With taps, the steps are launched one by one, and the loop stops at the bad index.
         with pytest.raises(tenon.InvalidArgument, match="index 9 is out of range"):
-            engine.run(good | {"at": np.arange(9) + 6}, taps="all")
+            context._tap(good | {"at": np.arange(9) + 6}, "all")
 
 
 def test_a_branch_that_is_not_taken_needs_no_memory(target):
