@@ -86,7 +86,7 @@ def test_memory_stays_flat(device, case):
 
 @on(("reference", "control"), ("cpu", "small"), ("twin", "small"))
 def test_each_allocation_may_fail(device, case):
-    stride = 1 if FULL or device.name == "reference" else 5
+    stride = 1 if FULL or device.name in ("reference", "twin") else 5
     stages = stress(device, "allocations", *getattr(cases, case)(3), f"--stride={stride}")
     assert [stage["stage"] for stage in stages] == ["build", "save", "load", "run", "refit"]
     assert all(stage["errors"] > 0 for stage in stages)

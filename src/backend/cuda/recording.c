@@ -21,13 +21,14 @@ typedef struct capture {
 // The capture is relaxed, so that it forbids nothing to this thread or to the caller's others.
 static void capture_work(tn_arena *arena, capture *job) {
     tn_cuda_queue *queue = job->queue;
+    tn_fork *fork = tn_new_fork(arena); // nothing may raise between the beginning and the work
     TN_DRIVER(queue->device, cuStreamBeginCapture_v2, queue->own_stream,
               TN_CU_STREAM_CAPTURE_MODE_RELAXED);
     tn_queue before = queue->base;
     bool wrote_fixed = queue->wrote_fixed;
     queue->base.stream = queue->own_stream;
     queue->recording_arena = job->recording ? &job->recording->arena : NULL;
-    queue->fork = tn_new_fork(arena);
+    queue->fork = fork;
     tn_status status = tn_protect(job->work, job->argument);
     queue->fork = NULL;
     queue->lane = 0;
