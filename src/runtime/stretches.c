@@ -8,22 +8,14 @@ static const tn_buffer *buffer_of(const tn_program *program, const tn_value *val
     return &program->buffers.items[value->buffer];
 }
 
-static bool is_late(tn_dim size) {
-    return size && size->holds & TN_HAS_LATE_SYMBOL;
-}
-
-static bool has_late_shape(const tn_value *value) {
-    for (int k = 0; k < value->shape.rank; k++)
-        if (is_late(value->shape.at[k])) return true;
-    return false;
-}
-
 // Loops and branches on sizes do, if their workspaces do not follow them.
 static bool repeats(const tn_program *program, const tn_step *step) {
-    if (tn_makes_host_wait(step) || is_late(step->workspace)) return false;
+    if (tn_makes_host_wait(step) ||
+        (step->workspace && step->workspace->holds & TN_HAS_LATE_SYMBOL))
+        return false;
     for (int i = 0; i < step->outputs.count; i++)
         if (buffer_of(program, step->outputs.items[i])->home == TN_HOME_OUTPUT &&
-            has_late_shape(step->outputs.items[i]))
+            tn_has_late_shape(step->outputs.items[i]))
             return false;
     for (int i = 0; i < TN_COUNT(step->plans) && step->plans[i]; i++)
         for (int s = 0; s < step->plans[i]->steps.count; s++)
@@ -34,7 +26,7 @@ static bool repeats(const tn_program *program, const tn_step *step) {
 bool tn_is_static(const tn_program *program) {
     const tn_values *results = &program->main.block->results;
     for (int i = 0; i < results->count; i++)
-        if (results->items[i]->sequence || has_late_shape(results->items[i])) return false;
+        if (results->items[i]->sequence || tn_has_late_shape(results->items[i])) return false;
     for (int s = 0; s < program->main.steps.count; s++)
         if (!repeats(program, program->main.steps.items[s])) return false;
     return true;

@@ -147,6 +147,8 @@ static inline bool tn_makes_host_wait(const tn_step *step) {
            step->primitive == TN_CALL_NODE;
 }
 
+bool tn_has_late_shape(const tn_value *value);
+
 // Sizes that depend on data are tied to the others in ways that no guard tells.
 bool tn_has_late_sizes(const tn_step *step);
 

@@ -9,18 +9,22 @@ static unsigned view_holds(const tn_view *view) {
     return holds_of(view->offset) | holds_of(view->strides[0]) | holds_of(view->strides[1]);
 }
 
-// Those of a shape, since a product with 0 forgets them.
-static unsigned values_hold(tn_values values) {
-    unsigned holds = 0;
+bool tn_has_late_shape(const tn_value *value) {
+    for (int k = 0; k < value->shape.rank; k++)
+        if (value->shape.at[k]->holds & TN_HAS_LATE_SYMBOL) return true;
+    return false;
+}
+
+static bool any_is_late(tn_values values) {
     for (int i = 0; i < values.count; i++)
-        for (int k = 0; k < values.items[i]->shape.rank; k++)
-            holds |= values.items[i]->shape.at[k]->holds;
-    return holds;
+        if (tn_has_late_shape(values.items[i])) return true;
+    return false;
 }
 
 bool tn_has_late_sizes(const tn_step *step) {
-    unsigned holds = values_hold(step->outputs) | values_hold(step->reads) | holds_of(step->body) |
-                     holds_of(step->offset) | holds_of(step->depth) | holds_of(step->width);
+    if (any_is_late(step->outputs) || any_is_late(step->reads)) return true;
+    unsigned holds = holds_of(step->body) | holds_of(step->offset) | holds_of(step->depth) |
+                     holds_of(step->width);
     for (int i = 0; i < step->domain.rank; i++) holds |= step->domain.at[i]->holds;
     for (int i = 0; i < TN_COUNT(step->views); i++) holds |= view_holds(&step->views[i]);
     for (int i = 0; i < step->parts.count; i++) holds |= view_holds(&step->parts.items[i].view);
