@@ -91,16 +91,19 @@ struct tn_value {
 //            [K, R, S, T * C / groups], and out is [N * OD, OH, OW, K]. Further sizes: the padding
 //            before the slices, N, D and OD.
 //            Either may multiply codes: a of 8 bits, by b of int8 or 8-bit floats, with a depth or
-//            channels that the target's alignment divides. The output is then float32, and the
-//            bias of integer codes is whole. Float16 operands with a float32 output stand for
-//            codes. A matmul with a `group` has 4-bit weights: b is uint32 [ceil(N / panel), K /
-//            group, group / 8 + 1, panel]. Each word of a group holds 8 codes of a column, the d-th
-//            in nibble d / 2 + 4 * (d % 2). The last is their scale, a float32 whose low nibble is
-//            their zero point instead. Word w of column j lies at (j + stagger * w) % panel.
+//            channels that the target's alignment divides, unless each channel has its own filter.
+//            The output is then float32, and the bias of integer codes is whole. Float16 operands
+//            with a float32 output stand for codes. A matmul with a `group` has 4-bit weights: b is
+//            uint32 [ceil(N / panel), K / group, group / 8 + 1, panel]. Each word of a group holds
+//            8 codes of a column, the d-th in nibble d / 2 + 4 * (d % 2). The last is their scale,
+//            a float32 whose low nibble is their zero point instead. Word w of column j lies at
+//            (j + stagger * w) % panel.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
 //            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
+//            With a `quantizer`, a function of tn_given alone, out has its code for each result,
+//            once that is rounded to the operands' storage.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
 // SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order.
 //            Stable, with NaN above everything.
@@ -198,6 +201,7 @@ struct tn_node {
     bool descending;        // SORT
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool relative[2];       // ATTENTION
+    tn_expr *quantizer;     // ATTENTION
     int panel;              // MATMUL, CONV
     int group, stagger;     // MATMUL
     int part_alignment;     // MATMUL, CONV
@@ -229,6 +233,11 @@ static inline bool tn_has_slices(const tn_node *node) {
 // For a MATMUL or CONV.
 static inline bool tn_multiplies_codes(const tn_node *node) {
     return tn_type_bits(node->inputs.items[0]->type) == 8;
+}
+
+// How many neighbours along the depth lie together in a panel.
+static inline int tn_panel_run(const tn_node *node) {
+    return tn_multiplies_codes(node) && node->window.groups <= 1 ? 4 : 1;
 }
 
 // Nodes in the order they run. They may read the values of enclosing blocks.

@@ -17,15 +17,21 @@ typedef struct tn_target {
     uint32_t code_types, conv_code_types;
     int code_alignment;
     int code_run; // how many channels of codes it reads as fast as one; 0 if that makes no odds
+    // A convolution of integer codes may have a filter for each channel, with up to this many taps
+    // for each pixel of its input.
+    int depthwise_code_taps;
+    // A convolution of codes makes up for its padding in its epilogue, sooner than copy its input.
+    bool mends_edges;
     // For a matmul with 4-bit weights: their panel width, or 0 if it has none, and the least group.
     int nibble_panel, nibble_group;
     int nibble_stagger; // as graph.h has it; it leaves a group's last word in place
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
-    bool packs_masks;        // attention reads a mask faster as bits
-    bool arranges_biases;    // and one bias faster than two, and in rows of whole `alignment`s
-    bool skips_masked_keys;  // it knows the spans of spans.h
-    bool relative_attention; // it takes attention's tables of relative positions
+    bool packs_masks;          // attention reads a mask faster as bits
+    bool arranges_biases;      // and one bias faster than two, and in rows of whole `alignment`s
+    bool skips_masked_keys;    // it knows the spans of spans.h
+    bool relative_attention;   // it takes attention's tables of relative positions
+    bool quantizing_attention; // and its quantiser
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;
     // For a matmul of 16-bit floats whose left operand is in parts; 0 if it takes none.

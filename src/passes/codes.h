@@ -19,7 +19,13 @@ bool tn_read_codes(tn_value *x, tn_codes *codes);
 tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,
                             const char **reason);
 
+// What a constant zero point adds to each sum of a convolution that is padded with code 0, over the
+// output's axes. `weight` is the weights' code. NULL if the places are all alike or too various.
+tn_expr *tn_zero_points_share(const tn_node *conv, tn_expr *zero, tn_expr *weight);
+
 // Changes a convolution whose pixels have far fewer than `run` channels into one over runs of
 // neighbouring pixels, where it can. `in` is its input, weights and bias, which may be NULL.
 void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *padding,
                     tn_dims *output);
+// The same for a matmul's rows, where that makes them longer or aligns them.
+void tn_join_rows(const tn_target *target, tn_value *in[3], tn_dims *output);

@@ -60,8 +60,9 @@ static tn_value *aligned_rows(tn_pass *pass, tn_value *x, tn_type storage) {
 }
 
 bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view) {
-    int alignment = pass->target->alignment;
-    if (!pass->target->slices_channels || tn_type_bits(storage) != 16 || !tn_find_pixels(x, view))
+    int bits = tn_type_bits(storage);
+    int alignment = bits == 8 ? pass->target->code_alignment : pass->target->alignment;
+    if (!pass->target->slices_channels || (bits != 8 && bits != 16) || !tn_find_pixels(x, view))
         return false;
     if (tn_is_transparent(view->value)) view->value = tn_dense_source(x);
     return has_aligned_rows(view, storage, alignment) && tn_known(view->offset, NULL) &&
@@ -77,18 +78,18 @@ static tn_value *pixels(tn_pass *pass, tn_value *x, tn_type storage) {
     return is_slice ? x : dense(pass, x, storage);
 }
 
-// A [1, K, N] operand in panels of columns. A panel of 8-bit codes lies as [K / 4, panel, 4].
-static tn_value *packed(tn_pass *pass, tn_value *b, tn_type storage, int panel) {
+// A [1, K, N] operand in the node's panels of columns, each of which lies as [K / run, panel, run].
+static tn_value *packed(tn_pass *pass, const tn_node *node, tn_value *b, tn_type storage) {
     tn_ir *ir = pass->ir;
-    tn_dim width = tn_size(ir, panel);
+    tn_dim width = tn_size(ir, node->panel);
     tn_dims shape = TN_DIMS(tn_ceil_quotient(b->shape.at[2], width), b->shape.at[1], width),
             at = tn_axes(shape);
     tn_dims index =
         TN_DIMS(tn_size(ir, 0), at.at[1], tn_add(tn_multiply(at.at[0], width), at.at[2]));
     tn_value *panels = tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0)));
-    if (tn_type_bits(storage) != 8) return stored_copy(pass, panels, storage);
-    tn_dim four = tn_size(ir, 4);
-    panels = tn_reshape(panels, TN_DIMS(shape.at[0], tn_quotient(shape.at[1], four), four, width));
+    if (tn_panel_run(node) == 1) return stored_copy(pass, panels, storage);
+    tn_dim run = tn_size(ir, tn_panel_run(node));
+    panels = tn_reshape(panels, TN_DIMS(shape.at[0], tn_quotient(shape.at[1], run), run, width));
     return tn_reshape(stored_copy(pass, tn_move_axis(panels, 2, 3), storage), shape);
 }
 
@@ -104,7 +105,7 @@ static void prepare_code_matmul(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     in[0] = rows_of_codes(pass, in[0]);
     node->panel = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) ? pass->target->panel : 0;
-    in[1] = node->panel ? packed(pass, in[1], in[1]->type, node->panel)
+    in[1] = node->panel ? packed(pass, node, in[1], in[1]->type)
                         : tn_move_axis(rows_of_codes(pass, tn_move_axis(in[1], 1, 2)), 1, 2);
 }
 
@@ -131,7 +132,7 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         in[1] = strided(pass, in[1], storage);
     } else if (pass->target->panel) {
         node->panel = pass->target->panel;
-        in[1] = packed(pass, in[1], storage, node->panel);
+        in[1] = packed(pass, node, in[1], storage);
     } else {
         // A small constant folds through these views, and may then need its copy after all.
         in[1] = tn_move_axis(dense(pass, tn_move_axis(in[1], 1, 2), storage), 1, 2);
@@ -159,18 +160,18 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     if (node->panel) {
         tn_dims rows = TN_DIMS(tn_size(pass->ir, 1), in[1]->shape.at[0],
                                tn_span(pass->ir, in[1]->shape, 1, 4));
-        in[1] = packed(pass, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage, node->panel);
+        in[1] = packed(pass, node, tn_move_axis(tn_reshape(in[1], rows), 1, 2), storage);
     } else {
         in[1] = dense(pass, in[1], storage);
     }
 }
 
-// Attention's output has its operands' storage.
+// Unless it is quantised, attention's output has its operands' storage.
 static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     tn_type storage = tn_working_type(pass, pass->target->attention_types, in[0]->type);
     for (int i = 0; i < node->inputs.count; i++) in[i] = aligned_rows(pass, in[i], storage);
-    node->outputs.items[0]->storage = storage;
+    if (!node->quantizer) node->outputs.items[0]->storage = storage;
 }
 
 void tn_prepare_operands(tn_pass *pass, tn_node *node) {

@@ -21,6 +21,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_stack_slices, false},
         {tn_center_codes, true},
         {tn_pool_codes, true},
+        {tn_tabulate_codes, true},
         {tn_float_integer_products, true},
         {tn_recognize_attention, true},
         {tn_absorb_relative_positions, true},
@@ -54,6 +55,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
     tn_assign_precision(&pass);
     if (optimize) {
         tn_apply_pass(&pass, tn_find_gates);
+        tn_apply_pass(&pass, tn_quantize_attention);
         tn_apply_pass(&pass, tn_widen_channels);
         tn_apply_pass(&pass, tn_multiply_parts);
         tn_apply_pass(&pass, tn_join_addends);

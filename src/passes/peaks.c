@@ -10,6 +10,7 @@ enum { MOST_LINKS = 16 };
 typedef struct chain {
     tn_expr *links[MOST_LINKS];
     int count;
+    tn_type type; // of the codes
 } chain;
 
 static bool keeps_order(tn_expr *x) {
@@ -49,6 +50,7 @@ static tn_expr *among_codes(tn_expr *x, tn_expr *none, chain *c) {
     bool padded = x->op == TN_CHOOSE && tn_is(x->args[2], -INFINITY);
     tn_expr *load = follow(padded ? x->args[1] : x, c);
     if (!load) return NULL;
+    c->type = load->value->type;
     return padded ? tn_choose(x->args[0], tn_cast(load, TN_INT32), none) : tn_cast(load, TN_INT32);
 }
 
@@ -61,8 +63,12 @@ void tn_pool_codes(tn_pass *pass, tn_node *node) {
     chain c = {0};
     tn_expr *body = output->pinned ? NULL : among_codes(node->body, none, &c);
     if (!body) return;
-    tn_expr *peak = tn_load(tn_map(TN_INT32, output->shape, body), tn_axes(output->shape)),
-            *x = peak;
+    // A window that holds only padding gives the code below the least.
+    tn_value *peaks = tn_map(TN_INT32, output->shape, body);
+    peaks->high = tn_integer_max(c.type);
+    none = tn_integer(pass->ir, TN_INT32, tn_integer_min(c.type) - 1);
+    peaks = tn_map(TN_INT32, output->shape, tn_max(tn_load(peaks, tn_axes(output->shape)), none));
+    tn_expr *peak = tn_load(peaks, tn_axes(output->shape)), *x = peak;
     while (c.count--) {
         tn_expr *link = c.links[c.count];
         x = link->op == TN_CAST ? tn_cast(x, link->type) : tn_binary(link->op, x, link->args[1]);

@@ -18,6 +18,7 @@ typedef struct product {
     bool is_conv;
     tn_value *in[2], *out;
     tn_codes codes[2];
+    bool mends_edges; // in its epilogue
 } product;
 
 // The axes along which an operand's scale and zero point must not vary.
@@ -88,6 +89,18 @@ static bool move_into(tn_codes *codes, uint32_t types) {
     return false;
 }
 
+static bool has_groups(const product *p) {
+    return p->is_conv && p->node->window.groups > 1;
+}
+
+static bool takes_groups(const product *p) {
+    const tn_window *window = &p->node->window;
+    double taps = (double)window->size[0] * (double)window->size[1] / (double)window->stride[0] /
+                  (double)window->stride[1];
+    return tn_is_depthwise(p->node) && tn_is_integer(p->codes[0].type) &&
+           taps <= p->pass->target->depthwise_code_taps;
+}
+
 // Gives the codes the types in which the target multiplies them, or else returns why it does not.
 static const char *choose_narrow_types(product *p) {
     const tn_target *target = p->pass->target;
@@ -101,7 +114,7 @@ static const char *choose_narrow_types(product *p) {
         return tn_format(p->ir->arena, "this device has no %s of %s by %s",
                          p->is_conv ? "convolution" : "matmul", tn_type_name(p->codes[0].type),
                          tn_type_name(p->codes[1].type));
-    if (p->is_conv && p->node->window.groups > 1) return "the convolution has groups";
+    if (has_groups(p) && !takes_groups(p)) return "the convolution has groups";
     if (p->is_conv && !tn_is(b.zero, 0)) return "the convolution's weights have zero points";
     int64_t depth = tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2));
     if (depth > (tn_is_integer(a.type) ? DEEPEST_INTEGERS : DEEPEST_FLOATS))
@@ -114,7 +127,7 @@ static const char *choose_narrow_types(product *p) {
 static bool choose_float16(product *p) {
     const tn_target *target = p->pass->target;
     if (!((p->is_conv ? target->conv_types : target->matmul_types) & TN_TYPE_BIT(TN_FLOAT16)) ||
-        (p->is_conv && p->node->window.groups > 1))
+        has_groups(p))
         return false;
     for (int side = 0; side < 2; side++) {
         tn_codes *codes = &p->codes[side];
@@ -155,14 +168,16 @@ static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *rea
     for (int side = 0; side < 2; side++) {
         const tn_codes *codes = &p->codes[side];
         in[side] = tn_map(codes->type, p->in[side]->shape, tn_cast(codes->code, codes->type));
-        if (p->is_conv && !side) in[0] = with_border(p, in[0], &padding);
-        in[side] = tn_padded_to_multiple(in[side], p->is_conv ? 3 : 2 - side,
-                                         codes->type == TN_FLOAT16 ? target->alignment
-                                                                   : target->code_alignment);
     }
     tn_window window = p->node->window;
     tn_dims shape = p->out->shape;
-    if (p->is_conv && !reason) tn_join_pixels(target->code_run, in, &window, &padding, &shape);
+    if (p->is_conv && !p->mends_edges) in[0] = with_border(p, in[0], &padding);
+    if (!p->is_conv && !reason) tn_join_rows(target, in, &shape);
+    for (int side = 0; side < 2 && !has_groups(p); side++)
+        in[side] = tn_padded_to_multiple(in[side], p->is_conv ? 3 : 2 - side,
+                                         reason ? target->alignment : target->code_alignment);
+    if (p->is_conv && !reason && !has_groups(p))
+        tn_join_pixels(target->code_run, in, &window, &padding, &shape);
     tn_node *node = tn_new_node(p->ir, p->node->primitive, 3, in);
     node->window = window;
     node->sizes = padding;
@@ -172,16 +187,30 @@ static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *rea
     return tn_reshape(sums, p->out->shape);
 }
 
-static tn_value *product_of_codes(const product *p, const char *reason) {
+// An input that is copied in any case gets its border for nothing.
+static tn_expr *share_at_edges(const product *p) {
+    const tn_target *target = p->pass->target;
+    tn_expr *zero = p->codes[0].zero;
+    bool pays = p->is_conv && target->mends_edges && zero->op == TN_CONSTANT && p->in[1]->fixed &&
+                (has_groups(p) || tn_is_multiple(p->in[0]->shape.at[3], target->code_alignment));
+    return pays ? tn_zero_points_share(p->node, zero, p->codes[1].code) : NULL;
+}
+
+static tn_value *product_of_codes(product *p, const char *reason) {
     const tn_codes *a = &p->codes[0], *b = &p->codes[1];
     tn_dims shape = p->out->shape, at = tn_axes(shape);
     int last = shape.rank - 1;
     tn_expr *none = tn_number(p->ir, TN_FLOAT32, 0), *excess = none;
-    if (!tn_is(a->zero, 0))
-        excess = tn_multiply(depth_sum(p, 1, tn_subtract(b->code, b->zero)),
-                             tn_cast(a->zero, TN_FLOAT32));
+    if (!tn_is(a->zero, 0)) {
+        excess = share_at_edges(p);
+        p->mends_edges = excess;
+        if (!excess)
+            excess = tn_multiply(depth_sum(p, 1, tn_subtract(b->code, b->zero)),
+                                 tn_cast(a->zero, TN_FLOAT32));
+    }
     tn_value *bias = NULL;
-    if (excess != none && is_fixed(excess) && !(excess->axes & ~TN_AXIS_BIT(last))) {
+    if (excess != none && !p->mends_edges && is_fixed(excess) &&
+        !(excess->axes & ~TN_AXIS_BIT(last))) {
         tn_dims columns = TN_DIMS(shape.at[last]);
         tn_expr *shift = tn_substitute(excess, tn_dims_set(at, last, tn_axes(columns).at[0]));
         bias = tn_pinned_copy(tn_map(TN_FLOAT32, columns, tn_unary(TN_NEGATE, shift)), TN_FLOAT32);

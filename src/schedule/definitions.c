@@ -57,7 +57,7 @@ static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     if (step->node->group) return tn_load_nibble(step, k, column);
     if (step->node->panel) {
         tn_dim width = tn_size(b->ir, step->node->panel);
-        tn_dim run = tn_size(b->ir, tn_multiplies_codes(step->node) ? 4 : 1);
+        tn_dim run = tn_size(b->ir, tn_panel_run(step->node));
         tn_dims index = TN_DIMS(tn_quotient(column, width), tn_quotient(k, run),
                                 tn_remainder(column, width), tn_remainder(k, run));
         tn_dims shape = TN_DIMS(b->shape.at[0], tn_quotient(b->shape.at[1], run), width, run);
@@ -142,6 +142,9 @@ static tn_step *attention_as_map(const tn_step *step) {
                   tn_reduce(TN_ADD, key, weight));
     if (step->node->zero_empty_rows)
         mixed = tn_select(tn_equal(most, tn_like(most, -INFINITY)), tn_like(most, 0), mixed);
+    if (step->node->quantizer)
+        mixed = tn_replace(step->node->quantizer, tn_given(mixed->ir, TN_FLOAT32),
+                           tn_narrow(mixed, values.value->storage, false));
     return as_map(step, shape, mixed);
 }
 

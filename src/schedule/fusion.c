@@ -234,10 +234,12 @@ static bool take_reduce(const planner *p, const use *u, tn_expr *body) {
 static bool is_trivial(const tn_value *value) {
     tn_expr *body = value->producer->body;
     tn_exprs loads = tn_loads(body);
-    if (body->holds & (TN_HAS_REDUCE | TN_HAS_CHECK) || loads.count > 1 || tn_cost(body) > 3)
-        return false;
-    return !loads.count ||
-           tn_type_bits(loads.items[0]->value->storage) <= tn_type_bits(value->storage);
+    if (body->holds & (TN_HAS_REDUCE | TN_HAS_CHECK) || loads.count > 1) return false;
+    if (!loads.count || !value->shape.rank) return tn_cost(body) <= 3;
+    tn_type source = loads.items[0]->value->storage;
+    bool dequantizes = (source == TN_INT8 || source == TN_UINT8) && tn_is_float(value->storage);
+    return tn_cost(body) <= (dequantizes ? 5 : 3) &&
+           tn_type_bits(source) <= tn_type_bits(value->storage);
 }
 
 // A kernel keeps what its reduces computed for the rest of the row, but not for another place in

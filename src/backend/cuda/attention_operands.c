@@ -1,19 +1,35 @@
 // What every attention kernel is told of its operands.
 #include "backend/cuda/attention.h"
 
+// The code of a result, from its bits.
+static void print_quantizer(tn_printer *p, const tn_step *step) {
+    tn_expr *quantizer = step->node->quantizer;
+    tn_print(&p->text, "#define QUANTIZES %d\ntypedef unsigned %s result_element;\n",
+             quantizer != NULL, quantizer ? "char" : "short");
+    if (!quantizer) return;
+    tn_begin_function(p, "TN_DEVICE unsigned char quantize(const tn_arguments *args, "
+                         "unsigned short bits)");
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32),
+            tn_from_storage(p, step->views[0].value->storage, "bits"));
+    tn_line(p, "return %s;", tn_emit_stored(p, step->outputs.items[0], quantizer));
+    tn_end_function(p);
+}
+
 void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads) {
     static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
                                            {"KEYS", "KEY", "key_offset"},
                                            {"VALUES", "VALUE", "value_offset"},
                                            {"RESULTS", "RESULT", "result_offset"}};
+    print_quantizer(p, step);
     for (int i = 0; i < 4; i++) {
         const tn_view *view = &step->views[i];
         int slot = tn_value_slot(p, view->value);
         const char *stride = tn_symbolic_text(p, view->strides[0]);
         tn_print(&p->text,
-                 "#define %s ((unsigned short *)args->slot[%d].pointer)\n"
+                 "#define %s ((%s *)args->slot[%d].pointer)\n"
                  "#define %s_STRIDE ((tn_index)(%s))\n",
-                 names[i][0], slot, names[i][1], stride);
+                 names[i][0], i < 3 ? "unsigned short" : "result_element", slot, names[i][1],
+                 stride);
         tn_print_index_function(p, names[i][2], view->offset);
     }
     const char *stack_count =

@@ -25,5 +25,8 @@ tn_expr *tn_with_tiny_bytes(tn_expr *epilogue, tn_type output);
 // Makes such an epilogue take a load of bytes from `residual[lane]`, which holds two lanes' each.
 tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual);
 
-// Before such an epilogue is emitted: computes the quantisers within it, in one instruction each.
-void tn_emit_quantizers(tn_printer *p, tn_expr *epilogue);
+// Such an epilogue, ready to print, with one instruction for each quantiser within it.
+tn_expr *tn_with_quick_rounding(tn_expr *epilogue);
+
+// A step's body, of the same type, with that economy if it quantises and the precision is lowered.
+tn_expr *tn_hastened_body(const tn_gpu *gpu, const tn_step *step);

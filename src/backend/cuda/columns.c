@@ -113,7 +113,7 @@ tn_kernel tn_column_kernel(const tn_map_site *site, const tn_step *step, const t
             g.across);
     tn_line(p, "const tn_index item = wanted < %s ? wanted : %s - 1;", count, count);
     tn_line(p, "tn_wait_for_previous();");
-    tn_lanes lanes = tn_bind_item(p, rows, items, width);
+    tn_lanes lanes = tn_bind_item(p, rows, "item", items, width);
     tn_held *totals = TN_NEW(ir->arena, tn_held, reduces.count);
     for (int i = 0; i < reduces.count; i++) totals[i].expr = reduces.items[i];
     for (int i = 0, end = 0; i < reduces.count; i++) {

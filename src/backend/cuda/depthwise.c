@@ -2,6 +2,7 @@
 // windows, depthwise_mma.cuh.
 #include <math.h>
 
+#include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 
 enum {
@@ -97,6 +98,7 @@ static tiles likeliest_tiles(const tn_gpu *gpu, const tn_step *step) {
 
 static void print_widen(tn_printer *p, tn_type storage) {
     tn_print(&p->text, "typedef %s tn_stored;\n", tn_c_storage(storage));
+    tn_print(&p->text, "#define TN_CODES %d\n", tn_is_integer(storage));
     tn_print(&p->text, "TN_DEVICE float tn_widen(tn_stored x) { return %s; }\n",
              tn_from_storage(p, storage, "x"));
 }
@@ -109,12 +111,13 @@ static void print_bias(tn_kernel *kernel, const tn_step *step) {
 }
 
 // The epilogue and the store, for one pixel's lanes, and first the bias if it is still to add.
-static void print_finish(tn_printer *p, const tn_step *step, int lanes, bool adds_bias) {
+static void print_finish(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int lanes,
+                         bool adds_bias) {
     const tn_value *output = step->outputs.items[0];
     tn_dims axes = tn_axes(step->domain);
     tn_expr *given = tn_given(p->ir, TN_FLOAT32), *result = given;
     if (step->bias && adds_bias) result = tn_add(result, tn_load_at(step->bias, axes.at[2]));
-    if (step->body) result = tn_replace(step->body, given, result);
+    if (step->body) result = tn_replace(tn_hastened_body(gpu, step), given, result);
     const char *type =
         tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes);
     tn_begin_function(p, "TN_DEVICE void tn_finish(const tn_arguments *args, tn_index row, "
@@ -123,7 +126,7 @@ static void print_finish(tn_printer *p, const tn_step *step, int lanes, bool add
     tn_bind(p, given, "sums[lane]");
     tn_line(p, "%s result;", type);
     tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "column", .width = lanes}, &result, 1);
-    tn_line(p, "result.at[lane] = %s;", tn_to_storage(p, output, tn_emit(p, result)));
+    tn_line(p, "result.at[lane] = %s;", tn_emit_stored(p, output, result));
     tn_close(p);
     tn_line(p, "*(%s *)(%s + row * TN_CHANNELS + column) = result;", type,
             tn_buffer_name(p, output));
@@ -170,9 +173,9 @@ static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads
     return kernel;
 }
 
-static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
+static tn_candidate depthwise_candidate(const tn_gpu *gpu, const tn_step *step, const tile *t) {
     tn_kernel kernel = begin_depthwise(step, t, THREADS, resident_blocks(step, t));
-    print_finish(kernel.printer, step, t->lanes, true);
+    print_finish(gpu, kernel.printer, step, t->lanes, true);
     kernel.grid[0] = tn_pieces(threads_for(step, t), THREADS);
     tn_candidate candidate = {.label = tn_format(step->depth->ir->arena,
                                                  "depthwise %dx%d of %d channels", t->height,
@@ -236,7 +239,7 @@ static void offer_patches(const tn_gpu *gpu, const tn_step *step, patches t,
 
     tn_kernel kernel = begin_depthwise(step, &(tile){8, t.height, t.width, 0}, t.threads, resident);
     print_bias(&kernel, step);
-    print_finish(kernel.printer, step, 8, false);
+    print_finish(gpu, kernel.printer, step, 8, false);
     tn_print(&kernel.printer->text,
              "constexpr int TN_PATCHES = %d, TN_OCTETS = %d, TN_SHARED_BYTES = %d;\n"
              "constexpr int TN_PATCH_PITCH = %d, TN_PLANE_PITCH = %d;\n"
@@ -277,5 +280,6 @@ void tn_cuda_depthwise_candidates(const tn_gpu *gpu, const tn_step *step,
     if (suits_tensor_cores(step)) offer_tensor_cores(gpu, step, candidates);
     tiles chosen = likeliest_tiles(gpu, step);
     for (int i = 0; i < chosen.count; i++)
-        TN_PUSH(step->depth->ir->arena, *candidates, depthwise_candidate(step, &chosen.items[i]));
+        TN_PUSH(step->depth->ir->arena, *candidates,
+                depthwise_candidate(gpu, step, &chosen.items[i]));
 }

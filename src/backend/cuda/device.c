@@ -191,6 +191,8 @@ static tn_target target_of(const tn_gpu *gpu) {
         .conv_code_types = codes,
         .code_alignment = 16,
         .code_run = gpu->has_wgmma ? 128 : 0,
+        .depthwise_code_taps = 9, // beyond it, tensor cores gain more on floats
+        .mends_edges = true,
         .nibble_panel = TN_NIBBLE_PANEL,
         .nibble_group = TN_LEAST_NIBBLE_GROUP,
         .nibble_stagger = TN_NIBBLE_STAGGER,
@@ -200,6 +202,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .arranges_biases = true,
         .skips_masked_keys = true,
         .relative_attention = true,
+        .quantizing_attention = true,
         .alignment = 8,
         .part_alignment = TN_PRODUCT_STEP,
         .summed_depth = 2048, // beyond it, storing an addend costs little, and libraries may win

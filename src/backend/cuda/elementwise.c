@@ -2,6 +2,7 @@
 // its output, and if it transposes, each block a tile. The others are in teams.h.
 #include <math.h>
 
+#include "backend/cuda/codes.h"
 #include "backend/cuda/map_parts.h"
 #include "backend/cuda/teams.h"
 #include "ir/tensor.h"
@@ -30,14 +31,59 @@ static void begin_items(const tn_map_site *site, tn_kernel *kernel, tn_dim count
 
 // ---- A vector for each thread ----
 
+// Bytes come no fewer than a word at a time.
+static int least_width(tn_expr *body) {
+    tn_exprs loads = tn_loads(body);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *value = loads.items[i]->value;
+        if (!value->fixed && (value->storage == TN_INT8 || value->storage == TN_UINT8)) return 4;
+    }
+    return 2;
+}
+
+static bool find_computed_parts(void *state, tn_expr *x) {
+    enum { LOAD_ALONE = 3 };
+    tn_dim *column = state;
+    if (x->op == TN_CHOOSE && *column && x->args[0]->axes == (*column)->axes &&
+        tn_cost(x->args[1]) > LOAD_ALONE && tn_cost(x->args[2]) > LOAD_ALONE)
+        *column = NULL;
+    return *column && x->op != TN_REDUCE;
+}
+
+// Names the vector that a thread takes. A warp runs the code of each part of a concatenation that
+// it touches, which costs more than moving bytes does. There it takes one sector of each of 16 rows
+// or 8, and so mostly one part.
+static const char *print_place(tn_printer *p, const tn_step *step, const tn_rows *rows, int width) {
+    enum { SECTOR = 32 };
+    tn_dim column = tn_axis(rows->outer.rank, rows->columns);
+    int64_t columns;
+    if (tn_type_bits(step->outputs.items[0]->storage) != 8 || width < 8 ||
+        !tn_known(rows->columns, &columns) || columns % SECTOR || columns > INT16_MAX ||
+        !tn_is_multiple(tn_volume(p->ir, rows->outer), width))
+        return "item";
+    tn_visit(rows->body, find_computed_parts, (void *)&column);
+    if (column) return "item";
+    int near = SECTOR / width, vectors = (int)columns / width, band = (int)columns;
+    tn_line(p, "const unsigned within = (%s)item %% %d;", p->wide ? "tn_index" : "unsigned", band);
+    tn_line(p,
+            "const tn_index place = item - within + within %% 32 / %d * %d + within / 32 * %d + "
+            "within %% %d;",
+            near, vectors, near, near);
+    return "place";
+}
+
 static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step,
                                   const tn_rows *rows) {
     const tn_gpu *gpu = site->gpu;
     tn_ir *ir = rows->body->ir;
     tn_dim elements = tn_volume(ir, step->domain);
     int width = tn_vector_width(step, rows->columns);
+    if (tn_type_bits(step->outputs.items[0]->storage) == 8 && width == 8 &&
+        tn_is_multiple(rows->columns, 16) &&
+        tn_hint(elements) / 16 >= (int64_t)gpu->multiprocessors * 1024)
+        width = 16;
     // Where each element is much work, more threads matter more than wide accesses.
-    while (width > 2 && tn_cost(rows->body) > 64 &&
+    while (width > least_width(rows->body) && tn_cost(rows->body) > 64 &&
            tn_hint(elements) / width < (int64_t)gpu->multiprocessors * 512)
         width /= 2;
     tn_dim items = tn_quotient(elements, tn_size(ir, width));
@@ -47,8 +93,9 @@ static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step,
     tn_printer *p = kernel.printer;
     kernel.block_cycles = tn_map_cycles(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
     begin_items(site, &kernel, items, rows->body);
-    tn_print_store(p, step->outputs.items[0], tn_bind_item(p, rows, items, width), rows->body,
-                   tn_format(ir->arena, "item * %d", width));
+    const char *place = print_place(p, step, rows, width);
+    tn_print_store(p, step->outputs.items[0], tn_bind_item(p, rows, place, items, width),
+                   rows->body, tn_format(ir->arena, "%s * %d", place, width));
     tn_end_function(p);
     return kernel;
 }
@@ -64,12 +111,18 @@ static double pace(tn_dim offset, tn_dim axis) {
     return fabs((double)tn_hint(next) - (double)tn_hint(here));
 }
 
+static bool find_unconditional_reduce(void *found, tn_expr *x) {
+    *(bool *)found |= x->op == TN_REDUCE;
+    return x->holds & TN_HAS_REDUCE && x->op != TN_CHOOSE;
+}
+
 // The outer axis along which a large input is contiguous, though it is far from that along the
 // columns. Else -1. Short rows need no tiles, since a warp takes several in any case.
 static int crossing_axis(const tn_step *step, const tn_rows *rows) {
     enum { FAR = 16, LONG_ROW = 64 };
     // A concatenation may have a reduce in one part and transpose another.
-    bool reduces = rows->body->holds & TN_HAS_REDUCE && rows->body->op != TN_CHOOSE;
+    bool reduces = false;
+    tn_visit(rows->body, find_unconditional_reduce, &reduces);
     if (tn_hint(rows->columns) < LONG_ROW || reduces) return -1;
     tn_ir *ir = rows->body->ir;
     tn_dims at = tn_axes(step->domain);
@@ -189,6 +242,9 @@ static tn_kernel scatter_kernel(const tn_map_site *site, const tn_step *step) {
 tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
     if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(site, step);
     const tn_gpu *gpu = site->gpu;
+    tn_step *hastened = TN_COPY(step->body->ir->arena, tn_step, step, 1);
+    hastened->body = tn_hastened_body(gpu, step);
+    step = hastened;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
     if (!rows.reduces.count && elements <= (int64_t)gpu->multiprocessors * 1024) {

@@ -46,14 +46,15 @@ void tn_print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_ex
         tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes.width);
     tn_line(p, "%s result;", type);
     tn_open_lanes(p, lanes, &body, 1);
-    tn_line(p, "result.at[lane] = %s;", tn_to_storage(p, output, tn_emit(p, body)));
+    tn_line(p, "result.at[lane] = %s;", tn_emit_stored(p, output, body));
     tn_close(p);
     tn_line(p, "*(%s *)(%s + %s) = result;", type, tn_buffer_name(p, output), offset);
 }
 
-tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, tn_dim items, int width) {
+tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, const char *name, tn_dim items,
+                      int width) {
     tn_dim item = tn_axis(58, items), vectors = tn_quotient(rows->columns, tn_size(p->ir, width));
-    tn_bind(p, item, "item");
+    tn_bind(p, item, name);
     tn_bind_row(p, rows->outer, tn_emit(p, tn_quotient(item, vectors)));
     return (tn_lanes){.axis = tn_axis(rows->outer.rank, rows->columns),
                       .first = tn_emit(p, tn_times(tn_remainder(item, vectors), width)),

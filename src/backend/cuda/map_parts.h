@@ -36,8 +36,9 @@ tn_dim tn_map_cycles(tn_dim elements, tn_expr *body);
 void tn_print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
                     const char *offset);
 
-// Binds the row of the vector that the variable `item` counts, and gives that vector's lanes.
-tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, tn_dim items, int width);
+// Binds the row of the vector that the variable `name` counts, and gives that vector's lanes.
+tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, const char *name, tn_dim items,
+                      int width);
 
 // Combines the totals of every `apart`-th thread, in runs of `threads`.
 void tn_print_exchange(tn_printer *p, tn_expr *x, const char *total, int threads, int apart);

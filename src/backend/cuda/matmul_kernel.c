@@ -65,6 +65,7 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
             body = tn_with_given_bytes(p, body, residual);
         else if (residual)
             body = tn_replace(body, residual, tn_decode(bits, residual->value->storage));
+        if (w->product->quantized) body = tn_with_quick_rounding(body);
         tn_dims axes = tn_axes(step->domain);
         tn_bind(p, axes.at[0], "batch");
         tn_bind(p, axes.at[1], "row");
@@ -72,7 +73,6 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
         tn_bind(p, bits, "residual[lane]");
         tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "column", .width = lanes}, &body,
                       1);
-        if (w->product->quantized) tn_emit_quantizers(p, body);
         tn_line(p, "values[lane] = %s;", tn_emit(p, body));
         tn_close(p);
     }

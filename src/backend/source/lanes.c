@@ -1,24 +1,20 @@
 // Several neighbouring elements at once. Whatever would keep the loop over the lanes from being
 // straight vector code goes before it, into an array with an entry for each lane: a reduce, a
 // choice that all lanes make alike, and in CUDA a load from consecutive addresses.
+#include "backend/source/lanes.h"
+
 #include "backend/source/prefetch.h"
 #include "backend/source/spelling.h"
 
 // Axis numbers above any that an expression uses.
 enum { FIRST_LANE = 60, GROUP = 61, LANE = 62 };
 
-typedef struct gathering {
-    tn_printer *p;
-    tn_lanes lanes;
-    uint64_t varying; // the axes that differ between lanes
-} gathering;
-
-static bool is_aligned(const gathering *g) {
+static bool is_aligned(const tn_gathering *g) {
     return g->p->dialect == TN_DIALECT_CUDA && g->lanes.axis->op == TN_AXIS;
 }
 
 // Writes x as base + stride * lane, for lanes that start at a multiple of their width.
-static bool split(const gathering *g, tn_dim x, tn_dim *base, int64_t *stride) {
+static bool split(const tn_gathering *g, tn_dim x, tn_dim *base, int64_t *stride) {
     if (x->holds & TN_HAS_REDUCE || x->axes & TN_GIVEN_BIT) return false;
     tn_dim width = tn_size(x->ir, g->lanes.width), lane = tn_axis(LANE, width);
     tn_dim group = tn_axis(GROUP, tn_ceil_quotient(g->lanes.axis->args[0], width));
@@ -29,11 +25,11 @@ static bool split(const gathering *g, tn_dim x, tn_dim *base, int64_t *stride) {
     return true;
 }
 
-static bool is_uniform(const gathering *g, tn_expr *condition) {
+bool tn_is_uniform(const tn_gathering *g, tn_expr *condition) {
     if (!(condition->axes & g->varying)) return true;
     if (!is_aligned(g) || condition->holds & TN_HAS_REDUCE) return false;
     if (condition->op == TN_AND || condition->op == TN_OR)
-        return is_uniform(g, condition->args[0]) && is_uniform(g, condition->args[1]);
+        return tn_is_uniform(g, condition->args[0]) && tn_is_uniform(g, condition->args[1]);
     if ((condition->op != TN_LESS && condition->op != TN_LESS_EQUAL) ||
         condition->args[0]->type != TN_INDEX)
         return false;
@@ -48,7 +44,7 @@ static bool is_uniform(const gathering *g, tn_expr *condition) {
                            tn_is_multiple(tn_plus(base, stride < 0), g->lanes.width));
 }
 
-static const char *emit_for_first_lane(const gathering *g, tn_expr *x) {
+const char *tn_emit_for_first_lane(const tn_gathering *g, tn_expr *x) {
     if (!(x->axes & g->varying)) return tn_emit(g->p, x);
     tn_dim first = tn_axis(FIRST_LANE, g->lanes.axis->args[0]);
     tn_bind(g->p, first, g->lanes.first);
@@ -63,13 +59,13 @@ static void open_loop(tn_printer *p, const tn_lanes *lanes) {
     tn_open(p, "%s for (int lane = 0; lane < %s; lane++)", kind, count);
 }
 
-static const char *new_array(const gathering *g, tn_type type) {
+static const char *new_array(const tn_gathering *g, tn_type type) {
     const char *name = tn_new_name(g->p, "lanes");
     tn_line(g->p, "%s %s[%d];", tn_c_type(type), name, g->lanes.width);
     return tn_format(g->p->ir->arena, "%s[lane]", name);
 }
 
-static bool is_held(const tn_lanes *lanes, tn_expr *x) {
+bool tn_is_held(const tn_lanes *lanes, tn_expr *x) {
     for (int i = 0; i < lanes->held.count; i++)
         if (lanes->held.items[i].expr == x) return true;
     return false;
@@ -78,7 +74,7 @@ static bool is_held(const tn_lanes *lanes, tn_expr *x) {
 static bool gather(void *state, tn_expr *x);
 
 typedef struct lifting {
-    gathering *g;
+    tn_gathering *g;
     uint64_t bound; // the axes of the reduces around this place
 } lifting;
 
@@ -92,7 +88,7 @@ static bool lift_reduce(void *state, tn_expr *x) {
 
 // The lanes as a reduce sees them. Its axis may have the number of one that is bound outside it,
 // and what was held for that one is then another value.
-static tn_lanes lanes_within(const gathering *g, tn_dim axis) {
+static tn_lanes lanes_within(const tn_gathering *g, tn_dim axis) {
     tn_lanes lanes = g->lanes;
     lanes.held = (tn_holdings){0};
     for (int i = 0; i < g->lanes.held.count; i++)
@@ -101,20 +97,24 @@ static tn_lanes lanes_within(const gathering *g, tn_dim axis) {
     return lanes;
 }
 
-static const char *gather_reduce(gathering *g, tn_expr *x) {
-    tn_printer *p = g->p;
-    tn_dim axis = x->args[0];
-    tn_visit(x->args[1], lift_reduce, &(lifting){g, TN_AXIS_BIT(axis->detail)});
-    const char *extent = tn_emit(p, axis->args[0]), *total = new_array(g, x->type),
-               *k = tn_new_name(p, "k");
-    open_loop(p, &g->lanes);
-    tn_line(p, "%s = %s;", total, tn_literal(tn_identity(p->ir, (tn_op)x->detail, x->type)));
-    tn_close(p);
+void tn_open_reduce(tn_printer *p, tn_dim axis) {
+    const char *extent = tn_emit(p, axis->args[0]), *k = tn_new_name(p, "k");
     // Unrolled, the loads of several steps are in flight at once.
     bool unrolls = p->dialect == TN_DIALECT_CUDA && axis->args[0]->high > 8;
     tn_open(p, "%sfor (tn_index %s = 0; %s < %s; %s++)", unrolls ? "_Pragma(\"unroll 8\") " : "", k,
             k, extent, k);
     tn_bind(p, axis, k);
+}
+
+static const char *gather_reduce(tn_gathering *g, tn_expr *x) {
+    tn_printer *p = g->p;
+    tn_dim axis = x->args[0];
+    tn_visit(x->args[1], lift_reduce, &(lifting){g, TN_AXIS_BIT(axis->detail)});
+    const char *total = new_array(g, x->type);
+    open_loop(p, &g->lanes);
+    tn_line(p, "%s = %s;", total, tn_literal(tn_identity(p->ir, (tn_op)x->detail, x->type)));
+    tn_close(p);
+    tn_open_reduce(p, axis);
     if (p->dialect == TN_DIALECT_C) tn_prefetch_gathers(p, &g->lanes, x);
     tn_lanes within = lanes_within(g, axis);
     // Totals that go through memory at each step leave room for fewer rows to be on their way.
@@ -128,15 +128,15 @@ static const char *gather_reduce(gathering *g, tn_expr *x) {
     return total;
 }
 
-static void assign_choice(const gathering *g, tn_expr *x, const char *chosen) {
+static void assign_choice(const tn_gathering *g, tn_expr *x, const char *chosen) {
     tn_printer *p = g->p;
-    if (x->op != TN_CHOOSE || is_held(&g->lanes, x) || !is_uniform(g, x->args[0])) {
+    if (x->op != TN_CHOOSE || tn_is_held(&g->lanes, x) || !tn_is_uniform(g, x->args[0])) {
         tn_open_lanes(p, g->lanes, &x, 1);
         tn_line(p, "%s = %s;", chosen, tn_emit(p, x));
         tn_close(p);
         return;
     }
-    const char *condition = emit_for_first_lane(g, x->args[0]);
+    const char *condition = tn_emit_for_first_lane(g, x->args[0]);
     for (int side = 1; side <= 2; side++) {
         tn_open(p, "%s", side == 1 ? tn_format(p->ir->arena, "if (%s)", condition) : "else");
         assign_choice(g, x->args[side], chosen);
@@ -144,22 +144,24 @@ static void assign_choice(const gathering *g, tn_expr *x, const char *chosen) {
     }
 }
 
-static const char *gather_choice(const gathering *g, tn_expr *x) {
+static const char *gather_choice(const tn_gathering *g, tn_expr *x) {
     const char *chosen = new_array(g, x->type);
     assign_choice(g, x, chosen);
     return chosen;
 }
 
-// NULL unless the lanes' elements are consecutive and aligned.
-static const char *gather_load(const gathering *g, tn_expr *x) {
-    tn_printer *p = g->p;
-    int bytes = tn_type_bits(x->value->storage) / 8, width = g->lanes.width;
+bool tn_is_vector(const tn_gathering *g, tn_expr *load) {
+    int bytes = tn_type_bits(load->value->storage) / 8, width = g->lanes.width;
     tn_dim base;
     int64_t stride;
-    if (!is_aligned(g) || width == 1 || !bytes || !split(g, x->args[0], &base, &stride) ||
-        stride != 1 || !tn_is_multiple(base, width * bytes <= 16 ? width : 16 / bytes))
-        return NULL;
-    const char *offset = emit_for_first_lane(g, x->args[0]), *name = tn_new_name(p, "vector");
+    return is_aligned(g) && width > 1 && bytes && split(g, load->args[0], &base, &stride) &&
+           stride == 1 && tn_is_multiple(base, width * bytes <= 16 ? width : 16 / bytes);
+}
+
+static const char *gather_load(const tn_gathering *g, tn_expr *x) {
+    tn_printer *p = g->p;
+    int width = g->lanes.width;
+    const char *offset = tn_emit_for_first_lane(g, x->args[0]), *name = tn_new_name(p, "vector");
     const char *type =
         tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(x->value->storage), width);
     tn_line(p, "const %s %s = *(const %s *)(%s + %s);", type, name, type,
@@ -169,24 +171,25 @@ static const char *gather_load(const gathering *g, tn_expr *x) {
     return tn_format(p->ir->arena, "((%s)%s)", tn_c_type(x->type), element);
 }
 
+static const char *gather_any(tn_gathering *g, tn_expr *x) {
+    if (x->op == TN_REDUCE && !(x->args[0]->args[0]->axes & g->varying)) return gather_reduce(g, x);
+    if (x->op == TN_CHOOSE && tn_is_uniform(g, x->args[0])) return gather_choice(g, x);
+    if (x->op == TN_CHOOSE) tn_visit(x->args[0], gather, g);
+    bool loads = x->op == TN_LOAD_AT && tn_type_bits(x->type) <= 64 && tn_is_vector(g, x);
+    return loads ? gather_load(g, x) : NULL;
+}
+
 static bool gather(void *state, tn_expr *x) {
-    gathering *g = state;
-    if (!(x->axes & g->varying) || x->op == TN_AXIS || is_held(&g->lanes, x)) return false;
-    const char *text = NULL;
-    if (x->op == TN_REDUCE && !(x->args[0]->args[0]->axes & g->varying))
-        text = gather_reduce(g, x);
-    else if (x->op == TN_CHOOSE && is_uniform(g, x->args[0]))
-        text = gather_choice(g, x);
-    else if (x->op == TN_CHOOSE)
-        tn_visit(x->args[0], gather, g);
-    else if (x->op == TN_LOAD_AT && tn_type_bits(x->type) <= 64)
-        text = gather_load(g, x);
+    tn_gathering *g = state;
+    if (!(x->axes & g->varying) || x->op == TN_AXIS || tn_is_held(&g->lanes, x)) return false;
+    const char *text = tn_gather_bytes(g, x);
+    if (!text) text = gather_any(g, x);
     if (text) TN_PUSH(x->ir->arena, g->lanes.held, (tn_held){x, text});
     return !text && x->op != TN_REDUCE && x->op != TN_CHOOSE;
 }
 
 void tn_open_lanes(tn_printer *p, tn_lanes lanes, tn_expr *const *exprs, int count) {
-    gathering g = {p, lanes, TN_GIVEN_BIT};
+    tn_gathering g = {p, lanes, TN_GIVEN_BIT};
     if (lanes.axis->op == TN_AXIS) g.varying |= TN_AXIS_BIT(lanes.axis->detail);
     g.lanes.held.capacity = lanes.held.count; // so that adding to them leaves the caller's alone
     for (int i = 0; i < count; i++) tn_hoist(p, exprs[i], g.varying);

@@ -279,6 +279,13 @@ static const char *operation_text(tn_printer *p, tn_expr *x) {
         const char *first = tn_emit(p, operand);
         return tn_format(p->ir->arena, "tn_rough_gelu(%s, %s)", first, tn_literal(gain));
     }
+    tn_expr *zero;
+    if (p->dialect == TN_DIALECT_CUDA && tn_is_byte_quantizer(x, &operand, &zero)) {
+        const char *steps = tn_emit(p, operand);
+        if (!tn_is(zero, 0))
+            steps = tn_format(p->ir->arena, "tn_shifted_whole(%s, %s)", steps, tn_emit(p, zero));
+        return tn_format(p->ir->arena, "tn_nearest_%s(%s)", tn_type_name(x->type), steps);
+    }
     const char **args = TN_NEW(p->ir->arena, const char *, x->count);
     for (int i = 0; i < x->count; i++) args[i] = tn_emit(p, x->args[i]);
     return tn_spell(p, x, args);
@@ -300,6 +307,13 @@ const char *tn_emit(tn_printer *p, tn_expr *x) {
     }
     tn_bind(p, x, name);
     return name;
+}
+
+const char *tn_emit_stored(tn_printer *p, const tn_value *value, tn_expr *x) {
+    if (x->op == TN_NARROW && x->saturate && x->detail == TN_FLOAT8_E4M3FN &&
+        value->storage == TN_FLOAT8_E4M3FN)
+        return tn_format(p->ir->arena, "tn_nearest_float8_e4m3fn(%s)", tn_emit(p, x->args[0]));
+    return tn_to_storage(p, value, tn_emit(p, x));
 }
 
 typedef struct hoisting {

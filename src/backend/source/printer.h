@@ -99,6 +99,9 @@ void tn_hoist(tn_printer *p, tn_expr *x, uint64_t axes);
 const char *tn_to_storage(tn_printer *p, const tn_value *value, const char *text);
 const char *tn_from_storage(tn_printer *p, tn_type storage, const char *text);
 
+// Emits x, and converts it for the value's memory.
+const char *tn_emit_stored(tn_printer *p, const tn_value *value, tn_expr *x);
+
 // `a` combined with `b`, both of `type`, as a C expression.
 const char *tn_combine_text(tn_printer *p, tn_op op, tn_type type, const char *a, const char *b);
 

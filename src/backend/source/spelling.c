@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#include "ir/clamps.h"
+
 #define FORMAT(...) tn_format(arena, __VA_ARGS__)
 
 const char *tn_c_type(tn_type type) {
@@ -249,6 +251,22 @@ bool tn_is_rough_gelu(tn_expr *x, tn_expr **operand, tn_expr **gain) {
         }
     }
     return false;
+}
+
+bool tn_is_byte_quantizer(tn_expr *x, tn_expr **steps, tn_expr **zero) {
+    if (x->op != TN_CAST || (x->type != TN_INT8 && x->type != TN_UINT8) ||
+        x->args[0]->type != TN_FLOAT32)
+        return false;
+    tn_expr *sum = x->args[0];
+    bool shifts = has_modest_constant(sum, TN_ADD);
+    tn_expr *whole = shifts ? sum->args[0] : sum;
+    double low, high, shift = shifts ? sum->args[1]->constant.real : 0;
+    if (whole->op != TN_RINT || !tn_is_clamped(whole->args[0], &low, &high)) return false;
+    *steps = whole->args[0]->args[0]->args[0];
+    *zero = tn_like(sum, shift);
+    return shift == rint(shift) && fabs(shift) <= 255 &&
+           low + shift == (double)tn_integer_min(x->type) &&
+           high + shift == (double)tn_integer_max(x->type);
 }
 
 // Zero is left out, since it has two signs.

@@ -46,17 +46,6 @@ template <bool is_signed> TN_DEVICE unsigned tn_pack_integers(float low, float h
     return byte(high) << 8 | byte(low);
 }
 
-TN_DEVICE float tn_raised_byte(float x) {
-    return tn_float32_to_float(tn_pack_integers<false>(x, 0) + 0x4b400000);
-}
-
-TN_DEVICE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
-    unsigned long long bytes = (unsigned long long)y << 32 | x;
-    unsigned picked = 0;
-    for (int i = 0; i < 4; i++) picked |= (bytes >> (places >> 4 * i & 7) * 8 & 0xff) << 8 * i;
-    return picked;
-}
-
 template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsigned x) {
     return (x & mask) | bits;
 }

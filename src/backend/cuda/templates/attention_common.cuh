@@ -13,6 +13,21 @@ TN_DEVICE unsigned pack(float low, float high) {
     return BFLOAT16 ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
 }
 
+template <int count>
+TN_DEVICE void store_results(const tn_arguments *args, result_element *to,
+                             tn_vector<unsigned, count> pairs) {
+#if QUANTIZES
+    tn_vector<unsigned char, 2 * count> codes;
+    UNROLLED for (int i = 0; i < 2 * count; i++) {
+        codes.at[i] = quantize(args, (element)(pairs.at[i / 2] >> i % 2 * 16));
+    }
+    *(decltype(codes) *)to = codes;
+#else
+    (void)args;
+    *(decltype(pairs) *)to = pairs;
+#endif
+}
+
 template <typename T> TN_DEVICE T lesser(T a, T b) {
     return a < b ? a : b;
 }

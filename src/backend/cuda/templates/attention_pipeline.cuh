@@ -213,11 +213,13 @@ TN_DEVICE void write_results(const tn_arguments *args, const query_pair &own, tn
         }
     }
     tn_warp_barrier();
-    element *results = RESULTS + (result_offset(args, own.batch) + first_row * RESULT_STRIDE);
+    result_element *results =
+        RESULTS + (result_offset(args, own.batch) + first_row * RESULT_STRIDE);
     UNROLLED for (int pass = 0; pass < 16 * CHUNKS; pass += 32) {
         int row = (pass + lane) / CHUNKS, n = (pass + lane) % CHUNKS;
         if (row < 16 && first_row + row < QUERY_COUNT)
-            *(chunk *)(results + row * RESULT_STRIDE + 8 * n) = *(chunk *)chunk_at(rows, row, n);
+            store_results(args, results + row * RESULT_STRIDE + 8 * n,
+                          *(chunk *)chunk_at(rows, row, n));
     }
     tn_fence_for_copy_engine();
 }

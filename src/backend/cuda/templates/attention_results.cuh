@@ -7,7 +7,7 @@
 constexpr int PART_MOST = value_layout::PADDED;
 constexpr int PART_PITCH = PART_MOST + 8;
 
-TN_DEVICE element *result_row(const tn_arguments *args, tn_index stack, tn_index row) {
+TN_DEVICE result_element *result_row(const tn_arguments *args, tn_index stack, tn_index row) {
     query_place place = locate(args, stack, row);
     return RESULTS + (result_offset(args, place.batch) + place.row * RESULT_STRIDE);
 }
@@ -31,8 +31,8 @@ TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const wa
     UNROLLED for (int pass = 0; pass < WARP_ROWS * CHUNKS; pass += 32) {
         int row = (pass + lane) / CHUNKS, column = (pass + lane) % CHUNKS * 8;
         if (row < WARP_ROWS && first.row + row < HEADS * QUERY_COUNT)
-            *(chunk *)(result_row(args, first.stack, first.row + row) + column) =
-                *(const chunk *)(staging + row * QUERY_PITCH + column);
+            store_results(args, result_row(args, first.stack, first.row + row) + column,
+                          *(const chunk *)(staging + row * QUERY_PITCH + column));
     }
 }
 
@@ -86,8 +86,9 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
         } else {
             float scale = normaliser(args, all.total);
             const float(&sums)[4] = all.sums.at;
-            *(tn_vector<unsigned, 2> *)(result_row(args, stack, first_row + row) + column) = {
-                {pack(sums[0] * scale, sums[1] * scale), pack(sums[2] * scale, sums[3] * scale)}};
+            store_results<2>(
+                args, result_row(args, stack, first_row + row) + column,
+                {{pack(sums[0] * scale, sums[1] * scale), pack(sums[2] * scale, sums[3] * scale)}});
         }
     }
 }

@@ -38,18 +38,6 @@ template <bool is_signed> TN_DEVICE unsigned tn_pack_integers(float low, float h
     return pair;
 }
 
-// 1.5 * 2^23 plus x, clamped to a byte and rounded.
-TN_DEVICE float tn_raised_byte(float x) {
-    unsigned byte;
-    asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
-    return tn_float32_to_float(byte + 0x4b400000);
-}
-
-// Each nibble of `places` picks one of the eight bytes of x and y.
-TN_DEVICE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
-    return __byte_perm(x, y, places);
-}
-
 // (x & mask) | bits. With two constants, the compiler would take two instructions.
 template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsigned x) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "n"(mask), "n"(bits));

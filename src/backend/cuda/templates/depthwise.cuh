@@ -2,7 +2,16 @@
 // in registers and makes a tile of their pixels, so it loads and widens each input element once for
 // all the windows that cover it. Neighbouring threads take neighbouring channels.
 
-typedef tn_vector<tn_stored, TN_LANES> tn_channels;
+constexpr int tn_channel_bytes = TN_LANES * sizeof(tn_stored);
+
+// In whole registers, or the compiler would take them apart and put them together again.
+typedef tn_vector<unsigned, (tn_channel_bytes + 3) / 4> tn_channels;
+
+TN_DEVICE tn_channels tn_load_channels(const tn_stored *from) {
+    if (tn_channel_bytes == 1) return {{*(const unsigned char *)from}};
+    if (tn_channel_bytes == 2) return {{*(const unsigned short *)from}};
+    return *(const tn_channels *)from;
+}
 
 constexpr int tn_rows_read = (TN_TILE_H - 1) * TN_STRIDE_H + (TN_TAPS_H - 1) * TN_DILATION_H + 1;
 constexpr int tn_columns_read = (TN_TILE_W - 1) * TN_STRIDE_W + (TN_TAPS_W - 1) * TN_DILATION_W + 1;
@@ -15,10 +24,33 @@ TN_DEVICE int tn_tap_at(int place, int pixel, int stride, int dilation, int taps
                : -1;
 }
 
-TN_DEVICE void tn_widen_channels(float (&wide)[TN_LANES], const tn_channels &stored) {
-#pragma unroll
-    for (int lane = 0; lane < TN_LANES; lane++) wide[lane] = tn_widen(stored.at[lane]);
+#if TN_CODES
+// A byte's bits, read as a float, are the byte times 2^-149. So codes need no conversion, if the
+// weights are made large and the sums are scaled up at the end. All of that is exact.
+constexpr float tn_sum_gain = 0x1p46f;
+// Signed codes are read this much too high.
+constexpr float tn_input_excess = (tn_stored)-1 < 0 ? 0x1p-142f : 0;
+
+TN_DEVICE float tn_input_at(const tn_channels &stored, int lane) {
+    const unsigned bits = stored.at[lane / 4] ^ (tn_input_excess > 0 ? 0x80808080 : 0);
+    return tn_float32_to_float(tn_pick_bytes(bits, 0, 0x4440 + lane % 4));
 }
+
+TN_DEVICE float tn_weight_at(const tn_channels &stored, int lane) {
+    const unsigned bits = stored.at[lane / 4] ^ 0x80808080;
+    const float raised = tn_float32_to_float(tn_pick_bytes(bits, 0x4b400000, 0x7650 + lane % 4));
+    return fmaf(raised, 0x1p103f, -(0x1.8p23f + 128) * 0x1p103f);
+}
+#else
+constexpr float tn_sum_gain = 1, tn_input_excess = 0;
+
+TN_DEVICE float tn_input_at(const tn_channels &stored, int lane) {
+    if (sizeof(tn_stored) == 4) return tn_float32_to_float(stored.at[lane]);
+    return tn_widen((tn_stored)(stored.at[lane / 2] >> lane % 2 * 16));
+}
+
+#define tn_weight_at tn_input_at
+#endif
 
 TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_release_next();
@@ -34,7 +66,7 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 #pragma unroll
     for (int tap = 0; tap < TN_TAPS_H * TN_TAPS_W; tap++)
         filters[tap] =
-            *(const tn_channels *)((const tn_stored *)TN_WEIGHTS + tap * TN_CHANNELS + channel);
+            tn_load_channels((const tn_stored *)TN_WEIGHTS + tap * TN_CHANNELS + channel);
     tn_wait_for_previous();
     if (image >= TN_IMAGES) return;
 
@@ -43,7 +75,17 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     const long long corner =
         ((long long)(image * TN_IN_H) + first_row) * (long long)TN_IN_W + first_column;
     const tn_stored *const input = TN_INPUT + channel + corner * TN_PIXEL;
-    float sums[TN_TILE_H][TN_TILE_W][TN_LANES] = {};
+    float sums[TN_TILE_H][TN_TILE_W][TN_LANES];
+#pragma unroll
+    for (int lane = 0; lane < TN_LANES; lane++) {
+        float start = 0;
+#pragma unroll
+        for (int tap = 0; tap < TN_TAPS_H * TN_TAPS_W && tn_input_excess > 0; tap++)
+            start -= tn_input_excess * tn_weight_at(filters[tap], lane);
+#pragma unroll
+        for (int pixel = 0; pixel < TN_TILE_H * TN_TILE_W; pixel++)
+            sums[pixel / TN_TILE_W][pixel % TN_TILE_W][lane] = start;
+    }
 #pragma unroll
     for (int i = 0; i < tn_rows_read; i++) {
         const tn_stored *const line = input + (long long)i * (long long)TN_IN_W * TN_PIXEL;
@@ -51,19 +93,17 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
         for (int j = 0; j < tn_columns_read; j++) {
             tn_channels stored = {};
             if ((tn_count)(first_row + i) < TN_IN_H && (tn_count)(first_column + j) < TN_IN_W)
-                stored = *(const tn_channels *)(line + (long long)j * TN_PIXEL);
-            float x[TN_LANES], weights[TN_LANES];
-            tn_widen_channels(x, stored);
+                stored = tn_load_channels(line + (long long)j * TN_PIXEL);
 #pragma unroll
             for (int pixel = 0; pixel < TN_TILE_H * TN_TILE_W; pixel++) {
                 const int h = pixel / TN_TILE_W, w = pixel % TN_TILE_W;
                 const int r = tn_tap_at(i, h, TN_STRIDE_H, TN_DILATION_H, TN_TAPS_H);
                 const int s = tn_tap_at(j, w, TN_STRIDE_W, TN_DILATION_W, TN_TAPS_W);
                 if (r < 0 || s < 0) continue;
-                tn_widen_channels(weights, filters[r * TN_TAPS_W + s]);
 #pragma unroll
                 for (int lane = 0; lane < TN_LANES; lane++)
-                    sums[h][w][lane] += x[lane] * weights[lane];
+                    sums[h][w][lane] +=
+                        tn_input_at(stored, lane) * tn_weight_at(filters[r * TN_TAPS_W + s], lane);
             }
         }
     }
@@ -71,6 +111,8 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 #pragma unroll
     for (int pixel = 0; pixel < TN_TILE_H * TN_TILE_W; pixel++) {
         const int h = pixel / TN_TILE_W, w = pixel % TN_TILE_W;
+#pragma unroll
+        for (int lane = 0; lane < TN_LANES; lane++) sums[h][w][lane] *= tn_sum_gain;
         if ((TN_OUT_H % TN_TILE_H == 0 || (tn_count)(top + h) < TN_OUT_H) &&
             (TN_OUT_W % TN_TILE_W == 0 || (tn_count)(left + w) < TN_OUT_W))
             tn_finish(args, (image * TN_OUT_H + top + h) * TN_OUT_W + left + w, channel,

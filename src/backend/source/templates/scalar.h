@@ -146,14 +146,20 @@ TN_INLINE float tn_float8_e4m3fn_to_float(unsigned bits) {
     return tn_float16_to_float((unsigned short)pair);
 }
 
-// The instruction always saturates. 464 is halfway from the greatest value to the next step.
-TN_INLINE unsigned char tn_float_to_float8_e4m3fn(float x) {
+// This one saturates.
+TN_INLINE unsigned char tn_nearest_float8_e4m3fn(float x) {
     unsigned short pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-    return (unsigned char)(fabsf(x) > 464 ? pair | 0x7f : pair);
+    return (unsigned char)pair;
+}
+
+// 464 is halfway from the greatest value to the next step.
+TN_INLINE unsigned char tn_float_to_float8_e4m3fn(float x) {
+    return tn_nearest_float8_e4m3fn(x) | (fabsf(x) > 464 ? 0x7f : 0);
 }
 #else
 TN_SMALL_FLOAT(float8_e4m3fn, 8, 3, 7, 0x7eu, 0x7fu, 0x7fu)
+#define tn_nearest_float8_e4m3fn(x) tn_float_to_float8_e4m3fn(tn_max(tn_min(x, 448), -448))
 #endif
 TN_SMALL_FLOAT(float8_e4m3fnuz, 8, 3, 8, 0x7fu, 0x80u, 0x80u)
 TN_SMALL_FLOAT(float8_e5m2, 8, 2, 15, 0x7bu, 0x7cu, 0x7eu)
@@ -252,6 +258,34 @@ TN_INLINE float tn_max(float a, float b) {
     return a;
 }
 
+// These saturate, and give 0 for NaN. From sm_86 on, each is one instruction at the full rate.
+TN_INLINE unsigned tn_nearest_uint8(float x) {
+    unsigned byte;
+    asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
+    __builtin_assume(byte < 256);
+    return byte;
+}
+
+TN_INLINE int tn_nearest_int8(float x) {
+    int byte;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(byte)
+        : "r"(__float2int_rn(x)), "r"(__float2int_rn(x)));
+    return (signed char)byte;
+}
+
+// rint(x) + shift, as far as a byte can tell.
+TN_INLINE float tn_shifted_whole(float x, float shift) {
+    return __fadd_rn(x, 0x1.8p23f) + (shift - 0x1.8p23f);
+}
+
+// Each nibble of `places` picks one of the eight bytes of x and y.
+TN_INLINE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
+    return __byte_perm(x, y, places);
+}
+
+#define tn_max_signed_pairs __vmaxs2
+#define tn_max_unsigned_pairs __vmaxu2
 #define tn_exact_multiply __fmul_rn
 #define tn_exp expf
 #define tn_erf erff
@@ -419,6 +453,24 @@ TN_INLINE float tn_cos(float x) {
     return tn_turned_sin(x, 0.25);
 }
 
+TN_INLINE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
+    unsigned long long bytes = (unsigned long long)y << 32 | x;
+    unsigned picked = 0;
+    for (int i = 0; i < 4; i++) picked |= (bytes >> (places >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return picked;
+}
+
+#define TN_MAX_PAIRS(name, type)                                                                   \
+    TN_INLINE unsigned name(unsigned a, unsigned b) {                                              \
+        return (((type)(a >> 16) > (type)(b >> 16) ? a : b) & 0xffff0000) |                        \
+               (((type)a > (type)b ? a : b) & 0xffff);                                             \
+    }
+TN_MAX_PAIRS(tn_max_signed_pairs, short)
+TN_MAX_PAIRS(tn_max_unsigned_pairs, unsigned short)
+
+#define tn_nearest_uint8(x) ((x) == (x) ? (unsigned)rintf(tn_min(tn_max(x, 0), 255)) : 0)
+#define tn_nearest_int8(x) ((x) == (x) ? (int)rintf(tn_min(tn_max(x, -128), 127)) : 0)
+#define tn_shifted_whole(x, shift) (rintf(x) + (shift))
 #define tn_full_range_divide(a, b) ((a) / (b))
 #define tn_rough_divide(a, b) ((a) / (b))
 #define tn_rough_sqrt sqrtf
