@@ -8,7 +8,7 @@ import numpy as np
 import tenon
 from support import write_case
 
-from . import blocks, control, layers  # noqa: F401 (they add moves)
+from . import blocks, control, layers, quantized  # noqa: F401 (they add moves)
 from .graphs import Graph
 from .moves import MOVES
 
