@@ -4,6 +4,8 @@
   int8      ResNet-50 at batch 32, as ONNX Runtime quantises it
   int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size;
             and a decoder's feed-forward blocks of them
+  detector, efficientnet, bert
+            those workloads, as `tenon quantize` and ONNX Runtime quantise them
   accuracy  one FP8 matmul against float64 on the same codes, by depth
   sampler   a cold build of the FP8 planner unrolled to 20,000 nodes
 
@@ -38,7 +40,7 @@ class Bench:
         self.device = ["--device", options.device]
 
     def tenon(self, *words: object) -> subprocess.CompletedProcess[str]:
-        command = [self.options.tenon, *map(str, words), *self.device]
+        command = [self.options.tenon, str(words[0]), *self.device, *map(str, words[1:])]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             sys.exit(result.stderr)
@@ -121,6 +123,55 @@ def int4(b: Bench) -> Iterator[Row]:
     yield from b.compare("3 gated 4-bit blocks, 1 row, blocks of 32", pair, inputs, 2e-3)
 
 
+def quantize(b: Bench, way: str, source: Path, sample: dict[str, Array], path: Path) -> None:
+    if way in ("int8", "fp8"):
+        np.savez(path.with_suffix(".npz"), allow_pickle=False, **sample)
+        calibration = ["--calibrate", path.with_suffix(".npz"), "--device", "cpu"]
+        b.tenon("quantize", source, "--to", way, "-o", path, *calibration)
+    elif way == "dynamic":
+        models.quantize_dynamically(source, path)
+    else:
+        kinds = ["MatMul"] if way == "matmuls" else None
+        models.quantize_by_onnxruntime(
+            source, path, [sample], per_channel=True, op_types_to_quantize=kinds
+        )
+
+
+def whole_model(b: Bench, workload: str, ways: Sequence[str]) -> Iterator[Row]:
+    """With seeded weights, quantising may cost much. The bound follows what it costs on the CPU."""
+    import workloads
+
+    names = workloads.INPUTS[workload.split("_")[0]]
+    inputs = dict(zip(names, (x.numpy() for x in workloads.WORKLOADS[workload]()[1]), strict=True))
+    sample = {name: x[:2] for name, x in inputs.items()}
+    shapes = [f"--shape={name}:{'x'.join(map(str, x.shape))}" for name, x in inputs.items()]
+    wide = b.model(workload, partial(workloads.export, workload, dynamo=False))
+
+    def on_the_cpu(model: Path) -> Array:
+        kept = model.with_suffix(".npy")
+        if not kept.exists():
+            outputs = common.run_engine(b.options.tenon, model, sample, ["--device", "cpu"])
+            np.save(kept, next(iter(outputs.values())))
+        return np.asarray(np.load(kept))
+
+    for way in ways:
+        low = b.model(f"{workload}_{way}", partial(quantize, b, way, wide, sample))
+        bound = 1.5 * common.relative_error(on_the_cpu(low), on_the_cpu(wide)) + 0.01
+        yield from b.compare(f"{workload}, {way}", [low, wide], inputs, bound, *shapes)
+
+
+def detector(b: Bench) -> Iterator[Row]:
+    return whole_model(b, "detector_8", ["int8", "everything"])
+
+
+def efficientnet(b: Bench) -> Iterator[Row]:
+    return whole_model(b, "efficientnet_8", ["int8", "everything"])
+
+
+def bert(b: Bench) -> Iterator[Row]:
+    return whole_model(b, "bert_32x128", ["fp8", "int8", "matmuls", "dynamic"])
+
+
 def accuracy(b: Bench) -> Iterator[Row]:
     limit = 7.0
 
@@ -160,7 +211,10 @@ def sampler(b: Bench) -> Iterator[Row]:
     )
 
 
-PARTS = {part.__name__: part for part in (fp8, int8, int4, accuracy, sampler)}
+PARTS = {
+    part.__name__: part
+    for part in (fp8, int8, int4, detector, efficientnet, bert, accuracy, sampler)
+}
 
 
 def main() -> int:

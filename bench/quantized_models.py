@@ -138,6 +138,12 @@ def quantize_by_onnxruntime(
     quantization.quantize_static(source, path, Reader(), **options)
 
 
+def quantize_dynamically(source: Path, path: Path) -> None:
+    from onnxruntime import quantization
+
+    quantization.quantize_dynamic(source, path)
+
+
 def write_sampler(path: Path, nodes: int = 20_000) -> None:
     """The FP8 planner unrolled: the steps share weights, and each has its own scales."""
     model, random = onnx.load(PLANNER), np.random.default_rng(0)
