@@ -78,6 +78,19 @@ def test_a_function_of_a_code_is_right_for_each(device, nodes, dtype):
     check_exactly(device, model, inputs, constants)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "f = Min(x, one)   y = Sub(one, f)",
+        "f = Greater(x, one)   g = Cast <to = 2> (f)   y = Sub(one, g)",
+        "f = Max(x, one)   y = Min(f, x)",
+    ],
+)
+def test_arithmetic_on_bytes_that_looks_like_a_clamp(device, nodes):
+    model = f"g (uint8[256] x) => (uint8[256] y) {{ {nodes} }}"
+    check_exactly(device, model, {"x": np.arange(256, dtype=np.uint8)}, {"one": np.uint8(1)})
+
+
 @pytest.mark.parametrize("weights", [np.int8, E4M3])
 @pytest.mark.parametrize(
     "activation",
@@ -148,6 +161,15 @@ def test_padding_with_a_zero_point_needs_no_copy(cuda, label, kernel, attributes
     assert steps(plan) == ["map", "matmul", "conv", "map"]
 
 
+@pytest.mark.parametrize("flags", [[], FP16], ids=["fp32", "fp16"])
+def test_a_long_padded_sum_of_integers_is_exact(cuda, flags):
+    model = """g (uint8[1, 256, 5, 5] x) => (float[1, 16, 5, 5] y) {
+        sums = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero)   y = Cast <to = 1> (sums) }"""
+    constants = {"w": rng.integers(60, 128, (16, 256, 3, 3), np.int8), "zero": np.uint8(128)}
+    inputs = {"x": small(np.uint8, 1, 256, 5, 5, around=128)}
+    check_exactly(cuda, model, inputs, constants, env=UNTUNED, flags=flags)
+
+
 def test_padding_where_pixels_are_joined(cuda):
     model, constants = two_convolutions("6, 8", 16, (3, 3), "pads = [1, 1, 1, 1]", np.uint8, 77)
     check_exactly(cuda, model, {"x": small(np.int8, 3, 16, 6, 8)}, constants, env=forms("teams"))
@@ -179,10 +201,10 @@ def test_what_a_widened_convolution_reads_is_dequantised_where_it_is_made(cuda):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "width", "count"),
-    [(130, 24, 40, 1), (131, 24, 40, 2), (8192, 16, 24, 1), (8194, 32, 16, 1)],
+    [(130, 24, 40, 1), (131, 24, 40, 2), (130, 24, 600, 2), (8192, 16, 24, 1), (8194, 32, 16, 1)],
 )
 def test_short_rows_are_joined(cuda, rows, depth, width, count):
-    """An odd number of them is padded instead."""
+    """An odd number of them is padded instead, and so are those for many weights."""
     model = f"""g (int8[{rows}, {depth}] x, int8[{rows}, {width}] skip)
         => (int8[{rows}, {width}] y) {{
         xd = DequantizeLinear(x, s0, z0)   wd = DequantizeLinear(w, sw)   p = Gemm(xd, wd, bias)
@@ -210,6 +232,15 @@ def test_a_quantiser_rounds_and_saturates(cuda, dtype, zero, flags):
     limits = np.iinfo(dtype)
     expected = np.clip(np.rint(x.astype("d") * 2) + zero, limits.min, limits.max)
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("flags", [[], FP16, [*FP16, "--keep-fp32=*"]], ids=str)
+def test_a_quantiser_takes_halves_to_even_before_its_zero_point(cuda, flags):
+    model = f"g (float[256] x) => (float[256] y) {{ {requantised('y', 'x', 0)} }}"
+    halves = np.arange(-120, 136, dtype=np.float32) / 2
+    x = np.where(np.arange(256) == 9, np.nan, halves * 0.75).astype("f")
+    y = cuda.run(model, {"x": x}, constants=quantizers(np.int8, (0.75, -7)), flags=flags)["y"]
+    np.testing.assert_array_equal(y, np.where(np.isnan(x), 7, np.rint(halves)) * 0.75)
 
 
 @pytest.mark.parametrize("flags", [[], FP16], ids=["fp32", "fp16"])
@@ -254,6 +285,16 @@ def test_a_dynamic_quantiser_finds_its_scale_and_zero_point_in_one_step(cuda):
         q, s, z = DynamicQuantizeLinear(x)   y = DequantizeLinear(q, s, z) }"""
     inputs = {"x": rng.normal(1, 2, (400, 256)).astype("f")}
     assert steps(check_exactly(cuda, model, inputs, {})) == ["map", "map", "map"]
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_a_dynamic_scale_stays_float32(device, size):
+    model = """g (float[2, 4] x) => (uint8[2, 4] q, float s, uint8 z) {
+        q, s, z = DynamicQuantizeLinear(x) }"""
+    x = np.float32([[-55, 200, 3, 17], [0, -9, 120, 64]])
+    found = device.run(model, {"x": x * np.float32(size)}, flags=FP16)
+    np.testing.assert_array_equal(found["q"], x + 55)
+    assert found["z"] == 55 and found["s"] == pytest.approx(size, rel=1e-6)
 
 
 # ---- Attention ----

@@ -174,6 +174,7 @@ tn_dynamic_codes tn_quantize_dynamically(tn_value *x) {
     tn_dims scalar = {0}, two = TN_DIMS(tn_size(x->ir, 2));
     tn_expr *is_first = tn_less(tn_axes(two).at[0], tn_size(x->ir, 1));
     tn_value *both = tn_map(TN_FLOAT32, two, tn_select(is_first, step, tn_cast(shift, TN_FLOAT32)));
+    both = tn_pinned_copy(both, TN_FLOAT32);
     step = tn_load(both, TN_DIMS(tn_size(x->ir, 0)));
     tn_value *scale = tn_map(TN_FLOAT32, scalar, step);
     tn_value *offset =

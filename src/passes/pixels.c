@@ -73,7 +73,7 @@ void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *paddi
 // ---- Matmuls ----
 
 static int64_t rows_to_join(const tn_target *target, tn_value *const *in) {
-    enum { MANY_ROWS = 8192, FEW_ROWS = 64, THIN = 160 };
+    enum { MANY_ROWS = 8192, FEW_ROWS = 64, THIN = 160, SHORT = 512 };
     tn_dim rows = in[0]->shape.at[1];
     int64_t depth, width, count = 1, alignment = target->code_alignment;
     // Among floats, a zero weight would spread a NaN to the next row.
@@ -86,7 +86,7 @@ static int64_t rows_to_join(const tn_target *target, tn_value *const *in) {
         count *= 2;
     bool aligns = (depth % alignment && 2 * depth % alignment == 0) ||
                   (width % alignment && 2 * width % alignment == 0);
-    bool is_thin = depth <= THIN || width <= THIN;
+    bool is_thin = (depth <= THIN || width <= THIN) && depth <= SHORT && width <= SHORT;
     return count == 1 && aligns && is_thin && tn_is_multiple(rows, 2) ? 2 : count;
 }
 

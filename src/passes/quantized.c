@@ -187,10 +187,14 @@ static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *rea
     return tn_reshape(sums, p->out->shape);
 }
 
-// An input that is copied in any case gets its border for nothing.
+// An input that is copied in any case gets its border for nothing. The share is taken off in
+// float32, which rounds a long sum first.
 static tn_expr *share_at_edges(const product *p) {
     const tn_target *target = p->pass->target;
     tn_expr *zero = p->codes[0].zero;
+    int64_t depth = tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->in[1]->shape.rank));
+    if (depth > (1 << 24) / (255 * 128) && tn_narrow_type(p->pass, p->node->origin) == TN_FLOAT32)
+        return NULL;
     bool pays = p->is_conv && target->mends_edges && zero->op == TN_CONSTANT && p->in[1]->fixed &&
                 (has_groups(p) || tn_is_multiple(p->in[0]->shape.at[3], target->code_alignment));
     return pays ? tn_zero_points_share(p->node, zero, p->codes[1].code) : NULL;

@@ -1,6 +1,6 @@
-// Quantisers that follow a dequantiser make a function of one byte, which is worked out here for
-// each code. If it only clamps, as around a reshape or a pool, that is all that is left of it. If
-// it is costly, as an activation is, it becomes a table.
+// A byte that is a function of one other, as a quantiser's after a dequantiser is, is worked out
+// here for each code. If it only clamps, as around a reshape or a pool, that is all that is left of
+// it. If it is costly, as an activation is, it becomes a table.
 #include "passes/pass.h"
 
 enum {
@@ -98,9 +98,7 @@ static tn_scalar *results_of(evaluation *e, tn_expr *x) {
     results = new_results(e->source);
     for (int i = 0; i < codes_of(e->source); i++) {
         for (int k = 0; k < x->count; k++) given[k] = args[k][i];
-        results[i] = is_constant                                ? x->constant
-                     : x->op == TN_SELECT || x->op == TN_CHOOSE ? given[given[0].integer ? 1 : 2]
-                                                                : tn_apply(x, given);
+        results[i] = is_constant ? x->constant : tn_apply(x, given);
     }
     tn_pointer_set(&e->results, x, results);
     return results;
@@ -133,6 +131,7 @@ static tn_expr *as_clamp(const function *f, tn_type type) {
     int count = codes_of(f->source);
     int64_t first = f->source->value->low;
     int64_t low = f->results[0].integer, high = f->results[count - 1].integer;
+    if (low > high) return NULL;
     for (int64_t code = first; code < first + count; code++)
         if (f->results[code - first].integer != (code < low ? low : code > high ? high : code))
             return NULL;

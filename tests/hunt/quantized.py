@@ -122,3 +122,17 @@ def quantized_network(g, x):
     if 0 in np.ravel(x.shapes):
         raise Unfit
     return x
+
+
+@move(2, floats=True)
+def byte_arithmetic(g, x):
+    """Functions of one byte that no quantiser would make."""
+    values = [quantize(g, x)[0]]
+    dtype = values[0].dtype
+    for _ in range(g.between(1, 5)):
+        a, small = g.choose(values[-1], *values), np.asarray(g.between(0, 3), dtype)
+        pair = g.random.sample([a, g.choose(small, small, *values)], 2)
+        name = g.choose("Min", "Max", "Sub", "Add", "Mul", "BitwiseAnd", "Greater")
+        y = g.node(name, *pair)
+        values.append(g.node("CastLike", y, small) if name == "Greater" else y)
+    return g.node("Cast", values[-1], to=6)

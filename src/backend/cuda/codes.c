@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "backend/source/spelling.h"
 #include "ir/clamps.h"
 
 // A small float plus this is rounded to a whole number, which is in the sum's low bits.
@@ -63,11 +62,6 @@ static tn_expr *real_byte(tn_expr *byte) {
 
 // ---- Scales ----
 
-static bool is_scaled(tn_expr *x) {
-    if (x->op == TN_CHOOSE) return is_scaled(x->args[2]) && is_scaled(x->args[1]);
-    return has_constant(x, TN_MULTIPLY, &(double){0});
-}
-
 // Gathers constant factors, which moves a last bit.
 static tn_expr *times(tn_expr *x, double factor) {
     double own, other;
@@ -75,8 +69,6 @@ static tn_expr *times(tn_expr *x, double factor) {
         return tn_multiply(x->args[0], tn_like(x, own * factor));
     if (x->op == TN_MAX && tn_is(x->args[1], 0) && factor > 0)
         return tn_max(times(x->args[0], factor), x->args[1]);
-    if (x->op == TN_CHOOSE && is_scaled(x))
-        return tn_choose(x->args[0], times(x->args[1], factor), times(x->args[2], factor));
     if (x->op == TN_ADD && has_constant(x->args[0], TN_MULTIPLY, &own) &&
         has_constant(x->args[1], TN_MULTIPLY, &other))
         return tn_add(times(x->args[0], factor), times(x->args[1], factor));
@@ -87,11 +79,8 @@ static tn_expr *times(tn_expr *x, double factor) {
 // shift is odd; and a scale that is no power of two has already moved those.
 static bool may_shift_first(tn_expr *x, double shift) {
     double factor;
-    if (x->op == TN_CHOOSE)
-        return may_shift_first(x->args[1], shift) && may_shift_first(x->args[2], shift);
-    bool is_whole = read_whole(x, &(whole){0});
     if (x->op == TN_ADD || x->op == TN_MAX) x = x->args[0];
-    return fmod(shift, 2) == 0 || is_whole ||
+    return fmod(shift, 2) == 0 ||
            (has_constant(x, TN_MULTIPLY, &factor) && frexp(fabs(factor), &(int){0}) != 0.5);
 }
 
@@ -199,23 +188,18 @@ tn_expr *tn_with_tiny_bytes(tn_expr *epilogue, tn_type output) {
 
 // ---- Epilogues ----
 
-// A float that rounds and saturates to a quantiser's byte. NULL if `cast` gives no such byte.
-static tn_expr *before_packing(tn_expr *cast, bool exact) {
-    whole w;
-    double low, high, inner;
-    if (!only_retypes(cast, &w, &low, &high)) return NULL;
-    if (exact || high - low < 255 || fmod(w.shift, 2) != 0) return cast->args[0];
-    tn_expr *x = w.raised->args[0]->args[0]->args[0];
-    bool joins = has_constant(x, TN_ADD, &inner) && fabs(inner) <= 255 && inner == rint(inner);
-    return joins ? plus(x->args[0], inner + w.shift) : plus(x, w.shift);
-}
-
 tn_expr *tn_code_epilogue(tn_expr *body, tn_type output, bool exact) {
     body = tn_rewrite(body, 0, hasten, &exact);
     if (output == TN_FLOAT8_E4M3FN && body->op == TN_NARROW && body->saturate) return body->args[0];
     if (!is_byte(output)) return body;
-    tn_expr *steps = body->type == output ? before_packing(body, exact) : NULL;
-    return steps ? steps : real_byte(tn_cast(body, output));
+    whole w;
+    double low, high, inner;
+    if (body->type != output || !only_retypes(body, &w, &low, &high))
+        return real_byte(tn_cast(body, output));
+    if (exact || high - low < 255 || fmod(w.shift, 2) != 0) return body->args[0];
+    tn_expr *x = w.raised->args[0]->args[0]->args[0];
+    bool joins = has_constant(x, TN_ADD, &inner) && fabs(inner) <= 255 && inner == rint(inner);
+    return joins ? plus(x->args[0], inner + w.shift) : plus(x, w.shift);
 }
 
 tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual) {
@@ -236,45 +220,16 @@ tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual
     return epilogue;
 }
 
-// ---- Maps ----
-
-static tn_expr *saturated(tn_expr *x, tn_type type) {
-    x = tn_clamp(x, tn_like(x, (double)tn_integer_min(type)),
-                 tn_like(x, (double)tn_integer_max(type)));
-    return tn_cast(tn_unary(TN_RINT, x), type);
-}
-
 static tn_expr *round_at_once(void *state, tn_expr *x) {
     (void)state;
     double constant, low, high;
     if (!has_constant(x, TN_ADD, &constant) || constant != ROUNDER ||
         !tn_is_clamped(x->args[0], &low, &high) || low != 0 || high != 255)
         return x;
-    tn_expr *byte = tn_cast(saturated(x->args[0]->args[0]->args[0], TN_UINT8), TN_UINT32);
+    tn_expr *byte = tn_cast(tn_cast(tn_unary(TN_RINT, x->args[0]), TN_UINT8), TN_UINT32);
     return tn_decode(tn_add(byte, tn_encode(x->args[1], TN_FLOAT32)), TN_FLOAT32);
 }
 
 tn_expr *tn_with_quick_rounding(tn_expr *epilogue) {
     return tn_rewrite(epilogue, 0, round_at_once, NULL);
-}
-
-static tn_expr *make_byte(void *state, tn_expr *x) {
-    (void)state;
-    tn_expr *steps = before_packing(x, false);
-    return steps ? saturated(steps, x->type) : x;
-}
-
-static bool find_quantizer(void *found, tn_expr *x) {
-    tn_expr *steps, *zero;
-    *(bool *)found |= tn_is_byte_quantizer(x, &steps, &zero);
-    return !*(bool *)found;
-}
-
-tn_expr *tn_hastened_body(const tn_gpu *gpu, const tn_step *step) {
-    bool quantizes = false, exact = false;
-    if (!gpu->lowers_precision || !step->body || step->outputs.items[0]->fixed) return step->body;
-    tn_visit(step->body, find_quantizer, &quantizes);
-    if (!quantizes) return step->body;
-    tn_expr *body = tn_rewrite(step->body, 0, hasten, &exact);
-    return tn_with_quick_rounding(tn_rewrite(body, 0, make_byte, NULL));
 }

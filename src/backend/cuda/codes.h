@@ -27,6 +27,3 @@ tn_expr *tn_with_given_bytes(tn_printer *p, tn_expr *epilogue, tn_expr *residual
 
 // Such an epilogue, ready to print, with one instruction for each quantiser within it.
 tn_expr *tn_with_quick_rounding(tn_expr *epilogue);
-
-// A step's body, of the same type, with that economy if it quantises and the precision is lowered.
-tn_expr *tn_hastened_body(const tn_gpu *gpu, const tn_step *step);

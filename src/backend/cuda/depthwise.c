@@ -2,7 +2,6 @@
 // windows, depthwise_mma.cuh.
 #include <math.h>
 
-#include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 
 enum {
@@ -111,13 +110,12 @@ static void print_bias(tn_kernel *kernel, const tn_step *step) {
 }
 
 // The epilogue and the store, for one pixel's lanes, and first the bias if it is still to add.
-static void print_finish(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int lanes,
-                         bool adds_bias) {
+static void print_finish(tn_printer *p, const tn_step *step, int lanes, bool adds_bias) {
     const tn_value *output = step->outputs.items[0];
     tn_dims axes = tn_axes(step->domain);
     tn_expr *given = tn_given(p->ir, TN_FLOAT32), *result = given;
     if (step->bias && adds_bias) result = tn_add(result, tn_load_at(step->bias, axes.at[2]));
-    if (step->body) result = tn_replace(tn_hastened_body(gpu, step), given, result);
+    if (step->body) result = tn_replace(step->body, given, result);
     const char *type =
         tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes);
     tn_begin_function(p, "TN_DEVICE void tn_finish(const tn_arguments *args, tn_index row, "
@@ -173,9 +171,9 @@ static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads
     return kernel;
 }
 
-static tn_candidate depthwise_candidate(const tn_gpu *gpu, const tn_step *step, const tile *t) {
+static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
     tn_kernel kernel = begin_depthwise(step, t, THREADS, resident_blocks(step, t));
-    print_finish(gpu, kernel.printer, step, t->lanes, true);
+    print_finish(kernel.printer, step, t->lanes, true);
     kernel.grid[0] = tn_pieces(threads_for(step, t), THREADS);
     tn_candidate candidate = {.label = tn_format(step->depth->ir->arena,
                                                  "depthwise %dx%d of %d channels", t->height,
@@ -239,7 +237,7 @@ static void offer_patches(const tn_gpu *gpu, const tn_step *step, patches t,
 
     tn_kernel kernel = begin_depthwise(step, &(tile){8, t.height, t.width, 0}, t.threads, resident);
     print_bias(&kernel, step);
-    print_finish(gpu, kernel.printer, step, 8, false);
+    print_finish(kernel.printer, step, 8, false);
     tn_print(&kernel.printer->text,
              "constexpr int TN_PATCHES = %d, TN_OCTETS = %d, TN_SHARED_BYTES = %d;\n"
              "constexpr int TN_PATCH_PITCH = %d, TN_PLANE_PITCH = %d;\n"
@@ -280,6 +278,5 @@ void tn_cuda_depthwise_candidates(const tn_gpu *gpu, const tn_step *step,
     if (suits_tensor_cores(step)) offer_tensor_cores(gpu, step, candidates);
     tiles chosen = likeliest_tiles(gpu, step);
     for (int i = 0; i < chosen.count; i++)
-        TN_PUSH(step->depth->ir->arena, *candidates,
-                depthwise_candidate(gpu, step, &chosen.items[i]));
+        TN_PUSH(step->depth->ir->arena, *candidates, depthwise_candidate(step, &chosen.items[i]));
 }

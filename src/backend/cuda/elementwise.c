@@ -2,7 +2,6 @@
 // its output, and if it transposes, each block a tile. The others are in teams.h.
 #include <math.h>
 
-#include "backend/cuda/codes.h"
 #include "backend/cuda/map_parts.h"
 #include "backend/cuda/teams.h"
 #include "ir/tensor.h"
@@ -41,13 +40,13 @@ static int least_width(tn_expr *body) {
     return 2;
 }
 
-static bool find_computed_parts(void *state, tn_expr *x) {
+// Whether x chooses by the column between parts that do more than load.
+static bool has_computed_parts(tn_expr *x, tn_dim column) {
     enum { LOAD_ALONE = 3 };
-    tn_dim *column = state;
-    if (x->op == TN_CHOOSE && *column && x->args[0]->axes == (*column)->axes &&
-        tn_cost(x->args[1]) > LOAD_ALONE && tn_cost(x->args[2]) > LOAD_ALONE)
-        *column = NULL;
-    return *column && x->op != TN_REDUCE;
+    while (x->op != TN_CHOOSE && x->count && x->op != TN_REDUCE && x->op != TN_LOAD_AT)
+        x = x->args[0];
+    return x->op == TN_CHOOSE && x->args[0]->axes == column->axes &&
+           tn_cost(x->args[1]) > LOAD_ALONE && tn_cost(x->args[2]) > LOAD_ALONE;
 }
 
 // Names the vector that a thread takes. A warp runs the code of each part of a concatenation that
@@ -55,14 +54,12 @@ static bool find_computed_parts(void *state, tn_expr *x) {
 // or 8, and so mostly one part.
 static const char *print_place(tn_printer *p, const tn_step *step, const tn_rows *rows, int width) {
     enum { SECTOR = 32 };
-    tn_dim column = tn_axis(rows->outer.rank, rows->columns);
     int64_t columns;
     if (tn_type_bits(step->outputs.items[0]->storage) != 8 || width < 8 ||
         !tn_known(rows->columns, &columns) || columns % SECTOR || columns > INT16_MAX ||
-        !tn_is_multiple(tn_volume(p->ir, rows->outer), width))
+        !tn_is_multiple(tn_volume(p->ir, rows->outer), width) ||
+        !has_computed_parts(rows->body, tn_axis(rows->outer.rank, rows->columns)))
         return "item";
-    tn_visit(rows->body, find_computed_parts, (void *)&column);
-    if (column) return "item";
     int near = SECTOR / width, vectors = (int)columns / width, band = (int)columns;
     tn_line(p, "const unsigned within = (%s)item %% %d;", p->wide ? "tn_index" : "unsigned", band);
     tn_line(p,
@@ -242,9 +239,6 @@ static tn_kernel scatter_kernel(const tn_map_site *site, const tn_step *step) {
 tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
     if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(site, step);
     const tn_gpu *gpu = site->gpu;
-    tn_step *hastened = TN_COPY(step->body->ir->arena, tn_step, step, 1);
-    hastened->body = tn_hastened_body(gpu, step);
-    step = hastened;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
     if (!rows.reduces.count && elements <= (int64_t)gpu->multiprocessors * 1024) {

@@ -468,8 +468,14 @@ TN_INLINE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
 TN_MAX_PAIRS(tn_max_signed_pairs, short)
 TN_MAX_PAIRS(tn_max_unsigned_pairs, unsigned short)
 
-#define tn_nearest_uint8(x) ((x) == (x) ? (unsigned)rintf(tn_min(tn_max(x, 0), 255)) : 0)
-#define tn_nearest_int8(x) ((x) == (x) ? (int)rintf(tn_min(tn_max(x, -128), 127)) : 0)
+TN_INLINE unsigned tn_nearest_uint8(float x) {
+    return x == x ? (unsigned)rintf(tn_min(tn_max(x, 0), 255)) : 0;
+}
+
+TN_INLINE int tn_nearest_int8(float x) {
+    return x == x ? (int)rintf(tn_min(tn_max(x, -128), 127)) : 0;
+}
+
 #define tn_shifted_whole(x, shift) (rintf(x) + (shift))
 #define tn_full_range_divide(a, b) ((a) / (b))
 #define tn_rough_divide(a, b) ((a) / (b))
