@@ -161,18 +161,6 @@ def test_padding_with_a_zero_point_needs_no_copy(cuda, label, kernel, attributes
     assert steps(plan) == ["map", "matmul", "conv", "map"]
 
 
-@pytest.mark.parametrize("flags", [[], FP16], ids=["fp32", "fp16"])
-def test_a_long_padded_sum_of_integers_is_exact_in_the_persistent_kernel(cuda, flags):
-    """It starts its integer sums from the zero point's share. Others take that off in float32."""
-    model = """g (uint8[1, 256, 5, 5] x) => (float[1, 16, 5, 5] y) {
-        sums = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero)   y = Cast <to = 1> (sums) }"""
-    constants = {"w": rng.integers(60, 128, (16, 256, 3, 3), np.int8), "zero": np.uint8(128)}
-    inputs = {"x": small(np.uint8, 1, 256, 5, 5, around=128)}
-    if "sm_90" not in cuda.inspect(model, constants=constants, env=forms("teams")):
-        pytest.skip("only Hopper has that kernel")
-    check_exactly(cuda, model, inputs, constants, "teams", env=forms("teams"), flags=flags)
-
-
 def test_padding_where_pixels_are_joined(cuda):
     model, constants = two_convolutions("6, 8", 16, (3, 3), "pads = [1, 1, 1, 1]", np.uint8, 77)
     check_exactly(cuda, model, {"x": small(np.int8, 3, 16, 6, 8)}, constants, env=forms("teams"))

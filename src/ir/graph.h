@@ -92,12 +92,12 @@ struct tn_value {
 //            before the slices, N, D and OD.
 //            Either may multiply codes: a of 8 bits, by b of int8 or 8-bit floats, with a depth or
 //            channels that the target's alignment divides, unless each channel has its own filter.
-//            The output is then float32, and the bias of integer codes is whole. Float16 operands
-//            with a float32 output stand for codes. A matmul with a `group` has 4-bit weights: b is
-//            uint32 [ceil(N / panel), K / group, group / 8 + 1, panel]. Each word of a group holds
-//            8 codes of a column, the d-th in nibble d / 2 + 4 * (d % 2). The last is their scale,
-//            a float32 whose low nibble is their zero point instead. Word w of column j lies at
-//            (j + stagger * w) % panel.
+//            The output and the bias are then int32 for integer codes in one group, and else
+//            float32. Float16 operands with a float32 output stand for codes. A matmul with a
+//            `group` has 4-bit weights: b is uint32 [ceil(N / panel), K / group, group / 8 + 1,
+//            panel]. Each word of a group holds 8 codes of a column, the d-th in nibble d / 2 + 4 *
+//            (d % 2). The last is their scale, a float32 whose low nibble is their zero point
+//            instead. Word w of column j lies at (j + stagger * w) % panel.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
@@ -232,7 +232,13 @@ static inline bool tn_has_slices(const tn_node *node) {
 
 // For a MATMUL or CONV.
 static inline bool tn_multiplies_codes(const tn_node *node) {
-    return tn_type_bits(node->inputs.items[0]->type) == 8;
+    return tn_type_bits(node->inputs.items[0]->type) == 8 &&
+           tn_type_bits(node->outputs.items[0]->type) == 32;
+}
+
+// The type of such a node's bias, and of the sums that an epilogue is given.
+static inline tn_type tn_sum_type(const tn_node *node) {
+    return node->outputs.items[0]->type == TN_INT32 ? TN_INT32 : TN_FLOAT32;
 }
 
 // How many neighbours along the depth lie together in a panel.

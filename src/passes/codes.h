@@ -20,7 +20,8 @@ tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_c
                             const char **reason);
 
 // What a constant zero point adds to each sum of a convolution that is padded with code 0, over the
-// output's axes. `weight` is the weights' code. NULL if the places are all alike or too various.
+// output's axes and in `zero`'s type. `weight` is the weights' code. NULL if the places are all
+// alike or too various.
 tn_expr *tn_zero_points_share(const tn_node *conv, tn_expr *zero, tn_expr *weight);
 
 // Changes a convolution whose pixels have far fewer than `run` channels into one over runs of

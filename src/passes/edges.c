@@ -51,6 +51,6 @@ tn_expr *tn_zero_points_share(const tn_node *conv, tn_expr *zero, tn_expr *weigh
         tn_expr *inside = tn_and(tn_less_equal(first, tap.at[k]), tn_less(tap.at[k], end));
         total = tn_reduce(TN_ADD, tap.at[k], tn_select(inside, total, tn_like(total, 0)));
     }
-    tn_expr *share = tn_multiply(tn_cast(total, TN_FLOAT32), tn_cast(zero, TN_FLOAT32));
-    return tn_load(tn_pinned_copy(tn_map(TN_FLOAT32, shape, share), TN_FLOAT32), index);
+    tn_expr *share = tn_multiply(tn_cast(total, zero->type), zero);
+    return tn_load(tn_pinned_copy(tn_map(zero->type, shape, share), zero->type), index);
 }

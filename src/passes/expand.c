@@ -22,21 +22,20 @@ void tn_expand_thin_matmuls(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MATMUL_NODE || !pass->target->fuses) return;
     tn_value *product = node->outputs.items[0];
     const tn_dim *sizes = product->shape.at;
-    if (tn_is_float(product->type) && !tn_multiplies_codes(node) && tn_hint(sizes[0]) >= FEWEST &&
-        node->inputs.items[0]->shape.at[2]->high <= DEEPEST &&
+    if (tn_is_float(product->type) && tn_type_bits(product->type) > 8 &&
+        tn_hint(sizes[0]) >= FEWEST && node->inputs.items[0]->shape.at[2]->high <= DEEPEST &&
         (sizes[1]->high <= WIDEST || sizes[2]->high <= WIDEST))
         tn_replace_value(pass, product, matmul_by_map(node));
 }
 
 void tn_expand_unsupported(tn_pass *pass, tn_node *node) {
     bool is_conv = node->primitive == TN_CONV_NODE;
-    if (!is_conv && node->primitive != TN_MATMUL_NODE) return;
+    if ((!is_conv && node->primitive != TN_MATMUL_NODE) || tn_multiplies_codes(node)) return;
     tn_value *output = node->outputs.items[0];
     // A sum of nothing is no work for a tensor core, and the back ends need not think of it.
     const tn_value *b = node->inputs.items[1];
     bool may_be_empty = b->shape.at[is_conv ? 3 : 1]->low < 1;
-    // Codes come later, with their scales. Operands of 8 bits here are plain numbers.
-    bool needs_map = may_be_empty || tn_multiplies_codes(node);
+    bool needs_map = may_be_empty || tn_type_bits(output->type) == 8;
     bool has_matmul = !needs_map && tn_working_type(pass, pass->target->matmul_types, output->type);
     if (!is_conv && !has_matmul)
         tn_replace_value(pass, output, matmul_by_map(node));

@@ -43,7 +43,8 @@ void tn_center_codes(tn_pass *pass, tn_node *node) {
 // ---- An int32 product of codes is read as a float32 one ----
 
 // Any reader that converts it at once can be served, since float32 is the sum rounded. The others
-// can only where no sum is too large for float32 to hold exactly.
+// can only where no sum is too large for float32 to hold exactly, and are otherwise left to
+// tn_multiply_integers.
 static tn_expr *read_real(void *reals, tn_expr *x) {
     if (x->op != TN_CAST || x->type != TN_FLOAT32 || x->args[0]->op != TN_LOAD) return x;
     tn_value *real = tn_pointer_get(reals, x->args[0]->value);

@@ -178,7 +178,7 @@ void tn_prepare_operands(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     if (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE) {
         (node->primitive == TN_MATMUL_NODE ? prepare_matmul : prepare_conv)(pass, node);
-        if (node->inputs.count > 2) in[2] = dense(pass, in[2], TN_FLOAT32);
+        if (node->inputs.count > 2) in[2] = dense(pass, in[2], tn_sum_type(node));
     } else if (node->primitive == TN_ATTENTION_NODE) {
         prepare_attention(pass, node);
     } else if (node->primitive == TN_COMPACT_NODE && pass->target->fuses_compact) {

@@ -67,6 +67,7 @@ tn_node_visitor tn_pack_masks;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_expand_thin_matmuls;
+tn_node_visitor tn_multiply_integers;
 tn_node_visitor tn_expand_unsupported;
 tn_node_visitor tn_merge_sibling_matmuls;
 tn_node_visitor tn_multiply_codes;

@@ -30,6 +30,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_simplify_convolution, true},
         {tn_absorb_affine, true},
         {tn_expand_thin_matmuls, true},
+        {tn_multiply_integers, true},
         {tn_expand_unsupported, false},
         {tn_merge_sibling_matmuls, true},
         {tn_multiply_codes, true},

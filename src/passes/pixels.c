@@ -16,7 +16,7 @@ static bool is_slice(tn_value *x) {
 static tn_value *repeated_bias(tn_value *bias, tn_dim count) {
     tn_dims shape = TN_DIMS(count, bias->shape.at[0]);
     return tn_pinned_copy(tn_reshape(tn_expand(bias, shape), TN_DIMS(tn_volume(bias->ir, shape))),
-                          TN_FLOAT32);
+                          bias->type);
 }
 
 // ---- Convolutions ----

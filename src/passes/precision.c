@@ -94,6 +94,17 @@ static bool is_sum(tn_expr *x) {
     return x->op == TN_REDUCE && x->detail == TN_ADD;
 }
 
+// Such whole numbers are about to be scaled.
+static bool has_sums_of_codes(tn_expr *x) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_node *node = loads.items[i]->value->producer;
+        if (node && (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE))
+            return true;
+    }
+    return false;
+}
+
 static bool scan_node(void *state, tn_expr *x) {
     scan *s = state;
     if (!tn_is_float(x->type) || x->op == TN_EXP || x->op == TN_TANH || x->op == TN_ERF)
@@ -101,7 +112,7 @@ static bool scan_node(void *state, tn_expr *x) {
     if (x->op == TN_CONSTANT) s->huge |= is_huge(s->a, x->constant.real);
     if (x->op == TN_LOAD) s->huge |= marks_of(s->a, x->value) & HUGE;
     if (x->op == TN_REDUCE) s->long_reduce |= x->args[0]->args[0]->high > 16;
-    if (x->op == TN_CAST && !tn_is_float(x->args[0]->type)) {
+    if (x->op == TN_CAST && !tn_is_float(x->args[0]->type) && !has_sums_of_codes(x)) {
         int64_t exact = s->a->pass->narrow == TN_FLOAT16 ? 2048 : 256;
         s->counts |= x->args[0]->low < -exact || x->args[0]->high > exact;
     }

@@ -1,10 +1,13 @@
 // Makes a matmul or convolution of quantised operands a product of their codes. The sum of
 //     (a - za) sa (b - zb) sb
 // over the depth is sa sb (sum(a b) - za sum(b - zb) - zb sum(a)), so scales and zero points that
-// are the same all along the depth move out, into the bias and the epilogue.
+// are the same all along the depth move out, into the bias and the epilogue. With integer codes,
+// all that stands in the brackets is exact, in int32.
 //
 // Where the target has no product of such codes, float16 holds them exactly, and serves in their
 // place. Any product that stays wider than its operands' codes says why.
+#include <math.h>
+
 #include "passes/codes.h"
 
 // An int32 holds the sum of so many products of bytes. FP8 tensor cores sum in about 14 bits, with
@@ -18,6 +21,7 @@ typedef struct product {
     bool is_conv;
     tn_value *in[2], *out;
     tn_codes codes[2];
+    tn_type sum_type;
     bool mends_edges; // in its epilogue
 } product;
 
@@ -43,18 +47,18 @@ static bool is_fixed(tn_expr *x) {
     return !(x->holds & TN_HAS_SYMBOL);
 }
 
-// x, which is over the output's axes, computed once for each place along those that it uses and
-// kept in float32.
+// x, which is over the output's axes, computed once for each place along those that it uses, and
+// never narrowed.
 static tn_expr *stored(const product *p, tn_expr *x) {
     if (!x->axes && !(x->holds & TN_HAS_REDUCE)) return x;
     tn_dims shape = p->out->shape;
     for (int k = 0; k < shape.rank; k++)
         if (!(x->axes & TN_AXIS_BIT(k))) shape.at[k] = tn_size(p->ir, 1);
-    tn_value *value = tn_pinned_copy(tn_map(TN_FLOAT32, shape, x), TN_FLOAT32);
+    tn_value *value = tn_pinned_copy(tn_map(x->type, shape, x), x->type);
     return tn_load(value, tn_axes(shape));
 }
 
-// The sum over the depth of x, which is over an operand's axes, as float32 over the output's.
+// The sum over the depth of x, which is over an operand's axes, over the output's.
 static tn_expr *depth_sum(const product *p, int side, tn_expr *x) {
     tn_dims shape = p->in[side]->shape, index = tn_axes(shape);
     tn_dim k;
@@ -65,7 +69,7 @@ static tn_expr *depth_sum(const product *p, int side, tn_expr *x) {
     } else {
         k = index.at[2 - side] = tn_fresh_axis(shape.at[2 - side]);
     }
-    return stored(p, tn_cast(tn_reduce(TN_ADD, k, tn_substitute(x, index)), TN_FLOAT32));
+    return stored(p, tn_cast(tn_reduce(TN_ADD, k, tn_substitute(x, index)), p->sum_type));
 }
 
 // ---- Choosing the types ----
@@ -101,6 +105,17 @@ static bool takes_groups(const product *p) {
            taps <= p->pass->target->depthwise_code_taps;
 }
 
+static double farthest_from_zero(const tn_codes *codes) {
+    tn_expr *x = tn_subtract(codes->code, codes->zero);
+    return fmax(-(double)x->low, (double)x->high);
+}
+
+static bool holds_sum(const tn_codes *a, const tn_codes *b, int64_t depth) {
+    if (!tn_is_integer(a->type)) return depth <= DEEPEST_FLOATS;
+    return depth <= DEEPEST_INTEGERS &&
+           (double)depth * farthest_from_zero(a) * farthest_from_zero(b) <= INT32_MAX;
+}
+
 // Gives the codes the types in which the target multiplies them, or else returns why it does not.
 static const char *choose_narrow_types(product *p) {
     const tn_target *target = p->pass->target;
@@ -117,8 +132,7 @@ static const char *choose_narrow_types(product *p) {
     if (has_groups(p) && !takes_groups(p)) return "the convolution has groups";
     if (p->is_conv && !tn_is(b.zero, 0)) return "the convolution's weights have zero points";
     int64_t depth = tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2));
-    if (depth > (tn_is_integer(a.type) ? DEEPEST_INTEGERS : DEEPEST_FLOATS))
-        return "the sum is too long for the hardware's accumulator";
+    if (!holds_sum(&a, &b, depth)) return "the sum is too long for the hardware's accumulator";
     p->codes[0] = a;
     p->codes[1] = b;
     return NULL;
@@ -182,55 +196,58 @@ static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *rea
     node->window = window;
     node->sizes = padding;
     node->fallback = reason;
-    tn_value *sums = tn_new_output(p->ir, node, TN_FLOAT32, shape);
+    tn_value *sums = tn_new_output(p->ir, node, p->sum_type, shape);
     sums->origin = p->out->origin;
     return tn_reshape(sums, p->out->shape);
 }
 
-// An input that is copied in any case gets its border for nothing. The share is taken off in
-// float32, which rounds a long sum first.
+// An input that is copied in any case gets its border for nothing.
 static tn_expr *share_at_edges(const product *p) {
     const tn_target *target = p->pass->target;
     tn_expr *zero = p->codes[0].zero;
-    int64_t depth = tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->in[1]->shape.rank));
-    if (depth > (1 << 24) / (255 * 128) && tn_narrow_type(p->pass, p->node->origin) == TN_FLOAT32)
-        return NULL;
     bool pays = p->is_conv && target->mends_edges && zero->op == TN_CONSTANT && p->in[1]->fixed &&
                 (has_groups(p) || tn_is_multiple(p->in[0]->shape.at[3], target->code_alignment));
-    return pays ? tn_zero_points_share(p->node, zero, p->codes[1].code) : NULL;
+    return pays ? tn_zero_points_share(p->node, tn_cast(zero, p->sum_type), p->codes[1].code)
+                : NULL;
 }
 
-static tn_value *product_of_codes(product *p, const char *reason) {
+// The sums of the codes less their zero points, over the output's axes. A depthwise convolution's
+// are short enough for float32 to hold.
+static tn_expr *centered_sums(product *p, const char *reason) {
     const tn_codes *a = &p->codes[0], *b = &p->codes[1];
+    tn_type type = p->sum_type = tn_is_integer(a->type) && !has_groups(p) ? TN_INT32 : TN_FLOAT32;
     tn_dims shape = p->out->shape, at = tn_axes(shape);
     int last = shape.rank - 1;
-    tn_expr *none = tn_number(p->ir, TN_FLOAT32, 0), *excess = none;
+    tn_expr *none = tn_number(p->ir, type, 0), *excess = none;
     if (!tn_is(a->zero, 0)) {
         excess = share_at_edges(p);
         p->mends_edges = excess;
         if (!excess)
-            excess = tn_multiply(depth_sum(p, 1, tn_subtract(b->code, b->zero)),
-                                 tn_cast(a->zero, TN_FLOAT32));
+            excess =
+                tn_multiply(depth_sum(p, 1, tn_subtract(b->code, b->zero)), tn_cast(a->zero, type));
     }
     tn_value *bias = NULL;
     if (excess != none && !p->mends_edges && is_fixed(excess) &&
         !(excess->axes & ~TN_AXIS_BIT(last))) {
         tn_dims columns = TN_DIMS(shape.at[last]);
         tn_expr *shift = tn_substitute(excess, tn_dims_set(at, last, tn_axes(columns).at[0]));
-        bias = tn_pinned_copy(tn_map(TN_FLOAT32, columns, tn_unary(TN_NEGATE, shift)), TN_FLOAT32);
+        bias = tn_pinned_copy(tn_map(type, columns, tn_unary(TN_NEGATE, shift)), type);
         excess = none;
     }
     if (!tn_is(b->zero, 0))
-        excess =
-            tn_add(excess, tn_multiply(depth_sum(p, 0, a->code), tn_cast(b->zero, TN_FLOAT32)));
+        excess = tn_add(excess, tn_multiply(depth_sum(p, 0, a->code), tn_cast(b->zero, type)));
+    return tn_subtract(tn_load(sums_of_codes(p, bias, reason), at), excess);
+}
 
+static tn_value *product_of_codes(product *p, const char *reason) {
+    const tn_codes *a = &p->codes[0], *b = &p->codes[1];
+    tn_dims shape = p->out->shape;
     tn_expr *scale = tn_multiply(a->scale, by_column(p, b->scale));
     if (!a->scale->axes && is_fixed(scale))
         scale = stored(p, scale);
     else
         scale = tn_multiply(a->scale, stored(p, by_column(p, b->scale)));
-    tn_expr *y =
-        tn_multiply(tn_subtract(tn_load(sums_of_codes(p, bias, reason), at), excess), scale);
+    tn_expr *y = tn_multiply(tn_cast(centered_sums(p, reason), TN_FLOAT32), scale);
     if (p->node->inputs.count > 2)
         y = tn_add(y, tn_load_broadcast(p->node->inputs.items[2], shape));
     return tn_map(p->out->type, shape, y);
@@ -260,18 +277,34 @@ static tn_value *rewrite(product *p, const char **reason) {
     return separable && (!*reason || choose_float16(p)) ? product_of_codes(p, *reason) : NULL;
 }
 
+static bool read_product(tn_pass *pass, tn_node *node, product *p) {
+    if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return false;
+    tn_value *const *in = node->inputs.items;
+    *p = (product){pass,           pass->ir,
+                   node,           node->primitive == TN_CONV_NODE,
+                   {in[0], in[1]}, .out = node->outputs.items[0]};
+    return pass->target->fuses && !p->out->fixed && !tn_has_slices(node);
+}
+
+// A product whose result is read as int32. With no target for its codes, it becomes plain loops.
+void tn_multiply_integers(tn_pass *pass, tn_node *node) {
+    product p;
+    if (!read_product(pass, node, &p) || p.out->type != TN_INT32 || node->inputs.count > 2 ||
+        has_groups(&p) || p.in[1]->shape.at[p.is_conv ? 3 : 1]->low < 1)
+        return;
+    for (int side = 0; side < 2; side++)
+        if (!tn_read_codes(p.in[side], &p.codes[side]) || !is_separable(&p, side)) return;
+    if (!choose_narrow_types(&p))
+        tn_replace_value(pass, p.out, tn_map(TN_INT32, p.out->shape, centered_sums(&p, NULL)));
+}
+
 void tn_multiply_codes(tn_pass *pass, tn_node *node) {
     tn_value *const *in = node->inputs.items;
     tn_codes codes;
     if (node->primitive == TN_ATTENTION_NODE && tn_read_codes(in[0], &codes))
         node->fallback = "attention has no form on codes";
-    if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return;
-    product p = {pass,           pass->ir,
-                 node,           node->primitive == TN_CONV_NODE,
-                 {in[0], in[1]}, .out = node->outputs.items[0]};
-    if (!pass->target->fuses || p.out->fixed || tn_compute_type(p.out->type) != TN_FLOAT32 ||
-        tn_has_slices(node))
-        return;
+    product p;
+    if (!read_product(pass, node, &p) || tn_compute_type(p.out->type) != TN_FLOAT32) return;
     tn_value *made = rewrite(&p, &node->fallback);
     // Winograd's method would not sum whole numbers exactly.
     if (!made && p.is_conv && pass->target->winograd && node->origin &&

@@ -45,8 +45,8 @@ static bool has_mergeable_weights(const tn_pass *pass, const tn_node *node) {
 }
 
 static bool can_merge(const tn_pass *pass, const tn_node *node) {
-    return node && node->primitive == TN_MATMUL_NODE && has_mergeable_weights(pass, node) &&
-           !feeds_an_epilogue(pass, node->outputs.items[0]);
+    return node && node->primitive == TN_MATMUL_NODE && !tn_multiplies_codes(node) &&
+           has_mergeable_weights(pass, node) && !feeds_an_epilogue(pass, node->outputs.items[0]);
 }
 
 // One product with the columns of all, whose first operands are one value.

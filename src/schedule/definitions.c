@@ -157,10 +157,11 @@ tn_step *tn_step_as_map(const tn_step *step) {
     tn_expr *right = load_right(step, k, at.at[2]);
     tn_type type = tn_is_integer(left->type) ? TN_INT32 : left->type;
     tn_expr *sum = tn_reduce(TN_ADD, k, tn_multiply(tn_cast(left, type), tn_cast(right, type)));
-    if (type == TN_INT32) sum = tn_cast(sum, TN_FLOAT32);
+    if (type == TN_INT32) sum = tn_cast(sum, tn_sum_type(step->node));
     if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, at.at[2]));
     return product_as_map(
-        step, step->body ? tn_replace(step->body, tn_given(k->ir, TN_FLOAT32), sum) : sum);
+        step,
+        step->body ? tn_replace(step->body, tn_given(k->ir, tn_sum_type(step->node)), sum) : sum);
 }
 
 tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue) {

@@ -281,8 +281,9 @@ static bool should_inline(const planner *p, const tn_value *value) {
     return repeats < 1.01 || (repeats < 3.01 && u->uses.count <= 4 && tn_cost(body) <= most_cost);
 }
 
-static bool is_epilogue_storage(const tn_target *target, const tn_value *output) {
+static bool is_epilogue_storage(const tn_target *target, const tn_value *output, tn_type sums) {
     tn_type type = output->storage;
+    if (type == TN_INT32) return output->type == type && sums == type;
     if (type == TN_INT8 || type == TN_UINT8) return output->type == type && target->code_types;
     if (type == TN_FLOAT8_E4M3FN) return target->code_types & TN_TYPE_BIT(type);
     return type == TN_FLOAT32 || type == TN_FLOAT16 || type == TN_BFLOAT16;
@@ -299,7 +300,8 @@ static void try_epilogue(planner *p, tn_value *product) {
     tn_fate *fate = &p->fates[k->output->id];
     if (k->root->primitive != TN_MAP_NODE || k->reduces || fate->product || only->floor ||
         k->root->block != product->producer->block || k->output->fixed != product->fixed ||
-        only->load->type != TN_FLOAT32 || !is_epilogue_storage(p->target, k->output) ||
+        only->load->type != tn_sum_type(product->producer) ||
+        !is_epilogue_storage(p->target, k->output, only->load->type) ||
         tn_volume(p->ir, k->domain) != tn_volume(p->ir, product->shape) ||
         tn_flatten(p->ir, tn_load_index(only->load), product->shape) !=
             tn_flatten(p->ir, tn_axes(k->domain), k->domain))

@@ -37,8 +37,8 @@ typedef struct tn_clock {
 // CONV       `domain` is (1, output pixels, K) and `depth` is a filter's size. views[0] is x, as
 //            [1, pixels, C], and is dense unless the target slices channels. views[1] has only its
 //            value, which is dense. Sizes are in the shapes of the node's inputs and output.
-//            For both, `bias` is NULL or float32 and dense. `body` is NULL, or an epilogue over the
-//            axes of `domain`: a float32 function of tn_given, the sum with its bias.
+//            For both, `bias` is NULL or dense. `body` is NULL, or an epilogue over the
+//            axes of `domain`: a function of tn_given, the sum with its bias, of tn_sum_type.
 // ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
 //            two tables, if there. Each has strides[1] = 1, and the rest multiples of the target's
 //            alignment. They have one storage type. `depth` is D, and `width` is E.

@@ -163,7 +163,7 @@ static void set_product(builder *b, tn_step *step) {
 }
 
 static tn_expr *take_given(void *product, tn_expr *x) {
-    return x->op == TN_LOAD && x->value == product ? tn_given(x->ir, TN_FLOAT32) : x;
+    return x->op == TN_LOAD && x->value == product ? tn_given(x->ir, x->type) : x;
 }
 
 static void set_epilogue(builder *b, tn_step *step, const tn_node *map, tn_value *product) {

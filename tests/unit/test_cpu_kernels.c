@@ -194,18 +194,22 @@ static void check_code_matmul(const tn_code_set *set, const int64_t size[3], boo
     const tn_loose_float *b = random_codes(m.depth * m.columns, limit);
     m.a = (tn_matrices){random_codes(m.rows * m.depth, 128), NULL, m.depth, 1};
     m.b = (tn_matrices){pack ? packed(b, m.depth, m.columns) : b, NULL, 1, m.depth};
-    m.output = next_output(&a);
-    m.output.bias = NULL;
+    m.output = (tn_product_output){
+        random_codes(m.columns, 100), NULL, random_floats(m.rows * m.columns), {NULL}};
     tn_run_matmul(&workers, &m);
     for (int64_t i = 0; i < m.rows * m.columns; i++) {
-        int64_t sum = 0, column = i % m.columns;
+        int64_t column = i % m.columns;
+        int32_t bias, found;
+        memcpy(&bias, (const char *)m.output.bias + 4 * column, sizeof bias);
+        memcpy(&found, (const char *)m.output.dense + 4 * i, sizeof found);
+        int64_t sum = bias;
         for (int64_t k = 0; k < 4 * m.depth; k++) {
             int8_t left = ((const int8_t *)m.a.base)[i / m.columns * 4 * m.depth + k];
             int64_t word = pack ? k / 4 * m.columns + column : column * m.depth + k / 4;
             sum += (int64_t)(set->left == TN_UINT8 ? (uint8_t)left : left) *
                    ((const int8_t *)b)[4 * word + k % 4];
         }
-        expect_product(&m.output, &a, i, (float)sum, 0);
+        assert_int_equal(found, sum);
     }
 }
 

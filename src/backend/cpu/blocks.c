@@ -69,7 +69,7 @@ static void sum_tiles(const tn_product *p, const tn_part *at, tn_product_scratch
         for (int64_t column = 0, columns; column < at->columns; column += columns) {
             find_panel(p, at, at->first_column + column, first, memory, &tile);
             tile.c = sums + column;
-            tn_start_tile(p, &tile, first, memory->bias + column);
+            tn_start_tile(&tile, first, memory->bias + column);
             columns = (int64_t)TN_WIDE_PANELS(at->rows) * isa->panel;
             if (wide && column + columns <= at->columns) {
                 tile.ahead = (uintptr_t)tile.c, tile.ahead_step = 0;

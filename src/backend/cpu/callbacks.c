@@ -37,9 +37,11 @@ static const char *column_count(tn_printer *p, const tn_step *step) {
 static const char *open_columns(tn_printer *p, const tn_step *step, tn_expr *body) {
     tn_open(p, "TN_INDEPENDENT for (tn_index i = 0; i < %s; i++)", column_count(p, step));
     tn_line(p, "const tn_index column = (tn_index)first_column + i;");
-    tn_line(p, "const float given = block[i];");
+    tn_type type = tn_sum_type(step->node);
+    tn_line(p, type == TN_INT32 ? "const int given = (int)tn_float_to_float32(block[i]);"
+                                : "const float given = block[i];");
     tn_bind(p, tn_axis(2, step->domain.at[2]), "column");
-    tn_bind(p, tn_given(p->ir, TN_FLOAT32), "given");
+    tn_bind(p, tn_given(p->ir, type), "given");
     return tn_emit(p, body);
 }
 
@@ -51,7 +53,7 @@ static void close_block(tn_printer *p) {
 
 void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step) {
     const tn_value *output = step->outputs.items[0];
-    tn_expr *body = step->body ? step->body : tn_given(p->ir, TN_FLOAT32);
+    tn_expr *body = step->body ? step->body : tn_given(p->ir, tn_sum_type(step->node));
     open_rows(p, name, step, body);
     tn_line(p, "%s *target = %s + (batch * %s + row) * %s + first_column;",
             tn_c_storage(output->storage), tn_buffer_name(p, output),

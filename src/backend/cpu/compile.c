@@ -88,7 +88,7 @@ static const char *print_product(const tn_isa *isa, printed_step *s, const tn_st
         print_map(isa, s, tn_step_as_map(step));
         return "fused kernel";
     }
-    if (step->body || step->outputs.items[0]->storage != TN_FLOAT32)
+    if (step->body || step->outputs.items[0]->storage != tn_sum_type(step->node))
         tn_print_cpu_epilogue(s->printer, new_function(s, TN_CPU_BODY), step);
     s->code->takes_codes = tn_multiplies_codes(step->node);
     s->code->residual = find_residual(step);

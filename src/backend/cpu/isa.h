@@ -24,8 +24,6 @@ typedef struct tn_tile {
     int64_t start_stride;
     tn_loose_float *c;
     int64_t c_stride;
-    // For integer sums: NULL to store them as they are, or what to add to each as a float.
-    const float *bias;
     // Memory wanted soon. Every term prefetches this address and advances it by the step.
     uintptr_t ahead, ahead_step;
 } tn_tile;

@@ -41,7 +41,7 @@ typedef struct tn_cpu_matmul {
     // unused.
     bool packed;
     // If not NULL, the operands are this set's codes, and sizes count them by fours along the
-    // depth.
+    // depth. The bias and the sums then hold the bits of int32s.
     const tn_code_set *codes;
     bool backwards; // the columns may as well be taken last first
     int64_t group;  // if not 0, b is packed, and of 4-bit weights in groups of so many

@@ -45,12 +45,10 @@ static inline const tn_loose_float *tn_right_operand(const tn_product *p, int64_
     return tn_matrix_at(&m->b, m->arguments, batch) + (p->conv ? batch * m->columns * m->depth : 0);
 }
 
-// Says where a tile's sums come from, given its `c` and its slice. Integer sums get the bias last.
-static inline void tn_start_tile(const tn_product *p, tn_tile *tile, int64_t first,
-                                 const float *bias) {
-    tile->start = first ? tile->c : p->matmul.codes ? tn_zeros : bias;
+// Says where a tile's sums come from, given its `c` and its slice.
+static inline void tn_start_tile(tn_tile *tile, int64_t first, const float *bias) {
+    tile->start = first ? tile->c : bias;
     tile->start_stride = first ? tile->c_stride : 0;
-    tile->bias = first + tile->segments * tile->depth == p->matmul.depth ? bias : NULL;
 }
 
 // The best tiles for some columns of a tile's b; with no tile, those that serve any.

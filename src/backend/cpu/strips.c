@@ -63,7 +63,7 @@ static void run_strip(const tn_product *p, const tn_part *at, const tn_loose_flo
             for (int64_t row = 0; row < at->rows; row += TN_TILE_ROWS) {
                 tile.a = memory->rows + row;
                 tile.c = sums + row * stride + column;
-                tn_start_tile(p, &tile, first, memory->bias + column);
+                tn_start_tile(&tile, first, memory->bias + column);
                 multiply_and_prefetch(isa, tiles, &tile, tn_least(TN_TILE_ROWS, at->rows - row),
                                       tn_least(isa->panel, at->columns - column), streams);
             }

@@ -208,7 +208,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
     product->steps = steps < MOST_STEPS ? (int)steps : 0;
     if (product->group) return product->steps;
-    product->copies_output = product->steps && output != TN_FLOAT32 &&
+    product->copies_output = product->steps && tn_type_bits(output) < 32 &&
                              tn_is_multiple(product->n, 16 / product->output_bytes);
     product->ragged = !tn_is_multiple(product->n, CHUNK);
     if (product->copies_output) product->residual = find_residual(product);

@@ -69,11 +69,14 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
         tn_dims axes = tn_axes(step->domain);
         tn_bind(p, axes.at[0], "batch");
         tn_bind(p, axes.at[1], "row");
-        tn_bind(p, tn_given(p->ir, TN_FLOAT32), "values[lane]");
+        tn_type sums = tn_sum_type(step->node);
+        tn_bind(p, tn_given(p->ir, sums),
+                sums == TN_INT32 ? "((int)tn_float_to_float32(values[lane]))" : "values[lane]");
         tn_bind(p, bits, "residual[lane]");
         tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "column", .width = lanes}, &body,
                       1);
-        tn_line(p, "values[lane] = %s;", tn_emit(p, body));
+        tn_line(p, "values[lane] = %s(%s);", output == TN_INT32 ? "tn_float32_to_float" : "",
+                tn_emit(p, body));
         tn_close(p);
     }
     tn_end_function(p);
@@ -159,7 +162,6 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "WHOLE_COLUMNS", tn_is_multiple(product->n, (int64_t)t->n * t->share_a));
     define(w, "LANES", lanes);
     define(w, "COSTLY_EPILOGUE", product->epilogue_cost > COSTLY_EPILOGUE);
-    define(w, "OUTPUT_FLOAT32", output->storage == TN_FLOAT32);
     define(w, "OUTPUT_BFLOAT", output->storage == TN_BFLOAT16);
     define(w, "OUTPUT_BYTES", product->output_bytes);
     define(w, "GATED", product->gated);

@@ -67,14 +67,10 @@ INLINE void OWN(multiply)(tn_tile *tile, int rows, int vectors) {
     }
     tile->ahead = ahead;
     tn_loose_float *c = tile->c;
-    const float *bias = INTEGER_SUMS ? tile->bias : NULL;
     int64_t c_stride = tile->c_stride;
     UNROLLED for (int row = 0; row < rows; row++) {
         UNROLLED for (int64_t v = 0; v < vectors; v++) {
-            vector sum = sums[row][v];
-            if (bias)
-                sum = __builtin_convertvector((lane_mask)sum, vector) + load(bias + v * LANES);
-            store(c + row * c_stride + v * LANES, sum);
+            store(c + row * c_stride + v * LANES, sums[row][v]);
         }
     }
 }

@@ -46,6 +46,11 @@ typedef int tn_sum;
 typedef float tn_sum;
 #endif
 
+// The epilogue works in place on floats. An integer enters it, and may leave it, as a float's bits.
+TN_DEVICE float tn_as_value(tn_sum sum) {
+    return TN_INTEGERS ? tn_float32_to_float((unsigned)sum) : (float)sum;
+}
+
 #if TN_OUTPUT_BYTES == 1
 typedef unsigned short tn_output_pair;
 #else
@@ -97,25 +102,25 @@ TN_DEVICE unsigned tn_pack_output(float low, float high) {
 #endif
 }
 
-// Reads `count` floats, from an address aligned to that many or to four.
-template <int count> TN_DEVICE void tn_read_floats(float *to, const float *from) {
+// Reads `count` floats or integers, from an address aligned to that many or to four.
+template <int count, typename T> TN_DEVICE void tn_read_words(T *to, const T *from) {
     constexpr int width = count < 4 ? count : 4;
 #pragma unroll
     for (int i = 0; i < count; i += width) {
-        tn_vector<float, width> part = *(const tn_vector<float, width> *)(from + i);
+        tn_vector<T, width> part = *(const tn_vector<T, width> *)(from + i);
 #pragma unroll
         for (int j = 0; j < width; j++) to[i + j] = part.at[j];
     }
 }
 
-template <int count, typename T> TN_DEVICE void tn_write_floats(float *to, const T *from) {
+template <int count, typename T> TN_DEVICE void tn_write_words(T *to, const T *from) {
     constexpr int width = count < 4 ? count : 4;
 #pragma unroll
     for (int i = 0; i < count; i += width) {
-        tn_vector<float, width> part;
+        tn_vector<T, width> part;
 #pragma unroll
-        for (int j = 0; j < width; j++) part.at[j] = (float)from[i + j];
-        *(tn_vector<float, width> *)(to + i) = part;
+        for (int j = 0; j < width; j++) part.at[j] = from[i + j];
+        *(tn_vector<T, width> *)(to + i) = part;
     }
 }
 
@@ -131,12 +136,12 @@ TN_DEVICE tn_index tn_row_within(const tn_arguments *args, tn_index row) {
 }
 
 template <int count>
-TN_DEVICE void tn_read_bias(const tn_arguments *args, tn_index column, float *bias) {
+TN_DEVICE void tn_read_bias(const tn_arguments *args, tn_index column, tn_sum *bias) {
 #pragma unroll
     for (int i = 0; i < count; i += TN_LANES) {
 #ifdef TN_BIAS
-        tn_read_floats<TN_LANES>(bias + i,
-                                 (const float *)TN_BIAS + tn_column_within(args, column + i));
+        tn_read_words<TN_LANES>(bias + i,
+                                (const tn_sum *)TN_BIAS + tn_column_within(args, column + i));
 #else
 #pragma unroll
         for (int j = 0; j < TN_LANES; j++) bias[i + j] = 0;
@@ -169,8 +174,8 @@ TN_DEVICE void tn_write_output(const tn_arguments *args, tn_index batch, tn_inde
     for (int i = 0; i < count; i += TN_LANES) {
         if ((!TN_WHOLE_ROWS && row >= TN_M) || (!TN_WHOLE_COLUMNS && column + i >= TN_N)) return;
         tn_index offset = (batch * TN_M + row) * TN_N + column + i;
-#if TN_OUTPUT_FLOAT32
-        tn_write_floats<TN_LANES>((float *)TN_OUTPUT + offset, values + i);
+#if TN_OUTPUT_BYTES == 4
+        tn_write_words<TN_LANES>((float *)TN_OUTPUT + offset, values + i);
 #elif TN_OUTPUT_BYTES == 1 && TN_LANES == 1
         ((unsigned char *)TN_OUTPUT)[offset] = (unsigned char)tn_pack_output(values[i], 0);
 #elif TN_LANES == 1

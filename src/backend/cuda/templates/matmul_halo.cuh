@@ -142,12 +142,12 @@ TN_DEVICE void tn_pin_sums(tn_sums &sums) {
 TN_DEVICE void tn_start_with_bias(const tn_arguments *args, tn_sums &sums) {
 #pragma unroll
     for (int first = 0; first < TN_TILE_N / 4; first += TN_RUN) {
-        float bias[TN_RUN];
+        tn_sum bias[TN_RUN];
         tn_read_bias<TN_RUN>(args, tn_column_at(first), bias);
 #pragma unroll
         for (int i = 0; i < 2 * TN_PATCHES * TN_RUN; i++)
             sums[i / TN_RUN / 2][tn_sum_at(first + i % TN_RUN) + i / TN_RUN % 2 * 2] =
-                (tn_sum)bias[i % TN_RUN];
+                bias[i % TN_RUN];
     }
     tn_pin_sums(sums);
 }
@@ -189,7 +189,8 @@ TN_DEVICE void tn_write_tile(const tn_arguments *args, tn_place tile, const tn_s
         int w = tile.w + p / 2 % TN_ACROSS * TN_PATCH_W + within % TN_PATCH_W;
         rows[p] = h < TN_OUT_H && w < TN_OUT_W ? (tile.image * TN_OUT_H + h) * TN_OUT_W + w : -1;
 #pragma unroll
-        for (int i = 0; i < each; i++) values[p][i] = (float)sums[p / 2][tn_sum_at(i) + p % 2 * 2];
+        for (int i = 0; i < each; i++)
+            values[p][i] = tn_as_value(sums[p / 2][tn_sum_at(i) + p % 2 * 2]);
 #pragma unroll
         for (int i = 0; i < each; i += TN_RUN)
             tn_finish<TN_RUN>(args, 0, rows[p] < 0 ? 0 : rows[p], tn_column_at(i), values[p] + i,

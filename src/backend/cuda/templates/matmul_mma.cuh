@@ -193,13 +193,13 @@ TN_DEVICE void tn_multiply_tile(const tn_arguments *args, const tn_copier &copie
 
     tn_barrier();
     int lane = threadIdx.x % 32;
-    float *own =
-        (float *)ring + (tn_warp_row() + lane / 4) * TN_PITCH + tn_warp_column() + lane % 4 * 2;
+    tn_sum *own =
+        (tn_sum *)ring + (tn_warp_row() + lane / 4) * TN_PITCH + tn_warp_column() + lane % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 2 * TN_SQUARES_M; i++) {
 #pragma unroll
         for (int j = 0; j < 2 * TN_SQUARES_N; j++)
-            tn_write_floats<2>(own + i * 8 * TN_PITCH + j * 8, sums[i / 2][j] + i % 2 * 2);
+            tn_write_words<2>(own + i * 8 * TN_PITCH + j * 8, sums[i / 2][j] + i % 2 * 2);
     }
     tn_barrier();
 }
@@ -217,18 +217,18 @@ enum {
 // Returns whether this block ended last, in which case its tile now holds the whole sums.
 TN_DEVICE bool tn_combine_splits(const tn_arguments *args) {
     constexpr int area = TN_TILE_M * TN_TILE_N;
-    float *own =
-        (float *)tn_shared() + threadIdx.x / TN_ACROSS * TN_PITCH + threadIdx.x % TN_ACROSS * 8;
-    float *parts = (float *)TN_WORKSPACE + blockIdx.x * TN_SPLIT * area + threadIdx.x * 8;
+    tn_sum *own =
+        (tn_sum *)tn_shared() + threadIdx.x / TN_ACROSS * TN_PITCH + threadIdx.x % TN_ACROSS * 8;
+    tn_sum *parts = (tn_sum *)TN_WORKSPACE + blockIdx.x * TN_SPLIT * area + threadIdx.x * 8;
 #pragma unroll
     for (int i = 0; i < TN_FINISHES; i++) {
-        float values[8];
-        tn_read_floats<8>(values, own + i * TN_FINISH_ROWS * TN_PITCH);
-        tn_write_floats<8>(parts + blockIdx.y * area + i * TN_THREADS * 8, values);
+        tn_sum values[8];
+        tn_read_words<8>(values, own + i * TN_FINISH_ROWS * TN_PITCH);
+        tn_write_words<8>(parts + blockIdx.y * area + i * TN_THREADS * 8, values);
     }
     tn_fence();
     tn_barrier();
-    bool *last = (bool *)((float *)tn_shared() + TN_TILE_N);
+    bool *last = (bool *)((tn_sum *)tn_shared() + TN_TILE_N);
     if (threadIdx.x == 0) {
         unsigned *counter = (unsigned *)TN_COUNTERS + blockIdx.x;
         *last = tn_atomic_add(counter, 1u) == TN_SPLIT - 1;
@@ -239,15 +239,15 @@ TN_DEVICE bool tn_combine_splits(const tn_arguments *args) {
     if (!*last) return false;
 #pragma unroll 2
     for (int i = 0; i < TN_FINISHES; i++) {
-        float total[8] = {};
+        tn_sum total[8] = {};
 #pragma unroll
         for (int split = 0; split < TN_SPLIT; split++) {
-            float values[8];
-            tn_read_floats<8>(values, parts + split * area + i * TN_THREADS * 8);
+            tn_sum values[8];
+            tn_read_words<8>(values, parts + split * area + i * TN_THREADS * 8);
 #pragma unroll
             for (int j = 0; j < 8; j++) total[j] += values[j];
         }
-        tn_write_floats<8>(own + i * TN_FINISH_ROWS * TN_PITCH, total);
+        tn_write_words<8>(own + i * TN_FINISH_ROWS * TN_PITCH, total);
     }
     if (TN_LANES < 8) tn_barrier();
     return true;
@@ -267,10 +267,10 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
                      steps * (split + 1) / splits - first);
 
     int own_row = threadIdx.x / TN_ACROSS, own_column = threadIdx.x % TN_ACROSS * TN_LANES;
-    float *own = (float *)tn_shared() + own_row * TN_PITCH + own_column;
+    tn_sum *own = (tn_sum *)tn_shared() + own_row * TN_PITCH + own_column;
     row += own_row;
     column += own_column;
-    float bias[8];
+    tn_sum bias[8];
 #pragma unroll
     for (int j = 0; j < 8; j += TN_LANES)
         tn_read_bias<TN_LANES>(args, column + j * TN_ACROSS, bias + j);
@@ -284,9 +284,11 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 #pragma unroll
         for (int i = 0; i < TN_AT_ONCE * 8; i += TN_LANES) {
             int down = (done + i / 8) * TN_FINISH_ROWS, right = i % 8 * TN_ACROSS;
-            tn_read_floats<TN_LANES>(values + i, own + down * TN_PITCH + right);
+            tn_sum sums[TN_LANES];
+            tn_read_words<TN_LANES>(sums, own + down * TN_PITCH + right);
 #pragma unroll
-            for (int j = i; j < i + TN_LANES; j++) values[j] += bias[j % 8];
+            for (int j = i; j < i + TN_LANES; j++)
+                values[j] = tn_as_value(sums[j - i] + bias[j % 8]);
             tn_finish<TN_LANES>(args, batch, row + down, column + right, values + i, no_residual);
         }
 #pragma unroll

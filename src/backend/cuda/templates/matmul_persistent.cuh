@@ -145,7 +145,7 @@ TN_DEVICE void tn_take_piece(float (&values)[16], tn_sums (&sums)[TN_BANDS], int
     if constexpr (high - low == 1) {
 #pragma unroll
         for (int i = 0; i < 16; i++) {
-            values[i] = (float)sums[low / TN_BAND_PIECES][low % TN_BAND_PIECES * 16 + i];
+            values[i] = tn_as_value(sums[low / TN_BAND_PIECES][low % TN_BAND_PIECES * 16 + i]);
             if (TN_COSTLY_EPILOGUE) tn_pin(values[i]);
         }
     } else if (piece < (low + high) / 2) {
@@ -187,7 +187,7 @@ TN_DEVICE void tn_finish_by_rows(const tn_arguments *args, tn_index batch, tn_in
     tn_warp_barrier();
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        tn_write_floats<2>(own + i % 2 * 8 * 32 + (i / 2 ^ lane / 4 % 4) * 8, values + 2 * i);
+        tn_write_words<2>(own + i % 2 * 8 * 32 + (i / 2 ^ lane / 4 % 4) * 8, values + 2 * i);
     tn_warp_barrier();
     const unsigned short no_residual = 0;
 #pragma unroll
@@ -267,10 +267,10 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
         tn_sums sums[TN_BANDS];
 #pragma unroll
         for (int j = 0; j < TN_TILE_N / 8; j++) {
-            float bias[2];
+            tn_sum bias[2];
             tn_read_bias<2>(args, tile.column + j * 8 + lane % 4 * 2, bias);
 #pragma unroll
-            for (int i = 0; i < 4 * TN_BANDS; i++) sums[i / 4][4 * j + i % 4] = (tn_sum)bias[i % 2];
+            for (int i = 0; i < 4 * TN_BANDS; i++) sums[i / 4][4 * j + i % 4] = bias[i % 2];
         }
         tn_pin_sums(sums);
         if (TN_TEAMS > 1) {

@@ -44,10 +44,10 @@ TN_DEVICE unsigned char *tn_b_stage(int stage) {
 }
 
 // Laid out so that neither a warp that writes nor one that reads meets a bank twice.
-TN_DEVICE float *tn_quad(unsigned split, unsigned row, unsigned across) {
+TN_DEVICE tn_sum *tn_quad(unsigned split, unsigned row, unsigned across) {
     unsigned group = across / 4;
     unsigned place = (group * TN_QUAD_ROWS + (row ^ group % 2)) * 4 + across % 4;
-    return (float *)(tn_shared() + TN_SUMS_START) + (split * TN_QUADS + place) * 4;
+    return (tn_sum *)(tn_shared() + TN_SUMS_START) + (split * TN_QUADS + place) * 4;
 }
 
 // Whether the block has this step. All but the last are known when compiling.
@@ -141,7 +141,7 @@ TN_DEVICE tn_place tn_place_of(const tn_tile &tile, int i) {
 TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int count, int warp) {
     tn_barriers *barriers = tn_block_barriers();
     unsigned lane = threadIdx.x % 32;
-    float bias[TN_THREAD_QUADS][2];
+    tn_sum bias[TN_THREAD_QUADS][2];
     unsigned residual[TN_THREAD_QUADS][2] = {};
     tn_warm(args);
     if (!TN_BIAS_FIXED) tn_wait_for_previous();
@@ -168,12 +168,12 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
     if (TN_SPLIT == 1) tn_barrier_among<32 * TN_WARPS>();
 #pragma unroll
     for (int j = 0; j < TN_TILE_N / 8; j++) {
-        float *quad = tn_quad(blockIdx.x % TN_SPLIT, quad_row % TN_QUAD_ROWS, j * 4 + lane % 4);
+        tn_sum *quad = tn_quad(blockIdx.x % TN_SPLIT, quad_row % TN_QUAD_ROWS, j * 4 + lane % 4);
         float own[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) own[i] = (float)sums[0][4 * j + i];
+        for (int i = 0; i < 4; i++) own[i] = tn_as_value(sums[0][4 * j + i]);
         if (TN_SPLIT == 1)
-            tn_write_floats<4>(quad, own);
+            tn_write_words<4>(quad, sums[0] + 4 * j);
         else
             tn_send(quad, &barriers->sums, quad_row / TN_QUAD_ROWS, own);
     }
@@ -186,14 +186,16 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
 #pragma unroll
     for (int i = 0; i < TN_THREAD_QUADS; i++) {
         tn_place place = tn_place_of(tile, i);
+        tn_sum total[4] = {bias[i][0], bias[i][1], bias[i][0], bias[i][1]};
 #pragma unroll
         for (int split = 0; split < TN_SPLIT; split++) {
-            float part[4];
-            tn_read_floats<4>(part, tn_quad(split, place.quad_row, place.across));
+            tn_sum part[4];
+            tn_read_words<4>(part, tn_quad(split, place.quad_row, place.across));
 #pragma unroll
-            for (int j = 0; j < 4; j++)
-                values[i][j] = (split ? values[i][j] : bias[i][j % 2]) + part[j];
+            for (int j = 0; j < 4; j++) total[j] += part[j];
         }
+#pragma unroll
+        for (int j = 0; j < 4; j++) values[i][j] = tn_as_value(total[j]);
 #pragma unroll
         for (int h = 0; h < 2; h++)
             tn_finish_pair(args, tile.batch, place.row + h * 8, place.column, values[i] + 2 * h,

@@ -141,7 +141,7 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_weights weights;
     tn_fetch_round(weights, columns, first);
 
-    float bias[TN_OWN_RESULTS][TN_LANES];
+    tn_sum bias[TN_OWN_RESULTS][TN_LANES];
     if (!TN_BIAS_FIXED) tn_wait_for_previous();
 #pragma unroll
     for (int i = 0; i < TN_OWN_RESULTS; i++)
@@ -172,7 +172,7 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 #pragma unroll
             for (int warp = 0; warp < TN_WARPS; warp++)
                 sum += ((const tn_sum *)tn_shared())[warp * TN_RESULTS + result + j];
-            values[j] = (float)sum + bias[i][j];
+            values[j] = tn_as_value(sum + bias[i][j]);
         }
         tn_finish<TN_LANES>(args, 0, row, column, values, residual + i);
         tn_write_output<TN_LANES>(args, 0, row, column, values);
