@@ -102,6 +102,8 @@ struct tn_value {
 //            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
 //            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
+//            With a `weighting`, a function of tn_given alone that takes 0 to 0, out is `gain`
+//            times weighting(softmax(scores)) v. The operands' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
 //            once that is rounded to the operands' storage.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
@@ -201,6 +203,8 @@ struct tn_node {
     bool descending;        // SORT
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool relative[2];       // ATTENTION
+    tn_expr *weighting;     // ATTENTION
+    float gain;             // ATTENTION
     tn_expr *quantizer;     // ATTENTION
     int panel;              // MATMUL, CONV
     int group, stagger;     // MATMUL

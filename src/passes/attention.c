@@ -2,16 +2,20 @@
 // another matmul's result. Everything between the two is inlined into one expression over (batch,
 // query, key), and since equal expressions are one node, it is a softmax if building the softmax of
 // its inner part gives the same node. No spelling of it is assumed.
+//
+// Quantised operands enter as their codes less the zero points, which 16 bits hold exactly. A
+// quantiser of the softmax becomes attention's weighting.
 #include <math.h>
 
-#include "passes/pass.h"
+#include "passes/codes.h"
 
 // How far a search goes: a residual stream would otherwise lead it through every earlier layer. The
 // two reduces are the softmax's own, since scores hold none.
 enum { MOST_MAPS = 48, MOST_PRODUCTS = 4, MOST_REDUCES = 2 };
 
-// With fewer, padding the keys and values takes longer than the scores that it saves.
-enum { LEAST_PADDED_QUERIES = 16 };
+// With fewer, padding the keys and values, or going over the keys twice for a weighting, takes
+// longer than the scores that it saves.
+enum { LEAST_QUERIES = 16 };
 
 // The maps that a value is computed through, and the matmuls that those read.
 typedef struct upstream {
@@ -104,6 +108,62 @@ static tn_expr *match_softmax(tn_expr *weights, tn_dim key, bool *zero_empty_row
     return test == tn_equal(peak, tn_like(peak, -INFINITY)) ? scores : NULL;
 }
 
+// The softmax, and the function of it that the weights are.
+typedef struct softmax {
+    tn_dim key;
+    tn_expr *whole, *scores;
+    bool zero_empty_rows;
+    tn_expr *weighting; // or NULL
+    tn_expr *gain;
+} softmax;
+
+static bool find_softmax(void *state, tn_expr *x) {
+    softmax *s = state;
+    if (s->scores || !(x->holds & TN_HAS_REDUCE)) return false;
+    s->whole = x;
+    s->scores = match_softmax(x, s->key, &s->zero_empty_rows);
+    return true;
+}
+
+// The codes of x less their zero point, if that and the scale are constants; else NULL.
+static tn_expr *centered_codes(const tn_pass *pass, tn_value *x, tn_expr **scale) {
+    tn_codes codes;
+    if (!pass->target->quantizing_attention || !tn_read_codes(x, &codes) ||
+        codes.scale->op != TN_CONSTANT || codes.zero->op != TN_CONSTANT)
+        return NULL;
+    tn_expr *centered = tn_subtract(codes.code, codes.zero);
+    if (tn_is_integer(codes.type) && (centered->low < -256 || centered->high > 256)) return NULL;
+    *scale = tn_multiply(*scale, codes.scale);
+    return tn_cast(centered, TN_FLOAT32);
+}
+
+static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, softmax *s) {
+    tn_dims at = tn_axes(weights->shape);
+    tn_expr *given = tn_given(pass->ir, TN_FLOAT32);
+    *s = (softmax){at.at[2], .gain = tn_like(given, 1)};
+    tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, e);
+    s->scores = match_softmax(inlined, s->key, &s->zero_empty_rows);
+    if (s->scores) return true;
+
+    tn_expr *codes = centered_codes(pass, weights, &s->gain);
+    if (!codes || weights->shape.at[1]->high < LEAST_QUERIES) return false;
+    codes = tn_rewrite(codes, TN_HAS_LOAD, expand, e);
+    tn_visit(codes, find_softmax, s);
+    if (!s->scores || s->whole->type != TN_FLOAT32) return false;
+    s->weighting = tn_replace(codes, s->whole, given);
+    return s->weighting->axes == TN_GIVEN_BIT && !s->weighting->holds &&
+           tn_is(tn_replace(s->weighting, given, tn_like(given, 0)), 0);
+}
+
+// The operand stays the same view, since that tells how its heads lie.
+static tn_value *without_scale(const tn_pass *pass, tn_value *operand, tn_expr **scale) {
+    tn_expr *load = tn_load(operand, tn_axes(operand->shape));
+    tn_expr *codes = load->op == TN_LOAD ? centered_codes(pass, load->value, scale) : NULL;
+    if (!codes) return operand;
+    tn_value *bare = tn_map(operand->type, load->value->shape, codes);
+    return tn_map(operand->type, operand->shape, tn_load(bare, tn_load_index(load)));
+}
+
 // Takes a factor that is the same everywhere out of an operand, and into `scale`.
 static tn_value *unscaled(tn_value *operand, tn_expr **scale) {
     tn_expr *load = tn_load(operand, tn_axes(operand->shape));
@@ -148,20 +208,23 @@ static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value 
         return false;
     for (int i = 0; i < 2; i++)
         if (widths[i] > target->attention_width ||
-            (widths[i] % target->alignment && q->shape.at[1]->high < LEAST_PADDED_QUERIES))
+            (widths[i] % target->alignment && q->shape.at[1]->high < LEAST_QUERIES))
             return false;
     return true;
 }
 
 static tn_value *build_attention(const tn_pass *pass, tn_value *product, const tn_node *mixing,
-                                 tn_expr *scores, bool zero_empty_rows) {
-    tn_value *v = mixing->inputs.items[1];
+                                 softmax s) {
+    tn_value *v = mixing->inputs.items[1], *sides[2];
     tn_ir *ir = v->ir;
     tn_expr *given = tn_given(ir, TN_FLOAT32), *scale = tn_like(given, 1);
-    tn_value *q = unscaled(product->producer->inputs.items[0], &scale);
-    tn_value *k = tn_move_axis(unscaled(product->producer->inputs.items[1], &scale), 1, 2);
-    scores =
-        tn_replace(scores, tn_load(product, tn_axes(product->shape)), tn_multiply(given, scale));
+    for (int i = 0; i < 2; i++)
+        sides[i] =
+            unscaled(without_scale(pass, product->producer->inputs.items[i], &scale), &scale);
+    tn_value *q = sides[0], *k = tn_move_axis(sides[1], 1, 2);
+    if (s.weighting) v = without_scale(pass, v, &s.gain);
+    tn_expr *scores =
+        tn_replace(s.scores, tn_load(product, tn_axes(product->shape)), tn_multiply(given, scale));
     if (reads_value(scores, product)) return NULL;
 
     tn_dim batch = q->shape.at[0], heads = heads_of(pass, q, mixing->outputs.items[0]);
@@ -170,7 +233,9 @@ static tn_value *build_attention(const tn_pass *pass, tn_value *product, const t
         operands[i] = tn_padded_to_multiple(operands[i], 2, pass->target->alignment);
     tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 3, operands);
     node->body = scores;
-    node->zero_empty_rows = zero_empty_rows;
+    node->zero_empty_rows = s.zero_empty_rows;
+    node->weighting = s.weighting;
+    node->gain = (float)s.gain->constant.real;
     TN_PUSH(ir->arena, node->sizes, heads);
     tn_dims shape = TN_DIMS(tn_quotient(batch, heads), q->shape.at[1], heads, v->shape.at[2]);
     tn_value *padded =
@@ -183,7 +248,6 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2) return;
     tn_value *weights = node->inputs.items[0], *v = node->inputs.items[1];
     if (weights->fixed || weights->shape.at[2]->low < 1) return;
-    tn_dims at = tn_axes(weights->shape);
     upstream found = search(weights);
     for (int i = 0; i < found.products.count; i++) {
         expansion e = {&found, found.products.items[i], {.arena = pass->ir->arena}};
@@ -191,11 +255,9 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
             (tn_narrow_type(pass, e.product->origin) != tn_narrow_type(pass, node->origin) &&
              pass->target->attention_types != TN_TYPE_BIT(TN_FLOAT32)))
             continue;
-        bool zero_empty_rows;
-        tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, &e);
-        tn_expr *scores = match_softmax(inlined, at.at[2], &zero_empty_rows);
-        if (!scores || !reads_value(scores, e.product)) continue;
-        tn_value *attention = build_attention(pass, e.product, node, scores, zero_empty_rows);
+        softmax s;
+        if (!match_weights(pass, weights, &e, &s) || !reads_value(s.scores, e.product)) continue;
+        tn_value *attention = build_attention(pass, e.product, node, s);
         if (!attention) continue;
         tn_replace_value(pass, node->outputs.items[0], attention);
         return;

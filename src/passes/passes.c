@@ -20,10 +20,10 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
     } passes[] = {
         {tn_stack_slices, false},
         {tn_center_codes, true},
-        {tn_pool_codes, true},
-        {tn_tabulate_codes, true},
         {tn_float_integer_products, true},
         {tn_recognize_attention, true},
+        {tn_pool_codes, true},
+        {tn_tabulate_codes, true},
         {tn_absorb_relative_positions, true},
         {tn_find_spans, true},
         {tn_pack_masks, true},

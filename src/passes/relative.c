@@ -124,7 +124,9 @@ static tn_value *table_for(const search *s, int side) {
 }
 
 void tn_absorb_relative_positions(tn_pass *pass, tn_node *node) {
-    if (node->primitive != TN_ATTENTION_NODE || !pass->target->relative_attention) return;
+    if (node->primitive != TN_ATTENTION_NODE || !pass->target->relative_attention ||
+        node->weighting)
+        return;
     tn_ir *ir = pass->ir;
     tn_value *const *in = node->inputs.items, *old = node->outputs.items[0];
     tn_dims at = tn_axes(TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]));

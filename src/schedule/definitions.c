@@ -137,9 +137,12 @@ static tn_step *attention_as_map(const tn_step *step) {
     tn_expr *weight = tn_unary(TN_EXP, tn_subtract(score, most));
     tn_view values = step->views[2];
     values.offset = tn_substitute(values.offset, TN_DIMS(batch));
-    tn_expr *mixed =
-        tn_divide(tn_reduce(TN_ADD, key, tn_multiply(weight, load_view(&values, key, at.at[3]))),
-                  tn_reduce(TN_ADD, key, weight));
+    tn_expr *total = tn_reduce(TN_ADD, key, weight), *weighting = step->node->weighting;
+    if (weighting)
+        weight = tn_replace(weighting, tn_given(total->ir, TN_FLOAT32), tn_divide(weight, total));
+    tn_expr *mixed = tn_reduce(TN_ADD, key, tn_multiply(weight, load_view(&values, key, at.at[3])));
+    mixed =
+        weighting ? tn_multiply(mixed, tn_like(mixed, step->node->gain)) : tn_divide(mixed, total);
     if (step->node->zero_empty_rows)
         mixed = tn_select(tn_equal(most, tn_like(most, -INFINITY)), tn_like(most, 0), mixed);
     if (step->node->quantizer)

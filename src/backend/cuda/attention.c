@@ -85,6 +85,7 @@ static int shared_bytes(const problem *a, tiling t) {
     if (a->tables)
         ring += a->tables * (block_rows(t) + t.stages * tile_keys(t)) * pitch(a->depth) * 2;
     int scratch = t.reorders ? t.key_warps * block_rows(t) * 36 * 4 : 0;
+    if (a->step->node->weighting) scratch += t.key_warps * block_rows(t) * 2 * 4;
     int parts = t.key_warps > 1 || t.splits_keys ? t.key_warps * part_bytes(a, t) : 0;
     return queries + ring + scratch > parts ? queries + ring + scratch : parts;
 }
@@ -163,7 +164,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         kernel.block_cycles =
             tn_quotient(tn_times(a->keys, block_rows(t)), tn_size(a->ir, SCORES_PER_CYCLE));
     if (t.splits_keys) split_keys(a, t, &candidate, &kernel);
-    tn_print_attention_operands(p, a->step, a->heads);
+    tn_print_attention_operands(p, a->gpu, a->step, a->heads);
     print_tables(p, a->step);
     tn_print_score(p, &a->scores[t.reorders], a->tables ? 2 : 8);
     tn_print(&p->text,
@@ -266,7 +267,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     problem a = {.gpu = gpu,
                  .step = step,
                  .ir = step->depth->ir,
-                 .scores = {tn_split_score(step, false), tn_split_score(step, true)},
+                 .scores = {tn_split_score(gpu, step, false), tn_split_score(gpu, step, true)},
                  .depth = (int)tn_hint(step->depth),
                  .width = (int)tn_hint(step->width),
                  .tables = step->node->relative[0] + step->node->relative[1],
@@ -285,7 +286,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     if (pipelines && reads_little && expected(a.keys) > 128)
         tn_offer_attention_pipelines(gpu, step, candidates);
     for (int reorders = 1; reorders >= 0; reorders--) {
-        if (load <= 1 && expected(a.keys) > 256) {
+        if (load <= 1 && expected(a.keys) > 256 && !step->node->weighting) {
             offer(&a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = reorders});
             offer(&a, (tiling){1, 1, 2, 1, 1, 3, .splits_keys = true, .reorders = reorders});
         }

@@ -107,17 +107,17 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         .map_count = 3,
         .maps = {operand_map(a, 0, rows), operand_map(a, 1, t.keys), operand_map(a, 2, t.keys)},
         .counters_slot = tn_spare_slot(p)};
-    tn_print_attention_operands(p, a->step, 1);
+    tn_print_attention_operands(p, a->gpu, a->step, 1);
     tn_define_course(&kernel);
     print_scores(p, a, t);
     print_instructions(&p->text, a, t);
     tn_print(&p->text,
              "constexpr int TEAMS = %d, TILE_KEYS = %d, STAGES = %d, QUERY_BUFFERS = %d;\n"
-             "constexpr bool WHOLE_TILES = %d;\n"
+             "constexpr bool WHOLE_TILES = %d, SURVEYS = %d;\n"
              "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
              "#include \"attention_pipeline.cuh\"\n",
              t.teams, t.keys, t.stages, t.query_buffers, tn_is_multiple(sizes[2], t.keys),
-             kernel.counters_slot);
+             a->step->node->weighting && sizes[2]->high > t.keys, kernel.counters_slot);
     tn_candidate candidate = {.label = label};
     TN_PUSH(a->ir->arena, candidate.kernels, kernel);
     return candidate;
@@ -169,7 +169,7 @@ void tn_offer_attention_pipelines(const tn_gpu *gpu, const tn_step *step,
     problem a = {gpu,
                  step,
                  step->depth->ir,
-                 tn_parts_of_score(step->body, step->domain),
+                 tn_quick_parts(gpu, step),
                  (int)tn_hint(step->depth),
                  (int)tn_hint(step->width)};
     for (int teams = 2; teams <= 4; teams++) offer(&a, teams, candidates);

@@ -14,6 +14,7 @@ constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1; // tiles under way
 constexpr bool SKIPS_TILES = SPANS && KEY_WARPS == 1 && !SPLITS_KEYS;
 
 static_assert(GROUPS <= 2, "a short pass has one group or all");
+static_assert(!WEIGHTS || !(SPLITS_KEYS || RELATIVE), "one block surveys all of a row's keys");
 
 // This block's share of the work.
 struct share {
@@ -48,10 +49,16 @@ TN_DEVICE void narrow_share(const tn_arguments *args, share &own) {
     own.end_key = tn_shuffle(seen.end, 0);
 }
 
+// Such a tile stays where it is after a survey.
+TN_DEVICE bool has_one_tile(const share &own) {
+    return own.end_key - own.first.key <= TILE_KEYS;
+}
+
 // A place in the stream of tiles.
 struct cursor {
     unsigned stage;
     tn_index key;
+    bool surveys; // the keys come again, with their values
 };
 
 TN_DEVICE element *tile_at(unsigned stage) {
@@ -66,6 +73,16 @@ TN_DEVICE element *tables_at() {
     return queries_at() + BLOCK_ROWS * QUERY_PITCH;
 }
 
+struct tally {
+    float most, total;
+};
+
+constexpr int TALLIES = WEIGHTS ? KEY_WARPS * BLOCK_ROWS : 0;
+
+TN_DEVICE tally *tallies_at() {
+    return (tally *)(tables_at() + TABLES_ELEMENTS);
+}
+
 TN_DEVICE unsigned following(unsigned stage) {
     return stage + 1 == STAGES ? 0 : stage + 1;
 }
@@ -76,13 +93,14 @@ template <bool is_first>
 TN_DEVICE void copy_next(const tn_arguments *args, const share &own, cursor &next) {
     if (next.key < own.end_key) {
         if (is_first) copy_queries(args, own.first.stack, own.first.row, queries_at());
-        copy_tile(args, own.first.stack, next.key, tile_at(next.stage));
+        copy_tile(args, own.first.stack, next.key, tile_at(next.stage), !next.surveys);
         if (RELATIVE && !is_first)
             copy_distances<TILE_KEYS>(
                 args, own.first, BLOCK_ROWS + (unsigned)(next.key - own.first.key), tables_at());
     }
     tn_commit_copies();
-    next = {following(next.stage), next.key + TILE_KEYS};
+    next = {following(next.stage), next.key + TILE_KEYS, WEIGHTS && next.surveys};
+    if (next.surveys && next.key >= own.end_key) next = {next.stage, own.first.key, false};
 }
 
 // Waits for the oldest tile under way, and refills the one that all have now finished with.
@@ -97,63 +115,106 @@ TN_DEVICE void turn_ring(const tn_arguments *args, const share &own, cursor &nex
     if (STAGES > 1) copy_next<false>(args, own, next);
 }
 
-TN_DEVICE void run_share(const tn_arguments *args, const share &own, cursor &next) {
+// Where a warp stands in its block.
+struct seat {
+    int warp, row_warp, key_warp;
+    corner first;
+    bool has_rows;
+    element *queries;
+};
+
+TN_DEVICE seat find_seat(const tn_arguments *args, corner block) {
     int warp = threadIdx.x / 32;
     if (WARPGROUPS) warp = tn_shuffle(warp, 0); // so that the compiler knows it to be uniform
     int row_warp = KEY_WARPS > 1 ? warp % ROW_WARPS : warp;
-    int key_warp = KEY_WARPS > 1 ? warp / ROW_WARPS : 0;
-    corner block = own.first;
     corner first = {block.stack, block.row + row_warp * WARP_ROWS, 0};
     bool has_rows = ROW_WARPS == TEAM_WARPS ||
                     first.row - row_warp % TEAM_WARPS * WARP_ROWS < HEADS * QUERY_COUNT;
-    element *queries = queries_at() + row_warp * WARP_ROWS * QUERY_PITCH;
-    float *scratch = (float *)(tables_at() + TABLES_ELEMENTS) + warp * WARP_ROWS * SCRATCH_PITCH;
+    return {warp,  row_warp, KEY_WARPS > 1 ? warp / ROW_WARPS : 0,
+            first, has_rows, queries_at() + row_warp * WARP_ROWS * QUERY_PITCH};
+}
 
-    unsigned stage = STAGES - 1;
-    warp_state state;
-    clear(state);
+// `stage` holds the tile that was last taken.
+template <bool surveys>
+TN_DEVICE void sweep(const tn_arguments *args, const share &own, const seat &at, cursor &next,
+                     unsigned &stage, warp_state &state) {
+    constexpr bool is_second = WEIGHTS && !surveys;
+    corner block = own.first, first = at.first;
+    float *scratch = (float *)(tallies_at() + TALLIES) + at.warp * WARP_ROWS * SCRATCH_PITCH;
     query_fragments fragments;
     row_spans spans = fetch_spans(args, first);
     _Pragma("unroll 1") for (tn_index key = block.key; key < own.end_key; key += PASS_KEYS) {
-        first.key = key + key_warp * WARP_KEYS;
+        first.key = key + at.key_warp * WARP_KEYS;
         score_terms terms;
         terms.spans = spans;
         fetch_terms(args, first, terms);
         unsigned pass = (unsigned)key / PASS_KEYS % PASSES;
-        if (pass == 0) {
-            turn_ring(args, own, next, key == block.key);
+        if (pass == 0 && !(is_second && has_one_tile(own))) {
+            turn_ring(args, own, next, key == block.key && !is_second);
             stage = following(stage);
         }
-        if (!has_rows || (KEY_WARPS > 1 && !WHOLE_TILES && first.key >= KEY_COUNT)) continue;
+        if (!at.has_rows || (KEY_WARPS > 1 && !WHOLE_TILES && first.key >= KEY_COUNT)) continue;
         if (KEEPS_QUERIES && key == block.key) {
             UNROLLED for (int i = 0; i < ROW_TILES * DEPTH_STEPS; i++) {
                 int m = i / DEPTH_STEPS, step = i % DEPTH_STEPS;
-                load_query(fragments[m][KEEPS_QUERIES ? step : 0], queries, m, step);
+                load_query(fragments[m][KEEPS_QUERIES ? step : 0], at.queries, m, step);
             }
         }
         const element *tile = tile_at(stage);
-        int row = pass * PASS_KEYS + key_warp * WARP_KEYS;
-        warp_memory memory = {queries,
+        int row = pass * PASS_KEYS + at.key_warp * WARP_KEYS;
+        warp_memory memory = {at.queries,
                               tile + row * key_layout::PITCH,
                               tile + key_layout::ELEMENTS + row * value_layout::PITCH,
                               scratch,
                               tables_at(),
                               (unsigned)(first.key - block.key) + BLOCK_ROWS -
-                                  (row_warp + 1) * WARP_ROWS};
+                                  (at.row_warp + 1) * WARP_ROWS};
         if (GROUPS > 1 && !WHOLE_TILES && first.key + 32 >= KEY_COUNT)
-            attend<1>(args, first, memory, fragments, terms, state);
+            attend<1, surveys>(args, first, memory, fragments, terms, state);
         else
-            attend<GROUPS>(args, first, memory, fragments, terms, state);
+            attend<GROUPS, surveys>(args, first, memory, fragments, terms, state);
     }
+}
+
+// Gives each of the warps that surveyed a row the maximum and the total of all of them.
+TN_DEVICE void pool_surveys(const seat &at, warp_state &state) {
+    tally *rows = tallies_at() + at.row_warp * WARP_ROWS + threadIdx.x % 32 / 4;
+    UNROLLED for (int r = 0; r < ROWS && threadIdx.x % 4 == 0; r++) {
+        rows[at.key_warp * BLOCK_ROWS + 8 * r] = {state.most[r], state.total[r]};
+    }
+    tn_barrier();
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int i = 0; i < KEY_WARPS; i++) {
+            state.most[r] = fmaxf(state.most[r], rows[i * BLOCK_ROWS + 8 * r].most);
+        }
+        state.total[r] = 0.0f;
+        UNROLLED for (int i = 0; i < KEY_WARPS; i++) {
+            tally part = rows[i * BLOCK_ROWS + 8 * r];
+            state.total[r] += weight(part.most, reference(state.most[r])) * part.total;
+        }
+    }
+}
+
+TN_DEVICE void run_share(const tn_arguments *args, const share &own, cursor &next) {
+    corner block = own.first;
+    seat at = find_seat(args, block);
+    unsigned stage = STAGES - 1;
+    warp_state state;
+    clear(state);
+    sweep<WEIGHTS>(args, own, at, next, stage, state);
     finish_totals(state);
+    if constexpr (WEIGHTS) {
+        if (KEY_WARPS > 1) pool_surveys(at, state);
+        sweep<false>(args, own, at, next, stage, state);
+    }
 
     if (KEY_WARPS == 1 && !SPLITS_KEYS) {
-        if (has_rows) write_whole_rows(args, first, state, queries);
+        if (at.has_rows) write_whole_rows(args, at.first, state, at.queries);
         return;
     }
     float *parts = (float *)tn_shared();
     tn_barrier();
-    write_part(state, parts + warp * WARP_ROWS * PART_PITCH);
+    write_part(state, parts + at.warp * WARP_ROWS * PART_PITCH);
     tn_barrier();
     if (SPLITS_KEYS && gridDim.y > 1)
         merge_blocks(args, block.stack, block.row, parts);
@@ -169,7 +230,7 @@ TN_KERNEL(THREADS, RESIDENT_BLOCKS) {
     if (FIXED_TABLES) tn_wait_for_previous();
     tn_release_next();
     if (SKIPS_TILES) narrow_share(args, own);
-    cursor next = {0, own.first.key};
+    cursor next = {0, own.first.key, WEIGHTS && !has_one_tile(own)};
     copy_next<true>(args, own, next);
     UNROLLED for (int tile = 1; tile < AHEAD; tile++) copy_next<false>(args, own, next);
     run_share(args, own, next);

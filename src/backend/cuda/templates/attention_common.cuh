@@ -1,4 +1,7 @@
 // What the attention kernels share: their arithmetic's edge cases, and the spans of ir/spans.h.
+//
+// With WEIGHTS, each key's weight is a function of its share of the softmax, which is known only
+// once all keys are. So a first sweep over the keys surveys them, for each row's maximum and total.
 #pragma once
 
 #define UNROLLED _Pragma("unroll")
@@ -41,10 +44,15 @@ TN_DEVICE float reference(float most) {
     return most == minus_infinity() ? 0.0f : most;
 }
 
-// What turns a row's weighted sum into its result.
+// What turns a row's exponentials into its softmax.
 TN_DEVICE float normaliser(const tn_arguments *args, float total) {
     (void)args;
     return total == 0.0f && (ZERO_EMPTY_ROWS || KEY_COUNT == 0) ? 0.0f : __fdividef(1.0f, total);
+}
+
+// What turns a row's weighted sum into its result.
+TN_DEVICE float result_scale(const tn_arguments *args, float total) {
+    return WEIGHTS ? GAIN : normaliser(args, total);
 }
 
 struct key_range {

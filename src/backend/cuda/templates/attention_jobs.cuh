@@ -173,14 +173,20 @@ TN_DEVICE void fetch_jobs(const tn_arguments *args) {
                                                &b.queries.full[buffer.slot], at.row,
                                                (int)(query_offset(args, at.batch) / 8));
         advance(buffer);
-        _Pragma("unroll 1") for (int tile = 0; tile < keys.tiles; tile++, advance(stage)) {
-            int key = keys.first + tile * TILE_KEYS;
+        // The tiles of a survey count from below zero, and have no values.
+        _Pragma("unroll 1") for (int tile = SURVEYS ? -keys.tiles : 0; tile < keys.tiles;
+                                 tile++, advance(stage)) {
+            bool surveys = SURVEYS && tile < 0;
+            int key = keys.first + (surveys ? tile + keys.tiles : tile) * TILE_KEYS;
             tn_mbarrier_wait(&b.keys.empty[stage.slot], stage.phase);
             fetch<DEPTH_PANELS, PANEL_BYTES>(keys_at(stage.slot), &args->maps[1],
                                              &b.keys.full[stage.slot], key, key_chunk);
             tn_mbarrier_wait(&b.values.empty[stage.slot], stage.phase);
-            fetch<WIDTH_PANELS, PANEL_BYTES>(values_at(stage.slot), &args->maps[2],
-                                             &b.values.full[stage.slot], key, value_chunk);
+            if (!surveys)
+                fetch<WIDTH_PANELS, PANEL_BYTES>(values_at(stage.slot), &args->maps[2],
+                                                 &b.values.full[stage.slot], key, value_chunk);
+            else if (tn_elect())
+                tn_mbarrier_arrive(&b.values.full[stage.slot]);
         }
     }
     tn_mbarrier_wait(&b.queries.empty[buffer.slot], buffer.phase);

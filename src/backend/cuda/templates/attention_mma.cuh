@@ -8,7 +8,7 @@ constexpr int VALUE_PITCH = value_layout::PITCH;
 
 TN_DEVICE void publish_copies() {}
 
-template <int groups>
+template <int groups, bool surveys>
 TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory,
                       query_fragments &queries, score_terms &terms, warp_state &state) {
     int lane = threadIdx.x % 32;
@@ -27,7 +27,8 @@ TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory
 
     unsigned weights[ROW_TILES][2 * groups][4];
     apply_score<groups>(args, first, terms, memory.scratch, products);
-    weigh<groups>(products, state, weights);
+    weigh<groups, surveys>(args, products, state, weights);
+    if (surveys) return;
 
     const element *values = memory.values + lane % 16 * VALUE_PITCH + lane / 16 * 8;
     UNROLLED for (int step = 0; step < 2 * groups; step++) {

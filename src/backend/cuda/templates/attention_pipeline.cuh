@@ -20,6 +20,7 @@ struct query_pair {
     key_range range[2];
     bool holes; // in any span of the warp
     float most[2], total[2];
+    float share[2]; // with WEIGHTS: of the softmax, for a weight of 1
 };
 
 typedef unsigned tile_weights[TILE_KEYS / 16][4];
@@ -65,7 +66,9 @@ TN_DEVICE void hide_outside(const query_pair &own, tn_index own_key, float (&sco
     }
 }
 
-// Turns a tile's products into weights, and gives what the sums so far must be multiplied by.
+// Turns a tile's products into weights, and gives what the sums so far must be multiplied by. Once
+// the rows are `surveyed`, their maxima and totals stand.
+template <bool surveyed>
 TN_DEVICE void weigh(const tn_arguments *args, query_pair &own, tn_index key,
                      float (&scores)[SCORES], float (&shrink)[2]) {
     tn_index own_key = key + threadIdx.x % 4 * 2;
@@ -82,9 +85,12 @@ TN_DEVICE void weigh(const tn_arguments *args, query_pair &own, tn_index key,
         peaks[i % 4] = i < 4 ? scores[i] : fmaxf(peaks[i % 4], scores[i]);
     }
     UNROLLED for (int r = 0; r < 2; r++) {
-        float most = fmaxf(own.most[r], fmaxf(peaks[2 * r], peaks[2 * r + 1]));
-        most = fmaxf(most, tn_shuffle_xor(most, 1));
-        most = fmaxf(most, tn_shuffle_xor(most, 2));
+        float most = own.most[r];
+        if (!surveyed) {
+            most = fmaxf(most, fmaxf(peaks[2 * r], peaks[2 * r + 1]));
+            most = fmaxf(most, tn_shuffle_xor(most, 1));
+            most = fmaxf(most, tn_shuffle_xor(most, 2));
+        }
         against[r] = reference(most);
         offset[r] = -against[r] * scale;
         shrink[r] = tn_fast_exp2((own.most[r] - against[r]) * scale);
@@ -100,8 +106,24 @@ TN_DEVICE void weigh(const tn_arguments *args, query_pair &own, tn_index key,
         scores[i] = tn_fast_exp2(fmaf(scores[i], scale, offset[row_of(i)]));
         totals[i % 4] = i < 4 ? scores[i] : totals[i % 4] + scores[i];
     }
-    UNROLLED for (int r = 0; r < 2; r++) {
+    UNROLLED for (int r = 0; !surveyed && r < 2; r++) {
         own.total[r] = fmaf(own.total[r], shrink[r], totals[2 * r] + totals[2 * r + 1]);
+    }
+}
+
+TN_DEVICE float whole_total(const query_pair &own, int r) {
+    float total = own.total[r] + tn_shuffle_xor(own.total[r], 1);
+    return total + tn_shuffle_xor(total, 2);
+}
+
+TN_DEVICE void settle(const tn_arguments *args, query_pair &own) {
+    UNROLLED for (int r = 0; r < 2; r++) own.share[r] = normaliser(args, whole_total(own, r));
+}
+
+TN_DEVICE void apply_weighting(const tn_arguments *args, const query_pair &own,
+                               float (&scores)[SCORES]) {
+    UNROLLED for (int i = 0; WEIGHTS && i < SCORES; i++) {
+        scores[i] = weighting(args, scores[i] * own.share[row_of(i)]);
     }
 }
 
@@ -148,7 +170,27 @@ TN_DEVICE void finish_mixing(stage_place stage, float (&sums)[SUMS]) {
     release(block().values, stage);
 }
 
-// Takes one or more tiles, from `key` on.
+TN_DEVICE void pass_over_values(stage_place stage) {
+    tn_mbarrier_wait(&block().values.full[stage.slot], stage.phase);
+    tn_warp_barrier();
+    release(block().values, stage);
+}
+
+// This and the next take one or more tiles, from `key` on.
+TN_DEVICE void survey(const tn_arguments *args, const unsigned char *queries, query_pair &own,
+                      tn_index key, int tiles, stage_place &stage) {
+    _Pragma("unroll 1") for (int tile = 0; tile < tiles; tile++, advance(stage)) {
+        float scores[SCORES], shrink[2];
+        start_scores(queries, stage, scores);
+        pass_over_values(stage);
+        tn_wait_for_products<0>();
+        pin(scores);
+        release(block().keys, stage);
+        weigh<false>(args, own, key + tile * TILE_KEYS, scores, shrink);
+    }
+    settle(args, own);
+}
+
 TN_DEVICE void attend(const tn_arguments *args, const unsigned char *queries, query_pair &own,
                       tn_index key, int tiles, stage_place &stage, float (&sums)[SUMS]) {
     float scores[SCORES], shrink[2];
@@ -157,7 +199,9 @@ TN_DEVICE void attend(const tn_arguments *args, const unsigned char *queries, qu
     tn_wait_for_products<0>();
     pin(scores);
     release(block().keys, stage);
-    weigh(args, own, key, scores, shrink);
+    weigh<SURVEYS>(args, own, key, scores, shrink);
+    if (WEIGHTS && !SURVEYS) settle(args, own);
+    apply_weighting(args, own, scores);
     pack_weights(scores, weights);
     UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = 0.0f;
     pin(sums);
@@ -169,9 +213,10 @@ TN_DEVICE void attend(const tn_arguments *args, const unsigned char *queries, qu
         tn_wait_for_products<1>();
         pin(scores);
         release(block().keys, stage);
-        weigh(args, own, key + tile * TILE_KEYS, scores, shrink);
+        weigh<SURVEYS>(args, own, key + tile * TILE_KEYS, scores, shrink);
+        apply_weighting(args, own, scores);
         finish_mixing(before, sums);
-        UNROLLED for (int i = 0; i < SUMS; i++) sums[i] *= shrink[row_of(i)];
+        UNROLLED for (int i = 0; !WEIGHTS && i < SUMS; i++) sums[i] *= shrink[row_of(i)];
         pin(sums);
         pack_weights(scores, weights);
     }
@@ -186,9 +231,7 @@ TN_DEVICE void pass_over(int tiles, stage_place &stage) {
         tn_mbarrier_wait(&block().keys.full[stage.slot], stage.phase);
         tn_warp_barrier();
         release(block().keys, stage);
-        tn_mbarrier_wait(&block().values.full[stage.slot], stage.phase);
-        tn_warp_barrier();
-        release(block().values, stage);
+        pass_over_values(stage);
     }
 }
 
@@ -205,8 +248,7 @@ TN_DEVICE void write_results(const tn_arguments *args, const query_pair &own, tn
     constexpr int CHUNKS = WIDTH / 8;
     int lane = threadIdx.x % 32;
     UNROLLED for (int r = 0; r < 2; r++) {
-        float total = own.total[r] + tn_shuffle_xor(own.total[r], 1);
-        float scale = normaliser(args, total + tn_shuffle_xor(total, 2));
+        float scale = result_scale(args, WEIGHTS ? 0.0f : whole_total(own, r));
         UNROLLED for (int n = 0; n < CHUNKS; n++) {
             ((unsigned *)chunk_at(rows, 8 * r + lane / 4, n))[lane % 4] =
                 pack(sums[4 * n + 2 * r] * scale, sums[4 * n + 2 * r + 1] * scale);
@@ -257,13 +299,17 @@ TN_DEVICE void take_jobs(const tn_arguments *args, int warp) {
             unsigned char *queries = queries_at(buffer.slot);
             query_pair own = open_rows(args, note, warp);
             float sums[SUMS];
+            tn_index key = (SPANS ? note.first_key : 0) + first * TILE_KEYS;
             pass_over(first, stage);
-            attend(args, queries + warp / 4 * 64 * 128, own,
-                   (SPANS ? note.first_key : 0) + first * TILE_KEYS, end - first, stage, sums);
+            if (SURVEYS) {
+                survey(args, queries + warp / 4 * 64 * 128, own, key, end - first, stage);
+                pass_over(tiles - end + first, stage);
+            }
+            attend(args, queries + warp / 4 * 64 * 128, own, key, end - first, stage, sums);
             write_results(args, own, note.row + 16 * warp, sums, queries + warp * 16 * 128);
         }
         tn_mbarrier_arrive(&b.queries.empty[buffer.slot]);
-        pass_over(tiles - end, stage);
+        pass_over(SURVEYS && !end ? 2 * tiles : tiles - end, stage);
     }
 }
 

@@ -18,7 +18,7 @@ TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const wa
     int lane = threadIdx.x % 32;
     tn_warp_barrier();
     UNROLLED for (int r = 0; r < ROWS; r++) {
-        float scale = normaliser(args, state.total[r]);
+        float scale = result_scale(args, state.total[r]);
         unsigned *pairs = (unsigned *)(staging + (8 * r + lane / 4) * QUERY_PITCH) + lane % 4;
         UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
             const float *sums = state.sums[r / 2][n] + r % 2 * 2;
@@ -84,7 +84,7 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
             *(tn_vector<float, 4> *)(part + column) = all.sums;
             if (column == 0) *(tn_vector<float, 2> *)(part + PART_MOST) = {{all.most, all.total}};
         } else {
-            float scale = normaliser(args, all.total);
+            float scale = result_scale(args, all.total);
             const float(&sums)[4] = all.sums.at;
             store_results<2>(
                 args, result_row(args, stack, first_row + row) + column,

@@ -235,12 +235,20 @@ TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &
 }
 
 // Turns scores into weights, as the left operands of a product with the values, and brings the
-// state to the rows' new maxima.
-template <int groups, int COLUMN_TILES>
-TN_DEVICE void weigh(float (&products)[ROW_TILES][4 * groups][4],
+// state to the rows' new maxima. After a survey it is there already.
+template <int groups, bool surveys, int COLUMN_TILES>
+TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * groups][4],
                      softmax_state<COLUMN_TILES> &state,
                      unsigned (&weights)[ROW_TILES][2 * groups][4]) {
-    UNROLLED for (int r = 0; r < ROWS; r++) {
+    UNROLLED for (int r = 0; WEIGHTS && !surveys && r < ROWS; r++) {
+        float against = reference(state.most[r]), scale = normaliser(args, state.total[r]);
+        UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
+            weights[r / 2][i / 4][i % 4 + r % 2] =
+                pack(weighting(args, weight(PRODUCT(r, i), against) * scale),
+                     weighting(args, weight(PRODUCT(r, i + 1), against) * scale));
+        }
+    }
+    UNROLLED for (int r = 0; (!WEIGHTS || surveys) && r < ROWS; r++) {
         float most = state.most[r];
         UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
             most = fmaxf(most, fmaxf(PRODUCT(r, i), PRODUCT(r, i + 1)));
@@ -256,7 +264,7 @@ TN_DEVICE void weigh(float (&products)[ROW_TILES][4 * groups][4],
         }
         state.most[r] = most;
         state.total[r] = total;
-        UNROLLED for (int c = 0; c < 2 * COLUMN_TILES; c++) {
+        UNROLLED for (int c = 0; !surveys && c < 2 * COLUMN_TILES; c++) {
             state.sums[r / 2][c / 2][r % 2 * 2 + c % 2] *= shrink;
         }
     }

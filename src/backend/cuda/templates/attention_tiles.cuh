@@ -74,9 +74,11 @@ TN_DEVICE void copy_rows(element *tile, const element *source, tn_index stride, 
     }
 }
 
-TN_DEVICE void copy_tile(const tn_arguments *args, tn_index stack, tn_index key, element *tile) {
+TN_DEVICE void copy_tile(const tn_arguments *args, tn_index stack, tn_index key, element *tile,
+                         bool with_values) {
     tn_index batch = stack * HEADS, left = KEY_COUNT - key;
     copy_rows<DEPTH>(tile, KEYS + (key_offset(args, batch) + key * KEY_STRIDE), KEY_STRIDE, left);
+    if (!with_values) return;
     copy_rows<WIDTH>(tile + key_layout::ELEMENTS,
                      VALUES + (value_offset(args, batch) + key * VALUE_STRIDE), VALUE_STRIDE, left);
 }

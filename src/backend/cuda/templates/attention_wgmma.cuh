@@ -18,7 +18,7 @@ template <int tiles> TN_DEVICE void pin(float (&sums)[tiles][4]) {
     UNROLLED for (int i = 0; i < 4 * tiles; i++) tn_pin(sums[i / 4][i % 4]);
 }
 
-template <int groups>
+template <int groups, bool surveys>
 TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory, query_fragments &,
                       score_terms &terms, warp_state &state) {
     float products[1][4 * groups][4];
@@ -41,7 +41,8 @@ TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory
 
     unsigned weights[1][2 * groups][4];
     apply_score<groups>(args, first, terms, memory.scratch, products);
-    weigh<groups>(products, state, weights);
+    weigh<groups, surveys>(args, products, state, weights);
+    if (surveys) return;
 
     pin(state.sums[0]);
     UNROLLED for (int i = 0; i < 8 * groups; i++) tn_pin(weights[0][i / 4][i % 4]);
