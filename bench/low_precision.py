@@ -4,6 +4,7 @@
   int8      ResNet-50 at batch 32, as ONNX Runtime quantises it
   int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size;
             and a decoder's feed-forward blocks of them
+  attention one layer of 24 heads over 4096 tokens, whose softmax is in FP8 too
   detector, efficientnet, bert
             those workloads, as `tenon quantize` and ONNX Runtime quantise them
   accuracy  one FP8 matmul against float64 on the same codes, by depth
@@ -123,6 +124,15 @@ def int4(b: Bench) -> Iterator[Row]:
     yield from b.compare("3 gated 4-bit blocks, 1 row, blocks of 32", pair, inputs, 2e-3)
 
 
+def attention(b: Bench) -> Iterator[Row]:
+    shape = (1, 24, 4096, 128)
+    write = partial(models.write_attention, shape=shape)
+    names = {"attention_fp8": True, "attention": False}
+    pair = [b.model(name, partial(write, fp8=low)) for name, low in names.items()]
+    inputs = {f"x{i}": x for i, x in enumerate(normal(3, *shape))}
+    yield from b.compare("FP8 attention", pair, inputs, 0.1)
+
+
 def quantize(b: Bench, way: str, source: Path, sample: dict[str, Array], path: Path) -> None:
     if way in ("int8", "fp8"):
         np.savez(path.with_suffix(".npz"), allow_pickle=False, **sample)
@@ -213,7 +223,7 @@ def sampler(b: Bench) -> Iterator[Row]:
 
 PARTS = {
     part.__name__: part
-    for part in (fp8, int8, int4, detector, efficientnet, bert, accuracy, sampler)
+    for part in (fp8, int8, int4, attention, detector, efficientnet, bert, accuracy, sampler)
 }
 
 

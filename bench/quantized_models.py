@@ -69,6 +69,19 @@ def write_stack(path: Path, fp8: bool, width: int = 4096, blocks: int = 4) -> No
     g.save([x], path)
 
 
+def write_attention(path: Path, fp8: bool, shape: Sequence[int]) -> None:
+    """Both operands of both matmuls are quantised, as NVIDIA's Model Optimizer does it."""
+    g = Graph()
+
+    def operand(x: str, limit: float) -> str:
+        return g.through_fp8(x, limit) if fp8 else x
+
+    q, k, v = (operand(g.input(*shape), 5) for _ in range(3))
+    products = g.node("MatMul", q, g.node("Transpose", k, perm=[0, 1, 3, 2]))
+    scores = g.node("Mul", products, np.array(shape[3] ** -0.5, np.float32))
+    g.save([g.node("MatMul", operand(g.node("Softmax", scores), 1), v)], path)
+
+
 def write_fp8_matmul(path: Path, rows: int, weights: Array, limit: float) -> None:
     g = Graph()
     x = g.through_fp8(g.input(rows, len(weights)), limit)

@@ -121,6 +121,11 @@ def test_convolution(cuda, label, window):
 GROUPED = [
     ("mma 64x32", 3, 24, 32),
     ("mma 64x64", 32, 4, 4),
+    ("mma 128x32", 7, 24, 24),
+    ("mma 32x32", 3, 40, 70),
+    ("mma 64x64", 2, 8, 37),
+    ("split 2", 3, 56, 56),
+    ("mma 64x64", 10, 12, 12),
     ("128x32 teams 1x2 stages 8 share a 2", 2, 128, 64),
     ("prompt 64x48", 3, 48, 48),
 ]

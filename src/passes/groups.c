@@ -2,7 +2,7 @@
 // for the channels of the groups that join its own.
 #include "passes/pass.h"
 
-// How many neighbouring groups to take as one.
+// How many neighbouring groups to take as one: the most whose channels are aligned, if any are.
 static int64_t groups_to_join(const tn_pass *pass, const tn_node *conv) {
     const tn_target *target = pass->target;
     const tn_value *weights = conv->inputs.items[1];
@@ -12,9 +12,14 @@ static int64_t groups_to_join(const tn_pass *pass, const tn_node *conv) {
         weights->shape.at[3]->low < 2 || !tn_known(weights->shape.at[0], &filters) ||
         filters < groups)
         return 1;
-    int64_t joined = target->group_width / (filters / groups);
-    while (joined > 1 && groups % joined) joined--;
-    return joined;
+    int64_t most = 1;
+    for (int64_t joined = target->group_width / (filters / groups); joined > 1; joined--) {
+        if (groups % joined) continue;
+        if (tn_is_multiple(tn_times(weights->shape.at[3], joined), target->alignment))
+            return joined;
+        if (most == 1) most = joined;
+    }
+    return most;
 }
 
 void tn_join_groups(tn_pass *pass, tn_node *node) {

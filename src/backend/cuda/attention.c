@@ -164,7 +164,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         kernel.block_cycles =
             tn_quotient(tn_times(a->keys, block_rows(t)), tn_size(a->ir, SCORES_PER_CYCLE));
     if (t.splits_keys) split_keys(a, t, &candidate, &kernel);
-    tn_print_attention_operands(p, a->gpu, a->step, a->heads);
+    tn_print_attention_operands(p, a->step, a->heads);
     print_tables(p, a->step);
     tn_print_score(p, &a->scores[t.reorders], a->tables ? 2 : 8);
     tn_print(&p->text,
@@ -267,7 +267,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     problem a = {.gpu = gpu,
                  .step = step,
                  .ir = step->depth->ir,
-                 .scores = {tn_split_score(gpu, step, false), tn_split_score(gpu, step, true)},
+                 .scores = {tn_split_score(step, false), tn_split_score(step, true)},
                  .depth = (int)tn_hint(step->depth),
                  .width = (int)tn_hint(step->width),
                  .tables = step->node->relative[0] + step->node->relative[1],

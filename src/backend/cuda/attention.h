@@ -25,13 +25,13 @@ typedef struct tn_score {
 } tn_score;
 
 // With `reorders`, gathers are terms of their own, each with the order that suits it.
-tn_score tn_split_score(const tn_gpu *gpu, const tn_step *step, bool reorders);
+tn_score tn_split_score(const tn_step *step, bool reorders);
 
-// A function of the given, with any integer quantisers in it spelled as an epilogue's are.
-tn_expr *tn_with_quick_codes(const tn_gpu *gpu, tn_expr *x);
+// A function of the given, with any quantisers in it spelled as an epilogue's are.
+tn_expr *tn_with_quick_codes(tn_expr *x);
 
 // The step's score in its parts, each spelled so.
-tn_spanned tn_quick_parts(const tn_gpu *gpu, const tn_step *step);
+tn_spanned tn_quick_parts(const tn_step *step);
 
 // Prints the constants TERMS, TERM_ORDERS (two bits each), TERM_LANES (four) and EXPONENT_SCALE,
 // and
@@ -58,7 +58,7 @@ void tn_print_exponent_scale(tn_printer *p, const char *name, double scale);
 void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span);
 
 // Prints the operands' addresses, strides and offsets, and their sizes, with `heads` in a stack.
-void tn_print_attention_operands(tn_printer *p, const tn_gpu *gpu, const tn_step *step, int heads);
+void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads);
 
 // It offers none where the step or the GPU does not suit.
 tn_generator tn_offer_attention_pipelines;

@@ -3,24 +3,28 @@
 #include "backend/cuda/codes.h"
 
 static bool note_rounding(void *found, tn_expr *x) {
-    *(bool *)found |= x->op == TN_RINT && x->axes & TN_GIVEN_BIT;
+    bool rounds = x->op == TN_RINT || (x->op == TN_NARROW && tn_type_bits((tn_type)x->detail) <= 8);
+    *(bool *)found |= rounds && x->axes & TN_GIVEN_BIT;
     return x->axes & TN_GIVEN_BIT;
 }
 
-tn_expr *tn_with_quick_codes(const tn_gpu *gpu, tn_expr *x) {
+tn_expr *tn_with_quick_codes(tn_expr *x) {
     bool rounds = false;
     tn_visit(x, note_rounding, &rounds);
-    return rounds ? tn_code_epilogue(x, TN_FLOAT32, !gpu->lowers_precision) : x;
+    return rounds ? tn_code_epilogue(x, TN_FLOAT32, false) : x;
 }
 
-static void print_weighting(tn_printer *p, const tn_gpu *gpu, const tn_node *node) {
+// A last rounding to E4M3FN is left to pack_weighted, which takes two at a time.
+static void print_weighting(tn_printer *p, const tn_node *node) {
     tn_expr *given = tn_given(p->ir, TN_FLOAT32);
-    tn_print(&p->text, "constexpr bool WEIGHTS = %d;\n#define GAIN (%s)\n", node->weighting != NULL,
+    tn_expr *x = node->weighting ? tn_with_quick_codes(node->weighting) : given;
+    bool rounds = x->op == TN_NARROW && x->saturate && x->detail == TN_FLOAT8_E4M3FN;
+    tn_print(&p->text, "constexpr bool WEIGHTS = %d, FLOAT8_WEIGHTS = %d;\n#define GAIN (%s)\n",
+             node->weighting != NULL, rounds,
              tn_symbolic_text(p, tn_like(given, node->weighting ? node->gain : 1)));
     tn_begin_function(p, "TN_DEVICE float weighting(const tn_arguments *args, float share)");
     tn_bind(p, given, "share");
-    tn_line(p, "return %s;",
-            tn_emit(p, node->weighting ? tn_with_quick_codes(gpu, node->weighting) : given));
+    tn_line(p, "return %s;", tn_emit(p, rounds ? x->args[0] : x));
     tn_end_function(p);
 }
 
@@ -38,12 +42,12 @@ static void print_quantizer(tn_printer *p, const tn_step *step) {
     tn_end_function(p);
 }
 
-void tn_print_attention_operands(tn_printer *p, const tn_gpu *gpu, const tn_step *step, int heads) {
+void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads) {
     static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
                                            {"KEYS", "KEY", "key_offset"},
                                            {"VALUES", "VALUE", "value_offset"},
                                            {"RESULTS", "RESULT", "result_offset"}};
-    print_weighting(p, gpu, step->node);
+    print_weighting(p, step->node);
     print_quantizer(p, step);
     for (int i = 0; i < 4; i++) {
         const tn_view *view = &step->views[i];

@@ -107,7 +107,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         .map_count = 3,
         .maps = {operand_map(a, 0, rows), operand_map(a, 1, t.keys), operand_map(a, 2, t.keys)},
         .counters_slot = tn_spare_slot(p)};
-    tn_print_attention_operands(p, a->gpu, a->step, 1);
+    tn_print_attention_operands(p, a->step, 1);
     tn_define_course(&kernel);
     print_scores(p, a, t);
     print_instructions(&p->text, a, t);
@@ -169,7 +169,7 @@ void tn_offer_attention_pipelines(const tn_gpu *gpu, const tn_step *step,
     problem a = {gpu,
                  step,
                  step->depth->ir,
-                 tn_quick_parts(gpu, step),
+                 tn_quick_parts(step),
                  (int)tn_hint(step->depth),
                  (int)tn_hint(step->width)};
     for (int teams = 2; teams <= 4; teams++) offer(&a, teams, candidates);

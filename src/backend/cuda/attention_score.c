@@ -84,15 +84,15 @@ double tn_take_out_scale(tn_expr **score) {
     return taken;
 }
 
-tn_spanned tn_quick_parts(const tn_gpu *gpu, const tn_step *step) {
+tn_spanned tn_quick_parts(const tn_step *step) {
     tn_spanned parts = tn_parts_of_score(step->body, step->domain);
-    parts.masked = tn_with_quick_codes(gpu, parts.masked);
-    parts.plain = tn_with_quick_codes(gpu, parts.plain);
+    parts.masked = tn_with_quick_codes(parts.masked);
+    parts.plain = tn_with_quick_codes(parts.plain);
     return parts;
 }
 
-tn_score tn_split_score(const tn_gpu *gpu, const tn_step *step, bool reorders) {
-    tn_spanned parts = tn_quick_parts(gpu, step);
+tn_score tn_split_score(const tn_step *step, bool reorders) {
+    tn_spanned parts = tn_quick_parts(step);
     tn_score score = {step->domain, parts.masked, parts.span, .scale = 1};
     score.plain = parts.span ? parts.plain : tn_given(step->depth->ir, TN_FLOAT32);
     if (!parts.span) score.scale = tn_take_out_scale(&score.body);

@@ -235,8 +235,10 @@ static bool has_tiling(const tn_tilings *chosen, const tn_tiling *tiling) {
     return false;
 }
 
+// The mma template starts each group with a tile of its own.
 static bool straddles_groups(const tn_product *product, const tn_tiling *tiling) {
-    return product->group_filters % ((int64_t)tiling->n * tiling->share_a);
+    return tiling->form != TN_FORM_MMA &&
+           product->group_filters % ((int64_t)tiling->n * tiling->share_a);
 }
 
 // Adds those of the `most` likeliest tilings for this many rows that are new.

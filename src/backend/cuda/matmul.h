@@ -28,7 +28,7 @@ typedef struct tn_product {
     tn_ir *ir;
     tn_dim batch, m, n, k;
     bool is_conv;
-    int64_t group_filters; // of a convolution in groups, which no tile may straddle; else 0
+    int64_t group_filters; // of a convolution in groups, which no tile straddles; else 0
     bool of_codes;
     bool of_floats; // of 32 bits, which only the streaming template takes
     int group;      // of 4-bit weights; else 0
@@ -52,6 +52,11 @@ typedef struct tn_product {
     // The epilogue's load of a tensor that lies as the output does and is as wide, or NULL.
     tn_expr *residual;
 } tn_product;
+
+// The columns that are cut into tiles together: a group's, or all.
+static inline tn_dim tn_tiled_columns(const tn_product *product) {
+    return product->group_filters ? tn_size(product->ir, product->group_filters) : product->n;
+}
 
 // False if no template can run the step.
 bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product);

@@ -145,7 +145,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     const tn_tiling *t = w->tiling;
     const tn_value *output = step->outputs.items[0];
     int lanes = most_lanes;
-    while (lanes > 1 && !tn_is_multiple(product->n, lanes)) lanes /= 2;
+    while (lanes > 1 && !tn_is_multiple(tn_tiled_columns(product), lanes)) lanes /= 2;
 
     define_size(w, "BATCH", product->batch);
     define_size(w, "M", product->m);
@@ -159,7 +159,8 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "TILE_N", t->n);
     define(w, "STAGES", t->stages);
     define(w, "WHOLE_ROWS", tn_is_multiple(product->m, (int64_t)t->m * t->share_b));
-    define(w, "WHOLE_COLUMNS", tn_is_multiple(product->n, (int64_t)t->n * t->share_a));
+    define(w, "WHOLE_COLUMNS",
+           tn_is_multiple(tn_tiled_columns(product), (int64_t)t->n * t->share_a));
     define(w, "LANES", lanes);
     define(w, "COSTLY_EPILOGUE", product->epilogue_cost > COSTLY_EPILOGUE);
     define(w, "OUTPUT_BFLOAT", output->storage == TN_BFLOAT16);
@@ -185,7 +186,9 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
 static tn_dim tiles_of(const writer *w) {
     const tn_tiling *t = w->tiling;
     tn_dim down = tn_ceil_quotient(w->product->m, size(w, (int64_t)t->m * t->share_b));
-    tn_dim across = tn_ceil_quotient(w->product->n, size(w, (int64_t)t->n * t->share_a));
+    tn_dim across =
+        tn_ceil_quotient(tn_tiled_columns(w->product), size(w, (int64_t)t->n * t->share_a));
+    if (w->product->group_filters) across = tn_times(across, w->product->conv.window.groups);
     return tn_times(tn_multiply(w->product->batch, tn_multiply(down, across)),
                     (int64_t)t->share_a * t->share_b);
 }

@@ -87,8 +87,10 @@ static tn_tiling plain_tiling(tn_matmul_form form, int m, int n) {
 }
 
 static double blocks_of(const search *s, const tn_tiling *t) {
-    return s->batch * ceil(s->m / (t->m * t->share_b)) * t->share_b *
-           ceil(s->n / (t->n * t->share_a)) * t->share_a * t->split;
+    double columns = s->product->group_filters ? (double)s->product->group_filters : s->n;
+    double groups = s->product->group_filters ? s->n / columns : 1;
+    return s->batch * groups * ceil(s->m / (t->m * t->share_b)) * t->share_b *
+           ceil(columns / (t->n * t->share_a)) * t->share_a * t->split;
 }
 
 // The cycles that one block takes to fetch a step, with `blocks` at work.

@@ -213,6 +213,8 @@ static const char *narrow_text(tn_expr *x, const char *a) {
     tn_arena *arena = x->ir->arena;
     tn_type type = (tn_type)x->detail;
     if (!tn_is_float(type)) return wrapped(arena, type, a);
+    if (x->saturate && type == TN_FLOAT8_E4M3FN)
+        return decoded(arena, type, FORMAT("tn_nearest_float8_e4m3fn(%s)", a));
     if (x->saturate) {
         double largest = tn_float_max(type);
         a = FORMAT("tn_min(%s, %af)", a, largest);

@@ -16,6 +16,16 @@ TN_DEVICE unsigned pack(float low, float high) {
     return BFLOAT16 ? tn_pack_bfloat16(low, high) : tn_pack_float16(low, high);
 }
 
+// For two results of `weighting`.
+TN_DEVICE unsigned pack_weighted(float low, float high) {
+    if (!FLOAT8_WEIGHTS) return pack(low, high);
+#ifdef TN_ROUNDS_PAIRS
+    if (!BFLOAT16) return tn_nearest_float8_pair(low, high);
+#endif
+    return pack(tn_float8_e4m3fn_to_float(tn_nearest_float8_e4m3fn(low)),
+                tn_float8_e4m3fn_to_float(tn_nearest_float8_e4m3fn(high)));
+}
+
 template <int count>
 TN_DEVICE void store_results(const tn_arguments *args, result_element *to,
                              tn_vector<unsigned, count> pairs) {

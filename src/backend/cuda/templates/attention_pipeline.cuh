@@ -129,7 +129,7 @@ TN_DEVICE void apply_weighting(const tn_arguments *args, const query_pair &own,
 
 TN_DEVICE void pack_weights(const float (&scores)[SCORES], tile_weights &weights) {
     UNROLLED for (int i = 0; i < SCORES / 2; i++) {
-        weights[i / 4][i % 4] = pack(scores[2 * i], scores[2 * i + 1]);
+        weights[i / 4][i % 4] = pack_weighted(scores[2 * i], scores[2 * i + 1]);
         tn_pin(weights[i / 4][i % 4]);
     }
 }

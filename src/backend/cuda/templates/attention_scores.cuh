@@ -244,8 +244,8 @@ TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * 
         float against = reference(state.most[r]), scale = normaliser(args, state.total[r]);
         UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
             weights[r / 2][i / 4][i % 4 + r % 2] =
-                pack(weighting(args, weight(PRODUCT(r, i), against) * scale),
-                     weighting(args, weight(PRODUCT(r, i + 1), against) * scale));
+                pack_weighted(weighting(args, weight(PRODUCT(r, i), against) * scale),
+                              weighting(args, weight(PRODUCT(r, i + 1), against) * scale));
         }
     }
     UNROLLED for (int r = 0; (!WEIGHTS || surveys) && r < ROWS; r++) {

@@ -254,13 +254,29 @@ TN_DEVICE bool tn_combine_splits(const tn_arguments *args) {
 }
 #endif
 
+// The columns that are cut into tiles together.
+#if TN_CONV && TN_GROUP_FILTERS
+#define TN_TILED_COLUMNS TN_GROUP_FILTERS
+#define TN_GROUP_COUNT (TN_N / TN_GROUP_FILTERS)
+#else
+#define TN_TILED_COLUMNS TN_N
+#define TN_GROUP_COUNT 1
+#endif
+
+// A column past its group's `end` is as one past the output's.
+TN_DEVICE tn_index tn_column_before(const tn_arguments *args, tn_index column, tn_index end) {
+    return TN_GROUP_COUNT == 1 || TN_WHOLE_COLUMNS || column < end ? column : TN_N;
+}
+
 TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     tn_release_next();
     tn_warm(args);
-    tn_index tiles_m = tn_tiles(TN_M, TN_TILE_M), tiles_n = tn_tiles(TN_N, TN_TILE_N);
+    tn_index in_group = tn_tiles(TN_TILED_COLUMNS, TN_TILE_N);
+    tn_index tiles_m = tn_tiles(TN_M, TN_TILE_M), tiles_n = TN_GROUP_COUNT * in_group;
     tn_index tile = blockIdx.x, batch = TN_BATCHED ? tile / tiles_n / tiles_m : 0;
+    tn_index group = TN_GROUP_COUNT == 1 ? 0 : tile % tiles_n / in_group;
     tn_index row = TN_IN_COURSE(tile / tiles_n % tiles_m, tiles_m) * TN_TILE_M,
-             column = tile % tiles_n * TN_TILE_N;
+             column = group * TN_TILED_COLUMNS + tile % in_group * TN_TILE_N;
     int splits = TN_SPLIT > 1 ? gridDim.y : 1, split = TN_SPLIT > 1 ? blockIdx.y : 0;
     int steps = (int)tn_tiles(TN_K, TN_STEP), first = steps * split / splits;
     tn_multiply_tile(args, tn_copier_for(args, batch, row, column), first,
@@ -293,7 +309,9 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
         }
 #pragma unroll
         for (int i = 0; i < TN_AT_ONCE * 8; i += TN_LANES)
-            tn_write_output<TN_LANES>(args, batch, row + (done + i / 8) * TN_FINISH_ROWS,
-                                      column + i % 8 * TN_ACROSS, values + i);
+            tn_write_output<TN_LANES>(
+                args, batch, row + (done + i / 8) * TN_FINISH_ROWS,
+                tn_column_before(args, column + i % 8 * TN_ACROSS, (group + 1) * TN_TILED_COLUMNS),
+                values + i);
     }
 }

@@ -153,6 +153,16 @@ TN_INLINE unsigned char tn_nearest_float8_e4m3fn(float x) {
     return (unsigned char)pair;
 }
 
+// The same for two, as a pair of float16s.
+#define TN_ROUNDS_PAIRS
+TN_INLINE unsigned tn_nearest_float8_pair(float low, float high) {
+    unsigned short codes;
+    unsigned pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+}
+
 // 464 is halfway from the greatest value to the next step.
 TN_INLINE unsigned char tn_float_to_float8_e4m3fn(float x) {
     return tn_nearest_float8_e4m3fn(x) | (fabsf(x) > 464 ? 0x7f : 0);
