@@ -79,11 +79,12 @@ class Bench:
         low, wide = map(self.time, engines)
         outputs = [common.run_engine(self.options.tenon, e, inputs, self.device) for e in engines]
         error = common.relative_error(*(next(iter(arrays.values())) for arrays in outputs))
+        share = low["weight_bytes"] / max(wide["weight_bytes"], 1)
+        memory = f" {share:.2f} of its weight memory," if wide["weight_bytes"] else ""
         measured = (
             f"{wide['median_ms'] / low['median_ms']:.2f} times fp16"
             f" ({low['median_ms']:.4f} and {wide['median_ms']:.4f} ms),"
-            f" {low['weight_bytes'] / wide['weight_bytes']:.2f} of its weight memory,"
-            f" {error:.1e} from its output"
+            f"{memory} {error:.1e} from its output"
         )
         yield what, measured, error <= bound
 

@@ -278,6 +278,44 @@ def test_a_dynamic_quantiser_finds_its_scale_and_zero_point_in_one_step(cuda):
     assert steps(check_exactly(cuda, model, inputs, {})) == ["map", "map", "map"]
 
 
+@pytest.mark.parametrize("columns", [(), (48,)], ids=["per tensor", "per column"])
+@pytest.mark.parametrize("weights", [np.int8, np.uint8])
+def test_the_products_of_a_dynamic_quantiser_are_one(device, weights, columns):
+    """As ONNX Runtime writes attention's projections."""
+    nodes, constants = "", {"rows": np.int64([0])}
+    for name in "abc":
+        nodes += f"""{name}i = MatMulInteger(q, {name}w, z, {name}z)   {name}f = Cast <to = 1> ({name}i)
+            {name}t = Mul(s, {name}s)   {name}p = Mul({name}f, {name}t)
+            {name}b = Add({name}p, {name}shift)   {name} = ReduceMax({name}b, rows)
+            """
+        zero = 128 * (weights == np.uint8)
+        constants |= {
+            f"{name}w": small(weights, 256, 48, around=zero),
+            f"{name}s": powers(*columns),
+        }
+        constants[f"{name}z"] = np.asarray(small(weights, *columns, around=zero) * bool(zero))
+        constants[f"{name}shift"] = small("f", 48)
+    model = f"""g (float[200, 256] x) => (float[1, 48] a, float[1, 48] b, float[1, 48] c) {{
+        q, s, z = DynamicQuantizeLinear(x)   {nodes} }}"""
+    x = rng.integers(-55, 201, (200, 256)).astype("f") / 4
+    plan = check_exactly(device, model, {"x": x}, constants, env=UNTUNED)
+    if device.name in ("twin", "cuda"):
+        assert steps(plan).count("matmul") == 1
+        narrow = device.inspect(model, constants=constants, env=UNTUNED, flags=FP16)
+        assert "matmul    float16[1, 200, 144] from uint8 x int8" in narrow
+
+
+@pytest.mark.parametrize("shape", [(70001,), (3, 131, 401)])
+def test_two_reduces_of_the_same_elements_share_a_sweep(device, shape):
+    model = f"""g (float[{", ".join("ABC"[: len(shape)])}] x) => (float low, float high, float sum) {{
+        low = ReduceMin <keepdims = 0> (x)   sum = ReduceSum <keepdims = 0> (x)
+        high = ReduceMax <keepdims = 0> (x) }}"""
+    x, flags = small("f", *shape), [f"--shape=x:{'x'.join(map(str, shape))}"]
+    x.flat[[-1, 5]] = -9, 11
+    plan = check_exactly(device, model, {"x": x}, {}, flags=flags)
+    assert re.search(r"float32\[\d+, (1, )*2\]", plan) or device.name == "reference"
+
+
 @pytest.mark.parametrize("size", [1e-9, 1e9])
 def test_a_dynamic_scale_stays_float32(device, size):
     model = """g (float[2, 4] x) => (uint8[2, 4] q, float s, uint8 z) {

@@ -23,7 +23,7 @@ static bool is_product(tn_expr *x) {
     return node && (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE);
 }
 
-static bool goes_with_column(tn_expr *x, tn_expr *product) {
+bool tn_goes_with_column(tn_expr *x, tn_expr *product) {
     tn_dim column = product->args[product->count - 1];
     if (!is_fixed(x)) return false;
     if (!x->axes) return true;
@@ -39,7 +39,7 @@ static bool match(tn_expr *x, affine *form) {
     if (x->op != TN_ADD && x->op != TN_MULTIPLY) return false;
     for (int side = 0; side < 2; side++) {
         tn_expr *other = x->args[1 - side];
-        if (!match(x->args[side], form) || !goes_with_column(other, form->product)) continue;
+        if (!match(x->args[side], form) || !tn_goes_with_column(other, form->product)) continue;
         if (x->op == TN_MULTIPLY) form->gain = tn_multiply(form->gain, other);
         if (x->op == TN_ADD || !tn_is(form->shift, 0))
             form->shift = tn_binary(x->op, form->shift, other);

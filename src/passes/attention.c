@@ -59,13 +59,6 @@ typedef struct expansion {
         bodies; // a map's body with its own inputs inlined; the body itself if none leads there
 } expansion;
 
-static bool reads_value(tn_expr *x, const tn_value *value) {
-    tn_exprs loads = tn_loads(x);
-    for (int i = 0; i < loads.count; i++)
-        if (loads.items[i]->value == value) return true;
-    return false;
-}
-
 static tn_expr *expand(void *state, tn_expr *x) {
     expansion *e = state;
     if (x->op != TN_LOAD || !contains(&e->found->maps, x->value)) return x;
@@ -74,7 +67,7 @@ static tn_expr *expand(void *state, tn_expr *x) {
         body = tn_rewrite(x->value->producer->body, TN_HAS_LOAD, expand, e);
         tn_pointer_set(&e->bodies, x->value, body);
     }
-    return reads_value(body, e->product) ? tn_substitute(body, tn_load_index(x)) : x;
+    return tn_reads_value(body, e->product) ? tn_substitute(body, tn_load_index(x)) : x;
 }
 
 // The probabilities are rounded for the second matmul in any case.
@@ -225,7 +218,7 @@ static tn_value *build_attention(const tn_pass *pass, tn_value *product, const t
     if (s.weighting) v = without_scale(pass, v, &s.gain);
     tn_expr *scores =
         tn_replace(s.scores, tn_load(product, tn_axes(product->shape)), tn_multiply(given, scale));
-    if (reads_value(scores, product)) return NULL;
+    if (tn_reads_value(scores, product)) return NULL;
 
     tn_dim batch = q->shape.at[0], heads = heads_of(pass, q, mixing->outputs.items[0]);
     tn_value *operands[] = {q, k, v};
@@ -256,7 +249,7 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
              pass->target->attention_types != TN_TYPE_BIT(TN_FLOAT32)))
             continue;
         softmax s;
-        if (!match_weights(pass, weights, &e, &s) || !reads_value(s.scores, e.product)) continue;
+        if (!match_weights(pass, weights, &e, &s) || !tn_reads_value(s.scores, e.product)) continue;
         tn_value *attention = build_attention(pass, e.product, node, s);
         if (!attention) continue;
         tn_replace_value(pass, node->outputs.items[0], attention);

@@ -73,14 +73,21 @@ static tn_value *real_product(tn_pass *pass, const tn_node *node) {
 
 void tn_float_integer_products(tn_pass *pass, tn_node *node) {
     tn_table *reals = tn_pass_table(pass);
-    if (node->primitive == TN_MAP_NODE && reals->count)
-        node->body = tn_rewrite(node->body, TN_HAS_LOAD, read_real, reals);
+    if (node->primitive == TN_MAP_NODE && reals->count) {
+        tn_value *value = node->outputs.items[0];
+        tn_expr *body = tn_rewrite(node->body, TN_HAS_LOAD, read_real, reals);
+        if (body != node->body && body->op == TN_LOAD && !value->pinned)
+            tn_replace_value(pass, value, tn_map(value->type, value->shape, body));
+        node->body = body;
+    }
     if (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) return;
     tn_value *product = node->outputs.items[0];
     if (!pass->target->fuses || product->type != TN_INT32 || node->inputs.count > 2) return;
     tn_value *real = real_product(pass, node);
     if (!real) return;
-    pass->ir->float32_origins[node->origin->id] = true;
+    bool *is_wide = &pass->ir->float32_origins[node->origin->id];
+    if (!*is_wide) tn_pointer_set(&pass->wide_for_sums, node->origin, is_wide);
+    *is_wide = true;
     if (is_exact_in_float32(node)) {
         tn_expr *sum = tn_unary(TN_RINT, tn_load(real, tn_axes(real->shape)));
         tn_value *whole = tn_map(TN_INT32, real->shape, tn_cast(sum, TN_INT32));
@@ -88,4 +95,67 @@ void tn_float_integer_products(tn_pass *pass, tn_node *node) {
         product = whole;
     }
     tn_pointer_set(reals, product, real);
+}
+
+// ---- A scale that comes with the run goes to the operands ----
+
+// A dynamic quantiser's product then reads as one of dequantised values does, so it takes in its
+// bias and merges with its siblings. tn_multiply_codes brings the scales back out.
+typedef struct scaling {
+    const tn_pass *pass;
+    tn_expr *whole, *sums; // the latter is a load
+    tn_expr *left, *right; // a number from the run, and a fixed one for each column
+} scaling;
+
+static tn_expr *look_into(tn_expr *x) {
+    bool computed =
+        x->op == TN_LOAD && tn_is_map(x->value) && !x->value->pinned && !x->value->fixed;
+    return computed ? tn_inline(x->value, tn_load_index(x)) : x;
+}
+
+static bool is_bare_matmul(const tn_pass *pass, tn_expr *x) {
+    const tn_node *node = x->op == TN_LOAD ? x->value->producer : NULL;
+    return node && node->primitive == TN_MATMUL_NODE && node->inputs.items[1]->fixed &&
+           tn_pointer_get(&pass->wide_for_sums, node->origin) &&
+           tn_readers(pass, x->value).count == 1;
+}
+
+static bool find_scaling(void *state, tn_expr *x) {
+    scaling *s = state;
+    for (int i = 0; x->op == TN_MULTIPLY && x->type == TN_FLOAT32 && i < 4 && !s->whole; i++) {
+        tn_expr *sums = x->args[i / 2];
+        if (!is_bare_matmul(s->pass, sums)) continue;
+        tn_expr *scale = look_into(x->args[1 - i / 2]);
+        if (scale->op != TN_MULTIPLY) continue;
+        tn_expr *left = scale->args[i % 2], *right = scale->args[1 - i % 2];
+        if (left->op == TN_LOAD && !left->axes && !(left->holds & TN_HAS_CHECK) &&
+            tn_goes_with_column(right, sums))
+            *s = (scaling){s->pass, x, sums, left, right};
+    }
+    return x->op == TN_ADD;
+}
+
+void tn_scale_operands(tn_pass *pass, tn_node *node) {
+    scaling s = {.pass = pass};
+    if (node->primitive != TN_MAP_NODE || !pass->wide_for_sums.count) return;
+    tn_visit(node->body, find_scaling, &s);
+    if (!s.whole || s.sums->value->producer->block != node->block) return;
+    const tn_value *old = s.sums->value;
+    tn_value *const *in = old->producer->inputs.items;
+    tn_expr *right = tn_replace_axis(s.right, s.sums->args[2], tn_axes(in[1]->shape).at[2]);
+    tn_value *scaled[2];
+    pass->ir->origin = old->producer->origin;
+    for (int side = 0; side < 2; side++)
+        scaled[side] =
+            tn_map(TN_FLOAT32, in[side]->shape,
+                   tn_multiply(tn_load(in[side], tn_axes(in[side]->shape)), side ? right : s.left));
+    tn_node *clone = tn_clone_node(pass->ir, old->producer);
+    for (int side = 0; side < 2; side++) clone->inputs.items[side] = scaled[side];
+    tn_value *product = tn_new_output(pass->ir, clone, TN_FLOAT32, old->shape);
+    pass->ir->origin = node->origin;
+    tn_expr *body = tn_replace(node->body, s.whole, tn_load(product, tn_load_index(s.sums)));
+    tn_value *value = node->outputs.items[0];
+    if (value->pinned || tn_reads_value(body, old)) return;
+    *(bool *)tn_pointer_get(&pass->wide_for_sums, old->producer->origin) = false;
+    tn_replace_value(pass, value, tn_map(value->type, value->shape, body));
 }

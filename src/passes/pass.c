@@ -27,6 +27,13 @@ void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *val
     for (int i = 0; i < readers.count; i++) add_reader(pass, heir, readers.items[i]);
 }
 
+bool tn_reads_value(tn_expr *x, const tn_value *value) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++)
+        if (loads.items[i]->value == value) return true;
+    return false;
+}
+
 bool tn_loads_in_place(const tn_value *map, tn_expr *load) {
     return tn_flatten(map->ir, tn_load_index(load), load->value->shape) ==
            tn_flatten(map->ir, tn_axes(map->shape), map->shape);

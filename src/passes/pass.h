@@ -9,10 +9,11 @@
 typedef struct tn_pass {
     tn_ir *ir;
     const tn_target *target;
-    tn_type narrow;        // what float32 work is stored as
-    bool *float32_results; // by id: the origins whose results stay float32 all the same
-    tn_table kept_weights; // the constants that do
-    void *state;           // the pass's own
+    tn_type narrow;         // what float32 work is stored as
+    bool *float32_results;  // by id: the origins whose results stay float32 all the same
+    tn_table kept_weights;  // the constants that do
+    tn_table wide_for_sums; // the origins whose work is float32 only since it is whole numbers
+    void *state;            // the pass's own
 
     tn_table replacements;
     TN_VECTOR(tn_nodes) readers; // by value id, as the pass began
@@ -30,6 +31,11 @@ tn_nodes tn_readers(const tn_pass *pass, const tn_value *value);
 
 // Whether a map's load takes the element at the map's own place in memory.
 bool tn_loads_in_place(const tn_value *map, tn_expr *load);
+
+// Whether x is fixed, and varies with nothing but the column of `product`, a load.
+bool tn_goes_with_column(tn_expr *x, tn_expr *product);
+
+bool tn_reads_value(tn_expr *x, const tn_value *value);
 
 // Gives a value that the pass has made the readers of the one that it replaces.
 void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *value);
@@ -58,6 +64,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count);
 tn_node_visitor tn_stack_slices;
 tn_node_visitor tn_center_codes;
 tn_node_visitor tn_float_integer_products;
+tn_node_visitor tn_scale_operands;
 tn_node_visitor tn_recognize_attention;
 tn_node_visitor tn_pool_codes;
 tn_node_visitor tn_tabulate_codes;

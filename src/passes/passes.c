@@ -21,6 +21,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_stack_slices, false},
         {tn_center_codes, true},
         {tn_float_integer_products, true},
+        {tn_scale_operands, true},
         {tn_recognize_attention, true},
         {tn_pool_codes, true},
         {tn_tabulate_codes, true},
@@ -45,6 +46,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
     bool optimize = !build->unoptimized;
     tn_pass pass = {.ir = ir,
                     .target = target,
+                    .wide_for_sums = {.arena = ir->arena},
                     .narrow = precision == TN_PRECISION_FP16   ? TN_FLOAT16
                               : precision == TN_PRECISION_BF16 ? TN_BFLOAT16
                                                                : TN_FLOAT32};
