@@ -126,10 +126,11 @@ static bool find_scaling(void *state, tn_expr *x) {
         tn_expr *sums = x->args[i / 2];
         if (!is_bare_matmul(s->pass, sums)) continue;
         tn_expr *scale = look_into(x->args[1 - i / 2]);
-        if (scale->op != TN_MULTIPLY) continue;
-        tn_expr *left = scale->args[i % 2], *right = scale->args[1 - i % 2];
-        if (left->op == TN_LOAD && !left->axes && !(left->holds & TN_HAS_CHECK) &&
-            tn_goes_with_column(right, sums))
+        bool has_two = scale->op == TN_MULTIPLY;
+        tn_expr *left = has_two ? scale->args[i % 2] : scale;
+        tn_expr *right = has_two ? scale->args[1 - i % 2] : tn_like(scale, 1);
+        if (left->op == TN_LOAD && !left->value->fixed && !left->axes &&
+            !(left->holds & TN_HAS_CHECK) && tn_goes_with_column(right, sums))
             *s = (scaling){s->pass, x, sums, left, right};
     }
     return x->op == TN_ADD;
