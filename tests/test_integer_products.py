@@ -82,3 +82,19 @@ def test_a_sum_that_int32_could_not_hold_is_widened(device):
         env={"TENON_CUDA_TUNE": "0"},
     )
     np.testing.assert_allclose(found["y"], depth * 255 * 255 / 4, rtol=1e-3)
+
+
+def test_an_open_depth_that_grows_past_that_is_widened(device):
+    model = """g (uint8[2, K] a, uint8[K, 16] b) => (float[2, 16] y) {
+        ad = DequantizeLinear(a, s)   bd = DequantizeLinear(b, s)   y = MatMul(ad, bd) }"""
+    depths = 100, 40_000, 70_000
+    device.check(
+        model,
+        *(
+            {"a": np.full((2, k), 255, np.uint8), "b": np.full((k, 16), 255, np.uint8)}
+            for k in depths
+        ),
+        constants={"s": np.float32(0.5)},
+        expected=[[np.full((2, 16), k * 255 * 255 / 4, "f")] for k in depths],
+        env={"TENON_CUDA_TUNE": "0"},
+    )

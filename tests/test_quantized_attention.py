@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from support import as_model
-from support.codes import E4M3, rng
+from support import as_model, expected_outputs
+from support.codes import E4M3, rng, small
 
 DEPTH = 64
 OPERAND_SCALE, SCORE_STEP = 2.0**-4, 2.0**-3
@@ -43,12 +43,12 @@ def constants_for(dtype):
     return constants | zeros | {"middle": np.int8(-7)}
 
 
-def masks(batch, rows, keys, zeroes):
-    """By sample: causal, a window, and holes. With `zeroes`, the third row sees nothing."""
+def masks(batch, rows, keys, empty):
+    """By sample: causal, a window, and holes. If `empty`, the third row sees nothing."""
     row, key = np.indices((rows, keys))
     own = row * keys // rows
     seen = [key <= own, abs(key - own) < 21, (key + row) % 3 != 1]
-    seen = np.stack([seen[i % 3] | (key == own) for i in range(batch)]) & ~(zeroes & (row == 2))
+    seen = np.stack([seen[i % 3] | (key == own) for i in range(batch)]) & ~(empty & (row == 2))
     return np.where(seen, 0, -np.inf).astype("f")[:, None, None]
 
 
@@ -88,7 +88,7 @@ def check(cuda, form, *sizes, dtype=np.int8, heads=1, masked=False, zeroes=False
             for name, shape in shapes.items()
         }
         inputs = {name: codes.astype(dtype) for name, codes in inputs.items()}
-        inputs |= {"mask": masks(batch, rows, keys, zeroes)} if masked else {}
+        inputs |= {"mask": masks(batch, rows, keys, zeroes or dtype != E4M3)} if masked else {}
         flags = [f"--precision={precision}"]
         for name, value in inputs.items() if len(sizes) == 1 else ():
             flags += ["--shape", f"{name}:{'x'.join(map(str, value.shape))}"]
@@ -105,10 +105,10 @@ def test_each_kernel(cuda, form, keys, dtype):
     check(cuda, form, (1, 21, keys) if "mma " in form else (3, 75, keys), dtype=dtype)
 
 
-@pytest.mark.parametrize("zeroes", [False, True])
+@pytest.mark.parametrize(("dtype", "zeroes"), [(np.int8, False), (E4M3, False), (E4M3, True)])
 @pytest.mark.parametrize("form", ["x1 warps", "wgmma", "pipeline"])
-def test_masks_that_hide_whole_tiles(cuda, form, zeroes):
-    check(cuda, form, (3, 330, 400), masked=True, zeroes=zeroes)
+def test_masks_that_hide_whole_tiles(cuda, form, dtype, zeroes):
+    check(cuda, form, (3, 330, 400), dtype=dtype, masked=True, zeroes=zeroes)
 
 
 @pytest.mark.parametrize("form", ["mma", "pipeline"])
@@ -133,3 +133,20 @@ def test_other_functions_of_a_softmax_stay_apart(cuda, nodes):
     constants = {"s": np.float32(1 / 255), "z": np.uint8(0), "other": np.uint8(1)}
     plan = cuda.inspect(model, constants=constants, flags=["--precision=fp16"])
     assert " attention " not in plan
+
+
+def test_one_quantised_projection_serves_all_three_operands(cuda):
+    model = """g (uint8[2, 40, 32] x) => (float[2, 40, 16] y) {
+        xd = DequantizeLinear(x, s, z)   wd = DequantizeLinear(w, s)   a = MatMul(xd, wd)
+        aq = QuantizeLinear(a, s, z)     all = DequantizeLinear(aq, s, z)
+        q, k, v = Split <axis = 2, num_outputs = 3> (all)   keys = Transpose <perm = [0, 2, 1]> (k)
+        scaled = Mul(q, s)   r = MatMul(scaled, keys)   p = Softmax(r)   y = MatMul(p, v) }"""
+    constants = {"s": np.float32(2**-4), "z": np.uint8(120), "w": small(np.int8, 32, 48) * 9}
+    model, inputs = (
+        as_model(model, constants=constants),
+        {"x": small(np.uint8, 2, 40, 32, around=120)},
+    )
+    settings = {"env": {"TENON_CUDA_TUNE": "0"}, "flags": ["--precision=fp16"]}
+    [expected] = expected_outputs(model, inputs, "reference")
+    np.testing.assert_allclose(cuda.run(model, inputs, **settings)["y"], expected, atol=2e-3)
+    assert re.search(r"0  matmul +float16.*\n +1  attention", cuda.inspect(model, **settings))

@@ -305,6 +305,36 @@ def test_the_products_of_a_dynamic_quantiser_are_one(device, weights, columns):
         assert "matmul    float16[1, 200, 144] from uint8 x int8" in narrow
 
 
+def dynamic_products(kinds, ending):
+    """Each result is p0, p1 and so on, and `ending` makes y0, y1 and so on of it."""
+    nodes, constants = "", {"ws": np.float32(0.5), "shift": small("f", 32), "g": np.ones(32, "f")}
+    for i, kind in enumerate(kinds):
+        nodes += f"""i{i} = MatMulInteger(q, w{i}, z)   f{i} = Cast <to = 1> (i{i})
+            m{i} = Mul(f{i}, t)   p{i} = Add(m{i}, shift)   {ending.format(i=i)}\n"""
+        constants[f"w{i}"] = rng.integers(0, 128, (256, 32)).astype(kind)
+    results = ", ".join(f"float[8, 32] y{i}" for i in range(len(kinds)))
+    model = f"""g (float[8, 256] x) => ({results}) {{
+        q, s, z = DynamicQuantizeLinear(x)   t = Mul(s, ws)   {nodes} }}"""
+    return as_model(model, constants=constants)
+
+
+@pytest.mark.parametrize("kinds", [[np.int8, np.uint8, np.int8], [np.int8] * 40], ids=len)
+def test_siblings_stay_apart_sooner_than_lose_their_codes(cuda, kinds):
+    model = dynamic_products(kinds, "y{i} = LayerNormalization(p{i}, g)")
+    assert "widened" not in cuda.inspect(model, env=UNTUNED, flags=FP16)
+
+
+@pytest.mark.parametrize("kept", ["m0,p0", "p0", "*0"])
+def test_a_dynamic_product_is_kept_in_float32_when_asked(device, kept):
+    model = dynamic_products([np.int8], "y{i} = LayerNormalization(p{i}, g)")
+    inputs = {"x": rng.integers(-55, 201, (8, 256)).astype("f") * 64}
+    inputs["x"][0, :2] = -55 * 64, 200 * 64
+    [expected] = expected_outputs(model, inputs, "reference")
+    flags = [*FP16, f"--keep-fp32={kept}"]
+    found = device.run(model, inputs, env=UNTUNED, flags=flags)["y0"]
+    np.testing.assert_allclose(found, expected, atol=4e-3)
+
+
 @pytest.mark.parametrize("shape", [(70001,), (3, 131, 401)])
 def test_two_reduces_of_the_same_elements_share_a_sweep(device, shape):
     model = f"""g (float[{", ".join("ABC"[: len(shape)])}] x) => (float low, float high, float sum) {{

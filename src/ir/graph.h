@@ -74,13 +74,13 @@ struct tn_value {
 // X(primitive, name). Below, `in`, `out` and `sizes` are a node's inputs, outputs and sizes.
 //
 // MAP        out[0] is `body` at each index.
-// MATMUL     in: a [B, M, K], b [B, K, N], and optionally a float32 bias [N]. out: [B, M, N].
+// MATMUL     in: a [B, M, K], b [B, K, N], and optionally a bias [N]. out: [B, M, N].
 //            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
 //            With a `part_alignment`, B is 1 and a is only the first part of the left operand. The
 //            others follow the bias, and each starts at the next multiple of that along K.
 //            With `gates`, b and the bias have 2 * N columns. Result j is gates[0] of sum 2 * j
 //            times gates[1] of the next, each a function of tn_given alone. It takes no epilogue.
-// CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a float32 bias [K].
+// CONV       in: x [N, H, W, C], weights [K, R, S, C / groups], optionally a bias [K].
 //            out: [N, OH, OW, K]. sizes: the padding above and to the left. If `panel` is not 0,
 //            the weights are packed as a matmul's b, of R * S * C rows. With `spread`, four times
 //            as many follow: those of Winograd's method, with its 6 x 6 points in place of the
@@ -99,11 +99,12 @@ struct tn_value {
 //            (d % 2). The last is their scale, a float32 whose low nibble is their zero point
 //            instead. Word w of column j lies at (j + stagger * w) % panel.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
-//            axes (B, M, N). out: softmax(scores) v, as [B / heads, M, heads, E]. sizes: heads.
+//            axes (B, M, N). out: `gain` * softmax(scores) v, as [B / heads, M, heads, E].
+//            sizes: heads.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
 //            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
-//            With a `weighting`, a function of tn_given alone that takes 0 to 0, out is `gain`
-//            times weighting(softmax(scores)) v. The operands' storage holds what it gives exactly.
+//            A `weighting`, a function of tn_given alone that takes 0 to 0, is first applied to
+//            the softmax. The operands' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
 //            once that is rounded to the operands' storage.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.

@@ -31,7 +31,7 @@ typedef struct tn_target {
     bool arranges_biases;      // and one bias faster than two, and in rows of whole `alignment`s
     bool skips_masked_keys;    // it knows the spans of spans.h
     bool relative_attention;   // it takes attention's tables of relative positions
-    bool quantizing_attention; // and its weighting and its quantiser
+    bool quantizing_attention; // and its gain, weighting and quantiser
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;
     // For a matmul of 16-bit floats whose left operand is in parts; 0 if it takes none.

@@ -144,6 +144,8 @@ static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, 
     tn_visit(codes, find_softmax, s);
     if (!s->scores || s->whole->type != TN_FLOAT32) return false;
     s->weighting = tn_replace(codes, s->whole, given);
+    // A row that sees nothing has NaNs, which no integer code holds.
+    s->zero_empty_rows |= s->weighting->op == TN_CAST;
     return s->weighting->axes == TN_GIVEN_BIT && !s->weighting->holds &&
            tn_is(tn_replace(s->weighting, given, tn_like(given, 0)), 0);
 }
@@ -213,9 +215,9 @@ static tn_value *build_attention(const tn_pass *pass, tn_value *product, const t
     tn_expr *given = tn_given(ir, TN_FLOAT32), *scale = tn_like(given, 1);
     for (int i = 0; i < 2; i++)
         sides[i] =
-            unscaled(without_scale(pass, product->producer->inputs.items[i], &scale), &scale);
+            without_scale(pass, unscaled(product->producer->inputs.items[i], &scale), &scale);
     tn_value *q = sides[0], *k = tn_move_axis(sides[1], 1, 2);
-    if (s.weighting) v = without_scale(pass, v, &s.gain);
+    v = without_scale(pass, v, &s.gain);
     tn_expr *scores =
         tn_replace(s.scores, tn_load(product, tn_axes(product->shape)), tn_multiply(given, scale));
     if (tn_reads_value(scores, product)) return NULL;

@@ -157,6 +157,10 @@ void tn_scale_operands(tn_pass *pass, tn_node *node) {
     tn_expr *body = tn_replace(node->body, s.whole, tn_load(product, tn_load_index(s.sums)));
     tn_value *value = node->outputs.items[0];
     if (value->pinned || tn_reads_value(body, old)) return;
-    *(bool *)tn_pointer_get(&pass->wide_for_sums, old->producer->origin) = false;
+    bool *is_wide = tn_pointer_get(&pass->wide_for_sums, old->producer->origin);
+    *is_wide = false;
+    // The product is about to stand for this value, and to be stored as that would be.
+    *is_wide = tn_stays_float32(pass, value);
+    if (*is_wide) return;
     tn_replace_value(pass, value, tn_map(value->type, value->shape, body));
 }

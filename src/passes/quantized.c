@@ -110,10 +110,21 @@ static double farthest_from_zero(const tn_codes *codes) {
     return fmax(-(double)x->low, (double)x->high);
 }
 
-static bool holds_sum(const tn_codes *a, const tn_codes *b, int64_t depth) {
-    if (!tn_is_integer(a->type)) return depth <= DEEPEST_FLOATS;
-    return depth <= DEEPEST_INTEGERS &&
-           (double)depth * farthest_from_zero(a) * farthest_from_zero(b) <= INT32_MAX;
+// An open depth is guarded, so that a longer one gets a variant of its own.
+static bool holds_sum(const tn_codes *a, const tn_codes *b, tn_dim depth) {
+    double most = DEEPEST_FLOATS;
+    if (tn_is_integer(a->type))
+        most = fmin(DEEPEST_INTEGERS,
+                    INT32_MAX / fmax(1, farthest_from_zero(a) * farthest_from_zero(b)));
+    if (depth->high <= (int64_t)most) return true;
+    tn_ir *ir = depth->ir;
+    tn_dim bound = tn_upper_bound(depth);
+    if (!bound || tn_hint(bound) > (int64_t)most) return false;
+    tn_expr *guard = tn_less_equal(bound, tn_size(ir, (int64_t)most));
+    for (int i = 0; i < ir->guards.count; i++)
+        if (ir->guards.items[i] == guard) return true;
+    TN_PUSH(ir->arena, ir->guards, guard);
+    return true;
 }
 
 // Gives the codes the types in which the target multiplies them, or else returns why it does not.
@@ -131,7 +142,7 @@ static const char *choose_narrow_types(product *p) {
                          tn_type_name(p->codes[1].type));
     if (has_groups(p) && !takes_groups(p)) return "the convolution has groups";
     if (p->is_conv && !tn_is(b.zero, 0)) return "the convolution's weights have zero points";
-    int64_t depth = tn_hint(tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2));
+    tn_dim depth = tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2);
     if (!holds_sum(&a, &b, depth)) return "the sum is too long for the hardware's accumulator";
     p->codes[0] = a;
     p->codes[1] = b;

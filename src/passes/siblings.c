@@ -3,7 +3,7 @@
 // too, products with one activation merge along with it, as the branches of a detector's head do.
 #include <string.h>
 
-#include "passes/pass.h"
+#include "passes/codes.h"
 
 // Such a map, as the squares of an RMS norm, ends up in the kernel that reduces it.
 static bool is_only_reduced(const tn_pass *pass, const tn_value *value) {
@@ -89,6 +89,12 @@ static void share_out(tn_pass *pass, tn_value *merged, tn_nodes siblings, tn_val
     }
 }
 
+// TN_UNDEFINED if they are not quantised.
+static tn_type type_of_codes(const tn_node *product) {
+    tn_codes codes;
+    return tn_read_codes(product->inputs.items[1], &codes) ? codes.type : TN_UNDEFINED;
+}
+
 void tn_merge_sibling_matmuls(tn_pass *pass, tn_node *node) {
     if (!can_merge(pass, node)) return;
     tn_nodes readers = tn_readers(pass, node->inputs.items[0]), siblings = {0};
@@ -96,12 +102,16 @@ void tn_merge_sibling_matmuls(tn_pass *pass, tn_node *node) {
     for (int i = 0; i < readers.count; i++) {
         tn_node *sibling = readers.items[i];
         if (!can_merge(pass, sibling) || sibling->block != node->block ||
-            sibling->inputs.items[0] != node->inputs.items[0])
+            sibling->inputs.items[0] != node->inputs.items[0] ||
+            type_of_codes(sibling) != type_of_codes(node))
             continue;
         TN_PUSH(pass->ir->arena, siblings, sibling);
         TN_PUSH(pass->ir->arena, products, sibling->outputs.items[0]);
     }
-    if (siblings.count > 1) share_out(pass, merged_product(pass->ir, siblings), siblings, products);
+    if (siblings.count < 2) return;
+    tn_value *merged = merged_product(pass->ir, siblings);
+    if (type_of_codes(merged->producer) == type_of_codes(node))
+        share_out(pass, merged, siblings, products);
 }
 
 // ---- With their activations ----

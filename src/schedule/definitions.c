@@ -142,7 +142,7 @@ static tn_step *attention_as_map(const tn_step *step) {
         weight = tn_replace(weighting, tn_given(total->ir, TN_FLOAT32), tn_divide(weight, total));
     tn_expr *mixed = tn_reduce(TN_ADD, key, tn_multiply(weight, load_view(&values, key, at.at[3])));
     mixed =
-        weighting ? tn_multiply(mixed, tn_like(mixed, step->node->gain)) : tn_divide(mixed, total);
+        tn_multiply(weighting ? mixed : tn_divide(mixed, total), tn_like(mixed, step->node->gain));
     if (step->node->zero_empty_rows)
         mixed = tn_select(tn_equal(most, tn_like(most, -INFINITY)), tn_like(most, 0), mixed);
     if (step->node->quantizer)

@@ -20,8 +20,7 @@ static void print_weighting(tn_printer *p, const tn_node *node) {
     tn_expr *x = node->weighting ? tn_with_quick_codes(node->weighting) : given;
     bool rounds = x->op == TN_NARROW && x->saturate && x->detail == TN_FLOAT8_E4M3FN;
     tn_print(&p->text, "constexpr bool WEIGHTS = %d, FLOAT8_WEIGHTS = %d;\n#define GAIN (%s)\n",
-             node->weighting != NULL, rounds,
-             tn_symbolic_text(p, tn_like(given, node->weighting ? node->gain : 1)));
+             node->weighting != NULL, rounds, tn_symbolic_text(p, tn_like(given, node->gain)));
     tn_begin_function(p, "TN_DEVICE float weighting(const tn_arguments *args, float share)");
     tn_bind(p, given, "share");
     tn_line(p, "return %s;", tn_emit(p, rounds ? x->args[0] : x));

@@ -62,7 +62,7 @@ TN_DEVICE float normaliser(const tn_arguments *args, float total) {
 
 // What turns a row's weighted sum into its result.
 TN_DEVICE float result_scale(const tn_arguments *args, float total) {
-    return WEIGHTS ? GAIN : normaliser(args, total);
+    return WEIGHTS ? GAIN : GAIN * normaliser(args, total);
 }
 
 struct key_range {
