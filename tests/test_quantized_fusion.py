@@ -284,7 +284,8 @@ def test_the_products_of_a_dynamic_quantiser_are_one(device, weights, columns):
     """As ONNX Runtime writes attention's projections."""
     nodes, constants = "", {"rows": np.int64([0])}
     for name in "abc":
-        nodes += f"""{name}i = MatMulInteger(q, {name}w, z, {name}z)   {name}f = Cast <to = 1> ({name}i)
+        nodes += f"""{name}i = MatMulInteger(q, {name}w, z, {name}z)
+            {name}f = Cast <to = 1> ({name}i)
             {name}t = Mul(s, {name}s)   {name}p = Mul({name}f, {name}t)
             {name}b = Add({name}p, {name}shift)   {name} = ReduceMax({name}b, rows)
             """
@@ -337,7 +338,8 @@ def test_a_dynamic_product_is_kept_in_float32_when_asked(device, kept):
 
 @pytest.mark.parametrize("shape", [(70001,), (3, 131, 401)])
 def test_two_reduces_of_the_same_elements_share_a_sweep(device, shape):
-    model = f"""g (float[{", ".join("ABC"[: len(shape)])}] x) => (float low, float high, float sum) {{
+    axes = ", ".join("ABC"[: len(shape)])
+    model = f"""g (float[{axes}] x) => (float low, float high, float sum) {{
         low = ReduceMin <keepdims = 0> (x)   sum = ReduceSum <keepdims = 0> (x)
         high = ReduceMax <keepdims = 0> (x) }}"""
     x, flags = small("f", *shape), [f"--shape=x:{'x'.join(map(str, shape))}"]
