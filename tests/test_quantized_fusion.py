@@ -302,7 +302,10 @@ def test_the_products_of_a_dynamic_quantiser_are_one(device, weights, columns):
     plan = check_exactly(device, model, {"x": x}, constants, env=UNTUNED)
     if device.name in ("twin", "cuda"):
         assert steps(plan).count("matmul") == 1
-        narrow = device.inspect(model, constants=constants, env=UNTUNED, flags=FP16)
+        dump = device.new_path("kernels")
+        env = UNTUNED | {"TENON_DUMP": str(dump)}
+        narrow = device.inspect(model, constants=constants, env=env, flags=FP16)
+        assert not any("tn_truncate" in source.read_text() for source in dump.glob("matmul*.cu"))
         assert "matmul    float16[1, 200, 144] from uint8 x int8" in narrow
 
 

@@ -170,15 +170,18 @@ tn_dynamic_codes tn_quantize_dynamically(tn_value *x) {
                               tn_divide(tn_subtract(ends[1], ends[0]), top));
     tn_expr *shift =
         tn_nearest_code(tn_unary(TN_NEGATE, tn_divide(ends[0], step)), zero, TN_UINT8, true);
-    // As one value, the two take one step.
+    // As one value, the two take one step. The zero point is its float's low byte, which a
+    // product's epilogue reads with no conversion.
     tn_dims scalar = {0}, two = TN_DIMS(tn_size(x->ir, 2));
     tn_expr *is_first = tn_less(tn_axes(two).at[0], tn_size(x->ir, 1));
-    tn_value *both = tn_map(TN_FLOAT32, two, tn_select(is_first, step, tn_cast(shift, TN_FLOAT32)));
+    shift = tn_cast(tn_cast(shift, TN_UINT8), TN_UINT32);
+    shift = tn_decode(tn_or(shift, tn_encode(tn_like(step, 1), TN_FLOAT32)), TN_FLOAT32);
+    tn_value *both = tn_map(TN_FLOAT32, two, tn_select(is_first, step, shift));
     both = tn_pinned_copy(both, TN_FLOAT32);
     step = tn_load(both, TN_DIMS(tn_size(x->ir, 0)));
     tn_value *scale = tn_map(TN_FLOAT32, scalar, step);
-    tn_value *offset =
-        tn_map(TN_UINT8, scalar, tn_cast(tn_load(both, TN_DIMS(tn_size(x->ir, 1))), TN_UINT8));
+    tn_expr *bits = tn_encode(tn_load(both, TN_DIMS(tn_size(x->ir, 1))), TN_FLOAT32);
+    tn_value *offset = tn_map(TN_UINT8, scalar, tn_cast(bits, TN_UINT8));
     tn_expr *code = tn_nearest_code(tn_divide(tn_cast(element(x), TN_FLOAT32), step),
                                     element(offset), TN_UINT8, true);
     return (tn_dynamic_codes){tn_map(TN_UINT8, x->shape, code), scale, offset};

@@ -127,7 +127,8 @@ static tn_expr *centered_codes(const tn_pass *pass, tn_value *x, tn_expr **scale
     tn_expr *centered = tn_subtract(codes.code, codes.zero);
     if (tn_is_integer(codes.type) && (centered->low < -256 || centered->high > 256)) return NULL;
     *scale = tn_multiply(*scale, codes.scale);
-    return tn_cast(centered, TN_FLOAT32);
+    // In floats, an epilogue that makes the codes need not convert them.
+    return tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32));
 }
 
 static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, softmax *s) {
@@ -140,12 +141,13 @@ static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, 
 
     tn_expr *codes = centered_codes(pass, weights, &s->gain);
     if (!codes || weights->shape.at[1]->high < LEAST_QUERIES) return false;
+    bool is_whole = codes->op == TN_CAST || codes->op == TN_SUBTRACT;
     codes = tn_rewrite(codes, TN_HAS_LOAD, expand, e);
     tn_visit(codes, find_softmax, s);
     if (!s->scores || s->whole->type != TN_FLOAT32) return false;
     s->weighting = tn_replace(codes, s->whole, given);
     // A row that sees nothing has NaNs, which no integer code holds.
-    s->zero_empty_rows |= s->weighting->op == TN_CAST;
+    s->zero_empty_rows |= is_whole;
     return s->weighting->axes == TN_GIVEN_BIT && !s->weighting->holds &&
            tn_is(tn_replace(s->weighting, given, tn_like(given, 0)), 0);
 }
