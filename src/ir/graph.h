@@ -222,6 +222,11 @@ struct tn_node {
 
 enum { TN_MOST_PARTS = 8 };
 
+// The node may be NULL.
+static inline bool tn_is_product_node(const tn_node *node) {
+    return node && (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE);
+}
+
 // Whether a product's input is its left operand, or a part of that.
 static inline bool tn_is_left_input(int position) {
     return position == 0 || position > 2;

@@ -19,8 +19,7 @@ static bool is_fixed(tn_expr *x) {
 }
 
 static bool is_product(tn_expr *x) {
-    const tn_node *node = x->op == TN_LOAD ? x->value->producer : NULL;
-    return node && (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE);
+    return x->op == TN_LOAD && tn_is_product_node(x->value->producer);
 }
 
 bool tn_goes_with_column(tn_expr *x, tn_expr *product) {

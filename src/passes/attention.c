@@ -119,7 +119,7 @@ static bool find_softmax(void *state, tn_expr *x) {
 }
 
 // The codes of x less their zero point, if that and the scale are constants; else NULL.
-static tn_expr *centered_codes(const tn_pass *pass, tn_value *x, tn_expr **scale) {
+static tn_expr *centered_codes(const tn_pass *pass, tn_value *x, tn_expr **scale, tn_type *type) {
     tn_codes codes;
     if (!pass->target->quantizing_attention || !tn_read_codes(x, &codes) ||
         codes.scale->op != TN_CONSTANT || codes.zero->op != TN_CONSTANT)
@@ -127,6 +127,7 @@ static tn_expr *centered_codes(const tn_pass *pass, tn_value *x, tn_expr **scale
     tn_expr *centered = tn_subtract(codes.code, codes.zero);
     if (tn_is_integer(codes.type) && (centered->low < -256 || centered->high > 256)) return NULL;
     *scale = tn_multiply(*scale, codes.scale);
+    if (type) *type = codes.type;
     // In floats, an epilogue that makes the codes need not convert them.
     return tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32));
 }
@@ -139,15 +140,15 @@ static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, 
     s->scores = match_softmax(inlined, s->key, &s->zero_empty_rows);
     if (s->scores) return true;
 
-    tn_expr *codes = centered_codes(pass, weights, &s->gain);
+    tn_type type;
+    tn_expr *codes = centered_codes(pass, weights, &s->gain, &type);
     if (!codes || weights->shape.at[1]->high < LEAST_QUERIES) return false;
-    bool is_whole = codes->op == TN_CAST || codes->op == TN_SUBTRACT;
     codes = tn_rewrite(codes, TN_HAS_LOAD, expand, e);
     tn_visit(codes, find_softmax, s);
     if (!s->scores || s->whole->type != TN_FLOAT32) return false;
     s->weighting = tn_replace(codes, s->whole, given);
     // A row that sees nothing has NaNs, which no integer code holds.
-    s->zero_empty_rows |= is_whole;
+    s->zero_empty_rows |= tn_is_integer(type);
     return s->weighting->axes == TN_GIVEN_BIT && !s->weighting->holds &&
            tn_is(tn_replace(s->weighting, given, tn_like(given, 0)), 0);
 }
@@ -155,7 +156,7 @@ static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, 
 // The operand stays the same view, since that tells how its heads lie.
 static tn_value *without_scale(const tn_pass *pass, tn_value *operand, tn_expr **scale) {
     tn_expr *load = tn_load(operand, tn_axes(operand->shape));
-    tn_expr *codes = load->op == TN_LOAD ? centered_codes(pass, load->value, scale) : NULL;
+    tn_expr *codes = load->op == TN_LOAD ? centered_codes(pass, load->value, scale, NULL) : NULL;
     if (!codes) return operand;
     tn_value *bare = tn_map(operand->type, load->value->shape, codes);
     return tn_map(operand->type, operand->shape, tn_load(bare, tn_load_index(load)));

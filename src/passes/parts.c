@@ -4,10 +4,6 @@
 
 enum { FEWEST_ROWS = 64, LONGEST_EPILOGUE = 8 };
 
-static bool is_product(const tn_node *node) {
-    return node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE;
-}
-
 // A stretch of the depth or of the channels, and the operand's element there.
 typedef struct part {
     int64_t start, end;
@@ -68,7 +64,7 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
         return NULL;
     tn_nodes readers = tn_readers(pass, a);
     for (int i = 0; i < readers.count; i++)
-        if (!readers.items[i] || !is_product(readers.items[i]) ||
+        if (!readers.items[i] || !tn_is_product_node(readers.items[i]) ||
             readers.items[i]->block != joined->producer->block)
             return NULL;
     return joined;
@@ -129,7 +125,7 @@ static tn_value *spaced_weights(const tn_pass *pass, tn_value *b, parts found) {
 }
 
 void tn_multiply_parts(tn_pass *pass, tn_node *node) {
-    if (!is_product(node)) return;
+    if (!tn_is_product_node(node)) return;
     tn_ir *ir = pass->ir;
     const tn_target *target = pass->target;
     bool is_conv = node->primitive == TN_CONV_NODE;

@@ -94,16 +94,11 @@ static bool is_sum(tn_expr *x) {
     return x->op == TN_REDUCE && x->detail == TN_ADD;
 }
 
-static bool is_product(const tn_value *value) {
-    const tn_node *node = value->producer;
-    return node && (node->primitive == TN_MATMUL_NODE || node->primitive == TN_CONV_NODE);
-}
-
 // Such whole numbers are about to be scaled.
 static bool has_sums_of_codes(tn_expr *x) {
     tn_exprs loads = tn_loads(x);
     for (int i = 0; i < loads.count; i++)
-        if (is_product(loads.items[i]->value)) return true;
+        if (tn_is_product_node(loads.items[i]->value->producer)) return true;
     return false;
 }
 
@@ -139,7 +134,8 @@ static unsigned forward_marks(const analysis *a, tn_expr *body) {
         if (value->paired || marks_of(a, value) & STATISTIC)
             statistics++;
         else
-            others += !value->fixed && (tn_is_float(value->type) || is_product(value));
+            others +=
+                !value->fixed && (tn_is_float(value->type) || tn_is_product_node(value->producer));
     }
     return (s.huge ? HUGE : 0) | (s.long_reduce || (statistics && !others) ? STATISTIC : 0);
 }
