@@ -7,7 +7,7 @@ import pytest
 
 from support.command import TWIN
 from support.exact import integers, wide
-from support.tilings import rows_for, run_tiling
+from support.tilings import RETUNED, rows_for, run_tiling
 
 UNTUNED = {"TENON_CUDA_TUNE": "0"}
 
@@ -88,7 +88,7 @@ def test_each_spelling_at_any_size(cuda, projections):
 
 def test_the_library_and_plain_loops_agree_with_the_templates(cuda):
     constants, expected = weights_of(APART, 24, 64)
-    x, env = integers(70, 64), {"TENON_CACHE": ""}
+    x, env = integers(70, 64), dict(RETUNED)
     if cuda.name == "twin":
         env["TENON_CUBLASLT"] = str(TWIN)
     options = {"constants": constants, "expected": [[expected(x)]], "flags": ["-v"], "env": env}

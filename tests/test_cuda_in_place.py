@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.exact import convolve, integers, wide
+from support.tilings import RETUNED
 
 
 def run(cuda, label, model, inputs, constants):
@@ -57,7 +58,7 @@ def test_the_tuner_finds_that_parts_agree_with_plain_loops(cuda):
         constants=constants,
         expected=[[expected.astype("f2")]],
         flags=["--verbose"],
-        env={"TENON_CACHE": ""},
+        env=RETUNED,
     ).stderr
     assert " us " in log
     assert "WRONG" not in log
@@ -118,7 +119,7 @@ def test_a_convolution_reads_the_parts_of_a_concatenation(cuda, label, sides, wi
 
 def test_the_tuner_finds_that_a_convolution_of_parts_agrees_with_plain_loops(cuda):
     model, inputs, constants, expected = dense_case((9, 11), (3, 3))
-    options = {"expected": [[expected.astype("f2")]], "flags": ["-v"], "env": {"TENON_CACHE": ""}}
+    options = {"expected": [[expected.astype("f2")]], "flags": ["-v"], "env": RETUNED}
     log = cuda.check(model.replace("N, ", "2, "), inputs, constants=constants, **options).stderr
     assert " us " in log
     assert "WRONG" not in log

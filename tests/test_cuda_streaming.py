@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.exact import integers, wide
+from support.tilings import RETUNED
 
 
 def run(cuda, label, model, data_sets, constants):
@@ -78,7 +79,7 @@ def test_an_infinity_stays_in_its_row_and_its_column(cuda):
 def test_many_rows_are_left_to_other_kernels(cuda, kind):
     def is_timed(rows):
         path = cuda.save(linear(kind, rows, 64, 32), constants={"w": integers(64, 32, kind=kind)})
-        log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "-v", "--cache", "").stderr
+        log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "-v", env=RETUNED).stderr
         return re.search(r"us . streaming", log) is not None
 
     assert is_timed(4)
@@ -88,7 +89,7 @@ def test_many_rows_are_left_to_other_kernels(cuda, kind):
 def test_the_largest_size_that_is_timed_leaves_it_out(cuda):
     """So wide an output crowds the twin's L2 from 16 rows on, and no more are timed."""
     path = cuda.save(linear("float16", "M", 1024, 2048), constants={"w": integers(1024, 2048)})
-    log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "-v", "--cache", "").stderr
+    log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "-v", env=RETUNED).stderr
     timed = re.findall(r"1x(\d+)x2048 over 1024: +[\d.]+ us . (\w+)", log)
     streamed = [int(rows) for rows, kernel in timed if kernel == "streaming"]
     assert streamed

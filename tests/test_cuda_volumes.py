@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.exact import convolve, integers, wide
-from support.tilings import run_tiling
+from support.tilings import RETUNED, run_tiling
 
 UNTUNED = {"TENON_CUDA_TUNE": "0"}
 
@@ -66,7 +66,7 @@ def test_each_template_reads_slices(cuda, label, window, channels):
 
 def test_the_tuner_finds_that_slices_agree_with_plain_loops(cuda):
     constants, [inputs], [result] = case_of("lopsided", 32, [(2, 3, 4, 5)])
-    options = {"expected": [[result.astype("f2")]], "flags": ["-v"], "env": {"TENON_CACHE": ""}}
+    options = {"expected": [[result.astype("f2")]], "flags": ["-v"], "env": RETUNED}
     model = model_of("lopsided", 32, "2, 3, 4, 5")
     log = cuda.check(model, inputs, constants=constants, **options).stderr
     assert " us " in log

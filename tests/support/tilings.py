@@ -4,6 +4,9 @@ import pytest
 
 from support.exact import wide
 
+# Times the candidates afresh, whatever the cache holds and the caller's environment says.
+RETUNED = {"TENON_CUDA_TUNE": "1", "TENON_CACHE": ""}
+
 
 def run_tiling(cuda, label, model, data_sets, constants):
     """The output for each data set, from the likeliest tiling whose label holds `label`."""
