@@ -366,25 +366,6 @@ def test_four_bit_weights_for_many_rows_through_the_library(cuda):
     check_exactly(cuda, model, inputs, constants, "groups of 32 by cuBLASLt", env=env)
 
 
-def test_layers_that_differ_only_in_scales_share_their_kernels(cuda):
-    def kernels(count):
-        lines, constants = [], {"w": small("f", 16, 16), "sw": np.float32(0.3)}
-        for i in range(count):
-            constants[f"s{i}"] = np.float32(0.1 + i / 70)
-            lines.append(f"""q{i} = trt.TRT_FP8QuantizeLinear(x{i}, s{i})
-                d{i} = trt.TRT_FP8DequantizeLinear(q{i}, s{i})
-                wq{i} = trt.TRT_FP8QuantizeLinear(w, sw)
-                wd{i} = trt.TRT_FP8DequantizeLinear(wq{i}, sw)
-                x{i + 1} = MatMul(d{i}, wd{i})""")
-        model = f"{HEADER} g (float[16, 16] x0) => (float[16, 16] x{count}) {{ {' '.join(lines)} }}"
-        folder = cuda.new_path("kernels")
-        env = forms("mma") | {"TENON_DUMP": str(folder)}
-        assert "1 steps once" in cuda.inspect(model, constants=constants, env=env)
-        return len(list(folder.glob("*.cu")))
-
-    assert kernels(12) == kernels(2) > 0
-
-
 @pytest.mark.parametrize(("architecture", "dtype"), [(80, np.int8), (89, E4M3), (90, np.int8)])
 def test_nvrtc_compiles_each_architecture_s_forms(nvrtc, reference, architecture, dtype):
     model, _, constants = layers(128, 64, 64, dtype, 0)

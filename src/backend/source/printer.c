@@ -33,7 +33,8 @@ tn_printer *tn_printer_create(tn_ir *ir, tn_dialect dialect, bool wide) {
 static int slot_of(tn_printer *p, tn_parameter parameter) {
     for (int i = 0; (parameter.value || parameter.expr) && i < p->signature.count; i++)
         if (p->signature.items[i].value == parameter.value &&
-            p->signature.items[i].expr == parameter.expr)
+            p->signature.items[i].expr == parameter.expr &&
+            p->signature.items[i].user == parameter.user)
             return i;
     TN_PUSH(p->ir->arena, p->signature, parameter);
     return p->signature.count - 1;
@@ -55,17 +56,35 @@ static bool is_passed_constant(tn_expr *x) {
     return isfinite(size) && frexp(size, &(int){0}) != 0.5 && (size > 16 || size != floor(size));
 }
 
-static const char *slot_text(tn_printer *p, tn_expr *x) {
-    if (is_passed_constant(x))
+// Whether x's second operand may be made of a zero point. Those are small whole numbers, which that
+// rule would spell, and which often coincide. So each of their uses has an argument of its own.
+static bool takes_zero_point(tn_expr *x) {
+    if (x->count != 2 || x->args[1]->op != TN_CONSTANT) return false;
+    if (x->type == TN_INT32) return x->op == TN_MULTIPLY;
+    double size = fabs(x->args[1]->constant.real);
+    if (x->type != TN_FLOAT32 || !isfinite(size) || size != floor(size)) return false;
+    if (x->op == TN_MIN || x->op == TN_MAX) return size > 16;
+    const tn_expr *first = x->args[0];
+    bool is_code =
+        first->op == TN_RINT || (first->op == TN_CAST && tn_is_integer(first->args[0]->type));
+    return (x->op == TN_ADD || x->op == TN_SUBTRACT) && (size > 16 || is_code);
+}
+
+static bool is_passed_as_bits(tn_expr *x) {
+    return x->op == TN_CONSTANT && x->type == TN_FLOAT32;
+}
+
+static const char *slot_text(tn_printer *p, tn_expr *x, tn_expr *user) {
+    int slot = slot_of(p, (tn_parameter){.expr = x, .user = user});
+    if (is_passed_as_bits(x))
         return tn_format(p->ir->arena, "tn_float32_to_float((unsigned)args->slot[%d].integer)",
-                         slot_of(p, (tn_parameter){.expr = x}));
-    return tn_format(p->ir->arena, "((%s)args->slot[%d].%s)", tn_c_type(x->type),
-                     slot_of(p, (tn_parameter){.expr = x}),
+                         slot);
+    return tn_format(p->ir->arena, "((%s)args->slot[%d].%s)", tn_c_type(x->type), slot,
                      tn_is_float(x->type) ? "real" : "integer");
 }
 
 const char *tn_symbolic_text(tn_printer *p, tn_expr *x) {
-    return x->op == TN_CONSTANT ? tn_literal(x) : slot_text(p, x);
+    return x->op == TN_CONSTANT && !is_passed_constant(x) ? tn_literal(x) : slot_text(p, x, NULL);
 }
 
 void tn_fill_slots(const tn_signature *signature, const tn_frame *frame, volatile void *fault,
@@ -74,7 +93,7 @@ void tn_fill_slots(const tn_signature *signature, const tn_frame *frame, volatil
     for (int i = 1; i < signature->count; i++) {
         const tn_parameter *parameter = &signature->items[i];
         if (parameter->value) slots[i].pointer = frame->buffers[parameter->value->buffer];
-        if (parameter->expr && is_passed_constant(parameter->expr))
+        if (parameter->expr && is_passed_as_bits(parameter->expr))
             slots[i].integer =
                 (int64_t)tn_encode_float(TN_FLOAT32, parameter->expr->constant.real, false);
         else if (parameter->expr)
@@ -156,13 +175,15 @@ const char *tn_buffer_name(tn_printer *p, const tn_value *value) {
     return name;
 }
 
-static const char *symbolic_name(tn_printer *p, tn_expr *x) {
-    const char *name = tn_pointer_get(&p->function->declared, x);
+// The function's copy of an argument. One that serves `user` alone is known by that.
+static const char *argument_name(tn_printer *p, tn_expr *x, tn_expr *user) {
+    const tn_expr *key = user ? user : x;
+    const char *name = tn_pointer_get(&p->function->declared, key);
     if (name) return name;
     name = tn_new_name(p, "size");
     tn_print(&p->function->declarations, "  const %s %s = %s;\n", tn_c_type(x->type), name,
-             slot_text(p, x));
-    tn_pointer_set(&p->function->declared, x, name);
+             slot_text(p, x, user));
+    tn_pointer_set(&p->function->declared, key, name);
     return name;
 }
 
@@ -236,7 +257,7 @@ static const char *checked_text(tn_printer *p, tn_expr *x) {
     const char *index = tn_emit(p, x->args[0]), *extent = tn_emit(p, x->args[1]);
     // The origin is an argument, so that like steps of different nodes share their text.
     const char *origin =
-        slot_text(p, tn_integer(p->ir, TN_INT64, x->origin ? x->origin->id + 1 : -1));
+        slot_text(p, tn_integer(p->ir, TN_INT64, x->origin ? x->origin->id + 1 : -1), NULL);
     return tn_format(p->ir->arena, "(tn_index)tn_checked(args->slot[0].pointer, %s, %s, %s)",
                      origin, index, extent);
 }
@@ -283,17 +304,20 @@ static const char *operation_text(tn_printer *p, tn_expr *x) {
     if (p->dialect == TN_DIALECT_CUDA && tn_is_byte_quantizer(x, &operand, &zero)) {
         const char *steps = tn_emit(p, operand);
         if (!tn_is(zero, 0))
-            steps = tn_format(p->ir->arena, "tn_shifted_whole(%s, %s)", steps, tn_emit(p, zero));
+            steps = tn_format(p->ir->arena, "tn_shifted_whole(%s, %s)", steps,
+                              argument_name(p, zero, x));
         return tn_format(p->ir->arena, "tn_nearest_%s(%s)", tn_type_name(x->type), steps);
     }
     const char **args = TN_NEW(p->ir->arena, const char *, x->count);
-    for (int i = 0; i < x->count; i++) args[i] = tn_emit(p, x->args[i]);
+    for (int i = 0; i < x->count; i++)
+        args[i] =
+            i && takes_zero_point(x) ? argument_name(p, x->args[i], x) : tn_emit(p, x->args[i]);
     return tn_spell(p, x, args);
 }
 
 const char *tn_emit(tn_printer *p, tn_expr *x) {
     if (x->op == TN_CONSTANT && !is_passed_constant(x)) return tn_literal(x);
-    if (tn_is_symbolic(x)) return symbolic_name(p, x);
+    if (tn_is_symbolic(x)) return argument_name(p, x, NULL);
     const char *name = bound_text(p->function, x);
     if (name) return name;
     if (x->op == TN_CHOOSE) {

@@ -19,6 +19,7 @@ typedef union tn_slot {
 typedef struct tn_parameter {
     const tn_value *value;
     tn_expr *expr;
+    const tn_expr *user; // set if the slot serves that expression alone
 } tn_parameter;
 
 // Slot 0 is always the address of the queue's tn_fault.

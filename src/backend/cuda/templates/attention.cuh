@@ -177,7 +177,7 @@ TN_DEVICE void sweep(const tn_arguments *args, const share &own, const seat &at,
 }
 
 // Gives each of the warps that surveyed a row the maximum and the total of all of them.
-TN_DEVICE void pool_surveys(const seat &at, warp_state &state) {
+TN_DEVICE void pool_surveys(const tn_arguments *args, const seat &at, warp_state &state) {
     tally *rows = tallies_at() + at.row_warp * WARP_ROWS + threadIdx.x % 32 / 4;
     UNROLLED for (int r = 0; r < ROWS && threadIdx.x % 4 == 0; r++) {
         rows[at.key_warp * BLOCK_ROWS + 8 * r] = {state.most[r], state.total[r]};
@@ -190,7 +190,7 @@ TN_DEVICE void pool_surveys(const seat &at, warp_state &state) {
         state.total[r] = 0.0f;
         UNROLLED for (int i = 0; i < KEY_WARPS; i++) {
             tally part = rows[i * BLOCK_ROWS + 8 * r];
-            state.total[r] += weight(part.most, reference(state.most[r])) * part.total;
+            state.total[r] += weight(args, part.most, reference(state.most[r])) * part.total;
         }
     }
 }
@@ -204,7 +204,7 @@ TN_DEVICE void run_share(const tn_arguments *args, const share &own, cursor &nex
     sweep<WEIGHTS>(args, own, at, next, stage, state);
     finish_totals(state);
     if constexpr (WEIGHTS) {
-        if (KEY_WARPS > 1) pool_surveys(at, state);
+        if (KEY_WARPS > 1) pool_surveys(args, at, state);
         sweep<false>(args, own, at, next, stage, state);
     }
 

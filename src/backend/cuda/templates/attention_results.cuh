@@ -55,7 +55,7 @@ struct merged {
 };
 
 // Four columns of one row, from `count` parts.
-TN_DEVICE merged merge(const float *row, int column, int count) {
+TN_DEVICE merged merge(const tn_arguments *args, const float *row, int column, int count) {
     constexpr int APART = BLOCK_ROWS * PART_PITCH;
     merged all = {{}, minus_infinity(), 0.0f};
     _Pragma("unroll 8") for (int i = 0; i < count; i++) {
@@ -64,7 +64,7 @@ TN_DEVICE merged merge(const float *row, int column, int count) {
     _Pragma("unroll 8") for (int i = 0; i < count; i++) {
         tn_vector<float, 2> head = *(const tn_vector<float, 2> *)(row + i * APART + PART_MOST);
         tn_vector<float, 4> sums = *(const tn_vector<float, 4> *)(row + i * APART + column);
-        float share = weight(head.at[0], reference(all.most));
+        float share = weight(args, head.at[0], reference(all.most));
         all.total += share * head.at[1];
         UNROLLED for (int c = 0; c < 4; c++) all.sums.at[c] += share * sums.at[c];
     }
@@ -78,7 +78,7 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
     UNROLLED for (int first = 0; first < BLOCK_ROWS * CHUNKS; first += THREADS) {
         int index = first + threadIdx.x, row = index / CHUNKS, column = index % CHUNKS * 4;
         if (row >= BLOCK_ROWS || first_row + row >= HEADS * QUERY_COUNT) break;
-        merged all = merge(parts + row * PART_PITCH, column, count);
+        merged all = merge(args, parts + row * PART_PITCH, column, count);
         if (larger) {
             float *part = larger + row * PART_PITCH;
             *(tn_vector<float, 4> *)(part + column) = all.sums;

@@ -31,7 +31,7 @@ TN_DEVICE int own_key_at(int i) {
 }
 
 // e^(score - most). The difference comes first: scaled on its own, -FLT_MAX would overflow.
-TN_DEVICE float weight(float score, float most) {
+TN_DEVICE float weight(const tn_arguments *args, float score, float most) {
     return tn_fast_exp2((score - most) * EXPONENT_SCALE);
 }
 
@@ -244,8 +244,8 @@ TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * 
         float against = reference(state.most[r]), scale = normaliser(args, state.total[r]);
         UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
             weights[r / 2][i / 4][i % 4 + r % 2] =
-                pack_weighted(weighting(args, weight(PRODUCT(r, i), against) * scale),
-                              weighting(args, weight(PRODUCT(r, i + 1), against) * scale));
+                pack_weighted(weighting(args, weight(args, PRODUCT(r, i), against) * scale),
+                              weighting(args, weight(args, PRODUCT(r, i + 1), against) * scale));
         }
     }
     UNROLLED for (int r = 0; (!WEIGHTS || surveys) && r < ROWS; r++) {
@@ -255,10 +255,11 @@ TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * 
         }
         most = fmaxf(most, tn_shuffle_xor(most, 1));
         most = fmaxf(most, tn_shuffle_xor(most, 2));
-        float against = reference(most), shrink = weight(state.most[r], against);
+        float against = reference(most), shrink = weight(args, state.most[r], against);
         float total = state.total[r] * shrink;
         UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
-            float low = weight(PRODUCT(r, i), against), high = weight(PRODUCT(r, i + 1), against);
+            float low = weight(args, PRODUCT(r, i), against),
+                  high = weight(args, PRODUCT(r, i + 1), against);
             total += low + high;
             weights[r / 2][i / 4][i % 4 + r % 2] = pack(low, high);
         }
