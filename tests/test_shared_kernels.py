@@ -1,5 +1,7 @@
 """Layers that differ only in their quantisers' numbers are compiled once."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,16 @@ def test_attention_s_scales(cuda, dtype):
     few, many = attention_layers(3, dtype), attention_layers(6, dtype)
     assert cuda.inspect(many, env=UNTUNED, flags=flags).count("  attention ") == 6
     assert generated_bytes(cuda, many, flags) == generated_bytes(cuda, few, flags)
+
+
+def test_unquantised_attention_has_its_scale_as_a_literal(cuda):
+    model = """g (float16[2, 40, 24] x) => (float16[2, 40, 24] y) {
+        scale = Constant<value = float16 {13959}>()
+        k = Transpose <perm = [0, 2, 1]> (x)    r = MatMul(x, k)    s = Mul(r, scale)
+        p = Softmax(s)                          y = MatMul(p, x) }"""
+    folder = cuda.new_path("kernels")
+    cuda.inspect(model, env=UNTUNED | {"TENON_DUMP": str(folder), "TENON_CACHE": ""})
+    sources = "".join(path.read_text() for path in folder.glob("attention*"))
+    scales = re.findall(r"#define \w+_SCALE (.*)", sources)
+    assert scales
+    assert not any("args" in scale for scale in scales)

@@ -17,6 +17,7 @@ typedef struct tn_score {
     tn_expr *body;
     tn_expr *span, *plain; // as in ir/spans.h, with the body as the masked score
     double scale;          // a positive factor that was taken out of the body
+    bool is_quantized;     // its weights are; and then that factor differs from layer to layer
     int term_count;
     tn_expr *terms[TN_MOST_TERMS];
     tn_term_order orders[TN_MOST_TERMS];
@@ -51,8 +52,9 @@ void tn_print_by_groups(tn_printer *p, const char *name, tn_dims domain, tn_expr
 // it can wait until the maximum is subtracted.
 double tn_take_out_scale(tn_expr **score);
 
-// Defines `name` as what turns a difference of scores into a power of two.
-void tn_print_exponent_scale(tn_printer *p, const char *name, double scale);
+// Defines `name` as what turns a difference of scores into a power of two. Passed as an
+// argument, it lets layers share a kernel, which is then up to a tenth slower than with a literal.
+void tn_print_exponent_scale(tn_printer *p, const char *name, double scale, bool is_passed);
 
 // Prints the constant SPANS, and long long span_of(args, batch, row), which is 0 if `span` is NULL.
 void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span);

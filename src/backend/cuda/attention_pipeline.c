@@ -83,8 +83,8 @@ static void print_scores(tn_printer *p, const problem *a, tiling t) {
     tn_dims domain = a->step->domain;
     int lanes = tn_is_multiple(domain.at[2], 2) ? 2 : 1;
     tn_expr *plain = a->score.plain, *masked = a->score.masked;
-    tn_print_exponent_scale(p, "PLAIN_SCALE", tn_take_out_scale(&plain));
-    tn_print_exponent_scale(p, "MASKED_SCALE", tn_take_out_scale(&masked));
+    tn_print_exponent_scale(p, "PLAIN_SCALE", tn_take_out_scale(&plain), false);
+    tn_print_exponent_scale(p, "MASKED_SCALE", tn_take_out_scale(&masked), false);
     tn_print_lanes_function(p, "plain_score", domain, plain, lanes);
     bool words = has_words(a, t);
     (words ? tn_print_by_groups : tn_print_lanes_function)(p, "masked_score", domain, masked,

@@ -1,5 +1,6 @@
 // Finds the terms of attention's score, and prints them and the rest as functions.
 #include "backend/cuda/attention.h"
+#include "backend/source/spelling.h"
 
 #define ROW_BIT TN_AXIS_BIT(1)
 #define KEY_BIT TN_AXIS_BIT(2)
@@ -94,6 +95,7 @@ tn_spanned tn_quick_parts(const tn_step *step) {
 tn_score tn_split_score(const tn_step *step, bool reorders) {
     tn_spanned parts = tn_quick_parts(step);
     tn_score score = {step->domain, parts.masked, parts.span, .scale = 1};
+    score.is_quantized = step->node->weighting != NULL;
     score.plain = parts.span ? parts.plain : tn_given(step->depth->ir, TN_FLOAT32);
     if (!parts.span) score.scale = tn_take_out_scale(&score.body);
     tn_visit(score.body, find_terms, &(search){&score, reorders});
@@ -166,10 +168,11 @@ static void print_terms(tn_printer *p, const tn_score *score, int most_lanes) {
     tn_print(&p->text, "}\n");
 }
 
-void tn_print_exponent_scale(tn_printer *p, const char *name, double scale) {
+void tn_print_exponent_scale(tn_printer *p, const char *name, double scale, bool is_passed) {
     const double log2_e = 1.4426950408889634;
+    tn_expr *factor = tn_number(p->ir, TN_FLOAT32, (float)(scale * log2_e));
     tn_print(&p->text, "#define %s (%s)\n", name,
-             tn_symbolic_text(p, tn_number(p->ir, TN_FLOAT32, (float)(scale * log2_e))));
+             is_passed ? tn_symbolic_text(p, factor) : tn_literal(factor));
 }
 
 void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span) {
@@ -191,7 +194,7 @@ static void print_plain_score(tn_printer *p, const tn_score *score) {
 }
 
 void tn_print_score(tn_printer *p, const tn_score *score, int most_lanes) {
-    tn_print_exponent_scale(p, "EXPONENT_SCALE", score->scale);
+    tn_print_exponent_scale(p, "EXPONENT_SCALE", score->scale, score->is_quantized);
     tn_print_span(p, score->domain, score->span);
     print_plain_score(p, score);
     print_terms(p, score, most_lanes);

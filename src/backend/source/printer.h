@@ -53,7 +53,7 @@ const char *tn_c_storage(tn_type type);
 int tn_value_slot(tn_printer *p, const tn_value *value);
 int tn_spare_slot(tn_printer *p);
 
-// A symbolic expression as C: a literal, or a read of `args`.
+// A symbolic expression as C: a literal, or a read of `args`, as for most float32 constants.
 const char *tn_symbolic_text(tn_printer *p, tn_expr *x);
 
 // ---- Whole functions, static and inlined ----
