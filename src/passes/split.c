@@ -47,8 +47,34 @@ static void combine_parts(tn_pass *pass, const tn_node *node, tn_value *partial,
     tn_replace_value(pass, value, tn_map(value->type, value->shape, total));
 }
 
+// Whether neighbouring results have neighbouring terms, as in a pool of channels-last data.
+static bool runs_down_columns(const tn_node *node) {
+    tn_exprs loads = tn_loads(node->body);
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        if (load->op != TN_LOAD || !(load->axes & node->body->args[0]->axes)) continue;
+        tn_dim offset = tn_flatten(load->ir, tn_load_index(load), load->value->shape);
+        tn_dims at = tn_axes(node->outputs.items[0]->shape);
+        for (int k = 0; k < at.rank; k++) {
+            tn_dim stride = at.at[k]->axes ? tn_stride(offset, at.at[k]) : NULL;
+            if (stride && tn_is(stride, 1)) return true;
+        }
+        break;
+    }
+    return false;
+}
+
+// Columns share their threads, so more of them still count as few, and shorter parts pay.
+static int64_t count_parts(const tn_pass *pass, const tn_node *node, int64_t results) {
+    bool columns = runs_down_columns(node);
+    int64_t threads_per_result = columns ? 64 : 256, least_part = columns ? 512 : 8192, parts = 1;
+    while (2 * parts * least_part <= tn_hint(node->body->args[0]->args[0]) &&
+           results < (pass->target->parallelism / threads_per_result + 16) / parts)
+        parts *= 2;
+    return parts;
+}
+
 void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
-    enum { THREADS_PER_RESULT = 256, LEAST_PART = 8192 };
     if (node->primitive != TN_MAP_NODE || node->body->op != TN_REDUCE) return;
     tn_ir *ir = pass->ir;
     tn_value *value = node->outputs.items[0];
@@ -56,10 +82,8 @@ void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
     if (value->pinned || !tn_is_symbolic(extent) || value->shape.rank == TN_MAX_RANK ||
         tn_pointer_get(&pass->replacements, value))
         return;
-    int64_t results = tn_hint(tn_volume(ir, value->shape)), parts = 1;
-    while (2 * parts * LEAST_PART <= tn_hint(extent) &&
-           results < (pass->target->parallelism / THREADS_PER_RESULT + 16) / parts)
-        parts *= 2;
+    int64_t results = tn_hint(tn_volume(ir, value->shape));
+    int64_t parts = count_parts(pass, node, results);
     if (parts < 4) return;
 
     // The parts come first, so that results whose terms are neighbours in memory stay neighbours.
