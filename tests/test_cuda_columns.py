@@ -79,6 +79,21 @@ def test_a_large_image_s_pool_is_split_and_its_parts_stay_wide(cuda, side):
     x = 512 + 8 * integers(1, 8, side, side, kind="float")
     w = np.tile(np.eye(8, dtype="f4"), (2, 1)).reshape(16, 8, 1, 1)
     options = {"constants": {"w": w}, "flags": ["--precision=fp16"]}
-    assert "float32[8, 1, 16, 1, 1] by columns" in cuda.inspect(model, **options)
+    assert re.search(r"float32\[\d+, 1, 16, 1, 1\] by columns", cuda.inspect(model, **options))
     expected = np.tile(wide(x).mean((2, 3), keepdims=True), (1, 2, 1, 1)).astype("f4")
     cuda.check(model, {"x": x}, expected=[[expected]], rtol=1e-3, atol=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes"),
+    [
+        ("int64", "y = ArgMin<axis = 0>(t)"),
+        ("float", "y = ReduceLogSumExp(t, axes)"),
+        ("float", "a = ReduceMean(t, axes)  b = ReduceMax(t, axes)  y = Add(a, b)"),
+        ("float", "s = Mul(t, t)  a = ReduceMean(s, axes)  b = ReduceMean(t, axes)  y = Sub(a, b)"),
+    ],
+)
+def test_reduces_of_the_same_terms_keep_their_one_step(cuda, kind, nodes):
+    model = f"""g (float[4096, 1] x, float[1, 16] z) => ({kind}[1, 16] y) {{
+        axes = Constant<value_ints = [0]>()    d = Sub(x, z)    t = Abs(d)    {nodes} }}"""
+    assert "; 1 in each run" in cuda.inspect(model)

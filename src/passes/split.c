@@ -64,14 +64,59 @@ static bool runs_down_columns(const tn_node *node) {
     return false;
 }
 
+typedef struct search {
+    const tn_pass *pass;
+    const tn_node *reduce;
+    tn_table seen;
+    int budget;
+} search;
+
+static bool meets_another_reduce(search *s, const tn_value *value);
+
+static bool reads_what_another_reduces(search *s, const tn_node *map) {
+    tn_exprs loads = tn_loads(map->body);
+    for (int i = 0; i < loads.count; i++)
+        if (meets_another_reduce(s, loads.items[i]->value)) return true;
+    return false;
+}
+
+// Whether maps connect the value to a second reduce of the same extent, or may do.
+static bool meets_another_reduce(search *s, const tn_value *value) {
+    if (value->fixed || tn_pointer_get(&s->seen, value)) return false;
+    if (--s->budget < 0) return true;
+    tn_pointer_set(&s->seen, value, value);
+    tn_nodes readers = tn_readers(s->pass, value);
+    for (int i = 0; i < readers.count; i++) {
+        const tn_node *reader = readers.items[i];
+        if (!reader || reader == s->reduce || reader->primitive != TN_MAP_NODE) continue;
+        if (reader->body->op == TN_REDUCE
+                ? reader->body->args[0]->args[0] == s->reduce->body->args[0]->args[0]
+                : meets_another_reduce(s, reader->outputs.items[0]))
+            return true;
+    }
+    return tn_is_map(value) && !value->pinned && value->producer->body->op != TN_REDUCE &&
+           reads_what_another_reduces(s, value->producer);
+}
+
+// Two reduces may share a step, and the work on their terms. Once split, they would have to store
+// those terms.
+static bool stands_alone(const tn_pass *pass, const tn_node *node) {
+    enum { MOST_VALUES = 64 };
+    search s = {pass, node, {.arena = pass->ir->arena}, MOST_VALUES};
+    return !reads_what_another_reduces(&s, node);
+}
+
 // Columns share their threads, so more of them still count as few, and shorter parts pay.
 static int64_t count_parts(const tn_pass *pass, const tn_node *node, int64_t results) {
-    bool columns = runs_down_columns(node);
-    int64_t threads_per_result = columns ? 64 : 256, least_part = columns ? 512 : 8192, parts = 1;
-    while (2 * parts * least_part <= tn_hint(node->body->args[0]->args[0]) &&
+    enum { FEWEST_PARTS = 4, LEAST_PART = 8192, LEAST_PART_OF_COLUMNS = 512 };
+    int64_t extent = tn_hint(node->body->args[0]->args[0]), parts = 1;
+    if (extent < (int64_t)FEWEST_PARTS * LEAST_PART_OF_COLUMNS) return 1;
+    bool columns = runs_down_columns(node) && stands_alone(pass, node);
+    int64_t threads_per_result = columns ? 128 : 256;
+    while (2 * parts * (columns ? LEAST_PART_OF_COLUMNS : LEAST_PART) <= extent &&
            results < (pass->target->parallelism / threads_per_result + 16) / parts)
         parts *= 2;
-    return parts;
+    return parts < FEWEST_PARTS ? 1 : parts;
 }
 
 void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
@@ -84,7 +129,7 @@ void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
         return;
     int64_t results = tn_hint(tn_volume(ir, value->shape));
     int64_t parts = count_parts(pass, node, results);
-    if (parts < 4) return;
+    if (parts == 1) return;
 
     // The parts come first, so that results whose terms are neighbours in memory stay neighbours.
     tn_dims shape = tn_dims_insert(value->shape, 0, tn_size(ir, parts));
