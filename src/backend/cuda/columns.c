@@ -36,15 +36,31 @@ static void open_each_lane(tn_printer *p, int width) {
     tn_open(p, "_Pragma(\"unroll\") for (int lane = 0; lane < %d; lane++)", width);
 }
 
-// How many of its terms a thread fetches before it waits for one. Past the end it fetches the last
-// again, so that no load hangs on a branch.
+// A short sweep spends its time waiting, so a thread fetches a batch of terms at once. This is how
+// many; or 0 for a long sweep or one of several reduces, where batches cost too many registers.
 static int batch_size(grid g, tn_dim extent, tn_expr **terms, int count) {
-    enum { LIGHT = 32 }; // a cost at which waiting for memory outweighs the work
-    int64_t cost = 0;
-    for (int i = 0; i < count; i++) cost += tn_cost(terms[i]);
-    int64_t most = cost <= LIGHT ? 8 : 4, turns = (tn_hint(extent) + g.down - 1) / g.down;
-    int64_t batches = (turns + most - 1) / most;
-    return batches ? (int)((turns + batches - 1) / batches) : 1;
+    enum { LIGHT = 32, MOST_BATCHES = 2 };
+    int64_t most = tn_cost(terms[0]) <= LIGHT ? 8 : 4;
+    int64_t turns = (tn_hint(extent) + g.down - 1) / g.down, batches = (turns + most - 1) / most;
+    if (count > 1 || batches < 1 || batches > MOST_BATCHES) return 0;
+    return (int)((turns + batches - 1) / batches);
+}
+
+// Past the end, `k` is the last again and `within` is false, so that no load hangs on a branch.
+static void open_batches(tn_printer *p, grid g, int batch, const char *k, const char *extent) {
+    tn_open(p, "_Pragma(\"unroll 1\") for (tn_index start = 0; start < %s; start += %d)", extent,
+            batch * g.down);
+    tn_open(p, "_Pragma(\"unroll\") for (int turn = 0; turn < %d; turn++)", batch);
+    tn_line(p, "const tn_index ahead = turn * %d + member;", g.down);
+    tn_line(p, "const bool within = ahead < %s - start;", extent);
+    tn_line(p, "const tn_index %s = within ? start + ahead : %s - 1;", k, extent);
+}
+
+static const char *term_if_within(tn_printer *p, const tn_expr *reduce, tn_expr *term) {
+    const char *name = tn_new_name(p, "term"), *value = tn_emit(p, term);
+    tn_line(p, "const %s %s = within ? %s : %s;", tn_c_type(reduce->type), name, value,
+            tn_emit(p, tn_identity(p->ir, (tn_op)reduce->detail, reduce->type)));
+    return name;
 }
 
 // One loop for `count` reduces along one axis. Each thread's total for a lane is left in `sums`.
@@ -65,25 +81,22 @@ static void print_column_sweep(tn_printer *p, grid g, tn_lanes lanes, sum *sums,
     tn_dim axis = sums[0].held.expr->args[0];
     const char *k = tn_new_name(p, "k"), *extent = tn_emit(p, axis->args[0]);
     int batch = batch_size(g, axis->args[0], terms, count);
-    tn_open(p, "_Pragma(\"unroll 1\") for (tn_index start = 0; start < %s; start += %d)", extent,
-            batch * g.down);
-    tn_open(p, "_Pragma(\"unroll\") for (int turn = 0; turn < %d; turn++)", batch);
-    tn_line(p, "const tn_index ahead = turn * %d + member;", g.down);
-    tn_line(p, "const bool within = ahead < %s - start;", extent);
-    tn_line(p, "const tn_index %s = within ? start + ahead : %s - 1;", k, extent);
+    if (batch)
+        open_batches(p, g, batch, k, extent);
+    else
+        tn_open(p, "_Pragma(\"unroll 4\") for (tn_index %s = member; %s < %s; %s += %d)", k, k,
+                extent, k, g.down);
     tn_bind(p, axis, k);
     tn_open_lanes(p, lanes, terms, count);
     for (int i = 0; i < count; i++) {
         const tn_expr *x = sums[i].held.expr;
         const char *total = sums[i].held.text;
-        const char *term = tn_new_name(p, "term"), *value = tn_emit(p, terms[i]);
-        tn_line(p, "const %s %s = within ? %s : %s;", tn_c_type(x->type), term, value,
-                tn_emit(p, tn_identity(p->ir, (tn_op)x->detail, x->type)));
+        const char *term = batch ? term_if_within(p, x, terms[i]) : tn_emit(p, terms[i]);
         tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, term));
     }
     tn_close(p);
     tn_close(p);
-    tn_close(p);
+    if (batch) tn_close(p);
 }
 
 // Shared memory has a row for each lane, with each warp's total for each of its vectors.
