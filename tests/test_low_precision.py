@@ -10,6 +10,7 @@ from support import as_model, expected_outputs, tenon
 from support.codes import E4M3, E5M2, check_exactly, forms, powers, rng, small
 from support.command import TWIN
 from support.devices import GPU
+from support.tilings import RETUNED
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1, "trt" : 1]>\n'
 
@@ -293,8 +294,8 @@ def test_four_bit_weights_are_timed_at_each_few_rows_that_have_a_kernel(cuda):
         wd = DequantizeLinear <axis = 0, block_size = 128> (w, s)   y = MatMul(x, wd) }"""
     constants = {"w": small(ml_dtypes.int4, 2048, 1024), "s": powers(16, 1024).astype("e")}
     path, engine = cuda.save(model, constants=constants), cuda.new_path("model.tenon")
-    flags = ["-o", engine, "--verbose", "--cache=", "--seal", "--max-shape=x:16x2048"]
-    env = {"TENON_TWIN_ARCH": "90", "TENON_CUDA_ONLY": "8x32 split 8 warps 16"}
+    flags = ["-o", engine, "--verbose", "--seal", "--max-shape=x:16x2048"]
+    env = RETUNED | {"TENON_TWIN_ARCH": "90", "TENON_CUDA_ONLY": "8x32 split 8 warps 16"}
     log = cuda.tenon("build", path, *flags, env=env).stderr
     assert {int(rows) for rows in re.findall(r"matmul 1x(\d+)x1024", log)} == {1, 2, 4, 8, 16}
 
@@ -320,8 +321,8 @@ def test_every_four_bit_kernel_that_is_timed(cuda, precision, after, rows):
         p = MatMul(x, wd)   y = {after}(p) }}"""
     constants = {"w": small(ml_dtypes.int4, 192, 72), "s": powers(3, 72)}
     path, engine = cuda.save(model, constants=constants), cuda.new_path("model.tenon")
-    flags = ["-o", engine, f"--precision={precision}", "--verbose", "--cache="]
-    log = cuda.tenon("build", path, *flags, env={"TENON_TWIN_ARCH": "90"}).stderr
+    flags = ["-o", engine, f"--precision={precision}", "--verbose"]
+    log = cuda.tenon("build", path, *flags, env=RETUNED | {"TENON_TWIN_ARCH": "90"}).stderr
     assert " nibbles " in log
     hoppers = " unpacking " if rows > 16 else " diagonal " if precision == "fp16" else " staged "
     assert hoppers in log or "sm_90" not in cuda.inspect(model, constants=constants)
