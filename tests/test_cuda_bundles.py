@@ -27,14 +27,16 @@ def test_members_of_any_size_or_none(cuda):
 
 
 def test_a_map_follows_what_it_reads(cuda):
-    model = """g (float[6, 40] a) => (float[6, 40] x, float[6, 40] y, float[6, 40] z) {
+    model = """g (float[6, 40] a) => (float[6, 1] x, float[6, 1] y, float[6, 1] z) {
         first = Sin(a)
-        x = Mul(first, first)
+        x = ReduceMax(first, last)
         second = Cos(a)
-        y = Mul(second, second)
-        z = Mul(first, second) }"""
-    assert kernels_of(cuda, model) == ["bundle of 2", "bundle of 3"]
-    cuda.check(model, randoms(a=(6, 40)))
+        y = ReduceMin(second, last)
+        both = Mul(first, second)
+        z = ReduceSum(both, last) }"""
+    constants = {"last": np.int64([1])}
+    assert kernels_of(cuda, model, constants) == ["bundle of 2", "bundle of 3"]
+    cuda.check(model, randoms(a=(6, 40)), constants=constants)
 
 
 def test_members_that_need_their_own_kernels(cuda):

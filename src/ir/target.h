@@ -65,6 +65,8 @@ typedef struct tn_target {
     int64_t parallelism;
     // Whether maps are fused, into one another and into epilogues.
     bool fuses;
+    // Whether a map's or a product's step can have a second output.
+    bool byproducts;
     // Maps of up to this many elements that do not depend on each other are one step; 0 if none
     // are.
     int64_t bundled_elements;

@@ -14,16 +14,18 @@ static bool can_join(const tn_target *target, const tn_step *step) {
            tn_step_trips(step, NULL) <= (double)target->bundled_elements;
 }
 
-static bool reads_output_of(const tn_step *step, const tn_step *other) {
-    for (int i = 0; i < step->reads.count; i++)
-        if (step->reads.items[i]->buffer == other->outputs.items[0]->buffer) return true;
+bool tn_feeds(const tn_step *maker, const tn_step *reader) {
+    for (int i = 0; i < reader->reads.count; i++)
+        for (int k = 0; k < maker->outputs.count; k++)
+            if (reader->reads.items[i]->buffer == maker->outputs.items[k]->buffer) return true;
     return false;
 }
 
 static void add_member(tn_step *bundle, const tn_step *member) {
     tn_ir *ir = member->body->ir;
     TN_PUSH(ir->arena, bundle->members, member);
-    TN_PUSH(ir->arena, bundle->outputs, member->outputs.items[0]);
+    for (int i = 0; i < member->outputs.count; i++)
+        TN_PUSH(ir->arena, bundle->outputs, member->outputs.items[i]);
     bundle->domain.at[0] = tn_add(bundle->domain.at[0], tn_volume(ir, member->domain));
     for (int i = 0; i < member->reads.count; i++)
         TN_PUSH(ir->arena, bundle->reads, member->reads.items[i]);
@@ -44,7 +46,7 @@ static void add_waves(tn_ir *ir, tn_plan *plan, tn_step *const *maps, int count)
     int waves[LONGEST_RUN] = {0}, last = 0;
     for (int i = 0; i < count; i++) {
         for (int k = 0; k < i; k++)
-            if (waves[k] >= waves[i] && reads_output_of(maps[i], maps[k])) waves[i] = waves[k] + 1;
+            if (waves[k] >= waves[i] && tn_feeds(maps[k], maps[i])) waves[i] = waves[k] + 1;
         if (waves[i] > last) last = waves[i];
     }
     for (int wave = 0; wave <= last; wave++) {

@@ -8,6 +8,8 @@
 static tn_step *as_map(const tn_step *step, tn_dims shape, tn_expr *body) {
     tn_step *map = TN_COPY(body->ir->arena, tn_step, step, 1);
     map->primitive = TN_MAP_NODE;
+    map->byproduct = NULL;
+    map->outputs.count = 1;
     tn_set_domain(map, shape, body, NULL);
     return map;
 }
@@ -172,4 +174,15 @@ tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue) {
     tn_expr *sum =
         tn_load_at(step->outputs.items[0], tn_flatten(ir, tn_axes(step->domain), step->domain));
     return product_as_map(step, tn_replace(epilogue, tn_given(ir, TN_FLOAT32), sum));
+}
+
+tn_step *tn_byproduct_as_map(const tn_step *step) {
+    tn_ir *ir = step->byproduct->ir;
+    tn_dims shape = tn_dims_set(step->domain, 2, step->byproduct_width);
+    tn_dim offset = tn_plus(tn_flatten(ir, tn_axes(shape), step->domain), step->byproduct_start);
+    tn_step *map = as_map(step, shape,
+                          tn_replace(step->byproduct, tn_given(ir, TN_FLOAT32),
+                                     tn_load_at(step->outputs.items[0], offset)));
+    map->outputs.items = step->outputs.items + 1;
+    return map;
 }

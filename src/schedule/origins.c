@@ -1,6 +1,7 @@
 #include "schedule/origins.h"
 
 #include "ir/region.h"
+#include "schedule/steps.h"
 
 struct tn_ancestry {
     tn_ir *ir;
@@ -35,10 +36,10 @@ tn_ancestry *tn_trace_ancestry(tn_ir *ir, const tn_fate *fates) {
     return TN_COPY(ir->arena, tn_ancestry, &a, 1);
 }
 
-static void add_origin(tn_ancestry *a, tn_step *step, const tn_origin *origin) {
+void tn_add_origin(tn_arena *arena, tn_step *step, const tn_origin *origin) {
     for (int i = 0; i < step->origins.count; i++)
         if (step->origins.items[i] == origin) return;
-    if (origin) TN_PUSH(a->ir->arena, step->origins, origin);
+    if (origin) TN_PUSH(arena, step->origins, origin);
 }
 
 // A replaced value, after the work that fell away with it.
@@ -54,7 +55,7 @@ static void add_replaced(tn_ancestry *a, tn_step *step, const tn_value *value) {
     }
     for (int i = 0; i < a->forebears[value->id].count; i++)
         add_replaced(a, step, a->forebears[value->id].items[i]);
-    if (!tn_is_transparent(value)) add_origin(a, step, value->producer->origin);
+    if (!tn_is_transparent(value)) tn_add_origin(a->ir->arena, step, value->producer->origin);
 }
 
 void tn_list_origins(tn_ancestry *a, tn_step *step, const tn_node *node) {
@@ -69,6 +70,6 @@ void tn_list_origins(tn_ancestry *a, tn_step *step, const tn_node *node) {
     const tn_value *output = node->outputs.count ? node->outputs.items[0] : NULL;
     for (int i = 0; output && i < a->forebears[output->id].count; i++)
         add_replaced(a, step, a->forebears[output->id].items[i]);
-    add_origin(a, step, node->origin);
-    if (output) add_origin(a, step, output->origin);
+    tn_add_origin(a->ir->arena, step, node->origin);
+    if (output) tn_add_origin(a->ir->arena, step, output->origin);
 }

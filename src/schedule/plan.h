@@ -26,6 +26,7 @@ typedef struct tn_clock {
 //
 // MAP        outputs[0] is `body` over the axes of `domain`, densely. Axes of extent 1 are gone and
 //            neighbours are merged where possible, but the rank is at least 1.
+//            With a `byproduct`, that is outputs[1] in the same way. Its reduces are the body's.
 //            A bundle has no body but `members`: MAP steps, none of which reads another's output.
 //            Its outputs and reads are theirs, and its domain is the sum of their volumes.
 // SCATTER    The same domain and body, with `offset`. The runtime has put inputs[0] in the output.
@@ -39,6 +40,8 @@ typedef struct tn_clock {
 //            value, which is dense. Sizes are in the shapes of the node's inputs and output.
 //            For both, `bias` is NULL or dense. `body` is NULL, or an epilogue over the
 //            axes of `domain`: a function of tn_given, the sum with its bias, of tn_sum_type.
+//            A `byproduct` is outputs[1], densely: a function of tn_given, the output's element,
+//            for `byproduct_width` columns from `byproduct_start` on. Its axis 2 counts from there.
 // ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
 //            two tables, if there. Each has strides[1] = 1, and the rest multiples of the target's
 //            alignment. They have one storage type. `depth` is D, and `width` is E.
@@ -49,7 +52,9 @@ typedef struct tn_step {
     tn_values inputs;
     tn_values outputs;
     tn_dims domain;
-    tn_expr *body;
+    tn_expr *body, *byproduct;
+    int64_t byproduct_start;
+    tn_dim byproduct_width;
     tn_dim offset;
     tn_dim depth, width;
     tn_view views[TN_FIRST_TABLE_VIEW + 2];
@@ -141,6 +146,9 @@ tn_step *tn_step_as_map(const tn_step *step);
 // A MAP step that makes the step's output from `epilogue`, which is over the step's domain. Its
 // given is what the output already holds. The step's gates, if any, come after it.
 tn_step *tn_epilogue_as_map(const tn_step *step, tn_expr *epilogue);
+
+// A MAP step that makes a product's byproduct from its output. The two above leave that out.
+tn_step *tn_byproduct_as_map(const tn_step *step);
 
 static inline bool tn_makes_host_wait(const tn_step *step) {
     return step->primitive == TN_READ_NODE || step->primitive == TN_DECIDE_NODE ||

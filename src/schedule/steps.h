@@ -17,6 +17,15 @@ void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset);
 // A weight of a matmul step that has a `group`, as float32.
 tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column);
 
+// Adds an ONNX node to those that a step computes, unless it is there or NULL.
+void tn_add_origin(tn_arena *arena, tn_step *step, const tn_origin *origin);
+
+// Whether the reader reads one of the maker's outputs.
+bool tn_feeds(const tn_step *maker, const tn_step *reader);
+
+// Makes one step, with both outputs, of a map or a product and a map that reads it in place.
+void tn_find_byproducts(tn_program *program, const tn_target *target);
+
 // Decides each step's `wide`, and guards the sizes that the others rely on.
 void tn_choose_index_widths(tn_program *program, const tn_target *target);
 

@@ -63,6 +63,7 @@ void tn_choose_index_widths(tn_program *program, const tn_target *target) {
             note_values(&s, &step->outputs);
             if (step->primitive != TN_ATTENTION_NODE) note_at_most(&s, tn_volume(ir, step->domain));
             if (step->body) tn_visit(step->body, note_indices, &s);
+            if (step->byproduct) tn_visit(step->byproduct, note_indices, &s);
             if (step->offset) tn_visit(step->offset, note_indices, &s);
         }
         step->wide = s.wide;

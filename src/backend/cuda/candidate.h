@@ -45,7 +45,8 @@ typedef struct tn_kernel {
     tn_dim grid[3]; // NULL means 1
     int threads;
     int shared_bytes;
-    bool can_share; // a map's work suits any block of whole warps, so it can go in a bundle
+    bool writes_byproduct; // it stores its product's second output too
+    bool can_share;        // a map's work suits any block of whole warps, so it can go in a bundle
     // About how many of a multiprocessor's cycles one block uses up, if several fit on it; or NULL.
     tn_dim block_cycles;
     int cluster[3]; // all 0 for none

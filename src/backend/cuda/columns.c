@@ -206,8 +206,7 @@ tn_kernel tn_column_kernel(const tn_map_site *site, const tn_step *step, const t
         TN_PUSH(ir->arena, lanes.held, sums[i].held);
     }
     tn_line(p, "if (wanted != item || member) return;");
-    tn_print_store(p, step->outputs.items[0], lanes, rows->body,
-                   tn_format(ir->arena, "item * %d", width));
+    tn_print_store(p, step, rows, lanes, tn_format(ir->arena, "item * %d", width));
     tn_end_function(p);
     return kernel;
 }

@@ -218,6 +218,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .few_pixels = 1024,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
+        .byproducts = true,
         .bundled_elements = (int64_t)gpu->multiprocessors * 32768,
         .lanes = read_lanes(),
         .fuses_compact = true,

@@ -91,8 +91,8 @@ static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step,
     kernel.block_cycles = tn_map_cycles(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
     begin_items(site, &kernel, items, rows->body);
     const char *place = print_place(p, step, rows, width);
-    tn_print_store(p, step->outputs.items[0], tn_bind_item(p, rows, place, items, width),
-                   rows->body, tn_format(ir->arena, "%s * %d", place, width));
+    tn_print_store(p, step, rows, tn_bind_item(p, rows, place, items, width),
+                   tn_format(ir->arena, "%s * %d", place, width));
     tn_end_function(p);
     return kernel;
 }
@@ -173,8 +173,7 @@ static tn_kernel transposing_kernel(const tn_map_site *site, const tn_step *step
     tn_open(p, "_Pragma(\"unroll\") for (int round = 0; round < %d; round++)", rounds);
     tn_line(p, "const tn_index first = start + round * %d;", stride);
     tn_line(p, "if (first >= %s) return;", tn_emit(p, rows->columns));
-    tn_print_store(p, step->outputs.items[0],
-                   (tn_lanes){.axis = at.at[rank], .first = "first", .width = width}, rows->body,
+    tn_print_store(p, step, rows, (tn_lanes){.axis = at.at[rank], .first = "first", .width = width},
                    tn_format(ir->arena, "%s + first", offset));
     tn_close(p);
     tn_end_function(p);

@@ -40,15 +40,25 @@ tn_dim tn_map_cycles(tn_dim elements, tn_expr *body) {
     return tn_quotient(tn_times(elements, tn_cost(body) + ACCESS), tn_size(elements->ir, LANES));
 }
 
-void tn_print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
+void tn_print_store(tn_printer *p, const tn_step *step, const tn_rows *rows, tn_lanes lanes,
                     const char *offset) {
-    const char *type =
-        tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes.width);
-    tn_line(p, "%s result;", type);
-    tn_open_lanes(p, lanes, &body, 1);
-    tn_line(p, "result.at[lane] = %s;", tn_emit_stored(p, output, body));
+    static const char *const names[] = {"result", "byproduct"};
+    tn_value *const *outputs = step->outputs.items;
+    tn_expr *bodies[] = {rows->body, rows->byproduct};
+    const char *types[2];
+    int count = rows->byproduct ? 2 : 1;
+    for (int i = 0; i < count; i++) {
+        types[i] = tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(outputs[i]->storage),
+                             lanes.width);
+        tn_line(p, "%s %s;", types[i], names[i]);
+    }
+    tn_open_lanes(p, lanes, bodies, count);
+    for (int i = 0; i < count; i++)
+        tn_line(p, "%s.at[lane] = %s;", names[i], tn_emit_stored(p, outputs[i], bodies[i]));
     tn_close(p);
-    tn_line(p, "*(%s *)(%s + %s) = result;", type, tn_buffer_name(p, output), offset);
+    for (int i = 0; i < count; i++)
+        tn_line(p, "*(%s *)(%s + %s) = %s;", types[i], tn_buffer_name(p, outputs[i]), offset,
+                names[i]);
 }
 
 tn_lanes tn_bind_item(tn_printer *p, const tn_rows *rows, const char *name, tn_dim items,

@@ -32,8 +32,8 @@ int tn_vector_width(const tn_step *step, tn_dim extent);
 // A block's cycles, for `elements` of a body. Each also costs a load or a store.
 tn_dim tn_map_cycles(tn_dim elements, tn_expr *body);
 
-// Computes the lanes of a body, and stores them as one vector.
-void tn_print_store(tn_printer *p, const tn_value *output, tn_lanes lanes, tn_expr *body,
+// Computes the lanes of each output, and stores them as one vector.
+void tn_print_store(tn_printer *p, const tn_step *step, const tn_rows *rows, tn_lanes lanes,
                     const char *offset);
 
 // Binds the row of the vector that the variable `name` counts, and gives that vector's lanes.

@@ -104,8 +104,8 @@ static tn_conv_geometry with_rows_as_pixels(tn_conv_geometry conv) {
 }
 
 // An im2col map holds its corners and a tap's place in eight bits each, or five for a volume, and
-// steps by at most eight. With the padding before it known, the far corner varies by less than a
-// stride. No map can describe an empty image, which padding may still give windows.
+// steps by at most eight. With the padding before it known, the far corner varies by little more
+// than a stride. No map can describe an empty image, which padding may still give windows.
 static bool fits_im2col(const tn_conv_geometry *conv) {
     int64_t farthest = conv->axes > 2 ? 8 : 100, longest_reach = conv->axes > 2 ? 15 : UINT8_MAX;
     for (int i = 0; i < conv->axes; i++) {
@@ -196,6 +196,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
     if (product->quantized && step->body)
         product->epilogue_cost =
             tn_cost(tn_code_epilogue(step->body, output, product->exact)) * 2 / 3;
+    if (step->byproduct) product->epilogue_cost += tn_cost(step->byproduct);
     product->k = in_elements(product, step->depth);
     bool takes_floats = product->of_floats || is_half(step->views[0].value->storage);
     bool takes_types = product->of_codes || (takes_floats && tn_type_bits(output) <= 32);

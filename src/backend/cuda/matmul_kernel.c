@@ -2,10 +2,12 @@
 #include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 #include "backend/cuda/matmul.h"
+#include "ir/tensor.h"
 
 enum {
     COSTLY_EPILOGUE = 12, // instructions: beyond this, its code is not repeated for every result
     STRIPE = 8,
+    SLAB_CHUNK = 8, // results, that a thread reads back from a slab for their byproducts
 };
 
 typedef struct writer {
@@ -79,6 +81,35 @@ static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
                 tn_emit(p, body));
         tn_close(p);
     }
+    tn_end_function(p);
+}
+
+// tn_write_byproduct takes `lanes` results, which are all within the output.
+static void print_byproduct(writer *w, int lanes) {
+    const tn_step *step = w->product->step;
+    tn_printer *p = w->printer;
+    const tn_value *output = step->outputs.items[1];
+    tn_expr *body = step->byproduct;
+    tn_dims domain = tn_dims_set(step->domain, 2, step->byproduct_width), axes = tn_axes(domain);
+    w->kernel.writes_byproduct = true;
+    define(w, "BYPRODUCT", 1);
+    tn_begin_function(p, "TN_DEVICE void tn_write_byproduct(const tn_arguments *args, tn_index "
+                         "batch, tn_index row, tn_index column, const float *values)");
+    const char *width = tn_emit(p, step->byproduct_width);
+    const char *type =
+        tn_format(p->ir->arena, "tn_vector<%s, %d>", tn_c_storage(output->storage), lanes);
+    tn_line(p, "const tn_index first = column - %lld;", (long long)step->byproduct_start);
+    if (step->byproduct_width != step->domain.at[2])
+        tn_line(p, "if (first < 0 || first >= %s) return;", width);
+    tn_bind(p, axes.at[0], "batch");
+    tn_bind(p, axes.at[1], "row");
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32), "values[lane]");
+    tn_line(p, "%s result;", type);
+    tn_open_lanes(p, (tn_lanes){.axis = axes.at[2], .first = "first", .width = lanes}, &body, 1);
+    tn_line(p, "result.at[lane] = %s;", tn_emit_stored(p, output, body));
+    tn_close(p);
+    tn_line(p, "*(%s *)(%s + (batch * TN_M + row) * %s + first) = result;", type,
+            tn_buffer_name(p, output), width);
     tn_end_function(p);
 }
 
@@ -180,6 +211,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     print_parts(w);
     print_warming(w);
     print_epilogue(w, lanes, residual);
+    if (step->byproduct) print_byproduct(w, t->slots ? SLAB_CHUNK : lanes);
 }
 
 // The blocks that cover the output, in whole clusters.

@@ -41,6 +41,16 @@ static tn_generator *const generators[TN_READ_NODE] = {
     [TN_SUPPRESS_NODE] = tn_cuda_suppress_candidates,
 };
 
+// Libraries, and some templates, leave a product's byproduct to a kernel of its own.
+static tn_candidate with_byproduct(const tn_gpu *gpu, const tn_step *step, tn_candidate candidate) {
+    if (!step->byproduct || !tn_is_product(step)) return candidate;
+    for (int i = 0; i < candidate.kernels.count; i++)
+        if (candidate.kernels.items[i].writes_byproduct) return candidate;
+    TN_PUSH(step->byproduct->ir->arena, candidate.kernels,
+            tn_cuda_map_kernel(gpu, tn_byproduct_as_map(step)));
+    return candidate;
+}
+
 static bool has_definition(const tn_step *step) {
     return tn_is_product(step) || step->primitive == TN_ATTENTION_NODE;
 }
@@ -50,7 +60,9 @@ tn_routine *tn_definition_of(tn_cuda_device *device, tn_menu *menu) {
         tn_candidates candidates = {0};
         map_candidates(&device->gpu, tn_step_as_map(menu->step), &candidates);
         candidates.items[0].label = "plain loops";
-        menu->definition = tn_new_routine(device, menu->step, candidates.items[0], menu->hints);
+        menu->definition = tn_new_routine(
+            device, menu->step, with_byproduct(&device->gpu, menu->step, candidates.items[0]),
+            menu->hints);
     }
     return menu->definition;
 }
@@ -94,7 +106,9 @@ tn_menu *tn_make_menu(tn_arena *arena, tn_cuda_device *device, tn_step *step,
     menu->hints = hints;
     for (int i = 0; i < candidates.count; i++)
         TN_PUSH(arena, menu->routines,
-                tn_new_routine(device, step, candidates.items[i], menu->hints));
+                tn_new_routine(device, step,
+                               with_byproduct(&device->gpu, step, candidates.items[i]),
+                               menu->hints));
     if (!candidates.count) tn_definition_of(device, menu);
     return menu;
 }

@@ -167,6 +167,10 @@ static bool share_node(void *state, tn_expr *x) {
     return x->op != TN_REDUCE && x->op != TN_CHOOSE;
 }
 
+static void share(team *t, sweep *s, tn_expr *x) {
+    if (s->rounds && s->axis->op == TN_AXIS) tn_visit(x, share_node, &(sharing){t, s});
+}
+
 // Opens the loop over this thread's vectors, with `first` as each one's position.
 static tn_lanes open_sweep(const team *t, const sweep *s) {
     tn_printer *p = t->p;
@@ -243,8 +247,7 @@ static void print_turn(const team *t, const tn_step *step, const tn_rows *rows, 
     if (has_spares) tn_line(p, "if (wanted != row) continue;");
     tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
     const char *offset = tn_format(p->ir->arena, "row * %s + first", tn_emit(p, rows->columns));
-    tn_print_store(p, step->outputs.items[0], open_sweep(t, &t->sweeps.items[rows->reduces.count]),
-                   rows->body, offset);
+    tn_print_store(p, step, rows, open_sweep(t, &t->sweeps.items[rows->reduces.count]), offset);
     tn_close(p);
 }
 
@@ -275,8 +278,8 @@ tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_r
     tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
     tn_line(p, "const tn_index top = block * %d + (tn_index)(threadIdx.x / %d) * %d;", block_rows,
             t.size, t.turns);
-    for (sweep *s = t.sweeps.items; s < t.sweeps.items + t.sweeps.count; s++)
-        if (s->rounds && s->axis->op == TN_AXIS) tn_visit(s->body, share_node, &(sharing){&t, s});
+    for (sweep *s = t.sweeps.items; s < t.sweeps.items + t.sweeps.count; s++) share(&t, s, s->body);
+    if (rows->byproduct) share(&t, &t.sweeps.items[rows->reduces.count], rows->byproduct);
 
     // With several turns, the weights are the same in each.
     open_turns(&t, rows);

@@ -23,7 +23,7 @@ typedef struct bench bench;
 typedef struct trial {
     bench *bench;
     tn_routine *routine;
-    tn_sample sample;
+    tn_sample samples[2]; // of the output, and of any byproduct
     tn_recording *recording;
     double milliseconds; // of one launch, at best
 } trial;
@@ -133,23 +133,41 @@ static void attempt(trial *t, tn_work *work) {
     tn_drop_routine(b->queue->device, t->routine, status);
 }
 
+static int sampled_outputs(const bench *b) {
+    return b->step->byproduct ? 2 : 1;
+}
+
 static void run_once(void *argument) {
     trial *t = argument;
     bench *b = t->bench;
-    const tn_value *output = b->step->outputs.items[0];
-    char *memory = b->frames[0].buffers[output->buffer];
+    tn_value *const *outputs = b->step->outputs.items;
+    void *const *buffers = b->frames[0].buffers;
     // All ones is NaN, which shows any element that is left unwritten.
-    fill(b, memory, 0xff, bytes_of(b, output));
+    for (int i = 0; i < sampled_outputs(b); i++)
+        fill(b, buffers[outputs[i]->buffer], 0xff, bytes_of(b, outputs[i]));
     fill(b, b->queue->counters, 0, TN_CUDA_COUNTERS * sizeof(unsigned));
     tn_cuda_wait(&b->queue->base);
     tn_launch_routine(b->queue, t->routine, &b->frames[0], (tn_cue){0});
-    t->sample =
-        tn_take_sample(b->arena, &b->queue->base, output->storage, memory, bytes_of(b, output));
+    for (int i = 0; i < sampled_outputs(b); i++)
+        t->samples[i] = tn_take_sample(b->arena, &b->queue->base, outputs[i]->storage,
+                                       buffers[outputs[i]->buffer], bytes_of(b, outputs[i]));
+}
+
+static bool is_sampled(const trial *t) {
+    return t->samples[sampled_outputs(t->bench) - 1].elements;
+}
+
+// The first distance between their samples that rounding cannot explain, or else 0.
+static double discord(const trial *a, const trial *b) {
+    for (int i = 0; i < sampled_outputs(a->bench); i++) {
+        double distance = tn_sample_distance(a->samples[i], b->samples[i]);
+        if (distance > tn_sample_tolerance(a->samples[i].type)) return distance;
+    }
+    return 0;
 }
 
 static bool agree(const trial *a, const trial *b) {
-    return a->sample.elements && b->sample.elements &&
-           tn_sample_distance(a->sample, b->sample) <= tn_sample_tolerance(a->sample.type);
+    return is_sampled(a) && is_sampled(b) && discord(a, b) == 0;
 }
 
 static int supporters(const bench *b, const trial *t) {
@@ -169,12 +187,12 @@ static const trial *find_consensus(const bench *b) {
         if (count > most) best = &b->trials[i];
         if (count > most) most = count;
     }
-    if (!best || !definition->sample.elements) return best;
+    if (!best || !is_sampled(definition)) return best;
     if (most == 1) return definition;
     tn_log(b->queue->device->base.hooks, TN_WARNING,
            "%s: WRONG OUTPUT somewhere: no candidate agrees with %s; %s is %.3g from it", b->title,
            definition->routine->candidate.label, best->routine->candidate.label,
-           tn_sample_distance(best->sample, definition->sample));
+           discord(best, definition));
     return best;
 }
 
@@ -185,8 +203,7 @@ static void drop_dissenters(const bench *b) {
         if (t->routine->readiness != TN_READY || agree(t, consensus)) continue;
         tn_error(TN_INTERNAL,
                  "WRONG OUTPUT for a %s, at a relative distance of %.3g from that of %s", b->title,
-                 tn_sample_distance(t->sample, consensus->sample),
-                 consensus->routine->candidate.label);
+                 discord(t, consensus), consensus->routine->candidate.label);
         tn_drop_routine(b->queue->device, t->routine, TN_INTERNAL);
     }
 }

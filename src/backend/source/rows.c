@@ -71,11 +71,14 @@ tn_rows tn_find_rows(const tn_step *step, int64_t few) {
     int shared = row_depth(step, few), depth = shared < 0 ? domain.rank - 1 : shared;
     tn_rows rows = {.outer = tn_dims_range(domain, 0, depth),
                     .columns = tn_span(step->body->ir, domain, depth, domain.rank),
-                    .body = step->body};
+                    .body = step->body,
+                    .byproduct = step->byproduct};
     if (depth < domain.rank - 1) {
         tn_dims inner =
             tn_unflatten(tn_axis(depth, rows.columns), tn_dims_range(domain, depth, domain.rank));
-        rows.body = tn_substitute(rows.body, tn_dims_join(tn_axes(rows.outer), inner));
+        tn_dims index = tn_dims_join(tn_axes(rows.outer), inner);
+        rows.body = tn_substitute(rows.body, index);
+        if (rows.byproduct) rows.byproduct = tn_substitute(rows.byproduct, index);
     }
     tn_exprs reduces = shared < 0 ? (tn_exprs){0} : find_reduces(rows.body);
     for (int i = 0; i < reduces.count; i++)

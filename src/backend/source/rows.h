@@ -7,7 +7,7 @@
 typedef struct tn_rows {
     tn_dims outer;  // the axes that pick a row
     tn_dim columns; // how many elements a row has; its axis is number outer.rank
-    tn_expr *body;
+    tn_expr *body, *byproduct;
     tn_exprs reduces; // each after those that it needs
 } tn_rows;
 

@@ -1,6 +1,7 @@
 // What the matmul templates share. matmul_kernel.c defines the TN_ macros, some of which read
-// `args`, and the functions tn_a_offset, tn_b_offset and tn_epilogue. A convolution is a matmul
-// whose rows are output pixels and whose depth runs over taps and channels.
+// `args`, and the functions tn_a_offset, tn_b_offset and tn_epilogue; with TN_BYPRODUCT,
+// tn_write_byproduct too. A convolution is a matmul whose rows are output pixels and whose depth
+// runs over taps and channels.
 //
 // Every template walks the depth in steps of 64 elements, so a row of a tile is 128 bytes. With
 // TN_CODE_TYPES, an element is a pair of 8-bit codes.
@@ -186,6 +187,9 @@ TN_DEVICE void tn_write_output(const tn_arguments *args, tn_index batch, tn_inde
         for (int j = 0; j < TN_LANES / 2; j++)
             packed.at[j] = (tn_output_pair)tn_pack_output(values[i + 2 * j], values[i + 2 * j + 1]);
         *(decltype(packed) *)((tn_output_pair *)TN_OUTPUT + (offset >> 1)) = packed;
+#endif
+#ifdef TN_BYPRODUCT
+        tn_write_byproduct(args, batch, row, column + i, values + i);
 #endif
     }
 }

@@ -175,6 +175,30 @@ TN_DEVICE void tn_move_square(unsigned char *slab, int square, unsigned (&pairs)
     if (!store) tn_load_matrices(pairs, row);
 #endif
 }
+
+#ifdef TN_BYPRODUCT
+// Read back from the slab whose corner is at `top` and `left`, results come in runs of a row.
+TN_DEVICE void tn_write_byproducts(const tn_arguments *args, const unsigned char *slab,
+                                   tn_index batch, tn_index top, tn_index left) {
+    constexpr int chunks = TN_SLAB_BYTES / 256;
+#pragma unroll
+    for (int first = 0; first < 16 * chunks; first += 32) {
+        int place = first + threadIdx.x % 32, down = place / chunks, across = place % chunks;
+        const auto bits =
+            *(const tn_vector<unsigned short, 8> *)(slab + tn_swizzled<chunks>(down, across));
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            values[i] = TN_OUTPUT_BFLOAT ? tn_bfloat16_to_float(bits.at[i])
+                                         : tn_float16_to_float(bits.at[i]);
+        if (top + down < TN_M && left + across * 8 < TN_N)
+            tn_write_byproduct(args, batch, top + down, left + across * 8, values);
+    }
+    // The next residual may come into this slab.
+    tn_fence_for_copy_engine();
+    tn_warp_barrier();
+}
+#endif
 #endif
 
 #if TN_RAGGED
@@ -240,6 +264,9 @@ TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, in
         if (tn_elect())
             tn_store_box(&args->maps[2], slab, ((int)left - part * 32) / TN_MAPPED_COLUMNS,
                          (int)top, (int)tile.batch);
+#ifdef TN_BYPRODUCT
+        tn_write_byproducts(args, slab, tile.batch, top, left - part * 32);
+#endif
         slot = slot + 1 == TN_SLOTS ? 0 : slot + 1;
     }
 #else
