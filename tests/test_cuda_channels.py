@@ -5,7 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from support.codes import E4M3, check_exactly, powers, small
+
 UNTUNED = {"TENON_CUDA_TUNE": "0"}
+HOPPER = UNTUNED | {"TENON_TWIN_ARCH": "90"}
 HALF = ["--precision", "fp16"]
 RANDOM = np.random.default_rng(0)
 
@@ -124,3 +127,22 @@ def test_a_broadcast_that_reaches_no_product_is_not_padded(cuda):
         sums = ReduceSum<keepdims = 0>(spread, one) }"""
     constants = randoms(into=(2, 24), w=(8, 2)) | {"zero": np.int64([0]), "one": np.int64([1])}
     assert "[50, 5, 2]" in cuda.inspect(model, constants=constants, flags=HALF, env=UNTUNED)
+
+
+@pytest.mark.parametrize("few", [4, 19, 24])
+@pytest.mark.parametrize(("dtype", "zero"), [(np.int8, -5), (np.uint8, 120), (E4M3, 0)])
+@pytest.mark.parametrize("shared", [False, True], ids=["alone", "shared"])
+def test_codes_are_padded_by_the_product_that_makes_them(device, few, dtype, zero, shared):
+    model = f"""g (float[N, 32] x) => (float[N, 32] y, float[N, C] other) {{
+        xq = QuantizeLinear(x, one, zero)   xd = DequantizeLinear(xq, one, zero)
+        wd = DequantizeLinear <axis = 1> (w, scales)   p = Gemm(xd, wd, bias)   a = Relu(p)
+        q = QuantizeLinear(a, two, zero)    d = DequantizeLinear(q, two, zero)
+        vd = DequantizeLinear(v, one)       y = MatMul(d, vd)
+        other = Identity({"d" if shared else "x"}) }}"""
+    weights = E4M3 if dtype == E4M3 else np.int8
+    constants = {"w": small(weights, 32, few), "v": small(weights, few, 32), "scales": powers(few)}
+    constants |= {"one": np.float32(1), "two": np.float32(2), "zero": np.array(zero, dtype)}
+    constants["bias"] = small("f", few)
+    plan = check_exactly(device, model, {"x": small("f", 5, 32)}, constants, env=HOPPER)
+    if device.name in ("cuda", "twin"):
+        assert re.findall(r"^ +\d+  ([a-z]+) ", plan, re.MULTILINE).count("map") == 2
