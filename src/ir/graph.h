@@ -39,6 +39,13 @@ struct tn_symbol {
     tn_liveness liveness;
 };
 
+// A copy that is pinned only for the order of its axes takes its source's storage.
+typedef enum tn_arrangement {
+    TN_NOT_ARRANGED,
+    TN_ARRANGED_RESULT,  // the work behind it is to be done in that order
+    TN_ARRANGED_OPERAND, // it is not needed if its source turns out to run along its last axis
+} tn_arrangement;
+
 struct tn_value {
     tn_ir *ir;
     int id;
@@ -64,6 +71,7 @@ struct tn_value {
     int64_t low, high; // the range of an integer's elements
     bool pinned;       // it must be stored as it is: loads do not look through it
     bool paired;       // each of its 64-bit elements is two float32 statistics
+    tn_arrangement arrangement;
 
     tn_value *successor; // that a pass has put in its place, with the same elements; or NULL
 

@@ -290,7 +290,7 @@ static tn_value *deformed_samples(tn_lowering *op, tn_value *x, const tn_sliding
         taps[k] = tn_pad_with_zeros(tn_linear_taps(2 + k, position), x->shape.at[2 + k]);
     }
     tn_expr *sample = tn_interpolate(
-        tn_stored_along(x, 1), tn_dims_join(TN_DIMS(at.at[1], channel), place), taps, rank, TN_ADD);
+        tn_stored_along(x, 1, TN_ARRANGED_OPERAND), tn_dims_join(TN_DIMS(at.at[1], channel), place), taps, rank, TN_ADD);
     if (optional_input(op, 4))
         sample = tn_multiply(sample, tn_load(per_tap(op, 4, x, window, fields),
                                              tn_dims_join(TN_DIMS(at.at[1], tap), place)));

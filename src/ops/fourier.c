@@ -66,7 +66,7 @@ static tn_value *transform_by_stages(tn_value *x, int64_t n, direction sign) {
     tn_value *turns = roots_of_unity(x->type, length, sign);
     tn_dims shape = TN_DIMS(x->shape.at[0], length, tn_size(ir, 2)), at = tn_axes(shape);
     int64_t stride = n;
-    x = tn_stored_along(x, 0);
+    x = tn_stored_along(x, 0, TN_NOT_ARRANGED);
     do {
         int64_t radix = n <= ONE_STAGE ? n : next_radix(stride), done = n / stride;
         stride /= radix;
@@ -77,7 +77,7 @@ static tn_value *transform_by_stages(tn_value *x, int64_t n, direction sign) {
         tn_dim turn = tn_times(tn_remainder(tn_multiply(k, t), tn_size(ir, done * radix)), stride);
         x = tn_map(x->type, shape,
                    tn_reduce(TN_ADD, t, turned(x, at.at[0], from, turns, turn, at.at[2])));
-        x = tn_stored_along(x, 0);
+        x = tn_stored_along(x, 0, TN_NOT_ARRANGED);
     } while (stride > 1);
     return x;
 }

@@ -65,9 +65,11 @@ tn_expr *tn_interpolate(tn_value *x, tn_dims index, const tn_taps *taps, int cou
     return sample;
 }
 
-tn_value *tn_stored_along(tn_value *x, int axis) {
+tn_value *tn_stored_along(tn_value *x, int axis, tn_arrangement arrangement) {
     enum { WORTH_VECTORS = 16 };
     int last = x->shape.rank - 1;
     if (tn_hint(x->shape.at[axis]) < WORTH_VECTORS) return x;
-    return tn_move_axis(tn_pinned_copy(tn_move_axis(x, axis, last), x->type), last, axis);
+    tn_value *copy = tn_pinned_copy(tn_move_axis(x, axis, last), x->type);
+    copy->arrangement = arrangement;
+    return tn_move_axis(copy, last, axis);
 }

@@ -33,4 +33,5 @@ tn_expr *tn_interpolate(tn_value *x, tn_dims index, const tn_taps *taps, int cou
 
 // x, stored with that axis last if it is long. For work whose positions do not vary along the axis:
 // each is then worked out once for a whole vector, and each load is of neighbouring elements.
-tn_value *tn_stored_along(tn_value *x, int axis);
+// `arrangement` says what the passes may do with the copy.
+tn_value *tn_stored_along(tn_value *x, int axis, tn_arrangement arrangement);

@@ -8,6 +8,11 @@ static void require_elements(tn_lowering *op, tn_value *x, tn_dims shape) {
               "%s samples an input of shape %s, which is empty", op->node->type, shape_text(x));
 }
 
+static void output_samples(tn_lowering *op, tn_dims shape, tn_expr *sample) {
+    tn_value *samples = tn_map(input(op, 0)->type, shape, sample);
+    output(op, 0, tn_stored_along(samples, 1, TN_ARRANGED_RESULT));
+}
+
 // ---- Grids ----
 
 typedef enum grid_mode { LINEAR, NEAREST, CUBIC } grid_mode;
@@ -75,8 +80,9 @@ static void lower_grid_sample(tn_lowering *op) {
         tn_expr *position = to_pixels(unit, x->shape.at[k], aligned);
         taps[k - 2] = confine(grid_taps(mode, k, position), padding, x->shape.at[k], aligned);
     }
-    tn_expr *sample = tn_interpolate(tn_stored_along(x, 1), at, taps, rank - 2, TN_ADD);
-    output(op, 0, tn_stored_along(tn_map(x->type, shape, tn_cast(sample, x->type)), 1));
+    tn_expr *sample =
+        tn_interpolate(tn_stored_along(x, 1, TN_ARRANGED_OPERAND), at, taps, rank - 2, TN_ADD);
+    output_samples(op, shape, tn_cast(sample, x->type));
 }
 
 // The inverse of to_pixels. A single pixel is at 0.
@@ -193,12 +199,13 @@ static void lower_roi_align(tn_lowering *op) {
         taps[i].used = tn_and(tn_less_equal(tn_like(position, -1), position),
                               tn_less_equal(position, tn_cast(extent, position->type)));
     }
-    tn_expr *pooled = tn_interpolate(tn_stored_along(x, 1), index, taps, 2, combine);
+    tn_expr *pooled =
+        tn_interpolate(tn_stored_along(x, 1, TN_ARRANGED_OPERAND), index, taps, 2, combine);
     pooled = tn_reduce(combine, bins[0].sample, tn_reduce(combine, bins[1].sample, pooled));
     tn_dim count = tn_multiply(bins[0].count, bins[1].count);
     if (combine == TN_ADD) pooled = tn_divide(pooled, tn_cast(count, pooled->type));
     pooled = tn_select(tn_less(size(op, 0), count), pooled, tn_like(pooled, 0));
-    output(op, 0, tn_stored_along(tn_map(x->type, shape, pooled), 1));
+    output_samples(op, shape, pooled);
 }
 
 static tn_dim round_half_away(tn_expr *x) {
@@ -231,10 +238,9 @@ static void lower_max_roi_pool(tn_lowering *op) {
         index.at[k] = tn_add(first, pixels.at[k]);
         filled = tn_and(filled, tn_less(first, past));
     }
-    tn_expr *pixel = tn_load(tn_stored_along(x, 1), index);
+    tn_expr *pixel = tn_load(tn_stored_along(x, 1, TN_ARRANGED_OPERAND), index);
     tn_expr *peak = tn_reduce(TN_MAX, pixels.at[2], tn_reduce(TN_MAX, pixels.at[3], pixel));
-    output(op, 0,
-           tn_stored_along(tn_map(x->type, shape, tn_select(filled, peak, tn_like(peak, 0))), 1));
+    output_samples(op, shape, tn_select(filled, peak, tn_like(peak, 0)));
 }
 
 const tn_operator tn_sampling_operators[] = {

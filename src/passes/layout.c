@@ -137,10 +137,20 @@ static void follow_rows(tn_pass *pass, const tn_node *node) {
     tn_replace_value(pass, product, tn_map(product->type, product->shape, tn_load(result, index)));
 }
 
+static bool is_arranged_already(const tn_value *copy) {
+    tn_expr *load = copy->producer->body;
+    tn_dim last = tn_axes(copy->shape).at[copy->shape.rank - 1];
+    if (load->op != TN_LOAD || last->op != TN_AXIS || load->value->fixed) return false;
+    tn_dim stride = tn_stride(tn_flatten(copy->ir, tn_load_index(load), load->value->shape), last);
+    return stride && tn_is(stride, 1);
+}
+
 void tn_follow_layout(tn_pass *pass, tn_node *node) {
     if (node->primitive == TN_MATMUL_NODE) follow_rows(pass, node);
     if (node->primitive != TN_MAP_NODE) return;
     tn_value *value = node->outputs.items[0];
+    if (value->arrangement == TN_ARRANGED_OPERAND && is_arranged_already(value))
+        tn_replace_value(pass, value, tn_map(value->type, value->shape, node->body));
     if (value->fixed || value->pinned || tn_is_transparent(value)) return;
     tn_dims shape = value->shape;
     int moving[TN_MAX_RANK], count = 0;

@@ -192,7 +192,10 @@ static void choose_storage(tn_pass *pass, tn_node *node) {
         a->marks[value->id] |= forward_marks(a, node->body);
         // A target that fuses nothing stores what others keep in registers, and so must not round
         // it.
-        bool saves = pass->target->fuses && !value->pinned && (!value->fixed || is_large(value));
+        bool follows = value->arrangement && node->body->op == TN_LOAD &&
+                       node->body->value->storage == pass->narrow;
+        bool saves = pass->target->fuses && (!value->pinned || follows) &&
+                     (!value->fixed || is_large(value));
         if (narrows && saves && !a->marks[value->id]) value->storage = pass->narrow;
     }
     if (!node->body || value->fixed) return;
