@@ -226,6 +226,7 @@ struct tn_node {
     const char *message;    // CHECK
     tn_call call;           // CALL
     tn_list_operation list_operation;
+    const tn_origin *border; // CONV: the node whose zeros have become its padding; or NULL
 };
 
 enum { TN_MOST_PARTS = 8 };

@@ -55,13 +55,22 @@ static tn_dims settled_kernel(tn_lowering *op, tn_value *weights) {
     return kernel;
 }
 
+// Kernels are made for the weights' count of channels. Where x's depends on data, a check will tell
+// that it is the same, but its strides would still be unknown.
+static tn_value *with_settled_channels(tn_value *x, tn_dim channels) {
+    int last = x->shape.rank - 1;
+    if (x->shape.at[last] == channels || !(x->shape.at[last]->holds & TN_HAS_LATE_SYMBOL)) return x;
+    tn_dims shape = tn_dims_set(x->shape, last, channels);
+    return tn_map(x->type, shape, tn_load_padded(x, tn_axes(shape), tn_number(x->ir, x->type, 0)));
+}
+
 static tn_value *convolve(tn_lowering *op, tn_value *x, tn_value *weights, tn_value *bias,
                           tn_sliding sliding, int64_t groups) {
     int rank = x->shape.rank - 2;
     tn_dims shape =
         tn_dims_append(tn_dims_insert(sliding.size, 0, x->shape.at[0]), weights->shape.at[0]);
 
-    x = channels_last(x);
+    x = with_settled_channels(channels_last(x), tn_times(weights->shape.at[1], groups));
     weights = channels_last(weights);
     for (; rank > 2 && is_pointwise_along(x, &sliding, rank - 2) &&
            is_pointwise_along(x, &sliding, rank - 1);
@@ -289,8 +298,9 @@ static tn_value *deformed_samples(tn_lowering *op, tn_value *x, const tn_sliding
         tn_expr *position = tn_add(tn_cast(regular.at[k], offset->type), offset);
         taps[k] = tn_pad_with_zeros(tn_linear_taps(2 + k, position), x->shape.at[2 + k]);
     }
-    tn_expr *sample = tn_interpolate(
-        tn_stored_along(x, 1, TN_ARRANGED_OPERAND), tn_dims_join(TN_DIMS(at.at[1], channel), place), taps, rank, TN_ADD);
+    tn_expr *sample =
+        tn_interpolate(tn_stored_along(x, 1, TN_ARRANGED_OPERAND),
+                       tn_dims_join(TN_DIMS(at.at[1], channel), place), taps, rank, TN_ADD);
     if (optional_input(op, 4))
         sample = tn_multiply(sample, tn_load(per_tap(op, 4, x, window, fields),
                                              tn_dims_join(TN_DIMS(at.at[1], tap), place)));

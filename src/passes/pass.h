@@ -71,6 +71,7 @@ tn_node_visitor tn_tabulate_codes;
 tn_node_visitor tn_absorb_relative_positions;
 tn_node_visitor tn_find_spans;
 tn_node_visitor tn_pack_masks;
+tn_node_visitor tn_absorb_border;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_expand_thin_matmuls;

@@ -28,6 +28,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_absorb_relative_positions, true},
         {tn_find_spans, true},
         {tn_pack_masks, true},
+        {tn_absorb_border, true},
         {tn_simplify_convolution, true},
         {tn_absorb_affine, true},
         {tn_expand_thin_matmuls, true},

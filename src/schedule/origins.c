@@ -55,6 +55,7 @@ static void add_replaced(tn_ancestry *a, tn_step *step, const tn_value *value) {
     }
     for (int i = 0; i < a->forebears[value->id].count; i++)
         add_replaced(a, step, a->forebears[value->id].items[i]);
+    tn_add_origin(a->ir->arena, step, value->producer->border);
     if (!tn_is_transparent(value)) tn_add_origin(a->ir->arena, step, value->producer->origin);
 }
 
@@ -70,6 +71,7 @@ void tn_list_origins(tn_ancestry *a, tn_step *step, const tn_node *node) {
     const tn_value *output = node->outputs.count ? node->outputs.items[0] : NULL;
     for (int i = 0; output && i < a->forebears[output->id].count; i++)
         add_replaced(a, step, a->forebears[output->id].items[i]);
+    tn_add_origin(a->ir->arena, step, node->border);
     tn_add_origin(a->ir->arena, step, node->origin);
     if (output) tn_add_origin(a->ir->arena, step, output->origin);
 }

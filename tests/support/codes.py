@@ -24,7 +24,9 @@ def forms(label):
     return env | {"TENON_TWIN_ARCH": "89" if label.startswith("mma") else "90"}
 
 
-def check_exactly(device, model, inputs, constants, *phrases, env=None, flags=()):
+def check_exactly(
+    device, model, inputs, constants, *phrases, env=None, flags=(), oracle="reference"
+):
     """Asserts the standard's very outputs, from a plan that holds the phrases. Returns the plan."""
     model = as_model(model, constants=constants)
     plan = device.inspect(model, env=env, flags=flags)
@@ -32,7 +34,7 @@ def check_exactly(device, model, inputs, constants, *phrases, env=None, flags=()
         phrases = ()  # they name Hopper's kernels
     for phrase in phrases:
         assert phrase in plan
-    expected = expected_outputs(model, inputs, "reference")
+    expected = expected_outputs(model, inputs, oracle)
     found = device.run(model, inputs, env=env, flags=flags)
     for port, values in zip(model.graph.output, expected, strict=True):
         np.testing.assert_array_equal(found[port.name], values)
