@@ -14,12 +14,27 @@ from support import BUILD, ROOT
 COUNTS = {"reference": 40, "cpu": 12, "twin": 1, "cuda": 16}
 
 
+def hunt(*arguments, **settings):
+    command = [sys.executable, "-m", "hunt", *arguments, "--jobs=1"]
+    settings |= {"TENON_BUILD": str(BUILD), "PYTHONPATH": f"{ROOT}/tests:{ROOT}/python"}
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+
+
 def test_random_graphs(device):
     count = COUNTS[device.name]
-    command = [sys.executable, "-m", "hunt", device.name, f"--seeds=0:{count}", "--jobs=1"]
-    settings = {"TENON_BUILD": str(BUILD), "PYTHONPATH": f"{ROOT}/tests:{ROOT}/python"}
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    result = hunt(device.name, f"--seeds=0:{count}")
     assert f"{count} of {count} graphs run, 0 failed" in result.stdout, result
+
+
+def test_a_device_that_cannot_run_ends_the_hunt():
+    result = hunt("cpu", CC="no-such-compiler")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.count("needs a C compiler") == 1
+
+
+def test_a_favoured_move_is_drawn_most():
+    graphs = [Trial(seed, 1, ["sampled_heads"]).model.graph for seed in range(20)]
+    assert sum("GridSample" in {node.op_type for node in graph.node} for graph in graphs) > 10
 
 
 def test_a_seed_always_gives_the_same_graph():

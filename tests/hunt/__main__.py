@@ -13,6 +13,7 @@ from pathlib import Path
 import tenon
 from support import BUILD, Device, as_model
 
+from .moves import MOVES
 from .trial import Trial
 
 PATIENCE = 300  # seconds for one graph
@@ -33,14 +34,19 @@ def work(given, pipe):
     # Compiled CPU code is seldom met twice. An engine that stays open keeps the GPU's context.
     options = {"threads": given.threads} | ({"cache": ""} if device.flag == "cpu" else {})
     idle = as_model("g (float[1] x) => (float[1] y) { y = Neg(x) }")
-    _open = tenon.compile(idle, device=device.flag, **options)
+    seed = pipe.recv()
+    try:
+        _open = tenon.compile(idle, device=device.flag, **options)
+    except tenon.Unavailable as error:
+        pipe.send(SystemExit(f"error: {error}"))
+        return
     while True:
-        seed = pipe.recv()
-        trial = Trial(seed, given.moves)
+        trial = Trial(seed, given.moves, given.favour)
         if given.keep:
             trial.write(given.keep / f"graph_{seed}")
         faults = trial.faults(device.flag, **options)
         pipe.send((faults, operators_of(trial.model.graph) | trial.kernels))
+        seed = pipe.recv()
 
 
 class Worker:
@@ -90,6 +96,8 @@ def outcomes(given):
             wait([worker.pipe for worker in workers], 0.5)
             for worker in list(workers):
                 if outcome := worker.outcome():
+                    if isinstance(outcome, SystemExit):
+                        raise outcome
                     yield worker.seed, *outcome
                     workers.remove(worker)
                     # A fault may have spoiled the process's memory, or its GPU context.
@@ -101,9 +109,9 @@ def outcomes(given):
             worker.end()
 
 
-def crashes_the_oracle(seed, moves):
+def crashes_the_oracle(seed, given):
     """Whether a process dies of making the graph, before Tenon has done anything."""
-    process = Process(target=Trial, args=(seed, moves))
+    process = Process(target=Trial, args=(seed, given.moves, given.favour))
     process.start()
     process.join()
     return process.exitcode < 0
@@ -120,6 +128,8 @@ def read_arguments():
     add("device", choices=["reference", "cpu", "twin", "cuda"])
     add("--seeds", type=seed_list, default="0:1000", help="such as 0:1000,1234")
     add("--moves", type=int, default=4, help="a graph's size; a move is one node or a layer")
+    names = sorted({move.__name__ for move in MOVES})
+    add("--favour", nargs="+", default=(), choices=names, metavar="MOVE", help="draw these most")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     add("--threads", type=int, default=1, help="of each engine")
     add("--seconds", type=float, default=float("inf"), help="stop after this long")
@@ -139,7 +149,7 @@ def main():
         os.environ["CC"] = TINY_CC
     done, failed, census = 0, 0, collections.Counter()
     for seed, faults, held in outcomes(given):
-        if not held and crashes_the_oracle(seed, given.moves):
+        if not held and crashes_the_oracle(seed, given):
             print(f"SKIP {seed}: ONNX Runtime crashes while the graph is made", flush=True)
             continue
         done += 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from .graphs import FLOAT16
 from .layers import activate, convolution, weights
-from .moves import move, partner, window
+from .moves import dimension, move, partner, window
 from .oracle import Unfit
 
 
@@ -77,6 +77,45 @@ def volume(g, x):
         options = g.choose(same_size(g, x), window(g, x))
         x = also_output(g, convolution(g, x, g.choose(32, 8, 6), g.choose(*[1] * 5, 2), options))
     return x
+
+
+def border(g, x):
+    """Mostly zeros around the image: fixed, or as many as make a side a multiple."""
+    axes = list(range(g.choose(2, 2, 2, 2, 1), x.rank))
+    before, after = (g.between(g.choose(0, 0, 0, -1), g.choose(1, 2, 4), len(axes)) for _ in "ab")
+    if g.chance(3):
+        sides = g.node("Concat", *(dimension(g, x, axis) for axis in axes), axis=0)
+        missing = g.node("Mod", g.node("Neg", sides), [g.choose(2, 4, 16)])
+        before, after = g.choose((before, missing), (before, missing), (missing, after))
+    pads = g.node("Concat", before, after, axis=0)
+    mode = g.choose(*["constant"] * 9, "edge")
+    return g.node("Pad", x, pads, g.number(g.choose(*[0] * 9, 1)), axes, mode=mode)
+
+
+@narrow_move
+def padded_convolution(g, x):
+    sides = g.choose(["B", "C"], ["B", 6], [1, 9], [7, 8], ["B"], [3, 2, 4])
+    x = features(g, x, g.choose(1, 2, "A"), g.choose(3, 8, 16), *sides)
+    x = g.choose(x, x, g.node("Abs", x), g.node("Slice", x, [1], [99], [-1], [g.between(1, 2)]))
+    for _ in range(g.choose(1, 1, 2)):
+        x = also_output(g, border(g, x))
+    if g.chance(8):
+        x = g.node("Transpose", x, perm=[0, 1, *reversed(range(2, x.rank))])
+    filters, groups = g.choose((8, 1), (5, 1), [x.fixed(1)] * 2)
+    return convolution(g, x, filters, groups, window(g, x))
+
+
+@narrow_move
+def sampled_heads(g, x):
+    """Deformable attention: each head samples its own channels of a projection."""
+    heads, width, sides = g.between(1, 2), g.choose(16, 24, 17), g.between(1, 4, 2)
+    x = g.named_input(g.choose(1, 2, "A"), sides[0] * sides[1], 8)
+    x = g.node("Reshape", projection(g, x, heads * width), [0, *sides, heads, width])
+    x = g.node("Reshape", g.node("Transpose", x, perm=[0, 3, 4, 1, 2]), [-1, width, *sides])
+    x = g.choose(x, x, g.node("Relu", x), g.node("Slice", x, [-1], [-99], [g.axis(x)], [-1]))
+    grid = g.node("Mul", g.input([(len(a), 3, 2, 2) for a in x.arrays]), g.number(0.4375))
+    y = also_output(g, g.node("GridSample", x, grid, rounds=True))
+    return g.choose(y, g.node("ReduceSum", y, [-1]))
 
 
 def between_products(g, x):

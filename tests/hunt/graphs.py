@@ -91,6 +91,7 @@ class Graph:
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.nodes, self.values = [], []
+        self.kept = []  # values that are outputs even if others are made from them
         self.named, self.inputs, self.constants = {}, {}, {}
         self.names = 0
         self.real = FLOAT32  # the type of new inputs and weights
@@ -277,7 +278,8 @@ class Graph:
         that no other is made from."""
         outputs = []
         for value in reversed(self.values):
-            if value.name not in needed_for(self.nodes, outputs)[1] or self.chance(10):
+            is_end = value.name not in needed_for(self.nodes, outputs)[1]
+            if value not in outputs and (is_end or value in self.kept or self.chance(10)):
                 outputs.insert(0, value)
         nodes, needed = needed_for(self.nodes, outputs)
         inputs = [self.named[name] for name in self.inputs if name in needed]

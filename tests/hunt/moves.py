@@ -1,5 +1,7 @@
 """The ways in which a random graph grows. Each takes the graph and a value, and makes another."""
 
+import functools
+
 import numpy as np
 from onnx import helper
 
@@ -11,6 +13,7 @@ MOVES = []
 
 def move(weight=1, least_rank=0, most_rank=6, floats=False):
     def register(function):
+        @functools.wraps(function)
         def guarded(g, x):
             if not least_rank <= x.rank <= most_rank:
                 raise Unfit

@@ -27,6 +27,11 @@ FAULTS = {
         "weights->args[1] == tn_reduce(TN_ADD, key, power)",
         "power",
     ),
+    "borders": (
+        "a border takes the place of the convolution's own padding",
+        "tn_add(node->sizes.items[k], in.start[k])",
+        "in.start[k]",
+    ),
     "groups": (
         "joined groups are taken to have as many filters as channels",
         "tn_quotient(at.at[0], filters)",

@@ -124,6 +124,27 @@ def quantized_network(g, x):
     return x
 
 
+@move(floats=True)
+def ragged_codes(g, x):
+    """Layers whose counts of channels are no multiple of 16, with a gate or a skip between."""
+    x = requantize(g, image(g, x, 3, 8, 16, 24))[0]
+    for _ in range(g.between(2, 3)):
+        y = quantized_convolution(g, x, g.choose(4, 6, 8, 19, 24, 40, x.fixed(1)))
+        y = g.choose(y, g.node("Relu", y), quantized_activation(g, y))
+        y = requantize(g, y)[0] if g.chance(2) else y
+        if g.chance(4):
+            peaks = requantize(g, g.node("ReduceMax", y, [2, 3]))[0]
+            gate = requantize(g, quantized_convolution(g, peaks, g.choose(4, 10)))[0]
+            gate = quantized_convolution(g, gate, y.fixed(1))
+            y = g.node("Mul", y, g.node("Clip", gate, g.number(-1), g.number(1)))
+        if g.chance(6):
+            g.values.append(g.node("Neg", y))
+        x = requantize(g, g.node("Add", x, y) if x.shapes == y.shapes else y)[0]
+    if 0 in np.ravel(x.shapes):
+        raise Unfit
+    return x
+
+
 @move(2, floats=True)
 def byte_arithmetic(g, x):
     """Functions of one byte that no quantiser would make."""

@@ -8,7 +8,7 @@ import numpy as np
 import tenon
 from support import write_case
 
-from . import blocks, control, layers, quantized  # noqa: F401 (they add moves)
+from . import blocks, control, layers, quantized, shared_values  # noqa: F401 (they add moves)
 from .graphs import Graph
 from .moves import MOVES
 
@@ -31,10 +31,13 @@ def difference(found, expected, error):
 
 
 class Trial:
-    def __init__(self, seed, moves):
+    def __init__(self, seed, moves, favoured=()):
+        """Three moves in four are drawn from those that `favoured` names, if it names any."""
         graph = Graph(seed)
+        chosen = [move for move in MOVES if move.__name__ in favoured]
+        menu = MOVES + chosen * (3 * len(MOVES) // max(len(chosen), 1))
         while not graph.values:
-            graph.grow(MOVES, moves)
+            graph.grow(menu, moves)
         self.model, self.data_sets, self.outputs = graph.finish()
         self.expected = [
             {y.name: y.arrays[i] for y in self.outputs} for i in range(len(self.data_sets))
@@ -69,7 +72,10 @@ class Trial:
             faults.append(f"unoptimised: {error}")
         try:
             engine, results[device] = self._run(device=device, **self.options, **options)
-            self.kernels = set(re.findall(r" by (.+?)(?:  |$)", engine.describe(), re.M))
+            plan = engine.describe()
+            self.kernels = set(re.findall(r" by (.+?)(?:  |$)", plan, re.M))
+            seconds = re.findall(r"^ +\d+  ([a-z]+) .*?\] \w+\[.*? by (?!bundle)", plan, re.M)
+            self.kernels |= {f"{kind} with two outputs" for kind in seconds}
         except tenon.Error as error:
             faults.append(f"{device}: {error}")
         pairs = [(device, "ONNX Runtime"), (device, "unoptimised"), ("unoptimised", "ONNX Runtime")]
