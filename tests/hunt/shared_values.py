@@ -60,7 +60,9 @@ def preactivated_layers(g, x):
     x = features(g, x, g.choose(1, 2), width, g.choose("B", 4), g.choose(1, 5))
     for _ in range(g.between(2, 3)):
         y = g.node("Relu", g.node("Add", x, g.made_up((x.fixed(1), 1, 1))))
-        y = requantize(g, y)[0] if y.exact and g.chance(2) else y
+        # At these widths a CPU takes floats by Winograd's method, whose results are not exact.
+        if y.exact and (y.fixed(1) % 16 == 0 or g.chance(2)):
+            y = requantize(g, y)[0]
         x = g.node("Add", quantized_convolution(g, y, x.fixed(1)), x)
     return x
 
