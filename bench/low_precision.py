@@ -4,10 +4,10 @@
   int8      ResNet-50 at batch 32, as ONNX Runtime quantises it
   int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size;
             and a decoder's feed-forward blocks of them
-  attention one layer of 24 heads over 4096 tokens, whose softmax is in FP8 too
+  attention one layer of 24 heads over 4096 tokens in FP8, with its softmax and without
   detector, efficientnet, bert
             those workloads, as `tenon quantize` and ONNX Runtime quantise them
-  accuracy  one FP8 matmul against float64 on the same codes, by depth
+  accuracy  one FP8 matmul against float64 on the same codes, by depth; and FP8 attention
   sampler   a cold build of the FP8 planner unrolled to 20,000 nodes
 
 Models and engines stay in --work, and are made only if they are not there.
@@ -125,13 +125,17 @@ def int4(b: Bench) -> Iterator[Row]:
     yield from b.compare("3 gated 4-bit blocks, 1 row, blocks of 32", pair, inputs, 2e-3)
 
 
+def attention_model(b: Bench, shape: Sequence[int], fp8: str) -> Path:
+    write = partial(models.write_attention, fp8=fp8, shape=shape)
+    return b.model(f"attention_{shape[1]}_{fp8}", write)
+
+
 def attention(b: Bench) -> Iterator[Row]:
     shape = (1, 24, 4096, 128)
-    write = partial(models.write_attention, shape=shape)
-    names = {"attention_fp8": True, "attention": False}
-    pair = [b.model(name, partial(write, fp8=low)) for name, low in names.items()]
     inputs = {f"x{i}": x for i, x in enumerate(normal(3, *shape))}
-    yield from b.compare("FP8 attention", pair, inputs, 0.1)
+    for fp8 in ("operands", "softmax"):
+        pair = [attention_model(b, shape, kind) for kind in (fp8, "nothing")]
+        yield from b.compare(f"attention with FP8 {fp8}", pair, inputs, 0.1)
 
 
 def quantize(b: Bench, way: str, source: Path, sample: dict[str, Array], path: Path) -> None:
@@ -183,20 +187,39 @@ def bert(b: Bench) -> Iterator[Row]:
     return whole_model(b, "bert_32x128", ["fp8", "int8", "matmuls", "dynamic"])
 
 
+def rounded(x: Array, limit: float) -> Array:
+    scale = np.float32(limit / models.FP8_MAX)
+    codes = np.clip(x / scale, -models.FP8_MAX, models.FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
+    return np.asarray(codes.astype(np.float64) * float(scale))
+
+
+def attention_accuracy(b: Bench) -> Iterator[Row]:
+    shape = (1, 2, 4096, 128)
+    inputs = {f"x{i}": x for i, x in enumerate(normal(3, *shape))}
+    q, k, v = (rounded(x[0, 0], models.ATTENTION_LIMIT) for x in inputs.values())
+    powers = np.exp(q[:256] @ k.T * shape[3] ** -0.5)
+    shares = powers / powers.sum(1, keepdims=True)
+    for fp8, weights, bound in [("operands", shares, 5e-3), ("softmax", rounded(shares, 1), 4e-2)]:
+        engine = b.engine(attention_model(b, shape, fp8), "--precision", "fp16")
+        if b.options.stop_after:
+            continue
+        (found,) = common.run_engine(b.options.tenon, engine, inputs, b.device).values()
+        error = common.relative_error(found[0, 0, :256], weights @ v)
+        yield f"attention with FP8 {fp8}", f"{error:.1e} from float64", error <= bound
+
+
 def accuracy(b: Bench) -> Iterator[Row]:
     limit = 7.0
-
-    def rounded(x: Array) -> Array:
-        scale = np.float32(limit / models.FP8_MAX)
-        return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * float(scale)
-
+    yield from attention_accuracy(b)
     for depth in (1024, 4096, 16384):
         weights, x = normal(depth, 2048), normal(2048, depth)
         write = partial(models.write_fp8_matmul, rows=len(x), weights=weights, limit=limit)
         engine = b.engine(b.model(f"fp8_matmul_{depth}", write))
         for kind, given in [] if b.options.stop_after else [("normal", x), ("positive", np.abs(x))]:
             (found,) = common.run_engine(b.options.tenon, engine, {"x0": given}, b.device).values()
-            error = common.relative_error(found[:64], rounded(given[:64]) @ rounded(weights))
+            error = common.relative_error(
+                found[:64], rounded(given[:64], limit) @ rounded(weights, limit)
+            )
             yield (
                 f"FP8 matmul, depth {depth}, {kind} inputs",
                 f"{error:.1e} from float64",

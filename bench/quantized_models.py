@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from common import Array
 
 FP8_MAX = 448.0
+ATTENTION_LIMIT = 5.0
 PLANNER = Path(__file__).resolve().parent.parent / "tests/cases/core/fp8_planner/model.onnx"
 
 
@@ -69,17 +70,15 @@ def write_stack(path: Path, fp8: bool, width: int = 4096, blocks: int = 4) -> No
     g.save([x], path)
 
 
-def write_attention(path: Path, fp8: bool, shape: Sequence[int]) -> None:
-    """Both operands of both matmuls are quantised, as NVIDIA's Model Optimizer does it."""
+def write_attention(path: Path, fp8: str, shape: Sequence[int]) -> None:
+    """`fp8` is "nothing", the three "operands", or those and the "softmax" too."""
     g = Graph()
-
-    def operand(x: str, limit: float) -> str:
-        return g.through_fp8(x, limit) if fp8 else x
-
-    q, k, v = (operand(g.input(*shape), 5) for _ in range(3))
+    inputs = [g.input(*shape) for _ in range(3)]
+    q, k, v = (x if fp8 == "nothing" else g.through_fp8(x, ATTENTION_LIMIT) for x in inputs)
     products = g.node("MatMul", q, g.node("Transpose", k, perm=[0, 1, 3, 2]))
     scores = g.node("Mul", products, np.array(shape[3] ** -0.5, np.float32))
-    g.save([g.node("MatMul", operand(g.node("Softmax", scores), 1), v)], path)
+    shares = g.node("Softmax", scores)
+    g.save([g.node("MatMul", g.through_fp8(shares, 1) if fp8 == "softmax" else shares, v)], path)
 
 
 def write_fp8_matmul(path: Path, rows: int, weights: Array, limit: float) -> None:

@@ -502,3 +502,41 @@ def test_head_sizes_in_the_pipeline(cuda, depth, width):
 def test_huge_scores_pick_their_key(cuda):
     score = Score(constants={"eighth": np.float32(2.0**40)}, apply=lambda product: product * 2**40)
     check(cuda, "pipeline", score, (1, 70, 150), heads=enough_heads(cuda), depth=8, bind=True)
+
+
+def slopes(random, shape):
+    """By row: level, rising, falling, far below zero, with a step up, and with one beyond exp."""
+    key = np.arange(shape[3])
+    late = key > shape[3] * 0.7
+    kinds = [0 * key, key / 9, key / 50, -key / 3, 0 * key - 200, late * 9, late * 12, late * 300]
+    kinds += [key / 4 - 900, late * 2000.0 - 2000]
+    picks = random.integers(0, len(kinds), (shape[0], 1, shape[2]))
+    picks[:, :, :16] %= 8  # so that one warp has moderate scores alone
+    return {"bias": np.array(kinds, "f")[picks]}
+
+
+SLOPED = replace(PADDED, ports=", float[B, 1, M, N] bias", make_inputs=slopes)
+KEEPERS = ["pipeline 128x", "pipeline 256x", "wgmma 64x"]
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("form", KEEPERS)
+def test_scores_that_outgrow_the_maximum_so_far(cuda, form, kind):
+    check(cuda, form, SLOPED, (2, 70, 420), heads=enough_heads(cuda), kind=kind, bind=True)
+
+
+@pytest.mark.parametrize("form", KEEPERS)
+def test_a_query_owes_no_bit_to_its_neighbours(cuda, form):
+    heads, random = enough_heads(cuda), np.random.default_rng(0)
+    q = random.standard_normal((2, 70, heads, 64)).astype(np.float16)
+    k, v = random.standard_normal((2, 2, 420, heads, 1, 64)).astype(np.float16)
+    loud = q * np.resize(np.float16([1, 40, 1, 1, 2000]), 70)[:, None, None]
+    model = model_text(SCALED, "float16", heads, 1, 64, 64)
+    env = {"TENON_CUDA_ONLY": form, "TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    first, second = (
+        cuda.run(model, {"q": x, "k": k, "v": v}, constants=SCALED.constants, env=env)["y"]
+        for x in (q, loud)
+    )
+    same = (q == loud).all((0, 2, 3))
+    assert same.sum() == 42
+    np.testing.assert_array_equal(first[:, same], second[:, same])

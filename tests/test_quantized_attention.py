@@ -98,23 +98,33 @@ def check(cuda, form, *sizes, dtype=np.int8, heads=1, masked=False, zeroes=False
     assert form in plan or (cuda.name == "cuda" and ("sm_90" not in plan or form != "pipeline"))
 
 
+def most_keys(form, dtype, keys):
+    """With more, FP8 is multiplied as it is, which only the pipeline does."""
+    return min(keys, 250) if dtype == E4M3 and form != "pipeline" else keys
+
+
 @pytest.mark.parametrize("dtype", STEPS)
 @pytest.mark.parametrize("keys", [50, 300])
 @pytest.mark.parametrize("form", ["mma 16x", "mma 32x", "x1 warps", "wgmma", "pipeline"])
 def test_each_kernel(cuda, form, keys, dtype):
-    check(cuda, form, (1, 21, keys) if "mma " in form else (3, 75, keys), dtype=dtype)
+    size = (1, 21, keys) if "mma " in form else (3, 75, most_keys(form, dtype, keys))
+    check(cuda, form, size, dtype=dtype)
 
 
 @pytest.mark.parametrize(("dtype", "zeroes"), [(np.int8, False), (E4M3, False), (E4M3, True)])
 @pytest.mark.parametrize("form", ["x1 warps", "wgmma", "pipeline"])
 def test_masks_that_hide_whole_tiles(cuda, form, dtype, zeroes):
-    check(cuda, form, (3, 330, 400), dtype=dtype, masked=True, zeroes=zeroes)
+    check(
+        cuda, form, (3, 330, most_keys(form, dtype, 400)), dtype=dtype, masked=True, zeroes=zeroes
+    )
 
 
-@pytest.mark.parametrize("form", ["mma", "pipeline"])
-def test_one_engine_serves_every_length(cuda, form):
+@pytest.mark.parametrize(
+    ("form", "dtype"), [("mma", np.int8), ("pipeline", np.int8), ("pipeline", E4M3)]
+)
+def test_one_engine_serves_every_length(cuda, form, dtype):
     sizes = (2, 37, 70), (1, 1, 1), (2, 130, 33), (1, 3, 300)
-    check(cuda, form, *sizes, heads=2, masked=True, precision="bf16")
+    check(cuda, form, *sizes, dtype=dtype, heads=2, masked=True, precision="bf16")
 
 
 @pytest.mark.parametrize(

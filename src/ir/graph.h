@@ -108,13 +108,13 @@ struct tn_value {
 //            instead. Word w of column j lies at (j + stagger * w) % panel.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: `gain` * softmax(scores) v, as [B / heads, M, heads, E].
-//            sizes: heads.
+//            sizes: heads. q and k may both be 8-bit floats, whatever v is.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
 //            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
 //            A `weighting`, a function of tn_given alone that takes 0 to 0, is first applied to
-//            the softmax. The operands' storage holds what it gives exactly.
+//            the softmax. The values' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
-//            once that is rounded to the operands' storage.
+//            once that is rounded to the values' storage.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
 // SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order.
 //            Stable, with NaN above everything.
@@ -255,7 +255,12 @@ static inline bool tn_multiplies_codes(const tn_node *node) {
            tn_type_bits(node->outputs.items[0]->type) == 32;
 }
 
-// The type of such a node's bias, and of the sums that an epilogue is given.
+// Whether attention's queries and keys are codes.
+static inline bool tn_scores_codes(const tn_node *node) {
+    return node->primitive == TN_ATTENTION_NODE && tn_type_bits(node->inputs.items[0]->type) == 8;
+}
+
+// The type of a product's bias, and of the sums that an epilogue is given.
 static inline tn_type tn_sum_type(const tn_node *node) {
     return node->outputs.items[0]->type == TN_INT32 ? TN_INT32 : TN_FLOAT32;
 }

@@ -166,11 +166,28 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     }
 }
 
-// Unless it is quantised, attention's output has its operands' storage.
+// A view of 8-bit floats becomes the same view of a wider copy of them all, which the kernel that
+// makes them can write. That pays if `sharers` views of its size would take them all.
+static tn_value *widened_rows(tn_pass *pass, tn_value *x, tn_type storage, int sharers) {
+    tn_expr *load = tn_load(x, tn_axes(x->shape));
+    tn_view view;
+    if (load->op == TN_LOAD && tn_type_bits(load->value->type) == 8 &&
+        tn_find_aligned_view(pass, x, load->value->storage, &view) &&
+        tn_hint(tn_volume(pass->ir, load->value->shape)) / sharers <=
+            tn_hint(tn_volume(pass->ir, x->shape)))
+        x = tn_map(x->type, x->shape,
+                   tn_load(stored_copy(pass, load->value, storage), tn_load_index(load)));
+    return aligned_rows(pass, x, storage);
+}
+
+// Unless it is quantised, attention's output has its values' storage.
 static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
-    tn_type storage = tn_working_type(pass, pass->target->attention_types, in[0]->type);
-    for (int i = 0; i < node->inputs.count; i++) in[i] = aligned_rows(pass, in[i], storage);
+    tn_type storage = tn_working_type(pass, pass->target->attention_types, in[2]->type);
+    int narrow = tn_scores_codes(node) ? 2 : 0;
+    for (int i = 0; i < node->inputs.count; i++)
+        in[i] = i < narrow ? rows_of_codes(pass, in[i])
+                           : widened_rows(pass, in[i], storage, 3 - narrow);
     if (!node->quantizer) node->outputs.items[0]->storage = storage;
 }
 

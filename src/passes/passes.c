@@ -36,6 +36,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_expand_unsupported, false},
         {tn_merge_sibling_matmuls, true},
         {tn_multiply_codes, true},
+        {tn_score_codes, true},
         {tn_join_groups, true},
         {tn_follow_layout, true},
         {tn_merge_activated_siblings, true},

@@ -310,10 +310,6 @@ void tn_multiply_integers(tn_pass *pass, tn_node *node) {
 }
 
 void tn_multiply_codes(tn_pass *pass, tn_node *node) {
-    tn_value *const *in = node->inputs.items;
-    tn_codes codes;
-    if (node->primitive == TN_ATTENTION_NODE && tn_read_codes(in[0], &codes))
-        node->fallback = "attention has no form on codes";
     product p;
     if (!read_product(pass, node, &p) || tn_compute_type(p.out->type) != TN_FLOAT32) return;
     tn_value *made = rewrite(&p, &node->fallback);

@@ -35,6 +35,9 @@ static void print_operand_types(tn_text *text, const tn_step *step) {
     tn_print(text, "from %s ", tn_type_name(step->views[0].value->storage));
     if (node->group)
         tn_print(text, "x 4 bits in groups of %d ", node->group);
+    else if (tn_scores_codes(node))
+        tn_print(text, "x %s, values in %s ", tn_type_name(step->views[1].value->storage),
+                 tn_type_name(step->views[2].value->storage));
     else if (tn_multiplies_codes(node))
         tn_print(text, "x %s ", tn_type_name(step->views[1].value->storage));
     if (node->fallback) tn_print(text, "(widened: %s) ", node->fallback);

@@ -131,3 +131,21 @@ def test_matmul(torch, monkeypatch, kernels, depth, width):
     signature = f"(float16[N, {depth}] a, float16[{depth}, {width}] b) => (y)"
     (y,) = run(f"g {signature} {{ y = MatMul(a, b) }}", a, b)
     assert all(torch.equal(y[at].float(), a[at].float() @ b.float()) for at in bands())
+
+
+def test_attention_on_fp8_codes(torch):
+    batch = 2**17 + 8
+    x = integers(torch, (batch, 256, 64), torch.int8, -6, 7)
+    v = integers(torch, (batch, 256, 8), torch.float16, -2, 3)
+    (y,) = run(
+        """g (int8[B, 256, 64] x, float16[B, 256, 8] v) => (y) <float s = {0.125}> {
+            wide = Cast <to = 1> (x)   codes = Cast <to = 17> (wide)   q = Cast <to = 10> (codes)
+            k = Transpose <perm = [0, 2, 1]> (q)   r = MatMul(q, k)   eighth = Cast <to = 10> (s)
+            t = Mul(r, eighth)   u = Mul(t, eighth)   w = Mul(u, eighth)
+            p = Softmax(w)   y = MatMul(p, v) }""",
+        x,
+        v,
+    )
+    for at in (slice(0, 4), slice(batch // 2 - 8, batch // 2), slice(batch - 12, batch)):
+        scores = x[at].float() @ x[at].float().transpose(1, 2) / 512
+        assert torch.allclose(y[at].float(), scores.softmax(2) @ v[at].float(), atol=1e-3)

@@ -6,6 +6,7 @@
 #include "backend/cuda/attention.h"
 
 enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
+enum { SHORT_ROW = 128 }; // in keys
 
 // As named in the templates.
 typedef struct tiling {
@@ -109,6 +110,11 @@ static int blocks_that_fit(const problem *a, tiling t) {
     return clamp(by_registers, 0, clamp(by_memory, 0, 16));
 }
 
+// On mma, the registers that it takes cost as much as it saves.
+static bool keeps_maxima(const problem *a, tiling t) {
+    return t.warpgroups && a->keys->high > SHORT_ROW;
+}
+
 // ---- Printing ----
 
 // const element *table_row(args, side, batch, row)
@@ -171,12 +177,13 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
              "constexpr int ROW_TILES = %d, ROW_WARPS = %d, KEY_WARPS = %d, GROUPS = %d;\n"
              "constexpr int PASSES = %d, STAGES = %d, RESIDENT_BLOCKS = %d;\n"
              "constexpr bool WARPGROUPS = %d, SPLITS_KEYS = %d, WHOLE_TILES = %d;\n"
+             "constexpr bool KEEPS_MAXIMA = %d;\n"
              "#define WORKSPACE ((float *)args->slot[%d].pointer)\n"
              "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
              "#include \"attention_%s.cuh\"\n"
              "#include \"attention.cuh\"\n",
              t.row_tiles, t.row_warps, t.key_warps, t.groups, t.passes, t.stages, resident,
-             t.warpgroups, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)),
+             t.warpgroups, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)), keeps_maxima(a, t),
              kernel.workspace_slot, kernel.counters_slot, t.warpgroups ? "wgmma" : "mma");
     TN_PUSH(a->ir->arena, candidate.kernels, kernel);
     return candidate;
@@ -264,6 +271,10 @@ static void offer_for_throughput(const problem *a, bool reorders) {
 
 void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
                                   tn_candidates *candidates) {
+    if (tn_scores_codes(step->node)) {
+        tn_offer_attention_pipelines(gpu, step, candidates);
+        return;
+    }
     problem a = {.gpu = gpu,
                  .step = step,
                  .ir = step->depth->ir,

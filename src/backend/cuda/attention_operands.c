@@ -14,10 +14,30 @@ tn_expr *tn_with_quick_codes(tn_expr *x) {
     return rounds ? tn_code_epilogue(x, TN_FLOAT32, false) : x;
 }
 
+static bool find_scaling(void *found, tn_expr *x) {
+    if (x->op == TN_MULTIPLY && x->args[0]->op == TN_GIVEN && x->args[1]->op == TN_CONSTANT)
+        *(tn_expr **)found = x;
+    return x->axes & TN_GIVEN_BIT;
+}
+
+// A quantiser starts with a positive factor, which a kernel can join with its normaliser. Takes
+// that out, and returns it.
+static tn_expr *take_out_first_factor(tn_expr **weighting) {
+    tn_expr *given = tn_given((*weighting)->ir, TN_FLOAT32), *scaled = NULL;
+    tn_visit(*weighting, find_scaling, &scaled);
+    if (!scaled || !(scaled->args[1]->constant.real > 0) ||
+        tn_replace(*weighting, scaled, scaled->args[1])->axes & TN_GIVEN_BIT)
+        return tn_like(given, 1);
+    *weighting = tn_replace(*weighting, scaled, given);
+    return scaled->args[1];
+}
+
 // A last rounding to E4M3FN is left to pack_weighted, which takes two at a time.
 static void print_weighting(tn_printer *p, const tn_node *node) {
     tn_expr *given = tn_given(p->ir, TN_FLOAT32);
     tn_expr *x = node->weighting ? tn_with_quick_codes(node->weighting) : given;
+    tn_print(&p->text, "#define WHOLE_SHARE (%s)\n",
+             tn_symbolic_text(p, take_out_first_factor(&x)));
     bool rounds = x->op == TN_NARROW && x->saturate && x->detail == TN_FLOAT8_E4M3FN;
     tn_print(&p->text, "constexpr bool WEIGHTS = %d, FLOAT8_WEIGHTS = %d;\n#define GAIN (%s)\n",
              node->weighting != NULL, rounds, tn_symbolic_text(p, tn_like(given, node->gain)));
@@ -36,7 +56,7 @@ static void print_quantizer(tn_printer *p, const tn_step *step) {
     tn_begin_function(p, "TN_DEVICE unsigned char quantize(const tn_arguments *args, "
                          "unsigned short bits)");
     tn_bind(p, tn_given(p->ir, TN_FLOAT32),
-            tn_from_storage(p, step->views[0].value->storage, "bits"));
+            tn_from_storage(p, step->views[2].value->storage, "bits"));
     tn_line(p, "return %s;", tn_emit_stored(p, step->outputs.items[0], quantizer));
     tn_end_function(p);
 }
@@ -70,6 +90,6 @@ void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads) 
              "constexpr int DEPTH = %d, WIDTH = %d, HEADS = %d;\n"
              "constexpr bool BFLOAT16 = %d, ZERO_EMPTY_ROWS = %d;\n",
              stack_count, query_count, key_count, (int)tn_hint(step->depth),
-             (int)tn_hint(step->width), heads, step->views[0].value->storage == TN_BFLOAT16,
+             (int)tn_hint(step->width), heads, step->views[2].value->storage == TN_BFLOAT16,
              step->node->zero_empty_rows);
 }

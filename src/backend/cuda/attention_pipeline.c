@@ -1,5 +1,6 @@
 // Candidates for attention with many queries on Hopper: templates/attention_pipeline.cuh.
 #include "backend/cuda/attention.h"
+#include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 
 enum { TEAM_ROWS = 64, PANEL_ROW_BYTES = 128, MOST_STAGES = 4, BARRIER_AND_NOTE_BYTES = 512 };
@@ -17,7 +18,7 @@ typedef struct problem {
     const tn_step *step;
     tn_ir *ir;
     tn_spanned score;
-    int depth, width;
+    int depth, width; // in units of 16 bits, so half as many as there are codes
 } problem;
 
 static int panels(int columns) {
@@ -33,39 +34,49 @@ static int shared_bytes(const problem *a, tiling t) {
 
 // ---- Printing ----
 
-// The third dimension counts chunks of eight elements, from the value's start to its end.
+// The third dimension counts chunks of 16 bytes, from the value's start to its end.
 static tn_tensor_map operand_map(const problem *a, int operand, int box_rows) {
     const tn_step *step = a->step;
     const tn_view *view = &step->views[operand];
+    bool pairs = operand < 2 && tn_scores_codes(step->node);
     return (tn_tensor_map){
         .value = view->value,
+        .pairs = pairs,
         .rank = 3,
-        .sizes = {operand == 2 ? step->width : step->depth, step->domain.at[operand ? 2 : 1],
+        .sizes = {tn_size(a->ir, operand == 2 ? a->width : a->depth),
+                  step->domain.at[operand ? 2 : 1],
                   tn_ceil_quotient(tn_stored_bytes(view->value), tn_size(a->ir, 16))},
-        .strides = {tn_size(a->ir, 1), view->strides[0], tn_size(a->ir, 8)},
+        .strides = {tn_size(a->ir, 1), tn_quotient(view->strides[0], tn_size(a->ir, 1 + pairs)),
+                    tn_size(a->ir, 8)},
         .box = {64, box_rows, 1},
         .swizzle_bytes = PANEL_ROW_BYTES};
 }
 
 // The instruction as far as its sums, in a macro whose string is left open.
-static void open_wgmma(tn_text *text, const problem *a, const char *name, const char *opening,
-                       int columns) {
-    const char *type = a->step->views[0].value->storage == TN_BFLOAT16 ? "bf16" : "f16";
+static void open_wgmma(tn_text *text, const char *name, const char *opening, int columns,
+                       tn_type left, tn_type right) {
     tn_print(text, "#define %s_SUMS(x) ", name);
     for (int i = 0; i < columns / 2; i++) tn_print(text, "%s\"+f\"(x[%d])", i ? "," : "", i);
-    tn_print(text, "\n#define %s \"%swgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {", name,
-             opening, columns, type, type);
+    tn_print(text, "\n#define %s \"%swgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {", name,
+             opening, columns, 256 / tn_type_bits(left), tn_ptx_type(left), tn_ptx_type(right));
     for (int i = 0; i < columns / 2; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
 }
 
 static void print_instructions(tn_text *text, const problem *a, tiling t) {
+    tn_type types[3];
+    for (int i = 0; i < 3; i++) types[i] = a->step->views[i].value->storage;
+    bool codes = tn_scores_codes(a->step->node);
+    if (codes)
+        tn_print(text, "#define TN_CODE_TYPES \"%s.%s\"\n", tn_ptx_type(types[0]),
+                 tn_ptx_type(types[1]));
+    tn_print(text, "constexpr int DEPTH_BYTES = %d;\n", 2 * a->depth);
     int next = t.keys / 2;
-    open_wgmma(text, a, "TN_SCORING",
+    open_wgmma(text, "TN_SCORING",
                tn_format(a->ir->arena, "{ .reg .pred p; setp.ne.b32 p, %%%d, 0; ", next + 2),
-               t.keys);
-    tn_print(text, "}, %%%d, %%%d, p, 1, 1, 0, 0; }\"\n", next, next + 1);
+               t.keys, types[0], types[1]);
+    tn_print(text, "}, %%%d, %%%d, p, 1, 1%s; }\"\n", next, next + 1, codes ? "" : ", 0, 0");
     next = a->width / 2;
-    open_wgmma(text, a, "TN_MIXING", "", a->width);
+    open_wgmma(text, "TN_MIXING", "", a->width, types[2], types[2]);
     tn_print(text, "}, {%%%d,%%%d,%%%d,%%%d}, %%%d, 1, 1, 1, 1;\"\n", next, next + 1, next + 2,
              next + 3, next + 4);
 }
@@ -95,7 +106,7 @@ static void print_scores(tn_printer *p, const problem *a, tiling t) {
 
 static tn_candidate make_candidate(const problem *a, tiling t, const char *label) {
     const tn_dim *sizes = a->step->domain.at;
-    tn_printer *p = tn_printer_create(a->ir, TN_DIALECT_CUDA, false);
+    tn_printer *p = tn_printer_create(a->ir, TN_DIALECT_CUDA, a->step->wide);
     int rows = TEAM_ROWS * t.teams;
     tn_dim jobs = tn_multiply(sizes[0], tn_ceil_quotient(sizes[1], tn_size(a->ir, rows)));
     tn_kernel kernel = {
@@ -113,11 +124,11 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
     print_instructions(&p->text, a, t);
     tn_print(&p->text,
              "constexpr int TEAMS = %d, TILE_KEYS = %d, STAGES = %d, QUERY_BUFFERS = %d;\n"
-             "constexpr bool WHOLE_TILES = %d, SURVEYS = %d;\n"
+             "constexpr bool WHOLE_TILES = %d, ONE_TILE = %d;\n"
              "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
              "#include \"attention_pipeline.cuh\"\n",
              t.teams, t.keys, t.stages, t.query_buffers, tn_is_multiple(sizes[2], t.keys),
-             a->step->node->weighting && sizes[2]->high > t.keys, kernel.counters_slot);
+             sizes[2]->high <= t.keys, kernel.counters_slot);
     tn_candidate candidate = {.label = label};
     TN_PUSH(a->ir->arena, candidate.kernels, kernel);
     return candidate;
@@ -163,14 +174,16 @@ static void offer(const problem *a, int teams, tn_candidates *candidates) {
 
 void tn_offer_attention_pipelines(const tn_gpu *gpu, const tn_step *step,
                                   tn_candidates *candidates) {
-    if (!gpu->has_wgmma || step->wide || step->node->relative[0] || step->node->relative[1] ||
-        step->domain.at[2]->low < 1)
+    // A tensor map ends at 32 GiB, so wide steps are left to the other kernels, where those can.
+    bool codes = tn_scores_codes(step->node);
+    if (!gpu->has_wgmma || (step->wide && !codes) || step->node->relative[0] ||
+        step->node->relative[1] || step->domain.at[2]->low < 1)
         return;
     problem a = {gpu,
                  step,
                  step->depth->ir,
                  tn_quick_parts(step),
-                 (int)tn_hint(step->depth),
+                 (int)tn_hint(step->depth) / (1 + codes),
                  (int)tn_hint(step->width)};
     for (int teams = 2; teams <= 4; teams++) offer(&a, teams, candidates);
 }

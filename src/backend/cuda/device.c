@@ -190,6 +190,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .code_types = codes,
         .conv_code_types = codes,
         .code_alignment = 16,
+        .score_code_types = gpu->has_wgmma ? floats : 0,
         .code_run = gpu->has_wgmma ? 128 : 0,
         .depthwise_code_taps = 9, // beyond it, tensor cores gain more on floats
         .mends_edges = true,

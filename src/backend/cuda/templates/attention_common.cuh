@@ -1,5 +1,9 @@
 // What the attention kernels share: their arithmetic's edge cases, and the spans of ir/spans.h.
 //
+// A row's weights are taken against its `most`, the greatest score when that was last sought.
+// Seeking it is costly, so most kernels on wgmma first weigh a tile against the old one, which
+// stands unless the row's own weights come out HEAVY.
+//
 // With WEIGHTS, each key's weight is a function of its share of the softmax, which is known only
 // once all keys are. So a first sweep over the keys surveys them, for each row's maximum and total.
 #pragma once
@@ -7,6 +11,11 @@
 #define UNROLLED _Pragma("unroll")
 
 typedef unsigned short element;
+
+// A thread's weights in one tile add up to less, so that float16 holds each.
+constexpr float HEAVY = 16384.0f;
+// Up to this exponent, rounding it costs a weight less than its own rounding does.
+constexpr float MODERATE = 1024.0f;
 
 TN_DEVICE float minus_infinity() {
     return __uint_as_float(0xff800000u);
@@ -54,10 +63,31 @@ TN_DEVICE float reference(float most) {
     return most == minus_infinity() ? 0.0f : most;
 }
 
+// A score's weight is 2^((score - before) * scale + after).
+struct exponent {
+    float before, after;
+};
+
+TN_DEVICE bool is_moderate(float most, float scale) {
+    return fabsf(most * scale) <= MODERATE;
+}
+
+// Where `before` is 0, a weight takes one instruction less. But scaled on its own, -FLT_MAX would
+// overflow.
+TN_DEVICE exponent exponent_against(float most, float scale) {
+    return is_moderate(most, scale) ? exponent{0.0f, -most * scale}
+                                    : exponent{reference(most), 0.0f};
+}
+
 // What turns a row's exponentials into its softmax.
 TN_DEVICE float normaliser(const tn_arguments *args, float total) {
     (void)args;
     return total == 0.0f && (ZERO_EMPTY_ROWS || KEY_COUNT == 0) ? 0.0f : __fdividef(1.0f, total);
+}
+
+// What turns them into the shares that `weighting` takes, which add up to WHOLE_SHARE.
+TN_DEVICE float share_scale(const tn_arguments *args, float total) {
+    return WHOLE_SHARE * normaliser(args, total);
 }
 
 // What turns a row's weighted sum into its result.

@@ -2,7 +2,7 @@
 // through which its operands reach the teams. A job is BLOCK_ROWS queries of one head.
 //
 // maps[0] is the queries, maps[1] the keys and maps[2] the values. The third dimension of each has
-// a stride of eight elements, through which any function of the batch can be the offset.
+// a stride of 16 bytes, through which any function of the batch can be the offset.
 #pragma once
 
 #include "attention_common.cuh"
@@ -10,11 +10,15 @@
 
 constexpr int BLOCK_ROWS = 64 * TEAMS;
 constexpr int TEAM_WARPS = 4 * TEAMS;
-// Operands lie in panels of 64 columns, whose rows are 128 swizzled bytes.
-constexpr int DEPTH_PANELS = (DEPTH + 63) / 64, WIDTH_PANELS = (WIDTH + 63) / 64;
+constexpr bool SURVEYS = WEIGHTS && !ONE_TILE;
+// Queries and keys have 8 or 16 bits.
+constexpr int CHUNK_DEPTH = 16 * DEPTH / DEPTH_BYTES;
+// Operands lie in panels, whose rows are 128 swizzled bytes.
+constexpr int DEPTH_PANELS = (DEPTH_BYTES + 127) / 128, WIDTH_PANELS = (WIDTH + 63) / 64;
 constexpr int QUERY_PANEL_BYTES = 128 * BLOCK_ROWS, PANEL_BYTES = 128 * TILE_KEYS;
 // The queries' rows are wide enough to carry the results out.
-constexpr int QUERY_BYTES = (DEPTH > WIDTH ? DEPTH_PANELS : WIDTH_PANELS) * QUERY_PANEL_BYTES;
+constexpr int QUERY_BYTES =
+    (DEPTH_PANELS > WIDTH_PANELS ? DEPTH_PANELS : WIDTH_PANELS) * QUERY_PANEL_BYTES;
 constexpr int STAGE_BYTES = (DEPTH_PANELS + WIDTH_PANELS) * PANEL_BYTES;
 // The keys and values of the heads that are worked on together should stay in L2.
 constexpr int STRIPE_BYTES = 1 << 24;
@@ -86,7 +90,7 @@ struct job_place {
 TN_DEVICE job_place place_of(const tn_arguments *args, unsigned job) {
     unsigned each = jobs_per_head(args), heads = (unsigned)STACK_COUNT;
     if (!SPANS) return {(int)TN_IN_COURSE(job / each, heads), (int)(job % each) * BLOCK_ROWS};
-    unsigned most = STRIPE_BYTES / (2 * (DEPTH + WIDTH)) / (unsigned)KEY_COUNT + 1;
+    unsigned most = STRIPE_BYTES / (DEPTH_BYTES + 2 * WIDTH) / (unsigned)KEY_COUNT + 1;
     unsigned stripes = (heads + most - 1) / most, width = (heads + stripes - 1) / stripes;
     unsigned first = job / (width * each) * width, within = job - first * each;
     width = lesser(width, heads - first);
@@ -163,7 +167,7 @@ TN_DEVICE void fetch_jobs(const tn_arguments *args) {
     unsigned jobs = (unsigned)STACK_COUNT * jobs_per_head(args);
     for (unsigned job = blockIdx.x; job < jobs; job = next_job(args, job, jobs)) {
         job_place at = place_of(args, job);
-        int key_chunk = (int)(key_offset(args, at.batch) / 8);
+        int key_chunk = (int)(key_offset(args, at.batch) / CHUNK_DEPTH);
         int value_chunk = (int)(value_offset(args, at.batch) / 8);
         tn_wait_for_previous();
         tn_mbarrier_wait(&b.queries.empty[buffer.slot], buffer.phase);
@@ -171,7 +175,7 @@ TN_DEVICE void fetch_jobs(const tn_arguments *args) {
         tn_mbarrier_arrive(&b.queries.full[buffer.slot]);
         fetch<DEPTH_PANELS, QUERY_PANEL_BYTES>(queries_at(buffer.slot), &args->maps[0],
                                                &b.queries.full[buffer.slot], at.row,
-                                               (int)(query_offset(args, at.batch) / 8));
+                                               (int)(query_offset(args, at.batch) / CHUNK_DEPTH));
         advance(buffer);
         // The tiles of a survey count from below zero, and have no values.
         _Pragma("unroll 1") for (int tile = SURVEYS ? -keys.tiles : 0; tile < keys.tiles;

@@ -1,138 +1,13 @@
 // Attention on Hopper, for throughput. Each multiprocessor keeps one block, in which one warp
-// fetches and each of TEAMS warpgroups takes 64 of a job's queries. A team starts on one tile's
-// scores while the tensor cores mix the values of the tile before, and the teams fill each other's
-// gaps.
-//
-// Lane l holds rows l / 4 and l / 4 + 8 of its warp's 16. Element i of its scores or sums stands in
-// the second if i % 4 >= 2, at column i / 4 * 8 + l % 4 * 2 + i % 2.
+// fetches and each of TEAMS warpgroups takes 64 of a job's queries. A team has the tensor
+// cores score one tile and mix the values of the one before, and the teams fill each other's gaps.
 #pragma once
 
 #include "attention_jobs.cuh"
+#include "attention_weights.cuh"
 #include "hopper_attention.cuh"
 
-constexpr int SCORES = TILE_KEYS / 2, SUMS = WIDTH / 2;
-// Up to this exponent, rounding it costs a weight less than its own rounding does.
-constexpr float MODERATE = 1024.0f;
-
-// A thread's two queries, and its part of their softmax so far.
-struct query_pair {
-    tn_index batch, row[2];
-    key_range range[2];
-    bool holes; // in any span of the warp
-    float most[2], total[2];
-    float share[2]; // with WEIGHTS: of the softmax, for a weight of 1
-};
-
-typedef unsigned tile_weights[TILE_KEYS / 16][4];
-
-template <typename T, int count> TN_DEVICE void pin(T (&values)[count]) {
-    UNROLLED for (int i = 0; i < count; i++) tn_pin(values[i]);
-}
-
-TN_DEVICE int row_of(int i) {
-    return i / 2 % 2;
-}
-
-TN_DEVICE int column_of(int i) {
-    return i / 4 * 8 + i % 2;
-}
-
-// ---- From products to weights ----
-
-template <bool masked>
-TN_DEVICE void apply_score(const tn_arguments *args, const query_pair &own, tn_index own_key,
-                           float (&scores)[SCORES]) {
-    UNROLLED for (int i = 0; i < SCORES; i += LANES) {
-        tn_index key = lesser<tn_index>(own_key + column_of(i), KEY_COUNT - LANES);
-        if (!masked) {
-            plain_score(args, own.batch, own.row[row_of(i)], key, scores + i);
-            continue;
-        }
-#if WORDS
-        tn_index word = lesser<tn_index>((own_key >> 5) + column_of(i) / 32, KEY_COUNT / 32 - 1);
-        masked_score(args, own.batch, own.row[row_of(i)], word,
-                     threadIdx.x % 4 * 2 + column_of(i) % 32, scores + i);
-#else
-        masked_score(args, own.batch, own.row[row_of(i)], key, scores + i);
-#endif
-    }
-}
-
-TN_DEVICE void hide_outside(const query_pair &own, tn_index own_key, float (&scores)[SCORES]) {
-    UNROLLED for (int i = 0; i < SCORES; i++) {
-        key_range range = own.range[row_of(i)];
-        bool early = SPANS && column_of(i) < range.first - own_key;
-        if (early || column_of(i) >= range.end - own_key) scores[i] = minus_infinity();
-    }
-}
-
-// Turns a tile's products into weights, and gives what the sums so far must be multiplied by. Once
-// the rows are `surveyed`, their maxima and totals stand.
-template <bool surveyed>
-TN_DEVICE void weigh(const tn_arguments *args, query_pair &own, tn_index key,
-                     float (&scores)[SCORES], float (&shrink)[2]) {
-    tn_index own_key = key + threadIdx.x % 4 * 2;
-    if (own.holes)
-        apply_score<true>(args, own, own_key, scores);
-    else
-        apply_score<false>(args, own, own_key, scores);
-    bool cut = !covers(own.range[0], key, TILE_KEYS) || !covers(own.range[1], key, TILE_KEYS);
-    if (SPANS ? tn_ballot(cut) : !WHOLE_TILES && cut) hide_outside(own, own_key, scores);
-
-    float scale = own.holes ? MASKED_SCALE : PLAIN_SCALE;
-    float peaks[4], against[2], offset[2];
-    UNROLLED for (int i = 0; i < SCORES; i++) {
-        peaks[i % 4] = i < 4 ? scores[i] : fmaxf(peaks[i % 4], scores[i]);
-    }
-    UNROLLED for (int r = 0; r < 2; r++) {
-        float most = own.most[r];
-        if (!surveyed) {
-            most = fmaxf(most, fmaxf(peaks[2 * r], peaks[2 * r + 1]));
-            most = fmaxf(most, tn_shuffle_xor(most, 1));
-            most = fmaxf(most, tn_shuffle_xor(most, 2));
-        }
-        against[r] = reference(most);
-        offset[r] = -against[r] * scale;
-        shrink[r] = tn_fast_exp2((own.most[r] - against[r]) * scale);
-        own.most[r] = most;
-    }
-    // Scaled before the maximum is subtracted, -FLT_MAX would overflow.
-    if (tn_ballot(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > MODERATE)) {
-        UNROLLED for (int i = 0; i < SCORES; i++) scores[i] -= against[row_of(i)];
-        offset[0] = offset[1] = 0.0f;
-    }
-    float totals[4];
-    UNROLLED for (int i = 0; i < SCORES; i++) {
-        scores[i] = tn_fast_exp2(fmaf(scores[i], scale, offset[row_of(i)]));
-        totals[i % 4] = i < 4 ? scores[i] : totals[i % 4] + scores[i];
-    }
-    UNROLLED for (int r = 0; !surveyed && r < 2; r++) {
-        own.total[r] = fmaf(own.total[r], shrink[r], totals[2 * r] + totals[2 * r + 1]);
-    }
-}
-
-TN_DEVICE float whole_total(const query_pair &own, int r) {
-    float total = own.total[r] + tn_shuffle_xor(own.total[r], 1);
-    return total + tn_shuffle_xor(total, 2);
-}
-
-TN_DEVICE void settle(const tn_arguments *args, query_pair &own) {
-    UNROLLED for (int r = 0; r < 2; r++) own.share[r] = normaliser(args, whole_total(own, r));
-}
-
-TN_DEVICE void apply_weighting(const tn_arguments *args, const query_pair &own,
-                               float (&scores)[SCORES]) {
-    UNROLLED for (int i = 0; WEIGHTS && i < SCORES; i++) {
-        scores[i] = weighting(args, scores[i] * own.share[row_of(i)]);
-    }
-}
-
-TN_DEVICE void pack_weights(const float (&scores)[SCORES], tile_weights &weights) {
-    UNROLLED for (int i = 0; i < SCORES / 2; i++) {
-        weights[i / 4][i % 4] = pack_weighted(scores[2 * i], scores[2 * i + 1]);
-        tn_pin(weights[i / 4][i % 4]);
-    }
-}
+constexpr int SUMS = WIDTH / 2;
 
 // ---- Products ----
 
@@ -147,11 +22,21 @@ TN_DEVICE void start_scores(const unsigned char *queries, stage_place stage,
     unsigned long long a = tn_describe(queries), b = tn_describe(keys_at(stage.slot));
     tn_mbarrier_wait(&block().keys.full[stage.slot], stage.phase);
     tn_begin_products();
-    UNROLLED for (int step = 0; step < (DEPTH + 15) / 16; step++) {
+    UNROLLED for (int step = 0; step < (DEPTH_BYTES + 31) / 32; step++) {
         tn_wgmma_scores<BFLOAT16>(scores, a + (step / 4 * QUERY_PANEL_BYTES + step % 4 * 32) / 16,
                                   b + (step / 4 * PANEL_BYTES + step % 4 * 32) / 16, step > 0);
     }
     tn_commit_products();
+}
+
+// `later` products may still be under way.
+template <int later>
+TN_DEVICE void finish_scores(const tn_arguments *args, const query_pair &own, tn_index key,
+                             stage_place stage, float (&scores)[SCORES]) {
+    tn_wait_for_products<later>();
+    pin(scores);
+    release(block().keys, stage);
+    score_tile(args, own, key, scores);
 }
 
 TN_DEVICE void start_mixing(const tile_weights &weights, stage_place stage, float (&sums)[SUMS]) {
@@ -176,49 +61,56 @@ TN_DEVICE void pass_over_values(stage_place stage) {
     release(block().values, stage);
 }
 
-// This and the next take one or more tiles, from `key` on.
+// This and `attend` take one or more tiles, from `key` on.
 TN_DEVICE void survey(const tn_arguments *args, const unsigned char *queries, query_pair &own,
                       tn_index key, int tiles, stage_place &stage) {
     _Pragma("unroll 1") for (int tile = 0; tile < tiles; tile++, advance(stage)) {
-        float scores[SCORES], shrink[2];
+        float scores[SCORES];
+        tile_weights unused;
         start_scores(queries, stage, scores);
         pass_over_values(stage);
-        tn_wait_for_products<0>();
-        pin(scores);
-        release(block().keys, stage);
-        weigh<false>(args, own, key + tile * TILE_KEYS, scores, shrink);
+        finish_scores<0>(args, own, key + tile * TILE_KEYS, stage, scores);
+        if (tile == 0)
+            start_softmax(own, scores);
+        else
+            weigh<0>(own, scores, unused, nullptr);
     }
-    settle(args, own);
+    end_survey(args, own);
+}
+
+template <bool is_first>
+TN_DEVICE void make_weights(const tn_arguments *args, query_pair &own, float (&scores)[SCORES],
+                            tile_weights &weights, float (&sums)[SUMS]) {
+    if (SURVEYS) {
+        weigh_surveyed(args, own, scores, weights);
+    } else if (WEIGHTS) {
+        weigh_all_keys(args, own, scores, weights);
+    } else if (is_first) {
+        start_softmax(own, scores);
+        pack_weights(scores, weights);
+    } else {
+        weigh<SUMS>(own, scores, weights, sums);
+    }
+    UNROLLED for (int step = 0; step < TILE_KEYS / 16; step++) pin(weights[step]);
+    UNROLLED for (int i = 0; is_first && i < SUMS; i++) sums[i] = 0.0f;
+    pin(sums);
 }
 
 TN_DEVICE void attend(const tn_arguments *args, const unsigned char *queries, query_pair &own,
                       tn_index key, int tiles, stage_place &stage, float (&sums)[SUMS]) {
-    float scores[SCORES], shrink[2];
+    float scores[SCORES];
     tile_weights weights;
     start_scores(queries, stage, scores);
-    tn_wait_for_products<0>();
-    pin(scores);
-    release(block().keys, stage);
-    weigh<SURVEYS>(args, own, key, scores, shrink);
-    if (WEIGHTS && !SURVEYS) settle(args, own);
-    apply_weighting(args, own, scores);
-    pack_weights(scores, weights);
-    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = 0.0f;
-    pin(sums);
-    _Pragma("unroll 1") for (int tile = 1; tile < tiles; tile++) {
+    finish_scores<0>(args, own, key, stage, scores);
+    make_weights<true>(args, own, scores, weights, sums);
+    _Pragma("unroll 1") for (int tile = 1; !ONE_TILE && tile < tiles; tile++) {
         stage_place before = stage;
         advance(stage);
         start_scores(queries, stage, scores);
         start_mixing(weights, before, sums);
-        tn_wait_for_products<1>();
-        pin(scores);
-        release(block().keys, stage);
-        weigh<SURVEYS>(args, own, key + tile * TILE_KEYS, scores, shrink);
-        apply_weighting(args, own, scores);
+        finish_scores<1>(args, own, key + tile * TILE_KEYS, stage, scores);
         finish_mixing(before, sums);
-        UNROLLED for (int i = 0; !WEIGHTS && i < SUMS; i++) sums[i] *= shrink[row_of(i)];
-        pin(sums);
-        pack_weights(scores, weights);
+        make_weights<false>(args, own, scores, weights, sums);
     }
     start_mixing(weights, stage, sums);
     finish_mixing(stage, sums);

@@ -164,9 +164,11 @@ template <int COLUMN_TILES> struct softmax_state {
     float most[ROWS];
     float total[ROWS]; // of this thread's weights only, until finish_totals
     float sums[ROW_TILES][COLUMN_TILES][4];
+    bool begun;
 };
 
 template <int COLUMN_TILES> TN_DEVICE void clear(softmax_state<COLUMN_TILES> &state) {
+    state.begun = false;
     UNROLLED for (int r = 0; r < ROWS; r++) {
         state.most[r] = minus_infinity();
         state.total[r] = 0.0f;
@@ -234,41 +236,79 @@ TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &
     }
 }
 
-// Turns scores into weights, as the left operands of a product with the values, and brings the
-// state to the rows' new maxima. After a survey it is there already.
+// ---- From scores to weights, as the left operands of a product with the values ----
+
+// Returns `total` with the thread's weights in row r added.
+template <int groups>
+TN_DEVICE float weigh_row(const tn_arguments *args,
+                          const float (&products)[ROW_TILES][4 * groups][4], int r, exponent e,
+                          float total, unsigned (&weights)[ROW_TILES][2 * groups][4]) {
+    UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
+        float low = tn_fast_exp2(fmaf(PRODUCT(r, i) - e.before, EXPONENT_SCALE, e.after));
+        float high = tn_fast_exp2(fmaf(PRODUCT(r, i + 1) - e.before, EXPONENT_SCALE, e.after));
+        total += low + high;
+        weights[r / 2][i / 4][i % 4 + r % 2] = pack(low, high);
+    }
+    return total;
+}
+
+// Against the maxima as they stand. Returns false, and leaves the state, unless all are `light`.
+template <int groups, int COLUMN_TILES>
+TN_DEVICE bool weigh_hopefully(const tn_arguments *args,
+                               const float (&products)[ROW_TILES][4 * groups][4],
+                               softmax_state<COLUMN_TILES> &state, bool (&light)[ROWS],
+                               unsigned (&weights)[ROW_TILES][2 * groups][4]) {
+    float totals[ROWS];
+    bool heavy = false;
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        totals[r] = weigh_row<groups>(args, products, r, {0.0f, -state.most[r] * EXPONENT_SCALE},
+                                      state.total[r], weights);
+        light[r] = totals[r] - state.total[r] < HEAVY && is_moderate(state.most[r], EXPONENT_SCALE);
+        heavy |= !light[r];
+    }
+    if (tn_ballot(heavy)) return false;
+    UNROLLED for (int r = 0; r < ROWS; r++) state.total[r] = totals[r];
+    return true;
+}
+
+// Brings the state to the rows' new maxima. After a survey it is there already.
 template <int groups, bool surveys, int COLUMN_TILES>
 TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * groups][4],
                      softmax_state<COLUMN_TILES> &state,
                      unsigned (&weights)[ROW_TILES][2 * groups][4]) {
-    UNROLLED for (int r = 0; WEIGHTS && !surveys && r < ROWS; r++) {
-        float against = reference(state.most[r]), scale = normaliser(args, state.total[r]);
-        UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
-            weights[r / 2][i / 4][i % 4 + r % 2] =
-                pack_weighted(weighting(args, weight(args, PRODUCT(r, i), against) * scale),
-                              weighting(args, weight(args, PRODUCT(r, i + 1), against) * scale));
+    if (WEIGHTS && !surveys) {
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            float against = reference(state.most[r]), scale = share_scale(args, state.total[r]);
+            UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
+                weights[r / 2][i / 4][i % 4 + r % 2] = pack_weighted(
+                    weighting(args, weight(args, PRODUCT(r, i), against) * scale),
+                    weighting(args, weight(args, PRODUCT(r, i + 1), against) * scale));
+            }
         }
+        return;
     }
-    UNROLLED for (int r = 0; (!WEIGHTS || surveys) && r < ROWS; r++) {
+    bool light[ROWS] = {};
+    if (KEEPS_MAXIMA && state.begun &&
+        weigh_hopefully<groups>(args, products, state, light, weights))
+        return;
+    UNROLLED for (int r = 0; r < ROWS; r++) {
         float most = state.most[r];
         UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
             most = fmaxf(most, fmaxf(PRODUCT(r, i), PRODUCT(r, i + 1)));
         }
+        if (light[r]) most = state.most[r];
         most = fmaxf(most, tn_shuffle_xor(most, 1));
         most = fmaxf(most, tn_shuffle_xor(most, 2));
-        float against = reference(most), shrink = weight(args, state.most[r], against);
-        float total = state.total[r] * shrink;
-        UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
-            float low = weight(args, PRODUCT(r, i), against),
-                  high = weight(args, PRODUCT(r, i + 1), against);
-            total += low + high;
-            weights[r / 2][i / 4][i % 4 + r % 2] = pack(low, high);
-        }
+        float shrink = weight(args, state.most[r], reference(most));
+        exponent e = KEEPS_MAXIMA ? exponent_against(most, EXPONENT_SCALE)
+                                  : exponent{reference(most), -0.0f};
         state.most[r] = most;
-        state.total[r] = total;
+        state.total[r] = weigh_row<groups>(args, products, r, e, state.total[r] * shrink, weights);
         UNROLLED for (int c = 0; !surveys && c < 2 * COLUMN_TILES; c++) {
             state.sums[r / 2][c / 2][r % 2 * 2 + c % 2] *= shrink;
         }
     }
+    state.begun = true;
 }
 
 #undef PRODUCT
