@@ -540,3 +540,32 @@ def test_a_query_owes_no_bit_to_its_neighbours(cuda, form):
     same = (q == loud).all((0, 2, 3))
     assert same.sum() == 42
     np.testing.assert_array_equal(first[:, same], second[:, same])
+
+
+@pytest.mark.parametrize(
+    ("device", "form"),
+    [
+        ("cpu", ""),
+        ("twin", "pipeline"),
+        ("twin", "mma"),
+        pytest.param("cuda", "", marks=pytest.mark.gpu),
+    ],
+    indirect=["device"],
+)
+@pytest.mark.parametrize(("first", "end"), [(1, 2**63 - 1), (-100, 2**63 - 1), (0, -1), (2, 90)])
+def test_keys_that_are_a_slice_of_an_open_length(device, form, first, end):
+    """With no keys, the product is of nothing."""
+    model = f"""g (float[2, M, 16] q, float[2, N, 16] x) => (y)
+        <int64[1] first = {{{first}}}, int64[1] end = {{{end}}}, int64[1] axis = {{1}}> {{
+        v = Slice(x, first, end, axis)   k = Transpose <perm = [0, 2, 1]> (v)
+        r = MatMul(q, k)   p = Softmax(r)   y = MatMul(p, v) }}"""
+    random, data_sets, expected = np.random.default_rng(0), [], []
+    for length in (150, 1, 2, 3):
+        q, x = (random.integers(-4, 5, (2, n, 16)).astype("f") / 8 for n in (70, length))
+        powers = np.exp(q @ x[:, first:end].swapaxes(1, 2))
+        data_sets.append({"q": q, "x": x})
+        expected.append([powers / powers.sum(2, keepdims=True) @ x[:, first:end]])
+    env = {"TENON_CUDA_ONLY": form, "TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    settings = {"env": env, "flags": ["--precision=fp16"]}
+    device.check(model, *data_sets, expected=expected, rtol=2e-3, atol=2e-3, **settings)
+    assert " attention " in device.inspect(model, **settings)

@@ -24,10 +24,11 @@ def enough_heads(cuda):
     return 2 if cuda.name == "twin" else 64
 
 
-def attention(heads, depth, types=(E4M3, E4M3), rows=70, keys=300, width=16, scale="s"):
+def attention(heads, depth, types=(E4M3, E4M3), rows=70, keys=300, width=16, scale="s", batch="B"):
     """Each head is a strided view."""
-    ports = f"""{NAMES[types[0]]}[B, {rows}, {heads}, {depth}] q,
-        {NAMES[types[1]]}[B, {keys}, {heads}, {depth}] k, float[B, {keys}, {heads}, {width}] v"""
+    ports = f"""{NAMES[types[0]]}[{batch}, {rows}, {heads}, {depth}] q,
+        {NAMES[types[1]]}[{batch}, {keys}, {heads}, {depth}] k,
+        float[{batch}, {keys}, {heads}, {width}] v"""
     text = f"""g ({ports}{", float given" * (scale == "given")}) => (y) {{
         qd = DequantizeLinear(q, {scale})   queries = Transpose <perm = [0, 2, 1, 3]> (qd)
         kd = DequantizeLinear(k, s)         keys = Transpose <perm = [0, 2, 3, 1]> (kd)
@@ -36,18 +37,20 @@ def attention(heads, depth, types=(E4M3, E4M3), rows=70, keys=300, width=16, sca
     return as_model(text, constants={"s": np.float32(0.125)})
 
 
-def check(cuda, depth, types=(E4M3, E4M3), precision="fp16", width=16, only=""):
+def check(
+    cuda, depth, types=(E4M3, E4M3), precision="fp16", width=16, only="", rows=70, heads=None
+):
     """The codes are small whole numbers, whose sums are exact."""
-    heads = enough_heads(cuda)
-    model = attention(heads, depth, types, width=width)
+    heads = heads or enough_heads(cuda)
+    model = attention(heads, depth, types, rows, width=width)
     inputs = {
-        "q": rng.integers(-6, 7, (2, 70, heads, depth)).astype(types[0]),
+        "q": rng.integers(-6, 7, (2, rows, heads, depth)).astype(types[0]),
         "k": rng.integers(-6, 7, (2, 300, heads, depth)).astype(types[1]),
         "v": rng.integers(-8, 9, (2, 300, heads, width)).astype("f") / 8,
     }
     q, k, v = (x.astype("d").swapaxes(1, 2) for x in inputs.values())
     powers = np.exp(q @ k.swapaxes(2, 3) / 64)
-    flags = [f"--precision={precision}", f"--shape=q:2x70x{heads}x{depth}"]
+    flags = [f"--precision={precision}", f"--shape=q:2x{rows}x{heads}x{depth}"]
     settings = {"env": ENV | {"TENON_CUDA_ONLY": only}, "flags": flags}
     np.testing.assert_allclose(
         cuda.run(model, inputs, **settings)["y"],
@@ -59,9 +62,13 @@ def check(cuda, depth, types=(E4M3, E4M3), precision="fp16", width=16, only=""):
     return plan
 
 
-@pytest.mark.parametrize(("depth", "width"), [(8, 8), (20, 72), (72, 72), (160, 40), (256, 256)])
+@pytest.mark.parametrize(("depth", "width"), [(16, 8), (48, 72), (80, 80), (160, 40), (256, 256)])
 def test_head_sizes(hopper, depth, width):
     check(hopper, depth, width=width)
+
+
+def test_ragged_heads_are_padded_for_many_queries(hopper):
+    check(hopper, 20, width=8, rows=2048, heads=2)
 
 
 @pytest.mark.parametrize("types", [(E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)])
@@ -83,10 +90,13 @@ def test_codes_are_read_where_they_lie(hopper, rows):
         ({"rows": 20}, "its queries or keys may be few"),
         ({"keys": "N"}, "its queries or keys may be few"),
         ({"scale": "given"}, "a scale is not one constant"),
+        ({"heads": 1}, "it has too few queries to fill the device"),
+        ({"depth": 24}, "its codes would take a copy"),
+        ({"keys": 2**26}, "an operand is too large"),
     ],
 )
 def test_wider_attention_says_why(hopper, changes, reason):
-    model = attention(8 * enough_heads(hopper), 32, **changes)
+    model = attention(**{"heads": 8 * enough_heads(hopper), "depth": 32, "batch": 1} | changes)
     plan = hopper.inspect(model, env=ENV, flags=["--precision=fp16"])
     assert f"from float16 (widened: {reason}) by attention" in plan
 
@@ -94,7 +104,7 @@ def test_wider_attention_says_why(hopper, changes, reason):
 @pytest.mark.parametrize("length", [40, 256])
 @pytest.mark.parametrize("joined", [False, True])
 def test_projections_write_the_operands(hopper, joined, length):
-    """One quantiser follows all three, or each has its own. Values among codes are copied."""
+    """One quantiser follows all three, or each has its own."""
     batch = enough_heads(hopper) // 2
     quantized = (
         "{0}q = QuantizeLinear({0}, {1}, z)   {0}d = DequantizeLinear({0}q, {1}, z)\n".format
@@ -120,5 +130,18 @@ def test_projections_write_the_operands(hopper, joined, length):
     [expected] = expected_outputs(model, inputs, "reference")
     np.testing.assert_allclose(hopper.run(model, inputs, **settings)["y"], expected, atol=2e-3)
     plan = hopper.inspect(model, **settings)
-    assert bool(re.search(ON_CODES, plan)) == (length == 256)
-    assert plan.split(" attention ")[0].count(" map ") == (joined and length == 256)
+    assert bool(re.search(ON_CODES, plan)) == (length == 256 and not joined)
+    assert " map " not in plan.split(" attention ")[0]
+
+
+@pytest.mark.parametrize("length", ["3072", "N"])
+def test_a_window_of_a_cache_is_widened_alone(cuda, length):
+    model = f"""g (float[4, 1, 32] q, float8e4m3fn[4, {length}, 32] cache) => (y)
+        <int64[1] first = {{-1024}}, int64[1] end = {{{2**63 - 1}}}, int64[1] axis = {{1}}> {{
+        recent = Slice(cache, first, end, axis)   v = DequantizeLinear(recent, s)
+        k = Transpose <perm = [0, 2, 1]> (v)   r = MatMul(q, k)
+        p = Softmax(r)   y = MatMul(p, v) }}"""
+    plan = cuda.inspect(
+        model, constants={"s": np.float32(0.5)}, env=ENV, flags=["--precision=fp16"]
+    )
+    assert " attention " in plan and f"float16[4, {length}, 32]" not in plan

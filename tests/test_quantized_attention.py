@@ -145,6 +145,27 @@ def test_other_functions_of_a_softmax_stay_apart(cuda, nodes):
     assert " attention " not in plan
 
 
+def test_a_weighting_that_reads_the_softmax_twice(cuda):
+    """Shares of a quarter or more are dropped. None is near that, or halfway between codes."""
+    model = """g (float[2, 32, 16] q, float[2, 16, 24] k, float[2, 24, 16] v) => (y) {
+        r = MatMul(q, k)   p = Softmax(r)   t = Mul(p, four)   low = Less(t, one)
+        kept = Where(low, p, none)   pq = QuantizeLinear(kept, s, z)
+        pd = DequantizeLinear(pq, s, z)   y = MatMul(pd, v) }"""
+    constants = {"four": 4, "one": 1, "none": 0, "s": 1 / 255}
+    constants = {name: np.float32(x) for name, x in constants.items()} | {"z": np.uint8(0)}
+    model = as_model(model, constants=constants)
+    q = np.eye(16, dtype="f")[rng.integers(0, 16, (2, 32))] * 3
+    inputs = {
+        "q": q,
+        "k": np.tile(np.eye(16, 24, dtype="f"), (2, 1, 1)),
+        "v": small("f", 2, 24, 16),
+    }
+    settings = {"env": {"TENON_CUDA_TUNE": "0"}, "flags": ["--precision=fp16"]}
+    [expected] = expected_outputs(model, inputs, "reference")
+    np.testing.assert_allclose(cuda.run(model, inputs, **settings)["y"], expected, atol=2e-3)
+    assert " attention " in cuda.inspect(model, **settings)
+
+
 def test_one_quantised_projection_serves_all_three_operands(cuda):
     model = """g (uint8[2, 40, 32] x) => (float[2, 40, 16] y) {
         xd = DequantizeLinear(x, s, z)   wd = DequantizeLinear(w, s)   a = MatMul(xd, wd)

@@ -108,7 +108,7 @@ struct tn_value {
 //            instead. Word w of column j lies at (j + stagger * w) % panel.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: `gain` * softmax(scores) v, as [B / heads, M, heads, E].
-//            sizes: heads. q and k may both be 8-bit floats, whatever v is.
+//            sizes: heads. N is at least 1. q and k may both be 8-bit floats, whatever v is.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
 //            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
 //            A `weighting`, a function of tn_given alone that takes 0 to 0, is first applied to

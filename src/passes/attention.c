@@ -242,10 +242,15 @@ static tn_value *build_attention(const tn_pass *pass, tn_value *product, const t
     return tn_reshape(tn_move_axis(output, 2, 1), TN_DIMS(batch, q->shape.at[1], v->shape.at[2]));
 }
 
+// A slice of an open length may be empty, and then gets a variant of its own.
+static bool has_keys(const tn_value *weights) {
+    return tn_keeps_within(tn_times(weights->shape.at[2], -1), -1);
+}
+
 void tn_recognize_attention(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2) return;
     tn_value *weights = node->inputs.items[0], *v = node->inputs.items[1];
-    if (weights->fixed || weights->shape.at[2]->low < 1) return;
+    if (weights->fixed) return;
     upstream found = search(weights);
     for (int i = 0; i < found.products.count; i++) {
         expansion e = {&found, found.products.items[i], {.arena = pass->ir->arena}};
@@ -255,6 +260,7 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
             continue;
         softmax s;
         if (!match_weights(pass, weights, &e, &s) || !tn_reads_value(s.scores, e.product)) continue;
+        if (!has_keys(weights)) return;
         tn_value *attention = build_attention(pass, e.product, node, s);
         if (!attention) continue;
         tn_replace_value(pass, node->outputs.items[0], attention);

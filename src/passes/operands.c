@@ -166,28 +166,43 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
     }
 }
 
+// Whether the views among `operands` are surely no smaller, together, than what they view.
+static bool take_all(tn_values operands, const tn_value *source) {
+    tn_ir *ir = source->ir;
+    tn_dim taken = tn_size(ir, 0);
+    for (int i = 0; i < operands.count; i++) {
+        tn_value *x = operands.items[i];
+        tn_expr *load = tn_load(x, tn_axes(x->shape));
+        if (load->op == TN_LOAD && load->value == source && x->type == operands.items[2]->type)
+            taken = tn_add(taken, tn_volume(ir, x->shape));
+    }
+    return tn_is(tn_less_equal(tn_volume(ir, source->shape), taken), 1);
+}
+
 // A view of 8-bit floats becomes the same view of a wider copy of them all, which the kernel that
-// makes them can write. That pays if `sharers` views of its size would take them all.
-static tn_value *widened_rows(tn_pass *pass, tn_value *x, tn_type storage, int sharers) {
+// makes them can write.
+static tn_value *widened(tn_pass *pass, tn_values operands, tn_value *x, tn_type storage) {
     tn_expr *load = tn_load(x, tn_axes(x->shape));
     tn_view view;
-    if (load->op == TN_LOAD && tn_type_bits(load->value->type) == 8 &&
-        tn_find_aligned_view(pass, x, load->value->storage, &view) &&
-        tn_hint(tn_volume(pass->ir, load->value->shape)) / sharers <=
-            tn_hint(tn_volume(pass->ir, x->shape)))
-        x = tn_map(x->type, x->shape,
-                   tn_load(stored_copy(pass, load->value, storage), tn_load_index(load)));
-    return aligned_rows(pass, x, storage);
+    if (load->op != TN_LOAD || tn_type_bits(load->value->type) != 8 ||
+        !tn_find_aligned_view(pass, x, load->value->storage, &view) ||
+        !take_all(operands, load->value))
+        return x;
+    tn_value *copy = stored_copy(pass, load->value, storage);
+    return tn_map(x->type, x->shape, tn_load(copy, tn_load_index(load)));
 }
 
 // Unless it is quantised, attention's output has its values' storage.
 static void prepare_attention(tn_pass *pass, tn_node *node) {
-    tn_value **in = node->inputs.items;
-    tn_type storage = tn_working_type(pass, pass->target->attention_types, in[2]->type);
-    int narrow = tn_scores_codes(node) ? 2 : 0;
-    for (int i = 0; i < node->inputs.count; i++)
-        in[i] = i < narrow ? rows_of_codes(pass, in[i])
-                           : widened_rows(pass, in[i], storage, 3 - narrow);
+    tn_values given = node->inputs;
+    given.items = TN_COPY(pass->ir->arena, tn_value *, given.items, given.count);
+    tn_type storage = tn_working_type(pass, pass->target->attention_types, given.items[2]->type);
+    for (int i = 0; i < given.count; i++) {
+        tn_value *x = given.items[i];
+        node->inputs.items[i] = tn_type_bits(x->type) == 8
+                                    ? rows_of_codes(pass, x)
+                                    : aligned_rows(pass, widened(pass, given, x, storage), storage);
+    }
     if (!node->quantizer) node->outputs.items[0]->storage = storage;
 }
 

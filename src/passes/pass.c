@@ -22,6 +22,18 @@ tn_nodes tn_readers(const tn_pass *pass, const tn_value *value) {
     return value->id < pass->readers.count ? pass->readers.items[value->id] : (tn_nodes){0};
 }
 
+bool tn_keeps_within(tn_dim size, int64_t most) {
+    if (size->high <= most) return true;
+    tn_ir *ir = size->ir;
+    tn_dim bound = tn_upper_bound(size);
+    if (!bound || tn_hint(bound) > most) return false;
+    tn_expr *guard = tn_less_equal(bound, tn_size(ir, most));
+    for (int i = 0; i < ir->guards.count; i++)
+        if (ir->guards.items[i] == guard) return true;
+    TN_PUSH(ir->arena, ir->guards, guard);
+    return true;
+}
+
 void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *value) {
     tn_nodes readers = tn_readers(pass, value);
     for (int i = 0; i < readers.count; i++) add_reader(pass, heir, readers.items[i]);

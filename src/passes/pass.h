@@ -37,6 +37,10 @@ bool tn_goes_with_column(tn_expr *x, tn_expr *product);
 
 bool tn_reads_value(tn_expr *x, const tn_value *value);
 
+// Whether a size is at most `most`. An open one is guarded, so that a greater one gets a variant of
+// its own.
+bool tn_keeps_within(tn_dim size, int64_t most);
+
 // Gives a value that the pass has made the readers of the one that it replaces.
 void tn_inherit_readers(tn_pass *pass, const tn_value *heir, const tn_value *value);
 

@@ -110,21 +110,12 @@ static double farthest_from_zero(const tn_codes *codes) {
     return fmax(-(double)x->low, (double)x->high);
 }
 
-// An open depth is guarded, so that a longer one gets a variant of its own.
 static bool holds_sum(const tn_codes *a, const tn_codes *b, tn_dim depth) {
     double most = DEEPEST_FLOATS;
     if (tn_is_integer(a->type))
         most = fmin(DEEPEST_INTEGERS,
                     INT32_MAX / fmax(1, farthest_from_zero(a) * farthest_from_zero(b)));
-    if (depth->high <= (int64_t)most) return true;
-    tn_ir *ir = depth->ir;
-    tn_dim bound = tn_upper_bound(depth);
-    if (!bound || tn_hint(bound) > (int64_t)most) return false;
-    tn_expr *guard = tn_less_equal(bound, tn_size(ir, (int64_t)most));
-    for (int i = 0; i < ir->guards.count; i++)
-        if (ir->guards.items[i] == guard) return true;
-    TN_PUSH(ir->arena, ir->guards, guard);
-    return true;
+    return tn_keeps_within(depth, (int64_t)most);
 }
 
 // Gives the codes the types in which the target multiplies them, or else returns why it does not.

@@ -7,6 +7,12 @@
 // that the device works on at once.
 enum { LEAST_QUERIES = 64, LEAST_KEYS = 256, ELEMENTS_PER_QUERY = 32 };
 
+// With fewer, a copy of an operand takes longer than the codes save.
+enum { QUERIES_FOR_A_COPY = 2048 };
+
+// That kernel reaches 32 GiB into a value.
+#define MOST_ELEMENTS ((int64_t)1 << 33)
+
 static bool is_bare(const tn_codes *codes) {
     return tn_is(codes->scale, 1) && tn_is(codes->zero, 0);
 }
@@ -20,8 +26,33 @@ static tn_value *codes_of(tn_value *operand) {
         tn_value *source = codes_of(load->value);
         return tn_map(source->type, operand->shape, tn_load(source, tn_load_index(load)));
     }
-    tn_read_codes(operand, &codes);
+    bool is_quantized = tn_read_codes(operand, &codes);
+    TN_ASSERT(is_quantized);
     return tn_map(codes.type, operand->shape, tn_cast(codes.code, codes.type));
+}
+
+// What an operand is a view of, or else the operand.
+static const tn_value *source_of(tn_value *operand) {
+    tn_expr *load = tn_load(operand, tn_axes(operand->shape));
+    return load->op == TN_LOAD ? load->value : operand;
+}
+
+static const char *reason_in_sizes(const tn_pass *pass, tn_value *const in[3]) {
+    tn_dims queries = in[0]->shape;
+    if (queries.at[1]->low < LEAST_QUERIES || in[1]->shape.at[1]->low < LEAST_KEYS)
+        return "its queries or keys may be few";
+    if (tn_hint(tn_span(pass->ir, queries, 0, 2)) < pass->target->parallelism / ELEMENTS_PER_QUERY)
+        return "it has too few queries to fill the device";
+    const tn_value *values = source_of(in[2]);
+    if (queries.at[1]->low < QUERIES_FOR_A_COPY &&
+        (values == source_of(in[0]) || values == source_of(in[1]) ||
+         !tn_is_multiple(queries.at[2], pass->target->code_alignment)))
+        return "its codes would take a copy";
+    for (int i = 0; i < 3; i++)
+        if (!tn_keeps_within(tn_volume(pass->ir, in[i]->shape), MOST_ELEMENTS) ||
+            !tn_keeps_within(tn_volume(pass->ir, source_of(in[i])->shape), MOST_ELEMENTS))
+            return "an operand is too large";
+    return NULL;
 }
 
 static const char *reason_to_widen(const tn_pass *pass, const tn_node *node, tn_codes codes[2]) {
@@ -33,11 +64,7 @@ static const char *reason_to_widen(const tn_pass *pass, const tn_node *node, tn_
                              tn_type_name(codes[side].type));
     if (!is_bare(&codes[0]) || !is_bare(&codes[1])) return "a scale is not one constant";
     if (node->relative[0] || node->relative[1]) return "it has relative positions";
-    int64_t queries = tn_hint(tn_span(pass->ir, in[0]->shape, 0, 2));
-    if (in[0]->shape.at[1]->low < LEAST_QUERIES || in[1]->shape.at[1]->low < LEAST_KEYS ||
-        queries < pass->target->parallelism / ELEMENTS_PER_QUERY)
-        return "its queries or keys may be few";
-    return NULL;
+    return reason_in_sizes(pass, in);
 }
 
 void tn_score_codes(tn_pass *pass, tn_node *node) {

@@ -14,22 +14,29 @@ tn_expr *tn_with_quick_codes(tn_expr *x) {
     return rounds ? tn_code_epilogue(x, TN_FLOAT32, false) : x;
 }
 
-static bool find_scaling(void *found, tn_expr *x) {
-    if (x->op == TN_MULTIPLY && x->args[0]->op == TN_GIVEN && x->args[1]->op == TN_CONSTANT)
-        *(tn_expr **)found = x;
-    return x->axes & TN_GIVEN_BIT;
+typedef struct scaling {
+    tn_expr *scaled; // the given times a positive constant
+    bool has_others; // that read the given
+} scaling;
+
+static bool find_scaling(void *state, tn_expr *x) {
+    scaling *s = state;
+    if (!s->scaled && x->op == TN_MULTIPLY && x->args[0]->op == TN_GIVEN &&
+        x->args[1]->op == TN_CONSTANT && x->args[1]->constant.real > 0)
+        s->scaled = x;
+    s->has_others |= x->op == TN_GIVEN;
+    return x != s->scaled;
 }
 
-// A quantiser starts with a positive factor, which a kernel can join with its normaliser. Takes
-// that out, and returns it.
+// A quantiser starts with a factor, which a kernel can join with its normaliser. Takes that out,
+// and returns it.
 static tn_expr *take_out_first_factor(tn_expr **weighting) {
-    tn_expr *given = tn_given((*weighting)->ir, TN_FLOAT32), *scaled = NULL;
-    tn_visit(*weighting, find_scaling, &scaled);
-    if (!scaled || !(scaled->args[1]->constant.real > 0) ||
-        tn_replace(*weighting, scaled, scaled->args[1])->axes & TN_GIVEN_BIT)
-        return tn_like(given, 1);
-    *weighting = tn_replace(*weighting, scaled, given);
-    return scaled->args[1];
+    tn_expr *given = tn_given((*weighting)->ir, TN_FLOAT32);
+    scaling s = {0};
+    tn_visit(*weighting, find_scaling, &s);
+    if (!s.scaled || s.has_others) return tn_like(given, 1);
+    *weighting = tn_replace(*weighting, s.scaled, given);
+    return s.scaled->args[1];
 }
 
 // A last rounding to E4M3FN is left to pack_weighted, which takes two at a time.

@@ -18,23 +18,24 @@ typedef struct problem {
     const tn_step *step;
     tn_ir *ir;
     tn_spanned score;
-    int depth, width; // in units of 16 bits, so half as many as there are codes
+    int depth_bytes, width;
 } problem;
 
-static int panels(int columns) {
-    return (columns + 63) / 64;
+static int in_panels(int bytes) {
+    return PANEL_ROW_BYTES * (int)tn_divide_up(bytes, PANEL_ROW_BYTES);
 }
 
 static int shared_bytes(const problem *a, tiling t) {
-    int query_row = PANEL_ROW_BYTES * panels(a->depth > a->width ? a->depth : a->width);
-    int key_row = PANEL_ROW_BYTES * (panels(a->depth) + panels(a->width));
+    int depth = in_panels(a->depth_bytes), width = in_panels(2 * a->width);
+    int query_row = depth > width ? depth : width, key_row = depth + width;
     return t.query_buffers * t.teams * TEAM_ROWS * (query_row + (a->score.span ? 8 : 0)) +
            t.stages * t.keys * key_row + BARRIER_AND_NOTE_BYTES;
 }
 
 // ---- Printing ----
 
-// The third dimension counts chunks of 16 bytes, from the value's start to its end.
+// Its elements have 16 bits. The third dimension counts chunks of eight, from the value's start to
+// its end.
 static tn_tensor_map operand_map(const problem *a, int operand, int box_rows) {
     const tn_step *step = a->step;
     const tn_view *view = &step->views[operand];
@@ -43,7 +44,7 @@ static tn_tensor_map operand_map(const problem *a, int operand, int box_rows) {
         .value = view->value,
         .pairs = pairs,
         .rank = 3,
-        .sizes = {tn_size(a->ir, operand == 2 ? a->width : a->depth),
+        .sizes = {tn_size(a->ir, operand == 2 ? a->width : a->depth_bytes / 2),
                   step->domain.at[operand ? 2 : 1],
                   tn_ceil_quotient(tn_stored_bytes(view->value), tn_size(a->ir, 16))},
         .strides = {tn_size(a->ir, 1), tn_quotient(view->strides[0], tn_size(a->ir, 1 + pairs)),
@@ -69,7 +70,7 @@ static void print_instructions(tn_text *text, const problem *a, tiling t) {
     if (codes)
         tn_print(text, "#define TN_CODE_TYPES \"%s.%s\"\n", tn_ptx_type(types[0]),
                  tn_ptx_type(types[1]));
-    tn_print(text, "constexpr int DEPTH_BYTES = %d;\n", 2 * a->depth);
+    tn_print(text, "constexpr int DEPTH_BYTES = %d;\n", a->depth_bytes);
     int next = t.keys / 2;
     open_wgmma(text, "TN_SCORING",
                tn_format(a->ir->arena, "{ .reg .pred p; setp.ne.b32 p, %%%d, 0; ", next + 2),
@@ -174,16 +175,17 @@ static void offer(const problem *a, int teams, tn_candidates *candidates) {
 
 void tn_offer_attention_pipelines(const tn_gpu *gpu, const tn_step *step,
                                   tn_candidates *candidates) {
-    // A tensor map ends at 32 GiB, so wide steps are left to the other kernels, where those can.
+    // A tensor map ends at 32 GiB. Of wide steps, only those on codes are known to stay within
+    // that.
     bool codes = tn_scores_codes(step->node);
     if (!gpu->has_wgmma || (step->wide && !codes) || step->node->relative[0] ||
-        step->node->relative[1] || step->domain.at[2]->low < 1)
+        step->node->relative[1])
         return;
     problem a = {gpu,
                  step,
                  step->depth->ir,
                  tn_quick_parts(step),
-                 (int)tn_hint(step->depth) / (1 + codes),
+                 (int)tn_hint(step->depth) * (codes ? 1 : 2),
                  (int)tn_hint(step->width)};
     for (int teams = 2; teams <= 4; teams++) offer(&a, teams, candidates);
 }

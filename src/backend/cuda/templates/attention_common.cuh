@@ -80,19 +80,18 @@ TN_DEVICE exponent exponent_against(float most, float scale) {
 }
 
 // What turns a row's exponentials into its softmax.
-TN_DEVICE float normaliser(const tn_arguments *args, float total) {
-    (void)args;
-    return total == 0.0f && (ZERO_EMPTY_ROWS || KEY_COUNT == 0) ? 0.0f : __fdividef(1.0f, total);
+TN_DEVICE float normaliser(float total) {
+    return total == 0.0f && ZERO_EMPTY_ROWS ? 0.0f : __fdividef(1.0f, total);
 }
 
 // What turns them into the shares that `weighting` takes, which add up to WHOLE_SHARE.
 TN_DEVICE float share_scale(const tn_arguments *args, float total) {
-    return WHOLE_SHARE * normaliser(args, total);
+    return WHOLE_SHARE * normaliser(total);
 }
 
 // What turns a row's weighted sum into its result.
 TN_DEVICE float result_scale(const tn_arguments *args, float total) {
-    return WEIGHTS ? GAIN : GAIN * normaliser(args, total);
+    return WEIGHTS ? GAIN : GAIN * normaliser(total);
 }
 
 struct key_range {

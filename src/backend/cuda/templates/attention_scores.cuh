@@ -300,6 +300,7 @@ TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * 
         most = fmaxf(most, tn_shuffle_xor(most, 1));
         most = fmaxf(most, tn_shuffle_xor(most, 2));
         float shrink = weight(args, state.most[r], reference(most));
+        // Adding -0 changes nothing, so the compiler leaves that out.
         exponent e = KEEPS_MAXIMA ? exponent_against(most, EXPONENT_SCALE)
                                   : exponent{reference(most), -0.0f};
         state.most[r] = most;

@@ -54,11 +54,19 @@ TN_DEVICE void apply_score(const tn_arguments *args, const query_pair &own, tn_i
     }
 }
 
+// A bit for each of the 32 keys that a thread holds of 128, set if it is less than `distance` past
+// the first. A test of bits costs a third of what comparing each key does.
+TN_DEVICE unsigned keys_before(tn_index distance) {
+    unsigned within = (unsigned)greater<tn_index>(lesser<tn_index>(distance, 128), 0);
+    return (unsigned)((1ull << (within / 8 * 2 + lesser(within % 8, 2u))) - 1);
+}
+
 TN_DEVICE void hide_outside(const query_pair &own, tn_index own_key, float (&scores)[SCORES]) {
-    UNROLLED for (int i = 0; i < SCORES; i++) {
-        key_range range = own.range[row_of(i)];
-        bool early = SPANS && column_of(i) < range.first - own_key;
-        if (early || column_of(i) >= range.end - own_key) scores[i] = minus_infinity();
+    UNROLLED for (int r = 0; r < 2; r++) UNROLLED for (int k = 0; k < SCORES / 2; k++) {
+        tn_index first = own_key + k / 32 * 128;
+        unsigned early = SPANS ? keys_before(own.range[r].first - first) : 0;
+        unsigned seen = keys_before(own.range[r].end - first) & ~early;
+        if (!(seen & 1u << k % 32)) scores[k / 2 * 4 + 2 * r + k % 2] = minus_infinity();
     }
 }
 
