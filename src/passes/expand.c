@@ -2,6 +2,8 @@
 // on, in simpler primitives.
 #include "passes/pass.h"
 
+enum { WIDEST_VECTOR = 4 };
+
 static tn_value *matmul_by_map(const tn_node *node) {
     tn_value *a = node->inputs.items[0], *b = node->inputs.items[1],
              *product = node->outputs.items[0];
@@ -15,22 +17,45 @@ static tn_value *matmul_by_map(const tn_node *node) {
     return tn_map(product->type, product->shape, sum);
 }
 
+static bool is_thin(const tn_value *product) {
+    return product->shape.at[1]->high <= WIDEST_VECTOR ||
+           product->shape.at[2]->high <= WIDEST_VECTOR;
+}
+
 // Many products of a few elements' depth with a vector, or nearly one, as in a dynamic convolution
 // or a transform of points.
 void tn_expand_thin_matmuls(tn_pass *pass, tn_node *node) {
-    enum { DEEPEST = 16, WIDEST = 4, FEWEST = 256 };
+    enum { DEEPEST = 16, FEWEST = 256 };
     if (node->primitive != TN_MATMUL_NODE || !pass->target->fuses) return;
     tn_value *product = node->outputs.items[0];
-    const tn_dim *sizes = product->shape.at;
     if (tn_is_float(product->type) && tn_type_bits(product->type) > 8 &&
-        tn_hint(sizes[0]) >= FEWEST && node->inputs.items[0]->shape.at[2]->high <= DEEPEST &&
-        (sizes[1]->high <= WIDEST || sizes[2]->high <= WIDEST))
+        tn_hint(product->shape.at[0]) >= FEWEST &&
+        node->inputs.items[0]->shape.at[2]->high <= DEEPEST && is_thin(product))
         tn_replace_value(pass, product, matmul_by_map(node));
+}
+
+// A depth that may be 0, as a slice's or a selection's may, is padded with zeros to a whole chunk
+// or more.
+static void deepen(const tn_pass *pass, tn_node *node) {
+    tn_value **in = node->inputs.items;
+    tn_dim depth = in[0]->shape.at[2], one = tn_size(pass->ir, 1);
+    const tn_value *product = node->outputs.items[0];
+    if (depth->low > 0 || depth->high < 1 || is_thin(product) || !pass->target->fuses ||
+        !tn_working_type(pass, pass->target->matmul_types, product->type))
+        return;
+    int chunk = pass->target->alignment;
+    depth = tn_times(tn_ceil_quotient(tn_max(depth, one), tn_size(pass->ir, chunk)), chunk);
+    for (int side = 0; side < 2; side++) {
+        tn_dims shape = tn_dims_set(in[side]->shape, 2 - side, depth);
+        tn_expr *zero = tn_number(pass->ir, in[side]->type, 0);
+        in[side] = tn_map(in[side]->type, shape, tn_load_padded(in[side], tn_axes(shape), zero));
+    }
 }
 
 void tn_expand_unsupported(tn_pass *pass, tn_node *node) {
     bool is_conv = node->primitive == TN_CONV_NODE;
     if ((!is_conv && node->primitive != TN_MATMUL_NODE) || tn_multiplies_codes(node)) return;
+    if (!is_conv) deepen(pass, node);
     tn_value *output = node->outputs.items[0];
     // A sum of nothing is no work for a tensor core, and the back ends need not think of it.
     const tn_value *b = node->inputs.items[1];
