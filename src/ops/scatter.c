@@ -1,4 +1,5 @@
 // Operators that put elements at indices held in another tensor.
+#include "ops/assignment.h"
 #include "ops/lowering.h"
 
 // Where a scatter's updates go.
@@ -50,7 +51,10 @@ static void output_scattered(tn_lowering *op, tn_value *data, tn_dims domain, tn
              names[choice]);
     tn_op combine = (type == TN_BOOL ? logical : numeric)[choice];
     tn_expr *update = tn_load(updates, tn_axes(domain));
-    if (!tn_is(tn_volume(op->ir, domain), 0))
+    tn_value *assigned = choice ? NULL : tn_assign_slice(data, domain, index, update);
+    if (assigned)
+        data = assigned;
+    else if (!tn_is(tn_volume(op->ir, domain), 0))
         data = choice == MEAN ? scattered_mean(data, (targets){domain, index}, update)
                               : tn_scatter(data, domain, index, update, combine, NULL);
     output(op, 0, data);
@@ -68,7 +72,8 @@ static void lower_scatter_elements(tn_lowering *op) {
                  shape_text(indices), shape_text(data), k);
     }
     tn_dims index = tn_axes(indices->shape);
-    index.at[axis] = tn_index_into(op, data, axis, element(indices), indices->shape);
+    index.at[axis] =
+        tn_index_into(op, data, axis, tn_index_by_formula(element(indices)), indices->shape);
     output_scattered(op, data, indices->shape, index, updates);
 }
 
@@ -87,7 +92,8 @@ static void lower_scatter_nd(tn_lowering *op) {
     tn_dims at = tn_axes(updates->shape), index = {0};
     for (int j = 0; j < depth; j++) {
         tn_expr *entry = tn_load(indices, tn_dims_append(tn_dims_range(at, 0, last), size(op, j)));
-        index = tn_dims_append(index, tn_index_into(op, data, j, entry, updates->shape));
+        index = tn_dims_append(
+            index, tn_index_into(op, data, j, tn_index_by_formula(entry), updates->shape));
     }
     index = tn_dims_join(index, tn_dims_range(at, last, at.rank));
     output_scattered(op, data, updates->shape, index, updates);
