@@ -58,12 +58,30 @@ static bool find_digits(tn_dim x, tn_dim divisor, digits *found) {
     return false;
 }
 
+// The axis that x / divisor is, if x runs along it by a stride that is just short of the divisor or
+// just past it. That is how a pad and a reshape shift each row of a matrix by its own number.
+static tn_dim skewed_axis(tn_dim x, tn_dim divisor) {
+    for (int i = 0; x->op == TN_SUM && x->count > 1 && !divisor->axes && i < x->count; i++) {
+        tn_dim axis = x->args[i];
+        if (axis->op != TN_AXIS) continue;
+        tn_dim stride = tn_stride(x, axis);
+        if (!stride || stride->axes || tn_is(stride, 1)) continue;
+        tn_dim skew = tn_subtract(divisor, stride);
+        if ((tn_is(skew, 1) || tn_is(skew, -1)) &&
+            is_below(tn_subtract(x, tn_multiply(divisor, axis)), divisor))
+            return axis;
+    }
+    return NULL;
+}
+
 static tn_dim reduced_quotient(tn_dim x, tn_dim divisor) {
     int64_t a, b;
     if (tn_known(x, &a) && tn_known(divisor, &b)) return tn_size(x->ir, tn_floor_divide(a, b));
     if (is_below(x, divisor)) return tn_size(x->ir, 0);
     digits parts;
     if (find_digits(x, divisor, &parts)) return tn_quotient(parts.high, parts.count);
+    tn_dim row = skewed_axis(x, divisor);
+    if (row) return row;
     if (x->op == TN_QUOTIENT) return tn_quotient(x->args[0], tn_multiply(x->args[1], divisor));
     if (x->op == TN_REMAINDER) {
         tn_dim count = tn_exact_quotient(x->args[1], divisor);
@@ -107,6 +125,8 @@ tn_dim tn_remainder(tn_dim x, tn_dim divisor) {
     digits parts;
     if (find_digits(x, divisor, &parts))
         return tn_add(tn_multiply(tn_remainder(parts.high, parts.count), parts.unit), parts.low);
+    tn_dim row = skewed_axis(x, divisor);
+    if (row) return tn_subtract(x, tn_multiply(divisor, row));
     tn_dim simpler = without_inner_remainders(x, divisor);
     if (simpler != x) return tn_remainder(simpler, divisor);
     return tn_make(TN_REMAINDER, TN_INDEX, 2, (tn_expr *[]){x, divisor});

@@ -34,8 +34,8 @@ tn_expr *tn_with_args(tn_expr *x, tn_expr *const *args) {
     case TN_AXIS: return tn_axis(x->detail, args[0]);
     case TN_SUM:
     case TN_PRODUCT: return polynomial_with_args(x, args);
-    case TN_QUOTIENT: return tn_quotient(args[0], args[1]);
-    case TN_REMAINDER: return tn_remainder(args[0], args[1]);
+    case TN_QUOTIENT: return tn_quotient(tn_join_digits(args[0]), args[1]);
+    case TN_REMAINDER: return tn_remainder(tn_join_digits(args[0]), args[1]);
     case TN_CHECKED: return checked_at(x->origin, args[0], args[1]);
     case TN_CAST: return tn_cast(args[0], x->type);
     case TN_NARROW: return tn_narrow(args[0], (tn_type)x->detail, x->saturate);

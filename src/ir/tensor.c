@@ -208,8 +208,27 @@ tn_expr *tn_load_padded(tn_value *x, tn_dims index, tn_expr *outside) {
     return tn_choose(inside, tn_load(x, index), outside);
 }
 
+// Each element works out its own row's peak and total.
+static tn_value *short_softmax(tn_value *x, int axis) {
+    tn_dims at = tn_axes(x->shape);
+    tn_dim along = tn_fresh_axis(x->shape.at[axis]);
+    tn_expr *other = tn_load(x, tn_dims_set(at, axis, along));
+    tn_expr *peak = tn_reduce(TN_MAX, along, other);
+    along = tn_fresh_axis(x->shape.at[axis]);
+    other = tn_load(x, tn_dims_set(at, axis, along));
+    tn_expr *total = tn_reduce(TN_ADD, along, tn_unary(TN_EXP, tn_subtract(other, peak)));
+    return tn_map(x->type, x->shape,
+                  tn_divide(tn_unary(TN_EXP, tn_subtract(tn_load(x, at), peak)), total));
+}
+
 tn_value *tn_softmax(tn_value *x, uint64_t mask) {
+    enum { SHORT = 4 };
     tn_dims shape = x->shape;
+    // Down an outer axis, the peaks, the powers and the totals would each be a step.
+    for (int k = 0; k < shape.rank && !x->ir->unoptimized; k++)
+        if (mask == TN_AXIS_BIT(k) && shape.at[k]->low > 1 && shape.at[k]->high <= SHORT &&
+            !tn_is(tn_span(x->ir, shape, k + 1, shape.rank), 1))
+            return short_softmax(x, k);
     tn_expr *peak = tn_load_broadcast(tn_reduce_axes(x, TN_MAX, mask), shape);
     tn_value *powers = tn_map(tn_wide_type(x->type), shape,
                               tn_unary(TN_EXP, tn_subtract(tn_load_broadcast(x, shape), peak)));

@@ -83,6 +83,18 @@ static tn_dim slice_end(tn_dim end, tn_dim extent, int64_t low) {
     return tn_select(from_back, tn_max(tn_add(end, extent), first), tn_min(end, last));
 }
 
+// A table of positions is cut to the input's length, and seldom is too short. Assuming so takes the
+// clamps out of every size that follows. An input that reaches past it gets a variant of its own.
+static void assume_within_table(tn_value *x, int axis, tn_dim end) {
+    enum { LEAST_ROWS = 64 };
+    tn_dim extent = x->shape.at[axis];
+    if (!x->fixed || x->ir->unoptimized || !tn_known(extent, NULL) || extent->low < LEAST_ROWS ||
+        end->holds != TN_HAS_INPUT_SYMBOL)
+        return;
+    tn_expr *within = tn_inside(end, tn_plus(extent, 1));
+    if (tn_hint(within)) tn_require(within);
+}
+
 static void lower_slice(tn_lowering *op) {
     tn_value *x = input(op, 0);
     int count, end_count, step_count;
@@ -101,6 +113,8 @@ static void lower_slice(tn_lowering *op) {
         tn_dim extent = x->shape.at[k], zero = size(op, 0), step = steps ? steps[i] : size(op, 1);
         tn_demand(tn_not(tn_equal(step, zero)), "Slice has a step of zero");
         bool forward = tn_ask(tn_less(zero, step), true);
+        assume_within_table(x, k, starts[i]);
+        assume_within_table(x, k, ends[i]);
         tn_dim start = slice_end(starts[i], extent, forward ? 0 : -1);
         if (!forward) start = tn_min(tn_max(start, zero), tn_plus(extent, -1));
         tn_dim end = slice_end(ends[i], extent, forward ? 0 : -1);

@@ -22,12 +22,32 @@ static bool is_product(tn_expr *x) {
     return x->op == TN_LOAD && tn_is_product_node(x->value->producer);
 }
 
-bool tn_goes_with_column(tn_expr *x, tn_expr *product) {
+// The axes that the product's column is split into, such as heads and their depth; or none.
+static tn_dims digits_of_column(tn_expr *product, tn_dims *extents) {
     tn_dim column = product->args[product->count - 1];
-    if (!is_fixed(x)) return false;
-    if (!x->axes) return true;
-    return column->op == TN_AXIS && x->axes == column->axes &&
-           column->args[0] == product->value->shape.at[product->count - 1];
+    tn_dims digits = *extents = (tn_dims){0};
+    for (int number = 0; number < TN_MAX_RANK; number++)
+        for (int i = 0; i < (column->op == TN_SUM ? column->count : 1); i++) {
+            tn_dim axis = column->op == TN_SUM ? column->args[i] : column;
+            if (axis->op != TN_AXIS || axis->detail != number) continue;
+            digits = tn_dims_append(digits, axis);
+            *extents = tn_dims_append(*extents, axis->args[0]);
+        }
+    bool is_whole =
+        tn_flatten(product->ir, digits, *extents) == column &&
+        tn_volume(product->ir, *extents) == product->value->shape.at[product->count - 1];
+    return is_whole ? digits : (tn_dims){0};
+}
+
+static bool goes_with_digits(tn_expr *x, tn_expr *product) {
+    tn_dims extents;
+    return is_fixed(x) && (!x->axes || (digits_of_column(product, &extents).rank &&
+                                        !(x->axes & ~product->args[product->count - 1]->axes)));
+}
+
+bool tn_goes_with_column(tn_expr *x, tn_expr *product) {
+    return goes_with_digits(x, product) &&
+           (!x->axes || product->args[product->count - 1]->op == TN_AXIS);
 }
 
 static bool match(tn_expr *x, affine *form) {
@@ -38,7 +58,7 @@ static bool match(tn_expr *x, affine *form) {
     if (x->op != TN_ADD && x->op != TN_MULTIPLY) return false;
     for (int side = 0; side < 2; side++) {
         tn_expr *other = x->args[1 - side];
-        if (!match(x->args[side], form) || !tn_goes_with_column(other, form->product)) continue;
+        if (!match(x->args[side], form) || !goes_with_digits(other, form->product)) continue;
         if (x->op == TN_MULTIPLY) form->gain = tn_multiply(form->gain, other);
         if (x->op == TN_ADD || !tn_is(form->shift, 0))
             form->shift = tn_binary(x->op, form->shift, other);
@@ -49,7 +69,11 @@ static bool match(tn_expr *x, affine *form) {
 
 // A function of the product's column, at `position`.
 static tn_expr *at_column(const affine *form, tn_expr *x, tn_dim position) {
-    return tn_replace_axis(x, form->product->args[form->product->count - 1], position);
+    tn_dims extents, digits = digits_of_column(form->product, &extents);
+    if (!digits.rank) return x;
+    tn_dims place = tn_unflatten(position, extents), index = {.rank = TN_MAX_RANK};
+    for (int i = 0; i < digits.rank; i++) index.at[digits.at[i]->detail] = place.at[i];
+    return tn_substitute(x, index);
 }
 
 static tn_value *absorb(const affine *form) {

@@ -181,6 +181,17 @@ static bool find_heads(void *state, tn_expr *x) {
     return true;
 }
 
+tn_dims tn_domain_of_scores(const tn_node *attention) {
+    tn_value *const *in = attention->inputs.items;
+    return TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
+}
+
+bool tn_varies_with_head(const tn_node *attention, tn_expr *x) {
+    tn_dim heads = attention->sizes.items[0], head = tn_axis(3, heads);
+    tn_dim sample = tn_axis(0, tn_quotient(attention->inputs.items[0]->shape.at[0], heads));
+    return tn_substitute(x, TN_DIMS(tn_add(tn_multiply(sample, heads), head)))->axes & head->axes;
+}
+
 static bool is_read_in_order(const tn_pass *pass, const tn_value *output) {
     tn_nodes readers = tn_readers(pass, output);
     const tn_node *reader = readers.count == 1 ? readers.items[0] : NULL;

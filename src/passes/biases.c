@@ -2,13 +2,47 @@
 #include "ir/spans.h"
 #include "passes/pass.h"
 
+// ---- A bias that is made of smaller ones is worked out by attention ----
+
+enum { MOST_MAPS = 8 };
+
+static bool spans_the_tile(tn_expr *x) {
+    return x->axes & TN_AXIS_BIT(1) && x->axes & TN_AXIS_BIT(2);
+}
+
+static double size_of(const tn_value *x) {
+    return (double)tn_hint(tn_volume(x->ir, x->shape));
+}
+
+// Such as positions under a padding mask, or times a gate for each query.
+static tn_expr *open_bias(void *budget, tn_expr *x) {
+    if (x->op != TN_LOAD || !spans_the_tile(x) || !tn_is_map(x->value) || x->value->pinned ||
+        x->value->fixed || x->value->type != TN_FLOAT32)
+        return x;
+    tn_expr *body = tn_inline(x->value, tn_load_index(x));
+    if (body->op != TN_ADD && body->op != TN_MULTIPLY && body->op != TN_SELECT) return x;
+    double floats = 0;
+    for (int i = 0; i < body->count; i++) {
+        tn_expr *part = body->args[i];
+        if (part->op == TN_CONSTANT) continue;
+        if (part->op != TN_LOAD || tn_loads(part).count > 1) return x;
+        if (part->type == TN_FLOAT32 && spans_the_tile(part)) floats += size_of(part->value);
+    }
+    if (!floats || floats > size_of(x->value) || --*(int *)budget < 0) return x;
+    return tn_rewrite(body, TN_HAS_LOAD, open_bias, budget);
+}
+
+void tn_open_biases(tn_pass *pass, tn_node *node) {
+    if (node->primitive == TN_ATTENTION_NODE && pass->target->arranges_biases)
+        node->body = tn_rewrite(node->body, TN_HAS_LOAD, open_bias, &(int){MOST_MAPS});
+}
+
 // ---- Two fixed biases become one, as a window's mask and its heads' positions ----
 
 enum { LARGEST_SUM = 1 << 20 }; // in elements, so that it stays in the cache
 
 static bool is_fixed_bias(tn_expr *x) {
-    const uint64_t tile = TN_AXIS_BIT(1) | TN_AXIS_BIT(2);
-    if (x->op != TN_LOAD || !x->value->fixed || (x->axes & tile) != tile) return false;
+    if (x->op != TN_LOAD || !x->value->fixed || !spans_the_tile(x)) return false;
     // A condition around the load may be all that keeps it in range.
     for (int k = 0; k < x->count; k++)
         if (!tn_is(tn_inside(x->args[k], x->value->shape.at[k]), 1)) return false;
@@ -51,7 +85,7 @@ static tn_expr *add_biases_first(void *domain, tn_expr *x) {
     return x;
 }
 
-// ---- A bias that is stored anyway gets rows of whole vectors ----
+// ---- A bias that is stored anyway gets rows of keys, in whole vectors ----
 
 typedef struct padding {
     tn_pass *pass;
@@ -62,35 +96,46 @@ typedef struct padding {
 static bool is_stored_anyway(const tn_pass *pass, const tn_value *bias) {
     if (bias->fixed) return true;
     tn_nodes readers = tn_readers(pass, bias);
+    int layers = 0;
     for (int i = 0; i < readers.count; i++)
-        if (!readers.items[i] || readers.items[i]->primitive != TN_ATTENTION_NODE) return false;
-    return tn_is_map(bias) && !bias->pinned && readers.count > 1;
+        layers += readers.items[i] && readers.items[i]->primitive == TN_ATTENTION_NODE;
+    return tn_is_map(bias) && !bias->pinned && layers > 1;
 }
 
 static tn_expr *load_padded_rows(void *state, tn_expr *x) {
     const padding *p = state;
     int last = x->count - 1, alignment = p->pass->target->alignment;
-    if (x->op != TN_LOAD || last < 1 || x->args[last] != p->key || !(x->axes & p->query->axes))
-        return x;
+    if (x->op != TN_LOAD || last < 1 || !(x->axes & p->query->axes)) return x;
+    int axis = last;
+    while (axis >= 0 && x->args[axis] != p->key) axis--;
     tn_value *bias = x->value;
-    if (tn_type_bits(bias->storage) < 8 || tn_is_multiple(bias->shape.at[last], alignment) ||
-        !is_stored_anyway(p->pass, bias))
+    if (axis < 0 || tn_type_bits(bias->storage) < 8 || !is_stored_anyway(p->pass, bias) ||
+        (tn_is(tn_span(x->ir, bias->shape, axis + 1, last + 1), 1) &&
+         tn_is_multiple(bias->shape.at[axis], alignment)))
         return x;
-    tn_table *copies = tn_pass_table(p->pass);
-    tn_value *copy = tn_pointer_get(copies, bias);
-    if (!copy || !tn_in_scope(x->ir, copy->producer->block)) {
-        copy = tn_pinned_copy(tn_padded_to_multiple(bias, last, alignment), bias->storage);
-        tn_pointer_set(copies, bias, copy);
+    // What lay after the keys, such as the heads of an embedding, comes first.
+    int order[TN_MAX_RANK], key[] = {bias->id, axis};
+    tn_dims index = {.rank = x->count};
+    for (int k = 0; k <= last; k++) {
+        order[k] = (axis + 1 + k) % x->count;
+        index.at[k] = x->args[order[k]];
     }
-    return tn_load(copy, tn_load_index(x));
+    tn_table *copies = tn_pass_table(p->pass);
+    tn_value *copy = tn_table_get(copies, key, sizeof key);
+    if (!copy || !tn_in_scope(x->ir, copy->producer->block)) {
+        copy = tn_padded_to_multiple(tn_transpose(bias, order), last, alignment);
+        copy = tn_pinned_copy(copy, bias->storage);
+        tn_table_set(copies, key, sizeof key, copy);
+    }
+    return tn_load(copy, index);
 }
 
 void tn_arrange_biases(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_ATTENTION_NODE || !pass->target->arranges_biases) return;
-    tn_value *const *in = node->inputs.items;
-    tn_dims domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
-    // Spans spare attention most of its mask.
-    if (tn_parts_of_score(node->body, domain).span) return;
+    tn_dims domain = tn_domain_of_scores(node);
+    // Spans spare attention most of its mask, but none of a bias.
+    if (tn_parts_of_score(node->body, domain).span && !tn_varies_with_head(node, node->body))
+        return;
     tn_dims at = tn_axes(domain);
     node->body = tn_rewrite(node->body, TN_HAS_LOAD, add_biases_first, &domain);
     node->body =

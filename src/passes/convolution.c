@@ -4,6 +4,9 @@
 // With fewer, an input is copied in any case, into the form that pads least.
 enum { FEW_CHANNELS = 16 };
 
+// How many windows must cover each pixel for a copy of the input to pay.
+enum { LEAST_OVERLAP = 4 };
+
 typedef struct convolution {
     tn_ir *ir;
     const tn_node *node;
@@ -159,15 +162,33 @@ bool tn_is_depthwise(const tn_node *conv) {
     return tn_is(kernel->at[3], 1) && tn_is(kernel->at[0], (double)conv->window.groups);
 }
 
+// A few filters for each channel are one for each channel of a repeated input. NULL for more.
+static tn_value *with_channels_repeated(const convolution *c) {
+    enum { MOST_FILTERS = 8 };
+    int64_t filters;
+    if (!tn_known(c->weights->shape.at[0], &filters) || filters < 1 ||
+        filters / c->window->groups > MOST_FILTERS)
+        return NULL;
+    tn_dims shape = tn_dims_set(c->x->shape, 3, c->weights->shape.at[0]), at = tn_axes(shape);
+    at.at[3] = tn_quotient(at.at[3], tn_size(c->ir, filters / c->window->groups));
+    tn_window window = *c->window;
+    window.groups = filters;
+    return tn_conv(tn_map(c->x->type, shape, tn_load(c->x, at)), c->weights, c->bias, window,
+                   TN_DIMS(c->node->sizes.items[0], c->node->sizes.items[1]),
+                   tn_dims_range(c->y->shape, 1, 3));
+}
+
 void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_CONV_NODE || tn_has_slices(node)) return;
     convolution c = read_convolution(node);
     int alignment = pass->target->alignment;
     if (c.window->groups > 1) {
-        bool kept = tn_is_depthwise(node) &&
-                    covered_pixels(c.window) <= (double)pass->target->depthwise_window;
-        if (tn_is(c.weights->shape.at[3], 1) && !kept)
-            tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
+        bool fits = covered_pixels(c.window) <= (double)pass->target->depthwise_window;
+        if (!tn_is(c.weights->shape.at[3], 1) || (fits && tn_is_depthwise(node))) return;
+        bool overlaps = (double)c.window->size[0] * (double)c.window->size[1] >=
+                        LEAST_OVERLAP * (double)c.window->stride[0] * (double)c.window->stride[1];
+        tn_value *repeated = fits && overlaps ? with_channels_repeated(&c) : NULL;
+        tn_replace_value(pass, c.y, repeated ? repeated : tn_conv_by_map(pass, node));
     } else if (tiles_input(&c) && !reads_tiles_in_place(pass, &c)) {
         tn_replace_value(pass, c.y, tn_conv_by_matmul(node));
     } else if (!tn_is_multiple(c.x->shape.at[3], alignment) &&

@@ -24,13 +24,45 @@ static bool is_thin(const tn_value *product) {
 
 // Many products of a few elements' depth with a vector, or nearly one, as in a dynamic convolution
 // or a transform of points.
-void tn_expand_thin_matmuls(tn_pass *pass, tn_node *node) {
+static bool is_many_vectors(const tn_value *product, tn_dim depth) {
     enum { DEEPEST = 16, FEWEST = 256 };
+    bool has_lone_column = tn_is(product->shape.at[2], 1);
+    return tn_hint(tn_span(product->ir, product->shape, 0, 1 + has_lone_column)) >= FEWEST &&
+           depth->high <= DEEPEST && is_thin(product);
+}
+
+// A vector times weights that data picks, as a token's experts, need not copy those first.
+static bool picks_weights(const tn_pass *pass, const tn_node *node) {
+    for (int side = 0; side < 2; side++) {
+        tn_value *matrix = node->inputs.items[side];
+        tn_expr *load = tn_load(matrix, tn_axes(matrix->shape));
+        if (!tn_is(node->outputs.items[0]->shape.at[2 - side], 1) || load->op != TN_LOAD ||
+            matrix->fixed || !tn_is_map(load->value) || load->value->pinned ||
+            tn_readers(pass, load->value).count != 1)
+            continue;
+        tn_expr *pick = tn_inline(load->value, tn_load_index(load));
+        if (pick->op != TN_LOAD || !pick->value->fixed) continue;
+        bool by_batch = true;
+        for (int k = 0; k < pick->count; k++)
+            by_batch &= !(pick->args[k]->holds & TN_HAS_LOAD) || !(pick->args[k]->axes >> 1);
+        if (by_batch) return true;
+    }
+    return false;
+}
+
+// An outer product, or a mixing of colours or of heads, is nearly all padding to a tensor core.
+static bool is_shallow(const tn_pass *pass, const tn_value *product, tn_dim depth) {
+    return depth->high <= WIDEST_VECTOR && depth->high < pass->target->alignment &&
+           tn_hint(tn_volume(pass->ir, product->shape)) >= pass->target->parallelism;
+}
+
+void tn_expand_thin_matmuls(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MATMUL_NODE || !pass->target->fuses) return;
     tn_value *product = node->outputs.items[0];
+    tn_dim depth = node->inputs.items[0]->shape.at[2];
     if (tn_is_float(product->type) && tn_type_bits(product->type) > 8 &&
-        tn_hint(product->shape.at[0]) >= FEWEST &&
-        node->inputs.items[0]->shape.at[2]->high <= DEEPEST && is_thin(product))
+        (is_many_vectors(product, depth) || is_shallow(pass, product, depth) ||
+         picks_weights(pass, node)))
         tn_replace_value(pass, product, matmul_by_map(node));
 }
 

@@ -55,7 +55,6 @@ static tn_expr *load_bit(void *state, tn_expr *x) {
 
 void tn_pack_masks(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_ATTENTION_NODE || !pass->target->packs_masks) return;
-    tn_value *const *in = node->inputs.items;
-    tn_dims at = tn_axes(TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]));
+    tn_dims at = tn_axes(tn_domain_of_scores(node));
     node->body = tn_rewrite(node->body, TN_HAS_LOAD, load_bit, &at);
 }

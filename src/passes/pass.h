@@ -37,6 +37,12 @@ bool tn_goes_with_column(tn_expr *x, tn_expr *product);
 
 bool tn_reads_value(tn_expr *x, const tn_value *value);
 
+// Attention's batch, queries and keys.
+tn_dims tn_domain_of_scores(const tn_node *attention);
+
+// Whether a part of its score differs from head to head, as a bias does and a mask does not.
+bool tn_varies_with_head(const tn_node *attention, tn_expr *x);
+
 // Whether a size is at most `most`. An open one is guarded, so that a greater one gets a variant of
 // its own.
 bool tn_keeps_within(tn_dim size, int64_t most);
@@ -73,11 +79,14 @@ tn_node_visitor tn_recognize_attention;
 tn_node_visitor tn_pool_codes;
 tn_node_visitor tn_tabulate_codes;
 tn_node_visitor tn_absorb_relative_positions;
+tn_node_visitor tn_open_biases;
 tn_node_visitor tn_find_spans;
 tn_node_visitor tn_pack_masks;
 tn_node_visitor tn_absorb_border;
+tn_node_visitor tn_merge_windows;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
+tn_node_visitor tn_pad_heads;
 tn_node_visitor tn_expand_thin_matmuls;
 tn_node_visitor tn_multiply_integers;
 tn_node_visitor tn_expand_unsupported;
@@ -94,9 +103,11 @@ void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_find_gates;
 tn_node_visitor tn_quantize_attention;
 tn_node_visitor tn_widen_channels;
+tn_node_visitor tn_pad_ragged_products;
 tn_node_visitor tn_multiply_parts;
 tn_node_visitor tn_join_addends;
 tn_node_visitor tn_prepare_operands;
+tn_node_visitor tn_carry_narrow_states;
 tn_node_visitor tn_arrange_biases;
 tn_node_visitor tn_split_joined_rows;
 tn_node_visitor tn_spread_weights;

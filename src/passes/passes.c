@@ -26,11 +26,14 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_pool_codes, true},
         {tn_tabulate_codes, true},
         {tn_absorb_relative_positions, true},
+        {tn_open_biases, true},
         {tn_find_spans, true},
         {tn_pack_masks, true},
         {tn_absorb_border, true},
+        {tn_merge_windows, true},
         {tn_simplify_convolution, true},
         {tn_absorb_affine, true},
+        {tn_pad_heads, true},
         {tn_expand_thin_matmuls, true},
         {tn_multiply_integers, true},
         {tn_expand_unsupported, false},
@@ -62,11 +65,13 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         tn_apply_pass(&pass, tn_find_gates);
         tn_apply_pass(&pass, tn_quantize_attention);
         tn_apply_pass(&pass, tn_widen_channels);
+        tn_apply_pass(&pass, tn_pad_ragged_products);
         tn_apply_pass(&pass, tn_multiply_parts);
         tn_apply_pass(&pass, tn_join_addends);
     }
     tn_apply_pass(&pass, tn_prepare_operands);
     if (optimize) {
+        tn_apply_pass(&pass, tn_carry_narrow_states);
         tn_apply_pass(&pass, tn_arrange_biases);
         tn_apply_pass(&pass, tn_split_joined_rows);
         tn_apply_pass(&pass, tn_spread_weights);

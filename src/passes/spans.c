@@ -2,7 +2,8 @@
 // attention neither multiplies the others nor reads its mask; see ir/spans.h.
 //
 // A mask is whatever the score adds or chooses by, and its values are judged as the model runs. So
-// causal masks, windows and padding need no pattern each, and may be inputs.
+// causal masks, windows and padding need no pattern each, and may be inputs. What differs from head
+// to head is a bias: attention then works out the whole score within each span.
 #include "ir/spans.h"
 
 #include <math.h>
@@ -10,13 +11,63 @@
 #include "passes/pass.h"
 
 enum { FEW_QUERIES = 16, LEAST_KEYS = 128, LEAST_SCORES_EACH = 16, MOST_MAPS = 24, MOST_COST = 64 };
+enum { MOST_LEVELS = 6 }; // of a score, in which biases are sought
 
 // A key whose score a mask lowers by this much has no weight beside one that it leaves alone.
 #define HIDING (-65504.0)
+// Biases that may come to more than this could themselves be masks, and nothing is skipped.
+#define GREATEST_BIAS 16384.0
 
 static bool has_given(tn_expr *x) {
     return x->axes & TN_GIVEN_BIT;
 }
+
+// ---- Biases ----
+
+typedef struct biases {
+    const tn_pass *pass;
+    const tn_node *node;
+    tn_expr *bound; // on the size of their sum; NULL if there are none
+} biases;
+
+// What a bias has its elements from: the table, if it is gathered from weights.
+static tn_value *source_of(tn_value *bias) {
+    tn_expr *body = tn_is_map(bias) ? bias->producer->body : NULL;
+    bool gathers =
+        body && body->op == TN_LOAD && body->value->fixed && body->value->type == bias->type;
+    return gathers ? body->value : bias;
+}
+
+// Its bound takes a sweep, which must cost little beside the layers that it serves.
+static bool is_bias(const biases *b, tn_expr *x) {
+    if (x->op != TN_LOAD || x->type != TN_FLOAT32 || x->holds & TN_HAS_CHECK ||
+        !tn_varies_with_head(b->node, x))
+        return false;
+    return source_of(x->value)->fixed || !(x->axes & TN_AXIS_BIT(1)) ||
+           tn_readers(b->pass, x->value).count > 1;
+}
+
+static tn_expr *greatest_size(tn_value *x) {
+    tn_value *sizes = tn_map(TN_FLOAT32, x->shape, tn_unary(TN_ABS, tn_load(x, tn_axes(x->shape))));
+    return tn_load_scalar(tn_reduce_axes(sizes, TN_MAX, TN_AXIS_BIT(x->shape.rank) - 1));
+}
+
+// The score with zeros for the biases that it adds, or chooses between.
+static tn_expr *unbiased(biases *b, tn_expr *x, int levels) {
+    if (is_bias(b, x)) {
+        tn_expr *size = greatest_size(source_of(x->value));
+        b->bound = b->bound ? tn_add(b->bound, size) : size;
+        return tn_like(x, 0);
+    }
+    if (!levels || (x->op != TN_ADD && x->op != TN_SELECT && x->op != TN_CHOOSE)) return x;
+    tn_expr *args[3] = {x->args[0]};
+    for (int i = x->op != TN_ADD; i < x->count; i++) args[i] = unbiased(b, x->args[i], levels - 1);
+    for (int i = 0; i < 2 && x->op == TN_ADD; i++)
+        if (tn_is(args[i], 0)) return args[1 - i];
+    return tn_with_args(x, args);
+}
+
+// ---- Masks ----
 
 // The score without its masks. Adds to `clear` the condition under which they change nothing.
 static tn_expr *unmasked(tn_expr *x, tn_expr **clear) {
@@ -96,10 +147,12 @@ void tn_find_spans(tn_pass *pass, tn_node *node) {
         node->relative[0] || node->relative[1])
         return;
     tn_ir *ir = pass->ir;
-    tn_value *const *in = node->inputs.items;
-    tn_dims domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
+    tn_dims domain = tn_domain_of_scores(node);
     if (!is_worth_a_step(pass, domain)) return;
-    tn_expr *masked = with_masks_inlined(node->body), *clear = tn_boolean(ir, true);
+    biases b = {.pass = pass, .node = node};
+    tn_expr *bare = unbiased(&b, node->body, MOST_LEVELS);
+    tn_expr *masked = with_masks_inlined(b.bound ? bare : node->body),
+            *clear = tn_boolean(ir, true);
     tn_expr *plain = unmasked(masked, &clear);
     if (plain->axes != TN_GIVEN_BIT || plain->holds & TN_HAS_LOAD ||
         !(clear->axes & TN_AXIS_BIT(2)) || masked->holds & TN_HAS_CHECK)
@@ -108,14 +161,21 @@ void tn_find_spans(tn_pass *pass, tn_node *node) {
     tn_expr *usual = tn_min(tn_replace(plain, given, zero), zero);
     tn_expr *change = tn_subtract(tn_replace(masked, given, zero), usual);
 
-    // What differs from head to head is a bias.
     tn_dim heads = node->sizes.items[0], key = tn_fresh_axis(domain.at[2]);
     tn_dims shape = TN_DIMS(tn_quotient(domain.at[0], heads), domain.at[1]);
     tn_dims own = tn_axes(tn_dims_append(shape, heads));
     tn_dims index = TN_DIMS(tn_add(tn_multiply(own.at[0], heads), own.at[2]), own.at[1], key);
     tn_expr *span = measure_span(tn_substitute(clear, index), tn_substitute(change, index), key);
     if (span->axes & TN_AXIS_BIT(2)) return;
+    if (b.bound)
+        span = tn_select(tn_less_equal(b.bound, tn_like(b.bound, GREATEST_BIAS)), span,
+                         tn_like(span, 0));
     tn_dims at = tn_axes(domain);
     span = tn_load(tn_map(TN_INT64, shape, span), TN_DIMS(tn_quotient(at.at[0], heads), at.at[1]));
+    if (b.bound) {
+        span =
+            tn_or(span, tn_span_of_keys(tn_like(span, 0), tn_like(span, 0), tn_boolean(ir, true)));
+        masked = node->body;
+    }
     node->body = tn_spanned_score((tn_spanned){span, masked, plain}, domain);
 }

@@ -28,6 +28,13 @@ static bool can_follow(const tn_step *step) {
            storage == TN_FLOAT8_E4M3FN || storage == TN_FLOAT8_E5M2;
 }
 
+// A map may well compute with such a number, as with its loop's iteration.
+static bool has_late_extents(const tn_step *step) {
+    tn_step bare = *step;
+    if (step->primitive == TN_MAP_NODE && !(step->body->holds & TN_HAS_REDUCE)) bare.body = NULL;
+    return tn_has_late_sizes(&bare);
+}
+
 // Of products, those that the target's own tiles compute, and store in 16 bits.
 static bool can_lead(const tn_step *step) {
     const tn_node *node = step->node;
@@ -35,7 +42,7 @@ static bool can_lead(const tn_step *step) {
                     !tn_is_gated(node) && tn_type_bits(step->views[0].value->storage) <= 16 &&
                     tn_type_bits(step->outputs.items[0]->storage) == 16;
     return (step->primitive == TN_MAP_NODE || is_tiled) && !step->byproduct &&
-           is_float_storage(step) && !tn_has_late_sizes(step);
+           is_float_storage(step) && !has_late_extents(step);
 }
 
 static tn_dim position_in(tn_dims domain) {

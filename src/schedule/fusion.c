@@ -91,9 +91,16 @@ static const loop *loops_to(const loop *loops, int depth) {
     return loops;
 }
 
+// The places along an axis that the conditions so far allow, as a concatenation's narrow it down.
+typedef struct stretch {
+    tn_dim axis;
+    int64_t first, end;
+} stretch;
+
 typedef struct search {
     planner *planner;
     use place;
+    stretch allowed;
 } search;
 
 // Of two uses by one load, the one that is less free to be hoisted counts. But what the kernel
@@ -136,6 +143,29 @@ static uint64_t held_axis(tn_expr *condition, int side) {
     return (side == 1 ? end : tn_subtract(axis->args[0], end))->high <= 1 ? axis->axes : 0;
 }
 
+static stretch narrowed(stretch allowed, tn_expr *condition, int side) {
+    int64_t limit;
+    if (condition->op != TN_LESS || condition->args[0]->op != TN_AXIS ||
+        !tn_known(condition->args[1], &limit))
+        return allowed;
+    if (allowed.axis != condition->args[0])
+        allowed = (stretch){condition->args[0], 0, condition->args[0]->args[0]->high};
+    if (side == 1 && limit < allowed.end) allowed.end = limit;
+    if (side == 2 && limit > allowed.first) allowed.first = limit;
+    return allowed;
+}
+
+// The same for a part amid a stack, unless neighbouring elements would take many different sides.
+static uint64_t held_amid(const kernel *k, stretch allowed) {
+    enum { FEW_SIDES = 8, LEAST_RUN = 16 };
+    if (!allowed.axis || allowed.end - allowed.first > 1) return 0;
+    int next = allowed.axis->detail + 1;
+    bool is_calm = allowed.axis->args[0]->high <= FEW_SIDES ||
+                   (next < k->domain.rank && tn_hint(tn_span(allowed.axis->ir, k->domain, next,
+                                                             k->domain.rank)) >= LEAST_RUN);
+    return is_calm ? allowed.axis->axes : 0;
+}
+
 static bool find_use(void *state, tn_expr *x) {
     const search *s = state;
     search inner = *s;
@@ -146,7 +176,9 @@ static bool find_use(void *state, tn_expr *x) {
         tn_visit(x->args[0], find_use, state);
         inner.place.floor = depth_of(x, s->place.floor);
         for (int side = 1; side <= 2; side++) {
-            inner.place.held_axes = s->place.held_axes | held_axis(x->args[0], side);
+            inner.allowed = narrowed(s->allowed, x->args[0], side);
+            inner.place.held_axes = s->place.held_axes | held_axis(x->args[0], side) |
+                                    held_amid(s->place.kernel, inner.allowed);
             tn_visit(x->args[side], find_use, &inner);
         }
         return false;
@@ -162,7 +194,7 @@ static bool find_use(void *state, tn_expr *x) {
 }
 
 static void find_uses(planner *p, use place, tn_expr *x) {
-    tn_visit(x, find_use, &(search){p, place});
+    tn_visit(x, find_use, &(search){.planner = p, .place = place});
 }
 
 // ---- Deciding ----

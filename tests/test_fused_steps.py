@@ -1,0 +1,56 @@
+"""Work that takes fewer steps than it has operators: stacks, short softmaxes, recurrent states."""
+
+import numpy as np
+import pytest
+
+from support.plans import checked_steps, count, whole_numbers
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_every_part_of_a_stack_is_made_in_its_kernel(cuda, axis):
+    parts = "".join(f"e{i} = Gather(t{i}, ids) s{i} = Unsqueeze(e{i}, axis) " for i in range(5))
+    model = f"""g (int64[N] ids) => (float[N, A, B] y) {{
+        {parts} y = Concat<axis = {axis}>(s0, s1, s2, s3, s4) }}"""
+    tables = whole_numbers(**{f"t{i}": (11, 24) for i in range(5)}) | {"axis": [axis]}
+    data_sets = [{"ids": rng.integers(-11, 11, n)} for n in (70, 1)]
+    assert len(checked_steps(cuda, model, tables, *data_sets)) == 1
+
+
+@pytest.mark.parametrize("length", [2, 3, 4])
+def test_a_short_softmax_down_an_outer_axis(device, length):
+    model = f"""g (float[N, {length}, 40] x) => (float[N, {length}, 40] y) {{
+        y = Softmax<axis = 1>(x) }}"""
+    x = 30 * rng.standard_normal((3, length, 40), np.float32)
+    x[0, 0], x[1, 1] = -np.inf, 1e30
+    assert len(checked_steps(device, model, {}, {"x": x}, tolerance=1e-6, flags=[])) == 1
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_a_recurrent_state_is_narrowed_by_the_kernel_that_makes_it(cuda, kind, gates):
+    resets = ", linear_before_reset = 1" if kind == "GRU" else ""
+    model = f"""g (float[T, B, 8] x, float[2, B, 16] first)
+        => (float[T, 2, B, 16] y, float[2, B, 16] last) {{
+        y, last = {kind}<hidden_size = 16, direction = "bidirectional"{resets}>(x, w, r, "", "", first) }}"""
+    weights = whole_numbers(w=(2, 16 * gates, 8), r=(2, 16 * gates, 16))
+    weights = {name: w / 8 for name, w in weights.items()}
+    data_sets = [whole_numbers(x=(t, b, 8), first=(2, b, 16)) for t, b in [(9, 3), (1, 1), (40, 2)]]
+    steps = checked_steps(cuda, model, weights, *data_sets, tolerance=3e-3)
+    assert count(steps, "loop") == 1
+    body = [step.primitive for step in steps]
+    body = body[body.index("loop") + 1 :]
+    assert body[:2] == ["matmul", "map"]
+    assert "float16[" in steps[-len(body) + 1].text
+
+
+def test_a_slice_of_a_table_within_it_and_past_it(device):
+    model = """g (float[N] x) => (float[M] y) {
+        count = Shape(x) first = Sub(middle, count) end = Add(middle, count)
+        y = Slice(table, first, end) }"""
+    constants = {"table": np.arange(1000, dtype="f4"), "middle": [600]}
+    data_sets = [{"x": np.zeros(n, "f4")} for n in (5, 400, 401, 600, 601, 2000, 0, 7)]
+    device.check(model, *data_sets, constants=constants)
+    sealed = ["--seal", "--min-shape=x:1", "--max-shape=x:2000"]
+    device.check(model, *data_sets[:-2], constants=constants, flags=sealed)
+    assert "float32[2*N]" in device.inspect(model, constants=constants)
