@@ -87,7 +87,7 @@ def test_a_long_chain_of_small_slices_is_written_in_place(cpu):
     model = f"g (float[64, 5] x, float[1, 5] new) => (float[64, 5] x20) {{ x0 = Abs(x) {steps} }}"
     constants = {f"at{i}": np.int64([[3 * i]]) for i in range(20)}
     cpu.check(model, {"x": floats(64, 5), "new": -floats(1, 5)}, constants=constants)
-    assert scatters(cpu, model, constants) == 16
+    assert scatters(cpu, model, constants) == 12
 
 
 def test_a_slice_past_the_end_is_an_error(device):

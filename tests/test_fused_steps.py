@@ -32,7 +32,8 @@ def test_a_recurrent_state_is_narrowed_by_the_kernel_that_makes_it(cuda, kind, g
     resets = ", linear_before_reset = 1" if kind == "GRU" else ""
     model = f"""g (float[T, B, 8] x, float[2, B, 16] first)
         => (float[T, 2, B, 16] y, float[2, B, 16] last) {{
-        y, last = {kind}<hidden_size = 16, direction = "bidirectional"{resets}>(x, w, r, "", "", first) }}"""
+        y, last = {kind}<hidden_size = 16, direction = "bidirectional"{resets}>
+            (x, w, r, "", "", first) }}"""
     weights = whole_numbers(w=(2, 16 * gates, 8), r=(2, 16 * gates, 16))
     weights = {name: w / 8 for name, w in weights.items()}
     data_sets = [whole_numbers(x=(t, b, 8), first=(2, b, 16)) for t, b in [(9, 3), (1, 1), (40, 2)]]

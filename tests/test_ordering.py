@@ -69,6 +69,26 @@ def test_top_k_orders_every_type(device, name, values):
     device.check(model, {"x": x}, expected=[[np.take_along_axis(x, order, 0), order]])
 
 
+@pytest.mark.parametrize(
+    ("name", "k"), [("float", 5), ("float16", 32), ("int64", 20), ("uint8", 1)]
+)
+def test_a_few_of_many_are_selected(cuda, name, k):
+    """Ties are many, and some rows hold nothing but the key that also pads them."""
+    model = f"""g ({name}[R, N] x) => ({name}[R, {k}] values, int64[R, {k}] indices)
+        <int64[1] k = {{{k}}}> {{ values, indices = TopK<largest = 0>(x, k) }}"""
+    dtype = np.dtype("float32" if name == "float" else name)
+    data_sets, expected = [], []
+    for rows, n in [(6, 32), (5, 33), (3, 1024), (2, 1027), (2, 9300), (0, 50)]:
+        x = rng.integers(0, 200, (rows, n))
+        x = (x * (2**32 - 7) - 2**38 if name == "int64" else x).astype(dtype)
+        x[:1, : n - 3] = np.nan if dtype.kind == "f" else np.iinfo(dtype).max
+        order = np.argsort(x, axis=1, kind="stable")[:, :k]
+        data_sets.append({"x": x})
+        expected.append([np.take_along_axis(x, order, 1), order])
+    cuda.check(model, *data_sets, expected=expected, rtol=0, atol=0)
+    assert "by selection" in cuda.inspect(model)
+
+
 def test_top_k_takes_nan_as_largest(device):
     model = "g (float[5] x) => (int64[3] i) <int64[1] k = {3}> { v, i = TopK(x, k) }"
     x = np.array([1, -np.nan, np.inf, np.nan, 2], np.float32)

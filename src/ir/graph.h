@@ -211,6 +211,7 @@ struct tn_node {
     tn_op combine;          // SCAN, SCATTER. For a scatter, TN_GIVEN means to overwrite
     bool descending;        // SORT
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
+    bool triangular;        // ATTENTION: its spans are likely to be a causal mask's
     bool relative[2];       // ATTENTION
     tn_expr *weighting;     // ATTENTION
     float gain;             // ATTENTION

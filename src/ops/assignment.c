@@ -1,6 +1,6 @@
 #include "ops/assignment.h"
 
-enum { MOST_MAPS = 24, LEAST_SHARE = 8, LONGEST_CHAIN = 4 };
+enum { MOST_MAPS = 24, LEAST_SHARE = 8, LONGEST_CHAIN = 8 };
 
 // ---- Indices ----
 

@@ -137,6 +137,22 @@ static tn_expr *measure_span(tn_expr *clear, tn_expr *change, tn_dim key) {
     return tn_span_of_keys(margins[0], margins[1], tn_less(settled, tn_cast(keys, TN_INT64)));
 }
 
+static bool count_edge(void *count, tn_expr *x) {
+    const uint64_t tile = TN_AXIS_BIT(1) | TN_AXIS_BIT(2);
+    bool compares = x->op == TN_LESS || x->op == TN_LESS_EQUAL;
+    *(int *)count +=
+        (compares || x->op == TN_ABS) && (x->axes & tile) == tile && !(x->holds & TN_HAS_LOAD);
+    return (x->axes & tile) == tile;
+}
+
+// A causal mask compares the key with the query once, or is a stored triangle. A window compares
+// twice, or takes the distance's size.
+static bool is_triangular(tn_expr *clear, const tn_value *spans) {
+    int edges = 0;
+    tn_visit(clear, count_edge, &edges);
+    return clear->axes & TN_AXIS_BIT(1) && (edges ? edges == 1 : spans->fixed);
+}
+
 static bool is_worth_a_step(const tn_pass *pass, tn_dims domain) {
     return domain.at[1]->high > FEW_QUERIES && domain.at[2]->high >= LEAST_KEYS &&
            tn_volume(pass->ir, domain)->high >= LEAST_SCORES_EACH * pass->target->parallelism;
@@ -171,7 +187,9 @@ void tn_find_spans(tn_pass *pass, tn_node *node) {
         span = tn_select(tn_less_equal(b.bound, tn_like(b.bound, GREATEST_BIAS)), span,
                          tn_like(span, 0));
     tn_dims at = tn_axes(domain);
-    span = tn_load(tn_map(TN_INT64, shape, span), TN_DIMS(tn_quotient(at.at[0], heads), at.at[1]));
+    tn_value *spans = tn_map(TN_INT64, shape, span);
+    node->triangular = is_triangular(clear, spans);
+    span = tn_load(spans, TN_DIMS(tn_quotient(at.at[0], heads), at.at[1]));
     if (b.bound) {
         span =
             tn_or(span, tn_span_of_keys(tn_like(span, 0), tn_like(span, 0), tn_boolean(ir, true)));

@@ -80,9 +80,22 @@ static bool reads_what_another_reduces(search *s, const tn_node *map) {
     return false;
 }
 
+// A product's result is, with or without an epilogue.
+static bool is_stored_anyway(const tn_value *value) {
+    tn_exprs loads = tn_is_map(value) ? tn_loads(value->producer->body) : (tn_exprs){0};
+    for (int i = 0; i < loads.count; i++)
+        if (tn_is_product_node(loads.items[i]->value->producer) &&
+            tn_loads_in_place(value, loads.items[i]))
+            return true;
+    return !tn_is_map(value);
+}
+
 // Whether maps connect the value to a second reduce of the same extent, or may do.
 static bool meets_another_reduce(search *s, const tn_value *value) {
     if (value->fixed || tn_pointer_get(&s->seen, value)) return false;
+    // Over this many terms, sharing a step gains less than sharing the work out.
+    enum { LONG = 8192 };
+    if (tn_hint(s->reduce->body->args[0]->args[0]) >= LONG && is_stored_anyway(value)) return false;
     if (--s->budget < 0) return true;
     tn_pointer_set(&s->seen, value, value);
     tn_nodes readers = tn_readers(s->pass, value);

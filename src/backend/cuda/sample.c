@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "ir/spans.h"
+
 // Contents repeat with a period of eight times a prime: whole bytes, and out of step with any row.
 // 4-bit weights repeat after a prime number of groups.
 enum { PERIOD = 8 * 4093, PERIOD_GROUPS = 61, RUNS = 16, RUN_BYTES = 4096 };
@@ -41,6 +43,21 @@ static tn_scalar invent_word(const tn_node *node, int index, double scale, uint6
     return (tn_scalar){.integer = (int64_t)(bits | random % 16)};
 }
 
+// Whether the value has each query's span, under a mask that is likely to be causal.
+static bool has_causal_spans(const tn_step *step, const tn_value *value) {
+    if (step->primitive != TN_ATTENTION_NODE || !step->node->triangular) return false;
+    tn_expr *span = tn_parts_of_score(step->body, step->domain).span;
+    tn_exprs loads = span ? tn_loads(span) : (tn_exprs){0};
+    return loads.count == 1 && loads.items[0]->value->buffer == value->buffer &&
+           value->storage == TN_INT64;
+}
+
+// Each query sees one key more than the last, and the last sees all.
+static tn_scalar invent_span(int query, int queries, int64_t keys) {
+    int64_t after = queries - 1 - query;
+    return (tn_scalar){.integer = (after < keys ? after : keys - 1) << 32};
+}
+
 void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
                         const tn_value *value, const int64_t *symbols, char *memory, size_t bytes) {
     // Small weights keep a product's sums near 1, where a wrong bias or residual shows.
@@ -48,14 +65,20 @@ void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
     double scale = weights ? 3 / sqrt((double)tn_evaluate_size(step->depth, symbols) + 1) : 1;
     bool nibbles = weights && step->node->group;
     int period = nibbles ? PERIOD_GROUPS * words_in_group(step->node) : PERIOD;
+    int64_t queries =
+        has_causal_spans(step, value) ? tn_evaluate_size(step->domain.at[1], symbols) : 0;
+    int64_t keys = queries ? tn_evaluate_size(step->domain.at[2], symbols) : 0;
+    bool spans = queries > 0 && queries < INT32_MAX && keys > 0;
+    if (spans) period = (int)queries;
     size_t filled = tn_type_bytes(value->storage, period);
     char *pattern = TN_NEW(arena, char, filled);
     uint64_t state = tn_hash_integer((tn_hash){0}, value->id).low;
     for (int i = 0; i < period && tn_type_bytes(value->storage, i) <= bytes; i++) {
         uint64_t random = next_random(&state);
         tn_write_element(value->storage, pattern, i,
-                         nibbles ? invent_word(step->node, i, scale, random)
-                                 : invent_element(value, scale, random));
+                         spans     ? invent_span(i, period, keys)
+                         : nibbles ? invent_word(step->node, i, scale, random)
+                                   : invent_element(value, scale, random));
     }
     if (filled > bytes) filled = bytes;
     tn_cuda_copy(queue, memory, TN_DEVICE_MEMORY, pattern, TN_HOST_MEMORY, filled);

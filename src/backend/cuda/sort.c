@@ -10,7 +10,8 @@ typedef struct sorting {
     tn_dim rows, length, count; // the first `count` of each row are wanted
     tn_dim axis;                // over all the rows
     tn_expr *key;               // uint32 or uint64
-    const tn_value *order;      // NULL to leave the items, keys and all, in the workspace
+    bool selects;
+    const tn_value *order; // NULL to leave the items, keys and all, in the workspace
 } sorting;
 
 // An unsigned number that orders as x does, with NaN last and the zeros equal.
@@ -62,6 +63,25 @@ static void add_tile_pass(const sorting *s, tn_candidate *candidate) {
     tn_finish_draft(&kernel, "sort_tiles.cuh", candidate);
 }
 
+static void add_selecting_pass(const sorting *s, tn_candidate *candidate) {
+    enum { WARPS = 4, KEYS_OF_A_WARP = 32 * 33 };
+    tn_kernel kernel = begin_sorting(s, "sort_select", 32 * WARPS);
+    tn_define_function(&kernel, "tn_key_at", s->axis, s->key);
+    kernel.grid[0] = tn_pieces(tn_multiply(s->rows, tn_pieces(s->length, TILE)), WARPS);
+    kernel.shared_bytes = WARPS * KEYS_OF_A_WARP * tn_type_bits(s->key->type) / 8;
+    tn_finish_draft(&kernel, "sort_select.cuh", candidate);
+}
+
+// Taking a tile's items out one by one costs less work than sorting it, but takes longer past a
+// few.
+static bool selects(const tn_gpu *gpu, const sorting *s) {
+    enum { SHORT_ROW = 64, FEW = 32, MOST = 256 };
+    int64_t tiles = tn_hint(tn_multiply(s->rows, tn_pieces(s->length, TILE)));
+    int64_t waves = tiles / (2 * (int64_t)gpu->multiprocessors) + 1, count = s->count->high;
+    return s->length->high > SHORT_ROW && count <= MOST && (count - 1) / FEW < waves &&
+           (count <= FEW || count <= tn_hint(s->length) / 4);
+}
+
 static void add_merge_pass(const sorting *s, int pass, int64_t run, tn_candidate *candidate) {
     tn_ir *ir = s->length->ir;
     tn_dim whole = tn_size(ir, run), kept = tn_min(s->count, whole);
@@ -84,7 +104,7 @@ static tn_candidate sorting_candidate(const sorting *s, const char *label) {
     tn_dim merged = tn_only_if(tn_less(tn_like(room, TILE), s->length), tn_times(room, 2));
     tn_candidate candidate = {
         label, .workspace = tn_times(s->order ? merged : tn_times(room, 3), item_bytes(s))};
-    add_tile_pass(s, &candidate);
+    (s->selects ? add_selecting_pass : add_tile_pass)(s, &candidate);
     int64_t longest = s->step->wide ? INT64_C(1) << 40 : INT32_MAX, run = TILE;
     for (int pass = 0; run < longest && run < s->length->high; pass++, run *= WAYS)
         add_merge_pass(s, pass, run, &candidate);
@@ -92,7 +112,6 @@ static tn_candidate sorting_candidate(const sorting *s, const char *label) {
 }
 
 void tn_cuda_sort_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
-    (void)gpu;
     tn_ir *ir = step->outputs.items[0]->ir;
     tn_dims shape = step->node->inputs.items[0]->shape;
     sorting s = {step,
@@ -103,7 +122,8 @@ void tn_cuda_sort_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
                  .order = step->outputs.items[0]};
     s.key = key_of(tn_load_at(step->inputs.items[0], s.axis));
     if (step->node->descending) s.key = tn_not(s.key);
-    TN_PUSH(ir->arena, *candidates, sorting_candidate(&s, "sort"));
+    s.selects = selects(gpu, &s);
+    TN_PUSH(ir->arena, *candidates, sorting_candidate(&s, s.selects ? "selection" : "sort"));
 }
 
 bool tn_scatter_needs_order(const tn_step *step) {

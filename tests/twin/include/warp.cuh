@@ -167,6 +167,11 @@ template <typename T> TN_DEVICE T tn_shuffle_xor(T value, int mask) {
     return tn_shuffle(value, (int)twin->thread->number ^ mask);
 }
 
+TN_DEVICE unsigned tn_least_in_warp(unsigned value) {
+    for (int mask = 16; mask; mask /= 2) value = min(value, tn_shuffle_xor(value, mask));
+    return value;
+}
+
 TN_DEVICE unsigned tn_ballot(bool vote) {
     twin_shuffle record = {vote, 0, 0};
     twin->meet(TWIN_WARP, twin->ballot, &record);

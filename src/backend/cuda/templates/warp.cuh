@@ -91,6 +91,10 @@ template <typename T> TN_DEVICE T tn_shuffle_xor(T value, int mask) {
     return (T)__shfl_xor_sync(0xffffffffu, value, mask);
 }
 
+TN_DEVICE unsigned tn_least_in_warp(unsigned value) {
+    return __reduce_min_sync(~0u, value);
+}
+
 TN_DEVICE unsigned tn_ballot(bool vote) {
     return __ballot_sync(0xffffffffu, vote);
 }
