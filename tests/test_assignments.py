@@ -69,7 +69,7 @@ def spoilt(at):
     ],
 )
 def test_indices_that_were_folded_into_a_table(device, at, is_slice):
-    model, inputs = at_table(at)
+    model, inputs = at_table(at, "r")
     device.check(model, inputs, constants={"at": at})
     assert scatters(device, model, {"at": at}) == (not is_slice)
 
@@ -119,3 +119,25 @@ def test_attention_whose_scores_are_assigned_to_is_fused(cuda):
     options = {"constants": constants, "flags": ["--precision=fp16"]}
     cuda.check(model, inputs, rtol=2e-3, atol=2e-3, **options)
     assert re.search(r"^ +\d+  attention ", cuda.inspect(model, **options), re.M)
+
+
+def test_a_loop_writes_its_slices_in_place(cpu):
+    model = """g (float[T, 5] x, float[C, 5] new, int64 trips) => (float[T, 5] y) {
+        y = Loop(trips, "", x) <body = b (int64 i, bool go, float[T, 5] old)
+            => (bool on, float[T, 5] next) {
+            size = Shape(new) count = Gather(size, zero)
+            first = Mul(i, count) end = Add(first, count)
+            rows = Range(first, end, one) at = Unsqueeze(rows, last) next = ScatterND(old, at, new)
+            on = Identity(go) }> }"""
+    inputs = {"x": floats(40, 5), "new": -floats(4, 5), "trips": np.int64(9)}
+    cpu.check(model, inputs, constants=CONSTANTS)
+    assert scatters(cpu, model, CONSTANTS) == 1
+
+
+def test_assigned_sums_stay_float32(device):
+    model = """g (float[32, 4096] x, float[32, 4] base) => (float[32, 4] y, float[4] top) {
+        own = Abs(base) sums = ReduceSum(x, last) all = ScatterElements<axis = 1>(own, at, sums)
+        top = ReduceMax<keepdims = 0>(all, rows) y = Div(all, top) }"""
+    constants = {"last": [1], "rows": [0], "at": np.ones((32, 1), np.int64)}
+    inputs = {"x": 40 + integers(32, 4096, kind="float"), "base": floats(32, 4)}
+    device.check(model, inputs, constants=constants, flags=["--precision=fp16"], rtol=2e-3)

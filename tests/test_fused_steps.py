@@ -55,3 +55,18 @@ def test_a_slice_of_a_table_within_it_and_past_it(device):
     sealed = ["--seal", "--min-shape=x:1", "--max-shape=x:2000"]
     device.check(model, *data_sets[:-2], constants=constants, flags=sealed)
     assert "float32[2*N]" in device.inspect(model, constants=constants)
+
+
+def test_a_sealed_engine_serves_each_size_around_a_tables_ends(cpu):
+    model = """g (float[N] x) => (float[M] y) {
+        end = Shape(x) first = Sub(end, window) y = Slice(table, first, end) }"""
+    constants = {"table": np.arange(64, dtype="f4"), "window": [128]}
+    data_sets = [{"x": np.zeros(n, "f4")} for n in (1, 64, 65, 100, 128, 150)]
+    cpu.check(model, *data_sets, constants=constants, flags=["--seal", "--max-shape=x:150"])
+
+
+def test_a_model_that_always_reaches_past_its_table(cpu):
+    model = """g (float[N] x, float[3000] other) => (float[M] y, float[3000] z) {
+        end = Shape(x) y = Slice(table, first, end) z = Add(x, other) }"""
+    constants = {"table": np.arange(1000, dtype="f4"), "first": [0]}
+    cpu.check(model, whole_numbers(x=(3000,), other=(3000,)), constants=constants)

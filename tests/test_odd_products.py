@@ -105,3 +105,31 @@ def test_a_bias_for_each_head_joins_its_product(cuda):
     weights = whole_numbers(w=(24, 24), v=(24, 24), b=(3, 8))
     steps = checked_steps(cuda, model, weights, whole_numbers(x=(50, 24)), tolerance=2e-3)
     assert count(steps, "matmul") == 1
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (24,)])
+def test_a_bias_beyond_float16_stays_out_of_its_product(device, shape):
+    model = f"""g (float[N, 16] x) => (float[N, {str(list(shape))[1:]} y) {{
+        p = MatMul(x, w) r = Reshape(p, split) s = Add(r, b) y = Softmax(s) }}"""
+    constants = whole_numbers(w=(16, 24)) | {"split": [0, *shape]}
+    constants["b"] = -1e6 * (1 + np.arange(24, dtype="f4").reshape(shape))
+    checked_steps(device, model, constants, whole_numbers(x=(5, 16)))
+
+
+def test_the_models_own_slice_of_heads_is_no_padding(cuda):
+    model = """g (float[1, 2, 20, 16] q, float[1, 2, 16, 20] k, float[1, 2, 20, 16] v)
+        => (float[1, 20, 8] y) { s = MatMul(q, k) p = Softmax(s) o = MatMul(p, v)
+        cut = Slice(o, first, end, last) t = Transpose<perm = [0, 2, 1, 3]>(cut)
+        r = Reshape(t, whole) y = MatMul(r, w) }"""
+    constants = {"first": [0], "end": [10], "last": [3], "whole": [1, 20, 20]}
+    inputs = whole_numbers(q=(1, 2, 20, 16), k=(1, 2, 16, 20), v=(1, 2, 20, 16))
+    inputs["v"][..., 12] = np.inf
+    checked_steps(cuda, model, constants | whole_numbers(w=(20, 8)), inputs, tolerance=4e-3)
+
+
+def test_a_shallow_product_of_codes_still_multiplies_them(cuda):
+    model = """g (int8[9000, 4] x) => (float[9000, 24] y) <float s = {0.5}> {
+        a = DequantizeLinear(x, s) b = DequantizeLinear(w, s) y = MatMul(a, b) }"""
+    x, w = (rng.integers(-9, 9, shape, np.int8) for shape in [(9000, 4), (4, 24)])
+    steps = checked_steps(cuda, model, {"w": w}, {"x": x})
+    assert any("int8 x int8" in step.text for step in steps)

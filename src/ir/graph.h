@@ -215,6 +215,7 @@ struct tn_node {
     bool relative[2];       // ATTENTION
     tn_expr *weighting;     // ATTENTION
     float gain;             // ATTENTION
+    int width;              // ATTENTION: of its values, before the zeros that pad them
     tn_expr *quantizer;     // ATTENTION
     int panel;              // MATMUL, CONV
     int group, stagger;     // MATMUL

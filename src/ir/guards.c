@@ -7,7 +7,7 @@
 #include "ir/tensor.h"
 
 // Past this, guards are still recorded but teach nothing, so that building stays linear.
-enum { MOST_RESTARTS = 48 };
+enum { MOST_RESTARTS = 48, MOST_HOPES = 4 };
 
 static _Noreturn void interrupt(tn_ir *ir, tn_interruption why) {
     ir->assumptions->interruption = why;
@@ -153,6 +153,16 @@ static void guard(tn_expr *condition) {
     TN_PUSH(ir->arena, ir->guards, condition);
     tn_pointer_set(&ir->settled, condition, tn_boolean(ir, true));
     tn_pointer_set(&ir->settled, tn_not(condition), tn_boolean(ir, false));
+}
+
+void tn_hope(tn_expr *condition) {
+    tn_assumptions *assumptions = condition->ir->assumptions;
+    if (assumptions->sealed || assumptions->hopes == MOST_HOPES ||
+        condition->holds != TN_HAS_INPUT_SYMBOL || !tn_hint(condition) || !learn(condition))
+        return;
+    assumptions->hopes++;
+    assumptions->guessed |= !assumptions->real;
+    interrupt(condition->ir, TN_LEARNED);
 }
 
 static bool is_late(tn_expr *x) {

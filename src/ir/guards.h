@@ -47,13 +47,14 @@ typedef struct tn_way {
 // Outlives the attempts to build one variant's IR.
 typedef struct tn_assumptions {
     tn_arena *arena;
-    bool real; // the hints are a caller's sizes, not guesses
+    bool real;   // the hints are a caller's sizes, not guesses
+    bool sealed; // no further variant can be compiled for the sizes that this leaves out
     int fact_count;
     tn_fact *facts;
     const int64_t *decisions; // the answers so far, end to end
     int decision_count;
 
-    int restarts;
+    int restarts, hopes;
     bool guessed; // some answer came from sizes that are not real
     int decisions_used;
     tn_way *way;                  // or NULL
@@ -66,6 +67,10 @@ tn_dim *tn_input_symbols(tn_ir *ir, tn_assumptions *assumptions, const char *con
 
 // Whether a symbolic condition is true; `likely` is the answer when the sizes are only guesses.
 bool tn_ask(tn_expr *condition, bool likely);
+
+// Makes a fact of a condition that is likely and only simplifies the program, if it bounds one
+// symbol. The caller must be right without it.
+void tn_hope(tn_expr *condition);
 
 // For what a valid run needs: false if the condition is false, for the caller to report. Otherwise
 // it is guarded, or checked during the run.

@@ -55,6 +55,8 @@ typedef struct tn_target {
     // A convolution with one filter for each channel stays one, with packed weights, if its
     // window covers at most this many pixels. With no panel width, all its channels are one panel.
     int64_t depthwise_window;
+    // With at least this many channels, so does one with a few filters for each; 0 if none does.
+    int repeated_channels;
     // A convolution's groups are joined until each has this many filters, in these storage types.
     int group_width;
     uint32_t group_types;

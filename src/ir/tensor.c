@@ -222,10 +222,12 @@ static tn_value *short_softmax(tn_value *x, int axis) {
 }
 
 tn_value *tn_softmax(tn_value *x, uint64_t mask) {
-    enum { SHORT = 4 };
+    enum { SHORT = 4, FEW = 32768 };
     tn_dims shape = x->shape;
-    // Down an outer axis, the peaks, the powers and the totals would each be a step.
-    for (int k = 0; k < shape.rank && !x->ir->unoptimized; k++)
+    // Down an outer axis, the peaks, the powers and the totals would each be a step, and for a
+    // small tensor those take longer than the work that is repeated here.
+    bool is_small = !x->ir->unoptimized && tn_hint(tn_volume(x->ir, shape)) <= FEW;
+    for (int k = 0; k < shape.rank && is_small; k++)
         if (mask == TN_AXIS_BIT(k) && shape.at[k]->low > 1 && shape.at[k]->high <= SHORT &&
             !tn_is(tn_span(x->ir, shape, k + 1, shape.rank), 1))
             return short_softmax(x, k);

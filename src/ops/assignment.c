@@ -1,6 +1,6 @@
 #include "ops/assignment.h"
 
-enum { MOST_MAPS = 24, LEAST_SHARE = 8, LONGEST_CHAIN = 8 };
+enum { MOST_MAPS = 24, LEAST_SHARE = 2, MARGIN = 16, LONGEST_CHAIN = 8 };
 
 // ---- Indices ----
 
@@ -97,8 +97,9 @@ static tn_expr *invert(tn_dims shape, tn_dims domain, tn_dims index, tn_dims *in
 static bool is_large_share(const tn_value *base, tn_dims domain, tn_dims index) {
     for (int k = 0; k < index.rank; k++) {
         int axis = tn_axis_depth(index.at[k]) - 1;
-        if (!tn_known(base->shape.at[k], NULL) && (axis < 0 || tn_known(domain.at[axis], NULL)))
-            return false;
+        tn_dim extent = base->shape.at[k], taken = axis < 0 ? tn_like(extent, 1) : domain.at[axis];
+        tn_expr *covers = tn_less_equal(extent, tn_plus(tn_times(taken, LEAST_SHARE), MARGIN));
+        if (!(tn_known(extent, NULL) && tn_known(taken, NULL)) && !tn_is(covers, 1)) return false;
     }
     return tn_hint(tn_volume(base->ir, domain)) >=
            tn_hint(tn_volume(base->ir, base->shape)) / LEAST_SHARE;

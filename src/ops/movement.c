@@ -88,11 +88,8 @@ static tn_dim slice_end(tn_dim end, tn_dim extent, int64_t low) {
 static void assume_within_table(tn_value *x, int axis, tn_dim end) {
     enum { LEAST_ROWS = 64 };
     tn_dim extent = x->shape.at[axis];
-    if (!x->fixed || x->ir->unoptimized || !tn_known(extent, NULL) || extent->low < LEAST_ROWS ||
-        end->holds != TN_HAS_INPUT_SYMBOL)
-        return;
-    tn_expr *within = tn_inside(end, tn_plus(extent, 1));
-    if (tn_hint(within)) tn_require(within);
+    if (x->fixed && !x->ir->unoptimized && tn_known(extent, NULL) && extent->low >= LEAST_ROWS)
+        tn_hope(tn_inside(end, tn_plus(extent, 1)));
 }
 
 static void lower_slice(tn_lowering *op) {

@@ -125,6 +125,7 @@ void tn_absorb_affine(tn_pass *pass, tn_node *node) {
         is_product(node->body) || !match(node->body, &form))
         return;
     tn_value *output = node->outputs.items[0], *product = form.product->value;
+    if (pass->narrow == TN_FLOAT16 && tn_adds_huge_constant(pass, node->body)) return;
     if (output->pinned || output->type != product->type || tn_readers(pass, product).count != 1 ||
         product->producer->block != node->block ||
         !tn_known(product->shape.at[product->shape.rank - 1], NULL) || !fits_weights(pass, &form))

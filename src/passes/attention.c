@@ -244,6 +244,7 @@ static tn_value *build_attention(const tn_pass *pass, tn_value *product, const t
     node->body = scores;
     node->zero_empty_rows = s.zero_empty_rows;
     node->weighting = s.weighting;
+    node->width = (int)v->shape.at[2]->low;
     node->gain = (float)s.gain->constant.real;
     TN_PUSH(ir->arena, node->sizes, heads);
     tn_dims shape = TN_DIMS(tn_quotient(batch, heads), q->shape.at[1], heads, v->shape.at[2]);

@@ -187,7 +187,9 @@ void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
         if (!tn_is(c.weights->shape.at[3], 1) || (fits && tn_is_depthwise(node))) return;
         bool overlaps = (double)c.window->size[0] * (double)c.window->size[1] >=
                         LEAST_OVERLAP * (double)c.window->stride[0] * (double)c.window->stride[1];
-        tn_value *repeated = fits && overlaps ? with_channels_repeated(&c) : NULL;
+        int least = pass->target->repeated_channels;
+        bool repeats = fits && overlaps && least && c.window->groups >= least;
+        tn_value *repeated = repeats ? with_channels_repeated(&c) : NULL;
         tn_replace_value(pass, c.y, repeated ? repeated : tn_conv_by_map(pass, node));
     } else if (tiles_input(&c) && !reads_tiles_in_place(pass, &c)) {
         tn_replace_value(pass, c.y, tn_conv_by_matmul(node));

@@ -1,6 +1,6 @@
 // Rewrites each matmul and convolution that the target does not take, or would waste its tiles
 // on, in simpler primitives.
-#include "passes/pass.h"
+#include "passes/codes.h"
 
 enum { WIDEST_VECTOR = 4 };
 
@@ -22,12 +22,17 @@ static bool is_thin(const tn_value *product) {
            product->shape.at[2]->high <= WIDEST_VECTOR;
 }
 
+static bool is_quantized(const tn_node *node) {
+    tn_codes codes;
+    return tn_read_codes(node->inputs.items[1], &codes);
+}
+
 // Many products of a few elements' depth with a vector, or nearly one, as in a dynamic convolution
 // or a transform of points.
 static bool is_many_vectors(const tn_value *product, tn_dim depth) {
     enum { DEEPEST = 16, FEWEST = 256 };
-    bool has_lone_column = tn_is(product->shape.at[2], 1);
-    return tn_hint(tn_span(product->ir, product->shape, 0, 1 + has_lone_column)) >= FEWEST &&
+    int rows = tn_is(product->shape.at[2], 1) && !is_quantized(product->producer);
+    return tn_hint(tn_span(product->ir, product->shape, 0, 1 + rows)) >= FEWEST &&
            depth->high <= DEEPEST && is_thin(product);
 }
 
@@ -53,7 +58,8 @@ static bool picks_weights(const tn_pass *pass, const tn_node *node) {
 // An outer product, or a mixing of colours or of heads, is nearly all padding to a tensor core.
 static bool is_shallow(const tn_pass *pass, const tn_value *product, tn_dim depth) {
     return depth->high <= WIDEST_VECTOR && depth->high < pass->target->alignment &&
-           tn_hint(tn_volume(pass->ir, product->shape)) >= pass->target->parallelism;
+           tn_hint(tn_volume(pass->ir, product->shape)) >= pass->target->parallelism &&
+           !is_quantized(product->producer);
 }
 
 void tn_expand_thin_matmuls(tn_pass *pass, tn_node *node) {

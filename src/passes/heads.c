@@ -102,7 +102,7 @@ static void take_padded_results(tn_node *node) {
         load->args[3]->op != TN_REMAINDER)
         return;
     tn_dim width = load->args[3]->args[1], padded = load->value->shape.at[3];
-    if (!tn_known(width, NULL) || width->low >= padded->low ||
+    if (!tn_is(width, attention->width) || width == padded ||
         !tn_is_multiple(in[0]->shape.at[2], width->low) ||
         load->args[3] != tn_remainder(at.at[2], width) ||
         load->args[2] != tn_quotient(at.at[2], width) ||

@@ -65,6 +65,9 @@ tn_type tn_narrow_type(const tn_pass *pass, const tn_origin *origin);
 // Whether a float32 value is to be stored as that, though the precision is lower.
 bool tn_stays_float32(const tn_pass *pass, const tn_value *value);
 
+// Whether x adds a tensor with an element beyond the narrow type, as a mask has.
+bool tn_adds_huge_constant(const tn_pass *pass, tn_expr *x);
+
 // The storage in which a target with these `types` does work of `type`, for the current origin;
 // TN_UNDEFINED if it cannot.
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);

@@ -14,6 +14,7 @@ enum {
     FEEDS_SCORES = 2,
     HUGE = 4,
     STATISTIC = 8,
+    SUMS = 16, // some elements are a ReduceSum's
 };
 
 // Below this many elements, a fixed value costs no memory traffic worth saving.
@@ -85,8 +86,21 @@ typedef struct scan {
     bool huge, long_reduce, counts;
 } scan;
 
-static bool is_huge(const analysis *a, double value) {
-    return isfinite(value) && fabs(value) > tn_float_max(a->pass->narrow);
+static bool is_huge(const tn_pass *pass, double value) {
+    return isfinite(value) && fabs(value) > tn_float_max(pass->narrow);
+}
+
+bool tn_adds_huge_constant(const tn_pass *pass, tn_expr *x) {
+    for (int side = 0; side < 2 && (x->op == TN_ADD || x->op == TN_SUBTRACT); side++) {
+        const tn_value *added = x->args[side]->op == TN_LOAD ? x->args[side]->value : NULL;
+        if (!added || !added->constant || added->type != TN_FLOAT32 ||
+            !(x->args[1 - side]->holds & TN_HAS_LOAD))
+            continue;
+        int64_t count = tn_volume(x->ir, added->shape)->low;
+        for (int64_t i = 0; count < LARGE && i < count; i++)
+            if (is_huge(pass, tn_read_element(added->type, added->data, i).real)) return true;
+    }
+    return false;
 }
 
 static bool is_sum(tn_expr *x) {
@@ -106,7 +120,8 @@ static bool scan_node(void *state, tn_expr *x) {
     scan *s = state;
     if (!tn_is_float(x->type) || x->op == TN_EXP || x->op == TN_TANH || x->op == TN_ERF)
         return false;
-    if (x->op == TN_CONSTANT) s->huge |= is_huge(s->a, x->constant.real);
+    if (x->op == TN_CONSTANT) s->huge |= is_huge(s->a->pass, x->constant.real);
+    s->huge |= tn_adds_huge_constant(s->a->pass, x);
     if (x->op == TN_LOAD) s->huge |= marks_of(s->a, x->value) & HUGE;
     if (x->op == TN_REDUCE) s->long_reduce |= x->args[0]->args[0]->high > 16;
     if (x->op == TN_CAST && !tn_is_float(x->args[0]->type) && !has_sums_of_codes(x)) {
@@ -122,12 +137,20 @@ static bool scan_node(void *state, tn_expr *x) {
     return true;
 }
 
+// Whether it takes some of its elements from sums as they are, as an assignment to a slice may.
+static bool passes_on_sums(const analysis *a, tn_expr *x) {
+    if (x->op == TN_CHOOSE) return passes_on_sums(a, x->args[1]) || passes_on_sums(a, x->args[2]);
+    return x->op == TN_LOAD && marks_of(a, x->value) & SUMS;
+}
+
 static unsigned forward_marks(const analysis *a, tn_expr *body) {
     scan s = {.a = a};
     tn_visit(body, scan_node, &s);
     tn_exprs loads = tn_loads(body);
     // However short a norm's row is, the sum of its squares may be beyond the narrow type.
-    s.long_reduce |= body->op == TN_REDUCE && is_sum(body) && body->args[1]->op == TN_LOAD;
+    if ((body->op == TN_REDUCE && is_sum(body) && body->args[1]->op == TN_LOAD) ||
+        passes_on_sums(a, body))
+        return (s.huge ? HUGE : 0) | STATISTIC | SUMS;
     int statistics = s.counts, others = 0;
     for (int i = 0; i < loads.count; i++) {
         const tn_value *value = loads.items[i]->value;

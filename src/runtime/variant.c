@@ -77,6 +77,7 @@ static void find_symbols(compilation *c) {
         }
     }
     c->assumptions = (tn_assumptions){.arena = &c->scratch,
+                                      .sealed = c->engine->build.sealed,
                                       .real = c->request->real,
                                       .fact_count = facts.count,
                                       .facts = facts.items,

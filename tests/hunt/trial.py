@@ -8,7 +8,14 @@ import numpy as np
 import tenon
 from support import write_case
 
-from . import blocks, control, layers, quantized, shared_values  # noqa: F401 (they add moves)
+from . import (  # noqa: F401 (they add moves)
+    assemblies,
+    blocks,
+    control,
+    layers,
+    quantized,
+    shared_values,
+)
 from .graphs import Graph
 from .moves import MOVES
 

@@ -214,6 +214,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .tiled_channels = 32,
         .widest_tile = 8,
         .depthwise_window = 128,
+        .repeated_channels = 8,
         .group_width = 64,
         .group_types = narrow,
         .few_pixels = 1024,

@@ -235,15 +235,23 @@ static tn_kernel scatter_kernel(const tn_map_site *site, const tn_step *step) {
     return kernel;
 }
 
+// However many such columns there are, a thread alone reads one too slowly.
+static bool is_long(tn_expr *reduce) {
+    enum { LONG = 64 };
+    return tn_hint(reduce->args[0]->args[0]) >= LONG;
+}
+
 tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
     if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(site, step);
     const tn_gpu *gpu = site->gpu;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
-    if (!rows.reduces.count && elements <= (int64_t)gpu->multiprocessors * 1024) {
+    bool are_few = elements <= (int64_t)gpu->multiprocessors * 1024;
+    if (!rows.reduces.count) {
         tn_exprs reduces = tn_column_reduces(&rows);
-        if (reduces.count) return tn_column_kernel(site, step, &rows, reduces);
-        rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
+        if (reduces.count && (are_few || is_long(reduces.items[0])))
+            return tn_column_kernel(site, step, &rows, reduces);
+        if (are_few) rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
     }
     if (rows.reduces.count) return tn_row_kernel(site, step, &rows);
     int axis = crossing_axis(step, &rows);
