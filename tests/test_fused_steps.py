@@ -70,3 +70,16 @@ def test_a_model_that_always_reaches_past_its_table(cpu):
         end = Shape(x) y = Slice(table, first, end) z = Add(x, other) }"""
     constants = {"table": np.arange(1000, dtype="f4"), "first": [0]}
     cpu.check(model, whole_numbers(x=(3000,), other=(3000,)), constants=constants)
+
+
+def test_a_group_norm_of_channels_last_data_reads_whole_vectors(cuda):
+    model = """g (float[2, 8, 16, 16] x) => (float[2, 64, 16, 16] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, w) size = Shape(c) groups = Reshape(c, by_group)
+        normed = InstanceNormalization(groups, ones, ones) y = Reshape(normed, size) }"""
+    constants = whole_numbers(w=(64, 8, 3, 3)) | {"by_group": [0, 4, -1], "ones": np.ones(4, "f4")}
+    folder = cuda.new_path("dump")
+    folder.mkdir()
+    env = {"TENON_DUMP": str(folder), "TENON_CUDA_TUNE": "0"}
+    cuda.inspect(model, constants=constants, flags=["--precision=fp16"], env=env)
+    sources = [path.read_text() for path in folder.glob("rows_*")]
+    assert sources and all("tn_vector<tn_stored_uint16, 8>" in source for source in sources)

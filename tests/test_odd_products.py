@@ -41,10 +41,11 @@ def test_padding_keeps_an_infinity_to_its_own_row_and_column(cuda):
     checked_steps(cuda, model, {}, inputs | {"c": np.ones((1, 32, 33), "f4")})
 
 
-def test_a_shallow_product_with_many_results_is_a_map(cuda):
-    model = "g (float[9000, 3] x) => (float[9000, 24] y) { p = MatMul(x, w) y = Relu(p) }"
-    steps = checked_steps(cuda, model, whole_numbers(w=(3, 24)), whole_numbers(x=(9000, 3)))
-    assert [step.primitive for step in steps] == ["map"]
+@pytest.mark.parametrize(("columns", "matmuls"), [(4, 0), (24, 1)])
+def test_a_shallow_product_is_a_map_if_it_is_narrow_too(cuda, columns, matmuls):
+    model = f"g (float[40000, 3] x) => (float[40000, {columns}] y) {{ y = MatMul(x, w) }}"
+    steps = checked_steps(cuda, model, whole_numbers(w=(3, columns)), whole_numbers(x=(40000, 3)))
+    assert count(steps, "matmul") == matmuls
 
 
 @pytest.mark.parametrize(
@@ -128,8 +129,8 @@ def test_the_models_own_slice_of_heads_is_no_padding(cuda):
 
 
 def test_a_shallow_product_of_codes_still_multiplies_them(cuda):
-    model = """g (int8[9000, 4] x) => (float[9000, 24] y) <float s = {0.5}> {
+    model = """g (int8[20000, 4] x, int8[4, 8] w) => (float[20000, 8] y) <float s = {0.5}> {
         a = DequantizeLinear(x, s) b = DequantizeLinear(w, s) y = MatMul(a, b) }"""
-    x, w = (rng.integers(-9, 9, shape, np.int8) for shape in [(9000, 4), (4, 24)])
-    steps = checked_steps(cuda, model, {"w": w}, {"x": x})
+    x, w = (rng.integers(-9, 9, shape, np.int8) for shape in [(20000, 4), (4, 8)])
+    steps = checked_steps(cuda, model, {}, {"x": x, "w": w})
     assert any("int8 x int8" in step.text for step in steps)

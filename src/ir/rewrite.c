@@ -24,6 +24,13 @@ static tn_dim checked_at(const tn_origin *origin, tn_expr *index, tn_dim extent)
     return result;
 }
 
+// Only where a quotient and its remainder both go: half a join hides the digits from the
+// divisor.
+static tn_dim dividend(tn_dim x) {
+    tn_dim joined = tn_join_digits(x);
+    return joined != x && tn_divisions(joined) + 2 <= tn_divisions(x) ? joined : x;
+}
+
 tn_expr *tn_with_args(tn_expr *x, tn_expr *const *args) {
     int same = 0;
     while (same < x->count && args[same] == x->args[same]) same++;
@@ -34,8 +41,8 @@ tn_expr *tn_with_args(tn_expr *x, tn_expr *const *args) {
     case TN_AXIS: return tn_axis(x->detail, args[0]);
     case TN_SUM:
     case TN_PRODUCT: return polynomial_with_args(x, args);
-    case TN_QUOTIENT: return tn_quotient(tn_join_digits(args[0]), args[1]);
-    case TN_REMAINDER: return tn_remainder(tn_join_digits(args[0]), args[1]);
+    case TN_QUOTIENT: return tn_quotient(dividend(args[0]), args[1]);
+    case TN_REMAINDER: return tn_remainder(dividend(args[0]), args[1]);
     case TN_CHECKED: return checked_at(x->origin, args[0], args[1]);
     case TN_CAST: return tn_cast(args[0], x->type);
     case TN_NARROW: return tn_narrow(args[0], (tn_type)x->detail, x->saturate);

@@ -31,7 +31,8 @@ static bool is_quantized(const tn_node *node) {
 // or a transform of points.
 static bool is_many_vectors(const tn_value *product, tn_dim depth) {
     enum { DEEPEST = 16, FEWEST = 256 };
-    int rows = tn_is(product->shape.at[2], 1) && !is_quantized(product->producer);
+    bool by_weights = product->producer->inputs.items[1]->fixed || is_quantized(product->producer);
+    int rows = tn_is(product->shape.at[2], 1) && !by_weights;
     return tn_hint(tn_span(product->ir, product->shape, 0, 1 + rows)) >= FEWEST &&
            depth->high <= DEEPEST && is_thin(product);
 }
@@ -57,7 +58,9 @@ static bool picks_weights(const tn_pass *pass, const tn_node *node) {
 
 // An outer product, or a mixing of colours or of heads, is nearly all padding to a tensor core.
 static bool is_shallow(const tn_pass *pass, const tn_value *product, tn_dim depth) {
-    return depth->high <= WIDEST_VECTOR && depth->high < pass->target->alignment &&
+    int alignment = pass->target->alignment;
+    return depth->high <= WIDEST_VECTOR && depth->high < alignment &&
+           (depth->high == 1 || product->shape.at[2]->high <= alignment) &&
            tn_hint(tn_volume(pass->ir, product->shape)) >= pass->target->parallelism &&
            !is_quantized(product->producer);
 }
