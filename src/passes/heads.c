@@ -65,13 +65,14 @@ static tn_value *with_spaced_columns(const padding *p) {
     const tn_value *old = p->load->value;
     const tn_node *node = old->producer;
     old->ir->origin = node->origin;
-    tn_value *in[3] = {0};
-    for (int i = 1; i < node->inputs.count; i++)
-        in[i] = spaced(node->inputs.items[i], i == 1 ? 2 : 0, p->width, p->padded);
+    tn_value *weights = spaced(node->inputs.items[1], 2, p->width, p->padded);
+    tn_value *bias =
+        node->inputs.count > 2 ? spaced(node->inputs.items[2], 0, p->width, p->padded) : NULL;
     tn_node *clone = tn_clone_node(old->ir, node);
-    for (int i = 1; i < node->inputs.count; i++) clone->inputs.items[i] = in[i];
+    clone->inputs.items[1] = weights;
+    if (bias) clone->inputs.items[2] = bias;
     tn_value *product =
-        tn_new_output(old->ir, clone, old->type, tn_dims_set(old->shape, 2, in[1]->shape.at[2]));
+        tn_new_output(old->ir, clone, old->type, tn_dims_set(old->shape, 2, weights->shape.at[2]));
     product->origin = old->origin;
     return product;
 }

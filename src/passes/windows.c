@@ -38,7 +38,7 @@ static bool find_corner(const tn_node *large, const tn_node *small, int64_t corn
     const tn_window *outer = &large->window, *inner = &small->window;
     if (large == small || large->inputs.items[0] != small->inputs.items[0] ||
         outer->groups != inner->groups ||
-        memcmp(outer->stride, inner->stride, sizeof outer->stride) ||
+        memcmp(outer->stride, inner->stride, sizeof outer->stride) != 0 ||
         !tn_same_dims(large->outputs.items[0]->shape, small->outputs.items[0]->shape))
         return false;
     for (int k = 0; k < 2; k++) {
