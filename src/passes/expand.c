@@ -28,7 +28,7 @@ static bool is_quantized(const tn_node *node) {
 }
 
 // Many products of a few elements' depth with a vector, or nearly one, as in a dynamic convolution
-// or a transform of points.
+// or a transform of points. The rows of a product with one computed column count as many too.
 static bool is_many_vectors(const tn_value *product, tn_dim depth) {
     enum { DEEPEST = 16, FEWEST = 256 };
     bool by_weights = product->producer->inputs.items[1]->fixed || is_quantized(product->producer);

@@ -155,7 +155,7 @@ static stretch narrowed(stretch allowed, tn_expr *condition, int side) {
     return allowed;
 }
 
-// The same for a part amid a stack, unless neighbouring elements would take many different sides.
+// The axis's bit, for a part amid a stack, unless neighbours would take many different sides.
 static uint64_t held_amid(const kernel *k, stretch allowed) {
     enum { FEW_SIDES = 8, LEAST_RUN = 16 };
     if (!allowed.axis || allowed.end - allowed.first > 1) return 0;

@@ -134,7 +134,7 @@ static void *create(session *s, int kind) {
     return held->descriptor = descriptor;
 }
 
-// Moves a descriptor that this session made into its present arena.
+// Moves a descriptor that `s` made into its present arena.
 static void keep(session *s, void *descriptor) {
     owned *held = new_owner(s), *old = held->earlier;
     while (old->descriptor != descriptor) old = old->earlier;
