@@ -109,7 +109,7 @@ enum {
 // How faithfully a kernel does a float32 operation.
 typedef enum tn_care {
     TN_USUAL, // to a few units in the last place, and a product may fuse with a sum
-    TN_ROUGH, // to about 1e-6, since the result is stored narrower
+    TN_ROUGH, // to about 1e-6, since the result is stored or multiplied narrower
     TN_EXACT, // as the reference does: through float64, rounded once
 } tn_care;
 

@@ -12,6 +12,9 @@ typedef struct tn_target {
     uint32_t matmul_types;
     uint32_t conv_types;
     uint32_t attention_types;
+    // Those of the floats whose products its own kernels tile. Below, these are "tiled floats".
+    uint32_t tiled_types;
+    bool tf32; // it rounds float32 operands to that
     // The 8-bit types that a matmul's and a convolution's first operand may have, and what the
     // depth or the channels of such a product are made a multiple of.
     uint32_t code_types, conv_code_types;
@@ -35,8 +38,8 @@ typedef struct tn_target {
     bool quantizing_attention; // and its gain, weighting and quantiser
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;
-    // For a matmul of 16-bit floats whose left operand is in parts; 0 if it takes none.
-    int part_alignment;
+    // In bytes, for a matmul of tiled floats whose left operand is in parts; 0 if it takes none.
+    int part_bytes;
     // A sum of matmuls becomes one such matmul, of up to this depth.
     int64_t summed_depth;
     // What divides the channels of each part of such a convolution's input.
@@ -80,3 +83,7 @@ typedef struct tn_target {
     // Whether 32-bit indices are worth a guard.
     bool prefers_narrow_indices;
 } tn_target;
+
+static inline bool tn_is_tiled(const tn_target *target, tn_type storage) {
+    return target->tiled_types & TN_TYPE_BIT(storage);
+}

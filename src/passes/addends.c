@@ -153,11 +153,13 @@ static tn_value *joined_product(const tn_pass *pass, const joint *j, const tn_va
     tn_expr *bias = tn_number(ir, TN_FLOAT32, 0);
     for (int i = 0; i < j->biases.count; i++)
         bias = tn_add(bias, tn_load(j->biases.items[i], tn_axes(columns)));
-    tn_value *inputs[TN_MOST_PARTS + 2] = {j->lefts.items[0], tn_spaced_weights(pass, j->weights),
+    int alignment = tn_part_alignment(pass, result->storage);
+    tn_value *inputs[TN_MOST_PARTS + 2] = {j->lefts.items[0],
+                                           tn_spaced_weights(j->weights, alignment),
                                            tn_map(TN_FLOAT32, columns, bias)};
     for (int i = 1; i < j->lefts.count; i++) inputs[i + 2] = j->lefts.items[i];
     tn_node *node = tn_new_node(ir, TN_MATMUL_NODE, j->lefts.count + 2, inputs);
-    node->part_alignment = pass->target->part_alignment;
+    node->part_alignment = alignment;
     node->fallback = j->first->fallback;
     tn_value *product =
         tn_new_output(ir, node, result->type, tn_dims_set(inputs[0]->shape, 2, columns.at[0]));
@@ -169,8 +171,8 @@ void tn_join_addends(tn_pass *pass, tn_node *node) {
     if (!pass->target->summed_depth || node->primitive != TN_MAP_NODE || node->body->op != TN_ADD)
         return;
     tn_value *result = node->outputs.items[0];
-    if (!tn_is_float(result->type) || tn_type_bits(result->storage) != 16 || result->fixed ||
-        result->pinned || goes_on(pass, result))
+    if (!tn_is_float(result->type) || !tn_is_tiled(pass->target, result->storage) ||
+        result->fixed || result->pinned || goes_on(pass, result))
         return;
     sum s = {pass, .result = result};
     add_terms(&s, node->body, MOST_TERMS);

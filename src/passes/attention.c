@@ -259,6 +259,17 @@ static bool has_keys(const tn_value *weights) {
     return tn_keeps_within(tn_times(weights->shape.at[2], -1), -1);
 }
 
+// Where attention takes quantisers only in 16 bits, products of codes serve float32 work better.
+static bool wants_codes(const tn_pass *pass, const tn_value *product, const tn_node *mixing,
+                        const softmax *s) {
+    tn_value *const *scored = product->producer->inputs.items, *v = mixing->inputs.items[1];
+    tn_codes codes;
+    return pass->target->quantizing_attention &&
+           tn_working_type(pass, pass->target->attention_types, v->type) == TN_FLOAT32 &&
+           (s->weighting || tn_read_codes(scored[0], &codes) || tn_read_codes(scored[1], &codes) ||
+            tn_read_codes(v, &codes));
+}
+
 void tn_recognize_attention(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2) return;
     tn_value *weights = node->inputs.items[0], *v = node->inputs.items[1];
@@ -272,7 +283,7 @@ void tn_recognize_attention(tn_pass *pass, tn_node *node) {
             continue;
         softmax s;
         if (!match_weights(pass, weights, &e, &s) || !tn_reads_value(s.scores, e.product)) continue;
-        if (!has_keys(weights)) return;
+        if (wants_codes(pass, e.product, node, &s) || !has_keys(weights)) return;
         tn_value *attention = build_attention(pass, e.product, node, s);
         if (!attention) continue;
         tn_replace_value(pass, node->outputs.items[0], attention);

@@ -75,17 +75,17 @@ static bool loads_wide(tn_pass *pass, tn_expr *load, const tn_value *map) {
 
 // ---- Products ----
 
-static bool can_widen(const tn_node *node) {
+static bool can_widen(const tn_pass *pass, const tn_node *node) {
     if (!node || !tn_is_product_node(node) || node->group) return false;
     for (int i = 1; i < node->inputs.count; i++)
         if (!node->inputs.items[i]->fixed) return false;
     const tn_value *result = node->outputs.items[0];
-    bool of_halves = tn_is_float(result->type) && tn_type_bits(result->storage) == 16 &&
+    bool of_floats = tn_is_float(result->type) && tn_is_tiled(pass->target, result->storage) &&
                      node->inputs.items[0]->type == result->type;
-    if (result->fixed || !(of_halves || tn_multiplies_codes(node))) return false;
+    if (result->fixed || !(of_floats || tn_multiplies_codes(node))) return false;
     return node->primitive == TN_MATMUL_NODE
                ? tn_is(result->shape.at[0], 1)
-               : node->window.groups == 1 || (of_halves && tn_is_depthwise(node));
+               : node->window.groups == 1 || (of_floats && tn_is_depthwise(node));
 }
 
 // A product of codes has had its operand padded already. For such a map, the load of its `count`
@@ -131,7 +131,7 @@ static int64_t search_width(const tn_pass *pass, const tn_value *x, bool for_cod
     for (int r = 0; r < readers.count && --*budget > 0; r++) {
         const tn_node *reader = readers.items[r];
         int64_t width = count;
-        if (can_widen(reader) && !tn_multiplies_codes(reader)) {
+        if (can_widen(pass, reader) && !tn_multiplies_codes(reader)) {
             width = (count + alignment - 1) / alignment * alignment;
         } else if (reader && reader->primitive == TN_MAP_NODE) {
             tn_expr *load = for_codes ? padded_load(reader, channels_of(x)) : NULL;
@@ -247,6 +247,6 @@ static bool drop_padding(tn_pass *pass, const tn_node *node) {
 }
 
 void tn_widen_channels(tn_pass *pass, tn_node *node) {
-    if (can_widen(node)) widen_product(pass, node);
+    if (can_widen(pass, node)) widen_product(pass, node);
     if (node->primitive == TN_MAP_NODE && !drop_padding(pass, node)) widen_map(pass, node);
 }

@@ -145,8 +145,8 @@ static bool tiles_input(const convolution *c) {
 static bool reads_tiles_in_place(const tn_pass *pass, const convolution *c) {
     const int64_t *size = c->window->size, widest = pass->target->widest_tile;
     tn_type storage = tn_working_type(pass, pass->target->conv_types, c->x->type);
-    return size[0] <= widest && size[1] <= widest && size[0] * size[1] > 1 && storage &&
-           tn_type_bits(storage) == 16 && has_channels_last(c->x) &&
+    return size[0] <= widest && size[1] <= widest && size[0] * size[1] > 1 &&
+           tn_is_tiled(pass->target, storage) && has_channels_last(c->x) &&
            tn_is_multiple(c->x->shape.at[3], pass->target->tiled_channels);
 }
 

@@ -125,8 +125,8 @@ void tn_find_gates(tn_pass *pass, tn_node *node) {
         return;
     unit u = {pass, .result = node->outputs.items[0]};
     tn_dims shape = u.result->shape;
-    if (!tn_is_float(u.result->type) || tn_type_bits(u.result->storage) != 16 || u.result->fixed ||
-        !shape.rank || !tn_known(shape.at[shape.rank - 1], NULL) ||
+    if (!tn_is_float(u.result->type) || !tn_is_tiled(pass->target, u.result->storage) ||
+        u.result->fixed || !shape.rank || !tn_known(shape.at[shape.rank - 1], NULL) ||
         !tn_is_multiple(shape.at[shape.rank - 1], pass->target->alignment))
         return;
     factor factors[2];

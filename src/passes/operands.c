@@ -62,7 +62,8 @@ static tn_value *aligned_rows(tn_pass *pass, tn_value *x, tn_type storage) {
 bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view) {
     int bits = tn_type_bits(storage);
     int alignment = bits == 8 ? pass->target->code_alignment : pass->target->alignment;
-    if (!pass->target->slices_channels || (bits != 8 && bits != 16) || !tn_find_pixels(x, view))
+    if (!pass->target->slices_channels || (bits != 8 && !tn_is_tiled(pass->target, storage)) ||
+        !tn_find_pixels(x, view))
         return false;
     if (tn_is_transparent(view->value)) view->value = tn_dense_source(x);
     return has_aligned_rows(view, storage, alignment) && tn_known(view->offset, NULL) &&
@@ -122,7 +123,7 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
     }
     bool has_weights = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) && pass->target->fuses;
     // Tensor cores are fed whole chunks of the depth.
-    if (has_weights && tn_type_bits(storage) == 16 && tn_known(in[0]->shape.at[2], NULL))
+    if (has_weights && tn_is_tiled(pass->target, storage) && tn_known(in[0]->shape.at[2], NULL))
         for (int i = 0; i < 2; i++)
             in[i] = tn_padded_to_multiple(in[i], 2 - i, pass->target->alignment);
     for (int i = 0; i < node->inputs.count; i++)

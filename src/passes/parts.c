@@ -73,17 +73,21 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
 bool tn_can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
     const tn_value *a = node->inputs.items[0];
     int last = a->shape.rank - 1;
-    return storage && tn_type_bits(storage) == 16 && !node->group && !tn_is_gated(node) &&
+    return tn_is_tiled(pass->target, storage) && !node->group && !tn_is_gated(node) &&
            node->outputs.items[0]->type == a->type && node->inputs.items[1]->fixed &&
            (node->primitive == TN_CONV_NODE ? node->window.groups == 1
                                             : tn_is(a->shape.at[0], 1)) &&
            tn_hint(tn_span(pass->ir, a->shape, 0, last)) >= FEWEST_ROWS &&
-           tn_known(a->shape.at[last], NULL) && pass->target->part_alignment;
+           tn_known(a->shape.at[last], NULL) && pass->target->part_bytes;
+}
+
+int tn_part_alignment(const tn_pass *pass, tn_type storage) {
+    return 8 * pass->target->part_bytes / tn_type_bits(storage);
 }
 
 // Each tap takes whole steps of each part. With few filters, the time is not in those products.
-static bool wastes_steps(const tn_pass *pass, const tn_node *conv, parts found) {
-    int64_t step = pass->target->part_alignment, steps = 0;
+static bool wastes_steps(const tn_node *conv, parts found, int64_t step) {
+    int64_t steps = 0;
     for (int i = 0; i < found.count; i++)
         steps += (found.items[i].end - found.items[i].start + step - 1) / step;
     int64_t joined = (found.items[found.count - 1].end + step - 1) / step;
@@ -104,24 +108,23 @@ static bool find_operands(const tn_pass *pass, const tn_node *node, tn_type stor
                                                                            storage, &view) ||
                  p->element->op != TN_LOAD || !needs_no_step(pass, view.value);
     }
-    return steps <= 1 && !(is_conv && wastes_steps(pass, node, found));
+    return steps <= 1 && !(is_conv && wastes_steps(node, found, tn_part_alignment(pass, storage)));
 }
 
-tn_value *tn_spaced_weights(const tn_pass *pass, tn_values weights) {
+tn_value *tn_spaced_weights(tn_values weights, int alignment) {
     tn_value *padded[TN_MOST_PARTS];
     for (int i = 0; i < weights.count; i++)
-        padded[i] = i + 1 < weights.count
-                        ? tn_padded_to_multiple(weights.items[i], 1, pass->target->part_alignment)
-                        : weights.items[i];
+        padded[i] = i + 1 < weights.count ? tn_padded_to_multiple(weights.items[i], 1, alignment)
+                                          : weights.items[i];
     return tn_concat(padded, weights.count, 1);
 }
 
-static tn_value *spaced_weights(const tn_pass *pass, tn_value *b, parts found) {
+static tn_value *spaced_weights(tn_value *b, parts found, int alignment) {
     tn_values weights = {0};
     for (const part *p = found.items; p < found.items + found.count; p++)
         TN_PUSH(b->ir->arena, weights,
                 tn_slice(b, 1, tn_size(b->ir, p->start), tn_size(b->ir, p->end - p->start)));
-    return tn_spaced_weights(pass, weights);
+    return tn_spaced_weights(weights, alignment);
 }
 
 void tn_multiply_parts(tn_pass *pass, tn_node *node) {
@@ -144,8 +147,9 @@ void tn_multiply_parts(tn_pass *pass, tn_node *node) {
         !find_operands(pass, node, storage, found, operands))
         return;
 
+    int alignment = is_conv ? target->part_channels : tn_part_alignment(pass, storage);
     tn_value *inputs[] = {
-        operands[0], is_conv ? b : spaced_weights(pass, b, found),
+        operands[0], is_conv ? b : spaced_weights(b, found, alignment),
         node->inputs.count > 2
             ? node->inputs.items[2]
             : tn_map(TN_FLOAT32, TN_DIMS(product->shape.at[last]), tn_number(ir, TN_FLOAT32, 0))};
@@ -153,7 +157,7 @@ void tn_multiply_parts(tn_pass *pass, tn_node *node) {
     split->inputs.count = 0;
     for (int i = 0; i < TN_COUNT(inputs); i++) TN_PUSH(ir->arena, split->inputs, inputs[i]);
     for (int i = 1; i < found.count; i++) TN_PUSH(ir->arena, split->inputs, operands[i]);
-    split->part_alignment = is_conv ? target->part_channels : target->part_alignment;
+    split->part_alignment = alignment;
     tn_value *result = tn_new_output(ir, split, product->type, product->shape);
     result->storage = product->storage;
     result->origin = product->origin;

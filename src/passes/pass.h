@@ -125,8 +125,9 @@ bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn
 
 // Whether the target takes this product, in this storage, with its left operand in parts.
 bool tn_can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage);
-// The weights of such a matmul, from those of each part.
-tn_value *tn_spaced_weights(const tn_pass *pass, tn_values weights);
+// The `part_alignment` of such a matmul; and its weights, from those of each part.
+int tn_part_alignment(const tn_pass *pass, tn_type storage);
+tn_value *tn_spaced_weights(tn_values weights, int alignment);
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);

@@ -191,6 +191,11 @@ static tn_expr *make_rough(void *state, tn_expr *x) {
     return tn_with_care(x, TN_ROUGH);
 }
 
+// Tf32 keeps float32's range, and so tiny numbers, for which a rough tanh has no digits.
+static tn_expr *make_rough_but_tanh(void *state, tn_expr *x) {
+    return x->op == TN_TANH ? x : make_rough(state, x);
+}
+
 static tn_type smallest_integer(const tn_value *value) {
     const tn_type types[] = {TN_INT8, TN_INT16, TN_INT32};
     for (int i = 0; i < TN_COUNT(types); i++)
@@ -226,6 +231,8 @@ static void choose_storage(tn_pass *pass, tn_node *node) {
         node->body = tn_rewrite(node->body, TN_HAS_LOAD, narrow_constant, a);
     if (lowers || tn_type_bits(value->type) == 16)
         node->body = tn_rewrite(node->body, 0, make_rough, NULL);
+    else if (pass->target->tf32)
+        node->body = tn_rewrite(node->body, 0, make_rough_but_tanh, NULL);
 }
 
 void tn_assign_precision(tn_pass *pass) {

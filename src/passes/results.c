@@ -12,7 +12,8 @@ void tn_quantize_attention(tn_pass *pass, tn_node *node) {
     tn_value *results = load->value;
     const tn_node *attention = results->producer;
     if (!attention || attention->primitive != TN_ATTENTION_NODE || attention->quantizer ||
-        attention->block != node->block || tn_readers(pass, results).count != 1 ||
+        tn_type_bits(results->storage) != 16 || attention->block != node->block ||
+        tn_readers(pass, results).count != 1 ||
         tn_volume(pass->ir, results->shape) != tn_volume(pass->ir, codes->shape) ||
         !tn_loads_in_place(codes, load))
         return;

@@ -188,8 +188,7 @@ static tn_value *activated(const tn_pass *pass, const tn_node *node, tn_expr **f
         return NULL;
     tn_value *result = node->outputs.items[0];
     tn_type type = result->type == TN_FLOAT32 ? tn_narrow_type(pass, node->origin) : result->type;
-    if (result->type != node->inputs.items[0]->type || !tn_is_float(type) ||
-        tn_type_bits(type) != 16)
+    if (result->type != node->inputs.items[0]->type || !tn_is_tiled(pass->target, type))
         return NULL;
     *function = tn_given(pass->ir, TN_FLOAT32);
     activation a = {1, {result}, {*function}};

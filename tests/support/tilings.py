@@ -8,17 +8,17 @@ from support.exact import wide
 RETUNED = {"TENON_CUDA_TUNE": "1", "TENON_CACHE": ""}
 
 
-def run_tiling(cuda, label, model, data_sets, constants):
+def run_tiling(cuda, label, model, data_sets, constants, flags=()):
     """The output for each data set, from the likeliest tiling whose label holds `label`."""
     hopper = not label.startswith("mma")
     env = {"TENON_CUDA_ONLY": label, "TENON_CUDA_TILINGS": "999", "TENON_CUDA_TUNE": "0"}
     env["TENON_TWIN_ARCH"] = "90" if hopper else "80"
     path = cuda.save(model, constants=constants)
-    plan = cuda.inspect(path, env=env)
+    plan = cuda.inspect(path, flags=flags, env=env)
     if label not in plan and cuda.name != "twin" and not runs_on_hopper(cuda):
         pytest.skip("this GPU cannot run that tiling")
     assert label in plan
-    return [wide(cuda.run(path, inputs, env=env)["y"]) for inputs in data_sets]
+    return [wide(cuda.run(path, inputs, flags=flags, env=env)["y"]) for inputs in data_sets]
 
 
 def runs_on_hopper(cuda):

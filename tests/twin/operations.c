@@ -125,6 +125,35 @@ static void mma_bfloat16(void *const *records) {
     mma(records, from_bfloat16);
 }
 
+static double head_of(unsigned bits) {
+    float head;
+    bits &= 0xffffe000u;
+    memcpy(&head, &bits, sizeof head);
+    return head;
+}
+
+// As on tensor cores, the sum is rounded toward zero.
+static void mma_tf32(void *const *records) {
+    require_whole_warp(records);
+    const twin_mma *const *lanes = (const twin_mma *const *)records;
+    double a[16][8], b[8][8];
+    for (int lane = 0; lane < LANES; lane++) {
+        for (int i = 0; i < 4; i++)
+            a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = head_of(lanes[lane]->a[i]);
+        for (int i = 0; i < 2; i++) b[lane / 4][lane % 4 + i * 4] = head_of(lanes[lane]->b[i]);
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        for (int i = 0; i < 4; i++) {
+            double sum = lanes[lane]->d[i];
+            for (int k = 0; k < 8; k++)
+                sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+            float near = (float)sum;
+            lanes[lane]->d[i] =
+                isfinite(near) && fabsf(near) > fabs(sum) ? nextafterf(near, 0) : near;
+        }
+    }
+}
+
 void twin_install_operations(void) {
     twin.to_float16 = to_float16;
     twin.to_bfloat16 = to_bfloat16;
@@ -134,4 +163,5 @@ void twin_install_operations(void) {
     twin.load_matrices_transposed = load_matrices_transposed;
     twin.mma_float16 = mma_float16;
     twin.mma_bfloat16 = mma_bfloat16;
+    twin.mma_tf32 = mma_tf32;
 }

@@ -14,6 +14,7 @@ static unsigned element_bytes(int type) {
     switch (type) {
     case TN_CU_TENSOR_MAP_DATA_TYPE_UINT8: return 1;
     case TN_CU_TENSOR_MAP_DATA_TYPE_UINT16: return 2;
+    case TN_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32:
     case TN_CU_TENSOR_MAP_DATA_TYPE_UINT32: return 4;
     case TN_CU_TENSOR_MAP_DATA_TYPE_UINT64: return 8;
     default: return 0;
@@ -26,6 +27,7 @@ static int encode(void *target, twin_tensor_map map, int type, void *address, co
     if (twin_architecture() < 90) return refuse("GPU");
     if ((uintptr_t)target % 64 || !address || (uintptr_t)address % 16) return refuse("address");
     map.address = address;
+    map.rounds = type == TN_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
     map.strides[0] = element_bytes(type);
     map.swizzle_bytes = (unsigned char)(swizzle ? 16 << swizzle : 0);
     unsigned long long row_bytes = map.box[0] * map.strides[0];

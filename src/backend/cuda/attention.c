@@ -26,8 +26,10 @@ typedef struct problem {
     tn_ir *ir;
     tn_score scores[2]; // by tiling.reorders
     int depth, width;
-    int heads;  // in a stack
-    int tables; // of relative positions
+    int bytes;   // of an element
+    bool strict; // float32 takes the three products of tf32.cuh
+    int heads;   // in a stack
+    int tables;  // of relative positions
     tn_dim stacks, rows, keys;
     tn_candidates *candidates;
 } problem;
@@ -74,17 +76,23 @@ static int pitch(int columns) {
     return 16 * (int)tn_divide_up(columns, 16) + 8;
 }
 
+// Of a row of an operand, for ldmatrix.
+static int row_bytes(const problem *a, int columns) {
+    return 16 * (int)tn_divide_up(columns, 16) * a->bytes + 16;
+}
+
 static int part_bytes(const problem *a, tiling t) {
     return block_rows(t) * pitch(a->width) * 4;
 }
 
 static int shared_bytes(const problem *a, tiling t) {
-    int queries = block_rows(t) * pitch(a->depth > a->width ? a->depth : a->width) * 2;
-    int columns = t.warpgroups ? 64 * (int)(tn_divide_up(a->depth, 64) + tn_divide_up(a->width, 64))
-                               : pitch(a->depth) + pitch(a->width);
-    int ring = t.stages * tile_keys(t) * columns * 2;
+    int queries = block_rows(t) * row_bytes(a, a->depth > a->width ? a->depth : a->width);
+    int key_bytes = t.warpgroups
+                        ? 128 * (int)(tn_divide_up(a->depth, 64) + tn_divide_up(a->width, 64))
+                        : row_bytes(a, a->depth) + row_bytes(a, a->width);
+    int ring = t.stages * tile_keys(t) * key_bytes;
     if (a->tables)
-        ring += a->tables * (block_rows(t) + t.stages * tile_keys(t)) * pitch(a->depth) * 2;
+        ring += a->tables * (block_rows(t) + t.stages * tile_keys(t)) * row_bytes(a, a->depth);
     int scratch = t.reorders ? t.key_warps * block_rows(t) * 36 * 4 : 0;
     if (a->step->node->weighting) scratch += t.key_warps * block_rows(t) * 2 * 4;
     int parts = t.key_warps > 1 || t.splits_keys ? t.key_warps * part_bytes(a, t) : 0;
@@ -95,9 +103,11 @@ static int shared_bytes(const problem *a, tiling t) {
 static int registers(const problem *a, tiling t) {
     const tn_score *score = &a->scores[t.reorders];
     int sums = t.warpgroups ? 32 * (int)tn_divide_up(a->width, 64) : a->width / 2;
-    int queries = t.warpgroups || t.row_tiles * a->depth <= 128 ? a->depth / 4 : 4;
+    int queries =
+        t.warpgroups || t.row_tiles * a->depth * a->bytes <= 256 ? a->depth * a->bytes / 8 : 4;
     int terms = score->tile_terms < 2 ? score->tile_terms : 2; // further ones are masks, mostly
     if (a->tables) sums += 24;
+    if (a->strict) sums += 32 * t.groups + 8;
     return t.row_tiles * (sums + queries + 16 * t.groups * (1 + terms)) +
            8 * t.groups * (score->term_count > score->tile_terms) + 32;
 }
@@ -128,14 +138,14 @@ static void print_tables(tn_printer *p, const tn_step *step) {
     }
     tn_print(&p->text,
              "constexpr bool QUERY_TABLE = %d, KEY_TABLE = %d, FIXED_TABLES = %d;\n"
-             "TN_DEVICE const unsigned short *table_row(const tn_arguments *args, int side, "
+             "TN_DEVICE const element *table_row(const tn_arguments *args, int side, "
              "tn_index batch, tn_index row) {\n",
              views[0].value != NULL, views[1].value != NULL, fixed);
     for (int side = 0; side < 2; side++) {
         if (!views[side].value) continue;
         int slot = tn_value_slot(p, views[side].value);
         tn_print(&p->text,
-                 "    if (side == %d) return (const unsigned short *)args->slot[%d].pointer + "
+                 "    if (side == %d) return (const element *)args->slot[%d].pointer + "
                  "(table_%d_offset(args, batch) + row * (tn_index)(%s));\n",
                  side, slot, side, tn_symbolic_text(p, views[side].strides[0]));
     }
@@ -170,7 +180,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         kernel.block_cycles =
             tn_quotient(tn_times(a->keys, block_rows(t)), tn_size(a->ir, SCORES_PER_CYCLE));
     if (t.splits_keys) split_keys(a, t, &candidate, &kernel);
-    tn_print_attention_operands(p, a->step, a->heads);
+    tn_print_attention_operands(a->gpu, p, a->step, a->heads);
     print_tables(p, a->step);
     tn_print_score(p, &a->scores[t.reorders], a->tables ? 2 : 8);
     tn_print(&p->text,
@@ -212,6 +222,8 @@ static tiling fit(const problem *a, tiling t) {
             t.key_warps = (t.key_warps + 1) / 2;
         else if (t.row_warps > (t.warpgroups ? 4 : 1))
             t.row_warps = t.warpgroups ? t.row_warps - 4 : (t.row_warps + 1) / 2;
+        else if (a->bytes == 4 && t.stages > 1)
+            t.stages--;
         else
             break;
     }
@@ -222,10 +234,13 @@ static void offer(const problem *a, tiling wanted) {
     tiling t = fit(a, wanted);
     if (!blocks_that_fit(a, t)) return;
     const char *label =
-        tn_format(a->ir->arena, "attention %s %dx%d, %dx%d warps, %dx%d keys%s%s",
+        tn_format(a->ir->arena, "attention %s %dx%d, %dx%d warps, %dx%d keys%s%s%s",
                   t.warpgroups ? "wgmma" : "mma", block_rows(t), tile_keys(t) / t.passes,
                   t.row_warps, t.key_warps, t.stages, tile_keys(t), t.splits_keys ? ", split" : "",
-                  t.reorders ? ", reordered" : "");
+                  t.reorders ? ", reordered" : "",
+                  a->strict       ? ", 3xtf32"
+                  : a->bytes == 4 ? ", tf32"
+                                  : "");
     if (!tn_is_offered(a->candidates, label))
         TN_PUSH(a->ir->arena, *a->candidates, make_candidate(a, t, label));
 }
@@ -259,6 +274,14 @@ static void offer_for_throughput(const problem *a, bool reorders) {
         offer(a, (tiling){1, even_share(a->rows, 16, 16), 1, 1, 2, .stages = 2});
         return;
     }
+    if (a->bytes == 4) {
+        offer(a, (tiling){2, even_share(a->rows, 32, 4), 1, 1, 1, 2, .reorders = reorders});
+        offer(a, (tiling){2, even_share(a->rows, 32, 8), 1, groups, 2 / groups, 2,
+                          .reorders = reorders});
+        offer(a, (tiling){1, even_share(a->rows, 16, 8), 1, 1, 1, 2, .reorders = reorders});
+        offer(a, (tiling){1, even_share(a->rows, 16, 4), 1, 1, 1, 2, .reorders = reorders});
+        return;
+    }
     if (a->gpu->has_wgmma && expected(a->rows) > 32) {
         int row_warps = 4 * even_share(a->rows, 64, 2);
         offer(a, (tiling){1, row_warps, 1, groups, 2, 2, true, .reorders = reorders});
@@ -281,6 +304,8 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
                  .scores = {tn_split_score(step, false), tn_split_score(step, true)},
                  .depth = (int)tn_hint(step->depth),
                  .width = (int)tn_hint(step->width),
+                 .bytes = tn_attends_in_floats(step) ? 4 : 2,
+                 .strict = tn_attends_in_floats(step) && !gpu->tf32,
                  .tables = step->node->relative[0] + step->node->relative[1],
                  .keys = step->domain.at[2],
                  .candidates = candidates};

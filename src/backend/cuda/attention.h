@@ -60,7 +60,11 @@ void tn_print_exponent_scale(tn_printer *p, const char *name, double scale, bool
 void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span);
 
 // Prints the operands' addresses, strides and offsets, and their sizes, with `heads` in a stack.
-void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads);
+void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int heads);
+
+static inline bool tn_attends_in_floats(const tn_step *step) {
+    return step->views[2].value->storage == TN_FLOAT32;
+}
 
 // It offers none where the step or the GPU does not suit.
 tn_generator tn_offer_attention_pipelines;

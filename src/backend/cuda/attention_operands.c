@@ -57,8 +57,8 @@ static void print_weighting(tn_printer *p, const tn_node *node) {
 // The code of a result, from its bits.
 static void print_quantizer(tn_printer *p, const tn_step *step) {
     tn_expr *quantizer = step->node->quantizer;
-    tn_print(&p->text, "#define QUANTIZES %d\ntypedef unsigned %s result_element;\n",
-             quantizer != NULL, quantizer ? "char" : "short");
+    tn_print(&p->text, "#define QUANTIZES %d\ntypedef %s result_element;\n", quantizer != NULL,
+             quantizer ? "unsigned char" : "element");
     if (!quantizer) return;
     tn_begin_function(p, "TN_DEVICE unsigned char quantize(const tn_arguments *args, "
                          "unsigned short bits)");
@@ -68,11 +68,14 @@ static void print_quantizer(tn_printer *p, const tn_step *step) {
     tn_end_function(p);
 }
 
-void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads) {
+void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int heads) {
     static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
                                            {"KEYS", "KEY", "key_offset"},
                                            {"VALUES", "VALUE", "value_offset"},
                                            {"RESULTS", "RESULT", "result_offset"}};
+    bool floats = tn_attends_in_floats(step);
+    tn_print(&p->text, "typedef unsigned %s element;\nconstexpr bool FLOATS = %d, STRICT = %d;\n",
+             floats ? "int" : "short", floats, floats && !gpu->tf32);
     print_weighting(p, step->node);
     print_quantizer(p, step);
     for (int i = 0; i < 4; i++) {
@@ -82,8 +85,7 @@ void tn_print_attention_operands(tn_printer *p, const tn_step *step, int heads) 
         tn_print(&p->text,
                  "#define %s ((%s *)args->slot[%d].pointer)\n"
                  "#define %s_STRIDE ((tn_index)(%s))\n",
-                 names[i][0], i < 3 ? "unsigned short" : "result_element", slot, names[i][1],
-                 stride);
+                 names[i][0], i < 3 ? "element" : "result_element", slot, names[i][1], stride);
         tn_print_index_function(p, names[i][2], view->offset);
     }
     const char *stack_count =

@@ -119,7 +119,7 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
         .map_count = 3,
         .maps = {operand_map(a, 0, rows), operand_map(a, 1, t.keys), operand_map(a, 2, t.keys)},
         .counters_slot = tn_spare_slot(p)};
-    tn_print_attention_operands(p, a->step, 1);
+    tn_print_attention_operands(a->gpu, p, a->step, 1);
     tn_define_course(&kernel);
     print_scores(p, a, t);
     print_instructions(&p->text, a, t);
@@ -178,8 +178,8 @@ void tn_offer_attention_pipelines(const tn_gpu *gpu, const tn_step *step,
     // A tensor map ends at 32 GiB. Of wide steps, only those on codes are known to stay within
     // that.
     bool codes = tn_scores_codes(step->node);
-    if (!gpu->has_wgmma || (step->wide && !codes) || step->node->relative[0] ||
-        step->node->relative[1])
+    if (!gpu->has_wgmma || tn_attends_in_floats(step) || (step->wide && !codes) ||
+        step->node->relative[0] || step->node->relative[1])
         return;
     problem a = {gpu,
                  step,

@@ -15,12 +15,15 @@ typedef struct tn_gpu {
     int shared_bytes; // the most that one block may have
     bool deterministic;
     bool lowers_precision; // the build asks for less than the model's own types
+    bool tf32;             // and that is tf32
+    bool strict_tiles;     // three products on its tensor cores are faster than one without
 } tn_gpu;
 
 // A TMA descriptor that the back end encodes at each launch. Innermost dimension first.
 typedef struct tn_tensor_map {
     const tn_value *value; // its storage is the element type
     bool pairs;            // unless each element is two of the value's
+    bool rounds;           // loads round float32 to tf32
     tn_dim offset;         // in elements, as the strides are
     int rank;
     tn_dim sizes[5];

@@ -9,6 +9,7 @@
 
 const char *tn_ptx_type(tn_type type) {
     switch (type) {
+    case TN_FLOAT32: return "tf32";
     case TN_FLOAT16: return "f16";
     case TN_BFLOAT16: return "bf16";
     case TN_INT8: return "s8";

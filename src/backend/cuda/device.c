@@ -2,6 +2,7 @@
 #include "backend/cuda/device.h"
 #include "backend/cuda/codes.h"
 
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -80,6 +81,11 @@ static const model *model_of(int architecture) {
     return &known[row];
 }
 
+// For float32 in the three products of tf32.cuh.
+static double strict_rate(const model *own) {
+    return own->tensor_rate / 6.0;
+}
+
 static tn_gpu typical_gpu(int architecture) {
     return (tn_gpu){.architecture = architecture,
                     .multiprocessors = model_of(architecture)->multiprocessors,
@@ -116,7 +122,8 @@ static void find_peaks(tn_cuda_device *device) {
         transfers * attribute(device, TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
     device->base.peak_operations[0] = cycles * own->tensor_rate * 2;
     device->base.peak_operations[1] = cycles * own->tensor_rate;
-    device->base.peak_operations[2] = cycles * (tf32 ? own->tensor_rate / 2.0 : own->float_rate);
+    device->base.peak_operations[2] =
+        cycles * (tf32 ? own->tensor_rate / 2.0 : fmax(own->float_rate, strict_rate(own)));
 }
 
 static tn_pace read_pace(void) {
@@ -181,6 +188,7 @@ static void close_device(void *argument) {
 
 static tn_target target_of(const tn_gpu *gpu) {
     uint32_t narrow = TN_TYPE_BIT(TN_FLOAT16) | TN_TYPE_BIT(TN_BFLOAT16);
+    uint32_t tiled = narrow | (gpu->tf32 || gpu->strict_tiles ? TN_TYPE_BIT(TN_FLOAT32) : 0);
     uint32_t integers = TN_TYPE_BIT(TN_INT8) | TN_TYPE_BIT(TN_UINT8);
     uint32_t floats = TN_TYPE_BIT(TN_FLOAT8_E4M3FN) | TN_TYPE_BIT(TN_FLOAT8_E5M2);
     uint32_t codes = integers | (gpu->architecture >= 89 ? floats : 0);
@@ -197,7 +205,9 @@ static tn_target target_of(const tn_gpu *gpu) {
         .nibble_panel = TN_NIBBLE_PANEL,
         .nibble_group = TN_LEAST_NIBBLE_GROUP,
         .nibble_stagger = TN_NIBBLE_STAGGER,
-        .attention_types = narrow,
+        .attention_types = narrow | TN_TYPE_BIT(TN_FLOAT32),
+        .tiled_types = tiled,
+        .tf32 = gpu->tf32,
         .attention_width = 256,
         .packs_masks = true,
         .arranges_biases = true,
@@ -205,7 +215,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .relative_attention = true,
         .quantizing_attention = true,
         .alignment = 8,
-        .part_alignment = TN_PRODUCT_STEP,
+        .part_bytes = 2 * TN_PRODUCT_STEP,
         .summed_depth = 2048, // beyond it, storing an addend costs little, and libraries may win
         .part_channels = 32,
         .gates = true,
@@ -216,7 +226,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .depthwise_window = 128,
         .repeated_channels = 8,
         .group_width = 64,
-        .group_types = narrow,
+        .group_types = tiled,
         .few_pixels = 1024,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
@@ -260,6 +270,9 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     device->gpu.has_wgmma = device->architecture == HOPPER && device->gpu.architecture == HOPPER;
     device->gpu.deterministic = common->build->deterministic;
     device->gpu.lowers_precision = device->base.build->precision != TN_PRECISION_MODEL;
+    device->gpu.tf32 = device->base.build->precision == TN_PRECISION_TF32;
+    device->gpu.strict_tiles = strict_rate(model_of(device->gpu.architecture)) >
+                               model_of(device->gpu.architecture)->float_rate;
     device->base.target = target_of(&device->gpu);
     device->base.memory = TN_DEVICE_MEMORY;
     return &device->base;

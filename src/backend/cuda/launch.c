@@ -45,7 +45,8 @@ static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
         box[i] = (uint32_t)map->box[i];
         steps[i] = map->steps[i] ? (uint32_t)map->steps[i] : 1;
     }
-    int type = map_type(element), swizzle = map_swizzle(map->swizzle_bytes);
+    int type = map->rounds ? TN_CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : map_type(element);
+    int swizzle = map_swizzle(map->swizzle_bytes);
     if (!map->im2col) {
         TN_DRIVER(device, cuTensorMapEncodeTiled, encoded, type, (uint32_t)map->rank, address,
                   sizes, strides + 1, box, steps, TN_CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,

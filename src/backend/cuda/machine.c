@@ -80,9 +80,9 @@ static void describe(tn_arena *arena, void *argument) {
     } parts[] = {
         {"driver", "so nothing runs on a GPU", survey_driver},
         {"NVRTC", "so only GPU engines that were built elsewhere run", survey_nvrtc},
-        {"cuBLASLt", "so a GPU uses Tenon's own matmuls, and float32 ones are slow",
+        {"cuBLASLt", "so a GPU uses Tenon's own matmuls, and float32 ones may be slow",
          survey_cublaslt},
-        {"cuDNN", "so a GPU uses Tenon's own convolutions, and float32 ones are slow",
+        {"cuDNN", "so a GPU uses Tenon's own convolutions, and float32 ones may be slow",
          survey_cudnn},
     };
     survey *s = argument;

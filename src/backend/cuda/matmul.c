@@ -24,8 +24,7 @@ static bool in_chunks(tn_dim x) {
     return tn_is_multiple(x, CHUNK);
 }
 
-// A count of an operand's elements in the templates' own. Codes come in whole chunks.
-static tn_dim in_elements(const tn_product *product, tn_dim count) {
+tn_dim tn_in_elements(const tn_product *product, tn_dim count) {
     if (product->of_floats) return tn_times(count, 2);
     return product->of_codes ? tn_quotient(count, tn_size(product->ir, 2)) : count;
 }
@@ -34,12 +33,12 @@ static bool read_matmul(tn_product *product) {
     const tn_view *a = &product->step->views[0], *b = &product->step->views[1];
     product->b_n_major = !tn_is(b->strides[0], 1);
     // A lone row's stride means nothing, and may be anything.
-    product->a_stride = tn_is(product->m, 1) ? product->k : in_elements(product, a->strides[0]);
+    product->a_stride = tn_is(product->m, 1) ? product->k : tn_in_elements(product, a->strides[0]);
     product->b_stride = product->b_n_major     ? b->strides[0]
                         : tn_is(product->n, 1) ? product->k
-                                               : in_elements(product, b->strides[1]);
+                                               : tn_in_elements(product, b->strides[1]);
     for (int i = 0; i < 2; i++)
-        product->offsets[i] = in_elements(product, product->step->views[i].offset);
+        product->offsets[i] = tn_in_elements(product, product->step->views[i].offset);
     // Each part has its own offset.
     if (product->step->parts.count) product->offsets[0] = tn_size(product->ir, 0);
     if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
@@ -59,8 +58,8 @@ static bool read_conv(tn_product *product) {
     const tn_node *node = product->step->node;
     tn_dims in = node->inputs.items[0]->shape, out = node->outputs.items[0]->shape;
     const tn_view *image = &product->step->views[0];
-    tn_dim pixel = in_elements(product, image->strides[0]), line = tn_multiply(pixel, in.at[2]);
-    product->offsets[0] = in_elements(product, image->offset);
+    tn_dim pixel = tn_in_elements(product, image->strides[0]), line = tn_multiply(pixel, in.at[2]);
+    product->offsets[0] = tn_in_elements(product, image->offset);
     product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
     tn_slicing slicing = tn_slicing_of(node);
@@ -148,7 +147,8 @@ static int64_t copied_steps(tn_product *product) {
         conv->channels % (conv->channels < TN_PRODUCT_STEP ? 16 : TN_PRODUCT_STEP) == 0;
     if (!fits_im2col(conv) || (product->group_filters && !whole_slices)) return 0;
     int64_t each_tap = step->parts.count ? 0 : steps_of(conv->channels);
-    for (int i = 0; i < step->parts.count; i++) each_tap += steps_of(step->parts.items[i].width);
+    for (int i = 0; i < step->parts.count; i++)
+        each_tap += steps_of(step->parts.items[i].width << product->of_floats);
     return tn_taps_of(conv) * each_tap;
 }
 
@@ -161,8 +161,9 @@ static tn_expr *find_residual(const tn_product *product) {
         tn_expr *load = loads.items[i];
         tn_type storage = load->value->storage, output = step->outputs.items[0]->storage;
         if (load->op == TN_LOAD_AT && load->args[0] == dense &&
-            (is_half(output) ? is_half(storage)
-                             : tn_type_bits(storage) == 8 && storage != TN_BOOL) &&
+            (is_half(output)        ? is_half(storage)
+             : output == TN_FLOAT32 ? storage == output
+                                    : tn_type_bits(storage) == 8 && storage != TN_BOOL) &&
             tn_volume(product->ir, load->value->shape) == tn_volume(product->ir, step->domain))
             return load;
     }
@@ -190,6 +191,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
             (tn_cost(step->node->gates[0]) + tn_cost(step->node->gates[1])) / 2;
         product->output_bytes /= 2;
     }
+    product->strict = product->of_floats && !gpu->tf32;
     product->quantized = product->of_codes || tn_type_bits(output) == 8;
     product->exact = !gpu->lowers_precision &&
                      (product->of_floats || tn_is_integer(step->views[0].value->storage));
@@ -197,7 +199,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
         product->epilogue_cost =
             tn_cost(tn_code_epilogue(step->body, output, product->exact)) * 2 / 3;
     if (step->byproduct) product->epilogue_cost += tn_cost(step->byproduct);
-    product->k = in_elements(product, step->depth);
+    product->k = tn_in_elements(product, step->depth);
     bool takes_floats = product->of_floats || is_half(step->views[0].value->storage);
     bool takes_types = product->of_codes || (takes_floats && tn_type_bits(output) <= 32);
     if (gpu->architecture < 80 || (step->node->panel && !product->group) || !takes_types)
@@ -209,9 +211,9 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
     product->steps = steps < MOST_STEPS ? (int)steps : 0;
     if (product->group) return product->steps;
-    product->copies_output = product->steps && tn_type_bits(output) < 32 &&
+    product->copies_output = product->steps && (tn_type_bits(output) < 32 || product->of_floats) &&
                              tn_is_multiple(product->n, 16 / product->output_bytes);
-    product->ragged = !tn_is_multiple(product->n, CHUNK);
+    product->ragged = !product->copies_output && !tn_is_multiple(product->n, CHUNK);
     if (product->copies_output) product->residual = find_residual(product);
     return true;
 }
@@ -294,9 +296,18 @@ static int candidates_wanted(void) {
     return count > 0 && count < 1000 ? (int)count : USUAL_CANDIDATES;
 }
 
+// Tensor cores read floats only along the depth. In strict work, an infinity on the right would
+// give NaN, so that side must be weights.
+static bool tiles_floats(const tn_gpu *gpu, const tn_product *product) {
+    return !product->b_n_major && !product->group &&
+           (!product->strict || (gpu->strict_tiles && product->step->views[1].value->fixed));
+}
+
 static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     tn_product product;
-    if (!tn_read_product(gpu, step, &product) || product.of_floats) return;
+    if (!tn_read_product(gpu, step, &product) ||
+        (product.of_floats && !tiles_floats(gpu, &product)))
+        return;
     tn_tilings chosen = {0};
     int most = candidates_wanted();
     bool fixed_rows = tn_known(product.m, NULL);

@@ -30,7 +30,8 @@ typedef struct tn_product {
     bool is_conv;
     int64_t group_filters; // of a convolution in groups, which no tile straddles; else 0
     bool of_codes;
-    bool of_floats; // of 32 bits, which only the streaming template takes
+    bool of_floats; // of 32 bits
+    bool strict;    // and tensor cores must not round those
     int group;      // of 4-bit weights; else 0
     bool quantized; // its operands or its output are codes
     bool exact; // its sums are, or are float32's own, so its epilogue rounds as the standard does
@@ -80,6 +81,7 @@ typedef struct tn_tiling {
     int teams, groups, slots;
     int warp_bytes; // of shared memory, through which each warp's results leave
     int units;      // of 4-bit weights: how many scales a column has in a step
+    bool strict;    // as its product is
     double cycles;  // an estimate, for ranking
 } tn_tiling;
 
@@ -95,11 +97,17 @@ bool tn_tiling_pairs(const tn_gpu *gpu, const tn_product *product, int64_t rows,
 int tn_tiling_threads(const tn_tiling *tiling);
 int tn_tiling_shared_bytes(const tn_tiling *tiling);
 int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling);
-int tn_tiling_slab_columns(const tn_tiling *tiling);
+int tn_tiling_slab_columns(const tn_product *product, const tn_tiling *tiling);
 const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
 
-// Adds the type of a product's codes, if it has any, to the name and the label.
-void tn_name_codes(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate);
+// Adds what tensor cores multiply to the name and the label, unless that is 16-bit floats.
+void tn_name_operands(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate);
+
+// A count of an operand's elements in the templates' own. Codes come in whole chunks.
+tn_dim tn_in_elements(const tn_product *product, tn_dim count);
+
+// An operand's map, from one that counts in the templates' elements.
+tn_tensor_map tn_operand_map(const tn_product *product, tn_tensor_map map);
 
 // If the left operand is in parts: makes maps[0] the first one's, and appends the others'.
 void tn_add_part_maps(const tn_product *product, tn_kernel *kernel);

@@ -2,7 +2,6 @@
 // pixel once for each tap, and the copy engine takes as long over a short pixel as over a full one.
 #include <math.h>
 
-#include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 #include "backend/cuda/matmul.h"
 
@@ -90,7 +89,7 @@ static bool fit(const tn_gpu *gpu, const tn_conv_geometry *conv, halo *h) {
 static int panel_for(const tn_product *product) {
     int64_t channels = product->conv.channels;
     for (int i = 0; i < product->step->parts.count; i++)
-        if (product->step->parts.items[i].width % 64) return 32;
+        if (product->step->parts.items[i].width % (64 >> product->of_floats)) return 32;
     return channels <= 16 ? 16 : (channels - 1) % 64 < 32 ? 32 : 64;
 }
 
@@ -116,7 +115,6 @@ static tn_tensor_map image_map(const tn_product *product, const halo *h) {
     const tn_conv_geometry *conv = &product->conv;
     return (tn_tensor_map){
         .value = product->step->views[0].value,
-        .pairs = product->of_codes,
         .offset = product->offsets[0],
         .rank = 4,
         .sizes = {tn_size(product->ir, conv->channels), conv->in[1], conv->in[0],
@@ -140,7 +138,7 @@ static tn_candidate halo_candidate(const tn_gpu *gpu, const tn_product *product,
         (int)(h->stages * stage_bytes(conv, h) + weight_bytes(conv, h) + BARRIER_BYTES);
     kernel.grid[0] =
         tn_times(tn_min(tiles_of(conv, h), tn_size(ir, gpu->multiprocessors / h->split)), h->split);
-    kernel.maps[kernel.map_count++] = image_map(product, h);
+    kernel.maps[kernel.map_count++] = tn_operand_map(product, image_map(product, h));
     tn_add_part_maps(product, &kernel);
     const char *images = tn_symbolic_text(p, images_of(conv));
     tn_print(&p->text,
@@ -150,11 +148,7 @@ static tn_candidate halo_candidate(const tn_gpu *gpu, const tn_product *product,
              images, h->split, run, h->panel, h->patch_h, h->down, h->across);
     tn_candidate candidate = {.label = tn_format(ir->arena, "wgmma halo %dx%d pixels by %d",
                                                  tile_side(h, 0), tile_side(h, 1), h->n)};
-    if (product->of_codes) {
-        const char *type = tn_ptx_type(product->step->views[0].value->storage);
-        kernel.name = tn_format(ir->arena, "%s_%s", kernel.name, type);
-        candidate.label = tn_format(ir->arena, "%s %s", candidate.label, type);
-    }
+    tn_name_operands(product, &kernel, &candidate);
     tn_finish_draft(&kernel, "matmul_halo.cuh", &candidate);
     return candidate;
 }
@@ -164,7 +158,8 @@ static bool suits(const tn_gpu *gpu, const tn_product *product) {
     const tn_window *window = &product->conv.window;
     for (int i = 0; i < 2; i++)
         if (window->stride[i] > window->size[i] || window->stride[i] > MOST_STEP) return false;
-    return product->is_conv && product->steps && !product->step->wide && window->groups == 1 &&
+    return product->is_conv && product->steps && !product->strict && !product->step->wide &&
+           window->groups == 1 &&
            window->size[0] * window->size[1] > window->stride[0] * window->stride[1] &&
            product->m->high >= (int64_t)64 * gpu->multiprocessors;
 }

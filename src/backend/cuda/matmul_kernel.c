@@ -54,13 +54,15 @@ static void print_gates(tn_printer *p, tn_expr *const gates[2], int lanes) {
 static void print_epilogue(writer *w, int lanes, tn_expr *residual) {
     const tn_step *step = w->product->step;
     tn_printer *p = w->printer;
+    bool wide = w->product->output_bytes == 4;
+    tn_print(&p->text, "typedef unsigned %s tn_residual;\n", wide ? "int" : "short");
     tn_begin_function(p, "TN_DEVICE void tn_epilogue(const tn_arguments *args, tn_index batch, "
                          "tn_index row, tn_index column, float *values, "
-                         "const unsigned short *residual)");
+                         "const tn_residual *residual)");
     tn_type output = step->outputs.items[0]->storage;
     if (w->product->gated) print_gates(p, step->node->gates, lanes);
     if (step->body) {
-        tn_expr *bits = tn_given(p->ir, TN_UINT16), *body = step->body;
+        tn_expr *bits = tn_given(p->ir, wide ? TN_UINT32 : TN_UINT16), *body = step->body;
         if (w->product->quantized) body = tn_code_epilogue(body, output, w->product->exact);
         if (w->product->quantized && !w->product->exact) body = tn_with_tiny_bytes(body, output);
         if (residual && tn_type_bits(output) == 8)
@@ -152,13 +154,14 @@ static void print_parts(writer *w) {
     define(w, "LEFT_PARTS", step->parts.count);
     if (!step->parts.count) return;
     const char *list = "";
+    int halves = w->product->of_floats ? 2 : 1;
     for (int i = 0; i < step->parts.count; i++) {
         const tn_left_part *part = &step->parts.items[i];
         list = tn_format(w->product->ir->arena, "%s X(%d, %lld, %lld, %d, %s, %s)", list, i,
-                         (long long)part->start, (long long)part->width,
+                         (long long)part->start * halves, (long long)part->width * halves,
                          tn_value_slot(w->printer, part->view.value),
-                         tn_symbolic_text(w->printer, part->view.offset),
-                         tn_symbolic_text(w->printer, part->view.strides[0]));
+                         tn_symbolic_text(w->printer, tn_times(part->view.offset, halves)),
+                         tn_symbolic_text(w->printer, tn_times(part->view.strides[0], halves)));
     }
     tn_print(&w->printer->text, "#define TN_EACH_PART(X)%s\n", list);
 }
@@ -184,6 +187,8 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "BATCHED", !tn_is(product->batch, 1));
     define(w, "CONV", product->is_conv);
     define(w, "BFLOAT", step->views[0].value->storage == TN_BFLOAT16);
+    define(w, "FLOATS", product->of_floats);
+    define(w, "STRICT", product->strict);
     define(w, "B_N_MAJOR", product->b_n_major);
     define(w, "B_FIXED", step->views[1].value->fixed);
     define(w, "TILE_M", t->m);
@@ -258,6 +263,18 @@ static tn_dim print_mma(writer *w) {
 }
 
 // ---- Hopper ----
+
+tn_tensor_map tn_operand_map(const tn_product *product, tn_tensor_map map) {
+    map.pairs = product->of_codes;
+    if (!product->of_floats) return map;
+    tn_dim two = tn_size(product->ir, 2);
+    map.rounds = !product->strict;
+    map.offset = tn_quotient(map.offset, two);
+    map.sizes[0] = tn_quotient(map.sizes[0], two);
+    map.box[0] /= 2;
+    for (int i = 1; i < map.rank; i++) map.strides[i] = tn_quotient(map.strides[i], two);
+    return map;
+}
 
 // The third dimension counts chunks of eight elements, from the value's start to its end.
 static tn_tensor_map operand_map(const writer *w, int operand, tn_dim width, tn_dim lines,
@@ -343,8 +360,8 @@ static void add_conv_maps(writer *w, int rows, int columns) {
 // For a tensor that lies as the output does.
 static void add_slab_map(writer *w, const tn_value *value) {
     const tn_product *p = w->product;
-    bool pairs = p->output_bytes == 1;
-    int columns = tn_tiling_slab_columns(w->tiling) >> pairs;
+    bool pairs = p->output_bytes == 1 || p->gated;
+    int columns = tn_tiling_slab_columns(p, w->tiling) >> pairs;
     tn_dim n = tn_quotient(p->n, size(w, 1 << pairs));
     w->kernel.maps[w->kernel.map_count++] =
         (tn_tensor_map){.value = value,
@@ -354,7 +371,7 @@ static void add_slab_map(writer *w, const tn_value *value) {
                         .sizes = {n, p->m, p->batch},
                         .strides = {size(w, 1), n, tn_multiply(p->m, n)},
                         .box = {columns, 16, 1},
-                        .swizzle_bytes = 2 * columns};
+                        .swizzle_bytes = p->output_bytes * columns << pairs};
 }
 
 static void print_wgmma_sums(tn_text *text, int sums, char constraint) {
@@ -365,27 +382,28 @@ static void print_wgmma_sums(tn_text *text, int sums, char constraint) {
 
 static void print_wgmma(writer *w) {
     tn_text *text = &w->printer->text;
-    bool codes = w->product->of_codes;
-    bool integers = tn_is_integer(w->product->step->views[0].value->storage);
+    tn_type type = w->product->step->views[0].value->storage;
+    bool integers = tn_is_integer(type);
     int sums = w->tiling->n / 2;
     tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s {",
-             w->tiling->n, codes ? 32 : 16, integers ? "s32" : "f32", operand_types(w));
+             w->tiling->n, 256 / tn_type_bits(type), integers ? "s32" : "f32", operand_types(w));
     for (int i = 0; i < sums; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
     tn_print(text, "}, %%%d, %%%d, 1%s", sums, sums + 1, integers ? "" : ", 1, 1");
-    if (!codes) tn_print(text, ", 0, %d", w->product->b_n_major);
+    if (tn_type_bits(type) == 16) tn_print(text, ", 0, %d", w->product->b_n_major);
     print_wgmma_sums(text, sums, integers ? 'r' : 'f');
 }
 
-// With the weights as its left operand, in four registers.
-static void print_turned_wgmma(writer *w) {
+// With its left operand in four registers.
+static void print_wgmma_from_registers(writer *w, int columns) {
     tn_text *text = &w->printer->text;
-    const char *type = tn_ptx_type(w->product->step->views[0].value->storage);
-    int sums = w->tiling->m / 2;
-    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {",
-             w->tiling->m, type, type);
+    tn_type storage = w->product->step->views[0].value->storage;
+    const char *type = tn_ptx_type(storage);
+    int sums = columns / 2;
+    tn_print(text, "#define TN_WGMMA \"wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {", columns,
+             256 / tn_type_bits(storage), type, type);
     for (int i = 0; i < sums + 4; i++)
         tn_print(text, "%s%%%d", i == sums ? "}, {" : i ? "," : "", i);
-    tn_print(text, "}, %%%d, 1, 1, 1, 0", sums + 4);
+    tn_print(text, "}, %%%d, 1, 1, 1%s", sums + 4, w->product->of_floats ? "" : ", 0");
     print_wgmma_sums(text, sums, 'f');
 }
 
@@ -394,12 +412,15 @@ static void print_hopper(writer *w, int rows, int columns) {
     const tn_tiling *t = w->tiling;
     print_common(w, t->form == TN_FORM_PERSISTENT && w->product->ragged ? 1 : 2,
                  w->product->residual);
-    print_wgmma(w);
+    if (t->strict)
+        print_wgmma_from_registers(w, t->n);
+    else
+        print_wgmma(w);
     tn_define_next_weights(&w->kernel);
     define(w, "STEPS", w->product->steps);
     (w->product->is_conv ? add_conv_maps : add_matmul_maps)(w, rows, columns);
     w->kernel.map_count = 2;
-    w->kernel.maps[0].pairs = w->kernel.maps[1].pairs = w->product->of_codes;
+    for (int i = 0; i < 2; i++) w->kernel.maps[i] = tn_operand_map(w->product, w->kernel.maps[i]);
     // Where every step is partly zeros, only the slices of 16 that hold something are multiplied.
     int64_t run = w->product->is_conv ? w->product->copied_conv.channels : tn_hint(w->product->k);
     define(w, "SLICES", run < TN_PRODUCT_STEP ? (run + 15) / 16 : 4);
@@ -429,7 +450,7 @@ static void print_persistent(writer *w) {
     define(w, "SLOTS", t->slots);
     define(w, "RAGGED", product->ragged);
     define(w, "WARP_BYTES", t->warp_bytes);
-    define(w, "SLAB_COLUMNS", tn_tiling_slab_columns(t));
+    define(w, "SLAB_COLUMNS", tn_tiling_slab_columns(product, t));
     define(w, "STRIPE", tn_hint(product->n) > (int64_t)4 * STRIPE * t->n ? STRIPE : 1);
     int cluster = t->share_a * t->share_b, clusters = w->gpu->multiprocessors / cluster;
     w->kernel.grid[0] = tn_min(tiles_of(w), size(w, (int64_t)(clusters ? clusters : 1) * cluster));
@@ -467,7 +488,7 @@ static void print_unpacking(writer *w) {
     const tn_tiling *t = w->tiling;
     int bands = t->n / t->groups / 64;
     print_common(w, 2 * bands, NULL);
-    print_turned_wgmma(w);
+    print_wgmma_from_registers(w, t->m); // the weights are that
     tn_define_next_weights(&w->kernel);
     define(w, "STEPS", (int64_t)(p->steps + t->teams - 1) / t->teams * t->teams);
     define(w, "TEAMS", t->teams);
@@ -503,9 +524,10 @@ tn_kernel tn_begin_wgmma_conv(const tn_gpu *gpu, const tn_product *product, cons
     return w.kernel;
 }
 
-void tn_name_codes(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate) {
-    if (!product->of_codes) return;
-    const char *type = tn_ptx_type(product->step->views[0].value->storage);
+void tn_name_operands(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate) {
+    if (!product->of_codes && !product->of_floats) return;
+    const char *type =
+        product->strict ? "3xtf32" : tn_ptx_type(product->step->views[0].value->storage);
     kernel->name = tn_format(product->ir->arena, "%s_%s", kernel->name, type);
     candidate->label = tn_format(product->ir->arena, "%s %s", candidate->label, type);
 }
@@ -524,7 +546,7 @@ tn_candidate tn_tiled_candidate(const tn_gpu *gpu, const tn_product *product,
                     .shared_bytes = tn_tiling_shared_bytes(tiling),
                 }};
     tn_candidate candidate = {.label = tn_tiling_label(arena, tiling)};
-    tn_name_codes(product, &w.kernel, &candidate);
+    tn_name_operands(product, &w.kernel, &candidate);
     switch (tiling->form) {
     case TN_FORM_MMA: candidate.workspace = print_mma(&w); break;
     case TN_FORM_PERSISTENT: print_persistent(&w); break;

@@ -27,7 +27,6 @@ static void print_parameters(tn_printer *p, const tn_product *product, shape s) 
                    {"AHEAD", ahead},
                    {"WARPS", s.warps},
                    {"RESIDENT_BLOCKS", 65536 / 32 / s.warps / registers},
-                   {"OF_FLOATS", product->of_floats},
                    {"BIAS_FIXED", !step->bias || step->bias->fixed}};
     for (int i = 0; i < TN_COUNT(numbers); i++)
         tn_print(&p->text, "#define TN_%s %lld\n", numbers[i].name, (long long)numbers[i].value);
@@ -52,7 +51,7 @@ static tn_candidate streaming_candidate(const tn_product *product, int rows, sha
     tn_candidate candidate = {
         tn_format(arena, "streaming %dx%d split %d", rows, s.columns, s.warps),
         .most_rows = (int64_t)2 * rows};
-    tn_name_codes(product, &kernel, &candidate);
+    if (product->of_codes) tn_name_operands(product, &kernel, &candidate);
     tn_finish_draft(&kernel, "matmul_streaming.cuh", &candidate);
     return candidate;
 }
@@ -64,6 +63,7 @@ static bool read_streamed(const tn_gpu *gpu, const tn_step *step, tn_product *pr
         !tn_read_product(gpu, step, product) || product->group || product->b_n_major ||
         !tn_is(product->batch, 1) || !tn_known(product->k, &depth) || !depth || depth > INT32_MAX)
         return false;
+    product->strict = false; // its floats keep off tensor cores
     for (int i = 0; i < 2; i++)
         product->offsets[i] = tn_quotient(product->offsets[i], tn_size(product->ir, CHUNK));
     if (tn_type_bits(step->outputs.items[0]->storage) != 16) product->residual = NULL;

@@ -10,6 +10,7 @@ enum {
     BARRIER_BYTES = 1024,
     MOST_STAGES = 24,
     LARGEST_CLUSTER = 8,
+    STRICT_REGISTERS = 72, // that a warpgroup needs beside its sums and those of a run
 };
 
 // Per cycle and multiprocessor: the bytes that one can fetch from L2, and that each gets when all
@@ -37,16 +38,21 @@ int tn_tiling_threads(const tn_tiling *tiling) {
     case TN_FORM_MMA: return 32 * tiling->warps_m * tiling->warps_n;
     case TN_FORM_PERSISTENT:
     case TN_FORM_UNPACKING: return 128 * (tiling->teams * tiling->groups + 1);
-    default: return 2 * tiling->m + 32;
+    default: return 2 * tiling->m + (tiling->strict ? 128 : 32);
     }
 }
 
-int tn_tiling_slab_columns(const tn_tiling *tiling) {
-    return tiling->n % 64 ? 32 : 64;
+int tn_tiling_slab_columns(const tn_product *product, const tn_tiling *tiling) {
+    return tiling->n % 64 || product->output_bytes == 4 ? 32 : 64;
+}
+
+// Of weights in a stage, with any rests.
+static int weight_rows(const tn_tiling *t) {
+    return t->strict && t->form != TN_FORM_MMA ? 2 * t->n : t->n;
 }
 
 int tn_tiling_shared_bytes(const tn_tiling *tiling) {
-    int rings = (tiling->a_stages * tiling->m + tiling->stages * tiling->n) * ROW_BYTES;
+    int rings = (tiling->a_stages * tiling->m + tiling->stages * weight_rows(tiling)) * ROW_BYTES;
     int sums = tiling->m * tiling->n * 4;
     switch (tiling->form) {
     case TN_FORM_MMA: return greater(rings, tiling->m * (tiling->n + 8) * 4);
@@ -65,6 +71,8 @@ int tn_tiling_resident_blocks(const tn_gpu *gpu, const tn_tiling *tiling) {
     int by_memory = tn_blocks_by_shared_bytes(gpu, tn_tiling_shared_bytes(tiling));
     int threads = tn_tiling_threads(tiling), sums = tiling->m * tiling->n / threads;
     int registers = tiling->form == TN_FORM_MMA ? sums * 5 / 4 + 88 : 2 * sums + 48;
+    if (tiling->strict)
+        registers = tiling->form == TN_FORM_MMA ? 2 * sums + 104 : tiling->n + STRICT_REGISTERS;
     return greater(1, lesser(by_memory, 65536 / (threads * registers)));
 }
 
@@ -82,8 +90,14 @@ const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling) {
     return tn_text_string(&text);
 }
 
-static tn_tiling plain_tiling(tn_matmul_form form, int m, int n) {
-    return (tn_tiling){.form = form, .m = m, .n = n, .split = 1, .share_a = 1, .share_b = 1};
+static tn_tiling plain_tiling(const search *s, tn_matmul_form form, int m, int n) {
+    return (tn_tiling){.form = form,
+                       .m = m,
+                       .n = n,
+                       .split = 1,
+                       .share_a = 1,
+                       .share_b = 1,
+                       .strict = s->product->strict};
 }
 
 static double blocks_of(const search *s, const tn_tiling *t) {
@@ -102,7 +116,13 @@ static double fetch_cycles(const search *s, const tn_tiling *t, double rows, dou
 }
 
 // A wgmma narrower than 64 waits for shared memory, and wider ones lose less to it.
+// In strict work, a warpgroup rests between its steps.
 static double wgmma_cycles(const tn_tiling *t) {
+    if (t->strict) {
+        double band = 12 * fmax(t->n / 2.0 + 2, 20);
+        int bands = t->m / 64, groups = t->groups ? t->groups : bands;
+        return bands * fmax(band, (band + 250 + 2 * t->n) / groups);
+    }
     return t->m / 16.0 * fmax(t->n / 2.0 + 4, 20 + t->n / 4.0);
 }
 
@@ -116,6 +136,7 @@ static double mma_cycles(const search *s, const tn_tiling *t, double steps) {
     double blocks = blocks_of(s, t), each = ceil(blocks / s->gpu->multiprocessors);
     double together = fmin(each, tn_tiling_resident_blocks(s->gpu, t));
     double rate = s->gpu->architecture >= 90 ? 1200 : s->gpu->architecture == 80 ? 900 : 400;
+    if (t->strict) rate /= 3;
     double fragments = (t->m * t->warps_n + t->n * t->warps_m + t->m + t->n) * 1.2;
     double step = fmax(fmax(t->m * t->n * TN_PRODUCT_STEP / rate, fragments),
                        fetch_cycles(s, t, t->m, t->n, blocks));
@@ -130,14 +151,18 @@ static double mma_cycles(const search *s, const tn_tiling *t, double steps) {
 static void add_mma_tilings(search *s) {
     static const struct {
         int m, n, warps_m, warps_n, stages;
-    } shapes[] = {{128, 256, 2, 4, 3}, {256, 128, 4, 2, 3}, {128, 128, 2, 2, 3}, {256, 64, 4, 1, 2},
-                  {128, 64, 2, 2, 3},  {64, 128, 2, 2, 3},  {64, 64, 2, 2, 4},   {128, 32, 4, 1, 3},
-                  {64, 32, 2, 2, 6},   {32, 64, 2, 2, 6},   {32, 32, 2, 2, 8},   {16, 64, 1, 4, 6}};
+    } shapes[] = {{128, 128, 2, 4, 3}, {128, 256, 2, 4, 3}, {256, 128, 4, 2, 3},
+                  {128, 128, 2, 2, 3}, {256, 64, 4, 1, 2},  {128, 64, 2, 2, 3},
+                  {64, 128, 2, 2, 3},  {64, 64, 2, 2, 4},   {128, 32, 4, 1, 3},
+                  {64, 32, 2, 2, 6},   {32, 64, 2, 2, 6},   {32, 32, 2, 2, 8},
+                  {16, 64, 1, 4, 6}};
     double steps = ceil((double)tn_hint(s->product->k) / TN_PRODUCT_STEP);
-    for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
-        tn_tiling t = plain_tiling(TN_FORM_MMA, shapes[i].m, shapes[i].n);
+    // The first is for strict work, which has no registers for more sums.
+    for (size_t i = !s->product->strict; i < sizeof shapes / sizeof *shapes; i++) {
+        tn_tiling t = plain_tiling(s, TN_FORM_MMA, shapes[i].m, shapes[i].n);
         t.warps_m = shapes[i].warps_m;
         t.warps_n = shapes[i].warps_n;
+        if (t.strict && t.m * t.n > 64 * tn_tiling_threads(&t)) continue;
         if (s->product->b_n_major && t.n % 64) continue;
         for (; t.split <= 16; t.split *= 2) {
             if (t.split > 1 && (steps < 2 * t.split || t.m * t.n > 128 * 128 ||
@@ -167,15 +192,20 @@ static double persistent_cycles(const search *s, const tn_tiling *t) {
 
 // Gives the ring all the shared memory that the results' slots leave.
 static bool fit_persistent(const search *s, tn_tiling *t) {
-    int slabs = t->m / t->groups / 64 * t->n / tn_tiling_slab_columns(t);
+    int slabs = t->m / t->groups / 64 * t->n / tn_tiling_slab_columns(s->product, t);
     t->slots = s->product->residual ? slabs : s->product->copies_output ? 2 : 0;
-    t->warp_bytes = s->product->ragged
-                        ? 16 * 32 * (int)sizeof(float)
-                        : t->slots * 16 * tn_tiling_slab_columns(t) * s->product->output_bytes;
+    t->warp_bytes = s->product->ragged ? 16 * 32 * (int)sizeof(float)
+                                       : t->slots * 16 * tn_tiling_slab_columns(s->product, t) *
+                                             s->product->output_bytes;
     t->stages = t->a_stages = 0;
     int room = s->gpu->shared_bytes - tn_tiling_shared_bytes(t);
-    t->stages = t->a_stages = lesser(8, room / ((t->m + t->n) * ROW_BYTES));
+    t->stages = t->a_stages = lesser(8, room / ((t->m + weight_rows(t)) * ROW_BYTES));
     return t->stages >= 3;
+}
+
+// Whether a thread with these many registers can do strict work on so many bands.
+static bool holds_runs(const tn_tiling *t, int bands, int registers) {
+    return (bands + 1) * t->n / 2 + STRICT_REGISTERS <= registers;
 }
 
 static void add_persistent_tilings(search *s) {
@@ -185,10 +215,13 @@ static void add_persistent_tilings(search *s) {
                   {2, 2, 128, 128}, {1, 2, 128, 256}, {1, 2, 256, 192}, {1, 3, 192, 192}};
     for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
         for (int n = 32; n <= shapes[i].widest; n += 32) {
-            tn_tiling t = plain_tiling(TN_FORM_PERSISTENT, shapes[i].m, n);
+            tn_tiling t = plain_tiling(s, TN_FORM_PERSISTENT, shapes[i].m, n);
             t.teams = shapes[i].teams;
             t.groups = shapes[i].groups;
             if ((s->product->b_n_major && n % 64) || !fit_persistent(s, &t)) continue;
+            if (t.strict &&
+                (t.teams > 1 || !holds_runs(&t, t.m / t.groups / 64, t.groups == 2 ? 232 : 168)))
+                continue;
             if (t.teams > 1 && blocks_of(s, &t) <= s->gpu->multiprocessors) continue;
             for (int sharing = 0; sharing < 3; sharing++) {
                 t.share_a = sharing == 1 ? 2 : 1;
@@ -253,8 +286,9 @@ static void add_prompt_tilings(search *s) {
     static const int widths[] = {8, 16, 24, 32, 40, 48, 64, 72, 80, 96, 128};
     for (int m = 64; m <= 128; m += 64) {
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++) {
-            tn_tiling t = plain_tiling(TN_FORM_PROMPT, m, widths[i]);
+            tn_tiling t = plain_tiling(s, TN_FORM_PROMPT, m, widths[i]);
             if (s->product->b_n_major && t.n % 64) continue;
+            if (t.strict && !holds_runs(&t, 1, m == 64 ? 255 : 160)) continue;
             if (s->product->of_codes && t.n > 32 && t.n % 16)
                 continue; // integers have no such wgmma
             for (; t.split <= lesser(LARGEST_CLUSTER, s->product->steps); t.split *= 2)
@@ -285,7 +319,7 @@ static void add_unpacking_tilings(search *s) {
                   {1, 2, 256, 16, 176}};
     for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
         for (int m = shapes[i].shortest; m <= shapes[i].tallest; m += 16) {
-            tn_tiling t = plain_tiling(TN_FORM_UNPACKING, m, shapes[i].n);
+            tn_tiling t = plain_tiling(s, TN_FORM_UNPACKING, m, shapes[i].n);
             t.teams = shapes[i].teams;
             t.groups = shapes[i].groups;
             t.units = greater(1, TN_PRODUCT_STEP / s->product->group);

@@ -168,6 +168,10 @@ TWIN_OUT_OF_LINE void twin_move_row(const twin_tensor_map *map, const void *box,
                                      : nullptr;
         if (!store) *shared = global ? *global : 0;
         if (store && global) *global = *shared;
+        if (map->rounds && i % 2) {
+            unsigned bits = tn_nearest_tf32(shared[-1] | (unsigned)*shared << 16);
+            __builtin_memcpy(shared - 1, &bits, sizeof bits);
+        }
     }
 }
 
@@ -325,6 +329,19 @@ static void twin_multiply(const twin_product &product) {
                     (T)(twin_code<0>(shared[a + j]) * twin_code<1>(shared[b + j]));
         }
     }
+}
+#elif TN_FLOATS
+template <int count, bool bfloat, bool n_major, typename T>
+static void twin_multiply(const twin_product &product) {
+    auto head = [](unsigned long long operand, unsigned row, unsigned k) {
+        return __uint_as_float(*(unsigned *)(tn_shared() + twin_operand(operand, row, 4 * k)) &
+                               0xffffe000u);
+    };
+    unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
+    for (unsigned i = 0; i < count; i++)
+        for (unsigned k = 0; k < 8; k++)
+            product.sums[i] += head(product.a, row + i % 4 / 2 * 8, k) *
+                               head(product.b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
 }
 #else
 template <int count, bool bfloat, bool n_major, typename T>

@@ -24,7 +24,11 @@ TWIN_OUT_OF_LINE void tn_wgmma_from_registers(float (*sums)[4], const unsigned (
                        twin_right_operand(b, n_major, k + 1, n) << 16;
         }
         for (int i = 0; i < 4 && !adds; i++) sums[tile][i] = 0.0f;
+#if TN_FLOATS
+        tn_mma_tf32(sums[tile], a, pairs[0], pairs[1]);
+#else
         (bfloat ? tn_mma_bfloat16 : tn_mma_float16)(sums[tile], a, pairs[0], pairs[1]);
+#endif
     }
 }
 

@@ -49,7 +49,7 @@ typedef struct twin_tensor_map {
     unsigned short box[5]; // for im2col: the channels and the pixels
     short lower_corner[3], upper_corner[3];
     unsigned char steps[5];
-    unsigned char rank, swizzle_bytes, im2col;
+    unsigned char rank, swizzle_bytes, im2col, rounds;
 } twin_tensor_map;
 
 // The launch in progress, and what its threads may ask for.
@@ -74,7 +74,7 @@ typedef struct twin_machine {
     unsigned short (*to_float16)(float x), (*to_bfloat16)(float x);
     twin_operation *shuffle, *ballot; // of twin_shuffle
     twin_operation *load_matrices, *load_matrices_transposed;
-    twin_operation *mma_float16, *mma_bfloat16;
+    twin_operation *mma_float16, *mma_bfloat16, *mma_tf32;
 } twin_machine;
 
 // A compiled program exports one, as `twin_kernel_entry`.

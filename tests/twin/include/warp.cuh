@@ -227,6 +227,15 @@ TWIN_OUT_OF_LINE void tn_mma_bfloat16(float (&d)[4], const unsigned (&a)[4], uns
     twin->meet(TWIN_WARP, twin->mma_bfloat16, &record);
 }
 
+TWIN_OUT_OF_LINE void tn_mma_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    twin_mma record = {d, a, {b0, b1}};
+    twin->meet(TWIN_WARP, twin->mma_tf32, &record);
+}
+
+TN_DEVICE unsigned tn_nearest_tf32(unsigned bits) {
+    return isfinite(__uint_as_float(bits)) ? (bits + 0x1000) & 0xffffe000u : bits;
+}
+
 TN_DEVICE unsigned tn_pack_float16(float low, float high) {
     return twin->to_float16(low) | (unsigned)twin->to_float16(high) << 16;
 }

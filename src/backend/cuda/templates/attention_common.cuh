@@ -10,7 +10,8 @@
 
 #define UNROLLED _Pragma("unroll")
 
-typedef unsigned short element;
+// Elements in 16 bytes, and in the depth of one mma.
+constexpr int CHUNK = 16 / sizeof(element), STEP = 2 * CHUNK;
 
 // A thread's weights in one tile add up to less, so that float16 holds each.
 constexpr float HEAVY = 16384.0f;

@@ -9,7 +9,7 @@
 #include "attention_tiles.cuh"
 
 constexpr int RING_ROWS = BLOCK_ROWS + STAGES * TILE_KEYS;
-constexpr int TABLE_PITCH = key_layout::PADDED + 8;
+constexpr int TABLE_PITCH = key_layout::PADDED + CHUNK;
 constexpr int TABLES_ELEMENTS = (QUERY_TABLE + KEY_TABLE) * RING_ROWS * TABLE_PITCH;
 
 static_assert(!RELATIVE || (!WARPGROUPS && HEADS == 1), "tables take mma, and one head");
@@ -18,12 +18,12 @@ static_assert(!RELATIVE || (!WARPGROUPS && HEADS == 1), "tables take mma, and on
 template <int count>
 TN_DEVICE void copy_distances(const tn_arguments *args, corner block, unsigned first,
                               element *tables) {
-    constexpr int CHUNKS = key_layout::PADDED / 8;
+    constexpr int CHUNKS = key_layout::PADDED / CHUNK;
     tn_index origin = block.key - block.row + QUERY_COUNT - BLOCK_ROWS;
     UNROLLED for (int done = 0; done < count * CHUNKS; done += THREADS) {
         unsigned index = done + threadIdx.x, own = first + index / CHUNKS;
         if (count * CHUNKS % THREADS && index >= count * CHUNKS) break;
-        int column = index % CHUNKS * 8;
+        int column = index % CHUNKS * CHUNK;
         tn_index row = origin + (tn_index)own;
         bool valid = row >= 0 && row < QUERY_COUNT + KEY_COUNT - 1 && column < DEPTH;
         element *to = tables + own % RING_ROWS * TABLE_PITCH + column;
@@ -50,14 +50,15 @@ TN_DEVICE int diagonal_place(int e) {
 template <int tiles>
 TN_DEVICE void add_query_term(warp_memory memory, query_fragments &queries, int g,
                               float (&products)[ROW_TILES][tiles][4]) {
-    int lane = threadIdx.x % 32, place = (lane % 8 + lane / 16 * 8) * TABLE_PITCH + (lane & 8);
+    int lane = threadIdx.x % 32,
+        place = (lane % 8 + lane / 16 * 8) * TABLE_PITCH + lane / 8 % 2 * CHUNK;
     float spans[ROW_TILES][6][4] = {};
     UNROLLED for (int step = 0; step < DEPTH_STEPS; step++) {
         int kept = refresh_queries(queries, memory, step);
         UNROLLED for (int u = 0; u < ROW_TILES + 2; u++) {
             unsigned b[4];
             tn_load_matrices(b, window_tile(memory.tables, memory.window, 2 * g + u) + place +
-                                    16 * step);
+                                    STEP * step);
             UNROLLED for (int m = 0; m < ROW_TILES; m++) {
                 int own = u - (ROW_TILES - 1 - m);
                 if (own < 0 || own > 2) continue;
@@ -84,7 +85,7 @@ TN_DEVICE void multiply_with_key_term(warp_memory memory, query_fragments &queri
                                       float (&products)[ROW_TILES][tiles][4]) {
     int lane = threadIdx.x % 32;
     const element *table = memory.tables + QUERY_TABLE * RING_ROWS * TABLE_PITCH +
-                           lane % 16 * TABLE_PITCH + lane / 16 * 8;
+                           lane % 16 * TABLE_PITCH + lane / 16 * CHUNK;
     float spans[4][ROW_TILES + 1][4] = {};
     UNROLLED for (int step = 0; step < DEPTH_STEPS; step++) {
         unsigned keys[2][4];
@@ -93,7 +94,7 @@ TN_DEVICE void multiply_with_key_term(warp_memory memory, query_fragments &queri
             multiply_keys(memory, queries, kept, step, 2 * g + n, keys[n], products);
         UNROLLED for (int u = 0; u < ROW_TILES + 2; u++) {
             unsigned a[4];
-            tn_load_matrices(a, window_tile(table, memory.window, 2 * g + u) + 16 * step);
+            tn_load_matrices(a, window_tile(table, memory.window, 2 * g + u) + STEP * step);
             UNROLLED for (int t = 0; t < 4; t++) {
                 int own = u - t / 2;
                 if (own < 0 || own > ROW_TILES) continue;

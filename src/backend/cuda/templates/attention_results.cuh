@@ -12,10 +12,31 @@ TN_DEVICE result_element *result_row(const tn_arguments *args, tn_index stack, t
     return RESULTS + (result_offset(args, place.batch) + place.row * RESULT_STRIDE);
 }
 
+typedef tn_vector<float, 4> four_sums;
+
+// With FLOATS: puts a thread's sums for its row r in their places, times `scale`.
+TN_DEVICE void write_floats(const warp_state &state, int r, float scale, float *row) {
+    int column = threadIdx.x % 4 * 4;
+    UNROLLED for (int n = 0; n < WIDTH_STEPS; n++) {
+        const float *even = state.sums[r / 2][2 * n] + r % 2 * 2,
+                    *odd = state.sums[r / 2][2 * n + 1] + r % 2 * 2;
+        if (WIDTH % 16 == 0 || 16 * n + column < WIDTH)
+            *(four_sums *)(row + 16 * n + column) = {
+                {even[0] * scale, odd[0] * scale, even[1] * scale, odd[1] * scale}};
+    }
+}
+
 // For a warp that has seen all of its rows' keys. `staging` is where its queries were.
 TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const warp_state &state,
                                 element *staging) {
     int lane = threadIdx.x % 32;
+    UNROLLED for (int r = 0; FLOATS && r < ROWS; r++) {
+        tn_index row = first.row + 8 * r + lane / 4;
+        if (row < HEADS * QUERY_COUNT)
+            write_floats(state, r, result_scale(args, state.total[r]),
+                         (float *)result_row(args, first.stack, row));
+    }
+    if (FLOATS) return;
     tn_warp_barrier();
     UNROLLED for (int r = 0; r < ROWS; r++) {
         float scale = result_scale(args, state.total[r]);
@@ -41,7 +62,8 @@ TN_DEVICE void write_part(const warp_state &state, float *part) {
     int lane = threadIdx.x % 32;
     UNROLLED for (int r = 0; r < ROWS; r++) {
         two *pairs = (two *)(part + (8 * r + lane / 4) * PART_PITCH);
-        UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
+        if (FLOATS) write_floats(state, r, 1.0f, (float *)pairs);
+        UNROLLED for (int n = 0; !FLOATS && n < WIDTH / 8; n++) {
             const float *sums = state.sums[r / 2][n] + r % 2 * 2;
             pairs[4 * n + lane % 4] = two{{sums[0], sums[1]}};
         }
@@ -50,7 +72,7 @@ TN_DEVICE void write_part(const warp_state &state, float *part) {
 }
 
 struct merged {
-    tn_vector<float, 4> sums;
+    four_sums sums;
     float most, total;
 };
 
@@ -63,7 +85,7 @@ TN_DEVICE merged merge(const tn_arguments *args, const float *row, int column, i
     }
     _Pragma("unroll 8") for (int i = 0; i < count; i++) {
         tn_vector<float, 2> head = *(const tn_vector<float, 2> *)(row + i * APART + PART_MOST);
-        tn_vector<float, 4> sums = *(const tn_vector<float, 4> *)(row + i * APART + column);
+        four_sums sums = *(const four_sums *)(row + i * APART + column);
         float share = weight(args, head.at[0], reference(all.most));
         all.total += share * head.at[1];
         UNROLLED for (int c = 0; c < 4; c++) all.sums.at[c] += share * sums.at[c];
@@ -81,14 +103,16 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
         merged all = merge(args, parts + row * PART_PITCH, column, count);
         if (larger) {
             float *part = larger + row * PART_PITCH;
-            *(tn_vector<float, 4> *)(part + column) = all.sums;
+            *(four_sums *)(part + column) = all.sums;
             if (column == 0) *(tn_vector<float, 2> *)(part + PART_MOST) = {{all.most, all.total}};
         } else {
-            float scale = result_scale(args, all.total);
-            const float(&sums)[4] = all.sums.at;
-            store_results<2>(
-                args, result_row(args, stack, first_row + row) + column,
-                {{pack(sums[0] * scale, sums[1] * scale), pack(sums[2] * scale, sums[3] * scale)}});
+            result_element *to = result_row(args, stack, first_row + row) + column;
+            float(&sums)[4] = all.sums.at;
+            UNROLLED for (int c = 0; c < 4; c++) sums[c] *= result_scale(args, all.total);
+            if (FLOATS)
+                *(four_sums *)to = all.sums;
+            else
+                store_results<2>(args, to, {{pack(sums[0], sums[1]), pack(sums[2], sums[3])}});
         }
     }
 }

@@ -238,16 +238,23 @@ TN_DEVICE void apply_score(const tn_arguments *args, corner first, score_terms &
 
 // ---- From scores to weights, as the left operands of a product with the values ----
 
+constexpr int GROUP_STEPS = 32 / STEP;
+
 // Returns `total` with the thread's weights in row r added.
 template <int groups>
 TN_DEVICE float weigh_row(const tn_arguments *args,
                           const float (&products)[ROW_TILES][4 * groups][4], int r, exponent e,
-                          float total, unsigned (&weights)[ROW_TILES][2 * groups][4]) {
+                          float total, unsigned (&weights)[ROW_TILES][GROUP_STEPS * groups][4]) {
     UNROLLED for (int i = 0; i < 8 * groups; i += 2) {
         float low = tn_fast_exp2(fmaf(PRODUCT(r, i) - e.before, EXPONENT_SCALE, e.after));
         float high = tn_fast_exp2(fmaf(PRODUCT(r, i + 1) - e.before, EXPONENT_SCALE, e.after));
         total += low + high;
-        weights[r / 2][i / 4][i % 4 + r % 2] = pack(low, high);
+        if (FLOATS) {
+            weights[r / 2][i / 2][r % 2] = __float_as_uint(low);
+            weights[r / 2][i / 2][r % 2 + 2] = __float_as_uint(high);
+        } else {
+            weights[r / 2][i / 4][i % 4 + r % 2] = pack(low, high);
+        }
     }
     return total;
 }
@@ -257,7 +264,7 @@ template <int groups, int COLUMN_TILES>
 TN_DEVICE bool weigh_hopefully(const tn_arguments *args,
                                const float (&products)[ROW_TILES][4 * groups][4],
                                softmax_state<COLUMN_TILES> &state, bool (&light)[ROWS],
-                               unsigned (&weights)[ROW_TILES][2 * groups][4]) {
+                               unsigned (&weights)[ROW_TILES][GROUP_STEPS * groups][4]) {
     float totals[ROWS];
     bool heavy = false;
     UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -275,7 +282,7 @@ TN_DEVICE bool weigh_hopefully(const tn_arguments *args,
 template <int groups, bool surveys, int COLUMN_TILES>
 TN_DEVICE void weigh(const tn_arguments *args, float (&products)[ROW_TILES][4 * groups][4],
                      softmax_state<COLUMN_TILES> &state,
-                     unsigned (&weights)[ROW_TILES][2 * groups][4]) {
+                     unsigned (&weights)[ROW_TILES][GROUP_STEPS * groups][4]) {
     if (WEIGHTS && !surveys) {
         UNROLLED for (int r = 0; r < ROWS; r++) {
             float against = reference(state.most[r]), scale = share_scale(args, state.total[r]);

@@ -2,19 +2,20 @@
 #pragma once
 
 #include "attention_scores.cuh"
+#include "tf32.cuh"
 
 constexpr int THREADS = 32 * ROW_WARPS * KEY_WARPS;
 constexpr int BLOCK_ROWS = WARP_ROWS * ROW_WARPS;
 constexpr int PASS_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int TILE_KEYS = PASS_KEYS * PASSES;
-constexpr int DEPTH_STEPS = (DEPTH + 15) / 16;
+constexpr int DEPTH_STEPS = (DEPTH + STEP - 1) / STEP;
 constexpr int WIDTH_STEPS = WARPGROUPS ? (WIDTH + 63) / 64 * 4 : (WIDTH + 15) / 16;
 
 // For ldmatrix, rows are padded by 16 bytes against bank conflicts. wgmma reads panels of 64
 // columns, whose rows are swizzled instead.
 template <int COLUMNS> struct tile_layout {
     static constexpr int PADDED = (COLUMNS + 15) / 16 * 16;
-    static constexpr int PITCH = WARPGROUPS ? 64 : PADDED + 8;
+    static constexpr int PITCH = WARPGROUPS ? 64 : PADDED + CHUNK;
     static constexpr int ELEMENTS = TILE_KEYS * (WARPGROUPS ? (COLUMNS + 63) / 64 * 64 : PITCH);
 
     TN_DEVICE int place(int row, int column) {
@@ -28,7 +29,7 @@ typedef tile_layout<WIDTH> value_layout;
 constexpr int TILE_ELEMENTS = key_layout::ELEMENTS + value_layout::ELEMENTS;
 
 // The queries' rows are wide enough to carry the results out.
-constexpr int QUERY_PITCH = (DEPTH > WIDTH ? key_layout::PADDED : value_layout::PADDED) + 8;
+constexpr int QUERY_PITCH = (DEPTH > WIDTH ? key_layout::PADDED : value_layout::PADDED) + CHUNK;
 constexpr bool KEEPS_QUERIES = !WARPGROUPS && DEPTH_STEPS * ROW_TILES <= 8; // in registers
 
 typedef softmax_state<2 * WIDTH_STEPS> warp_state;
@@ -46,7 +47,7 @@ TN_DEVICE void copy_queries(const tn_arguments *args, tn_index stack, tn_index f
                             element *queries) {
     constexpr int CHUNKS = 2 * DEPTH_STEPS, COUNT = BLOCK_ROWS * CHUNKS;
     UNROLLED for (int first = 0; first < COUNT; first += THREADS) {
-        unsigned index = first + threadIdx.x, row = index / CHUNKS, column = index % CHUNKS * 8;
+        unsigned index = first + threadIdx.x, row = index / CHUNKS, column = index % CHUNKS * CHUNK;
         if (COUNT % THREADS && index >= COUNT) break;
         query_place place = locate(args, stack, first_row + (tn_index)row);
         tn_copy_async(queries + row * QUERY_PITCH + column,
@@ -57,20 +58,25 @@ TN_DEVICE void copy_queries(const tn_arguments *args, tn_index stack, tn_index f
 }
 
 // Copies a tile of keys or values, of which `left` exist, with zeros in the padding. A thread's
-// rows are whole groups apart where they can be, so that its addresses differ by constants.
+// rows are whole groups apart where they can be, so that its addresses differ by constants. Of
+// floats it takes a chunk in each half of the row.
 template <int COLUMNS>
 TN_DEVICE void copy_rows(element *tile, const element *source, tn_index stride, tn_index left) {
     typedef tile_layout<COLUMNS> layout;
     constexpr int CHUNKS = layout::PADDED / 8, MOST = THREADS / CHUNKS;
     constexpr int SWEEP = MOST >= 32 ? MOST / 32 * 32 : MOST >= 8 ? 8 << MOST / 16 : MOST;
-    int row = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * 8;
+    int row = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * CHUNK;
     if (THREADS != SWEEP * CHUNKS && row >= SWEEP) return;
     source += row * stride + column;
     UNROLLED for (int first = 0; first < TILE_KEYS; first += SWEEP) {
         if (TILE_KEYS % SWEEP && first + row >= TILE_KEYS) break;
         int groups = first / 32 * 32, place = layout::place(permuted(first % 32 + row), column);
-        bool valid = (WHOLE_TILES || first + row < left) && (COLUMNS % 16 == 0 || column < COLUMNS);
-        tn_copy_async(tile + place + groups * layout::PITCH, source + first * stride, valid);
+        UNROLLED for (int right = 0; right < layout::PADDED; right += CHUNKS * CHUNK) {
+            bool valid = (WHOLE_TILES || first + row < left) &&
+                         (COLUMNS % 16 == 0 || column + right < COLUMNS);
+            tn_copy_async(tile + place + groups * layout::PITCH + right,
+                          source + first * stride + right, valid);
+        }
     }
 }
 
@@ -85,8 +91,8 @@ TN_DEVICE void copy_tile(const tn_arguments *args, tn_index stack, tn_index key,
 
 TN_DEVICE void load_query(unsigned (&fragment)[4], const element *queries, int row_tile, int step) {
     int lane = threadIdx.x % 32;
-    tn_load_matrices(fragment, queries + (16 * row_tile + lane % 16) * QUERY_PITCH + 16 * step +
-                                   lane / 16 * 8);
+    tn_load_matrices(fragment, queries + (16 * row_tile + lane % 16) * QUERY_PITCH + STEP * step +
+                                   lane / 16 * CHUNK);
 }
 
 // Returns where the fragments for a step of the depth are, loading them unless they are kept.
@@ -98,10 +104,17 @@ TN_DEVICE int refresh_queries(query_fragments &queries, warp_memory memory, int 
 }
 
 TN_DEVICE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    if (BFLOAT16)
+    if (STRICT) {
+        tn_mma_strictly(d, a, tn_terms_of(a), b0, b1);
+    } else if (FLOATS) {
+        unsigned heads[] = {a[0], a[1], a[2], a[3]};
+        tn_round_to_heads(heads);
+        tn_mma_tf32(d, heads, tn_nearest_tf32(b0), tn_nearest_tf32(b1));
+    } else if (BFLOAT16) {
         tn_mma_bfloat16(d, a, b0, b1);
-    else
+    } else {
         tn_mma_float16(d, a, b0, b1);
+    }
 }
 
 // One step of the depth for the warp's keys from 16 * n, which it leaves in `keys`. Not for wgmma.
@@ -110,7 +123,7 @@ TN_DEVICE void multiply_keys(warp_memory memory, const query_fragments &queries,
                              int n, unsigned (&keys)[4], float (&products)[ROW_TILES][tiles][4]) {
     int lane = threadIdx.x % 32;
     tn_load_matrices(keys, memory.keys + (16 * n + lane % 8 + lane / 16 * 8) * key_layout::PITCH +
-                               (lane & 8) + 16 * step);
+                               lane / 8 % 2 * CHUNK + STEP * step);
     UNROLLED for (int m = 0; m < ROW_TILES; m++) {
         mma(products[m][2 * n], queries[m][kept], keys[0], keys[1]);
         mma(products[m][2 * n + 1], queries[m][kept], keys[2], keys[3]);

@@ -4,13 +4,15 @@
 // runs over taps and channels.
 //
 // Every template walks the depth in steps of 64 elements, so a row of a tile is 128 bytes. With
-// TN_CODE_TYPES, an element is a pair of 8-bit codes.
+// TN_CODE_TYPES, an element is a pair of 8-bit codes. With TN_FLOATS it is half of a float32, and
+// with TN_STRICT too, each takes the three products of tf32.cuh.
 //
-// With TN_GATED, the epilogue makes one 16-bit result of each pair of columns, and leaves it in the
-// first. That is stored as a pair of bytes would be, so TN_OUTPUT_BYTES is 1.
+// With TN_GATED, the epilogue makes one result of each pair of columns, and leaves it in the
+// first. That is stored as a pair of half its size would be, which TN_OUTPUT_BYTES is.
 #pragma once
 
 #include "codes.cuh"
+#include "tf32.cuh"
 
 #if TN_LEFT_PARTS
 // Where a piece of the depth, or of a pixel's channels, lies in a left operand that is in parts.
@@ -54,6 +56,8 @@ TN_DEVICE float tn_as_value(tn_sum sum) {
 
 #if TN_OUTPUT_BYTES == 1
 typedef unsigned short tn_output_pair;
+#elif TN_OUTPUT_BYTES == 4
+typedef unsigned long long tn_output_pair;
 #else
 typedef unsigned tn_output_pair;
 #endif
@@ -72,6 +76,11 @@ TN_DEVICE tn_index tn_tiles(tn_index size, int tile) {
     return (size + tile - 1) / tile;
 }
 
+// A place along the depth, as an operand's tensor map counts it.
+TN_DEVICE int tn_mapped(int elements) {
+    return TN_FLOATS ? elements >> 1 : elements;
+}
+
 // Where a row's 16-byte chunk lies among rows of `chunks`, permuted so that eight rows of one
 // column fall in different banks. The copy engine and wgmma use the same pattern.
 template <int chunks> TN_DEVICE int tn_swizzled(int row, int chunk) {
@@ -83,6 +92,8 @@ TN_DEVICE void tn_multiply_squares(tn_sum (&sums)[4], const unsigned (&a)[4], un
                                    unsigned b1) {
 #ifdef TN_CODE_TYPES
     tn_mma_codes(sums, a, b0, b1);
+#elif TN_FLOATS
+    tn_mma_tf32(sums, a, b0, b1);
 #else
     if (TN_BFLOAT)
         tn_mma_bfloat16(sums, a, b0, b1);
@@ -91,8 +102,15 @@ TN_DEVICE void tn_multiply_squares(tn_sum (&sums)[4], const unsigned (&a)[4], un
 #endif
 }
 
-TN_DEVICE unsigned tn_pack_output(float low, float high) {
-#if TN_GATED
+// As a register holds a pair.
+typedef decltype(tn_output_pair() + 0u) tn_pair_bits;
+
+TN_DEVICE tn_pair_bits tn_pack_output(float low, float high) {
+#if TN_OUTPUT_BYTES == 4
+    return __float_as_uint(low) | (tn_pair_bits)__float_as_uint(high) << 32;
+#elif TN_GATED && TN_OUTPUT_BYTES == 2
+    return __float_as_uint(low);
+#elif TN_GATED
     return TN_OUTPUT_BFLOAT ? tn_pack_bfloat16(low, 0) : tn_pack_float16(low, 0);
 #elif TN_OUTPUT_FLOAT8
     return tn_pack_float8_e4m3fn(low, high);
@@ -153,7 +171,7 @@ TN_DEVICE void tn_read_bias(const tn_arguments *args, tn_index column, tn_sum *b
 // `residual` holds the bits of the epilogue's input that the template fetched itself, if any.
 template <int count>
 TN_DEVICE void tn_finish(const tn_arguments *args, tn_index batch, tn_index row, tn_index column,
-                         float *values, const unsigned short *residual) {
+                         float *values, const tn_residual *residual) {
 #pragma unroll
     for (int i = 0; i < count; i += TN_LANES)
         tn_epilogue(args, batch, tn_row_within(args, row), tn_column_within(args, column + i),
@@ -161,10 +179,10 @@ TN_DEVICE void tn_finish(const tn_arguments *args, tn_index batch, tn_index row,
 }
 
 TN_DEVICE void tn_finish_pair(const tn_arguments *args, tn_index batch, tn_index row,
-                              tn_index column, float *values, unsigned residual) {
+                              tn_index column, float *values, tn_pair_bits residual) {
     // Of a pair of bytes, the epilogue picks each lane's.
-    unsigned short halves[2] = {(unsigned short)residual,
-                                (unsigned short)(TN_OUTPUT_BYTES == 1 ? residual : residual >> 16)};
+    tn_residual halves[2] = {(tn_residual)residual,
+                             (tn_residual)(residual >> TN_OUTPUT_BYTES / 2 * 16)};
     tn_finish<2>(args, batch, row, column, values, halves);
 }
 

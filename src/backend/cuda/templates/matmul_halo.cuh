@@ -91,13 +91,25 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
             const void *map = &args->maps[0];
             int channel = panel % TN_SLICE_PANELS * TN_PANEL;
 #endif
-            tn_load_area(tn_shared() + stage * TN_STAGE_BYTES, map, &barriers->full[stage], channel,
+            tn_load_area(tn_shared() + stage * TN_STAGE_BYTES, map, &barriers->full[stage],
+                         tn_mapped(channel),
                          tile.w * TN_STRIDE_W + part % TN_STRIDE_W - (int)TN_PAD_W,
                          tile.h * TN_STRIDE_H - (int)TN_PAD_H,
                          tn_image_under(args, tile.image, panel / TN_SLICE_PANELS));
         }
     }
     tn_prefetch_next_weights(args);
+}
+
+// The copy engine rounds the image.
+TN_DEVICE void tn_round_weights() {
+    tn_vector<unsigned, 4> *chunks = (tn_vector<unsigned, 4> *)tn_weights();
+    tn_barrier_among<TN_TEAM_THREADS>();
+    for (int i = threadIdx.x; i < TN_PANELS * TN_TAPS * TN_TAP_BYTES / 16; i += TN_TEAM_THREADS) {
+        tn_vector<unsigned, 4> chunk = chunks[i];
+        tn_round_to_heads(chunk.at);
+        chunks[i] = chunk;
+    }
 }
 
 // The filters are reordered so that a thread's sums are for runs of TN_RUN neighbours.
@@ -118,6 +130,7 @@ TN_DEVICE void tn_copy_weights(const tn_arguments *args) {
     }
     tn_commit_copies();
     tn_wait_for_copies<0>();
+    if (TN_FLOATS) tn_round_weights();
     tn_fence_for_copy_engine();
     tn_barrier_among<TN_TEAM_THREADS>();
 }
@@ -179,7 +192,7 @@ TN_DEVICE void tn_multiply_part(tn_sums &sums, int part, unsigned stage) {
 // All of the epilogue's loads come before the first store, so that they are under way together.
 TN_DEVICE void tn_write_tile(const tn_arguments *args, tn_place tile, const tn_sums &sums) {
     constexpr int pixels = 2 * TN_PATCHES, each = TN_TILE_N / 4;
-    const unsigned short no_residual[TN_RUN] = {};
+    const tn_residual no_residual[TN_RUN] = {};
     float values[pixels][each];
     tn_index rows[pixels];
 #pragma unroll

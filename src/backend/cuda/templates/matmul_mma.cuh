@@ -139,13 +139,23 @@ TN_DEVICE void tn_load_fragments(tn_fragments &to, const unsigned char *stage, i
 
 typedef tn_sum tn_sums[TN_SQUARES_M][2 * TN_SQUARES_N][4];
 
-TN_DEVICE void tn_multiply_fragments(tn_sums &sums, const tn_fragments &from) {
+TN_DEVICE void tn_multiply_fragments(tn_sums &sums, tn_fragments &from) {
+#pragma unroll
+    for (int j = 0; TN_FLOATS && !TN_STRICT && j < TN_SQUARES_N; j++) tn_round_to_heads(from.b[j]);
 #pragma unroll
     for (int i = 0; i < TN_SQUARES_M; i++) {
+        if (TN_FLOATS && !TN_STRICT) tn_round_to_heads(from.a[i]);
 #pragma unroll
         for (int j = 0; j < 2 * TN_SQUARES_N; j++) {
             unsigned b0 = from.b[j / 2][j % 2 * 2], b1 = from.b[j / 2][j % 2 * 2 + 1];
+#if TN_STRICT
+            float run[4] = {};
+            tn_mma_strictly(run, from.a[i], tn_terms_of(from.a[i]), b0, b1);
+#pragma unroll
+            for (int k = 0; k < 4; k++) sums[i][j][k] += run[k];
+#else
             tn_multiply_squares(sums[i][j], from.a[i], b0, b1);
+#endif
         }
     }
 }
@@ -296,7 +306,7 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
 #pragma unroll 1
     for (int done = 0; done < TN_FINISHES; done += TN_AT_ONCE) {
         float values[TN_AT_ONCE * 8];
-        const unsigned short no_residual[TN_LANES] = {};
+        const tn_residual no_residual[TN_LANES] = {};
 #pragma unroll
         for (int i = 0; i < TN_AT_ONCE * 8; i += TN_LANES) {
             int down = (done + i / 8) * TN_FINISH_ROWS, right = i % 8 * TN_ACROSS;

@@ -10,7 +10,7 @@
 // through shared memory to store a run of one row at a time.
 #pragma once
 
-#include "matmul_tma.cuh"
+#include "matmul_strict.cuh"
 
 enum {
     TN_TEAM_WARPS = 4 * TN_GROUPS,
@@ -18,9 +18,11 @@ enum {
     TN_THREADS = 32 * TN_WARPS + 128,
     TN_BANDS = TN_TILE_M / TN_GROUPS / 64,
     TN_CLUSTER = TN_SHARE_A * TN_SHARE_B,
-    TN_STAGE_BYTES = TN_A_BYTES + TN_B_BYTES,
+    TN_FETCHED_BYTES = TN_A_BYTES + TN_B_BYTES,
+    TN_STAGE_BYTES = TN_A_BYTES + TN_B_STAGE_BYTES,
     TN_SLAB_BYTES = 16 * TN_SLAB_COLUMNS * TN_OUTPUT_BYTES,
-    TN_MAPPED_COLUMNS = TN_OUTPUT_BYTES == 1 ? 2 : 1, // in an element of the slabs' maps
+    TN_MAPPED_COLUMNS =
+        TN_OUTPUT_BYTES == 1 || TN_GATED ? 2 : 1, // in an element of the slabs' maps
     TN_BAND_SLABS = TN_TILE_N / TN_SLAB_COLUMNS,
     // The epilogue takes a piece of 32 columns at a time.
     TN_BAND_PIECES = TN_TILE_N / 32,
@@ -28,8 +30,11 @@ enum {
     TN_PIECES = TN_BANDS * TN_BAND_PIECES,
 };
 
+static_assert(!TN_STRICT || TN_TEAMS == 1, "the warpgroups of one team take turns");
+
 struct tn_barriers {
     tn_mbarrier full[TN_STAGES], empty[TN_STAGES], turn[2], residual[TN_WARPS];
+    tn_strict_barriers strict;
 };
 
 TN_DEVICE unsigned char *tn_slots_of(int warp) {
@@ -86,7 +91,7 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
         if (!waited) {
 #pragma unroll 1
             for (int step = 0; step < early; step++) {
-                tn_mbarrier_expect(&barriers->full[step], TN_STAGE_BYTES);
+                tn_mbarrier_expect(&barriers->full[step], TN_FETCHED_BYTES);
                 tn_fetch_b<(TN_SHARE_B > 1), columns>(args, source, step, b + step * TN_STAGE_BYTES,
                                                       &barriers->full[step], 3);
             }
@@ -99,7 +104,7 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
             int offset = ring.stage * TN_STAGE_BYTES;
             if (step >= early) {
                 tn_mbarrier_wait(&barriers->empty[ring.stage], ring.phase);
-                tn_mbarrier_expect(full, TN_STAGE_BYTES);
+                tn_mbarrier_expect(full, TN_FETCHED_BYTES);
                 tn_fetch_b<(TN_SHARE_B > 1), columns>(args, source, step, b + offset, full, 3);
             }
             tn_fetch_a<(TN_SHARE_A > 1)>(args, source, step, a + offset, full, 3, spent);
@@ -113,6 +118,23 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
     for (int i = 0; TN_CLUSTER > 1 && i < TN_STAGES; i++, tn_advance(ring))
         tn_mbarrier_wait(&barriers->empty[ring.stage], ring.phase);
 }
+
+#if TN_STRICT
+TN_DEVICE void tn_provide_rests(const tn_arguments *args, int thread) {
+    tn_barriers *barriers = tn_block_barriers();
+    tn_ring ring = {0, 0};
+    tn_wait_for_previous();
+    for (unsigned job = blockIdx.x / TN_CLUSTER; job < tn_jobs(args);
+         job += gridDim.x / TN_CLUSTER) {
+#pragma unroll 1
+        for (int step = 0; step < TN_STEPS; step++, tn_advance(ring)) {
+            tn_mbarrier_wait(&barriers->full[ring.stage], ring.phase);
+            tn_write_rests(tn_shared() + ring.stage * TN_STAGE_BYTES + TN_A_BYTES, thread,
+                           &barriers->strict.rests[ring.stage]);
+        }
+    }
+}
+#endif
 
 TN_DEVICE void tn_release_stage(int stage) {
     int lane = threadIdx.x % 32;
@@ -158,7 +180,7 @@ TN_DEVICE void tn_take_piece(float (&values)[16], tn_sums (&sums)[TN_BANDS], int
 #if TN_SLOTS
 // Stores or loads one of a slab's squares of 16, as the pairs that a thread holds of the sums.
 template <bool store>
-TN_DEVICE void tn_move_square(unsigned char *slab, int square, unsigned (&pairs)[4]) {
+TN_DEVICE void tn_move_square(unsigned char *slab, int square, tn_pair_bits (&pairs)[4]) {
     constexpr int chunks = TN_SLAB_BYTES / 256;
     int lane = threadIdx.x % 32;
 #if TN_OUTPUT_BYTES == 1
@@ -168,6 +190,14 @@ TN_DEVICE void tn_move_square(unsigned char *slab, int square, unsigned (&pairs)
         tn_output_pair &pair = ((tn_output_pair *)row)[i / 2 * 4 + lane % 4];
         if (store) pair = (tn_output_pair)pairs[i];
         if (!store) pairs[i] = pair;
+    }
+#elif TN_OUTPUT_BYTES == 4
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        int chunk = square * 4 + i / 2 * 2 + lane % 4 / 2;
+        unsigned char *at = slab + tn_swizzled<chunks>(lane / 4 + i % 2 * 8, chunk);
+        if (store) ((tn_output_pair *)at)[lane % 2] = pairs[i];
+        if (!store) pairs[i] = ((tn_output_pair *)at)[lane % 2];
     }
 #else
     unsigned char *row = slab + tn_swizzled<chunks>(lane % 16, square * 2 + lane / 16);
@@ -213,7 +243,7 @@ TN_DEVICE void tn_finish_by_rows(const tn_arguments *args, tn_index batch, tn_in
     for (int i = 0; i < 8; i++)
         tn_write_words<2>(own + i % 2 * 8 * 32 + (i / 2 ^ lane / 4 % 4) * 8, values + 2 * i);
     tn_warp_barrier();
-    const unsigned short no_residual = 0;
+    const tn_residual no_residual = 0;
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         values[i] = room[i * 32 + (lane ^ i % 4 * 8)];
@@ -235,7 +265,7 @@ TN_DEVICE void tn_finish_piece(const tn_arguments *args, const tn_tile &tile, in
     return;
 #endif
     tn_index row = top + lane / 4, column = left + lane % 4 * 2;
-    unsigned bits[2][4] = {};
+    tn_pair_bits bits[2][4] = {};
 #if TN_SLOTS
     int part = piece % TN_SLAB_PIECES;
     unsigned char *slab = tn_slots_of(warp) + slot * TN_SLAB_BYTES;
@@ -281,6 +311,9 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
     int lane = threadIdx.x % 32, team = warp / TN_TEAM_WARPS;
     int group_row = warp % TN_TEAM_WARPS / 4 * TN_BANDS * 64;
     int slot = 0;
+#if TN_STRICT
+    tn_turn turn = tn_first_turn(warp);
+#endif
     unsigned clusters = gridDim.x / TN_CLUSTER;
     tn_warm(args);
     tn_wait_for_previous();
@@ -307,6 +340,17 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
 
         unsigned position = order % (2 * TN_STAGES) * (TN_STEPS % (2 * TN_STAGES));
         tn_ring ring = {(int)(position % TN_STAGES), (int)(position / TN_STAGES % 2)};
+#if TN_STRICT
+#pragma unroll 1
+        for (int step = 0; step < TN_STEPS; step++, tn_advance(ring)) {
+            const unsigned char *stage = tn_shared() + ring.stage * TN_STAGE_BYTES;
+            tn_mbarrier_wait(&barriers->full[ring.stage], ring.phase);
+            tn_add_step<TN_GROUPS>(sums, stage + group_row * 128, stage + TN_A_BYTES,
+                                   barriers->strict, ring, turn);
+            tn_release_stage(ring.stage);
+            if (step == 0) tn_fetch_residual(args, tile, warp);
+        }
+#else
         int previous = 0;
 #pragma unroll 1
         for (int step = 0; step < TN_STEPS; step++, tn_advance(ring)) {
@@ -323,6 +367,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
         tn_wait_for_products<0>();
         tn_pin_sums(sums);
         tn_release_stage(previous);
+#endif
 
 #ifdef TN_RESIDUAL
         tn_mbarrier_wait(&barriers->residual[warp], parity);
@@ -352,6 +397,7 @@ TN_KERNEL(TN_THREADS, 1) {
         }
         for (int i = 0; i < 2; i++) tn_mbarrier_init(&barriers->turn[i], TN_TEAM_WARPS);
         for (int i = 0; i < TN_WARPS; i++) tn_mbarrier_init(&barriers->residual[i], 1);
+        tn_open_strict_barriers(barriers->strict);
         tn_publish_mbarriers();
     }
     if (warp == 1 && tn_elect())
@@ -366,6 +412,9 @@ TN_KERNEL(TN_THREADS, 1) {
     if (warp >= TN_WARPS) {
         tn_lower_registers<TN_WARPS == 8 ? 40 : 32>();
         if (warp == TN_WARPS && tn_elect()) tn_produce(args);
+#if TN_STRICT
+        if (warp > TN_WARPS) tn_provide_rests(args, threadIdx.x - 32 * (TN_WARPS + 1));
+#endif
     } else {
         tn_raise_registers<TN_WARPS == 8 ? 232 : TN_WARPS == 12 ? 160 : 112>();
         tn_consume(args, warp);

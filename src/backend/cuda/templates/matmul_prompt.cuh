@@ -7,7 +7,7 @@
 // memory of the block that finishes those rows, which adds them in a fixed order.
 #pragma once
 
-#include "matmul_tma.cuh"
+#include "matmul_strict.cuh"
 
 enum {
     TN_WARPS = TN_TILE_M / 16,                            // that multiply; one more fetches
@@ -20,7 +20,7 @@ enum {
     TN_QUADS = TN_QUAD_ROWS * TN_QUADS_ACROSS,
     TN_THREAD_QUADS = (TN_QUADS + 32 * TN_WARPS - 1) / (32 * TN_WARPS),
     TN_SUMS_BYTES = TN_TILE_M * TN_TILE_N * 4,
-    TN_RINGS_BYTES = TN_A_STAGES * TN_A_BYTES + TN_STAGES * TN_B_BYTES,
+    TN_RINGS_BYTES = TN_A_STAGES * TN_A_BYTES + TN_STAGES * TN_B_STAGE_BYTES,
     // Sums from other blocks may arrive while the rings are in use. A block's own come after.
     TN_SUMS_START = TN_SPLIT == 1 ? 0 : TN_RINGS_BYTES,
     TN_SUMS_END = TN_SUMS_START + TN_SUMS_BYTES,
@@ -28,6 +28,7 @@ enum {
 
 struct tn_barriers {
     tn_mbarrier full[TN_STAGES], empty[TN_STAGES], sums;
+    tn_strict_barriers strict;
 };
 
 TN_DEVICE tn_barriers *tn_block_barriers() {
@@ -40,7 +41,7 @@ TN_DEVICE unsigned char *tn_a_stage(int stage) {
 }
 
 TN_DEVICE unsigned char *tn_b_stage(int stage) {
-    return tn_shared() + TN_A_STAGES * TN_A_BYTES + stage * TN_B_BYTES;
+    return tn_shared() + TN_A_STAGES * TN_A_BYTES + stage * TN_B_STAGE_BYTES;
 }
 
 // Laid out so that neither a warp that writes nor one that reads meets a bank twice.
@@ -98,6 +99,32 @@ TN_DEVICE void tn_produce(const tn_arguments *args, const tn_tile &tile, int fir
     tn_prefetch_next_weights(args);
 }
 
+#if TN_STRICT
+TN_DEVICE void tn_provide_rests(int count, int thread) {
+    tn_barriers *barriers = tn_block_barriers();
+    tn_ring ring = {0, 0};
+    tn_wait_for_previous();
+#pragma unroll 1
+    for (int step = 0; step < count; step++, tn_advance(ring)) {
+        tn_mbarrier_wait(&barriers->full[ring.stage], ring.phase);
+        tn_write_rests(tn_b_stage(ring.stage), thread, &barriers->strict.rests[ring.stage]);
+    }
+}
+
+TN_DEVICE void tn_multiply_steps(tn_sums (&sums)[1], int count, int warp) {
+    tn_barriers *barriers = tn_block_barriers();
+    tn_ring ring = {0, 0};
+    tn_turn turn = tn_first_turn(warp);
+#pragma unroll 1
+    for (int step = 0; step < count; step++, tn_advance(ring)) {
+        tn_mbarrier_wait(&barriers->full[ring.stage], ring.phase);
+        tn_add_step<TN_WARPS / 4>(sums, tn_a_stage(ring.stage) + warp / 4 * 64 * 128,
+                                  tn_b_stage(ring.stage), barriers->strict, ring, turn);
+        if (TN_REUSES_STAGES && threadIdx.x % 32 == 0)
+            tn_mbarrier_arrive(&barriers->empty[ring.stage]);
+    }
+}
+#else
 TN_DEVICE void tn_multiply_steps(tn_sums (&sums)[1], int count, int warp) {
     tn_barriers *barriers = tn_block_barriers();
     int band = TN_WARPS > 4 ? warp / 4 * 64 * 128 : 0;
@@ -120,6 +147,7 @@ TN_DEVICE void tn_multiply_steps(tn_sums (&sums)[1], int count, int warp) {
     tn_wait_for_products<0>();
     tn_pin_sums(sums);
 }
+#endif
 
 // One of the quads that this thread finishes. Past the last, it is the last again.
 struct tn_place {
@@ -142,7 +170,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
     tn_barriers *barriers = tn_block_barriers();
     unsigned lane = threadIdx.x % 32;
     tn_sum bias[TN_THREAD_QUADS][2];
-    unsigned residual[TN_THREAD_QUADS][2] = {};
+    tn_pair_bits residual[TN_THREAD_QUADS][2] = {};
     tn_warm(args);
     if (!TN_BIAS_FIXED) tn_wait_for_previous();
 #pragma unroll
@@ -210,7 +238,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, const tn_tile &tile, int cou
     }
 }
 
-TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
+TN_KERNEL(32 * (TN_WARPS + 1 + TN_REST_WARPS), TN_RESIDENT_BLOCKS) {
     if (!TN_PAIRED) tn_release_next();
     int warp = tn_warp_number();
     if (warp == TN_WARPS && tn_elect()) tn_prefetch_map(&args->maps[1]);
@@ -218,6 +246,7 @@ TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
     if (threadIdx.x < TN_STAGES) {
         tn_mbarrier_init(&barriers->full[threadIdx.x], 1);
         tn_mbarrier_init(&barriers->empty[threadIdx.x], TN_WARPS);
+        if (threadIdx.x == 0) tn_open_strict_barriers(barriers->strict);
         if (TN_SPLIT > 1 && threadIdx.x == 0) tn_mbarrier_init(&barriers->sums, 1);
         tn_publish_mbarriers();
     }
@@ -237,8 +266,11 @@ TN_KERNEL(32 * TN_WARPS + 32, TN_RESIDENT_BLOCKS) {
     unsigned first = TN_STEPS * split / TN_SPLIT;
     unsigned count =
         TN_STEPS % TN_SPLIT ? TN_STEPS * (split + 1) / TN_SPLIT - first : TN_STEPS / TN_SPLIT;
-    if (warp < TN_WARPS)
-        tn_consume(args, tile, count, warp);
+    if (warp < TN_WARPS) tn_consume(args, tile, count, warp);
+#if TN_STRICT
+    else if (warp > TN_WARPS)
+        tn_provide_rests(count, threadIdx.x - 32 * (TN_WARPS + 1));
+#endif
     else if (tn_elect())
         tn_produce(args, tile, first, count);
 }

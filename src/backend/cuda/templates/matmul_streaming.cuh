@@ -17,7 +17,7 @@ enum {
     TN_OWN_RESULTS = (TN_RESULTS / TN_LANES + TN_THREADS - 1) / TN_THREADS, // runs of TN_LANES
     TN_ROUND_CHUNKS = 4 * TN_AHEAD * TN_WARPS,
     TN_ROUNDS = (TN_CHUNKS + TN_ROUND_CHUNKS - 1) / TN_ROUND_CHUNKS,
-    TN_LANE_ROWS = TN_OF_FLOATS ? TN_TILE_M : TN_TILE_M / 8, // of which a lane reads chunks
+    TN_LANE_ROWS = TN_FLOATS ? TN_TILE_M : TN_TILE_M / 8, // of which a lane reads chunks
 };
 
 typedef tn_vector<unsigned, 4> tn_chunk;
@@ -39,7 +39,7 @@ TN_DEVICE void tn_fetch_round(tn_weights &weights, const tn_chunk *(&columns)[TN
     }
 }
 
-#if TN_OF_FLOATS
+#if TN_FLOATS
 typedef float tn_band_sums[TN_TILE_M];
 
 TN_DEVICE int tn_lane_row(int i) {
@@ -147,7 +147,7 @@ TN_KERNEL(TN_THREADS, TN_RESIDENT_BLOCKS) {
     for (int i = 0; i < TN_OWN_RESULTS; i++)
         tn_read_bias<TN_LANES>(args, left + tn_result(i) % TN_TILE_N, bias[i]);
     if (TN_BIAS_FIXED) tn_wait_for_previous();
-    unsigned short residual[TN_OWN_RESULTS] = {};
+    tn_residual residual[TN_OWN_RESULTS] = {};
 #ifdef TN_RESIDUAL
 #pragma unroll
     for (int i = 0; i < TN_OWN_RESULTS; i++) {

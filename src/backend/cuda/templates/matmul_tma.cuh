@@ -56,6 +56,7 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
     int channel = tn_first_channel(source.column) + (unsigned)step % TN_STEPS_PER_TAP * TN_STEP;
 #endif
     const tn_corner &at = source.corner;
+    channel = tn_mapped(channel);
     if (TN_SLICED)
         tn_load_voxels<multicast>(to, map, full, channel, at.w, at.h, at.d, (int)at.volume, reach.w,
                                   reach.h, reach.d, blocks);
@@ -64,11 +65,11 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
                                   reach.h, blocks);
 #elif TN_LEFT_PARTS
     tn_part part = tn_part_at<TN_STEP>(args, step);
-    tn_load_box<multicast>(to, TN_MAP_OF(part), full, part.within, source.row, 0, blocks,
+    tn_load_box<multicast>(to, TN_MAP_OF(part), full, tn_mapped(part.within), source.row, 0, blocks,
                            spent && !part.number);
 #else
-    tn_load_box<multicast>(to, &args->maps[0], full, step * TN_STEP, source.row, source.a_offset,
-                           blocks, spent);
+    tn_load_box<multicast>(to, &args->maps[0], full, tn_mapped(step * TN_STEP), source.row,
+                           source.a_offset, blocks, spent);
 #endif
 }
 
@@ -98,18 +99,26 @@ TN_DEVICE void tn_fetch_b(const tn_arguments *args, const tn_source &source, int
     tn_coordinates at = tn_b_box(args, source, step);
 #pragma unroll
     for (int n = 0; n < columns; n += TN_B_N_MAJOR ? 64 : columns)
-        tn_load_box<multicast>(to + n * 128, &args->maps[1], full, at.x + n, at.y, at.z, blocks);
+        tn_load_box<multicast>(to + n * 128, &args->maps[1], full, tn_mapped(at.x) + n, at.y, at.z,
+                               blocks);
 }
 
 TN_DEVICE void tn_prefetch_b(const tn_arguments *args, const tn_source &source, int step) {
     tn_coordinates at = tn_b_box(args, source, step);
-    tn_prefetch_box(&args->maps[1], at.x, at.y, at.z);
+    tn_prefetch_box(&args->maps[1], tn_mapped(at.x), at.y, at.z);
 }
 
 // A warpgroup's sums for 64 rows. With lane l of warp w, sums[4 * j + 2 * h + e] stands at row
 // 16 * w + 8 * h + l / 4 and column 8 * j + 2 * (l % 4) + e.
 typedef tn_sum tn_sums[TN_TILE_N / 2];
 
+template <int bands> TN_DEVICE void tn_pin_sums(tn_sums (&sums)[bands]) {
+#pragma unroll
+    for (int i = 0; i < bands * TN_TILE_N / 2; i++)
+        tn_pin(sums[i / (TN_TILE_N / 2)][i % (TN_TILE_N / 2)]);
+}
+
+#if !TN_STRICT
 // Starts one step's products, for `bands` of 64 rows.
 template <int bands>
 TN_DEVICE void tn_multiply_step(tn_sums (&sums)[bands], const unsigned char *a,
@@ -126,12 +135,7 @@ TN_DEVICE void tn_multiply_step(tn_sums (&sums)[bands], const unsigned char *a,
     }
     tn_commit_products();
 }
-
-template <int bands> TN_DEVICE void tn_pin_sums(tn_sums (&sums)[bands]) {
-#pragma unroll
-    for (int i = 0; i < bands * TN_TILE_N / 2; i++)
-        tn_pin(sums[i / (TN_TILE_N / 2)][i % (TN_TILE_N / 2)]);
-}
+#endif
 
 // The warp's number, in a form that the compiler knows all lanes to share.
 TN_DEVICE int tn_warp_number() {

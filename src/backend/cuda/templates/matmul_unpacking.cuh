@@ -230,7 +230,7 @@ TN_DEVICE void tn_consume(const tn_arguments *args, int warp) {
             float values[TN_OWN];
 #pragma unroll
             for (int c = 0; c < TN_OWN; c++) values[c] = sums[c / 2][r / 2 * 4 + c % 2 * 2 + r % 2];
-            const unsigned short no_residual[TN_OWN] = {};
+            const tn_residual no_residual[TN_OWN] = {};
             tn_finish<TN_OWN>(args, 0, row, column, values, no_residual);
             tn_write_output<TN_OWN>(args, 0, row, column, values);
         }

@@ -157,6 +157,24 @@ TN_DEVICE void tn_mma_bfloat16(float (&d)[4], const unsigned (&a)[4], unsigned b
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// mma.m16n8k8 on the first 11 bits of floats. Each takes the place of a pair in the others.
+TN_DEVICE void tn_mma_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// A float's bits, rounded to those.
+TN_DEVICE unsigned tn_nearest_tf32(unsigned bits) {
+#if TN_ARCH >= 90
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+    return bits;
+}
+
 // Two floats rounded to nearest even, `low` in the low half.
 TN_DEVICE unsigned tn_pack_float16(float low, float high) {
     unsigned pair;
