@@ -1,4 +1,4 @@
-"""Convolutions that are added up and so merge, and those with several filters for each channel."""
+"""Convolutions whose windows merge or come apart, and those with a few filters for each channel."""
 
 import pytest
 
@@ -65,3 +65,31 @@ def test_a_few_filters_for_each_channel_are_depthwise(cuda, filters, stride, con
     weights = whole_numbers(w=(8 * filters, 1, 5, 5), b=(8 * filters,))
     data_sets = [whole_numbers(x=shape) for shape in [(2, 8, 9, 12), (1, 8, 1, 3)]]
     assert count(checked_steps(cuda, model, weights, *data_sets), "conv") == convs
+
+
+@FUSING
+@pytest.mark.parametrize(
+    ("weights", "attributes", "filters"),
+    [
+        ((2, 16, 5, 7), "pads = [2, 3, 2, 3]", 14),
+        ((1, 24, 4, 7), "pads = [0, 12, 0, 1], dilations = [1, 2], strides = [2, 1]", 7),
+        ((3, 16, 5, 5), "pads = [0, 1, 4, 1], strides = [1, 2]", 15),
+        ((1, 16, 5, 5), "pads = [2, 2, 2, 2]", 25),
+    ],
+)
+def test_the_taps_of_a_few_filters_become_filters(device, weights, attributes, filters):
+    own, channels = weights[:2]
+    constants = whole_numbers(w=weights, b=(own,))
+    for height, width in (99, 101), ("H", "W"):
+        model = f"""g (float[1, {channels}, {height}, {width}] x) => (float[1, {own}, A, B] y) {{
+            z = Conv<{attributes}>(x, w, b) y = Relu(z) }}"""
+        sizes = [(99, 101), (5, 5)] if height == "H" else [(99, 101)]
+        data_sets = [whole_numbers(x=(1, channels, *size)) for size in sizes]
+        steps = checked_steps(device, model, constants, *data_sets)
+        (product,) = (step for step in steps if step.primitive in ("conv", "matmul"))
+        # A CPU's panels may be too narrow for that many.
+        assert (
+            height == "H"
+            or (filters > 8 and device.name == "cpu")
+            or f", {filters}] from" in product.text
+        )

@@ -23,6 +23,8 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .relative_attention = true,
         .alignment = 1,
         .panel = device->isa->panel,
+        .unfolded_taps = 2,
+        .unfolded_filters = device->isa->panel,
         .depthwise_window = INT64_MAX,
         .group_width = device->isa->lanes,
         .group_types = TN_TYPE_BIT(TN_FLOAT32),

@@ -225,6 +225,8 @@ static tn_target target_of(const tn_gpu *gpu) {
         .widest_tile = 8,
         .depthwise_window = 128,
         .repeated_channels = 8,
+        .unfolded_taps = 25,
+        .unfolded_filters = 32,
         .group_width = 64,
         .group_types = tiled,
         .few_pixels = 1024,

@@ -1,0 +1,67 @@
+"""Convolutions after a nearest Resize, which run on the image as it was."""
+
+import re
+
+import numpy as np
+import pytest
+
+from support.exact import convolve, integers
+
+FUSING = pytest.mark.parametrize(
+    "device", ["cpu", "twin", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+ENVIRONMENT = {"TENON_CUDA_TUNE": "0", "TENON_PRINT_IR": "1"}
+
+
+def convolved_pixels(device, factors, window, pads, stride=1, rest="y = Relu(sums)"):
+    """Checks two sizes on one engine, and gives the first one's count of pixels in the product."""
+    model = f"""g (float[N, 128, H, W] x) => (float[N, 24, A, B] y) {{
+        large = Resize(x, , scales)
+        sums = Conv<pads = {pads}, strides = [{stride}, {stride}]>(large, w, bias) {rest} }}"""
+    w, bias = integers(24, 128, *window, kind="float"), integers(24, kind="float")
+    constants = {"w": w, "bias": bias, "scales": np.float32([1, 1, *factors])}
+    data_sets, expected = [], []
+    for shape in (1, 128, 23, 26), (2, 128, 2, 3):
+        x = integers(*shape, kind="float")
+        large = x.repeat(factors[0], 2).repeat(factors[1], 3)
+        sums = convolve(large, w, [stride] * 2, [1, 1], pads) + bias[:, None, None]
+        data_sets.append({"x": x})
+        expected.append([np.maximum(sums, 0).astype(np.float32)])
+    settings = {"constants": constants, "env": ENVIRONMENT, "rtol": 0, "atol": 0}
+    device.check(model, *data_sets, expected=expected, **settings)
+    flags = ["--verbose", "--shape=x:1x128x23x26"]
+    log = device.check(model, data_sets[0], expected=expected[:1], flags=flags, **settings)
+    (sizes,) = re.findall(r"float32\[([\d, ]+), \d+\] = (?:conv|matmul)", log.stderr)
+    return np.prod([int(size) for size in sizes.split(",")])
+
+
+@FUSING
+@pytest.mark.parametrize(
+    ("factors", "window", "pads", "pixels"),
+    [
+        ((2, 2), (3, 2), [1, 1, 1, 0], 24 * 27),
+        ((2, 2), (3, 4), [0, 0, 0, 0], 22 * 25),
+        ((3, 2), (3, 5), [2, 1, 2, 2], 24 * 26),
+        ((4, 4), (3, 4), [2, 0, 0, 3], 24 * 26),
+        ((1, 2), (1, 5), [0, 2, 0, 2], 23 * 26),
+        ((2, 2), (1, 3), [1, 1, 0, 1], 24 * 27),
+        ((2, 3), (1, 1), [0, 0, 0, 0], 23 * 26),
+    ],
+)
+def test_each_pixel_is_convolved_once(device, factors, window, pads, pixels):
+    assert convolved_pixels(device, factors, window, pads) == pixels
+
+
+@FUSING
+def test_a_result_with_two_readers(device):
+    rest = "twice = Add(sums, sums) same = Sub(twice, sums) y = Relu(same)"
+    assert convolved_pixels(device, (2, 2), (3, 4), [1, 1, 1, 1], rest=rest) == 24 * 26
+
+
+@FUSING
+def test_a_stride_leaves_the_convolution_as_it_is(device):
+    assert convolved_pixels(device, (4, 4), (3, 4), [1, 1, 1, 1], stride=2) == 46 * 52
+
+
+def test_a_gpu_takes_three_by_three_windows_too(cuda):
+    assert convolved_pixels(cuda, (2, 2), (3, 3), [1, 1, 1, 1]) == 24 * 27
