@@ -1,4 +1,4 @@
-"""Convolutions after a nearest Resize, which run on the image as it was."""
+"""Work on enlarged images that is done before they have grown."""
 
 import re
 
@@ -65,3 +65,20 @@ def test_a_stride_leaves_the_convolution_as_it_is(device):
 
 def test_a_gpu_takes_three_by_three_windows_too(cuda):
     assert convolved_pixels(cuda, (2, 2), (3, 3), [1, 1, 1, 1]) == 24 * 27
+
+
+@FUSING
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_class_scores_are_widened_before_they_grow_tall(device, mode):
+    model = f"""g (float[1, 5, 37, 45] x) => (float[1, 5, 450, 470] y) {{
+        y = Resize<mode = "{mode}">(x, , , sizes) }}"""
+    constants, inputs = (
+        {"sizes": np.int64([1, 5, 450, 470])},
+        {"x": integers(1, 5, 37, 45, kind="float")},
+    )
+    options = {"constants": constants, "env": ENVIRONMENT}
+    plain = device.run(model, inputs, flags=["--no-optimize"], **options)["y"]
+    log = device.check(
+        model, inputs, expected=[[plain]], rtol=0, atol=1e-6, flags=["-v"], **options
+    )
+    assert "float32[1, 5, 37, 470]" in log.stderr

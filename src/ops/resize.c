@@ -291,6 +291,20 @@ static tn_expr *as_element(tn_expr *sample, tn_type type) {
     return tn_cast(sample, type);
 }
 
+// Whether many rows come of each, and the channels do not suit vectors, as with a segmentation's
+// classes. Rows that are stored at their new width then leave whole vectors to blend.
+static bool widens_first(const resize *r, const tn_value *x) {
+    enum { LEAST_GROWTH = 4, VECTOR = 8, LEAST_ELEMENTS = 1 << 20 };
+    if (r->mode == NEAREST || r->count < 2 || x->shape.rank != 4 || x->ir->unoptimized)
+        return false;
+    const resize_axis *down = &r->axes[r->count - 2], *across = down + 1;
+    tn_dims shape = tn_dims_set(tn_dims_set(x->shape, 2, down->to), 3, across->to);
+    return down->dimension == 2 && across->dimension == 3 && !is_unchanged(across) &&
+           tn_hint(down->to) / LEAST_GROWTH >= tn_hint(down->from) &&
+           !tn_is_multiple(x->shape.at[1], VECTOR) &&
+           tn_hint(tn_volume(x->ir, shape)) >= LEAST_ELEMENTS;
+}
+
 // Dimensions are resized together while their taps multiply to few, and else one after another.
 static void lower_resize(tn_lowering *op) {
     enum { MOST_TAPS = 16 };
@@ -301,7 +315,14 @@ static void lower_resize(tn_lowering *op) {
     tn_taps taps[TN_MAX_RANK];
     int count = 0;
     int64_t loads = 1;
-    for (int i = 0; i < r.count; i++) {
+    bool widened = widens_first(&r, x);
+    if (widened) {
+        tn_taps across = filter_taps(&r, &r.axes[r.count - 1], wide);
+        shape.at[3] = r.axes[r.count - 1].to;
+        x = tn_map(wide, shape, tn_interpolate(x, tn_axes(shape), &across, 1, TN_ADD));
+        x = tn_pinned_copy(x, wide);
+    }
+    for (int i = 0; i < r.count - widened; i++) {
         const resize_axis *a = &r.axes[i];
         if (is_unchanged(a)) continue;
         tn_taps next = r.mode == NEAREST ? nearest_tap(&r, a) : filter_taps(&r, a, wide);
