@@ -227,6 +227,28 @@ def test_head_sizes(cuda, depth, width):
     attention.check(cuda, "3xtf32", attention.SCALED, (2, 35, 67), kind="float", bind=True, **sizes)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("form", "score", "size", "depth", "width"),
+    [
+        ("wgmma 128x64", attention.SCALED, (2, 200, 150), 64, 64),
+        ("wgmma 128x32", attention.PADDED, (2, 75, 197), 40, 72),
+        ("wgmma 64x64", attention.CAUSAL, (2, 150, 150), 8, 8),
+        ("wgmma 64x32", attention.GATHERED, (3, 72, 72), 80, 24),
+        ("wgmma 64x32", attention.SCALED, (2, 70, 33), 128, 128),
+    ],
+)
+def test_attention_in_warpgroups(cuda, form, score, size, depth, width, kind):
+    sizes = {"depth": depth, "width": width, "heads": attention.enough_heads(cuda)}
+    log = attention.check(cuda, form, score, size, kind=kind, bind=True, **sizes)
+    assert form in log
+
+
+def test_attention_in_warpgroups_at_every_length(cuda):
+    sizes = (2, 137, 270), (2, 1, 1), (3, 130, 33), (2, 3, 300)
+    attention.check(cuda, "wgmma", attention.added(-np.inf), *sizes, kind="float")
+
+
 def test_hidden_keys_are_passed_over(cuda):
     score, heads = attention.added(attention.LOWEST), attention.enough_heads(cuda)
     log = attention.check(

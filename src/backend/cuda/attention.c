@@ -85,12 +85,20 @@ static int part_bytes(const problem *a, tiling t) {
     return block_rows(t) * pitch(a->width) * 4;
 }
 
+// As attention_tf32.cuh does.
+static bool recasts(const problem *a, tiling t) {
+    return t.warpgroups && a->bytes == 4;
+}
+
 static int shared_bytes(const problem *a, tiling t) {
     int queries = block_rows(t) * row_bytes(a, a->depth > a->width ? a->depth : a->width);
-    int key_bytes = t.warpgroups
+    int key_bytes = t.warpgroups && !recasts(a, t)
                         ? 128 * (int)(tn_divide_up(a->depth, 64) + tn_divide_up(a->width, 64))
                         : row_bytes(a, a->depth) + row_bytes(a, a->width);
     int ring = t.stages * tile_keys(t) * key_bytes;
+    if (recasts(a, t))
+        ring += (1 + a->strict) * 128 * tile_keys(t) *
+                (int)(tn_divide_up(a->depth, 32) + tn_divide_up(a->width, 32));
     if (a->tables)
         ring += a->tables * (block_rows(t) + t.stages * tile_keys(t)) * row_bytes(a, a->depth);
     int scratch = t.reorders ? t.key_warps * block_rows(t) * 36 * 4 : 0;
@@ -106,8 +114,13 @@ static int registers(const problem *a, tiling t) {
     int queries =
         t.warpgroups || t.row_tiles * a->depth * a->bytes <= 256 ? a->depth * a->bytes / 8 : 4;
     int terms = score->tile_terms < 2 ? score->tile_terms : 2; // further ones are masks, mostly
+    if (recasts(a, t)) {
+        sums = 16 * (int)tn_divide_up(a->width, 32);
+        if (a->strict) queries = 80; // a run's operands and its sums
+    } else if (a->strict) {
+        sums += 32 * t.groups + 8;
+    }
     if (a->tables) sums += 24;
-    if (a->strict) sums += 32 * t.groups + 8;
     return t.row_tiles * (sums + queries + 16 * t.groups * (1 + terms)) +
            8 * t.groups * (score->term_count > score->tile_terms) + 32;
 }
@@ -122,7 +135,7 @@ static int blocks_that_fit(const problem *a, tiling t) {
 
 // On mma, the registers that it takes cost as much as it saves.
 static bool keeps_maxima(const problem *a, tiling t) {
-    return t.warpgroups && a->keys->high > SHORT_ROW;
+    return t.warpgroups && !recasts(a, t) && a->keys->high > SHORT_ROW;
 }
 
 // ---- Printing ----
@@ -194,7 +207,10 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
              "#include \"attention.cuh\"\n",
              t.row_tiles, t.row_warps, t.key_warps, t.groups, t.passes, t.stages, resident,
              t.warpgroups, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)), keeps_maxima(a, t),
-             kernel.workspace_slot, kernel.counters_slot, t.warpgroups ? "wgmma" : "mma");
+             kernel.workspace_slot, kernel.counters_slot,
+             recasts(a, t)  ? "tf32"
+             : t.warpgroups ? "wgmma"
+                            : "mma");
     TN_PUSH(a->ir->arena, candidate.kernels, kernel);
     return candidate;
 }
@@ -275,9 +291,12 @@ static void offer_for_throughput(const problem *a, bool reorders) {
         return;
     }
     if (a->bytes == 4) {
+        for (int most = 2; most > 0 && a->gpu->has_wgmma && expected(a->rows) > 32; most--) {
+            int row_warps = 4 * even_share(a->rows, 64, most);
+            offer(a, (tiling){1, row_warps, 1, groups, 1, 1, true, .reorders = reorders});
+            offer(a, (tiling){1, row_warps, 1, 1, 1, 1, true, .reorders = reorders});
+        }
         offer(a, (tiling){2, even_share(a->rows, 32, 4), 1, 1, 1, 2, .reorders = reorders});
-        offer(a, (tiling){2, even_share(a->rows, 32, 8), 1, groups, 2 / groups, 2,
-                          .reorders = reorders});
         offer(a, (tiling){1, even_share(a->rows, 16, 8), 1, 1, 1, 2, .reorders = reorders});
         offer(a, (tiling){1, even_share(a->rows, 16, 4), 1, 1, 1, 2, .reorders = reorders});
         return;

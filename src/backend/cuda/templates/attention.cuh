@@ -1,6 +1,6 @@
-// The attention kernel, which follows attention_mma.cuh or attention_wgmma.cuh. A block takes
-// BLOCK_ROWS queries of one stack of heads, whose keys and values stream through a ring of STAGES
-// tiles in shared memory.
+// The attention kernel, which follows attention_mma.cuh, attention_wgmma.cuh or attention_tf32.cuh.
+// A block takes BLOCK_ROWS queries of one stack of heads, whose keys and values stream through a
+// ring of STAGES tiles in shared memory.
 //
 // The warps divide the rows ROW_WARPS ways and each pass's keys KEY_WARPS ways; with SPLITS_KEYS,
 // the grid's y axis divides the tiles too. Each part keeps a softmax of its own, and they are
@@ -62,7 +62,7 @@ struct cursor {
 };
 
 TN_DEVICE element *tile_at(unsigned stage) {
-    return (element *)tn_shared() + stage * TILE_ELEMENTS;
+    return (element *)(tn_shared() + (1 + STRICT) * RECAST_BYTES) + stage * TILE_ELEMENTS;
 }
 
 TN_DEVICE element *queries_at() {
@@ -105,14 +105,14 @@ TN_DEVICE void copy_next(const tn_arguments *args, const share &own, cursor &nex
 
 // Waits for the oldest tile under way, and refills the one that all have now finished with.
 TN_DEVICE void turn_ring(const tn_arguments *args, const share &own, cursor &next, bool first) {
-    if (STAGES == 1 && !first) {
+    if (STAGES == 1 && !RECASTS && !first) {
         tn_barrier();
         copy_next<false>(args, own, next);
     }
     tn_wait_for_copies<AHEAD - 1>();
-    publish_copies();
+    publish_copies(tile_at(0), first ? queries_at() : nullptr);
     tn_barrier();
-    if (STAGES > 1) copy_next<false>(args, own, next);
+    if (STAGES > 1 || RECASTS) copy_next<false>(args, own, next);
 }
 
 // Where a warp stands in its block.

@@ -7,7 +7,7 @@ constexpr int TEAM_WARPS = 1;                       // that must take a pass tog
 constexpr int RUN_STEPS = STRICT ? 4 : DEPTH_STEPS; // see tf32.cuh
 constexpr int VALUE_PITCH = value_layout::PITCH;
 
-TN_DEVICE void publish_copies() {}
+TN_DEVICE void publish_copies(const element *, element *) {}
 
 template <int steps>
 TN_DEVICE void mix_halves(const element *values, const unsigned (&weights)[ROW_TILES][steps][4],

@@ -17,7 +17,7 @@ typedef tn_vector<float, 4> four_sums;
 // With FLOATS: puts a thread's sums for its row r in their places, times `scale`.
 TN_DEVICE void write_floats(const warp_state &state, int r, float scale, float *row) {
     int column = threadIdx.x % 4 * 4;
-    UNROLLED for (int n = 0; n < WIDTH_STEPS; n++) {
+    UNROLLED for (int n = 0; n < (WIDTH + 15) / 16; n++) {
         const float *even = state.sums[r / 2][2 * n] + r % 2 * 2,
                     *odd = state.sums[r / 2][2 * n + 1] + r % 2 * 2;
         if (WIDTH % 16 == 0 || 16 * n + column < WIDTH)

@@ -9,17 +9,23 @@ constexpr int BLOCK_ROWS = WARP_ROWS * ROW_WARPS;
 constexpr int PASS_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int TILE_KEYS = PASS_KEYS * PASSES;
 constexpr int DEPTH_STEPS = (DEPTH + STEP - 1) / STEP;
-constexpr int WIDTH_STEPS = WARPGROUPS ? (WIDTH + 63) / 64 * 4 : (WIDTH + 15) / 16;
+// wgmma reads tiles of 16-bit floats as they arrive, and those of float32 once they are recast.
+constexpr bool SWIZZLES = WARPGROUPS && !FLOATS, RECASTS = WARPGROUPS && FLOATS;
+constexpr int WIDTH_STEPS = SWIZZLES  ? (WIDTH + 63) / 64 * 4
+                            : RECASTS ? (WIDTH + 31) / 32 * 2
+                                      : (WIDTH + 15) / 16;
+constexpr int RECAST_KEY_BYTES = (DEPTH + 31) / 32 * 128 * TILE_KEYS;
+constexpr int RECAST_BYTES = RECASTS ? RECAST_KEY_BYTES + 64 * WIDTH_STEPS * TILE_KEYS : 0;
 
 // For ldmatrix, rows are padded by 16 bytes against bank conflicts. wgmma reads panels of 64
 // columns, whose rows are swizzled instead.
 template <int COLUMNS> struct tile_layout {
     static constexpr int PADDED = (COLUMNS + 15) / 16 * 16;
-    static constexpr int PITCH = WARPGROUPS ? 64 : PADDED + CHUNK;
-    static constexpr int ELEMENTS = TILE_KEYS * (WARPGROUPS ? (COLUMNS + 63) / 64 * 64 : PITCH);
+    static constexpr int PITCH = SWIZZLES ? 64 : PADDED + CHUNK;
+    static constexpr int ELEMENTS = TILE_KEYS * (SWIZZLES ? (COLUMNS + 63) / 64 * 64 : PITCH);
 
     TN_DEVICE int place(int row, int column) {
-        if (!WARPGROUPS) return row * PITCH + column;
+        if (!SWIZZLES) return row * PITCH + column;
         return (column / 64 * TILE_KEYS + row) * 64 + (column % 64 ^ row % 8 * 8);
     }
 };

@@ -10,7 +10,7 @@ constexpr int PANEL_BYTES = 128 * TILE_KEYS;
 
 static_assert(ROW_TILES == 1 && KEY_WARPS == 1 && ROW_WARPS % 4 == 0, "warps are rows of 16");
 
-TN_DEVICE void publish_copies() {
+TN_DEVICE void publish_copies(const element *, element *) {
     tn_fence_for_copy_engine();
 }
 
