@@ -120,6 +120,59 @@ def test_gpus_whose_tensor_cores_gain_nothing_do_without(cuda):
         assert ("3xtf32" in plan) == tiled
 
 
+def test_a_setting_keeps_float32_off_tensor_cores(cuda):
+    model = """g (float[2, 64, 32] x) => (float[2, 64, 32] y) { q = MatMul(x, w)
+        k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(q, k) p = Softmax(s) y = MatMul(p, x) }"""
+    env = {"TENON_CUDA_ONLY": "tf32", "TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    for setting, count in ("1", 2), ("0", 0):
+        env["TENON_CUDA_3XTF32"] = setting
+        assert (
+            cuda.inspect(model, constants={"w": floats(32, 32)}, env=env).count("3xtf32") == count
+        )
+
+
+def test_an_infinity_stays_in_its_group(cuda):
+    model = "g (float[1, 64, 9, 9] x) => (float[1, 64, 7, 7] y) { y = Conv<group = 8>(x, w) }"
+    x, w = floats(1, 64, 9, 9), floats(64, 8, 3, 3)
+    x[0, 11, 4, 4] = np.inf
+    y = run(cuda, "mma", "3xtf32", model, {"x": x}, {"w": w})
+    assert np.isinf(y).sum() == 8 * 9 and not np.isnan(y).any()
+
+
+def test_tf32_leaves_quotients_exact_and_only_a_gelu_rough(cuda, tmp_path):
+    model = """g (float[4096] x) => (float[4096] y) { d = Div(x, size) y = Floor(d) }"""
+    x = np.arange(4096, dtype=np.float32)
+    cuda.check(
+        model,
+        {"x": x},
+        constants={"size": np.float32(41)},
+        expected=[[x // 41]],
+        rtol=0,
+        atol=0,
+        flags=FLAGS["tf32"],
+    )
+    constants = {"root": np.float32(2**0.5), "one": np.float32(1)}
+    for nodes, rough in [
+        ("y = Erf(x)", False),
+        ("y = Gelu(x)", True),
+        ("d = Div(x, root) e = Erf(d) s = Add(e, one) y = Mul(x, s)", True),
+    ]:
+        folder = tmp_path / f"source{len(nodes)}"
+        folder.mkdir()
+        env = {"TENON_DUMP": str(folder), "TENON_CACHE": ""}
+        model = f"g (float[4096] x) => (float[4096] y) {{ {nodes} }}"
+        cuda.check(
+            model,
+            {"x": x / 500 - 4},
+            constants=constants,
+            rtol=0,
+            atol=1e-5,
+            flags=FLAGS["tf32"],
+            env=env,
+        )
+        assert any("tn_rough" in path.read_text() for path in folder.iterdir()) == rough
+
+
 # Channels, groups, window, strides, dilations and pads.
 WINDOWS = {
     "same": (72, 1, (3, 3), [1, 1], [1, 1], [1, 1, 1, 1]),
@@ -194,6 +247,19 @@ def test_a_gated_unit_is_one_matmul(cuda, label, mode):
     )
 
 
+@pytest.mark.parametrize("kept", ["gate,up,open,y,v", "gate,second,last"])
+def test_a_gated_unit_that_is_kept_in_part_keeps_its_range(cuda, kept):
+    model = """g (float[N, 40] x) => (float[N, 48] y) {
+        [first] gate = MatMul(x, w) [second] up = MatMul(x, v)
+        open = Relu(gate) [last] y = Mul(open, up) }"""
+    x, w, v = floats(70, 40), floats(40, 48), floats(40, 48) * 1e5
+    flags = ["--precision=fp16", f"--keep-fp32={kept}"]
+    env = {"TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+    y = cuda.run(model, {"x": x}, constants={"w": w, "v": v}, flags=flags, env=env)["y"]
+    expected = np.maximum(x @ w, 0) * (x @ v)
+    assert abs(y - expected).max() < 2e-3 * abs(expected).max()
+
+
 # ---- Attention ----
 
 KINDS = ["float", "tf32"]
@@ -262,3 +328,11 @@ def test_relative_positions(cuda, size):
     score = attention.relative("query", "key", depth=24, kind="float")
     log = attention.check(cuda, "3xtf32", score, size, kind="float", depth=24, bind=True)
     assert "a variant of 1 steps" in log
+
+
+@pytest.mark.parametrize("depth", [128, 136, 256])
+def test_relative_positions_of_wide_heads_have_a_kernel(cuda, depth):
+    score = attention.relative("query", "key", depth=depth, kind="float")
+    model = attention.model_text(score, "float", 3, 1, depth, depth)
+    options = {"flags": ["--arch=sm_86"], "env": {"TENON_CUDA_TUNE": "0"}}
+    assert "attention mma" in cuda.inspect(model, constants=score.constants, **options)

@@ -34,8 +34,8 @@ typedef struct tn_target {
     bool packs_masks;          // attention reads a mask faster as bits
     bool arranges_biases;      // and one bias faster than two, and in rows of whole `alignment`s
     bool skips_masked_keys;    // it knows the spans of spans.h
-    bool relative_attention;   // it takes attention's tables of relative positions
-    bool quantizing_attention; // and its gain, weighting and quantiser
+    int relative_row_bytes;    // up to heads this wide, it takes tables of relative positions
+    bool quantizing_attention; // it takes attention's gain, weighting and quantiser
     // In elements: what attention's strides and a convolution's channels are made multiples of.
     int alignment;
     // In bytes, for a matmul of tiled floats whose left operand is in parts; 0 if it takes none.

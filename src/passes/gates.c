@@ -54,6 +54,9 @@ static bool is_projection(const unit *u, const tn_value *value) {
         tn_is_gated(node) || value->type != u->result->type ||
         value->storage != u->result->storage || node->inputs.items[0]->type != value->type)
         return false;
+    // Kept sums of narrowed operands have no gated form.
+    if (value->storage == TN_FLOAT32 && tn_narrow_type(u->pass, node->origin) != TN_FLOAT32)
+        return false;
     for (int i = 1; i < node->inputs.count; i++)
         if (!node->inputs.items[i]->fixed) return false;
     return tn_is(value->shape.at[0], 1);

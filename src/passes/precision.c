@@ -191,10 +191,33 @@ static tn_expr *make_rough(void *state, tn_expr *x) {
     return tn_with_care(x, TN_ROUGH);
 }
 
-// Tf32 keeps float32's range, and so tiny numbers, for which a rough tanh has no digits.
-static tn_expr *make_rough_but_tanh(void *state, tn_expr *x) {
-    return x->op == TN_TANH ? x : make_rough(state, x);
+// ---- In tf32, which keeps tiny numbers and exact quotients, only a GELU is rough ----
+
+// What x adds 1 to; or NULL.
+static tn_expr *incremented(tn_expr *x) {
+    if (x->op != TN_ADD) return NULL;
+    return tn_is(x->args[0], 1) ? x->args[1] : tn_is(x->args[1], 1) ? x->args[0] : NULL;
 }
+
+static const tn_node *only_reader(const tn_pass *pass, const tn_node *node) {
+    tn_nodes readers = tn_readers(pass, node->outputs.items[0]);
+    const tn_node *reader = readers.count == 1 ? readers.items[0] : NULL;
+    return reader && reader->primitive == TN_MAP_NODE ? reader : NULL;
+}
+
+// For one that is written out: its Erf, or the division before that.
+static bool is_in_gelu(const tn_pass *pass, const tn_node *node) {
+    if (node->body->op == TN_DIVIDE) node = only_reader(pass, node);
+    const tn_node *sum = node && node->body->op == TN_ERF ? only_reader(pass, node) : NULL;
+    return sum && incremented(sum->body);
+}
+
+static tn_expr *make_gelu_rough(void *state, tn_expr *x) {
+    tn_expr *term = incremented(x);
+    return term && term->op == TN_ERF ? tn_rewrite(x, 0, make_rough, state) : x;
+}
+
+// ---- Storage ----
 
 static tn_type smallest_integer(const tn_value *value) {
     const tn_type types[] = {TN_INT8, TN_INT16, TN_INT32};
@@ -232,7 +255,8 @@ static void choose_storage(tn_pass *pass, tn_node *node) {
     if (lowers || tn_type_bits(value->type) == 16)
         node->body = tn_rewrite(node->body, 0, make_rough, NULL);
     else if (pass->target->tf32)
-        node->body = tn_rewrite(node->body, 0, make_rough_but_tanh, NULL);
+        node->body =
+            tn_rewrite(node->body, 0, is_in_gelu(pass, node) ? make_rough : make_gelu_rough, NULL);
 }
 
 void tn_assign_precision(tn_pass *pass) {

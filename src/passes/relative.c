@@ -166,11 +166,14 @@ static tn_expr *bias_of_keys(const search *s, tn_value *queries) {
 }
 
 void tn_absorb_relative_positions(tn_pass *pass, tn_node *node) {
-    if (node->primitive != TN_ATTENTION_NODE || !pass->target->relative_attention ||
+    if (node->primitive != TN_ATTENTION_NODE || !pass->target->relative_row_bytes ||
         node->weighting)
         return;
     tn_ir *ir = pass->ir;
     tn_value *const *in = node->inputs.items, *old = node->outputs.items[0];
+    tn_type storage = tn_working_type(pass, pass->target->attention_types, in[0]->type);
+    int widest = 8 * pass->target->relative_row_bytes / tn_type_bits(storage);
+    if (in[0]->shape.at[2]->high > widest || in[2]->shape.at[2]->high > widest) return;
     tn_dims at = tn_axes(tn_domain_of_scores(node));
     if (at.at[1]->op != TN_AXIS || at.at[2]->op != TN_AXIS || in[0]->shape.at[1]->low < 1) return;
     finding f = {.empty = {ir, node, .at = at}};

@@ -20,7 +20,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .nibble_panel = device->isa->panel,
         .nibble_group = 16,
         .attention_width = 512,
-        .relative_attention = true,
+        .relative_row_bytes = INT16_MAX,
         .alignment = 1,
         .panel = device->isa->panel,
         .unfolded_taps = 2,

@@ -186,6 +186,11 @@ static void close_device(void *argument) {
     if (device->context) device->driver.cuDevicePrimaryCtxRelease_v2(device->handle);
 }
 
+static bool takes_three_products(void) {
+    const char *setting = tn_cuda_setting("TENON_CUDA_3XTF32");
+    return !setting || strcmp(setting, "0") != 0;
+}
+
 static tn_target target_of(const tn_gpu *gpu) {
     uint32_t narrow = TN_TYPE_BIT(TN_FLOAT16) | TN_TYPE_BIT(TN_BFLOAT16);
     uint32_t tiled = narrow | (gpu->tf32 || gpu->strict_tiles ? TN_TYPE_BIT(TN_FLOAT32) : 0);
@@ -205,14 +210,15 @@ static tn_target target_of(const tn_gpu *gpu) {
         .nibble_panel = TN_NIBBLE_PANEL,
         .nibble_group = TN_LEAST_NIBBLE_GROUP,
         .nibble_stagger = TN_NIBBLE_STAGGER,
-        .attention_types = narrow | TN_TYPE_BIT(TN_FLOAT32),
+        .attention_types =
+            gpu->tf32 || takes_three_products() ? narrow | TN_TYPE_BIT(TN_FLOAT32) : narrow,
         .tiled_types = tiled,
         .tf32 = gpu->tf32,
         .attention_width = 256,
         .packs_masks = true,
         .arranges_biases = true,
         .skips_masked_keys = true,
-        .relative_attention = true,
+        .relative_row_bytes = 512,
         .quantizing_attention = true,
         .alignment = 8,
         .part_bytes = 2 * TN_PRODUCT_STEP,
@@ -228,7 +234,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .unfolded_taps = 25,
         .unfolded_filters = 32,
         .group_width = 64,
-        .group_types = tiled,
+        .group_types = gpu->tf32 ? tiled : narrow, // joined groups share their infinities
         .few_pixels = 1024,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,
@@ -273,8 +279,8 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     device->gpu.deterministic = common->build->deterministic;
     device->gpu.lowers_precision = device->base.build->precision != TN_PRECISION_MODEL;
     device->gpu.tf32 = device->base.build->precision == TN_PRECISION_TF32;
-    device->gpu.strict_tiles = strict_rate(model_of(device->gpu.architecture)) >
-                               model_of(device->gpu.architecture)->float_rate;
+    const model *own = model_of(device->gpu.architecture);
+    device->gpu.strict_tiles = takes_three_products() && strict_rate(own) > own->float_rate;
     device->base.target = target_of(&device->gpu);
     device->base.memory = TN_DEVICE_MEMORY;
     return &device->base;
