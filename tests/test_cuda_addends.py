@@ -66,7 +66,7 @@ def test_rows_that_vary(cuda):
         ("s = Relu(p) y = Add(s, q)", "", FP16),
         ("s = Slice(q, last, before, zero, last) y = Add(p, s)", "", FP16),
         ("y = Add(p, q)", "", [*FP16, "--keep-fp32", "q"]),
-        ("y = Add(p, q)", "", []),
+        ("y = Add(p, q)", "", ["--arch=sm_86"]),
     ],
 )
 def test_what_stays_apart(cuda, rest, outputs, flags):

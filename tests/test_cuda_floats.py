@@ -188,8 +188,8 @@ def check_convolution(cuda, label, mode, window, images=3):
     x = floats(images, channels, *(4, 13, 18)[-len(size) :])
     w = floats(128 if groups > 1 else 40, channels // groups, *size)
     model = f"""g (float{list(x.shape)} x) => (y) {{
-        y = Conv<group = {groups}, strides = {strides}, dilations = {dilations}, pads = {pads}>(x, w)
-    }}"""
+        y = Conv<group = {groups}, strides = {strides}, dilations = {dilations},
+            pads = {pads}>(x, w) }}"""
     expected = convolve(as_read(x, mode), as_read(w, mode), strides, dilations, pads)
     assert_sums(run(cuda, label, mode, model, {"x": x}, {"w": w}), expected, w[0].size, mode)
 
