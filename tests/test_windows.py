@@ -88,8 +88,9 @@ def test_the_taps_of_a_few_filters_become_filters(device, weights, attributes, f
         steps = checked_steps(device, model, constants, *data_sets)
         (product,) = (step for step in steps if step.primitive in ("conv", "matmul"))
         # A CPU's panels may be too narrow for that many.
+        stored = filters if device.name == "cpu" else -(-filters // 8) * 8
         assert (
             height == "H"
             or (filters > 8 and device.name == "cpu")
-            or f", {filters}] from" in product.text
+            or f", {stored}] from" in product.text
         )

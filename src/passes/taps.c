@@ -20,8 +20,8 @@ static bool choose_taps(const tn_target *target, const tn_node *conv, int64_t ta
            (double)conv->window.size[0] * (double)conv->window.size[1] >= target->unfolded_taps;
 }
 
-// Its filters are `filters`: [taps down, taps across, the convolution's own].
-static tn_value *convolve_taps(const tn_node *conv, tn_dims filters) {
+// Its filters are `filters`: [taps down, taps across, the convolution's own], and then padding.
+static tn_value *convolve_taps(const tn_node *conv, tn_dims filters, int alignment) {
     tn_value *x = conv->inputs.items[0], *weights = conv->inputs.items[1];
     tn_ir *ir = x->ir;
     tn_window window = conv->window;
@@ -38,7 +38,8 @@ static tn_value *convolve_taps(const tn_node *conv, tn_dims filters) {
     tn_dims at = tn_axes(shape), filter = tn_unflatten(at.at[0], filters);
     at.at[0] = filter.at[2];
     for (int k = 0; k < 2; k++) at.at[k + 1] = tn_add(at.at[k + 1], filter.at[k]);
-    weights = tn_map(weights->type, shape, tn_load(weights, at));
+    weights =
+        tn_padded_to_multiple(tn_map(weights->type, shape, tn_load(weights, at)), 0, alignment);
     tn_value *sums = tn_conv(x, weights, NULL, window, padding, size);
     sums->producer->border = conv->border;
     return sums;
@@ -58,7 +59,7 @@ void tn_unfold_taps(tn_pass *pass, tn_node *node) {
         !choose_taps(pass->target, node, taps) || tn_read_codes(weights, &codes))
         return;
     tn_dims filters = TN_DIMS(tn_size(ir, taps[0]), tn_size(ir, taps[1]), old->shape.at[3]);
-    tn_value *sums = convolve_taps(node, filters);
+    tn_value *sums = convolve_taps(node, filters, pass->target->alignment);
     tn_expr *zero = tn_number(ir, old->type, 0);
     tn_expr *total =
         node->inputs.count > 2 ? tn_load_broadcast(node->inputs.items[2], old->shape) : zero;

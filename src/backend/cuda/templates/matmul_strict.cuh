@@ -2,7 +2,7 @@
 // stage's weights after those, and the warps that multiply take a apart in their registers.
 //
 // A warpgroup is off the tensor cores while it does that, and while it adds up a run. So the
-// warpgroups take turns there: left alone, they would all pause together.
+// warpgroups take turns there, and one multiplies while the others pause.
 #pragma once
 
 #include "hopper_registers.cuh"
