@@ -79,6 +79,25 @@ def test_winograd_is_an_optional_optimisation(cpu):
     cpu.check(model, inputs, constants=constants, rtol=0, atol=0, flags=["--no-optimize"])
 
 
+@pytest.mark.parametrize(
+    ("attributes", "kernel"),
+    [
+        ("dilations = [2, 2], pads = [2, 2, 2, 2]", "Winograd"),
+        ("dilations = [3, 1], pads = [6, 0, 1, 1]", "Winograd"),
+        ("dilations = [2, 4]", "Winograd"),
+        ("dilations = [2, 2], pads = [1, 2, 1, 2]", "direct"),
+    ],
+)
+def test_a_dilated_window_takes_its_grids_as_images(cpu, attributes, kernel):
+    constants = {"w": normal(32, 32, 3, 3, scale=0.05), "b": normal(32)}
+    model = f"""g (float[N, 32, H, W] x) => (float[N, 32, A, B] y) {{
+        z = Conv<{attributes}>(x, w, b) y = Relu(z) }}"""
+    options = {"constants": constants, "flags": ["--shape=x:2x32x29x37"]}
+    cpu.check(model, {"x": normal(2, 32, 29, 37)}, {"x": normal(1, 32, 9, 10)}, **options)
+    cpu.check(model, {"x": normal(2, 32, 29, 37)}, {"x": normal(1, 32, 9, 10)}, constants=constants)
+    assert f"{kernel} convolution" in cpu.inspect(model, **options)
+
+
 def test_a_window_too_wide_for_the_depthwise_kernel(cpu):
     model = """g (float[1, 2, 9100] x) => (float[1, 2, 100] y) {
         y = Conv <group = 2, dilations = [4500]> (x, w) }"""

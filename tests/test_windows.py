@@ -58,13 +58,14 @@ def test_other_sums_stay_apart(device, second, outputs):
     assert products(device, f"p = Conv<{SAME}>(x, w3) {second} y = Add(p, q)", outputs) == 2
 
 
+@FUSING
 @pytest.mark.parametrize(("filters", "stride", "convs"), [(2, 2, 1), (3, 1, 1), (9, 1, 0)])
-def test_a_few_filters_for_each_channel_are_depthwise(cuda, filters, stride, convs):
+def test_a_few_filters_for_each_channel_are_depthwise(device, filters, stride, convs):
     model = f"""g (float[N, 8, H, W] x) => (float[N, {8 * filters}, A, B] y) {{
         y = Conv<group = 8, pads = [2, 2, 2, 2], strides = [{stride}, {stride}]>(x, w, b) }}"""
     weights = whole_numbers(w=(8 * filters, 1, 5, 5), b=(8 * filters,))
     data_sets = [whole_numbers(x=shape) for shape in [(2, 8, 9, 12), (1, 8, 1, 3)]]
-    assert count(checked_steps(cuda, model, weights, *data_sets), "conv") == convs
+    assert count(checked_steps(device, model, weights, *data_sets), "conv") == convs
 
 
 @FUSING

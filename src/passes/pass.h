@@ -99,6 +99,7 @@ tn_node_visitor tn_merge_sibling_matmuls;
 tn_node_visitor tn_multiply_codes;
 tn_node_visitor tn_score_codes;
 tn_node_visitor tn_join_groups;
+tn_node_visitor tn_separate_grids;
 tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_merge_activated_siblings;
 tn_node_visitor tn_merge_rolls;

@@ -43,6 +43,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_multiply_codes, true},
         {tn_score_codes, true},
         {tn_join_groups, true},
+        {tn_separate_grids, true},
         {tn_follow_layout, true},
         {tn_merge_activated_siblings, true},
         {tn_merge_rolls, true},

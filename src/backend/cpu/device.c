@@ -26,6 +26,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .unfolded_taps = 2,
         .unfolded_filters = device->isa->panel,
         .depthwise_window = INT64_MAX,
+        .repeated_channels = 2,
         .group_width = device->isa->lanes,
         .group_types = TN_TYPE_BIT(TN_FLOAT32),
         .winograd = tn_winograd_factors,
