@@ -65,10 +65,35 @@ static tn_value *max_positions(tn_lowering *op, const pool *p, tn_value *peaks) 
     return tn_map(TN_INT64, p->shape, tn_flatten(ir, reversed_index, reversed_shape));
 }
 
+// Combines each window. A large one that overlaps the next is taken an axis at a time, from rows of
+// at least `least_row` taps.
+static tn_expr *combined(const pool *p, tn_op combine, tn_expr *outside, int64_t least_row) {
+    enum { LEAST_SAVING = 3 };
+    int last = p->taps.rank - 1;
+    double row = (double)tn_hint(p->window.kernel.at[last]), rows = 1, skipped = 1;
+    for (int k = 0; k < last; k++) {
+        rows *= (double)tn_hint(p->window.kernel.at[k]);
+        skipped *= (double)p->window.strides[k];
+    }
+    if (row < (double)least_row || row * rows <= LEAST_SAVING * (row * skipped + rows) ||
+        p->x->ir->unoptimized)
+        return over_window(p, combine, tn_load_padded(p->x, p->index, outside));
+    tn_dims shape = tn_dims_set(p->x->shape, last + 2, p->shape.at[last + 2]), at = tn_axes(shape);
+    tn_expr *along =
+        tn_load_padded(p->x, tn_dims_set(at, last + 2, p->index.at[last + 2]), outside);
+    tn_value *lines = tn_map(combine == TN_ADD ? tn_wide_type(p->x->type) : p->x->type, shape,
+                             tn_reduce(combine, p->taps.at[last], along));
+    pool rest = *p;
+    rest.taps.rank--;
+    return over_window(
+        &rest, combine,
+        tn_load_padded(lines, tn_dims_set(p->index, last + 2, at.at[last + 2]), outside));
+}
+
 static void lower_max_pool(tn_lowering *op) {
     pool p = read_pool(op);
-    tn_expr *x = tn_load_padded(p.x, p.index, tn_identity(op->ir, TN_MAX, p.x->type));
-    tn_value *peaks = tn_map(p.x->type, p.shape, over_window(&p, TN_MAX, x));
+    tn_expr *lowest = tn_identity(op->ir, TN_MAX, p.x->type);
+    tn_value *peaks = tn_map(p.x->type, p.shape, combined(&p, TN_MAX, lowest, 2));
     output(op, 0, peaks);
     if (wants_output(op, 1)) output(op, 1, max_positions(op, &p, peaks));
 }
@@ -91,8 +116,8 @@ static tn_dim taps_counted(const pool *p, bool with_padding) {
 
 static void lower_average_pool(tn_lowering *op) {
     pool p = read_pool(op);
-    tn_expr *sum =
-        over_window(&p, TN_ADD, tn_load_padded(p.x, p.index, tn_number(op->ir, p.x->type, 0)));
+    // A lower precision would store shorter sums narrow.
+    tn_expr *sum = combined(&p, TN_ADD, tn_number(op->ir, p.x->type, 0), 17);
     tn_dim count = taps_counted(&p, integer_attribute(op, "count_include_pad", 0));
     output(op, 0, tn_map(p.x->type, p.shape, tn_divide(sum, tn_cast(count, sum->type))));
 }

@@ -178,11 +178,21 @@ static tn_value *with_channels_repeated(const convolution *c) {
                    tn_dims_range(c->y->shape, 1, 3));
 }
 
+// A blur or a FIR filter leaves a panel nearly empty. As a map, its vectors run along the rows.
+static bool is_plain_filter(const tn_pass *pass, const convolution *c) {
+    enum { MOST_FILTERS = 3, LEAST_ROW = 128 };
+    return pass->target->panel && c->y->type == TN_FLOAT32 && tn_is(c->x->shape.at[3], 1) &&
+           c->weights->shape.at[0]->high <= MOST_FILTERS && c->window->stride[1] == 1 &&
+           tn_hint(c->y->shape.at[2]) >= LEAST_ROW;
+}
+
 void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_CONV_NODE || tn_has_slices(node)) return;
     convolution c = read_convolution(node);
     int alignment = pass->target->alignment;
-    if (c.window->groups > 1) {
+    if (is_plain_filter(pass, &c)) {
+        tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
+    } else if (c.window->groups > 1) {
         bool fits = covered_pixels(c.window) <= (double)pass->target->depthwise_window;
         if (!tn_is(c.weights->shape.at[3], 1) || (fits && tn_is_depthwise(node))) return;
         bool overlaps = (double)c.window->size[0] * (double)c.window->size[1] >=

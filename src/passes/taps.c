@@ -5,11 +5,14 @@
 
 // With fewer, the map costs what the convolution saves.
 enum { FEWEST_CHANNELS = 16, FEWEST_PIXELS = 4096 };
+enum { MOST_FILTERS = 6 };
 
 // Along the height and the width: all of the window's taps, or 1. False if neither side is taken.
 static bool choose_taps(const tn_target *target, const tn_node *conv, int64_t taps[2]) {
     int64_t filters;
-    if (!tn_known(conv->outputs.items[0]->shape.at[3], &filters) || filters < 1) return false;
+    if (!tn_known(conv->outputs.items[0]->shape.at[3], &filters) || filters < 1 ||
+        filters > MOST_FILTERS)
+        return false;
     for (int k = 1; k >= 0; k--) {
         int64_t size = conv->window.size[k];
         bool takes = conv->window.stride[k] == 1 && size <= target->unfolded_filters / filters;

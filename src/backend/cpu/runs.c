@@ -1,13 +1,14 @@
-// A comparison of the position with a bound, as in a concatenation or a padding, and its quotient
-// by a size, as in a reshape, each stay the same for long stretches. A run ends wherever one of
-// them changes, so that within it they are those of its first lane, and loads are plain again.
-// Loads that still jump about are fetched by a loop of their own, which leaves the arithmetic to
-// vectors.
+// A comparison of the position with a bound, as in a concatenation, a padding or a window, and its
+// quotient by a size, as in a reshape, each stay the same for long stretches. A run ends wherever
+// one of them changes, so that within it they are those of its first lane, and loads are plain
+// again. Loads that still jump about are fetched by a loop of their own, which leaves the
+// arithmetic to vectors.
 #include "backend/cpu/runs.h"
 
 enum {
-    FIRST = 58,    // an axis number above any that an expression uses
-    SHORT_RUN = 8, // a stretch that is shorter does not fill a vector
+    FIRST = 58,           // an axis number above any that an expression uses
+    SHORT_RUN = 8,        // a stretch that is shorter does not fill a vector
+    LANES_FOR_A_TAP = 64, // with fewer, masks cost less than the runs at a window's borders
     MOST_EDGES = 64,
     WORTH_FETCHING = 12, // instructions of arithmetic
 };
@@ -15,6 +16,7 @@ enum {
 typedef struct cutting {
     tn_dim axis, first;
     uint64_t steady; // the axes that are bound outside the loop
+    tn_exprs taps;   // those of the reduces within it
     int width;
     int alignment;    // divides the length of every run
     tn_exprs lengths; // from `first` to where something changes
@@ -43,14 +45,40 @@ static tn_dim at_start(const cutting *c, tn_dim x) {
     return tn_replace_axis(x, c->axis, tn_like(x, 0));
 }
 
+// Takes a window's tap out of x, by its two ends: for the least x and the greatest.
+static void find_ends(const cutting *c, tn_dim x, tn_dim ends[2]) {
+    ends[0] = ends[1] = x;
+    for (int i = 0; i < c->taps.count; i++) {
+        tn_dim tap = c->taps.items[i], stride = x->axes & tap->axes ? tn_stride(x, tap) : NULL;
+        if (!stride || !tn_known(stride, NULL) || !tn_known(tap->args[0], NULL)) continue;
+        for (int end = 0; end < 2; end++)
+            ends[end] = tn_replace_axis(
+                x, tap, end == (stride->low > 0) ? tn_plus(tap->args[0], -1) : tn_like(x, 0));
+    }
+}
+
+// Where a window is partly outside, each lane is a run.
 static tn_expr *cut_at_comparison(cutting *c, tn_expr *x) {
     tn_dim excess = tn_plus(tn_subtract(x->args[0], x->args[1]), x->op == TN_LESS ? 0 : -1);
+    tn_dim stride = tn_stride(excess, c->axis), ends[2];
+    int64_t step;
+    if (!stride || !tn_known(stride, &step) || !step || step < -SHORT_RUN || step > SHORT_RUN)
+        return x;
     // Something that rises with the lanes, and for which the answer changes as it reaches 0.
-    tn_dim rising = moves_by(c, excess, 1) ? excess : tn_plus(tn_times(excess, -1), -1);
-    if (!moves_by(c, rising, 1)) return x;
-    tn_dim now = tn_replace_axis(rising, c->axis, c->first);
-    add_edge(c, tn_select(tn_less(now, tn_like(now, 0)), tn_times(now, -1), tn_like(now, c->width)),
-             at_start(c, rising));
+    find_ends(c, step > 0 ? excess : tn_plus(tn_times(excess, -1), -1), ends);
+    step = step > 0 ? step : -step;
+    if (!moves_by(c, ends[0], step) ||
+        (step == 1 &&
+         tn_hint(tn_subtract(ends[1], ends[0])) > tn_hint(c->axis->args[0]) / LANES_FOR_A_TAP))
+        return x;
+    tn_dim least = tn_replace_axis(ends[0], c->axis, c->first),
+           most = tn_replace_axis(ends[1], c->axis, c->first);
+    tn_dim zero = tn_like(most, 0), one = tn_like(most, 1), whole = tn_like(most, c->width);
+    if (least != most) whole = tn_select(tn_less(least, zero), one, whole);
+    add_edge(c,
+             tn_select(tn_less(most, zero),
+                       tn_ceil_quotient(tn_times(most, -1), tn_like(most, (double)step)), whole),
+             least == most && step == 1 ? at_start(c, ends[0]) : one);
     return tn_replace_axis(x, c->axis, c->first);
 }
 
@@ -90,6 +118,7 @@ static bool note_reduce(void *state, tn_expr *x) {
     if (!(x->axes & TN_AXIS_BIT(c->axis->detail)) || !(x->holds & TN_HAS_REDUCE)) return false;
     if (x->op != TN_REDUCE) return true;
     c->steady &= ~TN_AXIS_BIT(x->args[0]->detail);
+    TN_PUSH(x->ir->arena, c->taps, x->args[0]);
     c->ragged |= (x->args[0]->args[0]->axes & TN_AXIS_BIT(c->axis->detail)) != 0;
     return true;
 }

@@ -79,8 +79,8 @@ static const char *infix(tn_op op) {
 
 // Whether scalar.h has it for float32.
 static bool has_own_function(tn_op op) {
-    return (op >= TN_EXP && op <= TN_COS) || op == TN_TANH || op == TN_ERF || op == TN_MIN ||
-           op == TN_MAX;
+    return (op >= TN_EXP && op <= TN_COS) || op == TN_ATAN || op == TN_TANH || op == TN_ERF ||
+           op == TN_MIN || op == TN_MAX;
 }
 
 // A sum, such as a sigmoid's or a softmax's, is taken to have a reciprocal that a float holds.

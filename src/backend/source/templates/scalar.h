@@ -305,6 +305,7 @@ TN_INLINE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
 #define tn_log1p log1pf
 #define tn_sin sinf
 #define tn_cos cosf
+#define tn_atan atanf
 
 // For any divisor. The rough one needs the reciprocal to be neither subnormal nor infinite.
 TN_INLINE float tn_full_range_divide(float a, float b) {
@@ -461,6 +462,16 @@ TN_INLINE float tn_sin(float x) {
 
 TN_INLINE float tn_cos(float x) {
     return tn_turned_sin(x, 0.25);
+}
+
+// Beyond 1, by the reciprocal's.
+TN_INLINE float tn_atan(float x) {
+    float size = fabsf(x), t = size > 1 ? 1 / size : size, square = t * t;
+    float p = tn_fma(tn_fma(0.00292069186f, square, -0.0163679272f), square, 0.0432118587f);
+    p = tn_fma(tn_fma(tn_fma(p, square, -0.0755221397f), square, 0.106660046f), square,
+               -0.142110556f);
+    p = tn_fma(tn_fma(tn_fma(p, square, 0.199937731f), square, -0.333331525f) * square, t, t);
+    return copysignf(size > 1 ? 1.57079637f - p : p, x);
 }
 
 TN_INLINE unsigned tn_pick_bytes(unsigned x, unsigned y, unsigned places) {
