@@ -140,11 +140,11 @@ def test_loops_that_are_cut_unrolled_or_turned(cpu, bound):
     cpu.check(model, *data, constants={"one": [1], "last": [-1]}, flags=flags)
 
 
-def test_exp_erf_and_tanh_are_within_three_units_in_the_last_place(cpu, isa):
+def test_exp_erf_tanh_and_atan_are_within_three_units_in_the_last_place(cpu, isa):
     from math import erf
 
-    model = "g (float[N] x) => (float[N] a, float[N] b, float[N] c)"
-    model += "{ a = Exp(x)   b = Erf(x)   c = Tanh(x) }"
+    model = "g (float[N] x) => (float[N] a, float[N] b, float[N] c, float[N] d)"
+    model += "{ a = Exp(x)   b = Erf(x)   c = Tanh(x)   d = Atan(x) }"
     x = np.arange(0, 0x42B00000, 40009, dtype=np.uint32).view("f")
     x = np.concatenate([x, -x, np.float32([-100, np.inf, -np.inf, np.nan])])
     found, wide = cpu.run(model, {"x": x}, env=isa), x.astype("d")
@@ -152,6 +152,7 @@ def test_exp_erf_and_tanh_are_within_three_units_in_the_last_place(cpu, isa):
         "a": np.exp(wide),
         "b": np.vectorize(erf)(wide),
         "c": np.tanh(wide),
+        "d": np.arctan(wide),
     }.items():
         finite = np.isfinite(exact)
         np.testing.assert_array_equal(found[name][~finite], exact[~finite])

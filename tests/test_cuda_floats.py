@@ -299,7 +299,7 @@ def test_head_sizes(cuda, depth, width):
     [
         ("wgmma 128x64", attention.SCALED, (2, 200, 150), 64, 64),
         ("wgmma 128x32", attention.PADDED, (2, 75, 197), 40, 72),
-        ("wgmma 64x64", attention.CAUSAL, (2, 150, 150), 8, 8),
+        ("wgmma 192x32", attention.CAUSAL, (2, 150, 150), 8, 8),
         ("wgmma 64x32", attention.GATHERED, (3, 72, 72), 80, 24),
         ("wgmma 64x32", attention.SCALED, (2, 70, 33), 128, 128),
     ],

@@ -291,10 +291,13 @@ static void offer_for_throughput(const problem *a, bool reorders) {
         return;
     }
     if (a->bytes == 4) {
-        for (int most = 2; most > 0 && a->gpu->has_wgmma && expected(a->rows) > 32; most--) {
-            int row_warps = 4 * even_share(a->rows, 64, most);
-            offer(a, (tiling){1, row_warps, 1, groups, 1, 1, true, .reorders = reorders});
-            offer(a, (tiling){1, row_warps, 1, 1, 1, 1, true, .reorders = reorders});
+        if (a->gpu->has_wgmma && expected(a->rows) > 32) {
+            for (int most = 2; most <= 3; most++) {
+                int row_warps = 4 * even_share(a->rows, 64, most);
+                offer(a, (tiling){1, row_warps, 1, groups, 1, 1, true, .reorders = reorders});
+                offer(a, (tiling){1, row_warps, 1, 1, 1, 1, true, .reorders = reorders});
+            }
+            offer(a, (tiling){1, 4, 1, 1, 1, 1, true, .reorders = reorders});
         }
         offer(a, (tiling){2, even_share(a->rows, 32, 4), 1, 1, 1, 2, .reorders = reorders});
         offer(a, (tiling){1, even_share(a->rows, 16, 8), 1, 1, 1, 2, .reorders = reorders});
