@@ -40,7 +40,7 @@ def test_maxima_and_means(device, shape, size, strides, dilations, pads):
         device.check(model, {"x": x}, expected=[expected], rtol=2e-7, atol=0)
 
 
-@pytest.mark.parametrize(("filters", "size"), [(1, (1, 33)), (2, (3, 3)), (3, (5, 2))])
+@pytest.mark.parametrize(("filters", "size"), [(1, (1, 33)), (2, (3, 3)), (3, (4, 2))])
 def test_a_few_filters_over_one_channel(cpu, filters, size):
     model = f"""g (float[2, 1, 9, 400] x) => (float[2, {filters}, H, W] y) {{
         y = Conv<pads = [1, 2, 0, 1], strides = [2, 1], dilations = [1, 2]>(x, w, b) }}"""
@@ -49,3 +49,19 @@ def test_a_few_filters_over_one_channel(cpu, filters, size):
     y = convolve(x, w, [2, 1], [1, 2], [1, 2, 0, 1]) + constants["b"][:, None, None]
     cpu.check(model, {"x": x}, constants=constants, expected=[[np.float32(y)]], rtol=0, atol=0)
     assert "convolution" not in cpu.inspect(model, constants=constants)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("side", [3, 9])
+def test_a_peak_equals_its_element_at_a_lower_precision(device, side, precision):
+    """As where keypoints are picked. The peaks have several readers, and so are stored."""
+    window = f"kernel_shape = [{side}, {side}], pads = {[side // 2] * 4}"
+    model = f"""g (float[1, 4, 30, 40] x) => (same, places, best, rest) {{
+        peaks, places = MaxPool<{window}>(x) same = Equal(x, peaks) best = ArgMax<axis = 1>(x)
+        rest = GlobalMaxPool(peaks) }}"""
+    x = np.random.default_rng(0).standard_normal((1, 4, 30, 40), np.float32)
+    peaks = windows(x, [side] * 2, [1, 1], [1, 1], [side // 2] * 4, -np.inf).max((-1, -2))
+    found = device.run(model, {"x": x}, flags=[f"--precision={precision}"])
+    np.testing.assert_array_equal(found["same"], x == peaks)
+    np.testing.assert_array_equal(x.ravel()[found["places"]], peaks)
+    np.testing.assert_array_equal(found["best"][:, 0], x.argmax(1))

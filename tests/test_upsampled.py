@@ -39,10 +39,10 @@ def convolved_pixels(device, factors, window, pads, stride=1, rest="y = Relu(sum
 @pytest.mark.parametrize(
     ("factors", "window", "pads", "pixels"),
     [
-        ((2, 2), (3, 2), [1, 1, 1, 0], 24 * 27),
-        ((2, 2), (3, 4), [0, 0, 0, 0], 22 * 25),
-        ((3, 2), (3, 5), [2, 1, 2, 2], 24 * 26),
-        ((4, 4), (3, 4), [2, 0, 0, 3], 24 * 26),
+        ((2, 2), (3, 5), [1, 2, 1, 2], 24 * 26),
+        ((2, 2), (3, 5), [0, 0, 0, 0], 22 * 24),
+        ((3, 2), (4, 3), [2, 1, 2, 2], 24 * 27),
+        ((4, 4), (5, 1), [2, 0, 3, 0], 24 * 26),
         ((1, 2), (1, 5), [0, 2, 0, 2], 23 * 26),
         ((2, 2), (1, 3), [1, 1, 0, 1], 24 * 27),
         ((2, 3), (1, 1), [0, 0, 0, 0], 23 * 26),
@@ -55,12 +55,13 @@ def test_each_pixel_is_convolved_once(device, factors, window, pads, pixels):
 @FUSING
 def test_a_result_with_two_readers(device):
     rest = "twice = Add(sums, sums) same = Sub(twice, sums) y = Relu(same)"
-    assert convolved_pixels(device, (2, 2), (3, 4), [1, 1, 1, 1], rest=rest) == 24 * 26
+    assert convolved_pixels(device, (2, 2), (3, 5), [1, 2, 1, 2], rest=rest) == 24 * 26
 
 
 @FUSING
-def test_a_stride_leaves_the_convolution_as_it_is(device):
-    assert convolved_pixels(device, (4, 4), (3, 4), [1, 1, 1, 1], stride=2) == 46 * 52
+def test_strides_and_uneven_phases_leave_the_convolution_as_it_is(device):
+    assert convolved_pixels(device, (2, 2), (3, 4), [1, 1, 1, 1]) == 46 * 51
+    assert convolved_pixels(device, (2, 2), (3, 5), [1, 2, 1, 2], stride=2) == 23 * 26
 
 
 def test_a_gpu_takes_three_by_three_windows_too(cuda):

@@ -1,5 +1,6 @@
 """Convolutions whose windows merge or come apart, and those with a few filters for each channel."""
 
+import numpy as np
 import pytest
 
 from support.plans import checked_steps, count, whole_numbers
@@ -62,13 +63,14 @@ def test_other_sums_stay_apart(device, second, outputs):
 @pytest.mark.parametrize(("filters", "stride", "convs"), [(2, 2, 1), (3, 1, 1), (9, 1, 0)])
 def test_a_few_filters_for_each_channel_are_depthwise(device, filters, stride, convs):
     model = f"""g (float[N, 8, H, W] x) => (float[N, {8 * filters}, A, B] y) {{
-        y = Conv<group = 8, pads = [2, 2, 2, 2], strides = [{stride}, {stride}]>(x, w, b) }}"""
+        r = Relu(x)
+        y = Conv<group = 8, pads = [2, 2, 2, 2], strides = [{stride}, {stride}]>(r, w, b)
+    }}"""
     weights = whole_numbers(w=(8 * filters, 1, 5, 5), b=(8 * filters,))
     data_sets = [whole_numbers(x=shape) for shape in [(2, 8, 9, 12), (1, 8, 1, 3)]]
     assert count(checked_steps(device, model, weights, *data_sets), "conv") == convs
 
 
-@FUSING
 @pytest.mark.parametrize(
     ("weights", "attributes", "filters"),
     [
@@ -78,7 +80,7 @@ def test_a_few_filters_for_each_channel_are_depthwise(device, filters, stride, c
         ((1, 16, 5, 5), "pads = [2, 2, 2, 2]", 25),
     ],
 )
-def test_the_taps_of_a_few_filters_become_filters(device, weights, attributes, filters):
+def test_the_taps_of_a_few_filters_become_filters(cpu, weights, attributes, filters):
     own, channels = weights[:2]
     constants = whole_numbers(w=weights, b=(own,))
     for height, width in (99, 101), ("H", "W"):
@@ -86,12 +88,14 @@ def test_the_taps_of_a_few_filters_become_filters(device, weights, attributes, f
             z = Conv<{attributes}>(x, w, b) y = Relu(z) }}"""
         sizes = [(99, 101), (5, 5)] if height == "H" else [(99, 101)]
         data_sets = [whole_numbers(x=(1, channels, *size)) for size in sizes]
-        steps = checked_steps(device, model, constants, *data_sets)
+        steps = checked_steps(cpu, model, constants, *data_sets, flags=())
         (product,) = (step for step in steps if step.primitive in ("conv", "matmul"))
-        # A CPU's panels may be too narrow for that many.
-        stored = filters if device.name == "cpu" else -(-filters // 8) * 8
-        assert (
-            height == "H"
-            or (filters > 8 and device.name == "cpu")
-            or f", {stored}] from" in product.text
-        )
+        # Some processors' panels are too narrow for more.
+        assert height == "H" or filters > 8 or f", {filters}] from" in product.text
+
+
+def test_taps_that_cancel_are_summed_in_float32(cpu):
+    model = "g (float16[1, 16, 68, 68] x) => (float16[1, 1, 66, 66] y) { y = Conv(x, w) }"
+    w = np.tile(np.float16([1, 0, -1]), (1, 16, 3, 1))
+    x, y = np.full((1, 16, 68, 68), 8000, np.float16), np.zeros((1, 1, 66, 66), np.float16)
+    cpu.check(model, {"x": x}, constants={"w": w}, expected=[[y]], rtol=0, atol=0)

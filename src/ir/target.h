@@ -60,9 +60,6 @@ typedef struct tn_target {
     int64_t depthwise_window;
     // With at least this many channels, so does one with a few filters for each; 0 if none does.
     int repeated_channels;
-    // A window with at least `unfolded_taps` gives those along a side filters of their own, if that
-    // makes at most `unfolded_filters`.
-    int unfolded_taps, unfolded_filters;
     // A convolution's groups are joined until each has this many filters, in these storage types.
     int group_width;
     uint32_t group_types;

@@ -73,7 +73,9 @@ static tn_expr *combined(const pool *p, tn_op combine, tn_expr *outside, int64_t
     double row = (double)tn_hint(p->window.kernel.at[last]), rows = 1, skipped = 1;
     for (int k = 0; k < last; k++) {
         rows *= (double)tn_hint(p->window.kernel.at[k]);
-        skipped *= (double)p->window.strides[k];
+        // A lone window shares no rows.
+        skipped *= (double)(tn_hint(p->window.size.at[k]) > 1 ? p->window.strides[k]
+                                                              : tn_hint(p->window.kernel.at[k]));
     }
     if (row < (double)least_row || row * rows <= LEAST_SAVING * (row * skipped + rows) ||
         p->x->ir->unoptimized)

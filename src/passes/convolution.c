@@ -1,5 +1,5 @@
 // Convolutions that are better done as something else, and the two general ways to do any of them.
-#include "passes/pass.h"
+#include "passes/codes.h"
 
 // With fewer, an input is copied in any case, into the form that pads least.
 enum { FEW_CHANNELS = 16 };
@@ -180,10 +180,13 @@ static tn_value *with_channels_repeated(const convolution *c) {
 
 // A blur or a FIR filter leaves a panel nearly empty. As a map, its vectors run along the rows.
 static bool is_plain_filter(const tn_pass *pass, const convolution *c) {
-    enum { MOST_FILTERS = 3, LEAST_ROW = 128 };
+    enum { MOST_FILTERS = 3, SMALL_WINDOW = 9, LEAST_ROW = 128 };
+    bool is_small = (double)c->window->size[0] * (double)c->window->size[1] <= SMALL_WINDOW;
+    tn_codes codes;
     return pass->target->panel && c->y->type == TN_FLOAT32 && tn_is(c->x->shape.at[3], 1) &&
-           c->weights->shape.at[0]->high <= MOST_FILTERS && c->window->stride[1] == 1 &&
-           tn_hint(c->y->shape.at[2]) >= LEAST_ROW;
+           c->weights->shape.at[0]->high <= (is_small ? MOST_FILTERS : 1) &&
+           c->window->stride[1] == 1 && tn_hint(c->y->shape.at[2]) >= LEAST_ROW &&
+           !tn_read_codes(c->weights, &codes);
 }
 
 void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
@@ -198,7 +201,8 @@ void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
         bool overlaps = (double)c.window->size[0] * (double)c.window->size[1] >=
                         LEAST_OVERLAP * (double)c.window->stride[0] * (double)c.window->stride[1];
         int least = pass->target->repeated_channels;
-        bool repeats = fits && overlaps && least && c.window->groups >= least;
+        bool repeats = fits && overlaps && least && c.window->groups >= least &&
+                       (!pass->target->panel || has_channels_last(c.x));
         tn_value *repeated = repeats ? with_channels_repeated(&c) : NULL;
         tn_replace_value(pass, c.y, repeated ? repeated : tn_conv_by_map(pass, node));
     } else if (tiles_input(&c) && !reads_tiles_in_place(pass, &c)) {

@@ -4,7 +4,8 @@
 //
 // These stay float32: whatever feeds an index, which also rounds as the reference does; attention's
 // masks; anything made from a constant that the narrow type cannot hold; sums, and other statistics
-// over long axes; whole numbers that it would round; and what keep.c found.
+// over long axes; maxima and minima that something is tested for being; whole numbers that it would
+// round; and what keep.c found.
 #include <math.h>
 
 #include "passes/pass.h"
@@ -14,7 +15,8 @@ enum {
     FEEDS_SCORES = 2,
     HUGE = 4,
     STATISTIC = 8,
-    SUMS = 16, // some elements are a ReduceSum's
+    SUMS = 16,   // some elements are a ReduceSum's
+    SOUGHT = 32, // an extreme that is compared for equality, and must equal one of its terms
 };
 
 // Below this many elements, a fixed value costs no memory traffic worth saving.
@@ -64,6 +66,21 @@ static tn_expr *protect_index(void *a, tn_expr *x) {
     return tn_cast(exact(a, x->args[0]), x->type);
 }
 
+static void mark_extremes(analysis *a, tn_expr *x) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *value = loads.items[i]->value;
+        tn_expr *body = tn_is_map(value) ? value->producer->body : NULL;
+        if (body && body->op == TN_REDUCE && (body->detail == TN_MAX || body->detail == TN_MIN))
+            a->marks[value->id] |= SOUGHT;
+    }
+}
+
+static bool find_equalities(void *a, tn_expr *x) {
+    if (x->op == TN_EQUAL && tn_is_float(x->args[0]->type)) mark_extremes(a, x);
+    return x->holds & TN_HAS_LOAD;
+}
+
 static void trace_back(analysis *a, const tn_block *block) {
     for (int i = block->nodes.count - 1; i >= 0; i--) {
         tn_node *node = block->nodes.items[i];
@@ -74,6 +91,8 @@ static void trace_back(analysis *a, const tn_block *block) {
         unsigned marks = node->primitive == TN_MAP_NODE ? marks_of(a, node->outputs.items[0]) : 0;
         if (marks & FEEDS_SCORES || node->primitive == TN_ATTENTION_NODE)
             mark_loads(a, node->body, FEEDS_SCORES);
+        if (marks & SOUGHT) mark_extremes(a, node->body);
+        tn_visit(node->body, find_equalities, a);
         node->body = marks & FEEDS_INDEX ? exact(a, node->body)
                                          : tn_rewrite(node->body, 0, protect_index, a);
     }
@@ -207,7 +226,8 @@ static const tn_node *only_reader(const tn_pass *pass, const tn_node *node) {
 
 // For one that is written out: its Erf, or the division before that.
 static bool is_in_gelu(const tn_pass *pass, const tn_node *node) {
-    if (node->body->op == TN_DIVIDE) node = only_reader(pass, node);
+    if (node->body->op == TN_DIVIDE && node->body->args[1]->op == TN_CONSTANT)
+        node = only_reader(pass, node);
     const tn_node *sum = node && node->body->op == TN_ERF ? only_reader(pass, node) : NULL;
     return sum && incremented(sum->body);
 }

@@ -33,9 +33,11 @@ static bool read_side(const tn_node *conv, int k, side *s) {
         !tn_known(conv->sizes.items[k], &before) || before < 0 || before > taps)
         return false;
     while (factor > 1 && !repeats_by(x, k + 1, factor)) factor--;
+    // Or some phases would meet a pixel with a weight of 0, and an infinity would spread.
+    if ((taps - 1) % factor) return false;
     *s = (side){.factor = factor,
                 .phases = taps > 1 ? factor : 1,
-                .taps = (factor + taps - 2) / factor + 1,
+                .taps = (taps - 1) / factor + 1,
                 .padding = (before + factor - 1) / factor};
     s->shift = s->padding * factor - before;
     s->places = tn_ceil_quotient(tn_plus(conv->outputs.items[0]->shape.at[k + 1], s->shift),
@@ -106,6 +108,9 @@ static tn_value *convolve_phases(const tn_node *conv, const side sides[2], tn_di
 void tn_convolve_before_repeating(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_CONV_NODE || !pass->target->fuses || tn_has_slices(node)) return;
     tn_value *weights = node->inputs.items[1], *old = node->outputs.items[0];
+    // A target that multiplies 16-bit floats in float32 would lose by weights that are rounded.
+    tn_type storage = tn_working_type(pass, pass->target->conv_types, old->type);
+    if (!storage || tn_type_bits(storage) > tn_type_bits(old->type)) return;
     side sides[2];
     tn_codes codes;
     if (node->window.groups > 1 || !weights->fixed || !tn_is_float(old->type) ||

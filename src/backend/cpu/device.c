@@ -23,8 +23,6 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .relative_row_bytes = INT16_MAX,
         .alignment = 1,
         .panel = device->isa->panel,
-        .unfolded_taps = 2,
-        .unfolded_filters = device->isa->panel,
         .depthwise_window = INT64_MAX,
         .repeated_channels = 2,
         .group_width = device->isa->lanes,

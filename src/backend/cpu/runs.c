@@ -68,8 +68,8 @@ static tn_expr *cut_at_comparison(cutting *c, tn_expr *x) {
     find_ends(c, step > 0 ? excess : tn_plus(tn_times(excess, -1), -1), ends);
     step = step > 0 ? step : -step;
     if (!moves_by(c, ends[0], step) ||
-        (step == 1 &&
-         tn_hint(tn_subtract(ends[1], ends[0])) > tn_hint(c->axis->args[0]) / LANES_FOR_A_TAP))
+        tn_hint(tn_subtract(ends[1], ends[0])) >
+            tn_hint(c->axis->args[0]) / (step == 1 ? LANES_FOR_A_TAP : SHORT_RUN))
         return x;
     tn_dim least = tn_replace_axis(ends[0], c->axis, c->first),
            most = tn_replace_axis(ends[1], c->axis, c->first);

@@ -231,8 +231,6 @@ static tn_target target_of(const tn_gpu *gpu) {
         .widest_tile = 8,
         .depthwise_window = 128,
         .repeated_channels = 8,
-        .unfolded_taps = 25,
-        .unfolded_filters = 32,
         .group_width = 64,
         .group_types = gpu->tf32 ? tiled : narrow, // joined groups share their infinities
         .few_pixels = 1024,

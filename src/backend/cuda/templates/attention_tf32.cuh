@@ -12,6 +12,7 @@ constexpr int KEY_PANEL_BYTES = 128 * TILE_KEYS;          // for 32 of the depth
 constexpr int VALUE_PANEL_BYTES = 128 * 16 * WIDTH_STEPS; // for 32 keys
 
 static_assert(ROW_TILES == 1 && KEY_WARPS == 1 && ROW_WARPS % 4 == 0, "warps are rows of 16");
+static_assert(!WEIGHTS, "it makes no survey");
 static_assert(STAGES == 1 && PASSES == 1, "one tile is recast at a time");
 
 typedef tn_vector<unsigned, 4> four_words;
