@@ -157,7 +157,7 @@ static void add_mma_tilings(search *s) {
                   {64, 32, 2, 2, 6},   {32, 64, 2, 2, 6},   {32, 32, 2, 2, 8},
                   {16, 64, 1, 4, 6}};
     double steps = ceil((double)tn_hint(s->product->k) / TN_PRODUCT_STEP);
-    // The first is for strict work, which has no registers for more sums.
+    // The first is for strict work, whose sums take twice the registers.
     for (size_t i = !s->product->strict; i < sizeof shapes / sizeof *shapes; i++) {
         tn_tiling t = plain_tiling(s, TN_FORM_MMA, shapes[i].m, shapes[i].n);
         t.warps_m = shapes[i].warps_m;

@@ -183,6 +183,8 @@ TN_DEVICE void tn_multiply_tile(const tn_arguments *args, const tn_copier &copie
     tn_load_fragments(fragments[0], stage, 0);
 #pragma unroll 1
     for (int step = 0; step < count; step++) {
+        // Strict work adds up a step apart, so that the whole sums are rounded less often.
+        tn_sums own = {};
 #pragma unroll
         for (int slice = 0; slice < 4; slice++) {
             if (slice == 3) {
@@ -197,7 +199,12 @@ TN_DEVICE void tn_multiply_tile(const tn_arguments *args, const tn_copier &copie
             int ahead = step + TN_STAGES - 1;
             if (slice == 0 && ahead < count) tn_copy_a(args, copier, spare, first + ahead);
             if (slice == 1 && ahead < count) tn_copy_b(args, copier, spare, first + ahead);
-            tn_multiply_fragments(sums, fragments[slice % 2]);
+            tn_multiply_fragments(TN_STRICT ? own : sums, fragments[slice % 2]);
+        }
+#pragma unroll
+        for (int i = 0; TN_STRICT && i < 8 * TN_SQUARES_M * TN_SQUARES_N; i++) {
+            int down = i / (8 * TN_SQUARES_N), across = i / 4 % (2 * TN_SQUARES_N);
+            sums[down][across][i % 4] += own[down][across][i % 4];
         }
     }
 
