@@ -43,7 +43,7 @@ static void *open_library(tn_arena *arena, const tn_cuda_device *device, int64_t
     cublaslt *library = TN_NEW(arena, cublaslt, 1);
     tn_load_cublaslt(&library->api, device->cuda_major);
     *version = (int64_t)library->api.cublasLtGetVersion();
-    library->tf32 = device->base.build->precision == TN_PRECISION_TF32;
+    library->tf32 = device->gpu.tf32;
     pthread_mutex_init(&library->lock, NULL);
     tn_defer(arena, close_library, library);
     return library;

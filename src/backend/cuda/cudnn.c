@@ -70,7 +70,7 @@ static void *open_library(tn_arena *arena, const tn_cuda_device *device, int64_t
     cudnn *library = TN_NEW(arena, cudnn, 1);
     tn_load_cudnn(&library->api);
     *version = (int64_t)library->api.cudnnGetVersion();
-    library->tf32 = device->base.build->precision == TN_PRECISION_TF32;
+    library->tf32 = device->gpu.tf32;
     library->deterministic = device->gpu.deterministic;
     pthread_mutex_init(&library->lock, NULL);
     tn_defer(arena, close_library, library);

@@ -24,7 +24,8 @@ static bool in_chunks(tn_dim x) {
     return tn_is_multiple(x, CHUNK);
 }
 
-tn_dim tn_in_elements(const tn_product *product, tn_dim count) {
+// A count of an operand's elements in the templates' own. Codes come in whole chunks.
+static tn_dim in_elements(const tn_product *product, tn_dim count) {
     if (product->of_floats) return tn_times(count, 2);
     return product->of_codes ? tn_quotient(count, tn_size(product->ir, 2)) : count;
 }
@@ -33,12 +34,12 @@ static bool read_matmul(tn_product *product) {
     const tn_view *a = &product->step->views[0], *b = &product->step->views[1];
     product->b_n_major = !tn_is(b->strides[0], 1);
     // A lone row's stride means nothing, and may be anything.
-    product->a_stride = tn_is(product->m, 1) ? product->k : tn_in_elements(product, a->strides[0]);
+    product->a_stride = tn_is(product->m, 1) ? product->k : in_elements(product, a->strides[0]);
     product->b_stride = product->b_n_major     ? b->strides[0]
                         : tn_is(product->n, 1) ? product->k
-                                               : tn_in_elements(product, b->strides[1]);
+                                               : in_elements(product, b->strides[1]);
     for (int i = 0; i < 2; i++)
-        product->offsets[i] = tn_in_elements(product, product->step->views[i].offset);
+        product->offsets[i] = in_elements(product, product->step->views[i].offset);
     // Each part has its own offset.
     if (product->step->parts.count) product->offsets[0] = tn_size(product->ir, 0);
     if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
@@ -58,8 +59,8 @@ static bool read_conv(tn_product *product) {
     const tn_node *node = product->step->node;
     tn_dims in = node->inputs.items[0]->shape, out = node->outputs.items[0]->shape;
     const tn_view *image = &product->step->views[0];
-    tn_dim pixel = tn_in_elements(product, image->strides[0]), line = tn_multiply(pixel, in.at[2]);
-    product->offsets[0] = tn_in_elements(product, image->offset);
+    tn_dim pixel = in_elements(product, image->strides[0]), line = tn_multiply(pixel, in.at[2]);
+    product->offsets[0] = in_elements(product, image->offset);
     product->offsets[1] = tn_size(product->ir, 0);
     tn_conv_geometry *conv = &product->conv;
     tn_slicing slicing = tn_slicing_of(node);
@@ -199,7 +200,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
         product->epilogue_cost =
             tn_cost(tn_code_epilogue(step->body, output, product->exact)) * 2 / 3;
     if (step->byproduct) product->epilogue_cost += tn_cost(step->byproduct);
-    product->k = tn_in_elements(product, step->depth);
+    product->k = in_elements(product, step->depth);
     bool takes_floats = product->of_floats || is_half(step->views[0].value->storage);
     bool takes_types = product->of_codes || (takes_floats && tn_type_bits(output) <= 32);
     if (gpu->architecture < 80 || (step->node->panel && !product->group) || !takes_types)

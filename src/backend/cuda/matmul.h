@@ -103,9 +103,6 @@ const char *tn_tiling_label(tn_arena *arena, const tn_tiling *tiling);
 // Adds what tensor cores multiply to the name and the label, unless that is 16-bit floats.
 void tn_name_operands(const tn_product *product, tn_kernel *kernel, tn_candidate *candidate);
 
-// A count of an operand's elements in the templates' own. Codes come in whole chunks.
-tn_dim tn_in_elements(const tn_product *product, tn_dim count);
-
 // An operand's map, from one that counts in the templates' elements.
 tn_tensor_map tn_operand_map(const tn_product *product, tn_tensor_map map);
 

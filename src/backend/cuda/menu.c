@@ -133,8 +133,7 @@ static tn_hash hash_routine(const tn_menu *menu, tn_hash key, const tn_routine *
 tn_hash tn_hash_menu(const tn_cuda_device *device, const tn_menu *menu) {
     const tn_step *step = menu->step;
     const int64_t settings[] = {device->overlaps, device->forced_pace, device->gpu.deterministic,
-                                device->base.build->precision == TN_PRECISION_TF32,
-                                step->outputs.items[0]->fixed};
+                                device->gpu.tf32, step->outputs.items[0]->fixed};
     tn_hash key = tn_hash_string((tn_hash){0}, device->base.name);
     key = tn_hash_bytes(key, settings, sizeof(settings));
     for (int i = 0; i < step->domain.rank; i++) key = hash_size(menu, key, step->domain.at[i]);
