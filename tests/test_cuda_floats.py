@@ -71,6 +71,15 @@ def test_linear(cuda, mode, label, m, n, k):
     assert_sums(y, expected, k, mode)
 
 
+@pytest.mark.parametrize("mode", FLAGS)
+def test_the_forms_for_an_a100_round_alike(cuda, mode):
+    model = "g (float[67, 228] x) => (float[67, 50] y) { y = MatMul(x, w) }"
+    x, w = floats(67, 228), floats(228, 50)
+    expected = as_read(x, mode) @ as_read(w, mode)
+    (y,) = run_tiling(cuda, "mma", model, [{"x": x}], {"w": w}, [*FLAGS[mode], "--arch=sm_80"])
+    assert_sums(y, expected, 228, mode)
+
+
 FORMS = ["mma 64x32", "persistent 128x32 teams 1x2", "prompt 64x32"]
 
 
