@@ -171,6 +171,10 @@ static void set_epilogue(builder *b, tn_step *step, const tn_node *map, tn_value
     tn_expr *body = tn_rewrite(expanded(b, map->body), TN_HAS_LOAD, take_given, product);
     tn_dim position = tn_flatten(b->ir, tn_axes(step->domain), step->domain);
     body = flatten_loads(tn_substitute(body, tn_unflatten(position, output->shape)));
+    // Storing rounds in any case.
+    if (body->op == TN_NARROW && body->detail == (int)output->storage && !body->saturate &&
+        tn_type_bits(output->storage) == 16)
+        body = body->args[0];
     step->body = body->op == TN_GIVEN ? NULL : body;
 }
 

@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -38,3 +39,10 @@ def find_nvrtc():
             continue
         return name
     return None
+
+
+@functools.cache
+def find_nvdisasm():
+    """NVIDIA's disassembler, from its pip package or the toolkit, or None."""
+    folders = [*Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"), "/usr/local/cuda/bin"]
+    return shutil.which("nvdisasm", path=os.pathsep.join(map(str, folders)))

@@ -198,7 +198,8 @@ TN_DEVICE void tn_write_output(const tn_arguments *args, tn_index batch, tn_inde
 #elif TN_OUTPUT_BYTES == 1 && TN_LANES == 1
         ((unsigned char *)TN_OUTPUT)[offset] = (unsigned char)tn_pack_output(values[i], 0);
 #elif TN_LANES == 1
-        ((unsigned short *)TN_OUTPUT)[offset] = (unsigned short)tn_pack_output(values[i], 0);
+        ((unsigned short *)TN_OUTPUT)[offset] =
+            (unsigned short)tn_pack_output(tn_awaited(values[i]), 0);
 #else
         tn_vector<tn_output_pair, TN_LANES / 2> packed;
 #pragma unroll

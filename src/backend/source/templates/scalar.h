@@ -112,6 +112,15 @@ TN_INLINE float tn_bfloat16_to_float(unsigned short bits) {
 #endif
 }
 
+// NVRTC 12.9 to 13.5 join two numbers' roundings to 16 bits into one instruction, which no longer
+// waits for the wgmma that makes them. An addition that changes nothing does wait.
+TN_INLINE float tn_awaited(float x) {
+#if defined(__CUDA_ARCH__) && TN_ARCH == 90
+    asm("add.rn.f32 %0, %0, 0f80000000;" : "+f"(x));
+#endif
+    return x;
+}
+
 // The floats of 8 bits and fewer. `largest` is the code of the greatest finite value; `overflow`
 // and `nan` are the codes that those become, before the sign. A `nan` of just the sign bit means
 // that there is no negative zero.
