@@ -70,6 +70,36 @@ def test_top_k_orders_every_type(device, name, values):
 
 
 @pytest.mark.parametrize(
+    ("name", "k", "lengths"),
+    [
+        ("float", 300, [300, 2049, 16384, 16385, 70000]),
+        ("float16", 1500, [1500, 20000]),
+        ("int64", 4096, [4096, 90000]),
+        ("uint8", 40, [3000]),
+    ],
+)
+def test_long_rows_are_sifted(cuda, name, k, lengths):
+    """The first row is nearly all the key that also pads it, and the second has many ties."""
+    model = f"""g ({name}[R, N] x) => ({name}[R, {k}] values, int64[R, {k}] indices)
+        <int64[1] k = {{{k}}}> {{ values, indices = TopK<largest = 0>(x, k) }}"""
+    dtype = np.dtype("float32" if name == "float" else name)
+    data_sets, expected = [], []
+    for n in reversed(lengths):
+        x = rng.integers(0, 200, (3, n)) if name == "uint8" else rng.normal(size=(3, n))
+        x[1] = np.rint(x[1])
+        x = (x * 2**50 if name == "int64" else x).astype(dtype)
+        x[0, : n - 3] = np.nan if dtype.kind == "f" else np.iinfo(dtype).max
+        order = np.argsort(x, axis=1, kind="stable")[:, :k]
+        data_sets.append({"x": x})
+        expected.append([np.take_along_axis(x, order, 1), order])
+    bound = [f"--shape=x:3x{lengths[-1]}"]
+    cuda.check(model, *data_sets, expected=expected, rtol=0, atol=0)
+    cuda.check(model, data_sets[0], expected=expected[:1], rtol=0, atol=0, flags=bound)
+    for flags in [], bound:
+        assert "by sifting" in cuda.inspect(model, flags=flags)
+
+
+@pytest.mark.parametrize(
     ("name", "k"), [("float", 5), ("float16", 32), ("int64", 20), ("uint8", 1)]
 )
 def test_a_few_of_many_are_selected(cuda, name, k):

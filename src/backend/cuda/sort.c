@@ -4,6 +4,8 @@
 #include "ir/tensor.h"
 
 enum { TILE = 1024, WAYS = 8, THREADS = 256 };
+enum { FEW = 32 }; // results, which a warp takes out of a tile one by one
+enum { SIFTED_KEYS = 16, SIFTED_TILE = 1024 * SIFTED_KEYS }; // of a thread, and of a block at most
 
 typedef struct sorting {
     const tn_step *step;
@@ -11,6 +13,7 @@ typedef struct sorting {
     tn_dim axis;                // over all the rows
     tn_expr *key;               // uint32 or uint64
     bool selects;
+    tn_dim sifted_room;    // NULL, or the items that a row keeps between passes that sift it first
     const tn_value *order; // NULL to leave the items, keys and all, in the workspace
 } sorting;
 
@@ -45,6 +48,7 @@ static tn_kernel begin_sorting(const sorting *s, const char *name, int threads) 
     tn_define_size(&kernel, "TN_LENGTH", s->length);
     tn_define_size(&kernel, "TN_COUNT", s->count);
     tn_define_size(&kernel, "TN_ROOM", row_room(s));
+    if (s->sifted_room) tn_define_size(&kernel, "TN_SIFTED_ROOM", s->sifted_room);
     if (s->order) {
         tn_print(&kernel.printer->text, "#define TN_HAS_ORDER\n");
         tn_define_store(&kernel, "tn_put_order", s->order);
@@ -75,7 +79,7 @@ static void add_selecting_pass(const sorting *s, tn_candidate *candidate) {
 // Taking a tile's items out one by one costs less work than sorting it, but takes longer past a
 // few.
 static bool selects(const tn_gpu *gpu, const sorting *s) {
-    enum { SHORT_ROW = 64, FEW = 32, MOST = 256 };
+    enum { SHORT_ROW = 64, MOST = 256 };
     int64_t tiles = tn_hint(tn_multiply(s->rows, tn_pieces(s->length, TILE)));
     int64_t waves = tiles / (2 * (int64_t)gpu->multiprocessors) + 1, count = s->count->high;
     return s->length->high > SHORT_ROW && count <= MOST && (count - 1) / FEW < waves &&
@@ -99,17 +103,83 @@ static void add_merge_pass(const sorting *s, int pass, int64_t run, tn_candidate
     tn_finish_draft(&kernel, "sort_merge.cuh", candidate);
 }
 
+static int64_t longest_row(const tn_step *step, tn_dim length) {
+    int64_t most = step->wide ? INT64_C(1) << 40 : INT32_MAX;
+    return length->high < most ? length->high : most;
+}
+
+static void add_sorting_passes(const sorting *s, tn_candidate *candidate) {
+    (s->selects ? add_selecting_pass : add_tile_pass)(s, candidate);
+    int64_t run = TILE;
+    for (int pass = 0; run < longest_row(s->step, s->length); pass++, run *= WAYS)
+        add_merge_pass(s, pass, run, candidate);
+}
+
 static tn_candidate sorting_candidate(const sorting *s, const char *label) {
     tn_dim room = tn_multiply(s->rows, row_room(s));
     tn_dim merged = tn_only_if(tn_less(tn_like(room, TILE), s->length), tn_times(room, 2));
     tn_candidate candidate = {
         label, .workspace = tn_times(s->order ? merged : tn_times(room, 3), item_bytes(s))};
-    (s->selects ? add_selecting_pass : add_tile_pass)(s, &candidate);
-    int64_t longest = s->step->wide ? INT64_C(1) << 40 : INT32_MAX, run = TILE;
-    for (int pass = 0; run < longest && run < s->length->high; pass++, run *= WAYS)
-        add_merge_pass(s, pass, run, &candidate);
+    add_sorting_passes(s, &candidate);
     return candidate;
 }
+
+// ---- Sifting ----
+
+// It pays where most of a long row is not wanted, unless a warp can as soon select what is.
+static bool sifts(const sorting *s) {
+    enum { LEAST_SHRINKAGE = 4, LEAST_LENGTH = 2 * TILE };
+    int64_t count = s->count->high, length = s->length->high;
+    return count > FEW && count <= SIFTED_TILE / LEAST_SHRINKAGE && length >= LEAST_LENGTH &&
+           length >= LEAST_SHRINKAGE * count;
+}
+
+static int sifting_threads(int64_t most_items) {
+    int threads = 64;
+    while (threads * SIFTED_KEYS < most_items && threads * SIFTED_KEYS < SIFTED_TILE) threads *= 2;
+    return threads;
+}
+
+// A row has `items`, or none if an earlier pass has finished it.
+static void add_sifting_pass(const sorting *s, int pass, tn_dim items, int threads,
+                             tn_candidate *candidate) {
+    enum { BINS = 256 };
+    tn_kernel kernel = begin_sorting(s, "sort_sift", threads);
+    tn_print(&kernel.printer->text, "#define TN_KEYS %d\n#define TN_IS_FIRST %d\n", SIFTED_KEYS,
+             pass == 0);
+    tn_define_function(&kernel, "tn_key_at", s->axis, s->key);
+    tn_define_passed_size(&kernel, "TN_SOURCE", tn_size(items->ir, 1 - pass % 2));
+    tn_define_passed_size(&kernel, "TN_ITEMS", items);
+    kernel.grid[0] = tn_multiply(s->rows, tn_pieces(items, (int64_t)threads * SIFTED_KEYS));
+    kernel.shared_bytes = 4 * (32 + tn_type_bits(s->key->type) / 8 * BINS);
+    tn_finish_draft(&kernel, "sort_sift.cuh", candidate);
+}
+
+// All its kernels are told of the rows that sifting leaves.
+static tn_candidate sifting_candidate(sorting s) {
+    tn_dim items = s.length, one = tn_like(items, 1);
+    int64_t most_items = longest_row(s.step, items);
+    s.length = s.count;
+    s.selects = false;
+    s.sifted_room = tn_multiply(tn_pieces(items, SIFTED_TILE), s.count);
+    tn_dim room = tn_add(tn_times(row_room(&s), 2), tn_times(s.sifted_room, 3));
+    tn_candidate candidate = {"sifting",
+                              .workspace = tn_times(tn_multiply(s.rows, room), item_bytes(&s))};
+    tn_expr *goes_on = tn_less_equal(one, s.count);
+    for (int pass = 0; most_items; pass++) {
+        add_sifting_pass(&s, pass, tn_only_if(goes_on, items), sifting_threads(most_items),
+                         &candidate);
+        tn_dim tiles = tn_pieces(items, SIFTED_TILE);
+        goes_on = tn_less(one, tiles);
+        items = tn_multiply(tiles, s.count);
+        most_items =
+            most_items > SIFTED_TILE ? tn_divide_up(most_items, SIFTED_TILE) * s.count->high : 0;
+    }
+    add_sorting_passes(&s, &candidate);
+    return candidate;
+}
+
+// ---- Steps ----
 
 void tn_cuda_sort_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     tn_ir *ir = step->outputs.items[0]->ir;
@@ -123,7 +193,9 @@ void tn_cuda_sort_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
     s.key = key_of(tn_load_at(step->inputs.items[0], s.axis));
     if (step->node->descending) s.key = tn_not(s.key);
     s.selects = selects(gpu, &s);
-    TN_PUSH(ir->arena, *candidates, sorting_candidate(&s, s.selects ? "selection" : "sort"));
+    TN_PUSH(ir->arena, *candidates,
+            sifts(&s) ? sifting_candidate(s)
+                      : sorting_candidate(&s, s.selects ? "selection" : "sort"));
 }
 
 bool tn_scatter_needs_order(const tn_step *step) {

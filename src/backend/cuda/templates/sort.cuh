@@ -17,6 +17,13 @@ TN_DEVICE tn_item *tn_row_in_area(const tn_arguments *args, tn_count area, tn_co
     return (tn_item *)TN_WORKSPACE + ((unsigned long long)area * TN_ROWS + row) * TN_ROOM;
 }
 
+#ifdef TN_SIFTED_ROOM
+// Sifting has three areas after those, and leaves its result in the last.
+TN_DEVICE tn_item *tn_sifted_row(const tn_arguments *args, tn_count area, tn_count row) {
+    return tn_row_in_area(args, 2, 0) + ((unsigned long long)area * TN_ROWS + row) * TN_SIFTED_ROOM;
+}
+#endif
+
 TN_DEVICE void tn_put_sorted(const tn_arguments *args, tn_count row, tn_count rank, tn_item item) {
 #ifdef TN_HAS_ORDER
     tn_put_order(args, row * TN_COUNT + rank, item.position);

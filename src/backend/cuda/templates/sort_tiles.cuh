@@ -6,10 +6,15 @@ TN_KERNEL(TN_THREADS, 2) {
     const tn_count tiles = (TN_LENGTH + TN_THREADS - 1) / TN_THREADS;
     const tn_count number = (tn_count)blockIdx.x * (TN_THREADS / span) + threadIdx.x / span;
     const tn_count row = number / tiles, tile = number % tiles;
-    tn_item item = {(tn_key)-1, tile * span + lane};
-    const bool present = row < TN_ROWS && item.position < TN_LENGTH;
+    const tn_count at = tile * span + lane;
+    const bool present = row < TN_ROWS && at < TN_LENGTH;
+    tn_item item = {(tn_key)-1, (tn_count)-1};
     tn_wait_for_previous();
-    if (present) item.key = tn_key_at(args, row * TN_LENGTH + item.position);
+#ifdef TN_SIFTED_ROOM
+    if (present) item = tn_sifted_row(args, 2, row)[at];
+#else
+    if (present) item = {tn_key_at(args, row * TN_LENGTH + at), at};
+#endif
     tn_release_next();
 
     unsigned half = 0;
