@@ -32,9 +32,12 @@ static tn_dim in_elements(const tn_product *product, tn_dim count) {
 
 static bool read_matmul(tn_product *product) {
     const tn_view *a = &product->step->views[0], *b = &product->step->views[1];
+    product->a_m_major = !tn_is(a->strides[1], 1);
     product->b_n_major = !tn_is(b->strides[0], 1);
     // A lone row's stride means nothing, and may be anything.
-    product->a_stride = tn_is(product->m, 1) ? product->k : in_elements(product, a->strides[0]);
+    product->a_stride = product->a_m_major     ? a->strides[1]
+                        : tn_is(product->m, 1) ? product->k
+                                               : in_elements(product, a->strides[0]);
     product->b_stride = product->b_n_major     ? b->strides[0]
                         : tn_is(product->n, 1) ? product->k
                                                : in_elements(product, b->strides[1]);
@@ -42,10 +45,11 @@ static bool read_matmul(tn_product *product) {
         product->offsets[i] = in_elements(product, product->step->views[i].offset);
     // Each part has its own offset.
     if (product->step->parts.count) product->offsets[0] = tn_size(product->ir, 0);
+    if (product->a_m_major && !(tn_is(a->strides[0], 1) && in_chunks(product->m))) return false;
     if (product->b_n_major && !(tn_is(b->strides[1], 1) && in_chunks(product->n))) return false;
-    return tn_is(a->strides[1], 1) && in_chunks(product->k) && in_chunks(product->a_stride) &&
-           in_chunks(product->b_stride) && in_chunks(product->offsets[0]) &&
-           in_chunks(product->offsets[1]);
+    return ((product->a_m_major && product->b_n_major) || in_chunks(product->k)) &&
+           in_chunks(product->a_stride) && in_chunks(product->b_stride) &&
+           in_chunks(product->offsets[0]) && in_chunks(product->offsets[1]);
 }
 
 // Its first operand is dense, and the template has its own maps of the second.
@@ -300,7 +304,7 @@ static int candidates_wanted(void) {
 // Tensor cores read floats only along the depth. In strict work, an infinity on the right would
 // give NaN, so that side must be weights.
 static bool tiles_floats(const tn_gpu *gpu, const tn_product *product) {
-    return !product->b_n_major && !product->group &&
+    return !product->a_m_major && !product->b_n_major && !product->group &&
            (!product->strict || (gpu->strict_tiles && product->step->views[1].value->fixed));
 }
 

@@ -37,7 +37,7 @@ typedef struct tn_product {
     bool exact; // its sums are, or are float32's own, so its epilogue rounds as the standard does
     tn_dim offsets[2]; // of a and b
     tn_conv_geometry conv;
-    bool b_n_major;
+    bool a_m_major, b_n_major; // the operand lies along that, and not along the depth
     tn_dim a_stride, b_stride; // the strides that are not 1
     int epilogue_cost;         // instructions for each result
     bool gated;                // each pair of its `n` columns makes one result

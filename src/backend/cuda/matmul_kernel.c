@@ -189,6 +189,7 @@ static void print_common(writer *w, int most_lanes, tn_expr *residual) {
     define(w, "BFLOAT", step->views[0].value->storage == TN_BFLOAT16);
     define(w, "FLOATS", product->of_floats);
     define(w, "STRICT", product->strict);
+    define(w, "A_M_MAJOR", product->a_m_major);
     define(w, "B_N_MAJOR", product->b_n_major);
     define(w, "B_FIXED", step->views[1].value->fixed);
     define(w, "TILE_M", t->m);
@@ -295,7 +296,8 @@ static tn_tensor_map operand_map(const writer *w, int operand, tn_dim width, tn_
 
 static void add_matmul_maps(writer *w, int rows, int columns) {
     const tn_product *p = w->product;
-    w->kernel.maps[0] = operand_map(w, 0, p->k, p->m, p->a_stride, rows);
+    w->kernel.maps[0] = p->a_m_major ? operand_map(w, 0, p->m, p->k, p->a_stride, TN_PRODUCT_STEP)
+                                     : operand_map(w, 0, p->k, p->m, p->a_stride, rows);
     w->kernel.maps[1] = p->b_n_major ? operand_map(w, 1, p->n, p->k, p->b_stride, TN_PRODUCT_STEP)
                                      : operand_map(w, 1, p->k, p->n, p->b_stride, columns);
 }
@@ -389,7 +391,8 @@ static void print_wgmma(writer *w) {
              w->tiling->n, 256 / tn_type_bits(type), integers ? "s32" : "f32", operand_types(w));
     for (int i = 0; i < sums; i++) tn_print(text, "%s%%%d", i ? "," : "", i);
     tn_print(text, "}, %%%d, %%%d, 1%s", sums, sums + 1, integers ? "" : ", 1, 1");
-    if (tn_type_bits(type) == 16) tn_print(text, ", 0, %d", w->product->b_n_major);
+    if (tn_type_bits(type) == 16)
+        tn_print(text, ", %d, %d", w->product->a_m_major, w->product->b_n_major);
     print_wgmma_sums(text, sums, integers ? 'r' : 'f');
 }
 

@@ -60,8 +60,9 @@ static tn_candidate streaming_candidate(const tn_product *product, int rows, sha
 static bool read_streamed(const tn_gpu *gpu, const tn_step *step, tn_product *product) {
     int64_t depth;
     if (step->primitive != TN_MATMUL_NODE || !step->views[1].value->fixed || step->parts.count ||
-        !tn_read_product(gpu, step, product) || product->group || product->b_n_major ||
-        !tn_is(product->batch, 1) || !tn_known(product->k, &depth) || !depth || depth > INT32_MAX)
+        !tn_read_product(gpu, step, product) || product->group || product->a_m_major ||
+        product->b_n_major || !tn_is(product->batch, 1) || !tn_known(product->k, &depth) ||
+        !depth || depth > INT32_MAX)
         return false;
     product->strict = false; // its floats keep off tensor cores
     for (int i = 0; i < 2; i++)

@@ -100,6 +100,12 @@ static tn_tiling plain_tiling(const search *s, tn_matmul_form form, int m, int n
                        .strict = s->product->strict};
 }
 
+// An operand that does not lie along the depth is fetched in panels of 64 rows or columns.
+static bool holds_panels(const search *s, const tn_tiling *t) {
+    return !(s->product->a_m_major && t->m / t->share_a % 64) &&
+           !(s->product->b_n_major && t->n / t->share_b % 64);
+}
+
 static double blocks_of(const search *s, const tn_tiling *t) {
     double columns = s->product->group_filters ? (double)s->product->group_filters : s->n;
     double groups = s->product->group_filters ? s->n / columns : 1;
@@ -163,7 +169,7 @@ static void add_mma_tilings(search *s) {
         t.warps_m = shapes[i].warps_m;
         t.warps_n = shapes[i].warps_n;
         if (t.strict && t.m * t.n > 64 * tn_tiling_threads(&t)) continue;
-        if (s->product->b_n_major && t.n % 64) continue;
+        if (!holds_panels(s, &t)) continue;
         for (; t.split <= 16; t.split *= 2) {
             if (t.split > 1 && (steps < 2 * t.split || t.m * t.n > 128 * 128 ||
                                 blocks_of(s, &t) > 2 * s->gpu->multiprocessors))
@@ -218,7 +224,7 @@ static void add_persistent_tilings(search *s) {
             tn_tiling t = plain_tiling(s, TN_FORM_PERSISTENT, shapes[i].m, n);
             t.teams = shapes[i].teams;
             t.groups = shapes[i].groups;
-            if ((s->product->b_n_major && n % 64) || !fit_persistent(s, &t)) continue;
+            if (!fit_persistent(s, &t)) continue;
             if (t.strict &&
                 (t.teams > 1 || !holds_runs(&t, t.m / t.groups / 64, t.groups == 2 ? 232 : 168)))
                 continue;
@@ -227,7 +233,7 @@ static void add_persistent_tilings(search *s) {
                 t.share_a = sharing == 1 ? 2 : 1;
                 t.share_b = sharing == 2 ? 2 : 1;
                 if ((t.share_a > 1 && s->n <= t.n) || (t.share_b > 1 && s->m <= t.m) ||
-                    (t.share_b > 1 && s->product->b_n_major && n % 128))
+                    !holds_panels(s, &t))
                     continue;
                 t.cycles = persistent_cycles(s, &t);
                 TN_PUSH(s->product->ir->arena, s->found, t);
@@ -287,7 +293,7 @@ static void add_prompt_tilings(search *s) {
     for (int m = 64; m <= 128; m += 64) {
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++) {
             tn_tiling t = plain_tiling(s, TN_FORM_PROMPT, m, widths[i]);
-            if (s->product->b_n_major && t.n % 64) continue;
+            if (!holds_panels(s, &t)) continue;
             if (t.strict && !holds_runs(&t, 1, m == 64 ? 255 : 160)) continue;
             if (s->product->of_codes && t.n > 32 && t.n % 16)
                 continue; // integers have no such wgmma

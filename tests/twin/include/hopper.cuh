@@ -344,13 +344,19 @@ static void twin_multiply(const twin_product &product) {
                                head(product.b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
 }
 #else
+#ifndef TN_A_M_MAJOR
+#define TN_A_M_MAJOR 0
+#endif
 template <int count, bool bfloat, bool n_major, typename T>
 static void twin_multiply(const twin_product &product) {
     const unsigned char *shared = tn_shared();
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
     for (unsigned k = 0; k < 16; k++) {
-        float upper = twin_element<bfloat>(shared, twin_operand(product.a, row, 2 * k));
-        float lower = twin_element<bfloat>(shared, twin_operand(product.a, row + 8, 2 * k));
+        auto left = [&](unsigned m) {
+            return twin_element<bfloat>(
+                shared, twin_operand(product.a, TN_A_M_MAJOR ? k : m, 2 * (TN_A_M_MAJOR ? m : k)));
+        };
+        float upper = left(row), lower = left(row + 8);
         for (unsigned i = 0; i < count / 2; i++) {
             unsigned n = i / 2 * 8 + lane % 4 * 2 + i % 2;
             float b = twin_element<bfloat>(

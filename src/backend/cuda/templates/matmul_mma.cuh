@@ -45,6 +45,9 @@ TN_DEVICE tn_copier tn_copier_for(const tn_arguments *args, tn_index batch, tn_i
         copier.w[i] = corner.w;
         copier.a_rows[i] = ((image * TN_IN_H + corner.h) * TN_IN_W + corner.w) * TN_PIXEL +
                            tn_first_channel((int)column);
+#elif TN_A_M_MAJOR
+        own = row + ((int)threadIdx.x / 8 + i * TN_COPY_ROWS) / 64 * 64 + (int)threadIdx.x % 8 * 8;
+        copier.a_rows[i] = TN_WHOLE_ROWS ? own : tn_lesser<tn_index>(own, TN_M - 8);
 #else
         copier.a_rows[i] = own * TN_A_STRIDE;
 #endif
@@ -52,6 +55,7 @@ TN_DEVICE tn_copier tn_copier_for(const tn_arguments *args, tn_index batch, tn_i
     return copier;
 }
 
+// An M-major a lies in panels of 64 rows, each with a line for every k; and so does an N-major b.
 TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsigned char *stage,
                          int step) {
     int chunk = threadIdx.x % 8;
@@ -76,7 +80,11 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
 #pragma unroll
     for (int i = 0; i < TN_A_COPIES; i++) {
         bool valid = deep_enough;
-#if TN_CONV
+#if TN_A_M_MAJOR
+        k = (tn_index)step * TN_STEP + ((int)threadIdx.x / 8 + i * TN_COPY_ROWS) % 64;
+        valid = TN_WHOLE_STEPS || k < TN_K;
+        k = valid ? k * TN_A_STRIDE : 0;
+#elif TN_CONV
         valid = valid && (unsigned)(copier.h[i] + reach.h) < (unsigned)TN_IN_H &&
                 (unsigned)(copier.w[i] + reach.w) < (unsigned)TN_IN_W &&
                 (!TN_SLICED || (unsigned)(copier.d[i] + reach.d) < (unsigned)TN_IN_D);
@@ -86,7 +94,6 @@ TN_DEVICE void tn_copy_a(const tn_arguments *args, const tn_copier &copier, unsi
     }
 }
 
-// An N-major b lies in panels of 64 columns, each with a row for every k.
 TN_DEVICE void tn_copy_b(const tn_arguments *args, const tn_copier &copier, unsigned char *stage,
                          int step) {
     int chunk = threadIdx.x % 8;
@@ -119,10 +126,17 @@ TN_DEVICE int tn_warp_column() {
 // Loads one of a step's four slices of 16.
 TN_DEVICE void tn_load_fragments(tn_fragments &to, const unsigned char *stage, int slice) {
     int lane = threadIdx.x % 32;
-    const unsigned char *a =
-        stage + tn_swizzled<8>(tn_warp_row() + lane % 16, slice * 2 + lane / 16);
 #pragma unroll
-    for (int i = 0; i < TN_SQUARES_M; i++) tn_load_matrices(to.a[i], a + i * 16 * 128);
+    for (int i = 0; i < TN_SQUARES_M; i++) {
+#if TN_A_M_MAJOR
+        int m = tn_warp_row() + i * 16, k = lane / 16 * 8 + lane % 8;
+        tn_load_matrices_transposed(to.a[i], stage + (m / 64 * 64 + slice * 16) * 128 +
+                                                 tn_swizzled<8>(k, m % 64 / 8 + lane / 8 % 2));
+#else
+        int m = tn_warp_row() + lane % 16;
+        tn_load_matrices(to.a[i], stage + tn_swizzled<8>(m, slice * 2 + lane / 16) + i * 16 * 128);
+#endif
+    }
     const unsigned char *b = stage + TN_A_BYTES;
 #pragma unroll
     for (int j = 0; j < TN_SQUARES_N; j++) {

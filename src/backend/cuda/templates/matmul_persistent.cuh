@@ -107,7 +107,7 @@ TN_DEVICE void tn_produce(const tn_arguments *args) {
                 tn_mbarrier_expect(full, TN_FETCHED_BYTES);
                 tn_fetch_b<(TN_SHARE_B > 1), columns>(args, source, step, b + offset, full, 3);
             }
-            tn_fetch_a<(TN_SHARE_A > 1)>(args, source, step, a + offset, full, 3, spent);
+            tn_fetch_a<(TN_SHARE_A > 1), rows>(args, source, step, a + offset, full, 3, spent);
         }
         early = 0;
     }

@@ -41,7 +41,7 @@ TN_DEVICE tn_source tn_source_of(const tn_arguments *args, tn_index batch, tn_in
 #endif
 }
 
-template <bool multicast>
+template <bool multicast, int rows = TN_TILE_M>
 TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int step,
                           unsigned char *to, tn_mbarrier *full, unsigned short blocks,
                           bool spent = false) {
@@ -67,6 +67,11 @@ TN_DEVICE void tn_fetch_a(const tn_arguments *args, const tn_source &source, int
     tn_part part = tn_part_at<TN_STEP>(args, step);
     tn_load_box<multicast>(to, TN_MAP_OF(part), full, tn_mapped(part.within), source.row, 0, blocks,
                            spent && !part.number);
+#elif TN_A_M_MAJOR
+#pragma unroll
+    for (int m = 0; m < rows; m += 64)
+        tn_load_box<multicast>(to + m * 128, &args->maps[0], full, source.row + m, step * TN_STEP,
+                               source.a_offset, blocks, spent);
 #else
     tn_load_box<multicast>(to, &args->maps[0], full, tn_mapped(step * TN_STEP), source.row,
                            source.a_offset, blocks, spent);
@@ -130,7 +135,8 @@ TN_DEVICE void tn_multiply_step(tn_sums (&sums)[bands], const unsigned char *a,
 #pragma unroll
         for (int band = 0; band < bands; band++)
             tn_wgmma<TN_TILE_N / 2, TN_BFLOAT, TN_B_N_MAJOR>(
-                sums[band], a_start + (band * 64 * 128 + slice * 32) / 16,
+                sums[band],
+                a_start + (band * 64 * 128 + slice * (TN_A_M_MAJOR ? 16 * 128 : 32)) / 16,
                 b_start + slice * (TN_B_N_MAJOR ? 16 * 128 : 32) / 16);
     }
     tn_commit_products();
