@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support.exact import convolve, integers, wide
+from support.exact import TYPES, convolve, integers, wide
 from support.tilings import rows_for, run_tiling, runs_on_hopper
 
 # Each has an epilogue, as ONNX nodes from `sum` and `other` and in NumPy.
@@ -93,6 +93,40 @@ def test_heads_read_in_place(cuda, label, b_order):
        y = MatMul(left, right) }}"""
     (y,) = run_tiling(cuda, label, model, [{"a": a, "b": b}], {})
     np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 1, 3) @ wide(b).transpose(b_order))
+
+
+@pytest.mark.parametrize("depth", [40, 200, 197])
+@pytest.mark.parametrize(
+    "label", ["mma 64x128", "mma 256x64", "192x64 teams 1x3", "stages 6 share a 2", "prompt 128x64"]
+)
+def test_a_transposed_left_side_is_read_in_place(cuda, label, depth):
+    """With the right side transposed too, the depth need be no whole chunks."""
+    a, b = integers(2, depth, 3, 280), integers(2, depth, 3, 264)
+    order = [0, 2, 3, 1] if depth == 200 else [0, 2, 1, 3]
+    b = b.transpose(0, 3, 2, 1).copy() if depth == 200 else b
+    model = f"""g (float16{list(a.shape)} a, float16{list(b.shape)} b) => (y) {{
+        left = Transpose<perm = [0, 2, 3, 1]>(a) right = Transpose<perm = {order}>(b)
+        y = MatMul(left, right) }}"""
+    (y,) = run_tiling(cuda, label, model, [{"a": a, "b": b}], {})
+    np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 3, 1) @ wide(b).transpose(order))
+    assert " map " not in cuda.inspect(model, env={"TENON_CUDA_TUNE": "0"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda", ["cuda"], indirect=True)
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_a_deep_product_is_summed_in_slabs(cuda, kind):
+    """The first half alone is beyond float16, and the second takes that back."""
+    model = f"""g ({kind}[2, 40000, 24] a, {kind}[2, 40000, 16] b) => ({kind}[2, 24, 16] y) {{
+        left = Transpose<perm = [0, 2, 1]>(a) y = MatMul(left, b) }}"""
+    a, b = (integers(2, 40000, n).astype(TYPES[kind]) for n in (24, 16))
+    a[..., 0], b[:, :20000, 0], b[:, 20000:, 0] = 256, 256, -256
+    a[:, 20000:, 1:], b[:, 20000:, 1:] = a[:, :20000, 1:], -b[:, :20000, 1:]
+    a[:, 7, 1:] = 0
+    flags = ["--precision=fp16"]
+    y = cuda.run(model, {"a": a, "b": b}, flags=flags)["y"]
+    np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 1) @ wide(b))
+    assert "matmul    float32" in cuda.inspect(model, flags=flags)
 
 
 # Channels, window, strides, dilations and pads.

@@ -95,6 +95,7 @@ tn_node_visitor tn_pad_heads;
 tn_node_visitor tn_expand_thin_matmuls;
 tn_node_visitor tn_multiply_integers;
 tn_node_visitor tn_expand_unsupported;
+tn_node_visitor tn_split_deep_product;
 tn_node_visitor tn_merge_sibling_matmuls;
 tn_node_visitor tn_multiply_codes;
 tn_node_visitor tn_score_codes;

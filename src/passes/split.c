@@ -1,7 +1,7 @@
 // A long reduce with few results would leave most of the device idle. It becomes two: many partial
 // results, and then their combination. Two reduces of the same elements, such as a minimum and a
-// maximum, share the first.
-#include "passes/pass.h"
+// maximum, share the first. A deep product of two activations is split in the same way.
+#include "passes/codes.h"
 
 static const tn_node *find_twin(const tn_pass *pass, const tn_node *node) {
     const tn_value *value = node->outputs.items[0];
@@ -119,17 +119,25 @@ static bool stands_alone(const tn_pass *pass, const tn_node *node) {
     return !reads_what_another_reduces(&s, node);
 }
 
-// Columns share their threads, so more of them still count as few, and shorter parts pay.
-static int64_t count_parts(const tn_pass *pass, const tn_node *node, int64_t results) {
-    enum { FEWEST_PARTS = 4, LEAST_PART = 8192, LEAST_PART_OF_COLUMNS = 512 };
-    int64_t extent = tn_hint(node->body->args[0]->args[0]), parts = 1;
-    if (extent < (int64_t)FEWEST_PARTS * LEAST_PART_OF_COLUMNS) return 1;
-    bool columns = runs_down_columns(node) && stands_alone(pass, node);
-    int64_t threads_per_result = columns ? 128 : 256;
-    while (2 * parts * (columns ? LEAST_PART_OF_COLUMNS : LEAST_PART) <= extent &&
-           results < (pass->target->parallelism / threads_per_result + 16) / parts)
-        parts *= 2;
-    return parts < FEWEST_PARTS ? 1 : parts;
+// Columns share their threads, so more of them still count as few, and shorter parts pay. An open
+// extent gets more parts as it grows. It may well be long if nothing else varies, as in a sum over
+// a graph's nodes.
+static tn_dim count_parts(const tn_pass *pass, const tn_node *node, tn_dim results) {
+    enum { FEWEST_PARTS = 4, LEAST_PART = 8192, LEAST_PART_OF_COLUMNS = 512, UNBOUNDED = 1 << 24 };
+    tn_dim extent = node->body->args[0]->args[0], one = tn_like(extent, 1);
+    bool may_be_long = extent->high >= UNBOUNDED && tn_known(results, NULL) && results->low > 0 &&
+                       node->block == pass->ir->main;
+    if (!may_be_long && tn_hint(extent) < (int64_t)FEWEST_PARTS * LEAST_PART_OF_COLUMNS) return one;
+    bool is_alone = stands_alone(pass, node), columns = is_alone && runs_down_columns(node);
+    int64_t least = columns ? LEAST_PART_OF_COLUMNS : LEAST_PART, most = 1;
+    while (tn_hint(results) < (pass->target->parallelism / (columns ? 128 : 256) + 16) / most)
+        most *= 2;
+    int64_t parts = 1;
+    while (parts < most && 2 * parts * least <= tn_hint(extent)) parts *= 2;
+    if ((may_be_long && is_alone ? most : parts) < FEWEST_PARTS) return one;
+    if (tn_known(extent, NULL)) return tn_like(extent, (double)parts);
+    return tn_clamp(tn_quotient(extent, tn_like(extent, (double)least)), one,
+                    tn_like(extent, (double)most));
 }
 
 void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
@@ -140,16 +148,15 @@ void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
     if (value->pinned || !tn_is_symbolic(extent) || value->shape.rank == TN_MAX_RANK ||
         tn_pointer_get(&pass->replacements, value))
         return;
-    int64_t results = tn_hint(tn_volume(ir, value->shape));
-    int64_t parts = count_parts(pass, node, results);
-    if (parts == 1) return;
+    tn_dim results = tn_volume(ir, value->shape), parts = count_parts(pass, node, results);
+    if (tn_is(parts, 1)) return;
 
     // The parts come first, so that results whose terms are neighbours in memory stay neighbours.
-    tn_dims shape = tn_dims_insert(value->shape, 0, tn_size(ir, parts));
+    tn_dims shape = tn_dims_insert(value->shape, 0, parts);
     tn_expr *body = over_a_part(node, shape);
     if (!body) return;
     // With more results, the pair's axis would come between neighbours.
-    const tn_node *twin = results == 1 ? find_twin(pass, node) : NULL;
+    const tn_node *twin = tn_hint(results) == 1 ? find_twin(pass, node) : NULL;
     tn_expr *second = twin ? over_a_part(twin, shape) : NULL;
     if (second) {
         shape = tn_dims_append(shape, tn_size(ir, 2));
@@ -159,4 +166,48 @@ void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
     partial->pinned = true;
     combine_parts(pass, node, partial, second ? TN_DIMS(tn_size(ir, 0)) : (tn_dims){0});
     if (second) combine_parts(pass, twin, partial, TN_DIMS(tn_size(ir, 1)));
+}
+
+// ---- Products ----
+
+// A kernel shares a tile's depth among a few blocks by itself.
+static int64_t count_slabs(const tn_pass *pass, const tn_value *product, int64_t depth) {
+    enum { TILE = 64, FEW_BLOCKS = 8, LEAST_DEPTH = 512, ELEMENTS_OF_A_BLOCK = 1024 };
+    double tiles = (double)tn_hint(product->shape.at[0]);
+    for (int k = 1; k < 3; k++)
+        tiles *= (double)tn_hint(tn_ceil_quotient(product->shape.at[k], tn_size(pass->ir, TILE)));
+    double blocks = (double)pass->target->parallelism / ELEMENTS_OF_A_BLOCK;
+    if (tiles < 1 || 2 * tiles * FEW_BLOCKS > blocks) return 1;
+    for (int64_t slabs = (int64_t)(blocks / tiles); slabs > FEW_BLOCKS; slabs--)
+        if (depth % (slabs * pass->target->alignment) == 0 && depth / slabs >= LEAST_DEPTH)
+            return slabs;
+    return 1;
+}
+
+void tn_split_deep_product(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2) return;
+    tn_value *const *in = node->inputs.items, *product = node->outputs.items[0];
+    tn_type storage = tn_working_type(pass, pass->target->matmul_types, product->type);
+    int64_t depth;
+    tn_codes codes;
+    if (!pass->target->tiled_types || !storage || storage == TN_FLOAT64 || in[1]->fixed ||
+        !tn_known(in[0]->shape.at[2], &depth) || tn_read_codes(in[1], &codes))
+        return;
+    tn_dim slabs = tn_size(pass->ir, count_slabs(pass, product, depth));
+    if (tn_is(slabs, 1)) return;
+    tn_value *sides[2];
+    for (int side = 0; side < 2; side++) {
+        int axis = 2 - side;
+        tn_dims shape = in[side]->shape;
+        shape = tn_dims_insert(tn_dims_set(shape, axis, tn_quotient(shape.at[axis], slabs)), axis,
+                               slabs);
+        sides[side] = tn_move_axis(tn_reshape(in[side], shape), axis, 1);
+    }
+    tn_value *partial = tn_matmul(sides[0], sides[1]);
+    partial = tn_pinned_copy(
+        tn_map(TN_FLOAT32, partial->shape, tn_load(partial, tn_axes(partial->shape))), TN_FLOAT32);
+    tn_dim slab = tn_fresh_axis(slabs);
+    tn_expr *term = tn_load(partial, tn_dims_insert(tn_axes(product->shape), 1, slab));
+    tn_replace_value(pass, product,
+                     tn_map(product->type, product->shape, tn_reduce(TN_ADD, slab, term)));
 }
