@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from support.devices import without_compiler, without_twin
+from support.exact import TYPES
+from support.tilings import runs_on_hopper
 
 rng = np.random.default_rng(0)
 
@@ -15,10 +17,11 @@ def normal(*shape):
     return rng.normal(size=shape).astype(np.float32)
 
 
-def weights(kind, directions):
-    rows = GATES[kind] * WIDTH
-    made = {"w": normal(directions, rows, FEATURES), "r": normal(directions, rows, WIDTH) / 2}
-    return made | {"b": normal(directions, 2 * rows), "p": normal(directions, 3 * WIDTH)}
+def weights(kind, directions, width=WIDTH):
+    rows = GATES[kind] * width
+    r = normal(directions, rows, width) / np.float32(np.sqrt(width))
+    made = {"w": normal(directions, rows, FEATURES), "r": r}
+    return made | {"b": normal(directions, 2 * rows), "p": normal(directions, 3 * width)}
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,98 @@ def test_with_states_and_lengths(device, kind, direction, attributes):
 
     sets = [inputs(5, [5, 2, 0]), inputs(5, [1, 4, 5]), inputs(5, [5] * 3), inputs(1, [1])]
     device.check(model, *sets, constants=weights(kind, directions))
+
+
+HOPPER = {"TENON_TWIN_ARCH": "90"}
+
+
+def layer(kind, width, directions, dtype="float"):
+    """It has every input and every output."""
+    state, lstm = f"{dtype}[{directions}, B, {width}]", kind == "LSTM"
+    direction = "bidirectional" if directions == 2 else "reverse"
+    after = ", linear_before_reset = 1" * (kind == "GRU")
+    return f"""g ({dtype}[T, B, {FEATURES}] x, int32[B] lengths, {state} h0, {state} c0)
+        => ({dtype}[T, {directions}, B, {width}] y, {state} h {f", {state} c" * lstm}) {{
+        y, h {", c" * lstm} = {kind}<hidden_size = {width}, direction = "{direction}" {after}>
+            (x, w, r, b, lengths, h0 {", c0, p" * lstm})
+    }}"""
+
+
+def layer_inputs(steps, batch, width, directions):
+    lengths = np.int32([steps, *rng.integers(0, steps + 1, batch - 1)])
+    states = {name: normal(directions, batch, width) for name in ("h0", "c0")}
+    return {"x": normal(steps, batch, FEATURES), "lengths": lengths} | states
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "directions"),
+    [
+        ("LSTM", 1, 1),
+        ("GRU", 37, 2),
+        ("LSTM", 64, 2),
+        ("RNN", 65, 1),
+        ("GRU", 150, 1),
+        ("LSTM", 256, 2),
+    ],
+)
+def test_a_narrow_layer_is_one_kernel(cuda, kind, width, directions):
+    """The batches reach each number of rows that a block takes."""
+    if width > 64 and cuda.name != "twin" and not runs_on_hopper(cuda):
+        pytest.skip("this GPU has no clusters")
+    batches = [1, 3, 6, 13] if cuda.name == "twin" else [1, 9, 19, 50, 100, 170, 400, 1100]
+    sets = [layer_inputs(5, batch, width, directions) for batch in batches]
+    sets += [layer_inputs(1, 2, width, directions), layer_inputs(40, 1, width, directions)]
+    model, options = layer(kind, width, directions), {"env": HOPPER}
+    options["constants"] = weights(kind, directions, width)
+    cuda.check(model, *sets, rtol=2e-5, atol=2e-5, **options)
+    plan = cuda.inspect(model, **options)
+    assert "by resident weights" in plan and " loop " not in plan
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "dtype", "precision", "architecture"),
+    [
+        ("LSTM", 40, "float16", "fp32", 90),
+        ("GRU", 77, "float", "fp16", 90),
+        ("RNN", 5, "float", "bf16", 80),
+        ("LSTM", 128, "float", "fp16", 80),
+        ("LSTM", 250, "float", "fp16", 90),
+    ],
+)
+def test_one_kernel_in_16_bits(cuda, reference, kind, width, dtype, precision, architecture):
+    """Its weights are inputs."""
+    if width > 128 and cuda.name != "twin" and not runs_on_hopper(cuda):
+        pytest.skip("this GPU has no clusters")
+    given = layer_inputs(9, 11, width, 2) | weights(kind, 2, width)
+    given = {name: x if name == "lengths" else x.astype(np.float16) for name, x in given.items()}
+    ports = "".join(f"TYPE{list(given[name].shape)} {name}, " for name in "wrbp")
+
+    def case(dtype):
+        model = layer(kind, width, 2, dtype).replace("(", f"({ports}", 1).replace("TYPE", dtype)
+        return model, {k: x if k == "lengths" else x.astype(TYPES[dtype]) for k, x in given.items()}
+
+    expected = reference.run(*case("float"))
+    flags = [f"--precision={precision}"] + ["--arch=sm_80"] * (architecture == 80)
+    options = {"flags": flags, "env": HOPPER}
+    for name, y in cuda.run(*case(dtype), **options).items():
+        error = np.linalg.norm(y - expected[name]) / np.linalg.norm(expected[name])
+        assert error < (1e-2 if precision == "bf16" else 2e-3)
+    assert "by resident weights mma" in cuda.inspect(case(dtype)[0], **options)
+
+
+def test_a_layer_that_is_kept_in_float32_and_too_wide_for_that_is_a_loop(cuda):
+    flags = ["--arch=sm_80", "--precision=fp16", "--keep-fp32=y"]
+    options = {"constants": weights("RNN", 1, 100), "env": {"TENON_CUDA_TUNE": "0"}}
+    assert " loop " in cuda.inspect(layer("RNN", 100, 1), flags=flags, **options)
+
+
+def test_no_steps_leave_the_state_as_it_was(cuda):
+    model = f"""g (float[T, 2, {FEATURES}] x, float[1, 2, {WIDTH}] h0) => (y, h) {{
+        y, h = RNN<hidden_size = {WIDTH}>(x, w, r, b, , h0) }}"""
+    inputs = {"x": normal(0, 2, FEATURES), "h0": normal(1, 2, WIDTH)}
+    outputs = cuda.run(model, inputs, constants=weights("RNN", 1))
+    assert outputs["y"].shape == (0, 1, 2, WIDTH)
+    np.testing.assert_array_equal(outputs["h"], inputs["h0"])
 
 
 def test_the_loop_holds_one_matmul_and_one_map(cpu):

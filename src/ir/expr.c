@@ -84,6 +84,10 @@ tn_expr *tn_given(tn_ir *ir, tn_type type) {
     return tn_intern(ir, (struct tn_expr){.op = TN_GIVEN, .type = type});
 }
 
+tn_expr *tn_numbered_given(tn_ir *ir, int number) {
+    return tn_intern(ir, (struct tn_expr){.op = TN_GIVEN, .type = TN_FLOAT32, .detail = number});
+}
+
 // The node, or its value if all of its arguments are constants.
 static tn_expr *fold(struct tn_expr draft) {
     tn_ir *ir = draft.args[0]->ir;

@@ -178,6 +178,8 @@ tn_dims tn_axes(tn_dims shape);
 // What a primitive hands to its body: an accumulator to an epilogue, a raw score to attention's
 // map.
 tn_expr *tn_given(tn_ir *ir, tn_type type);
+// One of several, in float32.
+tn_expr *tn_numbered_given(tn_ir *ir, int number);
 
 // ---- Arithmetic, on operands of one type ----
 

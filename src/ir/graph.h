@@ -115,6 +115,11 @@ struct tn_value {
 //            the softmax. The values' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
 //            once that is rounded to the values' storage.
+// RECURRENCE in: a state [L, D, B, H] and weights [D, G * H, H]. `body` is the state after each
+//            step, over the `domain` (T, L, D, B, H). Its first G numbered givens are the last
+//            state's first layer times the unit's rows of weights, and the next L are the unit's
+//            last state. out: float32 [T + L - 1, D, B, H], the first layer after each step and,
+//            unless T is 0, any second after the last. L is 1 or 2; D, G and H are known.
 // SCAN       in: [outer, n, inner]. out: the same shape, combined inclusively along n.
 // SORT       in: [rows, n]. out: int64 [rows, k], the positions of each row's first k in order.
 //            Stable, with NaN above everything.
@@ -136,6 +141,7 @@ struct tn_value {
     X(MATMUL, matmul)                                                                              \
     X(CONV, conv)                                                                                  \
     X(ATTENTION, attention)                                                                        \
+    X(RECURRENCE, recurrence)                                                                      \
     X(SCAN, scan)                                                                                  \
     X(SORT, sort)                                                                                  \
     X(SCATTER, scatter)                                                                            \
@@ -311,8 +317,10 @@ struct tn_ir {
     tn_node *open_check;                   // whose message is being written; see tn_demand
     tn_liveness liveness;                  // the latest
     int fresh_axis;
-    bool unoptimized;     // lowering leaves out its optional rewrites
-    bool has_ragged_axes; // some axis has an extent that is loaded
+    const struct tn_target *target; // that it is made for
+    bool narrows;                   // all of its float32 products will be in 16 bits
+    bool unoptimized;               // lowering leaves out its optional rewrites
+    bool has_ragged_axes;           // some axis has an extent that is loaded
 };
 
 tn_ir *tn_ir_create(tn_arena *arena);

@@ -65,6 +65,9 @@ typedef struct tn_target {
     uint32_t group_types;
     // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.
     const double (*winograd)[3];
+    // It takes a RECURRENCE of up to this many units, in float32 and in 16 bits; 0 if it takes
+    // none.
+    int recurrent_units, narrow_recurrent_units;
     // Over at most this many pixels, a norm's statistics are not worth a second step.
     int64_t few_pixels;
     // How many elements it works on at once, all cores together.

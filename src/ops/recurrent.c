@@ -1,7 +1,9 @@
 // RNN, GRU and LSTM. The input's part of the gates is one matmul over all of time. The loop is left
-// with a matmul and a map for each step, which serve both directions at once.
+// with a matmul and a map for each step, which serve both directions at once. A target that can
+// hold the state's weights gets all the steps as one primitive instead.
 #include <strings.h>
 
+#include "ir/target.h"
 #include "ops/loop.h"
 
 enum { RNN_GATES = 1, GRU_GATES = 3, LSTM_GATES = 4 };
@@ -133,8 +135,16 @@ static tn_dim column(const cell *c, place p, int gate) {
     return tn_add(tn_times(c->width, gate), p.unit);
 }
 
-static tn_expr *at_gate(const cell *c, tn_value *x, place p, int gate) {
-    return tn_load(x, TN_DIMS(p.direction, p.item, column(c, p, gate)));
+// In a RECURRENCE, the state and its product are NULL: the primitive gives their elements.
+static tn_expr *at_gate(const cell *c, tn_value *product, place p, int gate) {
+    if (!product) return tn_numbered_given(c->op->ir, gate);
+    return tn_load(product, TN_DIMS(p.direction, p.item, column(c, p, gate)));
+}
+
+static tn_expr *last_state(const cell *c, tn_value *state, tn_dim layer, place p) {
+    if (state) return tn_load(state, TN_DIMS(layer, p.direction, p.item, p.unit));
+    return tn_select(tn_equal(layer, size(c->op, 0)), tn_numbered_given(c->op->ir, c->gates),
+                     tn_numbered_given(c->op->ir, c->gates + 1));
 }
 
 // A gate before its activation. `recurrent` is the state's part of it.
@@ -165,9 +175,13 @@ static tn_value *times_weights(const cell *c, tn_value *h, int first_gate, int g
         h, tn_slice(c->recurrence, 2, tn_times(c->width, first_gate), tn_times(c->width, gates)));
 }
 
-static tn_expr *gru_step(const cell *c, tn_value *h, tn_dim step, place p) {
+static tn_value *state_times_weights(const cell *c, tn_value *state, int gates) {
+    return state ? times_weights(c, tn_stack_element(state, size(c->op, 0)), 0, gates) : NULL;
+}
+
+static tn_expr *gru_step(const cell *c, tn_value *state, tn_dim step, place p) {
     enum { UPDATE, RESET, CANDIDATE };
-    tn_value *product = times_weights(c, h, 0, c->resets_after ? 3 : 2);
+    tn_value *product = state_times_weights(c, state, c->resets_after ? 3 : 2);
     tn_expr *recurrent;
     if (c->resets_after) {
         recurrent = at_gate(c, product, p, CANDIDATE);
@@ -175,6 +189,7 @@ static tn_expr *gru_step(const cell *c, tn_value *h, tn_dim step, place p) {
         if (c->bias) recurrent = tn_add(recurrent, tn_load(c->bias, index));
         recurrent = tn_multiply(plain_gate(c, product, step, p, RESET), recurrent);
     } else {
+        tn_value *h = tn_stack_element(state, size(c->op, 0));
         tn_expr *reset = plain_gate(c, product, step, place_of(tn_axes(h->shape)), RESET);
         tn_value *kept = tn_map(h->type, h->shape, tn_multiply(reset, element(h)));
         recurrent = at_gate(c, times_weights(c, kept, CANDIDATE, 1), p, 0);
@@ -182,7 +197,7 @@ static tn_expr *gru_step(const cell *c, tn_value *h, tn_dim step, place p) {
     tn_expr *candidate = activated(c, 1, p, clipped(c, gate_sum(c, step, p, CANDIDATE, recurrent)));
     tn_expr *update = plain_gate(c, product, step, p, UPDATE);
     return tn_add(tn_multiply(tn_subtract(tn_like(update, 1), update), candidate),
-                  tn_multiply(update, at_gate(c, h, p, 0)));
+                  tn_multiply(update, last_state(c, state, size(c->op, 0), p)));
 }
 
 static tn_expr *lstm_gate(const cell *c, tn_value *product, tn_dim step, place p, int gate,
@@ -198,8 +213,8 @@ static tn_expr *lstm_gate(const cell *c, tn_value *product, tn_dim step, place p
 // The new hidden state if `layer` is 0, and else the new memory.
 static tn_expr *lstm_step(const cell *c, tn_value *state, tn_dim step, tn_dim layer, place p) {
     enum { INPUT, OUTPUT, FORGET, CANDIDATE };
-    tn_value *product = times_weights(c, tn_stack_element(state, size(c->op, 0)), 0, LSTM_GATES);
-    tn_expr *old = at_gate(c, tn_stack_element(state, size(c->op, 1)), p, 0);
+    tn_value *product = state_times_weights(c, state, LSTM_GATES);
+    tn_expr *old = last_state(c, state, size(c->op, 1), p);
     tn_expr *admitted = lstm_gate(c, product, step, p, INPUT, old);
     tn_expr *kept = integer_attribute(c->op, "input_forget", 0)
                         ? tn_subtract(tn_like(old, 1), admitted)
@@ -214,17 +229,19 @@ static tn_expr *lstm_step(const cell *c, tn_value *state, tn_dim step, tn_dim la
 
 // The state is [layers, directions, batch, width]: the hidden state, and an LSTM's memory. Past an
 // item's length it stays as it is.
-static void step_body(const tn_loop *loop, tn_iteration *iteration) {
-    const cell *c = loop->state;
-    tn_value *state = iteration->carried[0].value, *h = tn_stack_element(state, size(c->op, 0));
-    tn_dims at = tn_axes(state->shape);
-    tn_dim step = iteration->number;
+static tn_expr *next_state(const cell *c, tn_value *state, tn_dim step, tn_dims at) {
     place p = place_of(at);
-    tn_expr *next = c->gates == LSTM_GATES  ? lstm_step(c, state, step, at.at[0], p)
-                    : c->gates == GRU_GATES ? gru_step(c, h, step, p)
-                                            : plain_gate(c, times_weights(c, h, 0, 1), step, p, 0);
-    next =
-        tn_select(is_within_length(c, p.item, time_of(c, p.direction, step)), next, element(state));
+    tn_expr *next = c->gates == LSTM_GATES ? lstm_step(c, state, step, at.at[0], p)
+                    : c->gates == GRU_GATES
+                        ? gru_step(c, state, step, p)
+                        : plain_gate(c, state_times_weights(c, state, RNN_GATES), step, p, 0);
+    return tn_select(is_within_length(c, p.item, time_of(c, p.direction, step)), next,
+                     last_state(c, state, at.at[0], p));
+}
+
+static void step_body(const tn_loop *loop, tn_iteration *iteration) {
+    tn_value *state = iteration->carried[0].value;
+    tn_expr *next = next_state(loop->state, state, iteration->number, tn_axes(state->shape));
     iteration->next[0].value = tn_map(state->type, state->shape, next);
     iteration->pieces[0] = tn_stack_of_one(iteration->next[0].value);
 }
@@ -285,6 +302,61 @@ static void read_weights(cell *c, tn_value *x) {
     c->peepholes = shaped_input(op, 7, TN_DIMS(directions, tn_times(c->width, 3)));
 }
 
+// ---- Through time ----
+
+// Each of these gives the hidden state after every step, and replaces `state` by the last.
+static tn_value *run_by_loop(cell *c, tn_value **state) {
+    tn_datum carried = {.value = *state};
+    tn_loop loop = {.op = c->op,
+                    .limit = c->steps,
+                    .carried_count = 1,
+                    .piece_count = 1,
+                    .carried = &carried,
+                    .body = step_body,
+                    .state = c};
+    tn_lower_loop(&loop);
+    if (!loop.joined[0]) fail(c->op, "%s's inputs must all have one type", c->op->node->type);
+    *state = carried.value;
+    return tn_stack_element(tn_move_axis(loop.joined[0], 1, 0), size(c->op, 0));
+}
+
+static tn_value *run_by_recurrence(const cell *c, tn_value **state) {
+    tn_ir *ir = c->op->ir;
+    tn_value *first = *state, *weights = tn_move_axis(c->recurrence, 1, 2);
+    tn_dims domain = tn_dims_insert(first->shape, 0, c->steps), at = tn_axes(domain);
+    tn_expr *body = next_state(c, NULL, at.at[0], tn_dims_remove(at, 0));
+    tn_node *node = tn_new_node(ir, TN_RECURRENCE_NODE, 2, (tn_value *[]){first, weights});
+    node->domain = domain;
+    node->body = body;
+    tn_dim last = tn_plus(c->steps, -1);
+    tn_value *slices = tn_new_output(
+        ir, node, TN_FLOAT32, tn_dims_set(first->shape, 0, tn_add(last, first->shape.at[0])));
+    at = tn_axes(first->shape);
+    tn_expr *final = tn_load(slices, tn_dims_set(at, 0, tn_add(last, at.at[0])));
+    *state = tn_map(first->type, first->shape,
+                    tn_choose(tn_less(size(c->op, 0), c->steps), final, element(first)));
+    return slices;
+}
+
+// A loop's kernels win over a few steps, and where a step is known to be much work.
+static bool suits_a_recurrence(const cell *c, tn_type type) {
+    enum { FEWEST_STEPS = 6 };
+    // Of a step, for each element that the target works on at once.
+    enum { MOST_PRODUCTS = 400, MOST_NARROW_PRODUCTS = 2000 };
+    const tn_ir *ir = c->op->ir;
+    bool is_narrow =
+        type == TN_FLOAT16 || type == TN_BFLOAT16 || (type == TN_FLOAT32 && ir->narrows);
+    int64_t width;
+    if (ir->unoptimized || !(is_narrow || type == TN_FLOAT32) || c->recurrence->type != type ||
+        !tn_known(c->width, &width) || width < 1 ||
+        width > (is_narrow ? ir->target->narrow_recurrent_units : ir->target->recurrent_units))
+        return false;
+    double products = (double)c->batch->low * c->directions * c->gates * (double)(width * width);
+    return (c->gates != GRU_GATES || c->resets_after) && c->steps->high >= FEWEST_STEPS &&
+           products <=
+               (is_narrow ? MOST_NARROW_PRODUCTS : MOST_PRODUCTS) * (double)ir->target->parallelism;
+}
+
 // As in ONNX Runtime, all is zero past an item's length, and so are the states of an empty item.
 static void lower_recurrent(tn_lowering *op) {
     int batch_axis = integer_attribute(op, "layout", 0) ? 0 : 1;
@@ -306,26 +378,20 @@ static void lower_recurrent(tn_lowering *op) {
     read_activations(&c);
     read_weights(&c, x);
 
-    tn_datum state = {.value = initial_state(&c, x->type, batch_axis)};
-    tn_loop loop = {.op = op,
-                    .limit = c.steps,
-                    .carried_count = 1,
-                    .piece_count = 1,
-                    .carried = &state,
-                    .body = step_body,
-                    .state = &c};
-    tn_lower_loop(&loop);
-    if (!loop.joined[0]) fail(op, "%s's inputs must all have one type", op->node->type);
+    tn_value *state = initial_state(&c, x->type, batch_axis);
+    tn_value *hidden = state->type == x->type && suits_a_recurrence(&c, x->type)
+                           ? run_by_recurrence(&c, &state)
+                           : run_by_loop(&c, &state);
 
     tn_expr *zero = tn_number(op->ir, x->type, 0);
     tn_dims shape = tn_dims_insert(state_shape(&c), 0, c.steps), at = tn_axes(shape);
     place p = place_of(at);
-    tn_expr *y = tn_load(loop.joined[0], TN_DIMS(time_of(&c, p.direction, at.at[0]), size(op, 0),
-                                                 p.direction, p.item, p.unit));
+    tn_expr *y =
+        tn_load(hidden, TN_DIMS(time_of(&c, p.direction, at.at[0]), p.direction, p.item, p.unit));
     y = tn_select(is_within_length(&c, p.item, at.at[0]), y, zero);
     output(op, 0, tn_move_axis(tn_map(x->type, shape, y), 2, 2 * batch_axis));
-    for (int i = 0; i < state.value->shape.at[0]->high; i++) {
-        tn_value *last = tn_stack_element(state.value, size(op, i));
+    for (int i = 0; i < state->shape.at[0]->high; i++) {
+        tn_value *last = tn_stack_element(state, size(op, i));
         tn_expr *ran = is_within_length(&c, tn_axis(1, c.batch), size(op, 0));
         last = tn_map(x->type, last->shape, tn_select(ran, element(last), zero));
         output(op, 1 + i, tn_move_axis(last, 1, batch_axis));

@@ -214,6 +214,9 @@ void tn_prepare_operands(tn_pass *pass, tn_node *node) {
         if (node->inputs.count > 2) in[2] = dense(pass, in[2], tn_sum_type(node));
     } else if (node->primitive == TN_ATTENTION_NODE) {
         prepare_attention(pass, node);
+    } else if (node->primitive == TN_RECURRENCE_NODE) {
+        in[0] = as_declared(pass, in[0]);
+        in[1] = dense(pass, in[1], tn_working_type(pass, pass->target->matmul_types, in[1]->type));
     } else if (node->primitive == TN_COMPACT_NODE && pass->target->fuses_compact) {
         node->domain = in[0]->shape;
         node->body = tn_load(in[0], tn_axes(node->domain));

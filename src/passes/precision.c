@@ -251,6 +251,9 @@ static tn_type smallest_integer(const tn_value *value) {
 static void choose_storage(tn_pass *pass, tn_node *node) {
     analysis *a = pass->state;
     bool lowers = tn_narrow_type(pass, node->origin) != TN_FLOAT32;
+    if (node->primitive == TN_RECURRENCE_NODE &&
+        (lowers || tn_type_bits(node->inputs.items[0]->type) == 16))
+        node->body = tn_rewrite(node->body, 0, make_rough, NULL);
     if (node->primitive > TN_ATTENTION_NODE) return;
     tn_value *value = node->outputs.items[0];
     bool narrows = lowers && value->type == TN_FLOAT32 && !tn_stays_float32(pass, value);

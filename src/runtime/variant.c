@@ -137,7 +137,11 @@ static void lower_network(void *argument) {
     compilation *c = argument;
     const tn_network *network = c->engine->fitted.network;
     tn_ir *ir = c->ir = tn_ir_create(&c->variant->arena);
-    ir->unoptimized = c->engine->build.unoptimized;
+    ir->target = &c->engine->device->target;
+    const tn_build_options *build = &c->engine->build;
+    ir->unoptimized = build->unoptimized;
+    ir->narrows = !build->keep_float32_count &&
+                  (build->precision == TN_PRECISION_FP16 || build->precision == TN_PRECISION_BF16);
     make_inputs(c);
     tn_datum *made = TN_NEW(ir->arena, tn_datum, network->graph.outputs.count);
     tn_lower_network(ir, network, c->variant->inputs, made);

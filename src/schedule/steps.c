@@ -238,12 +238,16 @@ static tn_step *make_step(builder *b, const tn_node *node) {
     } else {
         for (int i = 0; i < node->inputs.count; i++) add_read(b, step, node->inputs.items[i]);
         tn_expr *body = node->body ? flatten_loads(expanded(b, node->body)) : NULL;
-        if (node->primitive == TN_MAP_NODE && output)
+        if (node->primitive == TN_MAP_NODE && output) {
             tn_set_domain(step, output->shape, stored_form(output, tn_reduce_in_memory_order(body)),
                           NULL);
-        else if (body)
+        } else if (node->primitive == TN_RECURRENCE_NODE) {
+            step->domain = node->domain;
+            step->body = body;
+        } else if (body) {
             tn_set_domain(step, node->domain, body,
                           node->offset ? flatten_loads(expanded(b, node->offset)) : NULL);
+        }
     }
     add_loads(b, step, step->body);
     add_loads(b, step, step->offset);

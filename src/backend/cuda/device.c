@@ -1,6 +1,7 @@
 // Finds the GPU, shares its primary context, and settles which forms of the kernels it gets.
 #include "backend/cuda/device.h"
 #include "backend/cuda/codes.h"
+#include "backend/cuda/recurrence.h"
 
 #include <math.h>
 #include <string.h>
@@ -233,6 +234,9 @@ static tn_target target_of(const tn_gpu *gpu) {
         .repeated_channels = 8,
         .group_width = 64,
         .group_types = gpu->tf32 ? tiled : narrow, // joined groups share their infinities
+        .joining_types = narrow,
+        .recurrent_units = tn_widest_recurrence(gpu, 32),
+        .narrow_recurrent_units = tn_widest_recurrence(gpu, 16),
         .few_pixels = 1024,
         .parallelism = (int64_t)gpu->multiprocessors * 1024,
         .fuses = true,

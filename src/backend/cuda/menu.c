@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "backend/cuda/order.h"
+#include "backend/cuda/recurrence.h"
+#include "backend/cuda/regimes.h"
 
 static void map_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     if (step->members.count) {
@@ -35,6 +37,7 @@ static tn_generator *const generators[TN_READ_NODE] = {
     [TN_MATMUL_NODE] = tn_cuda_matmul_candidates,
     [TN_CONV_NODE] = conv_candidates,
     [TN_ATTENTION_NODE] = tn_cuda_attention_candidates,
+    [TN_RECURRENCE_NODE] = tn_cuda_recurrence_candidates,
     [TN_SCAN_NODE] = tn_cuda_scan_candidates,
     [TN_SORT_NODE] = tn_cuda_sort_candidates,
     [TN_COMPACT_NODE] = tn_cuda_compact_candidates,

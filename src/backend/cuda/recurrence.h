@@ -1,0 +1,9 @@
+// A recurrent layer as one kernel.
+#pragma once
+
+#include "backend/cuda/candidate.h"
+
+// The most units whose weights the GPU's registers hold, at so many bits each.
+int tn_widest_recurrence(const tn_gpu *gpu, int bits);
+
+tn_generator tn_cuda_recurrence_candidates; // one

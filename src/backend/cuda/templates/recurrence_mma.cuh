@@ -1,0 +1,50 @@
+// A recurrent layer's products in 16 bits, on tensor cores. The weights are the left operand: two
+// gates of a warp's eight units, by the eight rows. So each thread is left with all the gates of
+// one unit, for two rows. The hidden state lies as [DEPTH, 8].
+#pragma once
+
+#include "recurrence_exchange.cuh"
+
+constexpr int TEAM = 4, OWN_ROWS = 2, SPARES = 1, PAIRS = (TN_GATES + 1) / 2;
+
+static_assert(TN_ROWS == 8, "they are an mma's columns");
+
+typedef unsigned tn_weights[PAIRS][DEPTH / 16][4];
+
+TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_weights &weights) {
+    UNROLLED for (int gate = 0; gate < 2 * PAIRS; gate++) {
+        const tn_index start = (first_row + gate * TN_WIDTH) * TN_WIDTH;
+        UNROLLED for (int i = 0; i < DEPTH / 8; i++) {
+            float two[2];
+            UNROLLED for (int j = 0; j < 2; j++) {
+                const int k = 8 * i + threadIdx.x % TEAM * 2 + j;
+                two[j] = gate < TN_GATES && k < TN_WIDTH ? tn_weight(args, start + k) : 0.0f;
+            }
+            weights[gate / 2][i / 2][i % 2 * 2 + gate % 2] = TN_PACK(two[0], two[1]);
+        }
+    }
+}
+
+TN_DEVICE void set_hidden(unsigned char *hidden, int row, int unit, float x) {
+    ((unsigned short *)hidden)[unit * TN_ROWS + row] = (unsigned short)TN_PACK(x, 0);
+}
+
+// An mma waits for the one before it in its chain, so there are two for each pair of gates.
+TN_DEVICE void multiply(const unsigned char *hidden, const tn_weights &weights,
+                        float (&own)[OWN_ROWS][TN_GATES]) {
+    float sums[PAIRS][2][4] = {};
+    UNROLLED for (int i = 0; i < DEPTH / 32; i++) {
+        unsigned x[4];
+        tn_load_matrices_transposed(x, hidden + (32 * i + threadIdx.x % 32) * 16);
+        UNROLLED for (int j = 0; j < 2; j++) UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
+            TN_MMA(sums[pair][j], weights[pair][2 * i + j], x[2 * j], x[2 * j + 1]);
+        }
+    }
+    UNROLLED for (int gate = 0; gate < TN_GATES; gate++) UNROLLED for (int r = 0; r < 2; r++) {
+        own[r][gate] = sums[gate / 2][0][gate % 2 * 2 + r] + sums[gate / 2][1][gate % 2 * 2 + r];
+    }
+}
+
+TN_DEVICE void pass_on(tn_count step, int row, int unit, const float (&hidden)[OWN_ROWS]) {
+    exchange<1, SPARES>(step, 2 * (unit * TN_ROWS + row), TN_PACK(hidden[0], hidden[1]));
+}
