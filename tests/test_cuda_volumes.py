@@ -29,10 +29,10 @@ def model_of(window, channels, sides="N, D, 9, 13", kind="float16"):
         y = Transpose<perm = [0, 2, 3, 4, 1]>(raised) }}"""
 
 
-def case_of(window, channels, sides, kind="float16"):
+def case_of(window, channels, sides, kind="float16", groups=1):
     """The constants, and an input and its result for each of `sides`."""
     size, strides, dilations, pads = WINDOWS[window]
-    w, bias = integers(24, channels, *size, kind=kind), integers(24, kind=kind)
+    w, bias = integers(24, channels // groups, *size, kind=kind), integers(24, kind=kind)
     inputs = [integers(*each, channels, kind=kind) for each in sides]
     sums = [convolve(np.moveaxis(x, -1, 1), w, strides, dilations, pads) for x in inputs]
     results = [np.maximum(np.moveaxis(each, 1, -1) + wide(bias), 0) for each in sums]
@@ -80,6 +80,30 @@ def test_others_are_stacked(device, window, channels, kind):
     expected = [[each.astype(data_sets[0]["x"].dtype)] for each in results]
     model = model_of(window, channels, kind=kind)
     device.check(model, *data_sets, constants=constants, expected=expected, env=UNTUNED)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_a_filter_for_each_channel(cuda, window, kind):
+    constants, data_sets, results = case_of(
+        window, 24, [(3, 5, 9, 13), (1, 1, 9, 13), (0, 2, 9, 13)], kind, groups=24
+    )
+    model = model_of(window, 24, kind=kind).replace("Conv<", "Conv<group = 24, ")
+    expected = [[each.astype(data_sets[0]["x"].dtype)] for each in results]
+    cuda.check(model, *data_sets, constants=constants, expected=expected, env=UNTUNED)
+    plan = cuda.inspect(model, constants=constants, env=UNTUNED)
+    assert " by depthwise " in plan and "; 1 in each run" in plan
+
+
+def test_ragged_channels_stay_padded_through_a_filter_for_each(cuda):
+    model = """g (float16[2, 8, 4, 6, 7] x) => (y) { wider = Conv(x, up)
+        each = Conv<group = 54, pads = [1, 1, 1, 1, 1, 1]>(wider, w) y = Conv(each, down) }"""
+    x, up, w = integers(2, 8, 4, 6, 7), integers(54, 8, 1, 1, 1), integers(54, 1, 3, 3, 3)
+    down, ones = integers(8, 54, 1, 1, 1), [1] * 3
+    each = convolve(convolve(x, up, ones, ones, [0] * 6), w, ones, ones, [1] * 6)
+    options = {"constants": {"up": up, "w": w, "down": down}, "flags": ["-v"], "env": RETUNED}
+    expected = [[convolve(each, down, ones, ones, [0] * 6).astype("f2")]]
+    assert "WRONG" not in cuda.check(model, {"x": x}, expected=expected, **options).stderr
 
 
 def volume_model(nodes, inputs=""):

@@ -48,7 +48,7 @@ typedef struct tn_target {
     bool gates;
     // Whether a convolution of such floats can read some of the channels of a wider image.
     bool slices_channels;
-    // With at least this many channels, it can have slices; 0 if it never can.
+    // With at least this many channels, it can have slices, as can a depthwise one; 0 if none can.
     int sliced_channels;
     // Windows that tile the image stay a convolution, and are not gathered for a matmul, if this
     // divides the channels and their sides are at most `widest_tile`.
@@ -58,11 +58,13 @@ typedef struct tn_target {
     // A convolution with one filter for each channel stays one, with packed weights, if its
     // window covers at most this many pixels. With no panel width, all its channels are one panel.
     int64_t depthwise_window;
+    bool depthwise_by_rows; // only a row of a window with no dilation need be so small
     // With at least this many channels, so does one with a few filters for each; 0 if none does.
     int repeated_channels;
     // A convolution's groups are joined until each has this many filters, in these storage types.
     int group_width;
     uint32_t group_types;
+    uint32_t joining_types; // those in which it may take several pixels as one
     // The weight of each of 3 taps at each of Winograd's 6 points; NULL if it has no use for them.
     const double (*winograd)[3];
     // It takes a RECURRENCE of up to this many units, in float32 and in 16 bits; 0 if it takes

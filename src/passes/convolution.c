@@ -159,7 +159,15 @@ static double covered_pixels(const tn_window *window) {
 
 bool tn_is_depthwise(const tn_node *conv) {
     const tn_dims *kernel = &conv->inputs.items[1]->shape;
-    return tn_is(kernel->at[3], 1) && tn_is(kernel->at[0], (double)conv->window.groups);
+    return tn_is(kernel->at[3], (double)tn_slicing_of(conv).taps) &&
+           tn_is(kernel->at[0], (double)conv->window.groups);
+}
+
+bool tn_takes_depthwise(const tn_target *target, const tn_node *conv) {
+    tn_window held = conv->window;
+    if (target->depthwise_by_rows && held.dilation[0] == 1 && held.dilation[1] == 1)
+        held.size[0] = 1;
+    return tn_is_depthwise(conv) && covered_pixels(&held) <= (double)target->depthwise_window;
 }
 
 // A few filters for each channel are one for each channel of a repeated input. NULL for more.
@@ -189,15 +197,26 @@ static bool is_plain_filter(const tn_pass *pass, const convolution *c) {
            !tn_read_codes(c->weights, &codes);
 }
 
+// Float32 pixels are not joined, since that spreads a NaN. A tile of theirs is then nearly all
+// padding.
+static bool wastes_tiles(const tn_pass *pass, const convolution *c) {
+    enum { MOST_PAIRS = 9 }; // of a channel and a filter
+    tn_codes codes;
+    return pass->target->joining_types && c->window->groups == 1 &&
+           tn_working_type(pass, pass->target->conv_types, c->y->type) == TN_FLOAT32 &&
+           (double)c->x->shape.at[3]->high * (double)c->weights->shape.at[0]->high <= MOST_PAIRS &&
+           c->window->stride[1] == 1 && !tn_read_codes(c->weights, &codes);
+}
+
 void tn_simplify_convolution(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_CONV_NODE || tn_has_slices(node)) return;
     convolution c = read_convolution(node);
     int alignment = pass->target->alignment;
-    if (is_plain_filter(pass, &c)) {
+    if (is_plain_filter(pass, &c) || wastes_tiles(pass, &c)) {
         tn_replace_value(pass, c.y, tn_conv_by_map(pass, node));
     } else if (c.window->groups > 1) {
         bool fits = covered_pixels(c.window) <= (double)pass->target->depthwise_window;
-        if (!tn_is(c.weights->shape.at[3], 1) || (fits && tn_is_depthwise(node))) return;
+        if (!tn_is(c.weights->shape.at[3], 1) || tn_takes_depthwise(pass->target, node)) return;
         bool overlaps = (double)c.window->size[0] * (double)c.window->size[1] >=
                         LEAST_OVERLAP * (double)c.window->stride[0] * (double)c.window->stride[1];
         int least = pass->target->repeated_channels;

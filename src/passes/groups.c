@@ -23,7 +23,7 @@ static int64_t groups_to_join(const tn_pass *pass, const tn_node *conv) {
 }
 
 void tn_join_groups(tn_pass *pass, tn_node *node) {
-    if (node->primitive != TN_CONV_NODE) return;
+    if (node->primitive != TN_CONV_NODE || tn_has_slices(node)) return;
     int64_t joined = groups_to_join(pass, node);
     if (joined < 2) return;
     tn_ir *ir = pass->ir;

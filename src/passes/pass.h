@@ -89,6 +89,7 @@ tn_node_visitor tn_absorb_border;
 tn_node_visitor tn_merge_windows;
 tn_node_visitor tn_convolve_before_repeating;
 tn_node_visitor tn_unfold_taps;
+tn_node_visitor tn_widen_thin_windows;
 tn_node_visitor tn_simplify_convolution;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_pad_heads;
@@ -137,5 +138,7 @@ tn_value *tn_spaced_weights(tn_values weights, int alignment);
 tn_value *tn_conv_by_matmul(const tn_node *conv);
 // Whether each channel has one filter of its own.
 bool tn_is_depthwise(const tn_node *conv);
+// Whether it is so, with a window that the target's kernel for those takes.
+bool tn_takes_depthwise(const tn_target *target, const tn_node *conv);
 // A convolution as a map with a reduce.
 tn_value *tn_conv_by_map(const tn_pass *pass, const tn_node *conv);

@@ -33,6 +33,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_merge_windows, true},
         {tn_convolve_before_repeating, true},
         {tn_unfold_taps, true},
+        {tn_widen_thin_windows, true},
         {tn_simplify_convolution, true},
         {tn_absorb_affine, true},
         {tn_pad_heads, true},

@@ -1,7 +1,10 @@
 // A GPU's copy engine takes as long over a pixel of 16 bytes as over one of 128. So a convolution
 // with few channels takes several neighbouring pixels as one, in its input and in its output alike,
 // and a matmul of codes does so with short rows. No data moves; the weights grow, by zeros, and
-// tensor cores have the time for those.
+// tensor cores have the time for those. With floats, it also fills the 16 channels and the several
+// filters that one product has in any case, but a NaN then spreads over the pixels that are joined.
+#include <math.h>
+
 #include "passes/codes.h"
 
 enum { WIDEST = 256 }; // output channels, beyond which the zeros cost more than the copies
@@ -21,26 +24,23 @@ static tn_value *repeated_bias(tn_value *bias, tn_dim count) {
 
 // ---- Convolutions ----
 
-static int64_t pixels_to_join(int run, tn_value *const *in, const tn_window *window, tn_dim width) {
-    int64_t channels, filters, count = 1;
-    if (!tn_known(in[0]->shape.at[3], &channels) || !tn_known(in[1]->shape.at[0], &filters) ||
-        !in[1]->fixed || window->stride[1] != 1 || window->dilation[1] != 1 ||
-        window->size[1] == 1 || is_slice(in[0]))
-        return 1;
-    while (2 * count * channels <= run && 2 * count * filters <= WIDEST &&
-           tn_is_multiple(width, 2 * count))
-        count *= 2;
-    return count;
+static bool can_join(tn_value *const *in, const tn_window *window, tn_dim left) {
+    return tn_known(in[0]->shape.at[3], NULL) && tn_known(in[1]->shape.at[0], NULL) &&
+           in[1]->fixed && window->stride[1] == 1 && window->dilation[1] == 1 &&
+           window->size[1] > 1 && tn_known(left, NULL) && left->low >= 0 &&
+           left->low < window->size[1] && !is_slice(in[0]);
 }
 
-void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *padding,
-                    tn_dims *output) {
+static int64_t joined_taps(int64_t taps, int64_t left, int64_t count) {
+    return (left + count - 1) / count + (count + taps - 2 - left) / count + 1;
+}
+
+// The output's rows grow to whole runs of `count`.
+static void join_pixels(int64_t count, tn_value *in[3], tn_window *window, tn_exprs *padding,
+                        tn_dims *output) {
     tn_ir *ir = in[0]->ir;
-    int64_t count = pixels_to_join(run, in, window, output->at[2]), left;
-    if (count == 1 || !tn_known(padding->items[1], &left) || left < 0 || left >= window->size[1])
-        return;
-    int64_t joined_left = (left + count - 1) / count;
-    window->size[1] = joined_left + (count + window->size[1] - 2 - left) / count + 1;
+    int64_t left = padding->items[1]->low, joined_left = (left + count - 1) / count;
+    window->size[1] = joined_taps(window->size[1], left, count);
     tn_dim pixels = tn_size(ir, count);
 
     tn_value *x = tn_padded_to_multiple(in[0], 2, count);
@@ -66,8 +66,85 @@ void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *paddi
     TN_PUSH(ir->arena, joined, padding->items[0]);
     TN_PUSH(ir->arena, joined, tn_size(ir, joined_left));
     *padding = joined;
-    output->at[2] = tn_quotient(output->at[2], pixels);
+    output->at[2] = tn_ceil_quotient(output->at[2], pixels);
     output->at[3] = filters;
+}
+
+void tn_join_pixels(int run, tn_value *in[3], tn_window *window, tn_exprs *padding,
+                    tn_dims *output) {
+    if (!can_join(in, window, padding->items[1])) return;
+    int64_t channels = in[0]->shape.at[3]->low, filters = in[1]->shape.at[0]->low, count = 1;
+    while (2 * count * channels <= run && 2 * count * filters <= WIDEST &&
+           tn_is_multiple(output->at[2], 2 * count))
+        count *= 2;
+    if (count > 1) join_pixels(count, in, window, padding, output);
+}
+
+// ---- Of floats ----
+
+// About how many cycles a multiprocessor takes over 64 pixels, in runs of `count`. A product takes
+// 16 channels, and waits for its pixels if it has few filters. Where the weights do not stay in
+// shared memory, pixels are fetched for each tap.
+static double cycles_in_runs(const tn_node *conv, int64_t count) {
+    enum { FETCH = 256, CYCLES_PER_CHANNEL = 8, MOST_PRODUCTS = 400, MOST_WEIGHTS = 1 << 16 };
+    tn_dims kernel = conv->inputs.items[1]->shape;
+    double run = (double)count, channels = (double)kernel.at[3]->low * run;
+    double filters = 8 * ceil((double)kernel.at[0]->low * run / 8), padded = 8 * ceil(channels / 8);
+    double taps = (double)conv->window.size[0] *
+                  (double)joined_taps(conv->window.size[1], conv->sizes.items[1]->low, count);
+    double products = taps * ceil(channels / 16);
+    double work = products * fmax(filters / 2, 16 + filters / 4);
+    if (products > MOST_PRODUCTS || products * 16 * filters > MOST_WEIGHTS)
+        work = fmax(work, taps * ceil(channels / 64) * ceil(filters / WIDEST) * FETCH);
+    bool is_copied =
+        padded > channels || !tn_is_multiple(conv->inputs.items[0]->shape.at[2], count);
+    double copied = is_copied ? channels + padded : 0;
+    if (!tn_is_multiple(conv->outputs.items[0]->shape.at[2], count)) copied += 2 * filters;
+    double traffic = fmax(FETCH, CYCLES_PER_CHANNEL * (padded + filters));
+    return (fmax(work, traffic) + CYCLES_PER_CHANNEL * copied) / run;
+}
+
+// A longer run must gain much, and leave every multiprocessor some.
+static int64_t best_run(const tn_pass *pass, const tn_node *conv) {
+    enum { LONGEST_RUN = 64, MOST_FILTERS = 4096, RUNS_AT_ONCE = 16 };
+    tn_dims output = conv->outputs.items[0]->shape;
+    tn_dim pixels = tn_span(pass->ir, output, 0, 3);
+    int64_t best = 1, most = output.at[2]->high / 2;
+    if (tn_known(output.at[2], NULL))
+        most = (int64_t)fmin((double)most, (double)tn_hint(pixels) * RUNS_AT_ONCE /
+                                               (double)pass->target->parallelism);
+    double least = cycles_in_runs(conv, 1) / 1.6;
+    for (int64_t count = 2;
+         count <= LONGEST_RUN && count <= most && output.at[3]->low <= MOST_FILTERS / count;
+         count *= 2) {
+        if (cycles_in_runs(conv, count) > least) continue;
+        best = count;
+        least = cycles_in_runs(conv, count) / 1.2;
+    }
+    return best;
+}
+
+void tn_widen_thin_windows(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_CONV_NODE || tn_has_slices(node)) return;
+    tn_value *y = node->outputs.items[0], **given = node->inputs.items;
+    tn_value *in[3] = {given[0], given[1], node->inputs.count > 2 ? given[2] : NULL};
+    tn_window window = node->window;
+    tn_type storage = tn_working_type(pass, pass->target->conv_types, y->type);
+    tn_codes codes;
+    if (!(pass->target->joining_types & TN_TYPE_BIT(storage)) || window.groups > 1 ||
+        window.stride[0] > 1 || y->fixed || in[1]->shape.at[3]->low < 1 ||
+        !can_join(in, &window, node->sizes.items[1]) || tn_read_codes(in[1], &codes))
+        return;
+    int64_t count = best_run(pass, node);
+    if (count == 1) return;
+    tn_exprs padding = node->sizes;
+    tn_dims shape = y->shape;
+    join_pixels(count, in, &window, &padding, &shape);
+    tn_value *runs =
+        tn_conv(in[0], in[1], in[2], window, TN_DIMS(padding.items[0], padding.items[1]),
+                tn_dims_range(shape, 1, 3));
+    runs = tn_reshape(runs, tn_dims_set(y->shape, 2, tn_times(shape.at[2], count)));
+    tn_replace_value(pass, y, tn_slice(runs, 2, tn_size(pass->ir, 0), y->shape.at[2]));
 }
 
 // ---- Matmuls ----

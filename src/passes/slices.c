@@ -10,10 +10,13 @@ static bool keeps_slices(const tn_pass *pass, const tn_node *node) {
     tn_type storage = tn_working_type(pass, target->conv_types, x->type);
     int64_t channels;
     tn_codes codes;
-    return target->sliced_channels && tn_is_tiled(target, storage) && node->window.groups == 1 &&
-           tn_known(x->shape.at[3], &channels) && channels >= target->sliced_channels &&
+    if (!target->sliced_channels || !storage || tn_type_bits(x->type) < 16 ||
+        !tn_known(x->shape.at[3], &channels) || tn_read_codes(weights, &codes))
+        return false;
+    if (node->window.groups > 1) return tn_takes_depthwise(target, node);
+    return tn_is_tiled(target, storage) && channels >= target->sliced_channels &&
            channels % target->alignment == 0 && tn_known(weights->shape.at[3], NULL) &&
-           !tn_read_codes(weights, &codes) && (weights->fixed || storage != TN_FLOAT32);
+           (weights->fixed || storage != TN_FLOAT32);
 }
 
 void tn_stack_slices(tn_pass *pass, tn_node *node) {

@@ -3,12 +3,14 @@
 #include <math.h>
 
 #include "backend/cuda/draft.h"
+#include "ir/tensor.h"
 
 enum {
     THREADS = 128,
     LIGHT_REGISTERS = 104,
     MOST_REGISTERS = 200,
     MOST_READ = 256,
+    MOST_HELD_TAPS = 128,
     FEW_TAPS = 9, // up to this many, memory is the limit even without tensor cores
     CANDIDATES = 6
 };
@@ -34,8 +36,16 @@ static double span(const tn_window *window, int axis, int pixels) {
            (double)(window->size[axis] - 1) * (double)window->dilation[axis] + 1;
 }
 
+// The part of the window that a thread takes at a time.
+static tn_window pass_of(const tn_step *step) {
+    tn_window window = step->node->window;
+    if (window.size[0] * window.size[1] > MOST_HELD_TAPS) window.size[0] = 1;
+    return window;
+}
+
 static double registers_for(const tn_step *step, const tile *t) {
-    return ((double)tn_hint(step->depth) + t->height * t->width) * t->lanes + 32;
+    tn_window pass = pass_of(step);
+    return ((double)(pass.size[0] * pass.size[1]) + t->height * t->width) * t->lanes + 32;
 }
 
 // How many blocks a multiprocessor must have room for, which keeps a light tile light.
@@ -45,14 +55,15 @@ static int resident_blocks(const tn_step *step, const tile *t) {
 
 // Only to rank by; INFINITY if the tile does not fit a thread.
 static double estimate(const tn_gpu *gpu, const tn_step *step, const tile *t) {
-    const tn_window *window = &step->node->window;
-    double taps = (double)(window->size[0] * window->size[1]), pixels = t->height * t->width;
-    double read = span(window, 0, t->height) * span(window, 1, t->width);
+    tn_window pass = pass_of(step);
+    double taps = (double)(pass.size[0] * pass.size[1]), pixels = t->height * t->width;
+    double read = span(&pass, 0, t->height) * span(&pass, 1, t->width);
     double registers = registers_for(step, t);
     if (registers > MOST_REGISTERS || read > MOST_READ) return INFINITY;
     double loads = fmin(read, taps * pixels) + taps, ending = step->body ? tn_cost(step->body) : 0;
-    double instructions =
-        40 + loads * (3 + t->lanes) + pixels * (4 + t->lanes * (taps + ending + 1));
+    double passes = (double)tn_hint(step->depth) / taps;
+    double instructions = 40 + passes * (loads * (3 + t->lanes) + pixels * t->lanes * taps) +
+                          pixels * (4 + t->lanes * (ending + 1));
     double warps = (double)tn_hint(threads_for(step, t)) / 32 / (4.0 * gpu->multiprocessors);
     // A scheduler with few warps waits on them, and each wave of warps waits once for memory.
     return instructions * fmax(warps, 2) + 600 * ceil(warps / floor(512 / registers));
@@ -148,6 +159,16 @@ static void print_axis(tn_kernel *kernel, const tn_node *node, int axis, int pix
     }
 }
 
+static void print_slices(tn_kernel *kernel, const tn_node *node) {
+    tn_slicing slicing = tn_slicing_of(node);
+    tn_print(&kernel->printer->text,
+             "#define TN_TAPS_D %lld\n#define TN_STRIDE_D %lld\n#define TN_DILATION_D %lld\n",
+             (long long)slicing.taps, (long long)slicing.stride, (long long)slicing.dilation);
+    tn_define_size(kernel, "TN_IN_D", slicing.in);
+    tn_define_size(kernel, "TN_OUT_D", slicing.out);
+    tn_define_size(kernel, "TN_PAD_D", slicing.padding);
+}
+
 // What both templates are told.
 static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads, int resident) {
     const tn_node *node = step->node;
@@ -164,7 +185,7 @@ static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads
     tn_print(&p->text, "#define TN_INPUT ((const tn_stored *)args->slot[%d].pointer + %lld)\n",
              tn_value_slot(p, input), (long long)tn_hint(step->views[0].offset));
     tn_print(&p->text, "#define TN_WEIGHTS args->slot[%d].pointer\n", tn_value_slot(p, weights));
-    tn_define_size(&kernel, "TN_IMAGES", node->inputs.items[0]->shape.at[0]);
+    tn_define_size(&kernel, "TN_IMAGES", node->outputs.items[0]->shape.at[0]);
     print_axis(&kernel, node, 0, t->height);
     print_axis(&kernel, node, 1, t->width);
     print_widen(p, input->storage);
@@ -173,6 +194,9 @@ static tn_kernel begin_depthwise(const tn_step *step, const tile *t, int threads
 
 static tn_candidate depthwise_candidate(const tn_step *step, const tile *t) {
     tn_kernel kernel = begin_depthwise(step, t, THREADS, resident_blocks(step, t));
+    print_slices(&kernel, step->node);
+    tn_print(&kernel.printer->text, "#define TN_PASS_ROWS %lld\n",
+             (long long)pass_of(step).size[0]);
     print_finish(kernel.printer, step, t->lanes, true);
     kernel.grid[0] = tn_pieces(threads_for(step, t), THREADS);
     tn_candidate candidate = {.label = tn_format(step->depth->ir->arena,
@@ -197,7 +221,7 @@ static int reach(const tn_window *window, int axis) {
 static bool suits_tensor_cores(const tn_step *step) {
     const tn_window *window = &step->node->window;
     return tn_type_bits(step->views[0].value->storage) == 16 && window->groups % 8 == 0 &&
-           window->stride[0] == 1 && window->stride[1] == 1 &&
+           !tn_has_slices(step->node) && window->stride[0] == 1 && window->stride[1] == 1 &&
            window->size[0] * window->size[1] > FEW_TAPS &&
            span(window, 0, 1) * span(window, 1, 1) <= MOST_READ;
 }

@@ -1,5 +1,6 @@
 // Finds the GPU, shares its primary context, and settles which forms of the kernels it gets.
 #include "backend/cuda/device.h"
+
 #include "backend/cuda/codes.h"
 #include "backend/cuda/recurrence.h"
 
@@ -231,6 +232,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .tiled_channels = 32,
         .widest_tile = 8,
         .depthwise_window = 128,
+        .depthwise_by_rows = true,
         .repeated_channels = 8,
         .group_width = 64,
         .group_types = gpu->tf32 ? tiled : narrow, // joined groups share their infinities
