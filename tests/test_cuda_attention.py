@@ -92,6 +92,11 @@ def test_decoding_splits_the_keys_among_blocks(cuda, rows):
     check(cuda, "split", PADDED, (2, rows, 700), heads=4, sharing=4, depth=128, bind=True)
 
 
+@pytest.mark.parametrize(("rows", "form"), [(50, "4x1 warps"), (100, "8x1 warps")])
+def test_a_few_queries_share_each_part_of_many_keys(cuda, rows, form):
+    check(cuda, f"{form}, 2x64 keys, split", PADDED, (2, rows, 2100), heads=1, depth=32, bind=True)
+
+
 @pytest.mark.parametrize(("depth", "width"), [(8, 8), (30, 3), (24, 72), (136, 40), (256, 256)])
 @pytest.mark.parametrize("form", ["mma", "wgmma"])
 def test_head_sizes(cuda, form, depth, width):

@@ -6,7 +6,7 @@
 #include "backend/cuda/attention.h"
 
 enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
-enum { SHORT_ROW = 128 }; // in keys
+enum { SHORT_ROW = 128, LONG_ROW = 2048 }; // in keys
 
 // As named in the templates.
 typedef struct tiling {
@@ -347,6 +347,12 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
         if (load <= 1 && expected(a.keys) > 256 && !step->node->weighting) {
             offer(&a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = reorders});
             offer(&a, (tiling){1, 1, 2, 1, 1, 3, .splits_keys = true, .reorders = reorders});
+        }
+        if (load <= 4 && expected(a.rows) > 32 && expected(a.keys) >= LONG_ROW &&
+            !step->node->weighting && !a.tables) {
+            for (int warps = 4; warps <= (expected(a.rows) > 64 ? 8 : 4); warps += 4)
+                offer(&a, (tiling){1, warps, 1, 4 / a.bytes, 1, 2, gpu->has_wgmma && a.bytes == 2,
+                                   true, reorders});
         }
         if (load <= 4 || !many_rows) offer_for_latency(&a, reorders);
         if (load > 2 && many_rows) offer_for_throughput(&a, reorders);
