@@ -44,3 +44,12 @@ def test_a_norm_of_a_sum(cuda, tmp_path, kind, rows, width, turns):
     )
     (source,) = dump.glob("rows*")
     assert f"turn < {turns};" in source.read_text()
+
+
+@pytest.mark.parametrize("width", [30001, 70000])
+def test_a_softmax_of_many_rows_too_long_to_hold(cuda, width):
+    shape = [many(cuda, 9), width]
+    model = f"g (float{shape} x) => (float{shape} y) {{ y = LogSoftmax(x) }}"
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    expected = x - np.log(np.exp(x.astype(np.float64)).sum(1, keepdims=True))
+    np.testing.assert_allclose(cuda.run(model, {"x": x})["y"], expected, rtol=1e-6)

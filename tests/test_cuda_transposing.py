@@ -66,3 +66,18 @@ def test_the_contiguous_axis_is_merged_with_another(cuda):
         y = Flatten<axis = 2>(t) }"""
     assert "by transposing" in cuda.inspect(model)
     cuda.check(model, {"x": integers(3, 70, 50, kind="float")}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("spare", [8, 7])
+@pytest.mark.parametrize("kind", ["float16", "float"])
+def test_short_odd_rows_are_stored_several_at_once(cuda, tmp_path, kind, spare):
+    pixels = (4000 if cuda.name == "twin" else 160000) + spare
+    model = f"""g ({kind}[2, 3, {pixels}] x, {kind}[2, {pixels}, 3] other) => (y) {{
+        turned = Transpose<perm = [0, 2, 1]>(x) scaled = Mul(turned, w) y = Add(scaled, other) }}"""
+    x, other = integers(2, 3, pixels, kind=kind), integers(2, pixels, 3, kind=kind)
+    w = np.array([2, 3, 5], x.dtype)
+    (tmp_path / "dump").mkdir()
+    env = {"TENON_DUMP": str(tmp_path / "dump"), "TENON_CACHE": ""}
+    y = cuda.run(model, {"x": x, "other": other}, constants={"w": w}, env=env)["y"]
+    np.testing.assert_array_equal(y, x.transpose(0, 2, 1) * w + other)
+    assert any(f", {16 // x.itemsize}> result" in f.read_text() for f in tmp_path.glob("dump/*"))

@@ -69,12 +69,43 @@ static const char *print_place(tn_printer *p, const tn_step *step, const tn_rows
     return "place";
 }
 
-static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step,
-                                  const tn_rows *rows) {
+// With an element or two for each thread, too few loads are under way to keep memory busy. So
+// where rows are no whole vectors, several are taken as one. If even all of them are none, they
+// have a tail.
+static int widen_rows(const tn_gpu *gpu, const tn_step *step, tn_rows *rows) {
+    enum { LEAST_BITS = 64, MOST_COST = 64, WAVE = 2048 };
+    tn_ir *ir = rows->body->ir;
+    int width = tn_vector_width(step, rows->columns),
+        widest = tn_vector_width(step, tn_size(ir, 0));
+    if (width * tn_type_bits(step->outputs.items[0]->storage) >= LEAST_BITS || widest < 4 * width ||
+        rows->body->holds & TN_HAS_REDUCE || tn_cost(rows->body) > MOST_COST ||
+        tn_hint(tn_volume(ir, step->domain)) / width < 2 * (int64_t)WAVE * gpu->multiprocessors)
+        return width;
+    int depth = rows->outer.rank;
+    while (depth && !tn_is_multiple(tn_span(ir, step->domain, depth, step->domain.rank), widest))
+        depth--;
+    *rows = tn_rows_at(step, depth);
+    return widest;
+}
+
+// The threads after the `vectors` take an element each.
+static void print_tail(tn_printer *p, const tn_step *step, const tn_rows *rows, tn_dim vectors,
+                       int width) {
+    const char *count = tn_emit(p, vectors);
+    tn_open(p, "if (item >= %s)", count);
+    tn_line(p, "const tn_index first = item + %s * %d;", count, width - 1);
+    tn_print_store(p, step, rows,
+                   (tn_lanes){.axis = tn_axis(0, rows->columns), .first = "first", .width = 1},
+                   "first");
+    tn_line(p, "return;");
+    tn_close(p);
+}
+
+static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step, tn_rows *rows) {
     const tn_gpu *gpu = site->gpu;
     tn_ir *ir = rows->body->ir;
     tn_dim elements = tn_volume(ir, step->domain);
-    int width = tn_vector_width(step, rows->columns);
+    int width = widen_rows(gpu, step, rows);
     if (tn_type_bits(step->outputs.items[0]->storage) == 8 && width == 8 &&
         tn_is_multiple(rows->columns, 16) &&
         tn_hint(elements) / 16 >= (int64_t)gpu->multiprocessors * 1024)
@@ -89,7 +120,9 @@ static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step,
         tn_hint(items) < (int64_t)gpu->multiprocessors * BLOCK ? BLOCK / 2 : BLOCK);
     tn_printer *p = kernel.printer;
     kernel.block_cycles = tn_map_cycles(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
-    begin_items(site, &kernel, items, rows->body);
+    tn_dim tail = tn_remainder(elements, tn_size(ir, width));
+    begin_items(site, &kernel, tn_add(items, tail), rows->body);
+    if (!tn_is_multiple(rows->columns, width)) print_tail(p, step, rows, items, width);
     const char *place = print_place(p, step, rows, width);
     tn_print_store(p, step, rows, tn_bind_item(p, rows, place, items, width),
                    tn_format(ir->arena, "%s * %d", place, width));

@@ -19,6 +19,12 @@ static void map_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates
     TN_PUSH(arena, *candidates, candidate);
 }
 
+static void sized_map_candidates(const tn_gpu *gpu, const tn_step *step,
+                                 tn_candidates *candidates) {
+    TN_PUSH(step->outputs.items[0]->ir->arena, *candidates,
+            tn_for_every_regime(gpu, step, map_candidates));
+}
+
 static void scatter_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     if (gpu->deterministic && tn_scatter_needs_order(step))
         tn_cuda_ordered_scatter_candidates(gpu, step, candidates);
@@ -32,7 +38,7 @@ static void conv_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidate
 }
 
 static tn_generator *const generators[TN_READ_NODE] = {
-    [TN_MAP_NODE] = map_candidates,
+    [TN_MAP_NODE] = sized_map_candidates,
     [TN_SCATTER_NODE] = scatter_candidates,
     [TN_MATMUL_NODE] = tn_cuda_matmul_candidates,
     [TN_CONV_NODE] = conv_candidates,

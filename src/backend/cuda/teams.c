@@ -4,6 +4,7 @@
 #include "ir/tensor.h"
 
 enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
+enum { LONGEST_SHARE = 64 }; // of a thread's elements in a row, for a sweep that is unrolled
 
 // One sweep along a row: a reduce, the final store, or a fetch for those.
 typedef struct sweep {
@@ -65,14 +66,16 @@ static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
         t->size /= 2;
     // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
     int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
+    // A row that is too long to hold is read again, and with fewer at a time the caches have it.
+    bool rereads = t->sweeps.count > 2 && elements > 3 * (int64_t)LONGEST_SHARE * BLOCK / 2;
     while (t->size < 1024 && elements > share * t->size &&
-           (t->size < BLOCK || rows < 2 * (int64_t)gpu->multiprocessors))
+           (t->size < BLOCK || rereads || rows < 2 * (int64_t)gpu->multiprocessors))
         t->size *= 2;
 }
 
 static void count_rounds(const team *t, sweep *s) {
     int64_t stride = (int64_t)t->size * s->width;
-    if (s->extent->high <= 64 * (int64_t)t->size)
+    if (s->extent->high <= LONGEST_SHARE * (int64_t)t->size)
         s->rounds = (int)((s->extent->high + stride - 1) / stride);
 }
 

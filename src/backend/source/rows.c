@@ -66,9 +66,8 @@ static int row_depth(const tn_step *step, int64_t few) {
     return depth;
 }
 
-tn_rows tn_find_rows(const tn_step *step, int64_t few) {
+tn_rows tn_rows_at(const tn_step *step, int depth) {
     tn_dims domain = step->domain;
-    int shared = row_depth(step, few), depth = shared < 0 ? domain.rank - 1 : shared;
     tn_rows rows = {.outer = tn_dims_range(domain, 0, depth),
                     .columns = tn_span(step->body->ir, domain, depth, domain.rank),
                     .body = step->body,
@@ -80,6 +79,12 @@ tn_rows tn_find_rows(const tn_step *step, int64_t few) {
         rows.body = tn_substitute(rows.body, index);
         if (rows.byproduct) rows.byproduct = tn_substitute(rows.byproduct, index);
     }
+    return rows;
+}
+
+tn_rows tn_find_rows(const tn_step *step, int64_t few) {
+    int shared = row_depth(step, few), depth = shared < 0 ? step->domain.rank - 1 : shared;
+    tn_rows rows = tn_rows_at(step, depth);
     tn_exprs reduces = shared < 0 ? (tn_exprs){0} : find_reduces(rows.body);
     for (int i = 0; i < reduces.count; i++)
         if (tn_axis_depth(reduces.items[i]) <= depth)
