@@ -31,13 +31,15 @@ def test_a_short_softmax_down_an_outer_axis(device, length):
 def test_a_recurrent_state_is_narrowed_by_the_kernel_that_makes_it(cuda, kind, gates):
     """The layer is too wide to be one kernel."""
     resets = ", linear_before_reset = 1" if kind == "GRU" else ""
-    model = f"""g (float[T, B, 8] x, float[2, B, 264] first)
-        => (float[T, 2, B, 264] y, float[2, B, 264] last) {{
-        y, last = {kind}<hidden_size = 264, direction = "bidirectional"{resets}>
+    model = f"""g (float[T, B, 8] x, float[2, B, 520] first)
+        => (float[T, 2, B, 520] y, float[2, B, 520] last) {{
+        y, last = {kind}<hidden_size = 520, direction = "bidirectional"{resets}>
             (x, w, r, "", "", first) }}"""
-    weights = whole_numbers(w=(2, 264 * gates, 8), r=(2, 264 * gates, 264))
-    weights = {"w": weights["w"] / 8, "r": weights["r"] / 32}
-    data_sets = [whole_numbers(x=(t, b, 8), first=(2, b, 264)) for t, b in [(9, 3), (1, 1), (40, 2)]]
+    weights = whole_numbers(w=(2, 520 * gates, 8), r=(2, 520 * gates, 520))
+    weights = {"w": weights["w"] / 8, "r": weights["r"] / 64}
+    data_sets = [
+        whole_numbers(x=(t, b, 8), first=(2, b, 520)) for t, b in [(9, 3), (1, 1), (40, 2)]
+    ]
     steps = checked_steps(cuda, model, weights, *data_sets, tolerance=3e-3)
     assert count(steps, "loop") == 1
     body = [step.primitive for step in steps]

@@ -111,13 +111,15 @@ def test_a_narrow_layer_is_one_kernel(cuda, kind, width, directions):
         ("RNN", 5, "float", "bf16", 80),
         ("LSTM", 128, "float", "fp16", 80),
         ("LSTM", 250, "float", "fp16", 90),
+        ("GRU", 300, "float", "fp16", 90),
+        ("LSTM", 512, "float16", "fp32", 90),
     ],
 )
 def test_one_kernel_in_16_bits(cuda, reference, kind, width, dtype, precision, architecture):
     """Its weights are inputs."""
     if width > 128 and cuda.name != "twin" and not runs_on_hopper(cuda):
         pytest.skip("this GPU has no clusters")
-    given = layer_inputs(9, 11, width, 2) | weights(kind, 2, width)
+    given = layer_inputs(7, 11, width, 2) | weights(kind, 2, width)
     given = {name: x if name == "lengths" else x.astype(np.float16) for name, x in given.items()}
     ports = "".join(f"TYPE{list(given[name].shape)} {name}, " for name in "wrbp")
 

@@ -9,14 +9,14 @@ enum {
     MOST_ROWS = 8,     // items of the batch, in a cluster
     LONE_UNITS = 64,   // that one block holds in float32
     SHARED_UNITS = 32, // that each block of a cluster takes
-    LARGEST_CLUSTER = 8,
+    HELD_DEPTH = 256,  // of a unit's weights in registers; a cluster then has 8 blocks
 };
 
 // The axes of the domain.
 enum { STEP, LAYER, DIRECTION, ITEM, UNIT };
 
 int tn_widest_recurrence(const tn_gpu *gpu, int bits) {
-    return gpu->has_wgmma ? SHARED_UNITS * LARGEST_CLUSTER : LONE_UNITS * 32 / bits;
+    return (gpu->has_wgmma ? HELD_DEPTH : LONE_UNITS) * 32 / bits;
 }
 
 typedef struct layer {
@@ -94,9 +94,14 @@ static void print_advance(tn_printer *p, const layer *l) {
     tn_end_function(p);
 }
 
+// Of each block in a cluster.
+static int shared_units(const layer *l) {
+    return l->width <= HELD_DEPTH ? SHARED_UNITS : 2 * SHARED_UNITS;
+}
+
 static int blocks_of(const tn_gpu *gpu, const layer *l) {
-    return l->width <= LONE_UNITS || !gpu->has_wgmma ? 1
-                                                     : (int)tn_divide_up(l->width, SHARED_UNITS);
+    bool is_alone = l->width <= LONE_UNITS || !gpu->has_wgmma;
+    return is_alone ? 1 : (int)tn_divide_up(l->width, shared_units(l));
 }
 
 static tn_dim clusters_of(const layer *l, int rows) {
@@ -111,16 +116,18 @@ static void add_kernel(const layer *l, int blocks, int rows, tn_expr *suits,
     const tn_step *step = l->step;
     tn_value *weights = step->inputs.items[1];
     int bytes = tn_type_bits(weights->storage) / 8, team = 2 * bytes;
-    int warps = (int)tn_divide_up((int64_t)(blocks > 1 ? SHARED_UNITS : l->width) * team, WARP);
-    int hidden_bytes = rows * (int)tn_divide_up(l->width, SHARED_UNITS) * SHARED_UNITS * bytes;
+    int warps = (int)tn_divide_up((int64_t)(blocks > 1 ? shared_units(l) : l->width) * team, WARP);
+    int depth = (int)tn_divide_up(l->width, shared_units(l)) * shared_units(l);
+    int held = depth < HELD_DEPTH ? depth : HELD_DEPTH, hidden_bytes = rows * depth * bytes;
     tn_kernel kernel = tn_begin_draft(step, "recurrence", warps * WARP);
     tn_printer *p = kernel.printer;
     tn_print(&p->text,
              "#define TN_BLOCKS %d\n"
              "constexpr int TN_ROWS = %d, TN_WIDTH = %d, TN_GATES = %d, TN_LAYERS = %d;\n"
-             "constexpr int TN_DIRECTIONS = %d, TN_HIDDEN_BYTES = %d, TN_WEIGHTS_FIXED = %d;\n",
+             "constexpr int TN_DIRECTIONS = %d, TN_HIDDEN_BYTES = %d, TN_WEIGHTS_FIXED = %d;\n"
+             "constexpr int TN_DEPTH = %d, TN_HELD_DEPTH = %d;\n",
              blocks, rows, l->width, l->gates, l->count, (int)step->domain.at[DIRECTION]->low,
-             hidden_bytes, weights->fixed);
+             hidden_bytes, weights->fixed, depth, held);
     if (weights->storage != TN_FLOAT32)
         tn_print(&p->text, "#define TN_MMA tn_mma_%s\n#define TN_PACK tn_pack_%s\n",
                  tn_type_name(weights->storage), tn_type_name(weights->storage));
@@ -132,7 +139,8 @@ static void add_kernel(const layer *l, int blocks, int rows, tn_expr *suits,
     print_fetch(p, l);
     print_advance(p, l);
     kernel.grid[0] = tn_only_if(suits, tn_times(clusters_of(l, rows), blocks));
-    kernel.shared_bytes = 2 * hidden_bytes + BARRIER_BYTES;
+    kernel.shared_bytes = 2 * hidden_bytes + BARRIER_BYTES +
+                          (depth - held) * (l->gates + l->gates % 2) * shared_units(l) * bytes;
     if (blocks > 1) {
         kernel.cluster[0] = blocks;
         kernel.cluster[1] = kernel.cluster[2] = 1;

@@ -16,8 +16,8 @@ TN_DEVICE tn_index place_of(const tn_arguments *args, tn_index slice, int direct
 }
 
 TN_DEVICE void load_hidden(const tn_arguments *args, int direction, tn_count top) {
-    for (int i = threadIdx.x; i < TN_ROWS * DEPTH; i += TN_THREADS) {
-        const int row = i / DEPTH, unit = i % DEPTH;
+    for (int i = threadIdx.x; i < TN_ROWS * TN_DEPTH; i += TN_THREADS) {
+        const int row = i / TN_DEPTH, unit = i % TN_DEPTH;
         const tn_index place = place_of(args, 0, direction, min(top + row, TN_BATCH - 1), unit);
         set_hidden(hidden_for(0), row, unit, unit < TN_WIDTH ? tn_initial(args, place) : 0.0f);
         set_hidden(hidden_for(1), row, unit, 0.0f);

@@ -1,10 +1,11 @@
 // How a recurrent layer's hidden state gets from one step to the next. Every block of a cluster has
-// all of it in shared memory, twice, so that a step can write the next while others still read.
+// all of it, padded with zeros to TN_DEPTH units, in shared memory, twice, so that a step can write
+// the next while others still read.
 #pragma once
 
 #define UNROLLED _Pragma("unroll")
 
-constexpr int DEPTH = (TN_WIDTH + 31) / 32 * 32; // the width, padded with zeros
+constexpr int EXCHANGE_BYTES = 2 * TN_HIDDEN_BYTES + 16;
 
 TN_DEVICE unsigned char *hidden_for(tn_count step) {
     return tn_shared() + step % 2 * TN_HIDDEN_BYTES;

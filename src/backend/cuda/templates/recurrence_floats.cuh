@@ -1,10 +1,10 @@
 // A recurrent layer's products in float32. Eight threads share a unit's sums, and each is then left
-// with those of one row. The hidden state lies as [TN_ROWS, DEPTH].
+// with those of one row. The hidden state lies as [TN_ROWS, TN_DEPTH].
 #pragma once
 
 #include "recurrence_exchange.cuh"
 
-constexpr int TEAM = 8, OWN_ROWS = 1, SPARES = TEAM / TN_ROWS, RUNS = DEPTH / (4 * TEAM);
+constexpr int TEAM = 8, OWN_ROWS = 1, SPARES = TEAM / TN_ROWS, RUNS = TN_DEPTH / (4 * TEAM);
 
 typedef float tn_weights[TN_GATES][4 * RUNS];
 
@@ -19,7 +19,7 @@ TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_wei
 }
 
 TN_DEVICE void set_hidden(unsigned char *hidden, int row, int unit, float x) {
-    ((float *)hidden)[row * DEPTH + unit] = x;
+    ((float *)hidden)[row * TN_DEPTH + unit] = x;
 }
 
 TN_DEVICE void multiply(const unsigned char *hidden, const tn_weights &weights,
@@ -46,5 +46,5 @@ TN_DEVICE void multiply(const unsigned char *hidden, const tn_weights &weights,
 }
 
 TN_DEVICE void pass_on(tn_count step, int row, int unit, const float (&hidden)[OWN_ROWS]) {
-    exchange<TEAM, SPARES>(step, 4 * (row * DEPTH + unit), __float_as_uint(hidden[0]));
+    exchange<TEAM, SPARES>(step, 4 * (row * TN_DEPTH + unit), __float_as_uint(hidden[0]));
 }

@@ -1,6 +1,6 @@
 // A recurrent layer's products in 16 bits, on tensor cores. The weights are the left operand: two
 // gates of a warp's eight units, by the eight rows. So each thread is left with all the gates of
-// one unit, for two rows. The hidden state lies as [DEPTH, 8].
+// one unit, for two rows. The hidden state lies as [TN_DEPTH, 8].
 #pragma once
 
 #include "recurrence_exchange.cuh"
@@ -9,18 +9,35 @@ constexpr int TEAM = 4, OWN_ROWS = 2, SPARES = 1, PAIRS = (TN_GATES + 1) / 2;
 
 static_assert(TN_ROWS == 8, "they are an mma's columns");
 
-typedef unsigned tn_weights[PAIRS][DEPTH / 16][4];
+// A thread's part of 16 by 16 weights. Those past TN_HELD_DEPTH lie in shared memory.
+typedef tn_vector<unsigned, 4> tn_square;
+typedef tn_square tn_weights[TN_HELD_DEPTH / 16][PAIRS];
+
+TN_DEVICE tn_square &square_at(tn_weights &weights, int slice, int pair) {
+    if (slice < TN_HELD_DEPTH / 16) return weights[slice][pair];
+    const int place = (slice - TN_HELD_DEPTH / 16) * PAIRS + pair;
+    return ((tn_square *)(tn_shared() + EXCHANGE_BYTES))[place * TN_THREADS + threadIdx.x];
+}
+
+TN_DEVICE tn_square load_square(const tn_arguments *args, tn_index first_row, int slice, int pair) {
+    tn_square square;
+    UNROLLED for (int i = 0; i < 4; i++) {
+        const int gate = 2 * pair + i % 2;
+        const tn_index start = (first_row + gate * TN_WIDTH) * TN_WIDTH;
+        float two[2];
+        UNROLLED for (int j = 0; j < 2; j++) {
+            const int k = 16 * slice + i / 2 * 8 + threadIdx.x % TEAM * 2 + j;
+            two[j] = gate < TN_GATES && k < TN_WIDTH ? tn_weight(args, start + k) : 0.0f;
+        }
+        square.at[i] = TN_PACK(two[0], two[1]);
+    }
+    return square;
+}
 
 TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_weights &weights) {
-    UNROLLED for (int gate = 0; gate < 2 * PAIRS; gate++) {
-        const tn_index start = (first_row + gate * TN_WIDTH) * TN_WIDTH;
-        UNROLLED for (int i = 0; i < DEPTH / 8; i++) {
-            float two[2];
-            UNROLLED for (int j = 0; j < 2; j++) {
-                const int k = 8 * i + threadIdx.x % TEAM * 2 + j;
-                two[j] = gate < TN_GATES && k < TN_WIDTH ? tn_weight(args, start + k) : 0.0f;
-            }
-            weights[gate / 2][i / 2][i % 2 * 2 + gate % 2] = TN_PACK(two[0], two[1]);
+    UNROLLED for (int slice = TN_DEPTH / 16 - 1; slice >= 0; slice--) {
+        UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
+            square_at(weights, slice, pair) = load_square(args, first_row, slice, pair);
         }
     }
 }
@@ -30,14 +47,15 @@ TN_DEVICE void set_hidden(unsigned char *hidden, int row, int unit, float x) {
 }
 
 // An mma waits for the one before it in its chain, so there are two for each pair of gates.
-TN_DEVICE void multiply(const unsigned char *hidden, const tn_weights &weights,
+TN_DEVICE void multiply(const unsigned char *hidden, tn_weights &weights,
                         float (&own)[OWN_ROWS][TN_GATES]) {
     float sums[PAIRS][2][4] = {};
-    UNROLLED for (int i = 0; i < DEPTH / 32; i++) {
+    UNROLLED for (int i = 0; i < TN_DEPTH / 32; i++) {
         unsigned x[4];
         tn_load_matrices_transposed(x, hidden + (32 * i + threadIdx.x % 32) * 16);
         UNROLLED for (int j = 0; j < 2; j++) UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
-            TN_MMA(sums[pair][j], weights[pair][2 * i + j], x[2 * j], x[2 * j + 1]);
+            const tn_square square = square_at(weights, 2 * i + j, pair);
+            TN_MMA(sums[pair][j], square.at, x[2 * j], x[2 * j + 1]);
         }
     }
     UNROLLED for (int gate = 0; gate < TN_GATES; gate++) UNROLLED for (int r = 0; r < 2; r++) {
