@@ -91,3 +91,23 @@ def test_the_mean_neither_overflows_nor_rounds_up(cpu):
     inputs = {"x": [top, -1, 5], "places": [0, 1, 0, 1], "updates": [top, -3, top - 1, 0]}
     inputs = {name: np.array(values) for name, values in inputs.items()}
     cpu.check(model, inputs, expected=[[np.array([top - 1, -2, 5])]])
+
+
+@pytest.mark.parametrize("width", [4, 24, 30])
+@pytest.mark.parametrize(
+    ("kind", "reduction"), [("float", "add"), ("float16", "none"), ("uint8", "none")]
+)
+def test_whole_rows_are_scattered_in_runs(cuda, kind, reduction, width):
+    model = f"""g ({kind}[N, {width}] base, int64[E, 1] rows, {kind}[E, {width}] updates) => (y) {{
+        y = ScatterND<reduction = "{reduction}">(base, rows, updates) }}"""
+    random, dtype = np.random.default_rng(0), "float32" if kind == "float" else kind
+    base, updates = (random.integers(0, 9, (n, width)).astype(dtype) for n in (700, 301))
+    rows = random.choice(700, (301, 1), replace=reduction == "add") - 700
+    expected = base.copy()
+    if reduction == "add":
+        np.add.at(expected, rows[:, 0], updates)
+    else:
+        expected[rows[:, 0]] = updates
+    inputs = {"base": base, "rows": rows, "updates": updates}
+    y = cuda.run(model, inputs, env={"TENON_TWIN_ARCH": "90"})["y"]
+    np.testing.assert_array_equal(y, expected)

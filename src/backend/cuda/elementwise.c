@@ -1,32 +1,13 @@
-// Kernels for map and scatter steps. A map with no reduces to share gives each thread one vector of
+// Kernels for map steps. A map with no reduces to share gives each thread one vector of
 // its output, and if it transposes, each block a tile. The others are in teams.h.
 #include <math.h>
 
 #include "backend/cuda/map_parts.h"
+#include "backend/cuda/scatter.h"
 #include "backend/cuda/teams.h"
 #include "ir/tensor.h"
 
 enum { BLOCK = 256 };
-
-static bool find_light_ragged_reduce(void *found, tn_expr *x) {
-    if (x->op == TN_REDUCE && !tn_is_symbolic(x->args[0]->args[0]) && tn_cost(x->args[1]) <= 64)
-        *(bool *)found = true;
-    return x->holds & TN_HAS_REDUCE;
-}
-
-// Starts a kernel with a thread for each of `count` items, the variable `item`. One that gathers
-// ragged slices waits on memory, and needs many threads more than many registers.
-static void begin_items(const tn_map_site *site, tn_kernel *kernel, tn_dim count, tn_expr *body) {
-    bool gathers = false;
-    tn_visit(body, find_light_ragged_reduce, &gathers);
-    tn_printer *p = kernel->printer;
-    kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
-    kernel->can_share = !gathers;
-    tn_begin_map_kernel(site, kernel, gathers ? 1024 / kernel->threads : 1);
-    tn_line(p, "const tn_index item = block * %d + (tn_index)threadIdx.x;", kernel->threads);
-    tn_line(p, "tn_wait_for_previous();");
-    tn_line(p, "if (item >= %s) return;", tn_emit(p, count));
-}
 
 // ---- A vector for each thread ----
 
@@ -121,7 +102,7 @@ static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step, 
     tn_printer *p = kernel.printer;
     kernel.block_cycles = tn_map_cycles(tn_size(ir, (int64_t)kernel.threads * width), rows->body);
     tn_dim tail = tn_remainder(elements, tn_size(ir, width));
-    begin_items(site, &kernel, tn_add(items, tail), rows->body);
+    tn_begin_items(site, &kernel, tn_add(items, tail), rows->body);
     if (!tn_is_multiple(rows->columns, width)) print_tail(p, step, rows, items, width);
     const char *place = print_place(p, step, rows, width);
     tn_print_store(p, step, rows, tn_bind_item(p, rows, place, items, width),
@@ -213,61 +194,6 @@ static tn_kernel transposing_kernel(const tn_map_site *site, const tn_step *step
     return kernel;
 }
 
-// ---- Scatters ----
-
-// By compare-and-swap on the smallest word that the hardware has around the element.
-static void print_atomic_combine(tn_printer *p, const tn_step *step, const char *target,
-                                 const char *update) {
-    const tn_value *output = step->outputs.items[0];
-    int bytes = tn_type_bits(output->storage) / 8, word_bytes = bytes < 2 ? 2 : bytes;
-    const char *word = tn_c_type(word_bytes == 2   ? TN_UINT16
-                                 : word_bytes == 4 ? TN_UINT32
-                                                   : TN_UINT64);
-    const char *element =
-        tn_format(p->ir->arena, "next.elements[(unsigned long long)%s %% %d / %d]", target,
-                  word_bytes, bytes);
-    tn_line(p, "%s *const place = (%s *)((unsigned long long)%s / %d * %d);", word, word, target,
-            word_bytes, word_bytes);
-    tn_line(p, "union { %s word; %s elements[%d]; } next;", word, tn_c_storage(output->storage),
-            word_bytes / bytes);
-    tn_open(p, "for (%s expected = *place;;)", word);
-    tn_line(p, "next.word = expected;");
-    tn_line(p, "const %s old = %s;", tn_c_type(step->body->type),
-            tn_from_storage(p, output->storage, element));
-    tn_line(
-        p, "%s = %s;", element,
-        tn_to_storage(p, output,
-                      tn_combine_text(p, step->node->combine, step->body->type, "old", update)));
-    tn_line(p, "const %s found = tn_atomic_swap_if(place, expected, next.word);", word);
-    tn_line(p, "if (found == expected) break;");
-    tn_line(p, "expected = found;");
-    tn_close(p);
-}
-
-static tn_kernel scatter_kernel(const tn_map_site *site, const tn_step *step) {
-    const tn_value *output = step->outputs.items[0];
-    tn_type type = output->storage;
-    tn_kernel kernel = tn_new_map_kernel(site, step, "scatter", BLOCK);
-    tn_printer *p = kernel.printer;
-    begin_items(site, &kernel, tn_volume(p->ir, step->domain), step->body);
-    tn_bind_row(p, step->domain, "item");
-    const char *offset = tn_emit(p, step->offset);
-    tn_line(p, "if (%s < 0) return;", offset);
-    const char *update = tn_emit(p, step->body);
-    tn_line(p, "%s *const target = %s + %s;", tn_c_storage(type), tn_buffer_name(p, output),
-            offset);
-    if (step->node->combine == TN_GIVEN) {
-        tn_line(p, "*target = %s;", tn_to_storage(p, output, update));
-    } else if (step->node->combine == TN_ADD && tn_type_bits(type) >= 32) {
-        const char *added = tn_c_type(type == TN_INT64 ? TN_UINT64 : type);
-        tn_line(p, "tn_atomic_add((%s *)target, (%s)%s);", added, added, update);
-    } else {
-        print_atomic_combine(p, step, "target", update);
-    }
-    tn_end_function(p);
-    return kernel;
-}
-
 // However many such columns there are, a thread alone reads one too slowly.
 static bool is_long(tn_expr *reduce) {
     enum { LONG = 64 };
@@ -275,7 +201,6 @@ static bool is_long(tn_expr *reduce) {
 }
 
 tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
-    if (step->primitive == TN_SCATTER_NODE) return scatter_kernel(site, step);
     const tn_gpu *gpu = site->gpu;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
@@ -293,5 +218,6 @@ tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
 }
 
 tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
-    return tn_map_kernel_at(&(tn_map_site){.gpu = gpu}, step);
+    tn_map_site site = {.gpu = gpu};
+    return (step->primitive == TN_SCATTER_NODE ? tn_scatter_kernel : tn_map_kernel_at)(&site, step);
 }

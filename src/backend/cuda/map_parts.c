@@ -23,6 +23,25 @@ void tn_begin_map_kernel(const tn_map_site *site, tn_kernel *kernel, int residen
     tn_line(kernel->printer, "const tn_index block = TN_IN_COURSE(blockIdx.x, gridDim.x);");
 }
 
+static bool find_light_ragged_reduce(void *found, tn_expr *x) {
+    if (x->op == TN_REDUCE && !tn_is_symbolic(x->args[0]->args[0]) && tn_cost(x->args[1]) <= 64)
+        *(bool *)found = true;
+    return x->holds & TN_HAS_REDUCE;
+}
+
+// One that gathers ragged slices waits on memory, and needs many threads more than many registers.
+void tn_begin_items(const tn_map_site *site, tn_kernel *kernel, tn_dim count, tn_expr *body) {
+    bool gathers = false;
+    tn_visit(body, find_light_ragged_reduce, &gathers);
+    tn_printer *p = kernel->printer;
+    kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, kernel->threads));
+    kernel->can_share = !gathers;
+    tn_begin_map_kernel(site, kernel, gathers ? 1024 / kernel->threads : 1);
+    tn_line(p, "const tn_index item = block * %d + (tn_index)threadIdx.x;", kernel->threads);
+    tn_line(p, "tn_wait_for_previous();");
+    tn_line(p, "if (item >= %s) return;", tn_emit(p, count));
+}
+
 int tn_vector_width(const tn_step *step, tn_dim extent) {
     int bits = tn_type_bits(step->outputs.items[0]->storage);
     for (int i = 0; i < step->reads.count; i++) {

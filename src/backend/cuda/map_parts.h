@@ -25,6 +25,9 @@ tn_kernel tn_new_map_kernel(const tn_map_site *site, const tn_step *step, const 
 // work.
 void tn_begin_map_kernel(const tn_map_site *site, tn_kernel *kernel, int resident_blocks);
 
+// The same for a kernel with a thread for each of `count` items, the variable `item`.
+void tn_begin_items(const tn_map_site *site, tn_kernel *kernel, tn_dim count, tn_expr *body);
+
 // Enough lanes for 16-byte accesses to the narrowest of the large values, if they divide the
 // extent.
 int tn_vector_width(const tn_step *step, tn_dim extent);

@@ -184,6 +184,11 @@ template <typename T> TN_DEVICE T tn_atomic_add(T *target, T value) {
     return old;
 }
 
+TN_DEVICE void tn_atomic_add_four(float *target, const float (&x)[4]) {
+    if ((unsigned long long)target % 16) twin->fault("four floats are added out of alignment");
+    for (int i = 0; i < 4; i++) target[i] += x[i];
+}
+
 template <typename T> TN_DEVICE T tn_atomic_swap_if(T *target, T expected, T value) {
     T old = *target;
     if (old == expected) *target = value;

@@ -104,6 +104,16 @@ template <typename T> TN_DEVICE T tn_atomic_add(T *target, T value) {
     return atomicAdd(target, value);
 }
 
+#if TN_ARCH >= 90
+// Each by itself, at an address in global memory that is a multiple of 16.
+TN_DEVICE void tn_atomic_add_four(float *target, const float (&x)[4]) {
+    asm volatile(
+        "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(target)),
+        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+        : "memory");
+}
+#endif
+
 // For unsigned short, unsigned and unsigned long long.
 template <typename T> TN_DEVICE T tn_atomic_swap_if(T *target, T expected, T value) {
     return atomicCAS(target, expected, value);
