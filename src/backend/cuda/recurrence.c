@@ -134,7 +134,7 @@ static void add_kernel(const layer *l, int blocks, int rows, tn_expr *suits,
     tn_define_size(&kernel, "TN_STEPS", step->domain.at[STEP]);
     tn_define_size(&kernel, "TN_BATCH", step->domain.at[ITEM]);
     tn_define_load(&kernel, "tn_initial", step->inputs.items[0]);
-    tn_define_load(&kernel, "tn_weight", weights);
+    tn_print(&p->text, "#define TN_WEIGHTS args->slot[%d].pointer\n", tn_value_slot(p, weights));
     tn_define_store(&kernel, "tn_put", step->outputs.items[0]);
     print_fetch(p, l);
     print_advance(p, l);

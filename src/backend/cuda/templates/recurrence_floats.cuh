@@ -13,7 +13,7 @@ TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_wei
         const tn_index start = (first_row + gate * TN_WIDTH) * TN_WIDTH;
         UNROLLED for (int i = 0; i < 4 * RUNS; i++) {
             const int k = (i / 4 * TEAM + threadIdx.x % TEAM) * 4 + i % 4;
-            weights[gate][i] = k < TN_WIDTH ? tn_weight(args, start + k) : 0.0f;
+            weights[gate][i] = k < TN_WIDTH ? ((const float *)TN_WEIGHTS)[start + k] : 0.0f;
         }
     }
 }

@@ -19,31 +19,41 @@ TN_DEVICE tn_square &square_at(tn_weights &weights, int slice, int pair) {
     return ((tn_square *)(tn_shared() + EXCHANGE_BYTES))[place * TN_THREADS + threadIdx.x];
 }
 
-TN_DEVICE tn_square load_square(const tn_arguments *args, tn_index first_row, int slice, int pair) {
-    tn_square square;
-    UNROLLED for (int i = 0; i < 4; i++) {
-        const int gate = 2 * pair + i % 2;
-        const tn_index start = (first_row + gate * TN_WIDTH) * TN_WIDTH;
-        float two[2];
-        UNROLLED for (int j = 0; j < 2; j++) {
-            const int k = 16 * slice + i / 2 * 8 + threadIdx.x % TEAM * 2 + j;
-            two[j] = gate < TN_GATES && k < TN_WIDTH ? tn_weight(args, start + k) : 0.0f;
-        }
-        square.at[i] = TN_PACK(two[0], two[1]);
+// Where a unit lies along the depth. That deals out each 32 so that a thread's are neighbours.
+TN_DEVICE int position_of(int unit) {
+    return unit / 32 * 32 + unit % 8 / 2 * 8 + unit % 32 / 8 * 2 + unit % 2;
+}
+
+TN_DEVICE tn_square load_eight(const tn_arguments *args, tn_index row, int first) {
+    const unsigned short *const from = (const unsigned short *)TN_WEIGHTS + row * TN_WIDTH + first;
+    tn_square eight = {};
+    if (TN_WIDTH % 8 == 0) return first < TN_WIDTH ? *(const tn_square *)from : eight;
+    UNROLLED for (int i = 0; i < 8; i++) {
+        if (first + i < TN_WIDTH) eight.at[i / 2] |= (unsigned)from[i] << i % 2 * 16;
     }
-    return square;
+    return eight;
 }
 
 TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_weights &weights) {
-    UNROLLED for (int slice = TN_DEPTH / 16 - 1; slice >= 0; slice--) {
+    UNROLLED for (int i = TN_DEPTH / 32 - 1; i >= 0; i--) {
         UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
-            square_at(weights, slice, pair) = load_square(args, first_row, slice, pair);
+            tn_square gates[2] = {};
+            UNROLLED for (int gate = 2 * pair; gate < 2 * pair + 2; gate++) {
+                if (gate < TN_GATES)
+                    gates[gate % 2] = load_eight(args, first_row + gate * TN_WIDTH,
+                                                 32 * i + threadIdx.x % TEAM * 8);
+            }
+            UNROLLED for (int j = 0; j < 2; j++) {
+                square_at(weights, 2 * i + j,
+                          pair) = {{gates[0].at[2 * j], gates[1].at[2 * j], gates[0].at[2 * j + 1],
+                                    gates[1].at[2 * j + 1]}};
+            }
         }
     }
 }
 
 TN_DEVICE void set_hidden(unsigned char *hidden, int row, int unit, float x) {
-    ((unsigned short *)hidden)[unit * TN_ROWS + row] = (unsigned short)TN_PACK(x, 0);
+    ((unsigned short *)hidden)[position_of(unit) * TN_ROWS + row] = (unsigned short)TN_PACK(x, 0);
 }
 
 // An mma waits for the one before it in its chain, so there are two for each pair of gates.
@@ -64,5 +74,6 @@ TN_DEVICE void multiply(const unsigned char *hidden, tn_weights &weights,
 }
 
 TN_DEVICE void pass_on(tn_count step, int row, int unit, const float (&hidden)[OWN_ROWS]) {
-    exchange<1, SPARES>(step, 2 * (unit * TN_ROWS + row), TN_PACK(hidden[0], hidden[1]));
+    exchange<1, SPARES>(step, 2 * (position_of(unit) * TN_ROWS + row),
+                        TN_PACK(hidden[0], hidden[1]));
 }
