@@ -14,7 +14,7 @@ typedef struct survey {
     tn_generator *generate;
     tn_ir *ir;
     tn_dim length; // the longest of its reduces' open extents; or NULL
-    tn_dim size;   // of the largest value that it goes through, if that is open; or NULL
+    tn_dim size;   // of the largest value of open size that it goes through; or NULL
     tn_candidate expected, all;
     tn_expr *is_left; // no regime has taken these sizes
 } survey;
@@ -23,20 +23,24 @@ static bool is_open(tn_dim x) {
     return tn_is_symbolic(x) && !tn_known(x, NULL);
 }
 
-static void keep_greater(tn_dim *kept, tn_dim x) {
-    if (is_open(x) && (!*kept || tn_hint(x) > tn_hint(*kept))) *kept = x;
-}
-
-static bool find_length(void *length, tn_expr *x) {
-    if (x->op == TN_REDUCE) keep_greater(length, x->args[0]->args[0]);
+static bool find_length(void *state, tn_expr *x) {
+    survey *s = state;
+    tn_dim extent = x->op == TN_REDUCE ? x->args[0]->args[0] : NULL;
+    if (extent && is_open(extent) && (!s->length || tn_hint(extent) > tn_hint(s->length)))
+        s->length = extent;
     return x->holds & TN_HAS_REDUCE;
 }
 
+static void add_size(survey *s, tn_dims shape) {
+    tn_dim size = tn_volume(s->ir, shape);
+    if (is_open(size)) s->size = s->size ? tn_max(s->size, size) : size;
+}
+
 static void measure(survey *s, const tn_step *map) {
-    tn_visit(map->body, find_length, &s->length);
-    keep_greater(&s->size, tn_volume(s->ir, map->domain));
+    tn_visit(map->body, find_length, s);
+    add_size(s, map->domain);
     for (int i = 0; i < map->reads.count && map->body->holds & TN_HAS_REDUCE && !map->tables; i++)
-        keep_greater(&s->size, tn_volume(s->ir, map->reads.items[i]->shape));
+        add_size(s, map->reads.items[i]->shape);
 }
 
 // ---- Expecting other sizes ----
