@@ -176,3 +176,15 @@ def test_suppression_follows_a_chain_of_centred_boxes(device):
     scores = -np.arange(70, dtype=np.float32).reshape(1, 1, 70)
     expected = np.array([[0, 0, i] for i in range(0, 70, 2)])
     device.check(model, {"boxes": boxes, "scores": scores}, expected=[[expected]])
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_few_of_a_long_row_with_nans_and_infinities(cpu, largest):
+    model = f"""g (float[4, 700] x) => (float[4, 5] values, int64[4, 5] indices)
+        <int64[1] k = {{5}}> {{ values, indices = TopK<largest = {largest}>(x, k) }}"""
+    x = whole_numbers(4, 700, limit=100)
+    x[0, [300, 699]] = x[1, :400] = np.nan
+    x[2, [100, 500]], x[2, [200, 600]] = np.inf, -np.inf
+    keys = np.where(np.isnan(x), 2000, np.clip(x, -1000, 1000))
+    order = np.argsort(-keys if largest else keys, axis=1, kind="stable")[:, :5]
+    cpu.check(model, {"x": x}, expected=[[np.take_along_axis(x, order, 1), order]])

@@ -6,7 +6,7 @@
 #include "backend/host/job.h"
 
 // A heap serves if it keeps one element in FEW or fewer.
-enum { FEW = 16, SHORT_ROW = 48, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
+enum { FEW = 16, SHORT_ROW = 48, RUN = 16, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
 
 #define TOP_BIT (UINT64_C(1) << 63)
 
@@ -57,12 +57,28 @@ static void sink(item *heap, int64_t count, int64_t hole, item x) {
     heap[hole] = x;
 }
 
+// Whether any of a RUN of floats may come before the element at `last`. Compilers vectorise this.
+static bool may_precede(const sorting *s, int64_t start, int64_t last) {
+    typedef float element __attribute__((aligned(1)));
+    const element *x = s->x.data;
+    float sign = s->flip ? -1 : 1, limit = sign * x[last];
+    int found = 0;
+    for (int i = 0; i < RUN; i++) found |= !(sign * x[start + i] >= limit);
+    return found;
+}
+
 static item *select_by_heap(const sorting *s, int64_t row, item *heap) {
     int64_t count = s->order.shape[1];
     for (int64_t i = count - 1; i >= 0; i--) sink(heap, count, i, item_at(s, row, i));
-    for (int64_t i = count; i < s->x.shape[1]; i++) {
-        item x = item_at(s, row, i);
-        if (x.key < heap[0].key) sink(heap, count, 0, x);
+    int64_t length = s->x.shape[1], start = row * length;
+    for (int64_t first = count; first < length; first += RUN) {
+        if (s->x.type == TN_FLOAT32 && first + RUN <= length &&
+            !may_precede(s, start + first, start + heap[0].position))
+            continue;
+        for (int64_t i = first; i < first + RUN && i < length; i++) {
+            item x = item_at(s, row, i);
+            if (x.key < heap[0].key) sink(heap, count, 0, x);
+        }
     }
     while (--count > 0) {
         item last = heap[0];
