@@ -259,3 +259,14 @@ def test_a_failing_compiler_is_quoted(cpu, tmp_path):
     compiler.chmod(0o755)
     model = cpu.save("g (float[3] x) => (float[3] y) { y = Cos(x) }")
     assert "out of ink" in cpu.tenon("run", model, env={"CC": str(compiler)}, status=2).stderr
+
+
+@pytest.mark.parametrize("length", [8, 9, 21, 32, 49, 255])
+def test_each_term_of_a_short_row_counts_once(cpu, length):
+    """Row i has its odd term at place i: a great one, a small one, and then a NaN."""
+    model = f"""g (float[N, {length}] x) => (total, most, least) <int64[1] last = {{1}}> {{
+        total = ReduceSum(x, last) most = ReduceMax(x, last) least = ReduceMin(x, last) }}"""
+    is_odd = np.eye(length, dtype=bool)
+    x = np.concatenate([np.where(is_odd, odd, 1) for odd in (1000, -1000, np.nan)], dtype="f4")
+    expected = [reduce(x, 1, keepdims=True) for reduce in (np.sum, np.max, np.min)]
+    cpu.check(model, {"x": x}, expected=[expected], rtol=0, atol=0)

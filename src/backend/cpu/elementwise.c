@@ -11,7 +11,40 @@ enum {
     ACROSS_PIECE = 256, // so many cache lines stay near while the next rows read them too
     PLAIN_WIDTH = 256,
     GATHERING_WIDTH = 128,
+    FOLDED_LANES = 8, // that the prelude combines
+    SHORT_ROW = 256,
 };
+
+static void print_term(tn_printer *p, const tn_expr *x, const char *total, tn_expr *term) {
+    tn_line(p, "%s = %s;", total,
+            tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, term)));
+}
+
+static bool find_choice(void *found, tn_expr *x) {
+    *(bool *)found |= x->op == TN_CHOOSE;
+    return true;
+}
+
+static bool has_choices(tn_expr *x) {
+    bool found = false;
+    tn_visit(x, find_choice, &found);
+    return found;
+}
+
+// Takes the terms past the last whole run as a run that overlaps it, since compilers would go
+// through them one by one.
+static void print_last_run(tn_printer *p, tn_expr *x, int width, const char *total) {
+    tn_dim axis = x->args[0], lane = tn_axis(axis->detail, tn_size(p->ir, width));
+    int64_t extent = axis->args[0]->low;
+    tn_expr *term = tn_select(tn_less(lane, tn_size(p->ir, width - extent % width)),
+                              tn_identity(p->ir, (tn_op)x->detail, x->type),
+                              tn_replace_axis(x->args[1], axis, tn_plus(lane, extent - width)));
+    tn_open(p, "%s", "");
+    tn_open_lanes(p, (tn_lanes){.axis = lane, .first = "0", .width = width}, &term, 1);
+    print_term(p, x, total, term);
+    tn_close(p);
+    tn_close(p);
+}
 
 // Each lane keeps a total of its own, and those are then combined by halves.
 static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
@@ -20,24 +53,38 @@ static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
     tn_dim axis = x->args[0], extent = axis->args[0];
     int width = 2 * vector_lanes;
     while (width > 1 && width / 2 >= extent->high) width /= 2;
+    bool overlaps = tn_known(extent, NULL) && extent->low > FOLDED_LANES &&
+                    extent->low < SHORT_ROW && extent->low % width && x->type == TN_FLOAT32 &&
+                    !(x->args[1]->holds & TN_HAS_REDUCE) && !has_choices(x->args[1]);
+    if (overlaps && width > extent->low) width /= 2;
     tn_hoist(p, x->args[1], TN_AXIS_BIT(axis->detail));
-    const char *end = tn_emit(p, extent), *totals = tn_new_name(p, "totals");
+    const char *totals = tn_new_name(p, "totals");
     const char *total = tn_format(arena, "%s[lane]", totals);
     tn_line(p, "%s %s[%d];", tn_c_type(x->type), totals, width);
     tn_line(p, "for (int lane = 0; lane < %d; lane++) %s = %s;", width, total,
             tn_emit(p, tn_identity(p->ir, combine, x->type)));
-    tn_runs runs = {axis, "0", end, width, vector_lanes, 1, {x->args[1]}, NULL};
+    if (overlaps) {
+        extent = tn_size(p->ir, extent->low / width * width);
+        axis = tn_axis(axis->detail, extent);
+    }
+    tn_expr *term = tn_replace_axis(x->args[1], x->args[0], axis);
+    tn_runs runs = {axis, "0", tn_emit(p, extent), width, vector_lanes, 1, {term}, NULL};
     tn_open_runs(p, &runs);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, combine, x->type, total, tn_emit(p, runs.exprs[0])));
+    print_term(p, x, total, runs.exprs[0]);
     tn_close(p);
     tn_close(p);
-    for (int half = width / 2; half; half /= 2)
+    if (overlaps) print_last_run(p, x, width, total);
+    bool folds = x->type == TN_FLOAT32 && width >= FOLDED_LANES &&
+                 (combine == TN_ADD || combine == TN_MAX || combine == TN_MIN);
+    for (int half = width / 2; half >= (folds ? FOLDED_LANES : 1); half /= 2)
         tn_line(p, "for (int lane = 0; lane < %d; lane++) %s = %s;", half, total,
                 tn_combine_text(p, combine, x->type, total,
                                 tn_format(arena, "%s[lane + %d]", totals, half)));
     const char *result = tn_new_name(p, "total");
-    tn_line(p, "const %s %s = %s[0];", tn_c_type(x->type), result, totals);
+    if (folds)
+        tn_line(p, "const float %s = tn_fold_%s(%s);", result, tn_op_name(combine), totals);
+    else
+        tn_line(p, "const %s %s = %s[0];", tn_c_type(x->type), result, totals);
     tn_bind(p, x, result);
 }
 

@@ -17,3 +17,33 @@ typedef struct tn_arguments {
 #if __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("no-tree-loop-distribute-patterns")
 #endif
+
+// tn_fold_add, tn_fold_max and tn_fold_min combine 8 totals by halves. Left to itself, a compiler
+// takes the last few apart, with a branch for each maximum.
+#if __GNUC__ >= 12 || defined(__clang__)
+typedef float tn_four __attribute__((vector_size(16), aligned(4)));
+typedef int tn_four_masks __attribute__((vector_size(16)));
+#define TN_PICK(mask, a, b)                                                                        \
+    (tn_four)(((mask) & (tn_four_masks)(a)) | (~(mask) & (tn_four_masks)(b)))
+#define TN_FOLD(name, scalar, vector)                                                              \
+    TN_INLINE float tn_fold_##name(const float *totals) {                                          \
+        tn_four a = *(const tn_four *)totals, b = *(const tn_four *)(totals + 4);                  \
+        a = (vector), b = __builtin_shufflevector(a, a, 2, 3, 2, 3);                               \
+        a = (vector), b = __builtin_shufflevector(a, a, 1, 1, 1, 1);                               \
+        return (vector)[0];                                                                        \
+    }
+#else
+#define TN_FOLD(name, scalar, vector)                                                              \
+    TN_INLINE float tn_fold_##name(float *totals) {                                                \
+        for (int half = 4; half; half /= 2) {                                                      \
+            for (int lane = 0; lane < half; lane++) {                                              \
+                const float a = totals[lane], b = totals[lane + half];                             \
+                totals[lane] = (scalar);                                                           \
+            }                                                                                      \
+        }                                                                                          \
+        return totals[0];                                                                          \
+    }
+#endif
+TN_FOLD(add, a + b, a + b)
+TN_FOLD(max, tn_max(a, b), TN_PICK((a > b) | (a != a), a, b))
+TN_FOLD(min, tn_min(a, b), TN_PICK((a < b) | (a != a), a, b))
