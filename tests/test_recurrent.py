@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support import tenon
 from support.devices import without_compiler, without_twin
 from support.exact import TYPES
 from support.tilings import runs_on_hopper
@@ -169,3 +170,12 @@ def test_with_the_batch_first_in_half_precision(device):
     sets = [{"x": normal(2, 3, FEATURES)}] * 3
     options = {"constants": weights("GRU", 1), "oracle": "reference"}
     device.check(model, *sets, flags=["--precision=fp16"], atol=5e-3, **options)
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_sanitize_lowers_a_layer_for_no_device(reference, kind):
+    inputs, written = layer_inputs(7, 2, WIDTH, 1), reference.new_path("written.onnx")
+    model = reference.save(layer(kind, WIDTH, 1), constants=weights(kind, 1))
+    tenon("sanitize", model, "-o", written)
+    outputs = [reference.run(path, inputs)["y"] for path in (model, written)]
+    np.testing.assert_array_equal(*outputs)

@@ -317,7 +317,7 @@ struct tn_ir {
     tn_node *open_check;                   // whose message is being written; see tn_demand
     tn_liveness liveness;                  // the latest
     int fresh_axis;
-    const struct tn_target *target; // that it is made for
+    const struct tn_target *target; // that it is made for; one of all zeros if it will not run
     bool narrows;                   // all of its float32 products will be in 16 bits
     bool unoptimized;               // lowering leaves out its optional rewrites
     bool has_ragged_axes;           // some axis has an extent that is loaded

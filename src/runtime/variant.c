@@ -137,7 +137,8 @@ static void lower_network(void *argument) {
     compilation *c = argument;
     const tn_network *network = c->engine->fitted.network;
     tn_ir *ir = c->ir = tn_ir_create(&c->variant->arena);
-    ir->target = &c->engine->device->target;
+    static const tn_target plainest;
+    ir->target = c->engine->device ? &c->engine->device->target : &plainest;
     const tn_build_options *build = &c->engine->build;
     ir->unoptimized = build->unoptimized;
     ir->narrows = !build->keep_float32_count &&
