@@ -112,21 +112,27 @@ def test_a_transposed_left_side_is_read_in_place(cuda, label, depth):
     assert " map " not in cuda.inspect(model, env={"TENON_CUDA_TUNE": "0"})
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("cuda", ["cuda"], indirect=True)
-@pytest.mark.parametrize("kind", ["float16", "float"])
-def test_a_deep_product_is_summed_in_slabs(cuda, kind):
+WHOLE_GPU = {"TENON_TWIN_MULTIPROCESSORS": "132", "TENON_CUDA_TUNE": "0"}
+
+
+@pytest.mark.parametrize(("kind", "half"), [("float16", 8000), ("float", 6250)])
+def test_a_deep_product_is_summed_in_slabs(cuda, kind, half):
     """The first half alone is beyond float16, and the second takes that back."""
-    model = f"""g ({kind}[2, 40000, 24] a, {kind}[2, 40000, 16] b) => ({kind}[2, 24, 16] y) {{
+    model = f"""g ({kind}[2, {2 * half}, 24] a, {kind}[2, {2 * half}, 16] b) => (y) {{
         left = Transpose<perm = [0, 2, 1]>(a) y = MatMul(left, b) }}"""
-    a, b = (integers(2, 40000, n).astype(TYPES[kind]) for n in (24, 16))
-    a[..., 0], b[:, :20000, 0], b[:, 20000:, 0] = 256, 256, -256
-    a[:, 20000:, 1:], b[:, 20000:, 1:] = a[:, :20000, 1:], -b[:, :20000, 1:]
+    a, b = (integers(2, 2 * half, n).astype(TYPES[kind]) for n in (24, 16))
+    a[..., 0], b[:, :half, 0], b[:, half:, 0] = 256, 256, -256
+    a[:, half:, 1:], b[:, half:, 1:] = a[:, :half, 1:], -b[:, :half, 1:]
     a[:, 7, 1:] = 0
-    flags = ["--precision=fp16"]
-    y = cuda.run(model, {"a": a, "b": b}, flags=flags)["y"]
+    options = {"flags": ["--precision=fp16"], "env": WHOLE_GPU}
+    y = cuda.run(model, {"a": a, "b": b}, **options)["y"]
     np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 1) @ wide(b))
-    assert "matmul    float32" in cuda.inspect(model, flags=flags)
+    assert "matmul    float32" in cuda.inspect(model, **options)
+
+
+def test_a_deep_product_that_may_have_many_results_is_one_step(cuda):
+    model = """g (float16[M, 16384] a, float16[N, 16384] b) => (y) { y = Gemm<transB = 1>(a, b) }"""
+    assert "; 1 in each run" in cuda.inspect(model, env=WHOLE_GPU)
 
 
 # Channels, window, strides, dilations and pads.

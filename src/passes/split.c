@@ -1,6 +1,8 @@
 // A long reduce with few results would leave most of the device idle. It becomes two: many partial
 // results, and then their combination. Two reduces of the same elements, such as a minimum and a
 // maximum, share the first. A deep product of two activations is split in the same way.
+#include <math.h>
+
 #include "passes/codes.h"
 
 static const tn_node *find_twin(const tn_pass *pass, const tn_node *node) {
@@ -125,8 +127,9 @@ static bool stands_alone(const tn_pass *pass, const tn_node *node) {
 static tn_dim count_parts(const tn_pass *pass, const tn_node *node, tn_dim results) {
     enum { FEWEST_PARTS = 4, LEAST_PART = 8192, LEAST_PART_OF_COLUMNS = 512, UNBOUNDED = 1 << 24 };
     tn_dim extent = node->body->args[0]->args[0], one = tn_like(extent, 1);
-    bool may_be_long = extent->high >= UNBOUNDED && tn_known(results, NULL) && results->low > 0 &&
-                       node->block == pass->ir->main;
+    bool may_be_long = extent->high >= UNBOUNDED && !(extent->holds & TN_HAS_LATE_SYMBOL) &&
+                       tn_is_float(node->body->type) && tn_known(results, NULL) &&
+                       results->low > 0 && node->block == pass->ir->main;
     if (!may_be_long && tn_hint(extent) < (int64_t)FEWEST_PARTS * LEAST_PART_OF_COLUMNS) return one;
     bool is_alone = stands_alone(pass, node), columns = is_alone && runs_down_columns(node);
     int64_t least = columns ? LEAST_PART_OF_COLUMNS : LEAST_PART, most = 1;
@@ -170,17 +173,17 @@ void tn_split_long_reduce(tn_pass *pass, tn_node *node) {
 
 // ---- Products ----
 
-// A kernel shares a tile's depth among a few blocks by itself.
+// A kernel shares a tile's depth among a few blocks by itself. With open rows or columns, the
+// slabs' results could come to far more than the operands.
 static int64_t count_slabs(const tn_pass *pass, const tn_value *product, int64_t depth) {
     enum { TILE = 64, FEW_BLOCKS = 8, LEAST_DEPTH = 512, ELEMENTS_OF_A_BLOCK = 1024 };
     double tiles = (double)tn_hint(product->shape.at[0]);
-    for (int k = 1; k < 3; k++)
-        tiles *= (double)tn_hint(tn_ceil_quotient(product->shape.at[k], tn_size(pass->ir, TILE)));
+    for (int k = 1; k < 3; k++) tiles *= ceil((double)product->shape.at[k]->high / TILE);
     double blocks = (double)pass->target->parallelism / ELEMENTS_OF_A_BLOCK;
     if (tiles < 1 || 2 * tiles * FEW_BLOCKS > blocks) return 1;
+    int64_t grain = depth % pass->target->alignment ? 1 : pass->target->alignment;
     for (int64_t slabs = (int64_t)(blocks / tiles); slabs > FEW_BLOCKS; slabs--)
-        if (depth % (slabs * pass->target->alignment) == 0 && depth / slabs >= LEAST_DEPTH)
-            return slabs;
+        if (depth % (slabs * grain) == 0 && depth / slabs >= LEAST_DEPTH) return slabs;
     return 1;
 }
 

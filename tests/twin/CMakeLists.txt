@@ -1,7 +1,8 @@
 # libtenon_twin.so stands in for both the CUDA driver and NVRTC, when TENON_CUDA_DRIVER and
 # TENON_NVRTC name it, and runs the cuda back end's kernels on the host. It reports an sm_86 GPU, or
-# the architecture in TENON_TWIN_ARCH, with 4 GiB of memory, or the bytes in TENON_TWIN_MEMORY. It
-# compiles kernels with the C compiler's C++ front end, so that they share the build's sanitizers.
+# the architecture in TENON_TWIN_ARCH; 4 multiprocessors, or TENON_TWIN_MULTIPROCESSORS; and 4 GiB
+# of memory, or the bytes in TENON_TWIN_MEMORY.
+# It compiles kernels as C++ with the C compiler, so that they share the build's sanitizers.
 # TENON_CUBLASLT and TENON_CUDNN may name it too.
 
 file(GLOB twin_sources CONFIGURE_DEPENDS *.c)

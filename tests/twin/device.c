@@ -42,6 +42,11 @@ int cuGetErrorString(int error, const char **text) {
 
 // ---- The device ----
 
+static int multiprocessors(void) {
+    const char *setting = getenv("TENON_TWIN_MULTIPROCESSORS");
+    return setting ? (int)strtol(setting, NULL, 10) : MULTIPROCESSORS;
+}
+
 int twin_architecture(void) {
     const char *setting = getenv("TENON_TWIN_ARCH");
     if (!setting || !*setting) return 86;
@@ -85,7 +90,7 @@ int cuDeviceGetName(char *name, int size, int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     switch (attribute) {
-    case TN_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = MULTIPROCESSORS; break;
+    case TN_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = multiprocessors(); break;
     case TN_CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
     case TN_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 1000; break;
     case TN_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 64; break;

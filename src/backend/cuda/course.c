@@ -28,10 +28,8 @@ static void touch(history *h, tn_dispatch *dispatch, tn_values values) {
 static bool can_turn(const tn_step *step) {
     const tn_dispatch *dispatch = dispatch_of(step);
     const tn_candidate *chosen = &dispatch->routines[tn_top_rung(&dispatch->rungs)]->candidate;
-    // Of a lone map's kernels, only one runs.
-    bool is_one = chosen->kernels.count == 1 ||
-                  (step->primitive == TN_MAP_NODE && !step->members.count && chosen->kernels.count);
-    return step->primitive != TN_SCATTER_NODE && !chosen->library && is_one &&
+    return step->primitive != TN_SCATTER_NODE && !chosen->library &&
+           (chosen->kernels.count == 1 || chosen->picks_one) &&
            chosen->kernels.items[0].course_slot;
 }
 

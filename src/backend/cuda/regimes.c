@@ -1,3 +1,5 @@
+// The generator is asked again, with the symbols' hints moved to each regime's sizes. What it then
+// offers is kept if it differs, and gets an empty grid at all other sizes.
 #include "backend/cuda/regimes.h"
 
 #include "backend/cuda/draft.h"
@@ -138,6 +140,7 @@ tn_candidate tn_for_every_regime(const tn_gpu *gpu, const tn_step *step, tn_gene
     if (!step->members.count) measure(&s, step);
     s.expected = generated(&s);
     s.all.label = s.expected.label;
+    s.all.picks_one = !step->members.count;
 
     int64_t least_many = (int64_t)gpu->multiprocessors * LEAST_MANY;
     tn_expr *is_many = s.size && tn_hint(s.size) < least_many ? is_at_least(s.size, least_many)
