@@ -188,3 +188,10 @@ def test_a_few_of_a_long_row_with_nans_and_infinities(cpu, largest):
     keys = np.where(np.isnan(x), 2000, np.clip(x, -1000, 1000))
     order = np.argsort(-keys if largest else keys, axis=1, kind="stable")[:, :5]
     cpu.check(model, {"x": x}, expected=[[np.take_along_axis(x, order, 1), order]])
+
+
+def test_many_items_are_merged_two_runs_at_a_time(cuda):
+    model = """g (float[49, 5400] x) => (values, indices) <int64[1] k = {5400}> {
+        values, indices = TopK<largest = 0>(x, k) }"""
+    x = whole_numbers(49, 5400, limit=2000)
+    np.testing.assert_array_equal(cuda.run(model, {"x": x})["indices"], x.argsort(1, kind="stable"))

@@ -3,7 +3,7 @@
 #include "backend/cuda/order.h"
 #include "ir/tensor.h"
 
-enum { TILE = 1024, WAYS = 8, THREADS = 256 };
+enum { TILE = 1024, THREADS = 256 };
 enum { FEW = 32 }; // results, which a warp takes out of a tile one by one
 enum { SIFTED_KEYS = 16, SIFTED_TILE = 1024 * SIFTED_KEYS }; // of a thread, and of a block at most
 
@@ -86,17 +86,23 @@ static bool selects(const tn_gpu *gpu, const sorting *s) {
            (count <= FEW || count <= tn_hint(s->length) / 4);
 }
 
+// Few items wait for each pass, and many for their searches, which are fewest with two ways.
+static int ways_of(const sorting *s) {
+    enum { MANY_ITEMS = 1 << 18 };
+    return tn_hint(tn_multiply(s->rows, row_room(s))) >= MANY_ITEMS ? 2 : 8;
+}
+
 static void add_merge_pass(const sorting *s, int pass, int64_t run, tn_candidate *candidate) {
     tn_ir *ir = s->length->ir;
     tn_dim whole = tn_size(ir, run), kept = tn_min(s->count, whole);
     tn_dim items = tn_add(tn_multiply(tn_quotient(s->length, whole), kept),
                           tn_min(tn_remainder(s->length, whole), s->count));
     tn_kernel kernel = begin_sorting(s, "sort_merge", THREADS);
-    tn_print(&kernel.printer->text, "#define TN_WAYS %d\n", WAYS);
+    tn_print(&kernel.printer->text, "#define TN_WAYS %d\n", ways_of(s));
     tn_define_passed_size(&kernel, "TN_SOURCE", tn_size(ir, pass % 2));
     tn_define_passed_size(&kernel, "TN_ITEMS", items);
     tn_define_passed_size(&kernel, "TN_KEPT", kept);
-    tn_define_passed_size(&kernel, "TN_NEXT_KEPT", tn_min(s->count, tn_size(ir, run * WAYS)));
+    tn_define_passed_size(&kernel, "TN_NEXT_KEPT", tn_min(s->count, tn_size(ir, run * ways_of(s))));
     tn_define_passed_size(&kernel, "TN_RUNS", tn_pieces(s->length, run));
     kernel.grid[0] =
         tn_only_if(tn_less(whole, s->length), tn_pieces(tn_multiply(s->rows, items), THREADS));
@@ -111,7 +117,7 @@ static int64_t longest_row(const tn_step *step, tn_dim length) {
 static void add_sorting_passes(const sorting *s, tn_candidate *candidate) {
     (s->selects ? add_selecting_pass : add_tile_pass)(s, candidate);
     int64_t run = TILE;
-    for (int pass = 0; run < longest_row(s->step, s->length); pass++, run *= WAYS)
+    for (int pass = 0; run < longest_row(s->step, s->length); pass++, run *= ways_of(s))
         add_merge_pass(s, pass, run, candidate);
 }
 
