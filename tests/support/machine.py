@@ -3,9 +3,9 @@
 import ctypes
 import functools
 import os
+import shutil
 import subprocess
 import sys
-import shutil
 import sysconfig
 from pathlib import Path
 

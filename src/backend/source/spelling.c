@@ -221,7 +221,8 @@ static const char *narrow_text(tn_expr *x, const char *a) {
         a = type == TN_FLOAT8_E8M0 ? FORMAT("(%s == 0 ? 0x1p-127f : %s)", a, a)
                                    : FORMAT("tn_max(%s, %af)", a, -largest);
     }
-    if (tn_type_bits(type) == 16 && x->type == TN_FLOAT32) a = FORMAT("tn_awaited(%s)", a);
+    if (tn_type_bits(type) == 16 && x->type == TN_FLOAT32 && x->axes & TN_GIVEN_BIT)
+        a = FORMAT("tn_awaited(%s)", a);
     return decoded(arena, type, encoded(arena, type, a));
 }
 
