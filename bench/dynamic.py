@@ -238,6 +238,7 @@ def main() -> None:
                 continue
             work = make()
             path = Path(options.work or temporary) / f"{name}-{options.rows}.onnx"
+            path.parent.mkdir(parents=True, exist_ok=True)
             engine = build(work, path, options.device, options.dynamic)
             if not options.build_only:
                 print(markdown_row([name, *compare(work, engine, options.device)]), flush=True)
