@@ -19,11 +19,6 @@ TN_DEVICE tn_square &square_at(tn_weights &weights, int slice, int pair) {
     return ((tn_square *)(tn_shared() + EXCHANGE_BYTES))[place * TN_THREADS + threadIdx.x];
 }
 
-// Where a unit lies along the depth. That deals out each 32 so that a thread's are neighbours.
-TN_DEVICE int position_of(int unit) {
-    return unit / 32 * 32 + unit % 8 / 2 * 8 + unit % 32 / 8 * 2 + unit % 2;
-}
-
 TN_DEVICE tn_square load_eight(const tn_arguments *args, tn_index row, int first) {
     const unsigned short *const from = (const unsigned short *)TN_WEIGHTS + row * TN_WIDTH + first;
     tn_square eight = {};
@@ -34,14 +29,29 @@ TN_DEVICE tn_square load_eight(const tn_arguments *args, tn_index row, int first
     return eight;
 }
 
+// Of a team's 32 weights, each thread has loaded eight neighbours, and needs two of every eight.
+TN_DEVICE tn_square dealt_out(tn_square x) {
+    UNROLLED for (int distance = 1; distance < TEAM; distance *= 2) {
+        UNROLLED for (int low = 0; low < 4; low++) {
+            if (low & distance) continue;
+            const bool is_high = threadIdx.x & distance;
+            const unsigned taken =
+                tn_shuffle_xor(is_high ? x.at[low] : x.at[low + distance], distance);
+            x.at[low] = is_high ? taken : x.at[low];
+            x.at[low + distance] = is_high ? x.at[low + distance] : taken;
+        }
+    }
+    return x;
+}
+
 TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_weights &weights) {
     UNROLLED for (int i = TN_DEPTH / 32 - 1; i >= 0; i--) {
         UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
             tn_square gates[2] = {};
             UNROLLED for (int gate = 2 * pair; gate < 2 * pair + 2; gate++) {
                 if (gate < TN_GATES)
-                    gates[gate % 2] = load_eight(args, first_row + gate * TN_WIDTH,
-                                                 32 * i + threadIdx.x % TEAM * 8);
+                    gates[gate % 2] = dealt_out(load_eight(args, first_row + gate * TN_WIDTH,
+                                                           32 * i + threadIdx.x % TEAM * 8));
             }
             UNROLLED for (int j = 0; j < 2; j++) {
                 square_at(weights, 2 * i + j,
@@ -53,7 +63,7 @@ TN_DEVICE void load_weights(const tn_arguments *args, tn_index first_row, tn_wei
 }
 
 TN_DEVICE void set_hidden(unsigned char *hidden, int row, int unit, float x) {
-    ((unsigned short *)hidden)[position_of(unit) * TN_ROWS + row] = (unsigned short)TN_PACK(x, 0);
+    ((unsigned short *)hidden)[unit * TN_ROWS + row] = (unsigned short)TN_PACK(x, 0);
 }
 
 // An mma waits for the one before it in its chain, so there are two for each pair of gates.
@@ -74,6 +84,5 @@ TN_DEVICE void multiply(const unsigned char *hidden, tn_weights &weights,
 }
 
 TN_DEVICE void pass_on(tn_count step, int row, int unit, const float (&hidden)[OWN_ROWS]) {
-    exchange<1, SPARES>(step, 2 * (position_of(unit) * TN_ROWS + row),
-                        TN_PACK(hidden[0], hidden[1]));
+    exchange<1, SPARES>(step, 2 * (unit * TN_ROWS + row), TN_PACK(hidden[0], hidden[1]));
 }
