@@ -109,10 +109,18 @@ TN_DEVICE void tn_mbarrier_wait(tn_mbarrier *barrier, int parity) {
 
 // Writes four floats to the same place in block `rank`, and counts them at its `barrier`.
 TN_DEVICE void tn_send(void *shared, tn_mbarrier *barrier, int rank, const float *x) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
-                 "[%0], {%2, %3, %4, %5}, [%1];" ::"r"(tn_cluster_address(shared, rank)),
-                 "r"(tn_cluster_address(barrier, rank)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
-                 : "memory");
+    asm volatile(
+#if TN_HAS_PTX_8_1
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+        "[%0], {%2, %3, %4, %5}, [%1];"
+#else
+        "st.shared::cluster.v4.f32 [%0], {%2, %3, %4, %5};\n"
+        "fence.acq_rel.cluster;\n"
+        "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%1], 16;"
+#endif
+        ::"r"(tn_cluster_address(shared, rank)),
+        "r"(tn_cluster_address(barrier, rank)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+        : "memory");
 }
 
 // ---- The copy engine. What lies outside a tensor reads as zero and is not written ----

@@ -104,13 +104,20 @@ template <typename T> TN_DEVICE T tn_atomic_add(T *target, T value) {
     return atomicAdd(target, value);
 }
 
+// NVRTC 12.0 lacks two of Hopper's instructions.
+#define TN_HAS_PTX_8_1 (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ > 0)
+
 #if TN_ARCH >= 90
 // Each by itself, at an address in global memory that is a multiple of 16.
 TN_DEVICE void tn_atomic_add_four(float *target, const float (&x)[4]) {
+#if TN_HAS_PTX_8_1
     asm volatile(
         "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(target)),
         "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
         : "memory");
+#else
+    for (int i = 0; i < 4; i++) tn_atomic_add(target + i, x[i]);
+#endif
 }
 #endif
 
