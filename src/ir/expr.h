@@ -299,6 +299,12 @@ static inline int tn_axis_depth(tn_expr *x) {
     return axes ? 64 - __builtin_clzll(axes) : 0;
 }
 
+// Sets the mark of each of x's symbols, by id.
+void tn_mark_symbols(tn_expr *x, bool *marks);
+
+// Whether x holds a CHOOSE. One that is inside a part that loads nothing does not count.
+bool tn_chooses(tn_expr *x);
+
 // A rough count of the instructions that evaluating x once takes.
 int tn_cost(tn_expr *x);
 

@@ -237,3 +237,23 @@ int tn_cost(tn_expr *x) {
     tn_end_memo(&reduces, x);
     return cost;
 }
+
+static bool mark_symbol(void *marks, tn_expr *x) {
+    if (x->op == TN_SYMBOL) ((bool *)marks)[x->symbol->id] = true;
+    return x->holds & TN_HAS_SYMBOL;
+}
+
+void tn_mark_symbols(tn_expr *x, bool *marks) {
+    tn_visit(x, mark_symbol, marks);
+}
+
+static bool find_choice(void *found, tn_expr *x) {
+    *(bool *)found |= x->op == TN_CHOOSE;
+    return x->holds & TN_HAS_LOAD;
+}
+
+bool tn_chooses(tn_expr *x) {
+    bool found = false;
+    tn_visit(x, find_choice, &found);
+    return found;
+}

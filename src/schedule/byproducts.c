@@ -140,25 +140,19 @@ static bool find_first_axis(void *state, tn_expr *x) {
     return x->holds & TN_HAS_REDUCE;
 }
 
-static bool find_choice(void *found, tn_expr *x) {
-    *(bool *)found |= x->op == TN_CHOOSE;
-    return x->holds & TN_HAS_LOAD;
-}
-
 // Whether two maps sweep the same terms in turn, as for a mean and then a variance. A kernel does
 // not share out a reduce that is behind a condition.
 static bool sweep_alike(tn_expr *first, tn_expr *second) {
     tn_dim axis = NULL;
-    bool chooses = false, shares_terms = false;
+    bool shares_terms = false;
     tn_visit(first, find_first_axis, &axis);
-    tn_visit(second, find_choice, &chooses);
     tn_exprs loads[] = {tn_loads(first), tn_loads(second)};
     for (int i = 0; i < loads[0].count; i++)
         for (int k = 0; k < loads[1].count; k++)
             shares_terms |= loads[0].items[i] == loads[1].items[k] &&
                             !loads[0].items[i]->value->fixed &&
                             loads[0].items[i]->axes & axis->axes;
-    return shares_terms && !chooses && !(first->holds & TN_HAS_CHECK) &&
+    return shares_terms && !tn_chooses(second) && !(first->holds & TN_HAS_CHECK) &&
            reduces_only_along(first, axis) && reduces_only_along(second, axis);
 }
 

@@ -20,17 +20,6 @@ static void print_term(tn_printer *p, const tn_expr *x, const char *total, tn_ex
             tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, term)));
 }
 
-static bool find_choice(void *found, tn_expr *x) {
-    *(bool *)found |= x->op == TN_CHOOSE;
-    return true;
-}
-
-static bool has_choices(tn_expr *x) {
-    bool found = false;
-    tn_visit(x, find_choice, &found);
-    return found;
-}
-
 // Takes the terms past the last whole run as a run that overlaps it, since compilers would go
 // through them one by one.
 static void print_last_run(tn_printer *p, tn_expr *x, int width, const char *total) {
@@ -55,7 +44,7 @@ static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
     while (width > 1 && width / 2 >= extent->high) width /= 2;
     bool overlaps = tn_known(extent, NULL) && extent->low > FOLDED_LANES &&
                     extent->low < SHORT_ROW && extent->low % width && x->type == TN_FLOAT32 &&
-                    !(x->args[1]->holds & TN_HAS_REDUCE) && !has_choices(x->args[1]);
+                    !(x->args[1]->holds & TN_HAS_REDUCE) && !tn_chooses(x->args[1]);
     if (overlaps && width > extent->low) width /= 2;
     tn_hoist(p, x->args[1], TN_AXIS_BIT(axis->detail));
     const char *totals = tn_new_name(p, "totals");

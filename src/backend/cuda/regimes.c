@@ -47,14 +47,9 @@ static void measure(survey *s, const tn_step *map) {
 
 // ---- Expecting other sizes ----
 
-static bool mark_symbol(void *marks, tn_expr *x) {
-    if (x->op == TN_SYMBOL) ((bool *)marks)[x->symbol->id] = true;
-    return x->holds & TN_HAS_SYMBOL;
-}
-
 static bool *symbols_in(tn_ir *ir, tn_dim x) {
     bool *marks = TN_NEW(ir->arena, bool, ir->symbols.count);
-    if (x) tn_visit(x, mark_symbol, marks);
+    if (x) tn_mark_symbols(x, marks);
     return marks;
 }
 

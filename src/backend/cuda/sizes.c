@@ -23,11 +23,6 @@ double tn_step_volume(const tn_step *step, const int64_t *symbols) {
     return volume;
 }
 
-static bool mark_symbol(void *in_domain, tn_expr *x) {
-    if (x->op == TN_SYMBOL) ((bool *)in_domain)[x->symbol->id] = true;
-    return x->holds & TN_HAS_SYMBOL;
-}
-
 // Whether the symbols keep the first `count` guards.
 static bool keeps_guards(const tn_ir *ir, int count, const int64_t *symbols) {
     for (int i = count - 1; i >= 0; i--)
@@ -55,7 +50,7 @@ static bool move_until_kept(const tn_ir *ir, int guard, const bool *involved, in
 // A product of sizes may fit only once all but one of them are small.
 static bool mend_guard(tn_arena *arena, const tn_ir *ir, int guard, int64_t *symbols) {
     bool *involved = TN_NEW(arena, bool, ir->symbols.count);
-    tn_visit(ir->guards.items[guard], mark_symbol, involved);
+    tn_mark_symbols(ir->guards.items[guard], involved);
     if (move_until_kept(ir, guard, involved, symbols)) return true;
     for (int i = 0; i < ir->symbols.count; i++)
         if (involved[i]) symbols[i] = ir->symbols.items[i]->low;
@@ -144,8 +139,8 @@ tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const t
     int count = output->ir->symbols.count;
     ladder l = {arena, step, output->ir, TN_NEW(arena, bool, count), TN_NEW(arena, bool, count)};
     for (int i = 0; i < step->domain.rank; i++) {
-        tn_visit(step->domain.at[i], mark_symbol, l.in_domain);
-        if (i > 0) tn_visit(step->domain.at[i], mark_symbol, l.is_length);
+        tn_mark_symbols(step->domain.at[i], l.in_domain);
+        if (i > 0) tn_mark_symbols(step->domain.at[i], l.is_length);
     }
 
     double least = has_nibbles(step) ? 0 : tn_step_volume(step, hints) / MOST_SHRINKAGE;
