@@ -44,6 +44,7 @@ typedef struct tn_operator {
     X(arithmetic)                                                                                  \
     X(attention)                                                                                   \
     X(bits)                                                                                        \
+    X(blocked_weights)                                                                             \
     X(branch)                                                                                      \
     X(cast)                                                                                        \
     X(constant)                                                                                    \
@@ -69,6 +70,7 @@ typedef struct tn_operator {
     X(ordering)                                                                                    \
     X(padding)                                                                                     \
     X(pooling)                                                                                     \
+    X(qlinear)                                                                                     \
     X(quantization)                                                                                \
     X(quantized)                                                                                   \
     X(random)                                                                                      \

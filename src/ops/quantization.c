@@ -112,6 +112,16 @@ tn_expr *tn_dequantized(tn_expr *code, tn_quantizer by, tn_type type) {
                      false);
 }
 
+void tn_requantize(tn_lowering *op, tn_dims shape, tn_expr *sum, tn_expr *scale, int position) {
+    tn_value *zero = optional_input(op, position + 1);
+    tn_type type = zero ? zero->type : input(op, 0)->type;
+    tn_expr *step = tn_lone_parameter(op, tn_scale_input(op, position, TN_NONZERO_SCALE));
+    tn_expr *steps =
+        tn_is(scale, 1) ? tn_divide(sum, step) : tn_multiply(sum, tn_divide(scale, step));
+    output(op, 0,
+           tn_map(type, shape, tn_nearest_code(steps, tn_lone_parameter(op, zero), type, true)));
+}
+
 // ---- The standard's operators ----
 
 static void check_code_type(tn_lowering *op, tn_type type, int most_integer_bits) {

@@ -32,6 +32,9 @@ tn_expr *tn_nearest_code(tn_expr *steps, tn_expr *zero, tn_type type, bool satur
 
 tn_expr *tn_dequantized(tn_expr *code, tn_quantizer by, tn_type type);
 
+// Outputs `sum` * `scale`, quantised by the scale at `position` and the zero point after it.
+void tn_requantize(tn_lowering *op, tn_dims shape, tn_expr *sum, tn_expr *scale, int position);
+
 // DynamicQuantizeLinear's three outputs.
 typedef struct tn_dynamic_codes {
     tn_value *codes, *scale, *zero;

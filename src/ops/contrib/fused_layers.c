@@ -1,7 +1,5 @@
 // The activations and normalisations that ONNX Runtime's optimiser writes into models.
-#include <string.h>
-
-#include "ops/lowering.h"
+#include "ops/restated.h"
 
 static void lower_gelu(tn_lowering *op) {
     tn_expr *x = operand(op, 0);
@@ -18,19 +16,9 @@ static void lower_quick_gelu(tn_lowering *op) {
 // Lowers the node as one of the standard's normalisations, of x by a gain and perhaps a shift.
 static void normalize_as(tn_lowering *op, const char *type, float epsilon, tn_value *x,
                          tn_value *gain, tn_value *shift) {
-    tn_onnx_node node = *op->node;
-    node.type = type;
-    node.domain = "";
-    node.attributes.capacity = node.attributes.count; // so that pushing makes a copy
-    TN_PUSH(op->ir->arena, node.attributes,
-            (tn_onnx_attribute){"epsilon", TN_ATTRIBUTE_FLOAT, "", 1, .floats = &epsilon});
-    tn_datum given[] = {{.value = x}, {.value = gain}, {.value = shift}};
-    tn_lowering standard = *op;
-    standard.node = &node;
-    standard.row = tn_find_operator(&node);
-    standard.inputs = (const tn_datum *[]){&given[0], &given[1], &given[2]};
-    standard.input_count = shift ? 3 : 2;
-    standard.row->lower(&standard);
+    tn_lowering *standard = restate(op, type, x, gain, shift);
+    set_float(standard, "epsilon", float_attribute(op, "epsilon", epsilon));
+    lowered(standard);
 }
 
 static void lower_simplified_normalization(tn_lowering *op) {
