@@ -83,6 +83,7 @@ typedef struct tn_operator {
     X(sequence)                                                                                    \
     X(shape)                                                                                       \
     X(strings)                                                                                     \
+    X(tensorrt_codes)                                                                              \
     X(trees)
 
 #define X(family) extern const tn_operator tn_##family##_operators[];

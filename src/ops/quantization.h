@@ -27,6 +27,11 @@ tn_expr *tn_parameter_element(tn_lowering *op, tn_value *parameter, tn_dims shap
 // Fails unless the value, which may be NULL for 0, has one element. Returns that as float32.
 tn_expr *tn_lone_parameter(tn_lowering *op, tn_value *parameter);
 
+bool tn_is_real_type(tn_type type);
+
+// x's element as it would be stored, even where the kernel that makes it holds more bits.
+tn_expr *tn_stored_element(tn_lowering *op, tn_value *x);
+
 // The code of `type` that is nearest to `steps` + `zero`. A half rounds before `zero` is added.
 tn_expr *tn_nearest_code(tn_expr *steps, tn_expr *zero, tn_type type, bool saturate);
 
