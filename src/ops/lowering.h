@@ -73,6 +73,7 @@ typedef struct tn_operator {
     X(qlinear)                                                                                     \
     X(quantization)                                                                                \
     X(quantized)                                                                                   \
+    X(quantized_layers)                                                                            \
     X(random)                                                                                      \
     X(recurrent)                                                                                   \
     X(reduction)                                                                                   \

@@ -1,5 +1,6 @@
 // Products of codes: the standard's, and those that ONNX Runtime's quantisers write.
 #include "ops/quantization.h"
+#include "ops/restated.h"
 #include "ops/window.h"
 
 // x less its zero point: int32 for integer codes, else float32.
@@ -125,6 +126,15 @@ static void lower_qlinear_conv(tn_lowering *op) {
     tn_requantize(op, y->shape, sum, scale, 6);
 }
 
+static void lower_qlinear_conv_in_any_layout(tn_lowering *op) {
+    int last = input_of_rank(op, 0, 3, TN_MAX_RANK)->shape.rank - 1;
+    int channels = integer_attribute(op, "channels_last", 0) ? last : 1;
+    tn_value *inputs[9] = {tn_move_axis(input(op, 0), channels, 1)};
+    for (int i = 1; i < TN_COUNT(inputs); i++) inputs[i] = optional_input(op, i);
+    tn_value *y = lowered(tn_restate(op, "QLinearConv", TN_COUNT(inputs), inputs));
+    output(op, 0, tn_move_axis(y, 1, channels));
+}
+
 const tn_operator tn_quantized_operators[] = {
     {"ConvInteger", lower_conv_integer, 0},
     {"MatMulInteger", lower_matmul_integer, 0},
@@ -133,5 +143,6 @@ const tn_operator tn_quantized_operators[] = {
     {"com.microsoft/DynamicQuantizeMatMul", lower_dynamic_quantize_matmul, 0},
     {"com.microsoft/MatMulIntegerToFloat", lower_matmul_integer_to_float, 0},
     {"com.microsoft/QGemm", lower_qgemm, 0},
+    {"com.microsoft/QLinearConv", lower_qlinear_conv_in_any_layout, 0},
     {0},
 };

@@ -1,6 +1,8 @@
 // RNN, GRU and LSTM. The input's part of the gates is one matmul over all of time. The loop is left
 // with a matmul and a map for each step, which serve both directions at once. A target that can
 // hold the state's weights gets all the steps as one primitive instead.
+#include "ops/recurrent.h"
+
 #include <strings.h>
 
 #include "ir/target.h"
@@ -88,6 +90,7 @@ typedef struct cell {
     tn_value *projected;  // [steps, batch, directions, gates * width], with the biases
     tn_value *recurrence; // [directions, width, gates * width]
     tn_value *bias, *lengths, *peepholes;
+    tn_rounding *rounding;
 } cell;
 
 static void read_activations(cell *c) {
@@ -170,9 +173,17 @@ static tn_expr *plain_gate(const cell *c, tn_value *product, tn_dim step, place 
     return activated(c, 0, p, clipped(c, sum));
 }
 
+static tn_value *rounded_state(const cell *c, tn_value *h) {
+    if (!c->rounding) return h;
+    tn_value *parts[2];
+    for (int i = 0; i < c->directions; i++)
+        parts[i] = c->rounding(tn_slice(h, 0, size(c->op, i), size(c->op, 1)));
+    return tn_concat(parts, c->directions, 0);
+}
+
 static tn_value *times_weights(const cell *c, tn_value *h, int first_gate, int gates) {
-    return tn_matmul(
-        h, tn_slice(c->recurrence, 2, tn_times(c->width, first_gate), tn_times(c->width, gates)));
+    return tn_matmul(rounded_state(c, h), tn_slice(c->recurrence, 2, tn_times(c->width, first_gate),
+                                                   tn_times(c->width, gates)));
 }
 
 static tn_value *state_times_weights(const cell *c, tn_value *state, int gates) {
@@ -294,7 +305,7 @@ static void read_weights(cell *c, tn_value *x) {
     tn_value *w = shaped_input(op, 1, TN_DIMS(directions, rows, x->shape.at[2]));
     w = tn_reshape(w, TN_DIMS(tn_multiply(directions, rows), x->shape.at[2]));
     c->bias = shaped_input(op, 3, TN_DIMS(directions, tn_times(rows, 2)));
-    tn_value *product = tn_matmul(x, tn_move_axis(w, 0, 1));
+    tn_value *product = tn_matmul(c->rounding ? c->rounding(x) : x, tn_move_axis(w, 0, 1));
     c->projected = tn_reshape(c->bias ? with_biases(c, product) : product,
                               TN_DIMS(c->steps, c->batch, directions, rows));
     c->recurrence = tn_move_axis(shaped_input(op, 2, TN_DIMS(directions, rows, c->width)), 1, 2);
@@ -347,8 +358,8 @@ static bool suits_a_recurrence(const cell *c, tn_type type) {
     bool is_narrow =
         type == TN_FLOAT16 || type == TN_BFLOAT16 || (type == TN_FLOAT32 && ir->narrows);
     int64_t width;
-    if (ir->unoptimized || !(is_narrow || type == TN_FLOAT32) || c->recurrence->type != type ||
-        !tn_known(c->width, &width) || width < 1 ||
+    if (ir->unoptimized || c->rounding || !(is_narrow || type == TN_FLOAT32) ||
+        c->recurrence->type != type || !tn_known(c->width, &width) || width < 1 ||
         width > (is_narrow ? ir->target->narrow_recurrent_units : ir->target->recurrent_units))
         return false;
     double products = (double)c->batch->low * c->directions * c->gates * (double)(width * width);
@@ -358,12 +369,13 @@ static bool suits_a_recurrence(const cell *c, tn_type type) {
 }
 
 // As in ONNX Runtime, all is zero past an item's length, and so are the states of an empty item.
-static void lower_recurrent(tn_lowering *op) {
+void tn_lower_recurrent(tn_lowering *op, tn_rounding *rounding) {
     int batch_axis = integer_attribute(op, "layout", 0) ? 0 : 1;
     int direction = choice_attribute(op, "direction",
                                      (const char *[]){"forward", "reverse", "bidirectional", NULL});
     tn_value *x = tn_move_axis(input_of_rank(op, 0, 3, 3), batch_axis, 1);
     cell c = {.op = op,
+              .rounding = rounding,
               .gates = op->row->detail,
               .directions = direction == 2 ? 2 : 1,
               .reversed = direction == 1,
@@ -396,6 +408,10 @@ static void lower_recurrent(tn_lowering *op) {
         last = tn_map(x->type, last->shape, tn_select(ran, element(last), zero));
         output(op, 1 + i, tn_move_axis(last, 1, batch_axis));
     }
+}
+
+static void lower_recurrent(tn_lowering *op) {
+    tn_lower_recurrent(op, NULL);
 }
 
 const tn_operator tn_recurrent_operators[] = {
