@@ -1,4 +1,6 @@
 import os
+import platform
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,6 +64,16 @@ def cuda(request, tmp_path):
 @pytest.fixture
 def cpu(tmp_path):
     return make_device("cpu", tmp_path)
+
+
+@pytest.fixture(params=["best", "avx2", "portable"])
+def isa(request):
+    """The environment that picks an instruction set for the cpu device."""
+    if request.param == "avx2":
+        emulated = "TENON_OTHER_BUILD" in os.environ
+        if emulated or "avx512f" not in Path("/proc/cpuinfo").read_text():
+            pytest.skip(f"AVX2 is the best set, or is not there, on {platform.machine()}")
+    return {} if request.param == "best" else {"TENON_CPU_ISA": request.param}
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """The cpu device's own kernels and generated loops, through whole models."""
 
 import os
-import platform
 import subprocess
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -20,16 +18,6 @@ def normal(*shape, scale=1.0):
 
 def small(dtype, *shape):
     return rng.integers(-3, 4, shape).astype(dtype)
-
-
-@pytest.fixture(params=["best", "avx2", "portable"])
-def isa(request):
-    """The environment that picks an instruction set."""
-    if request.param == "avx2":
-        emulated = "TENON_OTHER_BUILD" in os.environ
-        if emulated or "avx512f" not in Path("/proc/cpuinfo").read_text():
-            pytest.skip(f"AVX2 is the best set, or is not there, on {platform.machine()}")
-    return {} if request.param == "best" else {"TENON_CPU_ISA": request.param}
 
 
 def test_every_kind_of_convolution(cpu, isa):

@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/table.h"
 #include "ir/expr.h"
+#include "ir/packing.h"
 
 typedef struct tn_node tn_node;
 typedef struct tn_block tn_block;
@@ -102,10 +103,7 @@ struct tn_value {
 //            channels that the target's alignment divides, unless each channel has its own filter.
 //            The output and the bias are then int32 for integer codes in one group, and else
 //            float32. Float16 operands with a float32 output stand for codes. A matmul with a
-//            `group` has 4-bit weights: b is uint32 [ceil(N / panel), K / group, group / 8 + 1,
-//            panel]. Each word of a group holds 8 codes of a column, the d-th in nibble d / 2 + 4 *
-//            (d % 2). The last is their scale, a float32 whose low nibble is their zero point
-//            instead. Word w of column j lies at (j + stagger * w) % panel.
+//            `packing` has quantised weights, as packing.h says, beside floats.
 // ATTENTION  in: q [B, M, D], k [B, N, D], v [B, N, E]. `body` maps the given q.k to a score, over
 //            axes (B, M, N). out: `gain` * softmax(scores) v, as [B / heads, M, heads, E].
 //            sizes: heads. N is at least 1. q and k may both be 8-bit floats, whatever v is.
@@ -224,7 +222,7 @@ struct tn_node {
     int width;              // ATTENTION: of its values, before the zeros that pad them
     tn_expr *quantizer;     // ATTENTION
     int panel;              // MATMUL, CONV
-    int group, stagger;     // MATMUL
+    tn_packing packing;     // MATMUL
     int part_alignment;     // MATMUL, CONV
     tn_expr *gates[2];      // MATMUL
     const char *fallback;   // why quantised operands are widened; or NULL

@@ -26,9 +26,9 @@ typedef struct tn_target {
     int depthwise_code_taps;
     // A convolution of codes makes up for its padding in its epilogue, sooner than copy its input.
     bool mends_edges;
-    // For a matmul with 4-bit weights: their panel width, or 0 if it has none, and the least group.
-    int nibble_panel, nibble_group;
-    int nibble_stagger; // as graph.h has it; it leaves a group's last word in place
+    // For a matmul with packed weights: their panel width, or 0 if it has none.
+    int packed_panel;
+    bool staggers; // their words
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
     bool packs_masks;          // attention reads a mask faster as bits

@@ -16,9 +16,10 @@ static bool is_only_multiplied(const tn_pass *pass, const tn_value *x) {
         const tn_node *reader = readers.items[i];
         if (!reader || !reader->outputs.count) return false;
         const tn_value *next = reader->outputs.items[0];
-        if (tn_is_transparent(next) ? !is_only_multiplied(pass, next)
-                                    : reader->primitive != TN_MATMUL_NODE || reader->group ||
-                                          reader->part_alignment || reader->inputs.items[0] != x)
+        if (tn_is_transparent(next)
+                ? !is_only_multiplied(pass, next)
+                : reader->primitive != TN_MATMUL_NODE || reader->packing.group ||
+                      reader->part_alignment || reader->inputs.items[0] != x)
             return false;
     }
     return true;

@@ -76,7 +76,7 @@ static bool loads_wide(tn_pass *pass, tn_expr *load, const tn_value *map) {
 // ---- Products ----
 
 static bool can_widen(const tn_pass *pass, const tn_node *node) {
-    if (!node || !tn_is_product_node(node) || node->group) return false;
+    if (!node || !tn_is_product_node(node) || node->packing.group) return false;
     for (int i = 1; i < node->inputs.count; i++)
         if (!node->inputs.items[i]->fixed) return false;
     const tn_value *result = node->outputs.items[0];

@@ -11,7 +11,13 @@ static bool is_code_type(tn_type type) {
 
 static tn_codes bare(tn_type type, tn_expr *code) {
     if (tn_is_integer(type)) code = tn_cast(code, TN_INT32);
-    return (tn_codes){type, code, tn_like(code, 0), tn_number(code->ir, TN_FLOAT32, 1)};
+    return (tn_codes){type, code, tn_like(code, 0), .scale = tn_number(code->ir, TN_FLOAT32, 1)};
+}
+
+static bool looks_up_level(tn_expr *load) {
+    const tn_value *x = load->value;
+    return x->constant && load->type == TN_FLOAT32 && x->shape.rank == 1 &&
+           tn_is(x->shape.at[0], TN_LEVEL_COUNT) && load->args[0]->holds & TN_HAS_LOAD;
 }
 
 // x as int32, if it is a small whole number by its form. Else NULL.
@@ -29,7 +35,7 @@ static bool read_codes(tn_expr *x, int *budget, tn_codes *codes);
 static bool read_shifted(tn_expr *x, int *budget, tn_codes *codes) {
     tn_expr *shift = whole_number(x->args[1]);
     if (!shift || !read_codes(x->args[0], budget, codes) || !tn_is_integer(codes->type) ||
-        !tn_is(codes->scale, 1))
+        codes->table || !tn_is(codes->scale, 1))
         return false;
     codes->zero = tn_binary(x->op == TN_ADD ? TN_SUBTRACT : TN_ADD, codes->zero, shift);
     return true;
@@ -53,14 +59,16 @@ static tn_expr *guarded(tn_expr *condition, tn_expr *parameter) {
 static bool read_chosen(tn_expr *x, int *budget, tn_codes *codes) {
     tn_expr *condition = x->args[0];
     if (!read_codes(x->args[1], budget, codes)) return false;
-    if (tn_is(x->args[2], 0)) {
+    if (tn_is(x->args[2], 0) && !codes->table) {
         codes->zero = guarded(condition, codes->zero);
         codes->scale = guarded(condition, codes->scale);
         codes->code = tn_choose(condition, codes->code, codes->zero);
         return true;
     }
     tn_codes other;
-    if (!read_codes(x->args[2], budget, &other) || other.type != codes->type) return false;
+    if (!read_codes(x->args[2], budget, &other) || other.type != codes->type ||
+        other.table != codes->table)
+        return false;
     codes->code = tn_choose(condition, codes->code, other.code);
     codes->zero = tn_choose(condition, codes->zero, other.zero);
     codes->scale = tn_choose(condition, codes->scale, other.scale);
@@ -72,6 +80,11 @@ static bool read_codes(tn_expr *x, int *budget, tn_codes *codes) {
     case TN_LOAD:
         if (is_code_type(x->value->type)) {
             *codes = bare(x->value->type, x);
+            return true;
+        }
+        if (looks_up_level(x)) {
+            *codes = bare(TN_UINT4, x->args[0]);
+            codes->table = x->value;
             return true;
         }
         return tn_is_map(x->value) && !(x->value->producer->body->holds & TN_HAS_REDUCE) &&
@@ -99,7 +112,11 @@ static bool read_codes(tn_expr *x, int *budget, tn_codes *codes) {
     }
 }
 
-bool tn_read_codes(tn_value *x, tn_codes *codes) {
+bool tn_read_weights(tn_value *x, tn_codes *codes) {
     int budget = MOST_MAPS;
     return read_codes(tn_load(x, tn_axes(x->shape)), &budget, codes);
+}
+
+bool tn_read_codes(tn_value *x, tn_codes *codes) {
+    return tn_read_weights(x, codes) && !codes->table;
 }

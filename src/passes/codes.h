@@ -6,17 +6,20 @@
 
 // The expressions are over the value's axes.
 typedef struct tn_codes {
-    tn_type type;   // that holds the codes: an integer or a float of at most 8 bits
-    tn_expr *code;  // int32 or float32
-    tn_expr *zero;  // of the same type; always 0 for floats
-    tn_expr *scale; // float32
+    tn_type type;          // that holds the codes: an integer or a float of at most 8 bits
+    tn_expr *code;         // int32 or float32
+    tn_expr *zero;         // of the same type; always 0 for floats
+    tn_expr *scale;        // float32
+    const tn_value *table; // if not NULL, 16 constant floats, of which the code picks one
 } tn_codes;
 
 bool tn_read_codes(tn_value *x, tn_codes *codes);
+// The same for a matmul's weights, which alone may have a table.
+bool tn_read_weights(tn_value *x, tn_codes *codes);
 
-// A product with fixed weights of at most 4 bits, as one that unpacks them itself. NULL, with the
+// A product with fixed, quantised weights, as one that unpacks them itself. NULL, with the
 // reason, if the target has none that suits.
-tn_value *tn_nibble_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,
+tn_value *tn_packed_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,
                             const char **reason);
 
 // What a constant zero point adds to each sum of a convolution that is padded with code 0, over the

@@ -24,7 +24,7 @@ static bool is_thin(const tn_value *product) {
 
 static bool is_quantized(const tn_node *node) {
     tn_codes codes;
-    return tn_read_codes(node->inputs.items[1], &codes);
+    return tn_read_weights(node->inputs.items[1], &codes);
 }
 
 // Many products of a few elements' depth with a vector, or nearly one, as in a dynamic convolution

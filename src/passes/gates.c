@@ -50,7 +50,7 @@ static bool is_closed(const unit *u) {
 
 static bool is_projection(const unit *u, const tn_value *value) {
     const tn_node *node = value->producer;
-    if (!is_within(u, value) || node->primitive != TN_MATMUL_NODE || node->group ||
+    if (!is_within(u, value) || node->primitive != TN_MATMUL_NODE || node->packing.group ||
         tn_is_gated(node) || value->type != u->result->type ||
         value->storage != u->result->storage || node->inputs.items[0]->type != value->type)
         return false;

@@ -10,7 +10,7 @@ static bool is_projection(const tn_node *node) {
         if (!node->inputs.items[i]->fixed) return false;
     return tn_is_float(node->outputs.items[0]->type) &&
            tn_type_bits(node->outputs.items[0]->type) > 8 && !tn_multiplies_codes(node) &&
-           !tn_read_codes(node->inputs.items[1], &codes);
+           !tn_read_weights(node->inputs.items[1], &codes);
 }
 
 // Each run of `width` along the axis is followed by zeros, up to `padded`.

@@ -117,7 +117,7 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         prepare_code_matmul(pass, node);
         return;
     }
-    if (node->group) {
+    if (node->packing.group) {
         in[0] = dense(pass, in[0], storage);
         return;
     }

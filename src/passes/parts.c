@@ -73,7 +73,7 @@ static tn_value *joined_source(const tn_pass *pass, tn_value *a) {
 bool tn_can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage) {
     const tn_value *a = node->inputs.items[0];
     int last = a->shape.rank - 1;
-    return tn_is_tiled(pass->target, storage) && !node->group && !tn_is_gated(node) &&
+    return tn_is_tiled(pass->target, storage) && !node->packing.group && !tn_is_gated(node) &&
            node->outputs.items[0]->type == a->type && node->inputs.items[1]->fixed &&
            (node->primitive == TN_CONV_NODE ? node->window.groups == 1
                                             : tn_is(a->shape.at[0], 1)) &&

@@ -87,7 +87,7 @@ static bool move_into(tn_codes *codes, uint32_t types) {
         if (!(types & TN_TYPE_BIT(order[i])) || !fits(codes->code, shift, order[i])) continue;
         tn_expr *amount = tn_like(codes->code, (double)shift);
         *codes = (tn_codes){order[i], tn_add(codes->code, amount), tn_add(codes->zero, amount),
-                            codes->scale};
+                            .scale = codes->scale};
         return true;
     }
     return false;
@@ -148,7 +148,7 @@ static bool choose_float16(product *p) {
     for (int side = 0; side < 2; side++) {
         tn_codes *codes = &p->codes[side];
         tn_expr *code = tn_cast(tn_subtract(codes->code, codes->zero), TN_FLOAT32);
-        *codes = (tn_codes){TN_FLOAT16, code, tn_like(code, 0), codes->scale};
+        *codes = (tn_codes){TN_FLOAT16, code, tn_like(code, 0), .scale = codes->scale};
     }
     return true;
 }
@@ -261,22 +261,24 @@ static bool has_nibbles(const tn_codes *codes) {
 
 // NULL if the product stays as it is.
 static tn_value *rewrite(product *p, const char **reason) {
-    bool coded[2];
-    for (int side = 0; side < 2; side++) coded[side] = tn_read_codes(p->in[side], &p->codes[side]);
+    bool coded[] = {tn_read_codes(p->in[0], &p->codes[0]), tn_read_weights(p->in[1], &p->codes[1])};
     if (!coded[1]) {
         if (coded[0] && !tn_is(p->codes[0].scale, 1))
             *reason = "its second operand is not quantised";
         return NULL;
     }
-    bool separable = coded[0] && is_separable(p, 0) && is_separable(p, 1);
-    if (has_nibbles(&p->codes[1])) {
-        tn_value *made = tn_nibble_product(p->pass, p->node, &p->codes[1], reason);
+    bool separable = coded[0] && !p->codes[1].table && is_separable(p, 0) && is_separable(p, 1);
+    if (!separable && (p->is_conv || !p->in[1]->fixed)) {
+        *reason = !coded[0] ? "its first operand is not quantised"
+                            : "a scale or zero point varies along the depth";
+        return NULL;
+    }
+    if (!separable || has_nibbles(&p->codes[1])) {
+        tn_value *made = tn_packed_product(p->pass, p->node, &p->codes[1], reason);
         if (made || !separable) return made;
     }
-    *reason = !coded[0]    ? "its first operand is not quantised"
-              : !separable ? "a scale or zero point varies along the depth"
-                           : choose_narrow_types(p);
-    return separable && (!*reason || choose_float16(p)) ? product_of_codes(p, *reason) : NULL;
+    *reason = choose_narrow_types(p);
+    return !*reason || choose_float16(p) ? product_of_codes(p, *reason) : NULL;
 }
 
 static bool read_product(tn_pass *pass, tn_node *node, product *p) {

@@ -44,7 +44,7 @@ static tn_value *with_more_columns(tn_value *b, int alignment) {
 
 void tn_pad_ragged_products(tn_pass *pass, tn_node *node) {
     int alignment = pass->target->alignment;
-    if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2 || node->group ||
+    if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2 || node->packing.group ||
         tn_multiplies_codes(node) || alignment == 1)
         return;
     tn_value *a = node->inputs.items[0], *b = node->inputs.items[1], *old = node->outputs.items[0];

@@ -92,7 +92,7 @@ static void share_out(tn_pass *pass, tn_value *merged, tn_nodes siblings, tn_val
 // TN_UNDEFINED if they are not quantised.
 static tn_type type_of_codes(const tn_node *product) {
     tn_codes codes;
-    return tn_read_codes(product->inputs.items[1], &codes) ? codes.type : TN_UNDEFINED;
+    return tn_read_weights(product->inputs.items[1], &codes) ? codes.type : TN_UNDEFINED;
 }
 
 void tn_merge_sibling_matmuls(tn_pass *pass, tn_node *node) {
@@ -183,7 +183,7 @@ static bool is_closed(const tn_pass *pass, const activation *a) {
 // go on beyond that.
 static tn_value *activated(const tn_pass *pass, const tn_node *node, tn_expr **function) {
     if (!node || (node->primitive != TN_MATMUL_NODE && node->primitive != TN_CONV_NODE) ||
-        node->group || (node->primitive == TN_CONV_NODE && node->window.groups > 1) ||
+        node->packing.group || (node->primitive == TN_CONV_NODE && node->window.groups > 1) ||
         !has_mergeable_weights(pass, node))
         return NULL;
     tn_value *result = node->outputs.items[0];

@@ -38,7 +38,7 @@ static bool has_late_extents(const tn_step *step) {
 // Of products, those that the target's own tiles compute, and store in 16 bits.
 static bool can_lead(const tn_step *step) {
     const tn_node *node = step->node;
-    bool is_tiled = tn_is_product_node(node) && !node->panel && !node->group &&
+    bool is_tiled = tn_is_product_node(node) && !node->panel && !node->packing.group &&
                     !tn_is_gated(node) && tn_type_bits(step->views[0].value->storage) <= 16 &&
                     tn_type_bits(step->outputs.items[0]->storage) == 16;
     return (step->primitive == TN_MAP_NODE || is_tiled) && !step->byproduct &&

@@ -33,30 +33,49 @@ static tn_expr *load_view(const tn_view *view, tn_dim row, tn_dim column) {
                                                   tn_multiply(column, view->strides[1]))));
 }
 
-tn_expr *tn_load_nibble(const tn_step *step, tn_dim k, tn_dim column) {
+// Only what the step reads is in memory, so a level is chosen among constants, bit by bit.
+static tn_expr *level_of(tn_expr *code, const float *levels, int count) {
+    if (count == 1) return tn_number(code->ir, TN_FLOAT32, levels[0]);
+    int half = count / 2;
+    return tn_select(tn_equal(tn_and(code, tn_like(code, half)), tn_like(code, 0)),
+                     level_of(code, levels, half), level_of(code, levels + half, half));
+}
+
+static tn_expr *unscaled(const tn_packing *packing, tn_expr *code, tn_expr *zero) {
+    switch (packing->kind) {
+    case TN_PACKED_LEVELS: return level_of(code, packing->levels, TN_LEVEL_COUNT);
+    case TN_PACKED_FLOAT_BYTES: return tn_decode(tn_cast(code, TN_UINT8), TN_FLOAT8_E4M3FN);
+    case TN_PACKED_BYTES: zero = tn_like(zero, 128); break;
+    default: break;
+    }
+    return tn_subtract(tn_cast(code, TN_FLOAT32), tn_cast(zero, TN_FLOAT32));
+}
+
+tn_expr *tn_load_packed(const tn_step *step, tn_dim k, tn_dim column) {
+    const tn_packing *packing = &step->node->packing;
     tn_value *b = step->views[1].value;
     tn_ir *ir = b->ir;
-    tn_dim group = tn_size(ir, step->node->group), two = tn_size(ir, 2), eight = tn_size(ir, 8);
-    tn_dim panel = b->shape.at[3], word = tn_quotient(tn_remainder(k, group), eight);
-    tn_dims index =
-        TN_DIMS(tn_quotient(column, panel), tn_quotient(k, group), word,
-                tn_remainder(tn_add(column, tn_times(word, step->node->stagger)), panel));
+    int bits = tn_code_bits(packing->kind);
+    tn_dim group = tn_size(ir, packing->group), two = tn_size(ir, 2), each = tn_size(ir, 32 / bits);
+    tn_dim panel = b->shape.at[3], word = tn_quotient(tn_remainder(k, group), each);
+    tn_dims index = TN_DIMS(tn_quotient(column, panel), tn_quotient(k, group), word,
+                            tn_remainder(tn_add(column, tn_times(word, packing->stagger)), panel));
     tn_expr *codes = tn_load_at(b, tn_flatten(ir, index, b->shape));
-    index.at[2] = tn_quotient(group, eight);
+    index.at[2] = tn_quotient(group, each);
     index.at[3] = tn_remainder(column, panel);
-    tn_expr *last = tn_load_at(b, tn_flatten(ir, index, b->shape)), *nibble = tn_like(last, 15);
-    tn_dim place =
-        tn_add(tn_quotient(tn_remainder(k, eight), two), tn_times(tn_remainder(k, two), 4));
-    tn_expr *code =
-        tn_and(tn_binary(TN_SHIFT_RIGHT, codes, tn_cast(tn_times(place, 4), TN_UINT32)), nibble);
-    return tn_multiply(
-        tn_subtract(tn_cast(code, TN_FLOAT32), tn_cast(tn_and(last, nibble), TN_FLOAT32)),
-        tn_decode(tn_and(last, tn_not(nibble)), TN_FLOAT32));
+    tn_expr *last = tn_load_at(b, tn_flatten(ir, index, b->shape));
+    tn_expr *mask = tn_like(last, tn_zero_mask(packing->kind));
+    tn_dim shift = tn_add(tn_times(tn_quotient(tn_remainder(k, each), two), bits),
+                          tn_times(tn_remainder(k, two), 16));
+    tn_expr *code = tn_and(tn_binary(TN_SHIFT_RIGHT, codes, tn_cast(shift, TN_UINT32)),
+                           tn_like(codes, (1 << bits) - 1));
+    return tn_multiply(unscaled(packing, code, tn_and(last, mask)),
+                       tn_decode(tn_and(last, tn_not(mask)), TN_FLOAT32));
 }
 
 static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
-    if (step->node->group) return tn_load_nibble(step, k, column);
+    if (step->node->packing.group) return tn_load_packed(step, k, column);
     if (step->node->panel) {
         tn_dim width = tn_size(b->ir, step->node->panel);
         tn_dim run = tn_size(b->ir, tn_panel_run(step->node));

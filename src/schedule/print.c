@@ -31,10 +31,13 @@ static const char *reason_to_wait(const tn_step *step) {
 }
 
 static void print_operand_types(tn_text *text, const tn_step *step) {
+#define X(kind, bits, zero_bits, name) name,
+    static const char *const kinds[] = {TN_PACKED_KINDS(X)};
+#undef X
     const tn_node *node = step->node;
     tn_print(text, "from %s ", tn_type_name(step->views[0].value->storage));
-    if (node->group)
-        tn_print(text, "x 4 bits in groups of %d ", node->group);
+    if (node->packing.group)
+        tn_print(text, "x %s in groups of %d ", kinds[node->packing.kind], node->packing.group);
     else if (tn_scores_codes(node))
         tn_print(text, "x %s, values in %s ", tn_type_name(step->views[1].value->storage),
                  tn_type_name(step->views[2].value->storage));

@@ -233,8 +233,14 @@ static void check_nibble_matmul(int64_t rows, int64_t columns, int64_t depth, in
     loose_word *b = (loose_word *)random_codes(count, 128);
     for (int64_t i = 0; i < count; i++) // scales of 1/2, 1, 2 and 4
         if (i / panel % words == words - 1) b[i] = 0x3f000000 + (b[i] & 0x0180000f);
-    tn_cpu_matmul m = {1,           rows,           columns,        depth,
-                       .b.base = b, .packed = true, .group = group, .arguments = &a};
+    tn_cpu_matmul m = {1,
+                       rows,
+                       columns,
+                       depth,
+                       .b.base = b,
+                       .packed = true,
+                       .packing.group = (int)group,
+                       .arguments = &a};
     m.a = random_matrices(&a, 0, rows, depth, ROW_MAJOR);
     m.output = next_output(&a);
     tn_run_matmul(&workers, &m);

@@ -7,13 +7,13 @@
 #include "backend/cpu/product.h"
 
 // The words that hold a column's first `depth` weights.
-static int64_t nibble_words(const tn_cpu_matmul *m, int64_t depth) {
-    return depth / 8 + depth / m->group;
+static int64_t packed_words(const tn_cpu_matmul *m, int64_t depth) {
+    return depth / tn_codes_in_word(m->packing.kind) + depth / m->packing.group;
 }
 
-static tn_nibbles nibbles_at(const tn_cpu_matmul *m, int64_t column) {
-    return (tn_nibbles){(const tn_loose_float *)m->b.base + column * nibble_words(m, m->depth),
-                        m->group};
+static tn_packed_panel panel_at(const tn_cpu_matmul *m, int64_t column) {
+    return (tn_packed_panel){(const tn_loose_float *)m->b.base + column * packed_words(m, m->depth),
+                             &m->packing};
 }
 
 static void find_panel(const tn_product *p, const tn_part *at, int64_t column, int64_t first,
@@ -23,11 +23,11 @@ static void find_panel(const tn_product *p, const tn_part *at, int64_t column, i
     const tn_loose_float *b = tn_right_operand(p, at->batch);
     int64_t depth = tile->segments * tile->depth, end = at->first_column + at->columns;
     tile->b_stride = isa->panel;
-    if (m->group) {
-        tn_nibbles nibbles = nibbles_at(m, column);
-        isa->unpack_nibbles(memory->b, &nibbles, first, depth);
+    if (m->packing.group) {
+        tn_packed_panel weights = panel_at(m, column);
+        isa->unpack(memory->b, &weights, first, depth);
         tile->b = memory->b;
-        tile->ahead = (uintptr_t)(nibbles.words + nibble_words(m, first + depth) * isa->panel);
+        tile->ahead = (uintptr_t)(weights.words + packed_words(m, first + depth) * isa->panel);
         tile->ahead_step = tn_ahead_step(isa, 6 * at->rows) + 1;
         return;
     }
@@ -59,7 +59,7 @@ static void sum_tiles(const tn_product *p, const tn_part *at, tn_product_scratch
                       tn_loose_float *sums, int64_t stride) {
     const tn_isa *isa = p->workers->isa;
     const tn_cpu_matmul *m = &p->matmul;
-    bool wide = m->packed && !m->group && at->rows <= TN_WIDE_ROWS;
+    bool wide = m->packed && !m->packing.group && at->rows <= TN_WIDE_ROWS;
     tn_tile tile = {.a = memory->rows,
                     .a_stride = BLOCK_ROWS,
                     .panel_stride = isa->panel * m->depth,
@@ -83,22 +83,23 @@ static void sum_tiles(const tn_product *p, const tn_part *at, tn_product_scratch
     }
 }
 
-// One or two rows take their 4-bit weights as they come, without unpacking them.
-static void sum_nibble_rows(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
+// One or two rows take their packed weights as they come, without unpacking them.
+static void sum_packed_rows(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
     static const float shrink[8] = {1, 1, 0x1p-4F, 0x1p-4F, 0x1p-8F, 0x1p-8F, 0x1p-12F, 0x1p-12F};
     const tn_cpu_matmul *m = &p->matmul;
     const tn_isa *isa = p->workers->isa;
+    bool are_nibbles = m->packing.kind == TN_PACKED_NIBBLES;
     float *restrict x = memory->a, *restrict group_sums = memory->b;
     for (int64_t row = 0; row < at->rows; row++) {
         const tn_loose_float *a =
             tn_matrix_at(&m->a, m->arguments, at->batch) + (at->first_row + row) * m->a.row_stride;
         for (int64_t term = 0, group = 0; term < m->depth; group++) {
             float parts[8] = {0};
-            for (int64_t end = term + m->group; term < end; term += 8) {
+            for (int64_t end = term + m->packing.group; term < end; term += 8) {
                 float some[8];
                 memcpy(some, (const void *)(a + term), sizeof some);
                 for (int i = 0; i < 8; i++) parts[i] += some[i];
-                for (int i = 0; i < 8; i++) x[term + i] = some[i] * shrink[i];
+                for (int i = 0; i < 8; i++) x[term + i] = some[i] * (are_nibbles ? shrink[i] : 1);
             }
             group_sums[group] = 0;
             for (int i = 0; i < 8; i++) group_sums[group] += parts[i];
@@ -106,8 +107,8 @@ static void sum_nibble_rows(const tn_product *p, const tn_part *at, tn_product_s
         float *sums = memory->sums + row * SUMS_STRIDE;
         memcpy(sums, memory->bias, BLOCK_COLUMNS * sizeof(float));
         for (int64_t column = 0; column < at->columns; column += isa->panel) {
-            tn_nibbles nibbles = nibbles_at(m, at->first_column + column);
-            isa->add_nibble_row(sums + column, x, group_sums, &nibbles, m->depth);
+            tn_packed_panel weights = panel_at(m, at->first_column + column);
+            isa->add_packed_row(sums + column, x, group_sums, &weights, m->depth);
         }
     }
 }
@@ -139,8 +140,9 @@ static void run_block(const tn_product *p, const tn_part *at, tn_product_scratch
     tn_loose_float *output = tn_own_output(p, at);
     if (tn_suits_dots(p)) {
         sum_dots(p, at, memory);
-    } else if (p->matmul.group && p->matmul.rows <= 2 && p->matmul.depth <= TN_COUNT(memory->a)) {
-        sum_nibble_rows(p, at, memory);
+    } else if (p->matmul.packing.group && p->matmul.rows <= 2 &&
+               p->matmul.depth <= TN_COUNT(memory->a)) {
+        sum_packed_rows(p, at, memory);
     } else if (output) {
         sum_tiles(p, at, memory, output, tn_output_stride(p));
         return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "ir/packing.h"
 
 // A float at any address: weights lie wherever a mapped file has them.
 typedef float tn_loose_float __attribute__((aligned(1)));
@@ -37,11 +38,11 @@ typedef struct tn_tiles {
     void (*wide[TN_WIDE_ROWS])(tn_tile *tile);                    // by rows - 1
 } tn_tiles;
 
-// One panel of 4-bit weights, as a MATMUL node has them.
-typedef struct tn_nibbles {
+// One panel of packed weights, as a MATMUL node has them.
+typedef struct tn_packed_panel {
     const tn_loose_float *words;
-    int64_t group;
-} tn_nibbles;
+    const tn_packing *packing;
+} tn_packed_panel;
 
 // So many pixels' sums and a row of 7 taps fit in 16 registers.
 enum { TN_SLIDE_PIXELS = 7 };
@@ -79,11 +80,11 @@ typedef struct tn_isa {
     const tn_tiles *tiles;
 
     // Turns `depth` rows of weights from `first`, both multiples of 8, into packed[depth][panel].
-    void (*unpack_nibbles)(float *packed, const tn_nibbles *b, int64_t first, int64_t depth);
-    // sums[panel] += x b. Each x[i] has been divided by 16^(i % 8 / 2), after each group's were
-    // summed.
-    void (*add_nibble_row)(float *sums, const float *x, const float *group_sums,
-                           const tn_nibbles *b, int64_t depth);
+    void (*unpack)(float *packed, const tn_packed_panel *b, int64_t first, int64_t depth);
+    // sums[panel] += x b. For nibbles, each x[i] has been divided by 16^(i % 8 / 2), after each
+    // group's were summed.
+    void (*add_packed_row)(float *sums, const float *x, const float *group_sums,
+                           const tn_packed_panel *b, int64_t depth);
 
     void (*slide)(const tn_window_run *run);
 

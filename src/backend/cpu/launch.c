@@ -74,7 +74,7 @@ static void launch_matmul(const launch *l, tn_cpu_queue *queue) {
         .b = matrices_of(l, 1),
         .packed = step->node->panel != 0,
         .codes = l->codes,
-        .group = step->node->group,
+        .packing = step->node->packing,
         .output = output_of(l),
         .arguments = l->slots,
     };

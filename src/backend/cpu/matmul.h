@@ -43,8 +43,8 @@ typedef struct tn_cpu_matmul {
     // If not NULL, the operands are this set's codes, and sizes count them by fours along the
     // depth. The bias and the sums then hold the bits of int32s.
     const tn_code_set *codes;
-    bool backwards; // the columns may as well be taken last first
-    int64_t group;  // if not 0, b is packed, and of 4-bit weights in groups of so many
+    bool backwards;     // the columns may as well be taken last first
+    tn_packing packing; // of a packed b, if that is quantised
     tn_product_output output;
     const void *arguments; // for the callbacks
 } tn_cpu_matmul;

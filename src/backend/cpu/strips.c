@@ -111,7 +111,7 @@ static void run_strips(void *argument, int64_t task, int worker) {
 // Each thread reads all of b, which needs enough rows to pay for it.
 bool tn_suits_strips(const tn_product *p, int64_t threads) {
     const tn_cpu_matmul *m = &p->matmul;
-    return !tn_suits_dots(p) && !m->group && m->columns <= STRIP_COLUMNS &&
+    return !tn_suits_dots(p) && !m->packing.group && m->columns <= STRIP_COLUMNS &&
            p->panels * p->workers->isa->panel * m->depth <= SMALL_B &&
            m->batches * m->rows >= 48 * threads && m->rows >= 24;
 }

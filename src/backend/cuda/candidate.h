@@ -75,9 +75,9 @@ typedef struct tn_candidate {
     // A call into one of NVIDIA's libraries, which says where among the kernels it runs; or NULL.
     const struct tn_library_call *library;
     TN_VECTOR(tn_kernel) kernels;
-    bool picks_one;    // at any size, only one of them has a grid
-    tn_dim workspace;  // bytes, or NULL
-    int64_t most_rows; // of a matmul, that it is worth timing at; 0 for any
+    bool picks_one;                // at any size, only one of them has a grid
+    tn_dim workspace;              // bytes, or NULL
+    int64_t least_rows, most_rows; // of a matmul, that it is worth timing at; 0 for any
 } tn_candidate;
 
 // Likeliest first: the first runs where nothing can be timed. Each is right at every size.

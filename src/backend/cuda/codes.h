@@ -3,11 +3,13 @@
 
 #include "backend/cuda/candidate.h"
 
-// The stagger puts four words of a column, which neighbouring lanes read, in different banks.
-enum { TN_NIBBLE_PANEL = 32, TN_LEAST_NIBBLE_GROUP = 32, TN_NIBBLE_STAGGER = 8 };
+enum { TN_PACKED_PANEL = 32 };
 
-// For a matmul with 4-bit weights.
-tn_generator tn_cuda_nibble_candidates;
+// Tells packed.cuh of the weights' kind.
+void tn_define_packing(tn_printer *p, const tn_packing *packing);
+
+// For a matmul with packed weights.
+tn_generator tn_cuda_packed_candidates;
 
 // PTX's name for the type of a tensor core's operand.
 const char *tn_ptx_type(tn_type type);

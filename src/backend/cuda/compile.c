@@ -120,11 +120,11 @@ static void build_first_choices(compilation *c) {
 
 // The choice at the largest size serves all that are larger still.
 static bool suits_rows(const tn_group *g, const tn_routine *routine, int size) {
-    int64_t most = routine->candidate.most_rows;
-    if (!most || routine->step->domain.at[1]->high <= most) return true;
+    int64_t least = routine->candidate.least_rows, most = routine->candidate.most_rows;
+    if (!least && (!most || routine->step->domain.at[1]->high <= most)) return true;
     tn_rungs rungs = tn_rungs_of(routine->step, &g->sizes);
-    return size != tn_top_rung(&rungs) &&
-           tn_evaluate_size(routine->step->domain.at[1], g->sizes.symbols[size]) <= most;
+    int64_t rows = tn_evaluate_size(routine->step->domain.at[1], g->sizes.symbols[size]);
+    return least ? rows >= least : size != tn_top_rung(&rungs) && rows <= most;
 }
 
 // Away from the hints a library makes its own choice, so its ranks are alike. Convolutions take

@@ -209,9 +209,8 @@ static tn_target target_of(const tn_gpu *gpu) {
         .code_run = gpu->has_wgmma ? 128 : 0,
         .depthwise_code_taps = 9, // beyond it, tensor cores gain more on floats
         .mends_edges = true,
-        .nibble_panel = TN_NIBBLE_PANEL,
-        .nibble_group = TN_LEAST_NIBBLE_GROUP,
-        .nibble_stagger = TN_NIBBLE_STAGGER,
+        .packed_panel = TN_PACKED_PANEL,
+        .staggers = true,
         .attention_types =
             gpu->tf32 || takes_three_products() ? narrow | TN_TYPE_BIT(TN_FLOAT32) : narrow,
         .tiled_types = tiled,

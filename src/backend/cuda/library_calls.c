@@ -5,8 +5,10 @@
 
 enum { WORKSPACE_ALIGNMENT = 256, CALLER_ALIGNMENT = 16 };
 
-// With so many rows, it can pay to unpack 4-bit weights into the workspace at every run.
+// With so many rows, it can pay to unpack packed weights into the workspace at every run.
 enum { ROWS_WORTH_UNPACKING = 256 };
+// The workspace is held at fewer rows too, so where they vary, the weights are at most so many.
+enum { MOST_UNPACKED_WEIGHTS = 1 << 27 };
 
 // A candidate in the making.
 typedef struct draft {
@@ -51,7 +53,7 @@ static void add_unpacked_weights(draft *d) {
     const tn_step *step = d->call.step;
     tn_dims shape = TN_DIMS(step->domain.at[2], step->depth), at = tn_axes(shape);
     tn_value *weights = fill(d, step->views[0].value->storage, shape, step->views[1].value,
-                             tn_load_nibble(step, at.at[1], at.at[0]));
+                             tn_load_packed(step, at.at[1], at.at[0]));
     d->call.batch_strides[1] = tn_size(d->ir, 0);
     d->call.views[1] = (tn_view){weights, tn_size(d->ir, 0), {tn_size(d->ir, 1), step->depth}};
 }
@@ -150,6 +152,7 @@ static void offer(const draft *d, const char *form, int ranks, tn_candidates *ca
             .label = tn_format(arena, "%s #%d%s", tn_kind_of(call->library)->name, rank + 1, form),
             .library = call,
             .workspace = call->temporary_bytes,
+            .least_rows = call->step->node->packing.group ? ROWS_WORTH_UNPACKING / 2 : 0,
         };
         for (int i = 0; i < d->kernel_count; i++) TN_PUSH(arena, candidate.kernels, d->kernels[i]);
         TN_PUSH(arena, *candidates, candidate);
@@ -170,12 +173,17 @@ static void offer_fused(draft d, int ranks, tn_candidates *candidates) {
     offer(&d, "", ranks, candidates);
 }
 
+static bool may_pay_to_unpack(const tn_step *step) {
+    tn_dim rows = step->domain.at[1], weights = tn_multiply(step->depth, step->domain.at[2]);
+    return rows->low >= ROWS_WORTH_UNPACKING ||
+           (rows->high >= ROWS_WORTH_UNPACKING && weights->high <= MOST_UNPACKED_WEIGHTS);
+}
+
 void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candidates *candidates) {
     tn_library *library = tn_library_for(device, step->primitive);
-    bool unpacks = step->node->group;
+    bool unpacks = step->node->packing.group;
     if (!library || step->parts.count || tn_has_slices(step->node) ||
-        (step->node->panel && !unpacks) ||
-        (unpacks && step->domain.at[1]->low < ROWS_WORTH_UNPACKING) ||
+        (step->node->panel && !unpacks) || (unpacks && !may_pay_to_unpack(step)) ||
         tn_multiplies_codes(step->node) || (has_wide_sums(step) && !tn_kind_of(library)->widens))
         return;
     tn_ir *ir = step->outputs.items[0]->ir;

@@ -13,7 +13,7 @@ enum {
     CHUNK = 8, // elements in the 16 bytes that every copy moves
     USUAL_CANDIDATES = 6,
     MOST_STEPS = 1 << 20,
-    FEW_NIBBLE_ROWS = 16, // up to which wgmma gains nothing on 4-bit weights
+    FEW_PACKED_ROWS = 16, // up to which wgmma gains nothing on packed weights
 };
 
 static bool is_half(tn_type type) {
@@ -53,10 +53,10 @@ static bool read_matmul(tn_product *product) {
 }
 
 // Its first operand is dense, and the template has its own maps of the second.
-static bool read_nibble_matmul(tn_product *product) {
+static bool read_packed_matmul(tn_product *product) {
     product->a_stride = product->b_stride = product->k;
     product->offsets[0] = product->offsets[1] = tn_size(product->ir, 0);
-    return product->m->high > FEW_NIBBLE_ROWS;
+    return product->m->high > FEW_PACKED_ROWS;
 }
 
 static bool read_conv(tn_product *product) {
@@ -185,7 +185,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
         .n = step->domain.at[2],
         .of_codes = tn_type_bits(step->views[0].value->storage) == 8,
         .of_floats = step->views[0].value->storage == TN_FLOAT32,
-        .group = step->node->group,
+        .group = step->node->packing.group,
         .is_conv = step->primitive == TN_CONV_NODE,
         .epilogue_cost = step->body ? tn_cost(step->body) : 0,
         .gated = tn_is_gated(step->node),
@@ -210,7 +210,7 @@ bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product
     if (gpu->architecture < 80 || (step->node->panel && !product->group) || !takes_types)
         return false;
     if (!(product->is_conv ? read_conv
-          : product->group ? read_nibble_matmul
+          : product->group ? read_packed_matmul
                            : read_matmul)(product))
         return false;
     int64_t steps = gpu->has_wgmma ? copied_steps(product) : 0;
@@ -329,10 +329,10 @@ static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
     if (!halo_first) tn_offer_halos(gpu, &product, (most + 2) / 3, candidates);
 }
 
-// With 4-bit weights, the rows decide which template is likelier.
+// With packed weights, the rows decide which template is likelier.
 void tn_cuda_matmul_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
-    bool few_rows = tn_hint(step->domain.at[1]) <= FEW_NIBBLE_ROWS;
-    if (step->node->group && few_rows) tn_cuda_nibble_candidates(gpu, step, candidates);
+    bool few_rows = tn_hint(step->domain.at[1]) <= FEW_PACKED_ROWS;
+    if (step->node->packing.group && few_rows) tn_cuda_packed_candidates(gpu, step, candidates);
     tiled_candidates(gpu, step, candidates);
-    if (step->node->group && !few_rows) tn_cuda_nibble_candidates(gpu, step, candidates);
+    if (step->node->packing.group && !few_rows) tn_cuda_packed_candidates(gpu, step, candidates);
 }

@@ -32,7 +32,7 @@ typedef struct tn_product {
     bool of_codes;
     bool of_floats; // of 32 bits
     bool strict;    // and tensor cores must not round those
-    int group;      // of 4-bit weights; else 0
+    int group;      // of packed weights; else 0
     bool quantized; // its operands or its output are codes
     bool exact; // its sums are, or are float32's own, so its epilogue rounds as the standard does
     tn_dim offsets[2]; // of a and b
@@ -62,7 +62,7 @@ static inline tn_dim tn_tiled_columns(const tn_product *product) {
 // False if no template can run the step.
 bool tn_read_product(const tn_gpu *gpu, const tn_step *step, tn_product *product);
 
-// Each has a template, such as matmul_mma.cuh. The last is for 4-bit weights alone.
+// Each has a template, such as matmul_mma.cuh. The last is for packed weights alone.
 typedef enum tn_matmul_form {
     TN_FORM_MMA,
     TN_FORM_PERSISTENT,
@@ -79,10 +79,11 @@ typedef struct tn_tiling {
     int share_a, share_b;
     int warps_m, warps_n;
     int teams, groups, slots;
-    int warp_bytes; // of shared memory, through which each warp's results leave
-    int units;      // of 4-bit weights: how many scales a column has in a step
-    bool strict;    // as its product is
-    double cycles;  // an estimate, for ranking
+    int warp_bytes;   // of shared memory, through which each warp's results leave
+    int units;        // of packed weights: how many scales a column has in a step,
+    int column_bytes; // and the bytes of those and its codes
+    bool strict;      // as its product is
+    double cycles;    // an estimate, for ranking
 } tn_tiling;
 
 typedef TN_VECTOR(tn_tiling) tn_tilings;

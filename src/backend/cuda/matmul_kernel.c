@@ -475,20 +475,21 @@ static void print_prompt(writer *w) {
 }
 
 // One copy fetches these many lines of each of a tile's panels.
-static tn_tensor_map nibble_map(const writer *w, int lines) {
+static tn_tensor_map packed_map(const writer *w, int lines) {
     const tn_value *weights = w->product->step->views[1].value;
-    tn_dim width = size(w, TN_NIBBLE_PANEL), height = tn_span(weights->ir, weights->shape, 1, 3);
+    tn_dim width = size(w, TN_PACKED_PANEL), height = tn_span(weights->ir, weights->shape, 1, 3);
     return (tn_tensor_map){.value = weights,
                            .offset = size(w, 0),
                            .rank = 3,
                            .sizes = {width, height, weights->shape.at[0]},
                            .strides = {size(w, 1), width, tn_multiply(height, width)},
-                           .box = {TN_NIBBLE_PANEL, lines, w->tiling->n / TN_NIBBLE_PANEL}};
+                           .box = {TN_PACKED_PANEL, lines, w->tiling->n / TN_PACKED_PANEL}};
 }
 
 static void print_unpacking(writer *w) {
     const tn_product *p = w->product;
     const tn_tiling *t = w->tiling;
+    const tn_packing *packing = &p->step->node->packing;
     int bands = t->n / t->groups / 64;
     print_common(w, 2 * bands, NULL);
     print_wgmma_from_registers(w, t->m); // the weights are that
@@ -497,12 +498,13 @@ static void print_unpacking(writer *w) {
     define(w, "TEAMS", t->teams);
     define(w, "SLICES", TN_PRODUCT_STEP / 16);
     define(w, "GROUP", p->group);
+    tn_define_packing(w->printer, packing);
     define(w, "GROUPS", t->groups);
-    // The most sums leave too few registers for two.
-    define(w, "BATCH_SLICES", bands * t->m > 256 ? 1 : 2);
+    // The most sums leave too few registers for two, and a batch has one scale.
+    define(w, "BATCH_SLICES", bands * t->m > 256 || p->group < 32 ? 1 : 2);
     w->kernel.maps[0] = operand_map(w, 0, p->k, p->m, p->a_stride, t->m);
-    w->kernel.maps[1] = nibble_map(w, TN_PRODUCT_STEP / t->units / 8);
-    w->kernel.maps[2] = nibble_map(w, 1);
+    w->kernel.maps[1] = packed_map(w, TN_PRODUCT_STEP / t->units / tn_codes_in_word(packing->kind));
+    w->kernel.maps[2] = packed_map(w, 1);
     w->kernel.map_count = 3;
     w->kernel.grid[0] = tn_min(tiles_of(w), size(w, w->gpu->multiprocessors));
 }

@@ -59,7 +59,7 @@ int tn_tiling_shared_bytes(const tn_tiling *tiling) {
     case TN_FORM_PERSISTENT:
         return rings + 4 * tiling->teams * tiling->groups * tiling->warp_bytes + BARRIER_BYTES;
     case TN_FORM_UNPACKING: {
-        int weights = tiling->n * (TN_PRODUCT_STEP / 2 + tiling->units * 4);
+        int weights = tiling->n * (tiling->column_bytes);
         return tiling->stages * (tiling->m * ROW_BYTES + weights) + BARRIER_BYTES +
                (tiling->teams - 1) * sums;
     }
@@ -323,12 +323,14 @@ static void add_unpacking_tilings(search *s) {
                   {1, 2, 128, 144, 256},
                   {1, 3, 192, 16, 176},
                   {1, 2, 256, 16, 176}};
+    const tn_packing *packing = &s->product->step->node->packing;
     for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
         for (int m = shapes[i].shortest; m <= shapes[i].tallest; m += 16) {
             tn_tiling t = plain_tiling(s, TN_FORM_UNPACKING, m, shapes[i].n);
             t.teams = shapes[i].teams;
             t.groups = shapes[i].groups;
             t.units = greater(1, TN_PRODUCT_STEP / s->product->group);
+            t.column_bytes = TN_PRODUCT_STEP * tn_code_bits(packing->kind) / 8 + 4 * t.units;
             t.stages = MOST_STAGES;
             while (tn_tiling_shared_bytes(&t) > s->gpu->shared_bytes) t.stages -= t.teams;
             // A team gives up a stage only once it has the next.

@@ -6,7 +6,7 @@
 #include "ir/spans.h"
 
 // Contents repeat with a period of eight times a prime: whole bytes, and out of step with any row.
-// 4-bit weights repeat after a prime number of groups.
+// Packed weights repeat after a prime number of groups.
 enum { PERIOD = 8 * 4093, PERIOD_GROUPS = 61, RUNS = 16, RUN_BYTES = 4096 };
 
 static uint64_t next_random(uint64_t *state) {
@@ -29,18 +29,37 @@ static tn_scalar invent_element(const tn_value *value, double scale, uint64_t ra
 }
 
 static int words_in_group(const tn_node *node) {
-    return (node->group / 8 + 1) * node->panel;
+    return (tn_code_words(&node->packing) + 1) * node->panel;
 }
 
-// A word of 4-bit weights. Scales have four bits, so a kernel that rounds its weights to 16 bits
-// loses nothing.
+// The same codes, but for levels that 16 bits would round.
+static uint32_t exact_levels(const float *levels, uint32_t codes) {
+    uint32_t word = 0;
+    for (int shift = 0; shift < 32; shift += 4) {
+        uint32_t code = codes >> shift & 15;
+        for (int tries = 0; tries < 16 && fmodf(levels[code], 0x1p-7F) != 0; tries++)
+            code = (code + 1) % 16;
+        word |= code << shift;
+    }
+    return word;
+}
+
+// A word of packed weights. A code and its scale have eight bits between them, so a kernel that
+// rounds its weights to 16 bits loses nothing.
 static tn_scalar invent_word(const tn_node *node, int index, double scale, uint64_t random) {
-    if (index % words_in_group(node) < words_in_group(node) - node->panel)
-        return (tn_scalar){.integer = (int64_t)random};
-    float step = ldexpf((float)(8 + (random >> 29)), ilogb(scale) - 6);
-    uint32_t bits;
+    tn_packed_kind kind = node->packing.kind;
+    uint32_t bits = (uint32_t)random;
+    if (index % words_in_group(node) < words_in_group(node) - node->panel) {
+        if (kind == TN_PACKED_LEVELS) bits = exact_levels(node->packing.levels, bits);
+        if (kind == TN_PACKED_FLOAT_BYTES) bits = (bits & 0x9f9f9f9f) | 0x20202020; // 1/8 to 2
+        return (tn_scalar){.integer = bits};
+    }
+    int exponent =
+        ilogb(scale) - (kind == TN_PACKED_LEVELS || kind == TN_PACKED_FLOAT_BYTES ? 0 : 7);
+    float step = kind == TN_PACKED_NIBBLES ? ldexpf((float)(8 + (random >> 29)), exponent + 1)
+                                           : ldexpf(1, exponent + (int)(random >> 31));
     memcpy(&bits, &step, sizeof(bits));
-    return (tn_scalar){.integer = (int64_t)(bits | random % 16)};
+    return (tn_scalar){.integer = (int64_t)(bits | (random & tn_zero_mask(kind)))};
 }
 
 // Whether the value has each query's span, under a mask that is likely to be causal.
@@ -63,8 +82,8 @@ void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
     // Small weights keep a product's sums near 1, where a wrong bias or residual shows.
     bool weights = tn_is_product(step) && value == step->views[1].value;
     double scale = weights ? 3 / sqrt((double)tn_evaluate_size(step->depth, symbols) + 1) : 1;
-    bool nibbles = weights && step->node->group;
-    int period = nibbles ? PERIOD_GROUPS * words_in_group(step->node) : PERIOD;
+    bool packed = weights && step->node->packing.group;
+    int period = packed ? PERIOD_GROUPS * words_in_group(step->node) : PERIOD;
     int64_t queries =
         has_causal_spans(step, value) ? tn_evaluate_size(step->domain.at[1], symbols) : 0;
     int64_t keys = queries ? tn_evaluate_size(step->domain.at[2], symbols) : 0;
@@ -76,9 +95,9 @@ void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
     for (int i = 0; i < period && tn_type_bytes(value->storage, i) <= bytes; i++) {
         uint64_t random = next_random(&state);
         tn_write_element(value->storage, pattern, i,
-                         spans     ? invent_span(i, period, keys)
-                         : nibbles ? invent_word(step->node, i, scale, random)
-                                   : invent_element(value, scale, random));
+                         spans    ? invent_span(i, period, keys)
+                         : packed ? invent_word(step->node, i, scale, random)
+                                  : invent_element(value, scale, random));
     }
     if (filled > bytes) filled = bytes;
     tn_cuda_copy(queue, memory, TN_DEVICE_MEMORY, pattern, TN_HOST_MEMORY, filled);

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/device.h"
 
-// Fills the `bytes` of device memory of a value that the step reads: floats and 4-bit weights at
+// Fills the `bytes` of device memory of a value that the step reads: floats and packed weights at
 // random, and integers at random within their known range, or with 0 if they have none. Spans
 // are those of a causal mask where that is likely.
 void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,

@@ -100,8 +100,8 @@ static int64_t rows_at(const ladder *l, const int64_t *symbols) {
 }
 
 // Such a matmul has kernels for 1, 2, 8 and 16 rows, and is mostly run at those.
-static bool has_nibbles(const tn_step *step) {
-    return step->primitive == TN_MATMUL_NODE && step->node->group;
+static bool is_packed(const tn_step *step) {
+    return step->primitive == TN_MATMUL_NODE && step->node->packing.group;
 }
 
 // NULL if the volume cannot be about doubled, or halved.
@@ -109,7 +109,7 @@ static const int64_t *next_rung(const ladder *l, const int64_t *from, bool up) {
     int64_t *symbols = TN_COPY(l->arena, int64_t, from, l->ir->symbols.count);
     double start = tn_step_volume(l->step, from), ratio = 1;
     int64_t rows = rows_at(l, from), lower = up ? rows : rows / 2;
-    int first = has_nibbles(l->step) ? 1 : TN_FIRST_CLOSE_ROWS;
+    int first = is_packed(l->step) ? 1 : TN_FIRST_CLOSE_ROWS;
     int factor = lower >= first && 2 * lower <= TN_LAST_CLOSE_ROWS ? 2 : FACTOR;
     while (ratio < factor * 0.75 && move_symbol(l, symbols, up)) {
         double volume = tn_step_volume(l->step, symbols);
@@ -143,7 +143,7 @@ tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const t
         if (i > 0) tn_mark_symbols(step->domain.at[i], l.is_length);
     }
 
-    double least = has_nibbles(step) ? 0 : tn_step_volume(step, hints) / MOST_SHRINKAGE;
+    double least = is_packed(step) ? 0 : tn_step_volume(step, hints) / MOST_SHRINKAGE;
     for (const int64_t *at = hints, *next;
          sizes.count < TN_MOST_SIZES && tn_step_volume(step, at) > 1.5 * least; at = next) {
         next = next_rung(&l, at, false);

@@ -8,7 +8,7 @@
 enum { TN_MOST_SIZES = 20 };
 
 // A matmul's rows double from the first to the last, and past the middle one climb by halves.
-// With 4-bit weights they double from 1.
+// With packed weights they double from 1.
 enum { TN_FIRST_CLOSE_ROWS = 64, TN_FIRST_CLOSEST_ROWS = 256, TN_LAST_CLOSE_ROWS = 4096 };
 
 typedef struct tn_sizes {

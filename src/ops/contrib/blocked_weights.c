@@ -27,8 +27,10 @@ static tn_value *as_shape(tn_lowering *op, tn_value *x, const char *what, tn_dim
     return tn_reshape(x, shape);
 }
 
-static tn_dim positive_size(tn_lowering *op, const char *name) {
-    int64_t value = required_attribute(op, name, TN_ATTRIBUTE_INT)->integers[0];
+// An attribute, which is required if its fallback is 0.
+static tn_dim positive_size(tn_lowering *op, const char *name, int64_t fallback) {
+    if (!fallback) required_attribute(op, name, TN_ATTRIBUTE_INT);
+    int64_t value = integer_attribute(op, name, fallback);
     if (value < 1 || value > INT32_MAX)
         fail(op, "%s's %s is %lld", op->node->type, name, (long long)value);
     return size(op, value);
@@ -36,7 +38,7 @@ static tn_dim positive_size(tn_lowering *op, const char *name) {
 
 static tn_value *nbits_weights(tn_lowering *op, tn_type type, tn_dims shape) {
     int bits = field_bits(op);
-    tn_dim block = positive_size(op, "block_size"), each = size(op, 8 / bits);
+    tn_dim block = positive_size(op, "block_size", 0), each = size(op, 8 / bits);
     tn_dim columns = shape.at[1], blocks = tn_ceil_quotient(shape.at[0], block);
     if (input(op, 1)->type != TN_UINT8 || !tn_is_multiple(block, 8 / bits) ||
         integer_attribute(op, "weight_prepacked", 0))
@@ -68,22 +70,119 @@ static tn_value *nbits_weights(tn_lowering *op, tn_type type, tn_dims shape) {
                   tn_dequantized(tn_load(codes, TN_DIMS(at.at[1], at.at[0])), by, type));
 }
 
+static tn_value *activations(tn_lowering *op) {
+    tn_value *a = input_of_rank(op, 0, 1, TN_MAX_RANK);
+    if (!tn_is_real_type(a->type))
+        fail(op, "%s cannot take %s", op->node->type, tn_type_name(a->type));
+    return a;
+}
+
+static void output_with_bias(tn_lowering *op, tn_value *product, int position) {
+    tn_expr *y = element(product);
+    if (optional_input(op, position))
+        y = tn_add(y, tn_cast(load_stretched(op, input(op, position), product->shape), y->type));
+    output(op, 0, tn_map(product->type, product->shape, y));
+}
+
 // Empty weights stand for a projection that is left out.
 static void lower_matmul_nbits(tn_lowering *op) {
-    tn_value *a = input_of_rank(op, 0, 1, TN_MAX_RANK);
-    if (!tn_is_float(a->type)) fail(op, "%s cannot take %s", op->node->type, tn_type_name(a->type));
-    tn_dims shape = TN_DIMS(positive_size(op, "K"), positive_size(op, "N"));
+    tn_value *a = activations(op);
+    tn_dims shape = TN_DIMS(positive_size(op, "K", 0), positive_size(op, "N", 0));
     tn_value *product;
     if (tn_ask(tn_equal(tn_volume(op->ir, input(op, 1)->shape), size(op, 0)), false))
         product = tn_map(a->type, tn_dims_set(a->shape, a->shape.rank - 1, shape.at[1]),
                          tn_number(op->ir, a->type, 0));
     else
         product = tn_broadcast_matmul(op, a, nbits_weights(op, a->type, shape));
-    tn_expr *y = element(product);
-    if (optional_input(op, 5))
-        y = tn_add(y, tn_cast(load_stretched(op, input(op, 5), product->shape), y->type));
-    output(op, 0, tn_map(a->type, product->shape, y));
+    output_with_bias(op, product, 5);
 }
+
+// ---- Small floats ----
+
+static tn_value *input_of_type(tn_lowering *op, int position, tn_type type, int least_rank,
+                               int most_rank) {
+    tn_value *x = input_of_rank(op, position, least_rank, most_rank);
+    if (x->type != type)
+        fail(op, "%s needs input %d to be %s, and it is %s", op->node->type, position,
+             tn_type_name(type), tn_type_name(x->type));
+    return x;
+}
+
+// The weights [N, K] that are `steps` times `scale`, each over those axes.
+static tn_value *scaled_weights(tn_type type, tn_dims shape, tn_expr *steps, tn_expr *scale) {
+    return tn_map(type, shape,
+                  tn_narrow(tn_multiply(steps, tn_cast(scale, TN_FLOAT32)), type, false));
+}
+
+// Bitsandbytes' two tables. The first, its FP4, counts twelfths.
+static const float bnb_levels[2][16] = {
+    {0, 0.0625F, 8, 12, 4, 6, 2, 3, -0.0F, -0.0625F, -8, -12, -4, -6, -2, -3},
+    {-1, -0.6961928010F, -0.5250730515F, -0.3949174881F, -0.2844413817F, -0.1847734302F,
+     -0.0910500363F, 0, 0.0795802996F, 0.1609302014F, 0.2461123019F, 0.3379152417F, 0.4407098293F,
+     0.5626170039F, 0.7229568362F, 1},
+};
+
+// Blocks run on from one row to the next, and a byte's high nibble comes first.
+static void lower_matmul_bnb4(tn_lowering *op) {
+    tn_value *a = activations(op);
+    int64_t kind = required_attribute(op, "quant_type", TN_ATTRIBUTE_INT)->integers[0];
+    if (kind != 0 && kind != 1)
+        fail(op, "%s's quant_type is %lld, not 0 (FP4) or 1 (NF4)", op->node->type,
+             (long long)kind);
+    tn_dims shape = TN_DIMS(positive_size(op, "N", 0), positive_size(op, "K", 0));
+    tn_dim block = positive_size(op, "block_size", 0), two = size(op, 2);
+    tn_dim count = tn_volume(op->ir, shape), place = tn_flatten(op->ir, tn_axes(shape), shape);
+    tn_value *bytes = as_shape(op, input_of_type(op, 1, TN_UINT8, 0, TN_MAX_RANK), "weights",
+                               TN_DIMS(tn_ceil_quotient(count, two)));
+    tn_value *peaks = as_shape(op, tn_scale_input(op, 2, TN_NUMBER_SCALE), "scales",
+                               TN_DIMS(tn_ceil_quotient(count, block)));
+    tn_expr *byte = tn_load(bytes, TN_DIMS(tn_quotient(place, two)));
+    tn_expr *shift = tn_cast(tn_plus(tn_times(tn_remainder(place, two), -4), 4), TN_UINT8);
+    tn_expr *code = tn_and(tn_binary(TN_SHIFT_RIGHT, byte, shift), tn_like(byte, 15));
+    tn_value *levels =
+        tn_new_constant(op->ir, TN_FLOAT32, 1, (int64_t[]){16}, bnb_levels[kind], true);
+    tn_expr *peak = tn_cast(tn_load(peaks, TN_DIMS(tn_quotient(place, block))), TN_FLOAT32);
+    tn_value *weights =
+        scaled_weights(a->type, shape, tn_load(levels, TN_DIMS(tn_cast(code, TN_INDEX))),
+                       kind ? peak : tn_divide(peak, tn_like(peak, 12)));
+    if (integer_attribute(op, "transB", 1)) weights = tn_move_axis(weights, 0, 1);
+    output(op, 0, tn_broadcast_matmul(op, a, weights));
+}
+
+// Each of the weights' scale, from one for every block of a row.
+static tn_expr *block_scale(tn_lowering *op, tn_value *scales, tn_dims shape, int64_t usual_block) {
+    tn_dim block = positive_size(op, "block_size", usual_block);
+    tn_dims at = tn_axes(shape);
+    scales =
+        as_shape(op, scales, "scales", TN_DIMS(shape.at[0], tn_ceil_quotient(shape.at[1], block)));
+    return tn_load(scales, TN_DIMS(at.at[0], tn_quotient(at.at[1], block)));
+}
+
+static void lower_matmul_fp4(tn_lowering *op) {
+    tn_value *a = activations(op), *bytes = input_of_type(op, 1, TN_UINT8, 2, 2);
+    tn_value *codes = unpacked(bytes, 4, tn_times(bytes->shape.at[1], 2));
+    tn_expr *own = block_scale(op, input_of_type(op, 2, TN_UINT8, 2, 2), codes->shape, 16);
+    tn_expr *scale = tn_multiply(tn_decode(own, TN_FLOAT8_E4M3FN),
+                                 tn_lone_parameter(op, tn_scale_input(op, 3, TN_NUMBER_SCALE)));
+    tn_value *weights =
+        scaled_weights(a->type, codes->shape, tn_decode(element(codes), TN_FLOAT4_E2M1), scale);
+    output_with_bias(op, tn_broadcast_matmul(op, a, tn_move_axis(weights, 0, 1)), 5);
+}
+
+static void lower_matmul_fp8(tn_lowering *op) {
+    tn_value *a = activations(op), *codes = input_of_type(op, 1, TN_FLOAT8_E4M3FN, 2, 2);
+    tn_expr *scale = block_scale(op, tn_scale_input(op, 2, TN_NUMBER_SCALE), codes->shape, 128);
+    tn_value *weights = scaled_weights(a->type, codes->shape, element(codes), scale);
+    if (optional_input(op, 3)) {
+        tn_expr *step = tn_lone_parameter(op, tn_scale_input(op, 3, TN_NONZERO_SCALE));
+        tn_expr *code =
+            tn_narrow(tn_divide(tn_stored_element(op, a), step), TN_FLOAT8_E4M3FN, true);
+        a = tn_map(a->type, a->shape, tn_multiply(code, step));
+    }
+    output_with_bias(op, tn_broadcast_matmul(op, a, tn_move_axis(weights, 0, 1)), 4);
+}
+
+// ---- Rows of a table ----
 
 // An index that is out of range gives zeros.
 static void lower_gather_block_quantized(tn_lowering *op) {
@@ -133,6 +232,9 @@ static void lower_gather_block_quantized(tn_lowering *op) {
 
 const tn_operator tn_blocked_weights_operators[] = {
     {"com.microsoft/GatherBlockQuantized", lower_gather_block_quantized, 0},
+    {"com.microsoft/MatMulBlockQuantizedFp4Weight", lower_matmul_fp4, 0},
+    {"com.microsoft/MatMulBlockQuantizedFp8Weight", lower_matmul_fp8, 0},
+    {"com.microsoft/MatMulBnb4", lower_matmul_bnb4, 0},
     {"com.microsoft/MatMulNBits", lower_matmul_nbits, 0},
     {0},
 };

@@ -46,8 +46,8 @@ template <bool is_signed> TN_DEVICE unsigned tn_pack_integers(float low, float h
     return byte(high) << 8 | byte(low);
 }
 
-template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsigned x) {
-    return (x & mask) | bits;
+template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_flip(unsigned x) {
+    return (x & mask) ^ bits;
 }
 
 template <bool bfloat> TWIN_OUT_OF_LINE unsigned tn_fma_pairs(unsigned x, unsigned y, unsigned z) {

@@ -15,7 +15,7 @@
 #define INTEGER_SUMS 0
 #include "backend/cpu/simd/tiles.inc"
 
-#include "backend/cpu/simd/nibbles.inc"
+#include "backend/cpu/simd/packed.inc"
 
 // These two leave their answer in every lane.
 INLINE vector sum_lanes(vector x) {
@@ -278,8 +278,8 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
         .panel = PANEL,                                                                            \
         .tiles = &float_tiles,                                                                     \
         .slide = slide,                                                                            \
-        .unpack_nibbles = unpack_nibbles,                                                          \
-        .add_nibble_row = add_nibble_row,                                                          \
+        .unpack = unpack,                                                          \
+        .add_packed_row = add_packed_row,                                                          \
         .pack = pack,                                                                              \
         .add_dots = add_dots,                                                                      \
         .spread_patch = spread_patch,                                                              \

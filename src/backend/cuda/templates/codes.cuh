@@ -38,9 +38,9 @@ template <bool is_signed> TN_DEVICE unsigned tn_pack_integers(float low, float h
     return pair;
 }
 
-// (x & mask) | bits. With two constants, the compiler would take two instructions.
-template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_set(unsigned x) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "n"(mask), "n"(bits));
+// (x & mask) ^ bits. With two constants, the compiler would take two instructions.
+template <unsigned mask, unsigned bits> TN_DEVICE unsigned tn_mask_and_flip(unsigned x) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "n"(mask), "n"(bits));
     return x;
 }
 

@@ -7,7 +7,7 @@
 // apart, and each lane scales only its own.
 #pragma once
 
-#include "nibble_ring.cuh"
+#include "packed_ring.cuh"
 
 enum { TN_PIECES = TN_DEPTH / 8, TN_HELD_PIECES = 16 * TN_SPANS + 4 };
 
@@ -84,7 +84,7 @@ TN_DEVICE void tn_add_parts(tn_sums &sums, const tn_parts &parts, tn_words scale
     for (int i = 0; i < 8; i++) {
         if (i % 2 == TN_ROWS) continue;
         unsigned last = scales.at[i / 2];
-        float raised = tn_float32_to_float(tn_mask_and_set<15, 0x4b000000>(last));
+        float raised = tn_float32_to_float(tn_mask_and_flip<15, 0x4b000000>(last));
         float sum = (0x1p23f - raised) * totals[i % 2];
         sum += parts[0][i / 4][i % 4] * 0x1p24f;
         sum += parts[1][i / 4][i % 4] * 0x1p20f;

@@ -1,4 +1,4 @@
-// A matmul of many rows with 4-bit weights, on Hopper. It computes the transpose: the weights are
+// A matmul of many rows with packed weights, on Hopper. It computes the transpose: the weights are
 // wgmma's left operand, which can be in registers, and the rows of `a` are its right one. Weights
 // are scaled and rounded to a's type as they are unpacked, while earlier products run.
 //
@@ -10,7 +10,7 @@
 
 #include "hopper_registers.cuh"
 #include "matmul_tma.cuh"
-#include "nibbles.cuh"
+#include "packed.cuh"
 
 enum {
     TN_TEAM_WARPS = 4 * TN_GROUPS,
@@ -22,13 +22,13 @@ enum {
     // A unit is as much of a step as has one scale.
     TN_UNIT = TN_GROUP < TN_STEP ? TN_GROUP : TN_STEP,
     TN_UNITS = TN_STEP / TN_UNIT,
-    TN_UNIT_LINES = TN_UNIT / 8,
+    TN_UNIT_LINES = TN_UNIT / 8 * TN_RUN_WORDS,
     TN_CODE_BYTES = TN_PANELS * TN_UNIT_LINES * 128,
     TN_UNIT_BYTES = TN_CODE_BYTES + TN_PANELS * 128,
     TN_WEIGHT_BYTES = TN_UNITS * TN_UNIT_BYTES,
-    // In float16 a code counts eighths, and its scale is eight times as large. A scale then
-    // underflows no sooner than its weights do.
-    TN_CODE_OFFSET = TN_BFLOAT ? TN_OFFSET : 0x58005800,
+    // In float16 a nibble counts eighths, as a further TN_GAIN.
+    TN_IN_EIGHTHS = TN_NIBBLES && !TN_BFLOAT,
+    TN_CODE_OFFSET = TN_IN_EIGHTHS ? 0x58005800 : TN_OFFSET,
 };
 
 struct tn_barriers {
@@ -57,7 +57,7 @@ TN_DEVICE tn_tile tn_tile_of(const tn_arguments *args, unsigned job) {
 
 // Beyond the depth or the last panel, scales read as zero.
 TN_DEVICE void tn_fetch_weights(const tn_arguments *args, int column, int step, int stage) {
-    constexpr int group_lines = TN_GROUP / 8;
+    constexpr int group_lines = TN_GROUP / 8 * TN_RUN_WORDS;
     tn_mbarrier *full = &tn_block_barriers()->full[stage];
     tn_mbarrier_expect(full, TN_A_BYTES + TN_WEIGHT_BYTES);
 #pragma unroll
@@ -103,7 +103,7 @@ typedef float tn_turned_sums[TN_BANDS][TN_TILE_M / 2];
 typedef unsigned tn_fragments[TN_BATCH_SLICES][TN_BANDS][4];
 
 struct tn_factors {
-    unsigned scale[TN_OWN], minus_zero[TN_OWN];
+    unsigned scale[TN_OWN], key[TN_OWN];
 };
 
 TN_DEVICE tn_factors tn_read_factors(const unsigned char *unit, int column) {
@@ -111,29 +111,27 @@ TN_DEVICE tn_factors tn_read_factors(const unsigned char *unit, int column) {
     tn_factors factors;
 #pragma unroll
     for (int c = 0; c < TN_OWN; c++) {
-        float scale = tn_scale_of(last.at[c]) * (TN_BFLOAT ? 1 : 8);
-        factors.scale[c] =
-            TN_BFLOAT ? tn_pack_bfloat16(scale, scale) : tn_pack_float16(scale, scale);
-        factors.minus_zero[c] = tn_minus_zero_of<TN_CODE_OFFSET>(last.at[c]);
+        factors.scale[c] = tn_twice(tn_scale_of(last.at[c]) * (TN_IN_EIGHTHS ? 8 : 1));
+        factors.key[c] = tn_key_of<TN_CODE_OFFSET>(last.at[c]);
     }
     return factors;
 }
 
-// Four neighbouring lanes read the same words, and each takes its own pair of codes.
-TN_DEVICE void tn_unpack(tn_fragments &made, const unsigned char *unit, int first_line, int column,
+// Four neighbouring lanes read the same run of 8 codes, and each takes its own pair.
+TN_DEVICE void tn_unpack(tn_fragments &made, const unsigned char *unit, int first_run, int column,
                          const tn_factors &factors) {
+    constexpr int pairs = 4 / TN_RUN_WORDS; // in a word
     const unsigned char *own = unit + column / 32 * TN_UNIT_LINES * 128;
 #pragma unroll
-    for (int line = 0; line < 2 * TN_BATCH_SLICES; line++) {
-        int word = first_line + line;
+    for (int run = 0; run < 2 * TN_BATCH_SLICES; run++) {
+        int word = (first_run + run) * TN_RUN_WORDS + threadIdx.x % 4 / pairs;
         tn_own_words codes =
             *(const tn_own_words *)(own + word * 128 + 4 * tn_staggered(column, word));
 #pragma unroll
         for (int c = 0; c < TN_OWN; c++) {
-            unsigned &pair = made[line / 2][c / 2][line % 2 * 2 + c % 2];
-            pair =
-                tn_code_pair<TN_CODE_OFFSET>(codes.at[c], threadIdx.x % 4, factors.minus_zero[c]);
-            pair = tn_fma_pairs<TN_BFLOAT>(pair, factors.scale[c], 0x80008000);
+            unsigned &pair = made[run / 2][c / 2][run % 2 * 2 + c % 2];
+            pair = tn_code_pair<TN_CODE_OFFSET>(codes.at[c], threadIdx.x % pairs, factors.key[c]);
+            pair = tn_fma_pairs<TN_BFLOAT>(pair, factors.scale[c], TN_NO_ADDEND);
             tn_pin(pair);
         }
     }
@@ -162,11 +160,11 @@ TN_DEVICE void tn_multiply_tile(tn_turned_sums &sums, int column, tn_ring &ring)
 #pragma unroll
         for (int slice = 0; slice < TN_STEP / 16; slice += TN_BATCH_SLICES) {
             const unsigned char *unit =
-                tn_weights_of(ring.stage) + 2 * slice / TN_UNIT_LINES * TN_UNIT_BYTES;
-            int line = 2 * slice % TN_UNIT_LINES;
+                tn_weights_of(ring.stage) + 16 * slice / TN_UNIT * TN_UNIT_BYTES;
+            int run = 16 * slice % TN_UNIT / 8;
             tn_fragments &batch = fragments[slice / TN_BATCH_SLICES % 2];
-            if (line == 0) factors = tn_read_factors(unit, column);
-            tn_unpack(batch, unit, line, column, factors);
+            if (run == 0) factors = tn_read_factors(unit, column);
+            tn_unpack(batch, unit, run, column, factors);
             tn_begin_products();
 #pragma unroll
             for (int i = 0; i < TN_BATCH_SLICES * TN_BANDS; i++)

@@ -1,10 +1,10 @@
-// Feeds a matmul of a few rows with 4-bit weights, on Hopper. Each warp has a ring of TN_STAGES in
+// Feeds a matmul of a few rows with packed weights, on Hopper. Each warp has a ring of TN_STAGES in
 // shared memory, which the copy engine fills with a span of the depth at a time. Where a block
 // takes half of a multiprocessor, the next matmul fills its rings while this one ends.
 #pragma once
 
 #include "hopper.cuh"
-#include "nibble_sums.cuh"
+#include "packed_sums.cuh"
 
 enum {
     TN_DEPTH = TN_GROUPS * TN_GROUP,

@@ -1,9 +1,9 @@
-// A matmul with 4-bit weights, for few rows or for a GPU without wgmma. Weights go from memory
+// A matmul with packed weights, for few rows or for a GPU without wgmma. Weights go from memory
 // straight to registers.
 #pragma once
 
 #include "next_weights.cuh"
-#include "nibble_sums.cuh"
+#include "packed_sums.cuh"
 
 enum { TN_GROUP_LINES = TN_GROUP_WORDS / 8 }; // of 128 bytes
 

@@ -1,4 +1,6 @@
-// Candidates for a matmul with 4-bit weights, from the templates that use nibble_sums.cuh.
+// Candidates for a matmul with packed weights, from the templates that use packed_sums.cuh.
+#include <math.h>
+
 #include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 #include "backend/cuda/sizes.h"
@@ -19,28 +21,52 @@ static const tiling tilings[] = {
     {64, 2, 4, 8, false, 33, INT64_MAX},
 };
 
-// SPAN is that of nibble_ring.cuh.
+// SPAN is that of packed_ring.cuh.
 enum { MOST_DIAGONAL_ROWS = 2, SPAN = 128, BARRIER_BYTES = 8 };
 
 typedef struct staging {
     int warps, resident; // in a block, and the blocks that a multiprocessor is to hold
     int least_rows, most_rows;
+    int least_bits; // of a code
 } staging;
 
 static const staging stagings[] = {
-    {12, 2, 1, 1}, {8, 2, 1, 1}, {12, 2, 2, 2}, {12, 2, 3, 8}, {12, 1, 9, 16}, {8, 2, 9, 16},
+    {12, 2, 1, 1, 4}, {8, 2, 1, 1, 4},   {12, 2, 2, 2, 4}, {12, 2, 3, 8, 4},
+    {8, 2, 2, 8, 8},  {12, 1, 9, 16, 4}, {8, 2, 9, 16, 4},
 };
 
+// The kernels take two groups of 16 as the halves of one.
+static int halves_of(const tn_step *step) {
+    return step->node->packing.group < TN_PACKED_DEPTH ? 2 : 1;
+}
+
+static int group_of(const tn_step *step) {
+    return halves_of(step) * step->node->packing.group;
+}
+
 static int64_t groups_of(const tn_step *step) {
-    return tn_hint(step->depth) / step->node->group;
+    return tn_hint(step->depth) / group_of(step);
+}
+
+// What a column has of such a group, with its scales.
+static int words_of(const tn_step *step) {
+    return halves_of(step) * (tn_code_words(&step->node->packing) + 1);
+}
+
+static bool has_short_groups(const tn_step *step) {
+    return words_of(step) <= 6;
+}
+
+static const char *name_of_codes(const tn_step *step) {
+    return tn_code_bits(step->node->packing.kind) == 4 ? "nibbles" : "bytes";
 }
 
 // How many groups a warp has in flight: what its registers hold, or it has.
-static int64_t groups_ahead(const tiling *t, int group, int64_t groups) {
-    int64_t most = group == TN_LEAST_NIBBLE_GROUP ? 4 : 2;
-    if (t->warps > 24 || (t->warps > 16 && group > TN_LEAST_NIBBLE_GROUP)) most /= 2;
-    if (t->rows > 16) most = 1;
-    int64_t own = tn_divide_up(groups, t->warps_k);
+static int64_t groups_ahead(const tn_step *step, const tiling *t) {
+    int64_t most = has_short_groups(step) ? 4 : 2;
+    if (t->warps > 24 || (t->warps > 16 && !has_short_groups(step))) most /= 2;
+    if (t->rows > 16 || words_of(step) > 18) most = 1;
+    int64_t own = tn_divide_up(groups_of(step), t->warps_k);
     return own < most ? own : most;
 }
 
@@ -55,16 +81,45 @@ static void define_number(tn_kernel *kernel, const char *name, int64_t value) {
     tn_print(&kernel->printer->text, "#define TN_%s %lld\n", name, (long long)value);
 }
 
-static int sums_bytes(const tiling *t) {
-    return t->warps_k * t->rows * (TN_NIBBLE_PANEL * t->warps_n + 4) * (int)sizeof(float);
+void tn_define_packing(tn_printer *p, const tn_packing *packing) {
+#define X(name, ...)                                                                               \
+    tn_print(&p->text, "#define TN_" #name " %d\n", packing->kind == TN_PACKED_##name);
+    TN_PACKED_KINDS(X)
+#undef X
+    tn_print(&p->text, "#define TN_CODE_BITS %d\n#define TN_ZERO_MASK %uu\n",
+             tn_code_bits(packing->kind), tn_zero_mask(packing->kind));
+    if (!packing->levels) return;
+    uint32_t bits[TN_LEVEL_COUNT];
+    memcpy(bits, packing->levels, sizeof bits);
+    tn_print(&p->text, "#define TN_LEVEL_BITS");
+    for (int i = 0; i < TN_LEVEL_COUNT; i++) tn_print(&p->text, " %uu,", bits[i]);
+    tn_print(&p->text, "\n");
 }
 
-// What nibble_sums.cuh needs.
+// How many bfloat16s it takes to make a level as exact as the rows.
+static int level_terms(const tn_step *step) {
+    const float *levels = step->node->packing.levels;
+    for (int i = 0; levels && step->views[0].value->storage == TN_FLOAT32 && i < TN_LEVEL_COUNT;
+         i++) {
+        int exponent;
+        if (fmodf(frexpf(levels[i], &exponent), 0x1p-8F) != 0) return 3;
+    }
+    return 1;
+}
+
+static int sums_bytes(const tiling *t) {
+    return t->warps_k * t->rows * (TN_PACKED_PANEL * t->warps_n + 4) * (int)sizeof(float);
+}
+
+// What packed_sums.cuh needs.
 static tn_kernel begin_sums(const tn_step *step, const char *name, const tiling *t) {
     tn_type type = step->views[0].value->storage;
     tn_kernel kernel = tn_begin_draft(step, name, 32 * t->warps_k * t->warps_n);
     tn_printer *p = kernel.printer;
-    define_number(&kernel, "GROUP", step->node->group);
+    tn_define_packing(p, &step->node->packing);
+    define_number(&kernel, "LEVEL_TERMS", level_terms(step));
+    define_number(&kernel, "HALVES", halves_of(step));
+    define_number(&kernel, "GROUP", group_of(step));
     define_number(&kernel, "GROUPS", groups_of(step));
     define_number(&kernel, "ROWS", t->rows);
     define_number(&kernel, "WARPS_K", t->warps_k);
@@ -82,19 +137,19 @@ static tn_kernel begin_sums(const tn_step *step, const char *name, const tiling 
     tn_define_store(&kernel, "tn_store", step->outputs.items[0]);
     kernel.shared_bytes = sums_bytes(t);
     kernel.grid[0] = tn_multiply(tn_pieces(step->domain.at[1], t->rows),
-                                 tn_pieces(step->domain.at[2], TN_NIBBLE_PANEL * t->warps_n));
+                                 tn_pieces(step->domain.at[2], TN_PACKED_PANEL * t->warps_n));
     return kernel;
 }
 
-static tn_candidate nibble_candidate(const tn_step *step, const tiling *t) {
-    tn_kernel kernel = begin_sums(step, "matmul_nibbles", t);
-    define_number(&kernel, "AHEAD", groups_ahead(t, step->node->group, groups_of(step)));
+static tn_candidate mma_candidate(const tn_step *step, const tiling *t) {
+    tn_kernel kernel = begin_sums(step, "matmul_packed", t);
+    define_number(&kernel, "AHEAD", groups_ahead(step, t));
     tn_define_next_weights(&kernel);
-    tn_candidate candidate = {.label = tn_format(step->depth->ir->arena,
-                                                 "mma nibbles %dx%d split %d warps %d%s", t->rows,
-                                                 TN_NIBBLE_PANEL * t->warps_n, t->warps_k, t->warps,
-                                                 t->prefetches ? " prefetching" : "")};
-    tn_finish_draft(&kernel, "matmul_nibbles.cuh", &candidate);
+    tn_candidate candidate = {
+        .label = tn_format(step->depth->ir->arena, "mma %s %dx%d split %d warps %d%s",
+                           name_of_codes(step), t->rows, TN_PACKED_PANEL * t->warps_n, t->warps_k,
+                           t->warps, t->prefetches ? " prefetching" : "")};
+    tn_finish_draft(&kernel, "matmul_packed.cuh", &candidate);
     return candidate;
 }
 
@@ -118,30 +173,31 @@ static int64_t held_bytes(int rows, int64_t spans) {
 static void offer_staged(const tn_gpu *gpu, const tn_step *step, const staging *s,
                          tn_candidates *candidates) {
     tn_dim m = step->domain.at[1];
-    int64_t spans = tn_divide_up(tn_hint(step->depth), SPAN), group = step->node->group;
-    int each = panels_for_each(gpu, tn_divide_up(tn_hint(step->domain.at[2]), TN_NIBBLE_PANEL));
+    int64_t spans = tn_divide_up(tn_hint(step->depth), SPAN);
+    int each = panels_for_each(gpu, tn_divide_up(tn_hint(step->domain.at[2]), TN_PACKED_PANEL));
     int warps = s->warps / each * each, rows = m->high < s->most_rows ? (int)m->high : s->most_rows;
     tiling t = {rows, warps / each, each, .warps = s->resident * warps};
-    bool diagonal = rows <= MOST_DIAGONAL_ROWS && step->views[0].value->storage == TN_FLOAT16;
+    bool diagonal = rows <= MOST_DIAGONAL_ROWS && step->views[0].value->storage == TN_FLOAT16 &&
+                    step->node->packing.kind == TN_PACKED_NIBBLES && halves_of(step) == 1;
 
     int64_t rings_at = 128 * tn_divide_up(sums_bytes(&t) + diagonal * held_bytes(rows, spans), 128);
     int64_t share = (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / s->resident;
-    int64_t stage_bytes = warps * (SPAN / group * (group / 8 + 1) * TN_NIBBLE_PANEL * 4);
+    int64_t stage_bytes =
+        warps * ((int64_t)SPAN / group_of(step) * words_of(step) * TN_PACKED_PANEL * 4);
     int64_t stages =
         (share - TN_RESERVED_SHARED_BYTES - rings_at) / (stage_bytes + warps * BARRIER_BYTES);
     if (stages < 2) return;
     if (stages > tn_divide_up(spans, t.warps_k)) stages = tn_divide_up(spans, t.warps_k);
 
-    tn_kernel kernel =
-        begin_sums(step, diagonal ? "matmul_diagonal_nibbles" : "matmul_staged_nibbles", &t);
+    tn_kernel kernel = begin_sums(step, diagonal ? "matmul_diagonal_nibbles" : "matmul_staged", &t);
     define_number(&kernel, "STAGES", stages);
     define_number(&kernel, "HELD_AT", sums_bytes(&t));
     define_number(&kernel, "RINGS_AT", rings_at);
     define_number(&kernel, "BARRIERS_AT", rings_at + stages * stage_bytes);
     kernel.shared_bytes = (int)(rings_at + stages * (stage_bytes + warps * BARRIER_BYTES));
-    tn_candidate candidate = {tn_format(m->ir->arena, "%s nibbles %d by %d warps %d of %d",
-                                        diagonal ? "diagonal" : "staged", rows,
-                                        each * TN_NIBBLE_PANEL, warps, t.warps),
+    tn_candidate candidate = {tn_format(m->ir->arena, "%s %s %d by %d warps %d of %d",
+                                        diagonal ? "diagonal" : "staged", name_of_codes(step), rows,
+                                        each * TN_PACKED_PANEL, warps, t.warps),
                               .most_rows = rows};
     tn_finish_draft(&kernel, tn_format(m->ir->arena, "%s.cuh", kernel.name), &candidate);
     TN_PUSH(m->ir->arena, *candidates, candidate);
@@ -154,20 +210,21 @@ static void staged_candidates(const tn_gpu *gpu, const tn_step *step, bool whole
     if (!gpu->has_wgmma || step->views[0].value->storage == TN_FLOAT32 || !groups_of(step)) return;
     for (const staging *s = stagings; s < stagings + TN_COUNT(stagings); s++)
         if (rows->high >= s->least_rows && rows->low <= s->most_rows &&
+            tn_code_bits(step->node->packing.kind) >= s->least_bits &&
             whole == (rows->high <= s->most_rows))
             offer_staged(gpu, step, s, candidates);
 }
 
-void tn_cuda_nibble_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
+void tn_cuda_packed_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     tn_dim rows = step->domain.at[1];
     int64_t expected = tn_hint(rows);
     staged_candidates(gpu, step, true, candidates);
     for (int likely = 1; likely >= 0; likely--)
         for (const tiling *t = tilings; t < tilings + TN_COUNT(tilings); t++)
             if (likely == (expected >= t->least_rows && expected <= t->most_rows) &&
-                (t->warps <= 24 || step->node->group == TN_LEAST_NIBBLE_GROUP) &&
-                rows->high >= t->least_rows && rows->low <= t->most_rows)
-                TN_PUSH(rows->ir->arena, *candidates, nibble_candidate(step, t));
+                (t->warps <= 24 || has_short_groups(step)) && rows->high >= t->least_rows &&
+                rows->low <= t->most_rows)
+                TN_PUSH(rows->ir->arena, *candidates, mma_candidate(step, t));
     // It takes a timing at a few rows to choose these, and late sizes are timed at one guess.
     if (!tn_has_late_sizes(step)) staged_candidates(gpu, step, false, candidates);
 }

@@ -1,7 +1,7 @@
-// The sums of nibble_sums.cuh, on weights that nibble_ring.cuh brings.
+// The sums of packed_sums.cuh, on weights that packed_ring.cuh brings.
 #pragma once
 
-#include "nibble_ring.cuh"
+#include "packed_ring.cuh"
 
 // A lane's share of `a` in one span.
 struct tn_pieces {
