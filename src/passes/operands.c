@@ -44,6 +44,23 @@ static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage) {
     return usable ? x : stored_copy(pass, x, storage);
 }
 
+// A right operand that views a stack of weights keeps their order when it takes another storage. If
+// it is much of the stack it views a copy of it all, which is the one that maps read too.
+static tn_value *in_own_order(tn_pass *pass, tn_value *x, tn_type storage) {
+    tn_view view;
+    if (!tn_is_transparent(x) || !tn_find_view(x, &view) || !view.value->constant ||
+        view.value->type != x->type || view.value->storage == storage ||
+        !(tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1)))
+        return x;
+    tn_dim whole = tn_volume(pass->ir, view.value->shape);
+    if (x->fixed && tn_is(tn_less_equal(whole, tn_times(tn_volume(pass->ir, x->shape), 2)), 1))
+        return tn_map(x->type, x->shape,
+                      tn_load(stored_copy(pass, view.value, storage),
+                              tn_load_index(tn_load(x, tn_axes(x->shape)))));
+    if (tn_is(view.strides[1], 1)) return x;
+    return tn_move_axis(stored_copy(pass, tn_move_axis(x, 1, 2), storage), 1, 2);
+}
+
 static bool has_aligned_rows(const tn_view *view, tn_type storage, int alignment) {
     return view->value->storage == storage && view->strides[0]->low > 0 &&
            tn_is(view->strides[1], 1) && tn_is_multiple(view->strides[0], alignment) &&
@@ -130,7 +147,7 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         if (tn_is_left_input(i))
             in[i] = (node->part_alignment ? aligned_rows : strided)(pass, in[i], storage);
     if (!has_weights) {
-        in[1] = strided(pass, in[1], storage);
+        in[1] = strided(pass, in_own_order(pass, in[1], storage), storage);
     } else if (pass->target->panel) {
         node->panel = pass->target->panel;
         in[1] = packed(pass, node, in[1], storage);
