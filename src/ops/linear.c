@@ -1,5 +1,5 @@
 // Matrix products.
-#include "ops/lowering.h"
+#include "ops/experts.h"
 
 tn_value *tn_broadcast_matmul(tn_lowering *op, tn_value *a, tn_value *b) {
     bool a_is_vector = a->shape.rank == 1, b_is_vector = b->shape.rank == 1;
@@ -51,36 +51,34 @@ static void lower_gemm(tn_lowering *op) {
     output(op, 0, tn_map(product->type, product->shape, sum));
 }
 
-// Rows that choose few of the groups read only those. Otherwise every row meets every group in one
-// matmul, from which the chosen results are gathered.
+static tn_value *group_product(const void *weights, const tn_batches *batches, tn_value *x) {
+    return tn_expert_matmul(batches, x, *(tn_value *const *)weights);
+}
+
 static void lower_grouped_matmul(tn_lowering *op) {
     tn_value *x = input_of_rank(op, 0, 2, 2), *choices = input_of_rank(op, 2, 2, 2);
     tn_value *weights = transposed_if(op, "transB", input_of_rank(op, 1, 3, 3));
+    if (x->type != weights->type)
+        fail(op, "GroupedMatMul cannot multiply %s by %s: the types differ", tn_type_name(x->type),
+             tn_type_name(weights->type));
     require_equal(op, x, 1, weights, 1);
     require_equal(op, x, 0, choices, 0);
-    tn_dim groups = weights->shape.at[0], columns = weights->shape.at[2], none = size(op, 0);
-    tn_dim chosen = tn_volume(op->ir, choices->shape);
-    tn_demand(tn_or(tn_less(none, groups), tn_equal(chosen, none)),
+    tn_dim groups = weights->shape.at[0], none = size(op, 0);
+    tn_demand(tn_or(tn_less(none, groups), tn_equal(tn_volume(op->ir, choices->shape), none)),
               "GroupedMatMul's weights %s hold no group", shape_text(weights));
-    tn_dims shape = tn_dims_append(choices->shape, columns), at = tn_axes(shape);
-    tn_dim group = tn_checked(tn_load(choices, tn_dims_range(at, 0, 2)), groups);
 
-    tn_expr *y;
-    if (tn_hint(chosen) <= tn_hint(groups)) {
-        tn_dim k = tn_fresh_axis(x->shape.at[1]);
-        y = tn_reduce(TN_ADD, k,
-                      tn_multiply(tn_load(x, TN_DIMS(at.at[0], k)),
-                                  tn_load(weights, TN_DIMS(group, k, at.at[2]))));
-    } else {
-        y = tn_load(tn_broadcast_matmul(op, x, weights), TN_DIMS(group, at.at[0], at.at[2]));
-    }
+    tn_value *by_column = tn_move_axis(weights, 1, 2);
+    tn_experts experts = {.count = groups, .few = 1, .work = group_product, .state = &by_column};
+    tn_value *products = tn_apply_experts(&experts, x, choices);
+    tn_expr *y = element(products);
     if (optional_input(op, 3)) {
         tn_value *bias = input_of_rank(op, 3, 2, 2);
         require_equal(op, bias, 0, weights, 0);
         require_equal(op, bias, 1, weights, 2);
-        y = tn_add(y, tn_load(bias, TN_DIMS(group, at.at[2])));
+        tn_dim group = tn_checked(element(choices), groups);
+        y = tn_add(y, tn_load(bias, TN_DIMS(group, tn_axes(products->shape).at[2])));
     }
-    output(op, 0, tn_map(x->type, shape, y));
+    output(op, 0, tn_map(x->type, products->shape, y));
 }
 
 const tn_operator tn_linear_operators[] = {
