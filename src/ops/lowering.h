@@ -64,6 +64,7 @@ typedef struct tn_operator {
     X(loss)                                                                                        \
     X(maps)                                                                                        \
     X(margins)                                                                                     \
+    X(mixtures)                                                                                    \
     X(movement)                                                                                    \
     X(ngrams)                                                                                      \
     X(normalization)                                                                               \
