@@ -1,4 +1,4 @@
-// Det, over [batch, n, n] values: by cofactors for the smallest, and otherwise by elimination.
+// Det and Inverse, over [batch, n, n] values: by elimination, or the smallest Det by cofactors.
 #include "ops/lowering.h"
 
 enum { BY_COFACTORS = 3 };
@@ -28,8 +28,9 @@ static tn_value *pivot_rows(tn_value *a, tn_dim k) {
     return tn_map(TN_INT32, shape, tn_reduce(TN_MIN, i, tn_cast(row, TN_INT32)));
 }
 
-// Clears column k below the diagonal, and keeps the determinant: a swap negates the pivot's row.
-static tn_value *eliminate(tn_value *a, tn_dim k) {
+// Clears column k below the diagonal, or on both sides of it, and keeps the determinant: a swap
+// negates the pivot's row.
+static tn_value *eliminate(tn_value *a, tn_dim k, bool both_sides) {
     tn_dims at = tn_axes(a->shape);
     tn_dim batch = at.at[0], i = at.at[1], j = at.at[2];
     tn_dim pivot = tn_cast(tn_load(pivot_rows(a, k), TN_DIMS(batch)), TN_INDEX);
@@ -38,34 +39,51 @@ static tn_value *eliminate(tn_value *a, tn_dim k) {
     tn_expr *lead = tn_load(a, TN_DIMS(batch, pivot, k));
     tn_expr *factor =
         tn_select(tn_equal(lead, zero), zero, tn_divide(tn_load(a, TN_DIMS(batch, row, k)), lead));
-    tn_expr *below = tn_subtract(tn_load(a, TN_DIMS(batch, row, j)), tn_multiply(factor, above));
+    tn_expr *cleared = tn_subtract(tn_load(a, TN_DIMS(batch, row, j)), tn_multiply(factor, above));
     tn_expr *own = tn_select(tn_equal(pivot, k), above, tn_unary(TN_NEGATE, above));
-    return tn_map(a->type, a->shape,
-                  tn_select(tn_less(i, k), element(a), tn_select(tn_equal(i, k), own, below)));
+    tn_expr *y = tn_select(tn_equal(i, k), own, cleared);
+    if (!both_sides) y = tn_select(tn_less(i, k), element(a), y);
+    return tn_pinned_copy(tn_map(a->type, a->shape, y), a->type);
 }
 
 static tn_expr *by_elimination(tn_value *a, int64_t n) {
-    for (int64_t k = 0; k < n - 1; k++)
-        a = tn_pinned_copy(eliminate(a, tn_size(a->ir, k)), a->type);
+    for (int64_t k = 0; k < n - 1; k++) a = eliminate(a, tn_size(a->ir, k), false);
     tn_dim i = tn_fresh_axis(a->shape.at[1]);
     return tn_reduce(TN_MULTIPLY, i, tn_load(a, TN_DIMS(tn_axis(0, a->shape.at[0]), i, i)));
 }
 
-static void lower_det(tn_lowering *op) {
-    tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK);
+// The input as [batch, n, n], in its wide type.
+static tn_value *square_matrices(tn_lowering *op, tn_value *x) {
     int rank = x->shape.rank;
     require_equal(op, x, rank - 2, x, rank - 1);
-    int64_t n = tn_settle(x->shape.at[rank - 1]);
-    tn_dim batch = tn_span(op->ir, x->shape, 0, rank - 2);
-    tn_value *a = tn_reshape(tn_convert_value(x, tn_wide_type(x->type)),
-                             TN_DIMS(batch, size(op, n), size(op, n)));
+    tn_dim n = size(op, tn_settle(x->shape.at[rank - 1]));
+    return tn_reshape(tn_convert_value(x, tn_wide_type(x->type)),
+                      TN_DIMS(tn_span(op->ir, x->shape, 0, rank - 2), n, n));
+}
+
+static void lower_det(tn_lowering *op) {
+    tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK), *a = square_matrices(op, x);
+    int64_t n = tn_settle(a->shape.at[1]);
     tn_expr *value = n <= BY_COFACTORS ? minor_of(a, (int)n, 0, 0) : by_elimination(a, n);
-    output(
-        op, 0,
-        tn_reshape(tn_map(x->type, TN_DIMS(batch), value), tn_dims_range(x->shape, 0, rank - 2)));
+    tn_value *y = tn_map(x->type, TN_DIMS(a->shape.at[0]), value);
+    output(op, 0, tn_reshape(y, tn_dims_range(x->shape, 0, x->shape.rank - 2)));
+}
+
+// The steps that make a matrix diagonal are done to an identity beside it.
+static void lower_inverse(tn_lowering *op) {
+    tn_value *x = float_input(op, 0, 2, TN_MAX_RANK), *a = square_matrices(op, x);
+    int64_t n = tn_settle(a->shape.at[1]);
+    tn_dims shape = a->shape, at = tn_axes(shape);
+    tn_value *identity = tn_map(a->type, shape, tn_cast(tn_equal(at.at[1], at.at[2]), a->type));
+    a = tn_concat((tn_value *[]){a, identity}, 2, 2);
+    for (int64_t k = 0; k < n; k++) a = eliminate(a, size(op, k), true);
+    tn_expr *y = tn_divide(tn_load(a, tn_dims_set(at, 2, tn_plus(at.at[2], n))),
+                           tn_load(a, tn_dims_set(at, 2, at.at[1])));
+    output(op, 0, tn_reshape(tn_map(x->type, shape, y), x->shape));
 }
 
 const tn_operator tn_determinant_operators[] = {
     {"Det", lower_det, 0},
+    {"com.microsoft/Inverse", lower_inverse, 0},
     {0},
 };

@@ -35,6 +35,14 @@ tn_value *input_of_rank(tn_lowering *op, int position, int least, int most) {
     return x;
 }
 
+tn_value *float_input(tn_lowering *op, int position, int least, int most) {
+    tn_value *x = input_of_rank(op, position, least, most);
+    if (!tn_is_float(x->type))
+        fail(op, "%s needs floats, not %s, for input %d", op->node->type, tn_type_name(x->type),
+             position);
+    return x;
+}
+
 bool wants_output(const tn_lowering *op, int position) {
     return position < op->output_count && *op->node->outputs.items[position];
 }

@@ -58,6 +58,7 @@ typedef struct tn_operator {
     X(fourier)                                                                                     \
     X(fused_attention)                                                                             \
     X(fused_layers)                                                                                \
+    X(fused_products)                                                                              \
     X(gather)                                                                                      \
     X(linear)                                                                                      \
     X(linear_attention)                                                                            \
@@ -71,6 +72,7 @@ typedef struct tn_operator {
     X(ordering)                                                                                    \
     X(padding)                                                                                     \
     X(pooling)                                                                                     \
+    X(positions)                                                                                   \
     X(qlinear)                                                                                     \
     X(quantization)                                                                                \
     X(quantized)                                                                                   \
@@ -79,11 +81,13 @@ typedef struct tn_operator {
     X(recurrent)                                                                                   \
     X(reduction)                                                                                   \
     X(resize)                                                                                      \
+    X(retired)                                                                                     \
     X(sampling)                                                                                    \
     X(scatter)                                                                                     \
     X(selection)                                                                                   \
     X(sequence)                                                                                    \
     X(shape)                                                                                       \
+    X(stand_ins)                                                                                   \
     X(strings)                                                                                     \
     X(tensorrt_codes)                                                                              \
     X(trees)
@@ -111,6 +115,7 @@ const tn_datum *input_datum(tn_lowering *op, int position); // fails if it is le
 tn_value *input(tn_lowering *op, int position);             // fails unless it is a tensor
 tn_value *optional_input(tn_lowering *op, int position);    // NULL if it is left out
 tn_value *input_of_rank(tn_lowering *op, int position, int least, int most);
+tn_value *float_input(tn_lowering *op, int position, int least, int most); // of such a rank
 
 bool wants_output(const tn_lowering *op, int position);
 // Does nothing if the node has no such output.

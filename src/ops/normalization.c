@@ -84,7 +84,7 @@ static void lower_group_normalization(tn_lowering *op) {
     int64_t count = required_attribute(op, "num_groups", TN_ATTRIBUTE_INT)->integers[0];
     tn_dim groups = size(op, count), channels = x->shape.at[1];
     if (count < 1 || !tn_require(tn_equal(tn_remainder(channels, groups), size(op, 0))))
-        fail(op, "GroupNormalization cannot split the channels of %s into %lld groups",
+        fail(op, "%s cannot split the channels of %s into %lld groups", op->node->type,
              shape_text(x), (long long)count);
     tn_dims shape =
         tn_dims_insert(tn_dims_set(x->shape, 1, tn_quotient(channels, groups)), 1, groups);

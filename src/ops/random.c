@@ -112,15 +112,8 @@ static void lower_random(tn_lowering *op) {
            tn_map(type, shape, tn_add(tn_multiply(x, tn_like(x, scale)), tn_like(x, offset))));
 }
 
-static tn_value *float_input(tn_lowering *op, int least, int most) {
-    tn_value *x = input_of_rank(op, 0, least, most);
-    if (!tn_is_float(x->type))
-        fail(op, "%s needs floats, not %s", op->node->type, tn_type_name(x->type));
-    return x;
-}
-
 static void lower_bernoulli(tn_lowering *op) {
-    tn_value *x = float_input(op, 0, TN_MAX_RANK);
+    tn_value *x = float_input(op, 0, 0, TN_MAX_RANK);
     tn_type type = type_attribute(op, "dtype", x->type);
     tn_expr *hit = tn_less(tn_uniform(op, x->shape, tn_wide_type(x->type)), element(x));
     output(op, 0, tn_map(type, x->shape, tn_cast(hit, type)));
@@ -128,7 +121,7 @@ static void lower_bernoulli(tn_lowering *op) {
 
 // The first class whose running weight passes a uniform fraction of the whole.
 static void lower_multinomial(tn_lowering *op) {
-    tn_value *x = float_input(op, 2, 2);
+    tn_value *x = float_input(op, 0, 2, 2);
     tn_dim classes = x->shape.at[1];
     tn_demand(tn_less(size(op, 0), classes), "Multinomial's input %s has no classes",
               shape_text(x));

@@ -41,7 +41,7 @@ tn_lowering *tn_restate(tn_lowering *op, const char *name, int count, tn_value *
 }
 
 // Of two attributes with one name, the first holds.
-static void set(tn_lowering *restated, tn_onnx_attribute given) {
+void set_attribute(tn_lowering *restated, tn_onnx_attribute given) {
     tn_arena *arena = restated->ir->arena;
     tn_onnx_node *node = TN_COPY(arena, tn_onnx_node, restated->node, 1);
     node->attributes = (tn_onnx_attributes){0};
@@ -53,12 +53,18 @@ static void set(tn_lowering *restated, tn_onnx_attribute given) {
 
 void set_integer(tn_lowering *restated, const char *name, int64_t value) {
     const int64_t *kept = TN_COPY(restated->ir->arena, int64_t, &value, 1);
-    set(restated, (tn_onnx_attribute){name, TN_ATTRIBUTE_INT, "", 1, .integers = kept});
+    set_attribute(restated, (tn_onnx_attribute){name, TN_ATTRIBUTE_INT, "", 1, .integers = kept});
 }
 
 void set_float(tn_lowering *restated, const char *name, double value) {
     const float *kept = TN_COPY(restated->ir->arena, float, &(float){(float)value}, 1);
-    set(restated, (tn_onnx_attribute){name, TN_ATTRIBUTE_FLOAT, "", 1, .floats = kept});
+    set_attribute(restated, (tn_onnx_attribute){name, TN_ATTRIBUTE_FLOAT, "", 1, .floats = kept});
+}
+
+void drop_attributes(tn_lowering *restated) {
+    tn_onnx_node *node = TN_COPY(restated->ir->arena, tn_onnx_node, restated->node, 1);
+    node->attributes = (tn_onnx_attributes){0};
+    restated->node = node;
 }
 
 tn_value *lowered(tn_lowering *restated) {

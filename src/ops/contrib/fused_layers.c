@@ -13,6 +13,61 @@ static void lower_quick_gelu(tn_lowering *op) {
                    x, tn_sigmoid(tn_multiply(x, tn_like(x, float_attribute(op, "alpha", 1.702))))));
 }
 
+// x plus the input at `position`, if there is one.
+static tn_value *plus_input(tn_lowering *op, tn_value *x, int position) {
+    if (!optional_input(op, position)) return x;
+    return tn_map(x->type, x->shape,
+                  tn_add(element(x), load_stretched(op, input(op, position), x->shape)));
+}
+
+static tn_value *biased(tn_lowering *op) {
+    tn_value *x = float_input(op, 0, 1, TN_MAX_RANK);
+    input(op, 1);
+    return plus_input(op, x, 1);
+}
+
+static void lower_bias_add(tn_lowering *op) {
+    input(op, 2);
+    output(op, 0, plus_input(op, biased(op), 2));
+}
+
+static void lower_bias_dropout(tn_lowering *op) {
+    tn_lowering *dropout =
+        restate(op, "Dropout", biased(op), optional_input(op, 3), optional_input(op, 4));
+    output(op, 0, plus_input(op, lowered(dropout), 2));
+}
+
+// The first (0) or second (1) half of x's last axis.
+static tn_value *half_of(tn_lowering *op, tn_value *x, int which) {
+    int last = x->shape.rank - 1;
+    tn_dim half = tn_quotient(x->shape.at[last], size(op, 2));
+    tn_demand(tn_equal(tn_times(half, 2), x->shape.at[last]),
+              "%s cannot halve the last dimension of %s", op->node->type, shape_text(x));
+    return tn_slice(x, last, tn_times(half, which), half);
+}
+
+static void lower_bias_split_gelu(tn_lowering *op) {
+    tn_value *x = biased(op), *linear = half_of(op, x, 0);
+    tn_expr *gate = tn_gelu(element(half_of(op, x, 1)), false);
+    output(op, 0, tn_map(x->type, linear->shape, tn_multiply(element(linear), gate)));
+}
+
+// The softmax spans every axis from `axis` on. The axes that a bias lacks are the first, or with
+// `is_inner_broadcast` those just before `axis`.
+static void lower_bias_softmax(tn_lowering *op) {
+    tn_value *x = float_input(op, 0, 1, TN_MAX_RANK);
+    int rank = x->shape.rank, axis = axis_attribute(op, 1, rank);
+    tn_value *bias = float_input(op, 1, rank - axis, rank);
+    bool inner = required_attribute(op, "is_inner_broadcast", TN_ATTRIBUTE_INT)->integers[0];
+    tn_dims shape = bias->shape;
+    while (inner && shape.rank < rank)
+        shape = tn_dims_insert(shape, shape.rank - (rank - axis), size(op, 1));
+    tn_expr *sum = tn_add(element(x), load_stretched(op, tn_reshape(bias, shape), x->shape));
+    tn_lowering *softmax = restate(op, "Softmax", tn_map(x->type, x->shape, sum));
+    softmax->opset = 11;
+    lowered(softmax);
+}
+
 // Lowers the node as one of the standard's normalisations, of x by a gain and perhaps a shift.
 static void normalize_as(tn_lowering *op, const char *type, float epsilon, tn_value *x,
                          tn_value *gain, tn_value *shift) {
@@ -35,6 +90,45 @@ static void lower_skip_normalization(tn_lowering *op) {
     normalize_as(op, simplified ? "RMSNormalization" : "LayerNormalization", 1e-12F, x,
                  input(op, 2), simplified ? NULL : optional_input(op, 3));
     output(op, 3, x);
+}
+
+// A skip of [batch, channels] goes to every pixel, as the bias does.
+static tn_value *with_skip(tn_lowering *op, tn_value *x, int channel_axis) {
+    tn_dims ones = x->shape;
+    for (int k = 0; k < ones.rank; k++) ones.at[k] = size(op, 1);
+    tn_value *skip = input(op, 3);
+    if (skip->shape.rank == 2)
+        skip = tn_reshape(skip, tn_dims_set(tn_dims_set(ones, 0, skip->shape.at[0]), channel_axis,
+                                            skip->shape.at[1]));
+    else
+        input_of_rank(op, 3, ones.rank, ones.rank);
+    tn_expr *sum = element(x);
+    if (optional_input(op, 4)) {
+        tn_value *bias = input_of_rank(op, 4, 1, 1);
+        bias = tn_reshape(bias, tn_dims_set(ones, channel_axis, bias->shape.at[0]));
+        sum = tn_add(sum, load_stretched(op, bias, x->shape));
+    }
+    return tn_map(x->type, x->shape, tn_add(sum, load_stretched(op, skip, x->shape)));
+}
+
+static void lower_group_norm(tn_lowering *op) {
+    tn_value *x = float_input(op, 0, 3, TN_MAX_RANK);
+    int channel_axis = integer_attribute(op, "channels_last", 1) ? x->shape.rank - 1 : 1;
+    int64_t activation = required_attribute(op, "activation", TN_ATTRIBUTE_INT)->integers[0];
+    if (activation != 0 && activation != 1)
+        fail(op, "%s's activation is %lld, not 0 for none or 1 for SiLU", op->node->type,
+             (long long)activation);
+    if (op->row->detail) {
+        x = with_skip(op, x, channel_axis);
+        output(op, 1, x);
+    }
+    tn_lowering *standard = restate(op, "GroupNormalization", tn_move_axis(x, channel_axis, 1),
+                                    input(op, 1), input(op, 2));
+    set_integer(standard, "num_groups",
+                required_attribute(op, "groups", TN_ATTRIBUTE_INT)->integers[0]);
+    tn_value *y = lowered(standard);
+    if (activation) y = tn_map(y->type, y->shape, tn_multiply(element(y), tn_sigmoid(element(y))));
+    output(op, 0, tn_move_axis(y, 1, channel_axis));
 }
 
 // The table's row for each of [batch, length] numbers, over `shape`.
@@ -68,11 +162,17 @@ static void lower_embed_normalization(tn_lowering *op) {
 
 const tn_operator tn_fused_layers_operators[] = {
     {"SimplifiedLayerNormalization", lower_simplified_normalization, 0},
+    {"com.microsoft/BiasAdd", lower_bias_add, 0},
+    {"com.microsoft/BiasDropout", lower_bias_dropout, 0},
     {"com.microsoft/BiasGelu", lower_gelu, false},
+    {"com.microsoft/BiasSoftmax", lower_bias_softmax, 0},
+    {"com.microsoft/BiasSplitGelu", lower_bias_split_gelu, 0},
     {"com.microsoft/EmbedLayerNormalization", lower_embed_normalization, 0},
     {"com.microsoft/FastGelu", lower_gelu, true},
     {"com.microsoft/Gelu", lower_gelu, false},
+    {"com.microsoft/GroupNorm", lower_group_norm, false},
     {"com.microsoft/QuickGelu", lower_quick_gelu, 0},
+    {"com.microsoft/SkipGroupNorm", lower_group_norm, true},
     {"com.microsoft/SkipLayerNormalization", lower_skip_normalization, false},
     {"com.microsoft/SkipSimplifiedLayerNormalization", lower_skip_normalization, true},
     {0},
