@@ -21,8 +21,8 @@ def ms(name, *arrays, outputs=1, **attributes):
     return f"com.microsoft/{name}", {f"x{i}": x for i, x in enumerate(arrays)}, outputs, attributes
 
 
-def old(name, *arrays, **attributes):
-    return name, *ms(name, *arrays, versions={"": 9}, **attributes)[1:]
+def old(name, *arrays, opset=9, **attributes):
+    return name, *ms(name, *arrays, versions={"": opset}, **attributes)[1:]
 
 
 def model_of(case):
@@ -158,6 +158,9 @@ def retired():
         "sized": old("Crop", x, border=[1, 2, 0, 0], scale=[3, 4]),
         "slice": old("DynamicSlice", x, np.array([1, -4]), np.array([99, -1]), np.array([3, 2])),
         "leading": old("DynamicSlice", x, np.int32([1]), np.int32([1])),
+        "within": old("MeanVarianceNormalization", x, opset=7),
+        "across": old("MeanVarianceNormalization", x, opset=7, across_channels=1),
+        "centred": old("MeanVarianceNormalization", x, opset=7, normalize_variance=0),
         "scale": old("Scale", x, scale=1.5),
         "affine": old("Affine", x, alpha=1.5, beta=-2.0),
         "softplus": old("ParametricSoftplus", 50 * x, alpha=0.5, beta=2.0),
@@ -214,6 +217,13 @@ def biases():
     return {
         "add": (ms("BiasAdd", x, row, skip), x + row + skip),
         "split": (ms("BiasSplitGelu", x, row), left * standard("Gelu", right)),
+        "swiglu": (ms("SwiGLU", x, skip), x * sigmoid(x) * skip),
+        "clamped": (
+            ms("SwiGLU", x + row, limit=0.5, activation_alpha=1.7, activation_beta=1.0),
+            np.minimum(left, 0.5)
+            * sigmoid(1.7 * np.minimum(left, 0.5))
+            * (right.clip(-0.5, 0.5) + 1),
+        ),
         "no_rows": (ms("BiasSplitGelu", x[:, :0], row), left[:, :0]),
         "dropout": (
             ms("BiasDropout", x, row, skip, np.float32(0.5), np.bool_(False), outputs=2),
@@ -341,6 +351,7 @@ def faults():
         (ms("BiasAdd", x, row), "input 2, which is missing"),
         (ms("BiasDropout", x, normal(3)), "cannot broadcast"),
         (ms("BiasSplitGelu", x[..., :7], row[:7]), "cannot halve"),
+        (ms("SwiGLU", np.float32(1)), "at least 1 dimensions"),
         (ms("BiasSoftmax", x, row, axis=1, is_inner_broadcast=1), "at least 2 dimensions"),
         (ms("BiasSoftmax", x, row, axis=2), "'is_inner_broadcast'"),
         (ms("GroupNorm", image, row, row, groups=3, activation=0), "into 3 groups"),
@@ -387,4 +398,4 @@ def test_a_fault_is_reported_at_its_node(reference, case, words):
 def test_a_private_layout_comes_with_advice(reference):
     domain = "com.microsoft.nchwc"
     message = refusal(reference, f"{domain}/ReorderInput", {"x": normal(D)}, versions={domain: 1})
-    assert "save it at the extended level" in message
+    assert "save it at the extended level" in message and "plugin" not in message

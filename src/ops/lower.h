@@ -23,8 +23,10 @@ void tn_lower_network(tn_ir *ir, const tn_network *network, const tn_datum *inpu
                       tn_datum *outputs);
 
 // Appends a line for each kind of operator that has no lowering, and returns how many there are.
-// Where one is private to a machine, a last line says how to do without it.
 int tn_list_unknown_operators(tn_text *text, const tn_network *network);
+
+// The domain of any of those in which ONNX Runtime has laid tensors out for one machine, or NULL.
+const char *tn_find_private_layout(tn_arena *arena, const tn_network *network);
 
 // Appends how often each operator is used, in subgraphs and functions too.
 void tn_count_operators(tn_text *text, const tn_network *network);

@@ -63,19 +63,19 @@ static tn_dims collapsed(tn_lowering *op, tn_dims shape, uint64_t mask) {
     return shape;
 }
 
-// Normalises x over `mask`, then applies inputs 1 and 2, which vary along the axes in `varying`.
-static tn_value *normalize_and_adjust(tn_lowering *op, tn_value *x, uint64_t mask,
-                                      uint64_t varying) {
-    tn_dims shape = collapsed(op, x->shape, ~varying);
-    tn_expr *gain = tn_load_broadcast(parameter(op, 1, input(op, 0), shape), x->shape);
-    tn_expr *shift = tn_load_broadcast(parameter(op, 2, input(op, 0), shape), x->shape);
-    return tn_map(x->type, x->shape,
-                  tn_add(tn_multiply(normalize(op, x, mask).normalized, gain), shift));
+// The output from x's normalised elements. Inputs 1 and 2 have an entry for each `span` channels.
+static void adjust_channels(tn_lowering *op, tn_value *x, tn_expr *normalized, tn_dim entries,
+                            tn_dim span) {
+    tn_dims entry = TN_DIMS(tn_quotient(tn_axes(x->shape).at[1], span));
+    tn_expr *gain = tn_load(parameter(op, 1, x, TN_DIMS(entries)), entry);
+    tn_expr *shift = tn_load(parameter(op, 2, x, TN_DIMS(entries)), entry);
+    output(op, 0, tn_map(x->type, x->shape, tn_add(tn_multiply(normalized, gain), shift)));
 }
 
 static void lower_instance_normalization(tn_lowering *op) {
     tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK);
-    output(op, 0, normalize_and_adjust(op, x, axis_range(2, x->shape.rank), TN_AXIS_BIT(1)));
+    adjust_channels(op, x, normalize(op, x, axis_range(2, x->shape.rank)).normalized,
+                    x->shape.at[1], size(op, 1));
 }
 
 // Before opset 21, the gain and the shift have an entry for each group, not each channel.
@@ -86,11 +86,16 @@ static void lower_group_normalization(tn_lowering *op) {
     if (count < 1 || !tn_require(tn_equal(tn_remainder(channels, groups), size(op, 0))))
         fail(op, "%s cannot split the channels of %s into %lld groups", op->node->type,
              shape_text(x), (long long)count);
-    tn_dims shape =
-        tn_dims_insert(tn_dims_set(x->shape, 1, tn_quotient(channels, groups)), 1, groups);
-    tn_value *y = normalize_and_adjust(op, tn_reshape(x, shape), axis_range(2, shape.rank),
-                                       axis_range(1, op->opset < 21 ? 2 : 3));
-    output(op, 0, tn_reshape(y, x->shape));
+    tn_dim width = tn_quotient(channels, groups), one = size(op, 1);
+    // A group is one row, and the gain goes with whole channels: if their axis stayed split, a
+    // kernel's loads along it would end with each group.
+    tn_dims shape = TN_DIMS(x->shape.at[0], groups,
+                            tn_multiply(width, tn_span(op->ir, x->shape, 2, x->shape.rank)));
+    statistics s = normalize(op, tn_reshape(x, shape), TN_AXIS_BIT(2));
+    tn_expr *normalized = element(tn_reshape(tn_map(s.mean->type, shape, s.normalized), x->shape));
+    bool by_group = op->opset < 21;
+    adjust_channels(op, x, normalized, by_group ? groups : channels,
+                    by_group ? tn_max(width, one) : one);
 }
 
 // Outputs a statistic in the shape and type of the input that holds its running value.
@@ -132,10 +137,11 @@ static void lower_batch_normalization(tn_lowering *op) {
     output(op, 0, tn_map(x->type, x->shape, tn_add(scaled, tn_load_broadcast(shift, x->shape))));
 }
 
-// Here epsilon is added to the deviation.
+// Here epsilon is added to the deviation. Before opset 9, two flags stood in place of the axes.
 static void lower_mean_variance_normalization(tn_lowering *op) {
     tn_value *x = input(op, 0);
     tn_integers axes = integers_attribute(op, "axes");
+    if (integer_attribute(op, "across_channels", 0)) axes.count = 0;
     if (axes.count < 0)
         axes = (tn_integers){3, TN_COPY(op->ir->arena, int64_t, ((int64_t[]){0, 2, 3}), 3)};
     statistics s = normalize(
@@ -143,7 +149,8 @@ static void lower_mean_variance_normalization(tn_lowering *op) {
     tn_expr *deviation = tn_unary(TN_SQRT, tn_load_broadcast(s.variance, x->shape));
     deviation = tn_add(deviation, tn_like(deviation, float_attribute(op, "epsilon", 1e-9)));
     tn_expr *centred = tn_subtract(element(x), tn_load_broadcast(s.mean, x->shape));
-    output(op, 0, tn_map(x->type, x->shape, tn_divide(centred, deviation)));
+    if (integer_attribute(op, "normalize_variance", 1)) centred = tn_divide(centred, deviation);
+    output(op, 0, tn_map(x->type, x->shape, centred));
 }
 
 // A row is first divided by its greatest magnitude, so that no power overflows or vanishes. A row

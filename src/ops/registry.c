@@ -75,15 +75,9 @@ static survey survey_network(tn_arena *arena, const tn_network *network) {
     return s;
 }
 
-// ONNX Runtime's last level of optimisation lays tensors out for the processor at hand.
-static bool is_private_layout(const char *domain) {
-    return !strcmp(domain, "com.microsoft.nchwc") || !strcmp(domain, "com.ms.internal.nhwc");
-}
-
 int tn_list_unknown_operators(tn_text *text, const tn_network *network) {
     survey s = survey_network(text->arena, network);
     int unknown = 0;
-    const char *layout = NULL;
     for (int i = 0; i < s.usages.count; i++) {
         const usage *u = s.usages.items[i];
         if (u->known) continue;
@@ -93,14 +87,19 @@ int tn_list_unknown_operators(tn_text *text, const tn_network *network) {
                  u->count == 1 ? "" : "s",
                  *node->name || !node->outputs.count ? node->name : node->outputs.items[0],
                  *node->source ? ", from " : "", node->source);
-        if (is_private_layout(node->domain)) layout = node->domain;
     }
-    if (layout)
-        tn_print(text,
-                 "\n  %s is a layout for the machine on which ONNX Runtime optimised the model: "
-                 "save it at the extended level (ORT_ENABLE_EXTENDED), or use the original",
-                 layout);
     return unknown;
+}
+
+const char *tn_find_private_layout(tn_arena *arena, const tn_network *network) {
+    survey s = survey_network(arena, network);
+    for (int i = 0; i < s.usages.count; i++) {
+        const char *domain = s.usages.items[i]->first->domain;
+        if (!s.usages.items[i]->known &&
+            (!strcmp(domain, "com.microsoft.nchwc") || !strcmp(domain, "com.ms.internal.nhwc")))
+            return domain;
+    }
+    return NULL;
 }
 
 void tn_count_operators(tn_text *text, const tn_network *network) {

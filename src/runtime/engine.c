@@ -60,16 +60,25 @@ static void read_hooks(tn_engine *engine, const tn_hooks *given) {
 
 // ---- Compiling ahead of the first run ----
 
+static const char *advice_on(tn_arena *arena, const tn_network *network, int unknown) {
+    const char *layout = tn_find_private_layout(arena, network);
+    if (layout)
+        return tn_format(arena,
+                         "%s is ONNX Runtime's layout for the machine that optimised the model: "
+                         "save it at the extended level (ORT_ENABLE_EXTENDED), or use the original",
+                         layout);
+    return tn_format(arena, "export %s as standard ONNX operators or as %s, or load a plugin",
+                     unknown == 1 ? "it" : "them",
+                     unknown == 1 ? "a function of the model" : "functions of the model");
+}
+
 void tn_check_operators(tn_arena *arena, void *argument) {
     const tn_engine *engine = argument;
     tn_text list = {.arena = arena};
     int unknown = tn_list_unknown_operators(&list, engine->network);
     if (unknown)
-        tn_raise(TN_UNSUPPORTED,
-                 "the model uses %d unknown operator%s:%s\n  export %s as standard ONNX operators "
-                 "or as %s, or load a plugin",
-                 unknown, unknown == 1 ? "" : "s", list.bytes, unknown == 1 ? "it" : "them",
-                 unknown == 1 ? "a function of the model" : "functions of the model");
+        tn_raise(TN_UNSUPPORTED, "the model uses %d unknown operator%s:%s\n  %s", unknown,
+                 unknown == 1 ? "" : "s", list.bytes, advice_on(arena, engine->network, unknown));
     int opset = tn_opset_version(&engine->network->opsets, "");
     if (opset > TN_NEWEST_OPSET)
         tn_log(&engine->hooks, TN_WARNING,

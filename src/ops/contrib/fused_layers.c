@@ -52,6 +52,27 @@ static void lower_bias_split_gelu(tn_lowering *op) {
     output(op, 0, tn_map(x->type, linear->shape, tn_multiply(element(linear), gate)));
 }
 
+// With one input, its first half is the gate.
+static void lower_swiglu(tn_lowering *op) {
+    tn_value *gates = float_input(op, 0, !optional_input(op, 1), TN_MAX_RANK);
+    tn_value *values = optional_input(op, 1);
+    if (!values) {
+        values = half_of(op, gates, 1);
+        gates = half_of(op, gates, 0);
+    }
+    tn_expr *gate = element(gates), *linear = load_stretched(op, values, gates->shape);
+    double limit = float_attribute(op, "limit", 0);
+    if (limit > 0) {
+        gate = tn_min(gate, tn_like(gate, limit));
+        linear = tn_clamp(linear, tn_like(linear, -limit), tn_like(linear, limit));
+    }
+    tn_expr *slope = tn_like(gate, float_attribute(op, "activation_alpha", 1));
+    gate = tn_multiply(gate, tn_sigmoid(tn_multiply(gate, slope)));
+    double offset = float_attribute(op, "activation_beta", 0);
+    if (offset != 0) linear = tn_add(linear, tn_like(linear, offset));
+    output(op, 0, tn_map(gates->type, gates->shape, tn_multiply(gate, linear)));
+}
+
 // The softmax spans every axis from `axis` on. The axes that a bias lacks are the first, or with
 // `is_inner_broadcast` those just before `axis`.
 static void lower_bias_softmax(tn_lowering *op) {
@@ -175,5 +196,6 @@ const tn_operator tn_fused_layers_operators[] = {
     {"com.microsoft/SkipGroupNorm", lower_group_norm, true},
     {"com.microsoft/SkipLayerNormalization", lower_skip_normalization, false},
     {"com.microsoft/SkipSimplifiedLayerNormalization", lower_skip_normalization, true},
+    {"com.microsoft/SwiGLU", lower_swiglu, 0},
     {0},
 };

@@ -44,19 +44,14 @@ static void lower_relative_position_bias(tn_lowering *op) {
     int64_t count = tn_settle(table->shape.at[0]);
     int64_t farthest = required_attribute(op, "max_distance", TN_ATTRIBUTE_INT)->integers[0];
     tn_value *buckets = buckets_by_offset(op, count, farthest);
-    tn_dim heads = table->shape.at[1];
-    tn_dims shape = TN_DIMS(heads, buckets->shape.at[0]), at = tn_axes(shape);
-    tn_dim bucket = tn_cast(tn_load(buckets, TN_DIMS(at.at[1])), TN_INDEX);
-    tn_value *by_offset =
-        tn_map(table->type, shape, tn_load_flat(table, tn_add(tn_times(at.at[0], count), bucket)));
-
-    tn_dim sizes[] = {size(op, 1), heads, size_from(tn_load_scalar(input(op, 1))),
+    tn_dim sizes[] = {size(op, 1), table->shape.at[1], size_from(tn_load_scalar(input(op, 1))),
                       size_from(tn_load_scalar(input(op, 2)))};
-    shape = checked_shape(op, sizes, TN_COUNT(sizes));
-    at = tn_axes(shape);
+    tn_dims shape = checked_shape(op, sizes, TN_COUNT(sizes)), at = tn_axes(shape);
     tn_dim offset = tn_plus(tn_subtract(at.at[3], at.at[2]), farthest);
     offset = tn_clamp(offset, size(op, 0), size(op, 2 * farthest));
-    output(op, 0, tn_map(table->type, shape, tn_load(by_offset, TN_DIMS(at.at[1], offset))));
+    tn_dim bucket = tn_cast(tn_load(buckets, TN_DIMS(offset)), TN_INDEX);
+    tn_expr *entry = tn_load_flat(table, tn_add(tn_times(at.at[1], count), bucket));
+    output(op, 0, tn_map(table->type, shape, entry));
 }
 
 // The sums of the two halves of x's last axis.
