@@ -63,19 +63,19 @@ static tn_dims collapsed(tn_lowering *op, tn_dims shape, uint64_t mask) {
     return shape;
 }
 
-// The output from x's normalised elements. Inputs 1 and 2 have an entry for each `span` channels.
-static void adjust_channels(tn_lowering *op, tn_value *x, tn_expr *normalized, tn_dim entries,
-                            tn_dim span) {
-    tn_dims entry = TN_DIMS(tn_quotient(tn_axes(x->shape).at[1], span));
-    tn_expr *gain = tn_load(parameter(op, 1, x, TN_DIMS(entries)), entry);
-    tn_expr *shift = tn_load(parameter(op, 2, x, TN_DIMS(entries)), entry);
-    output(op, 0, tn_map(x->type, x->shape, tn_add(tn_multiply(normalized, gain), shift)));
+// Normalises x over `mask`, then applies inputs 1 and 2, which vary along the axes in `varying`.
+static tn_value *normalize_and_adjust(tn_lowering *op, tn_value *x, uint64_t mask,
+                                      uint64_t varying) {
+    tn_dims shape = collapsed(op, x->shape, ~varying);
+    tn_expr *gain = tn_load_broadcast(parameter(op, 1, input(op, 0), shape), x->shape);
+    tn_expr *shift = tn_load_broadcast(parameter(op, 2, input(op, 0), shape), x->shape);
+    return tn_map(x->type, x->shape,
+                  tn_add(tn_multiply(normalize(op, x, mask).normalized, gain), shift));
 }
 
 static void lower_instance_normalization(tn_lowering *op) {
     tn_value *x = input_of_rank(op, 0, 2, TN_MAX_RANK);
-    adjust_channels(op, x, normalize(op, x, axis_range(2, x->shape.rank)).normalized,
-                    x->shape.at[1], size(op, 1));
+    output(op, 0, normalize_and_adjust(op, x, axis_range(2, x->shape.rank), TN_AXIS_BIT(1)));
 }
 
 // Before opset 21, the gain and the shift have an entry for each group, not each channel.
@@ -84,18 +84,13 @@ static void lower_group_normalization(tn_lowering *op) {
     int64_t count = required_attribute(op, "num_groups", TN_ATTRIBUTE_INT)->integers[0];
     tn_dim groups = size(op, count), channels = x->shape.at[1];
     if (count < 1 || !tn_require(tn_equal(tn_remainder(channels, groups), size(op, 0))))
-        fail(op, "%s cannot split the channels of %s into %lld groups", op->node->type,
+        fail(op, "GroupNormalization cannot split the channels of %s into %lld groups",
              shape_text(x), (long long)count);
-    tn_dim width = tn_quotient(channels, groups), one = size(op, 1);
-    // A group is one row, and the gain goes with whole channels: if their axis stayed split, a
-    // kernel's loads along it would end with each group.
-    tn_dims shape = TN_DIMS(x->shape.at[0], groups,
-                            tn_multiply(width, tn_span(op->ir, x->shape, 2, x->shape.rank)));
-    statistics s = normalize(op, tn_reshape(x, shape), TN_AXIS_BIT(2));
-    tn_expr *normalized = element(tn_reshape(tn_map(s.mean->type, shape, s.normalized), x->shape));
-    bool by_group = op->opset < 21;
-    adjust_channels(op, x, normalized, by_group ? groups : channels,
-                    by_group ? tn_max(width, one) : one);
+    tn_dims shape =
+        tn_dims_insert(tn_dims_set(x->shape, 1, tn_quotient(channels, groups)), 1, groups);
+    tn_value *y = normalize_and_adjust(op, tn_reshape(x, shape), axis_range(2, shape.rank),
+                                       axis_range(1, op->opset < 21 ? 2 : 3));
+    output(op, 0, tn_reshape(y, x->shape));
 }
 
 // Outputs a statistic in the shape and type of the input that holds its running value.

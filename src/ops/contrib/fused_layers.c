@@ -132,6 +132,31 @@ static tn_value *with_skip(tn_lowering *op, tn_value *x, int channel_axis) {
     return tn_map(x->type, x->shape, tn_add(sum, load_stretched(op, skip, x->shape)));
 }
 
+// As PyTorch exports it, with each group one row. The result then has its channels whole again, and
+// a kernel's loads along them do not end with each group.
+static tn_value *normalized_groups(tn_lowering *op, tn_value *x) {
+    int64_t count = required_attribute(op, "groups", TN_ATTRIBUTE_INT)->integers[0];
+    tn_dim groups = size(op, count), channels = x->shape.at[1];
+    if (count < 1 || !tn_require(tn_equal(tn_remainder(channels, groups), size(op, 0))))
+        fail(op, "%s cannot split %s channels into %lld groups", op->node->type,
+             tn_dim_text(channels), (long long)count);
+    tn_dim length =
+        tn_multiply(tn_quotient(channels, groups), tn_span(op->ir, x->shape, 2, x->shape.rank));
+    tn_value *rows = tn_reshape(x, TN_DIMS(x->shape.at[0], groups, length));
+    tn_value *ones = tn_map(x->type, TN_DIMS(groups), tn_number(op->ir, x->type, 1));
+    tn_value *zeros = tn_map(x->type, TN_DIMS(groups), tn_number(op->ir, x->type, 0));
+    return tn_reshape(lowered(restate(op, "InstanceNormalization", rows, ones, zeros)), x->shape);
+}
+
+// An input's entry for each element of x, which has its channels first.
+static tn_expr *per_channel(tn_lowering *op, int position, tn_value *x) {
+    tn_value *given = float_input(op, position, 1, 1);
+    tn_demand(tn_equal(given->shape.at[0], x->shape.at[1]),
+              "%s's input %d has shape %s, and needs %s entries", op->node->type, position,
+              shape_text(given), tn_dim_text(x->shape.at[1]));
+    return tn_cast(tn_load(given, TN_DIMS(tn_axes(x->shape).at[1])), x->type);
+}
+
 static void lower_group_norm(tn_lowering *op) {
     tn_value *x = float_input(op, 0, 3, TN_MAX_RANK);
     int channel_axis = integer_attribute(op, "channels_last", 1) ? x->shape.rank - 1 : 1;
@@ -143,11 +168,9 @@ static void lower_group_norm(tn_lowering *op) {
         x = with_skip(op, x, channel_axis);
         output(op, 1, x);
     }
-    tn_lowering *standard = restate(op, "GroupNormalization", tn_move_axis(x, channel_axis, 1),
-                                    input(op, 1), input(op, 2));
-    set_integer(standard, "num_groups",
-                required_attribute(op, "groups", TN_ATTRIBUTE_INT)->integers[0]);
-    tn_value *y = lowered(standard);
+    tn_value *y = normalized_groups(op, tn_move_axis(x, channel_axis, 1));
+    tn_expr *scaled = tn_multiply(element(y), per_channel(op, 1, y));
+    y = tn_map(y->type, y->shape, tn_add(scaled, per_channel(op, 2, y)));
     if (activation) y = tn_map(y->type, y->shape, tn_multiply(element(y), tn_sigmoid(element(y))));
     output(op, 0, tn_move_axis(y, 1, channel_axis));
 }
