@@ -89,6 +89,8 @@ typedef struct tn_operator {
     X(shape)                                                                                       \
     X(stand_ins)                                                                                   \
     X(strings)                                                                                     \
+    X(tensorrt_attention)                                                                          \
+    X(tensorrt_blocks)                                                                             \
     X(tensorrt_codes)                                                                              \
     X(trees)
 

@@ -157,12 +157,16 @@ static void lower_quantize(tn_lowering *op) {
     output(op, 0, tn_map(type, x->shape, code));
 }
 
+tn_type tn_dequantized_type(tn_lowering *op, tn_type scale) {
+    tn_type type = type_attribute(op, "output_dtype", tn_is_real_type(scale) ? scale : TN_FLOAT32);
+    if (!tn_is_real_type(type)) fail(op, "%s cannot give %s", op->node->type, tn_type_name(type));
+    return type;
+}
+
 static void lower_dequantize(tn_lowering *op) {
     tn_value *x = input(op, 0), *scale = tn_scale_input(op, 1, TN_NUMBER_SCALE);
     check_code_type(op, x->type, 32);
-    tn_type type =
-        type_attribute(op, "output_dtype", tn_is_real_type(scale->type) ? scale->type : TN_FLOAT32);
-    if (!tn_is_real_type(type)) fail(op, "%s cannot give %s", op->node->type, tn_type_name(type));
+    tn_type type = tn_dequantized_type(op, scale->type);
     tn_quantizer by = read_quantizer(op, scale, tn_zero_point_input(op, 2, x->type), x->shape);
     output(op, 0, tn_map(type, x->shape, tn_dequantized(element(x), by, type)));
 }

@@ -35,6 +35,10 @@ tn_expr *tn_stored_element(tn_lowering *op, tn_value *x);
 // The code of `type` that is nearest to `steps` + `zero`. A half rounds before `zero` is added.
 tn_expr *tn_nearest_code(tn_expr *steps, tn_expr *zero, tn_type type, bool saturate);
 
+// What a dequantiser with a scale of this type gives: its `output_dtype`, or the scale's, or
+// float32.
+tn_type tn_dequantized_type(tn_lowering *op, tn_type scale);
+
 tn_expr *tn_dequantized(tn_expr *code, tn_quantizer by, tn_type type);
 
 // Outputs `sum` * `scale`, quantised by the scale at `position` and the zero point after it.
