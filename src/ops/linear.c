@@ -1,7 +1,18 @@
 // Matrix products.
 #include "ops/experts.h"
 
+// Model Optimizer's NVFP4 files, which use TensorRT's domain, leave out a Cast between a
+// dequantiser and a 16-bit product.
+static tn_value *narrowed_beside(const tn_lowering *op, tn_value *x, const tn_value *other) {
+    bool lacks_cast = x->type == TN_FLOAT32 &&
+                      (other->type == TN_FLOAT16 || other->type == TN_BFLOAT16) &&
+                      tn_opset_version(&op->scope->network->opsets, "trt");
+    return lacks_cast ? tn_convert_value(x, other->type) : x;
+}
+
 tn_value *tn_broadcast_matmul(tn_lowering *op, tn_value *a, tn_value *b) {
+    a = narrowed_beside(op, a, b);
+    b = narrowed_beside(op, b, a);
     bool a_is_vector = a->shape.rank == 1, b_is_vector = b->shape.rank == 1;
     if (a->type != b->type)
         fail(op, "%s cannot multiply %s by %s: the types differ", op->node->type,
