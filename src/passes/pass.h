@@ -75,6 +75,7 @@ tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
 // The passes, in the order they run.
 void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count);
 tn_node_visitor tn_stack_slices;
+tn_node_visitor tn_multiply_uncast;
 tn_node_visitor tn_center_codes;
 tn_node_visitor tn_float_integer_products;
 tn_node_visitor tn_scale_operands;
