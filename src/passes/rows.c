@@ -1,5 +1,5 @@
 // A norm shares a kernel with its reader only if that takes each row once, along an axis of its
-// own. These two rewrites bring more readers to that form.
+// own. These two rewrites bring more readers to that form, those of a block's peak among them.
 #include "passes/pass.h"
 
 static bool is_computed_map(const tn_value *value) {
@@ -90,6 +90,29 @@ static const void *find_kind(tn_pass *pass, const tn_value *value) {
     return reads_statistic ? &is_statistic : NULL;
 }
 
+// The length of the blocks along the map's last axis, if it reads a value and a statistic of each
+// of its blocks, as a dynamic quantiser does. Else NULL.
+static tn_dim block_of(tn_pass *pass, const tn_value *value, tn_value **blocked) {
+    int last = value->shape.rank - 1;
+    tn_dims at = tn_axes(value->shape);
+    tn_exprs loads = tn_loads(value->producer->body);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *statistic = loads.items[i]->value;
+        if (kind_of(pass, statistic) != &is_statistic || statistic->shape.rank != last + 1)
+            continue;
+        tn_dim block = tn_exact_quotient(value->shape.at[last], statistic->shape.at[last]);
+        if (!block || block->low < 2 || block == value->shape.at[last] ||
+            !tn_same_dims(tn_load_index(loads.items[i]),
+                          tn_dims_set(at, last, tn_quotient(at.at[last], block))))
+            continue;
+        for (int j = 0; j < loads.count; j++) {
+            *blocked = loads.items[j]->value;
+            if (tn_reads_value(statistic->producer->body, *blocked)) return block;
+        }
+    }
+    return NULL;
+}
+
 // The length of a norm's rows, if the map's last axis runs through several of them, and is no other
 // norm's row. Else NULL.
 static tn_dim joined_row(tn_pass *pass, const tn_value *value) {
@@ -124,7 +147,11 @@ void tn_split_joined_rows(tn_pass *pass, tn_node *node) {
     if (value->fixed || last < 0 || tn_is_transparent(value)) return;
     bool splits =
         last + 1 < TN_MAX_RANK && !(node->body->holds & TN_HAS_REDUCE) && !is_a_result(pass, value);
-    tn_dim row = splits ? joined_row(pass, value) : NULL;
+    tn_value *blocked;
+    tn_dim row = splits ? block_of(pass, value, &blocked) : NULL;
+    // Inlined among blocks, a norm would leave its statistics a step each.
+    if (row && kind_of(pass, blocked) == &is_normed) blocked->pinned = true;
+    if (splits && !row) row = joined_row(pass, value);
     if (row) {
         tn_dims shape =
             tn_dims_set(value->shape, last, tn_exact_quotient(value->shape.at[last], row));
