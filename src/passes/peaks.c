@@ -14,6 +14,7 @@ typedef struct chain {
 } chain;
 
 static bool keeps_order(tn_expr *x) {
+    if (x->op == TN_NARROW) return tn_is_float(x->type) && tn_type_bits((tn_type)x->detail) == 16;
     if (x->op == TN_CAST)
         return tn_is_integer(x->args[0]->type) && (x->type == TN_INT32 || x->type == TN_FLOAT32);
     if ((x->op != TN_ADD && x->op != TN_SUBTRACT && x->op != TN_MULTIPLY) ||
@@ -54,6 +55,25 @@ static tn_expr *among_codes(tn_expr *x, tn_expr *none, chain *c) {
     return padded ? tn_choose(x->args[0], tn_cast(load, TN_INT32), none) : tn_cast(load, TN_INT32);
 }
 
+static tn_expr *dequantized(const chain *c, tn_expr *x) {
+    for (int i = c->count - 1; i >= 0; i--) {
+        tn_expr *link = c->links[i];
+        x = link->op == TN_CAST     ? tn_cast(x, link->type)
+            : link->op == TN_NARROW ? tn_narrow(x, (tn_type)link->detail, link->saturate)
+                                    : tn_binary(link->op, x, link->args[1]);
+    }
+    return x;
+}
+
+// Whether the middle of every window is on the image.
+static bool is_never_empty(tn_expr *x) {
+    if (x->op != TN_REDUCE) return x->op != TN_CHOOSE && x->op != TN_CONSTANT;
+    tn_dim axis = x->args[0];
+    int64_t taps;
+    return tn_known(axis->args[0], &taps) && taps > 0 &&
+           is_never_empty(tn_replace_axis(x->args[1], axis, tn_size(x->ir, (taps - 1) / 2)));
+}
+
 void tn_pool_codes(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_MAP_NODE || node->body->op != TN_REDUCE ||
         node->body->type != TN_FLOAT32)
@@ -63,16 +83,20 @@ void tn_pool_codes(tn_pass *pass, tn_node *node) {
     chain c = {0};
     tn_expr *body = output->pinned ? NULL : among_codes(node->body, none, &c);
     if (!body) return;
-    // A window that holds only padding gives the code below the least.
+    tn_dims at = tn_axes(output->shape);
     tn_value *peaks = tn_map(TN_INT32, output->shape, body);
-    peaks->high = tn_integer_max(c.type);
-    none = tn_integer(pass->ir, TN_INT32, tn_integer_min(c.type) - 1);
-    peaks = tn_map(TN_INT32, output->shape, tn_max(tn_load(peaks, tn_axes(output->shape)), none));
-    tn_expr *peak = tn_load(peaks, tn_axes(output->shape)), *x = peak;
-    while (c.count--) {
-        tn_expr *link = c.links[c.count];
-        x = link->op == TN_CAST ? tn_cast(x, link->type) : tn_binary(link->op, x, link->args[1]);
+    tn_expr *x;
+    if (is_never_empty(body)) {
+        peaks = tn_map(c.type, output->shape, tn_cast(tn_load(peaks, at), c.type));
+        x = dequantized(&c, tn_load(peaks, at));
+    } else {
+        // A window that holds only padding gives the code below the least.
+        peaks->high = tn_integer_max(c.type);
+        none = tn_integer(pass->ir, TN_INT32, tn_integer_min(c.type) - 1);
+        tn_expr *peak =
+            tn_load(tn_map(TN_INT32, output->shape, tn_max(tn_load(peaks, at), none)), at);
+        x = dequantized(&c, peak);
+        x = tn_select(tn_equal(peak, none), tn_like(x, -INFINITY), x);
     }
-    x = tn_select(tn_equal(peak, none), tn_like(x, -INFINITY), x);
     tn_replace_value(pass, output, tn_map(output->type, output->shape, x));
 }
