@@ -159,3 +159,15 @@ def test_a_pool_with_a_residual_and_a_repeated_quantiser_is_one_step(device, dty
     x = small(np.int8, 1, 32, 8, 8, around=-3)
     device.check(model, {"x": x}, oracle="reference", **EXACT)
     assert re.match(r"map +int8.*pooled, q", hopper_steps(device, model, None)[0])
+
+
+@pytest.mark.parametrize(("stored", "to"), [(np.float16, 1), (np.float32, 10)])
+def test_a_zero_scale_behind_a_cast_names_the_node(reference, stored, to):
+    model = f"""g (float[2, 300] x) => (y) {{
+        cast = Cast <to = {to}> (s)
+        [culprit] y = QuantizeLinear(x, cast) }}"""
+    s = np.ones(300, stored)
+    s[123] = 1e-9
+    error = reference.tenon("run", reference.save(model, constants={"s": s}), status=2).stderr
+    assert "is 0 at element 123" in error
+    assert "at node culprit" in error

@@ -200,3 +200,13 @@ def test_bad_scales_and_blocks_name_the_node(reference, node, scale, message):
     error = reference.tenon("run", path, status=2).stderr
     assert message in error
     assert "at node culprit" in error
+
+
+@without_twin
+def test_a_block_may_be_longer_than_its_axis_and_a_tensor_empty(device):
+    model = f"""{HEADER} g (float[N, 5] x) => (float[N, 5] y) {{
+        q, e = trt.TRT_MXFP8DynamicQuantize <block_size = 2000000000> (x)
+        y = trt.TRT_MXFP8DequantizeLinear <block_size = 2000000000> (q, e) }}"""
+    x = floats(3, 5)
+    expected = restored(*microscaled(x, (1, 5)), (1, 5))
+    device.check(model, {"x": x}, {"x": x[:0]}, expected=[[expected], [x[:0]]], **EXACT)

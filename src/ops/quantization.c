@@ -6,16 +6,30 @@
 
 // ---- Scales and zero points ----
 
+// The constant that a scale is, or is a Cast of, as in a model that was converted to 16 bits; or
+// NULL.
+static const tn_value *constant_behind(tn_value *scale) {
+    if (scale->constant) return scale;
+    if (!tn_is_map(scale) || !tn_is_real_type(scale->type)) return NULL;
+    tn_expr *x = scale->producer->body;
+    if (x->op == TN_NARROW) x = x->args[0];
+    bool is_cast = x->op == TN_LOAD && x->value->constant &&
+                   tn_same_dims(x->value->shape, scale->shape) && x == element(x->value);
+    return is_cast ? x->value : NULL;
+}
+
 tn_value *tn_scale_input(tn_lowering *op, int position, tn_scale_rule rule) {
     static const char *const demands[] = {"a number", "a number other than zero", "positive"};
     tn_value *scale = input(op, position);
     if (!tn_is_float(scale->type) && scale->type != TN_INT32)
         fail(op, "%s's scale is %s, not a float", op->node->type, tn_type_name(scale->type));
+    const tn_value *source = constant_behind(scale);
     // In the microscaling formats, a NaN scale is how a block says that it holds NaN.
-    if (!scale->constant || scale->type == TN_FLOAT8_E8M0) return scale;
+    if (!source || source->type == TN_FLOAT8_E8M0) return scale;
     int64_t count = tn_hint(tn_volume(op->ir, scale->shape));
     for (int64_t i = 0; i < count; i++) {
-        tn_scalar stored = tn_read_element(scale->type, scale->data, i);
+        tn_scalar stored = tn_read_element(source->type, source->data, i);
+        if (source != scale) stored = tn_cast_scalar(source->type, stored, scale->type, false);
         double value = tn_is_float(scale->type) ? stored.real : (double)stored.integer;
         if (isnan(value) || (rule >= TN_NONZERO_SCALE && value == 0) ||
             (rule >= TN_POSITIVE_SCALE && value < 0))

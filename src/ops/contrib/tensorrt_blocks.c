@@ -31,7 +31,7 @@ typedef struct blocking {
 static blocking cut_into(tn_lowering *op, tn_dims shape, const int64_t *lengths) {
     blocking b = {shape, shape, shape, tn_axes(shape)};
     for (int k = 0; k < shape.rank; k++) {
-        if (lengths[k] == WHOLE_AXIS) {
+        if (lengths[k] == WHOLE_AXIS || (shape.at[k]->low > 0 && lengths[k] >= shape.at[k]->high)) {
             b.grid.at[k] = size(op, 1);
             b.index.at[k] = size(op, 0);
             continue;
