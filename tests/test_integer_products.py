@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from support import as_model
+from support import as_model, expected_outputs
 from support.codes import check_exactly, forms, rng, small
 
 ENDINGS = {
@@ -69,6 +69,33 @@ def test_zero_points_that_come_with_the_run(device, dtype, result):
     inputs = {name: small(dtype, *shape, around=around) for name, shape in shapes.items()}
     plan = check_exactly(device, model, inputs, {}, env={"TENON_CUDA_TUNE": "0"})
     assert has_product(plan) or device.name in ("reference", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("window", "channels", "dtype", "zero"),
+    [
+        ("pads = [1, 1, 1, 1]", 32, np.uint8, 201),
+        ("pads = [2, 0, 1, 3], strides = [2, 1], dilations = [1, 2]", 21, np.uint8, 0),
+        ("strides = [2, 2]", 15, np.int8, -100),
+    ],
+)
+@pytest.mark.parametrize("zeros", [(), (16,)], ids=["one", "each"])
+def test_a_convolution_whose_weights_have_zero_points(device, window, channels, dtype, zero, zeros):
+    """ONNX Runtime's dynamic quantiser adds the bias in int32, as here."""
+    model = f"""g ({np.dtype(dtype).name}[N, {channels}, 7, W] x) => (int32[N, 16, P, Q] y) {{
+        sums = ConvInteger <{window}> (x, w, zx, zw)   y = Add(sums, bias) }}"""
+    w = rng.integers(0, 256, (16, channels, 3, 3), np.uint8)
+    constants = {"zx": dtype(zero), "bias": small(np.int32, 16, 1, 1)}
+    zw = rng.integers(90, 170, zeros).astype(np.uint8)
+    inputs = {"x": rng.integers(0, 256, (2, channels, 7, 6)).astype(dtype)}
+    options = {"constants": constants | {"w": w, "zw": zw}, "env": {"TENON_CUDA_TUNE": "0"}}
+    found = device.run(model, inputs, **options)["y"]
+    plain = f"""g (double[N, {channels}, 7, W] x) => (double[N, 16, P, Q] y) {{
+        y = Conv <{window}> (x, w) }}"""
+    plain = as_model(plain, constants={"w": w.astype("d") - zw.reshape(-1, 1, 1, 1)})
+    sums = expected_outputs(plain, {"x": inputs["x"].astype("d") - zero}, "reference")[0]
+    np.testing.assert_array_equal(found, sums + constants["bias"])
+    assert device.flag != "cuda" or has_product(device.inspect(model, **options))
 
 
 def test_a_sum_that_int32_could_not_hold_is_widened(device):

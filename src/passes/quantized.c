@@ -118,6 +118,12 @@ static bool holds_sum(const tn_codes *a, const tn_codes *b, tn_dim depth) {
     return tn_keeps_within(depth, (int64_t)most);
 }
 
+static bool can_use_float16(const product *p) {
+    const tn_target *target = p->pass->target;
+    uint32_t types = p->is_conv ? target->conv_types : target->matmul_types;
+    return types & TN_TYPE_BIT(TN_FLOAT16) && !has_groups(p) && p->out->type != TN_INT32;
+}
+
 // Gives the codes the types in which the target multiplies them, or else returns why it does not.
 static const char *choose_narrow_types(product *p) {
     const tn_target *target = p->pass->target;
@@ -132,7 +138,8 @@ static const char *choose_narrow_types(product *p) {
                          p->is_conv ? "convolution" : "matmul", tn_type_name(p->codes[0].type),
                          tn_type_name(p->codes[1].type));
     if (has_groups(p) && !takes_groups(p)) return "the convolution has groups";
-    if (p->is_conv && !tn_is(b.zero, 0)) return "the convolution's weights have zero points";
+    if (p->is_conv && !tn_is(b.zero, 0) && (has_groups(p) || can_use_float16(p)))
+        return "the convolution's weights have zero points";
     tn_dim depth = tn_span(p->ir, p->in[1]->shape, 1, p->is_conv ? 4 : 2);
     if (!holds_sum(&a, &b, depth)) return "the sum is too long for the hardware's accumulator";
     p->codes[0] = a;
@@ -141,10 +148,7 @@ static const char *choose_narrow_types(product *p) {
 }
 
 static bool choose_float16(product *p) {
-    const tn_target *target = p->pass->target;
-    if (!((p->is_conv ? target->conv_types : target->matmul_types) & TN_TYPE_BIT(TN_FLOAT16)) ||
-        has_groups(p))
-        return false;
+    if (!can_use_float16(p)) return false;
     for (int side = 0; side < 2; side++) {
         tn_codes *codes = &p->codes[side];
         tn_expr *code = tn_cast(tn_subtract(codes->code, codes->zero), TN_FLOAT32);
@@ -177,14 +181,35 @@ static tn_value *with_border(const product *p, tn_value *x, tn_exprs *padding) {
     return tn_map(x->type, shape, tn_load_padded(x, index, tn_cast(p->codes[0].zero, x->type)));
 }
 
+static tn_value *codes_of(const product *p, int side) {
+    const tn_codes *codes = &p->codes[side];
+    return tn_map(codes->type, p->in[side]->shape, tn_cast(codes->code, codes->type));
+}
+
+// The sum of the codes under each place of a convolution's window, by way of each pixel's.
+static tn_expr *window_sums(const product *p) {
+    const tn_window *window = &p->node->window;
+    tn_exprs padding = p->node->sizes;
+    tn_value *x = with_border(p, codes_of(p, 0), &padding);
+    tn_value *pixels = tn_reduce_axes(tn_convert_value(x, TN_INT32), TN_ADD, TN_AXIS_BIT(3));
+    pixels = tn_pinned_copy(pixels, TN_INT32);
+    tn_dims sides = TN_DIMS(tn_size(p->ir, window->size[0]), tn_size(p->ir, window->size[1]));
+    tn_dim tap = tn_fresh_axis(tn_volume(p->ir, sides));
+    tn_dims place = tn_unflatten(tap, sides);
+    tn_dims index = tn_dims_set(tn_axes(p->out->shape), 3, tn_size(p->ir, 0));
+    for (int k = 0; k < 2; k++)
+        index.at[k + 1] = tn_subtract(tn_add(tn_times(index.at[k + 1], window->stride[k]),
+                                             tn_times(place.at[k], window->dilation[k])),
+                                      padding.items[k]);
+    tn_expr *none = tn_number(p->ir, TN_INT32, 0);
+    return stored(p, tn_reduce(TN_ADD, tap, tn_load_padded(pixels, index, none)));
+}
+
 static tn_value *sums_of_codes(const product *p, tn_value *bias, const char *reason) {
     tn_value *in[3] = {NULL, NULL, bias};
     const tn_target *target = p->pass->target;
     tn_exprs padding = p->node->sizes;
-    for (int side = 0; side < 2; side++) {
-        const tn_codes *codes = &p->codes[side];
-        in[side] = tn_map(codes->type, p->in[side]->shape, tn_cast(codes->code, codes->type));
-    }
+    for (int side = 0; side < 2; side++) in[side] = codes_of(p, side);
     tn_window window = p->node->window;
     tn_dims shape = p->out->shape;
     if (p->is_conv && !p->mends_edges) in[0] = with_border(p, in[0], &padding);
@@ -208,6 +233,7 @@ static tn_expr *share_at_edges(const product *p) {
     const tn_target *target = p->pass->target;
     tn_expr *zero = p->codes[0].zero;
     bool pays = p->is_conv && target->mends_edges && zero->op == TN_CONSTANT && p->in[1]->fixed &&
+                tn_is(p->codes[1].zero, 0) &&
                 (has_groups(p) || tn_is_multiple(p->in[0]->shape.at[3], target->code_alignment));
     return pays ? tn_zero_points_share(p->node, tn_cast(zero, p->sum_type), p->codes[1].code)
                 : NULL;
@@ -237,7 +263,8 @@ static tn_expr *centered_sums(product *p, const char *reason) {
         excess = none;
     }
     if (!tn_is(b->zero, 0))
-        excess = tn_add(excess, tn_multiply(depth_sum(p, 0, a->code), tn_cast(b->zero, type)));
+        excess = tn_add(excess, tn_multiply(p->is_conv ? window_sums(p) : depth_sum(p, 0, a->code),
+                                            tn_cast(by_column(p, b->zero), type)));
     return tn_subtract(tn_load(sums_of_codes(p, bias, reason), at), excess);
 }
 
