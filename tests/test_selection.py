@@ -104,3 +104,19 @@ def test_a_constant_index_for_each_of_no_elements(device, operator):
         y = {operator}(x, zeros) }}"""
     data_sets = [{"x": np.float32(values)} for values in ([4, 5], [])]
     device.check(model, *data_sets, expected=[[np.float32([4, 4])], [np.float32([])]])
+
+
+def test_uses_of_one_mask_wait_once(device):
+    """The branch finds the positions for itself, and those after it cannot be its."""
+    model = """g (float[N, 3] x, float[N, 3] z, bool flag) => (float[M] inner, float[K] y) {
+        zero = Constant <value = float {0}> ()   mask = Less(zero, x)
+        inner = If(flag) <
+            then_branch = yes () => (float[M] t) {
+                p = NonZero(mask)   turned = Transpose(p)   t = GatherND(z, turned) },
+            else_branch = no () => (float[M] e) { e = Constant <value = float[1] {7}> () } >
+        first = NonZero(mask)    at = Transpose(first)      a = GatherND(x, at)
+        second = NonZero(mask)   again = Transpose(second)  b = GatherND(z, again)
+        y = Mul(a, b) }"""
+    x, z = np.random.default_rng(0).normal(size=(2, 9, 3)).astype("f")
+    device.check(model, *({"x": x, "z": z, "flag": np.array(flag)} for flag in (False, True)))
+    assert device.inspect(model).count("  compact ") == 2

@@ -71,6 +71,7 @@ struct tn_value {
     tn_expr *const *elements;
     int64_t low, high; // the range of an integer's elements
     bool pinned;       // it must be stored as it is: loads do not look through it
+    bool quantizes;    // a dynamic quantiser's step and zero point
     bool paired;       // each of its 64-bit elements is two float32 statistics
     tn_arrangement arrangement;
 
@@ -308,6 +309,7 @@ struct tn_ir {
     struct tn_interner *interner;
     tn_table maps;                         // to find a map that was made before
     tn_table reads;                        // the READ node for a value
+    tn_table compactions;                  // the positions for a mask
     tn_table settled;                      // the constant that a decision gave an expression
     struct tn_memo *extremes;              // see bounds.c
     struct tn_memo_entry *spare_memos[16]; // see intern.c

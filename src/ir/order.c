@@ -57,6 +57,11 @@ static tn_type position_type(tn_dim length) {
     return narrow ? TN_INT32 : TN_INT64;
 }
 
+typedef struct compaction {
+    const tn_node *node;
+    tn_value *positions;
+} compaction;
+
 tn_value *tn_true_positions(tn_value *mask) {
     tn_ir *ir = mask->ir;
     tn_dim length = mask->shape.at[0];
@@ -67,11 +72,17 @@ tn_value *tn_true_positions(tn_value *mask) {
     }
     if (mask->constant) return constant_positions(mask, length->constant.integer);
 
+    // An exporter writes a NonZero for each use of a mask. As one, they wait once and share a size.
+    const compaction *earlier = tn_pointer_get(&ir->compactions, mask);
+    if (earlier && earlier->node->block && tn_in_scope(ir, earlier->node->block))
+        return earlier->positions;
     tn_type type = position_type(length);
     tn_node *node = tn_new_node(ir, TN_COMPACT_NODE, 1, &mask);
     tn_value *positions = new_positions(node, type, mask->shape, length);
     tn_value *count = tn_new_output(ir, node, TN_INT64, (tn_dims){0});
-    return tn_slice(positions, 0, tn_size(ir, 0), tn_read_count(count, length));
+    compaction made = {node, tn_slice(positions, 0, tn_size(ir, 0), tn_read_count(count, length))};
+    tn_pointer_set(&ir->compactions, mask, TN_COPY(ir->arena, compaction, &made, 1));
+    return made.positions;
 }
 
 tn_value *tn_suppress(tn_value *corners, tn_value *allowed, tn_value *threshold, tn_dim most) {
