@@ -1,5 +1,7 @@
 """Whole layers as ONNX Runtime's dynamic quantiser writes them."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -117,3 +119,24 @@ def test_bad_inputs_are_refused(reference, change, message):
     inputs = attention_inputs() | change
     error = refusal(reference, "com.microsoft/QAttention", inputs, num_heads=2, fixed=list(inputs))
     assert message in error and "at node" in error
+
+
+def test_a_dynamic_quantiser_between_convolutions(cpu, tmp_path):
+    """Its range is taken in the order that the pixels lie in. The next bias is rounded by its step,
+    which makes no index of the activation, and so leaves that in float32."""
+    model = f"""{HEADER} g (float[2, 16, 32, 40] x) => (float[2, 16, 32, 40] y) {{
+        a = Conv <pads = [1, 1, 1, 1]> (x, w)   s = Sin(a)
+        codes, step, zero = DynamicQuantizeLinear(s)
+        sums = ConvInteger <pads = [1, 1, 1, 1]> (codes, v, zero)
+        steps = Div(b, step)   whole = Cast <to = 6> (steps)   biased = Add(sums, whole)
+        real = Cast <to = 1> (biased)   y = Mul(real, step) }}"""
+    constants = {"w": normal(16, 16, 3, 3, scale=0.1), "b": normal(16, 1, 1)}
+    constants["v"] = RNG.integers(-9, 9, (16, 16, 3, 3), np.int8)
+    model, inputs = as_model(model, constants=constants), {"x": normal(2, 16, 32, 40)}
+    found = cpu.run(model, inputs, env={"TENON_DUMP": str(tmp_path)}, flags=["--cache="])["y"]
+    expected = expected_outputs(model, inputs)[0]
+    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
+    source = "".join(file.read_text() for file in tmp_path.glob("cpu-*.c"))
+    assert "sin" in source and "(double)" not in source
+    ir = cpu.tenon("inspect", cpu.save(model), "--verbose", env={"TENON_PRINT_IR": "1"}).stderr
+    assert re.search(r"reduce_min\(i\d, v\d+\[[^]]*, i\d % 16\]", ir)

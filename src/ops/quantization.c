@@ -205,6 +205,7 @@ tn_dynamic_codes tn_quantize_dynamically(tn_value *x) {
     shift = tn_decode(tn_or(shift, tn_encode(tn_like(step, 1), TN_FLOAT32)), TN_FLOAT32);
     tn_value *both = tn_map(TN_FLOAT32, two, tn_select(is_first, step, shift));
     both = tn_pinned_copy(both, TN_FLOAT32);
+    both->quantizes = true;
     step = tn_load(both, TN_DIMS(tn_size(x->ir, 0)));
     tn_value *scale = tn_map(TN_FLOAT32, scalar, step);
     tn_expr *bits = tn_encode(tn_load(both, TN_DIMS(tn_size(x->ir, 1))), TN_FLOAT32);

@@ -107,6 +107,7 @@ tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_merge_activated_siblings;
 tn_node_visitor tn_merge_rolls;
 tn_node_visitor tn_take_moments;
+tn_node_visitor tn_sweep_in_memory_order;
 tn_node_visitor tn_split_long_reduce;
 void tn_assign_precision(tn_pass *pass);
 tn_node_visitor tn_find_gates;

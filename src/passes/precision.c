@@ -37,6 +37,8 @@ static void mark_loads(analysis *a, tn_expr *x, unsigned mark) {
     tn_exprs loads = tn_loads(x);
     for (int i = 0; i < loads.count; i++) {
         const tn_value *value = loads.items[i]->value;
+        // A bias that is rounded by a quantiser's step makes no index of all that is quantised.
+        if (value->quantizes) continue;
         if (value->paired || (tn_is_float(value->type) && (value->constant || tn_is_map(value))))
             a->marks[value->id] |= mark;
     }
