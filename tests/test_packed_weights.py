@@ -111,6 +111,45 @@ def test_the_library_takes_any_number_of_rows(cuda, kind):
 
 
 @pytest.mark.parametrize(
+    ("label", "kind", "real", "rows", "joined"),
+    [
+        ("8x32 split 8", "int4", "float", 3, False),
+        ("diagonal nibbles 2", "int4", "float16", 2, True),
+        ("staged bytes 5", "int8", "bfloat16", 5, False),
+        ("unpacking 32x64", "fp4", "float16", 20, True),
+        ("unpacking 32x256", "int4", "float16", 20, False),
+        ("cuBLASLt", "int8", "float16", "N", True),
+    ],
+)
+def test_a_gated_unit_is_one_matmul(cuda, label, kind, real, rows, joined):
+    width, dtype = 168, KINDS[kind][0]
+    nodes = "p = MatMul(x, wd)   gate = Add(p, bias)   up = MatMul(x, vd)"
+    if joined:
+        nodes = "both = Concat <axis = 1> (vd, wd)   p = Gemm(x, both, twice)"
+        nodes += " up, gate = Split <axis = 1, num_outputs = 2> (p)"
+    model = f"""{HEADER} g ({real}[{rows}, {DEPTH}] x) => ({real}[{rows}, {width}] y) {{
+        wd = DequantizeLinear <axis = 0, block_size = 32> (w, s)
+        vd = DequantizeLinear <axis = 0, block_size = 32> (v, t)
+        {nodes}   open = Relu(gate)   y = Mul(open, up) }}"""
+    constants = {name: small(dtype, DEPTH, width) for name in "wv"}
+    constants |= {name: powers(DEPTH // 32, width).astype(REALS[real]) for name in "st"}
+    bias = small("d", width)
+    constants |= {
+        "bias": bias.astype(REALS[real]),
+        "twice": np.r_[0 * bias, bias].astype(REALS[real]),
+    }
+    env = forms(label) | ({"TENON_CUBLASLT": str(TWIN)} if cuda.name == "twin" else {})
+    plan = cuda.inspect(model, constants=constants, env=env)
+    assert "; 1 in each run" in plan and (label in plan or "sm_90" not in plan)
+    x = small("d", 7 if rows == "N" else rows, DEPTH) * (rng.random(DEPTH) < 0.02)
+    gate, up = (x @ weights_of({"w": constants[w], "s": constants[s]}, 32) for w, s in ("ws", "vt"))
+    expected = np.maximum(gate + bias, 0) * up
+    y = cuda.run(model, {"x": x.astype(REALS[real])}, constants=constants, env=env)["y"]
+    y = y.view(REALS[real]) if y.itemsize == 2 else y
+    np.testing.assert_array_equal(y.astype("f"), expected.astype(REALS[real]).astype("f"))
+
+
+@pytest.mark.parametrize(
     ("kind", "depth", "block", "reason"),
     [
         ("int8", 64, 32, "too few"),

@@ -50,9 +50,9 @@ static bool is_closed(const unit *u) {
 
 static bool is_projection(const unit *u, const tn_value *value) {
     const tn_node *node = value->producer;
-    if (!is_within(u, value) || node->primitive != TN_MATMUL_NODE || node->packing.group ||
-        tn_is_gated(node) || value->type != u->result->type ||
-        value->storage != u->result->storage || node->inputs.items[0]->type != value->type)
+    if (!is_within(u, value) || node->primitive != TN_MATMUL_NODE || tn_is_gated(node) ||
+        value->type != u->result->type || value->storage != u->result->storage ||
+        node->inputs.items[0]->type != value->type)
         return false;
     // Kept sums of narrowed operands have no gated form.
     if (value->storage == TN_FLOAT32 && tn_narrow_type(u->pass, node->origin) != TN_FLOAT32)
@@ -104,19 +104,55 @@ static tn_value *interleaved(const unit *u, const factor factors[2], int input, 
     return tn_map(type, shape, tn_choose(is_first, sides[0], sides[1]));
 }
 
+// The same for packed weights, whose words each belong to one column.
+static tn_value *interleaved_words(const unit *u, const factor factors[2], tn_dim columns) {
+    tn_ir *ir = u->pass->ir;
+    const tn_packing *packing = &factors[0].product->packing;
+    tn_dims shape = factors[0].product->inputs.items[1]->shape, own = tn_axes(u->result->shape);
+    tn_dim panel = shape.at[3], two = tn_size(ir, 2), none = tn_size(ir, 0);
+    shape.at[0] = tn_ceil_quotient(columns, panel);
+    tn_dims at = tn_axes(shape);
+    tn_dim turn = tn_select(tn_less(at.at[2], tn_size(ir, tn_code_words(packing))),
+                            tn_times(at.at[2], packing->stagger), none);
+    tn_dim column =
+        tn_add(tn_multiply(at.at[0], panel), tn_remainder(tn_subtract(at.at[3], turn), panel));
+    own.at[own.rank - 1] = tn_quotient(tn_min(column, tn_plus(columns, -1)), two);
+    tn_expr *sides[2];
+    for (int side = 0; side < 2; side++) {
+        tn_dim source = tn_substitute(factors[side].column, own);
+        sides[side] = tn_load(factors[side].product->inputs.items[1],
+                              TN_DIMS(tn_quotient(source, panel), at.at[1], at.at[2],
+                                      tn_remainder(tn_add(source, turn), panel)));
+    }
+    tn_expr *word = tn_choose(tn_equal(tn_remainder(column, two), none), sides[0], sides[1]);
+    return tn_pinned_copy(tn_map(TN_UINT32, shape, word), TN_UINT32);
+}
+
+static bool are_packed_alike(const tn_packing *a, const tn_packing *b) {
+    bool alike = a->group == b->group && a->kind == b->kind;
+    for (int i = 0; alike && a->levels && i < TN_LEVEL_COUNT; i++)
+        alike = a->levels[i] == b->levels[i];
+    return alike;
+}
+
 static tn_value *gated_product(const unit *u, const factor factors[2]) {
     tn_ir *ir = u->pass->ir;
     const tn_node *first = factors[0].product;
     tn_value *a = first->inputs.items[0], *result = u->result;
     tn_dim width = result->shape.at[result->shape.rank - 1], columns = tn_times(width, 2);
     ir->origin = first->origin;
-    tn_value *inputs[3] = {a, interleaved(u, factors, 1, first->inputs.items[1]->type,
-                                          tn_dims_set(first->inputs.items[1]->shape, 2, columns))};
+    const tn_value *b = first->inputs.items[1];
+    tn_value *inputs[3] = {
+        a, first->packing.group
+               ? interleaved_words(u, factors, columns)
+               : interleaved(u, factors, 1, b->type, tn_dims_set(b->shape, 2, columns))};
     bool biased = first->inputs.count > 2 || factors[1].product->inputs.count > 2;
     if (biased) inputs[2] = interleaved(u, factors, 2, TN_FLOAT32, TN_DIMS(columns));
     tn_node *node = tn_new_node(ir, TN_MATMUL_NODE, 2 + biased, inputs);
     for (int side = 0; side < 2; side++) node->gates[side] = factors[side].function;
     node->fallback = first->fallback;
+    node->packing = first->packing;
+    node->panel = first->panel;
     tn_value *product = tn_new_output(ir, node, result->type, tn_dims_set(a->shape, 2, width));
     product->storage = result->storage;
     product->origin = result->origin;
@@ -140,6 +176,7 @@ void tn_find_gates(tn_pass *pass, tn_node *node) {
     const tn_node *first = factors[0].product, *second = factors[1].product;
     bool is_one_factor = first == second && factors[0].column == factors[1].column;
     if (is_one_factor || first->inputs.items[0] != second->inputs.items[0] ||
+        !are_packed_alike(&first->packing, &second->packing) ||
         repeats_columns(&u, first, second) || !is_closed(&u))
         return;
     tn_replace_value(pass, u.result, tn_reshape(gated_product(&u, factors), shape));

@@ -51,7 +51,7 @@ static tn_expr *unscaled(const tn_packing *packing, tn_expr *code, tn_expr *zero
     return tn_subtract(tn_cast(code, TN_FLOAT32), tn_cast(zero, TN_FLOAT32));
 }
 
-tn_expr *tn_load_packed(const tn_step *step, tn_dim k, tn_dim column) {
+static tn_expr *load_packed(const tn_step *step, tn_dim k, tn_dim column) {
     const tn_packing *packing = &step->node->packing;
     tn_value *b = step->views[1].value;
     tn_ir *ir = b->ir;
@@ -75,7 +75,7 @@ tn_expr *tn_load_packed(const tn_step *step, tn_dim k, tn_dim column) {
 
 static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
     tn_value *b = step->views[1].value;
-    if (step->node->packing.group) return tn_load_packed(step, k, column);
+    if (step->node->packing.group) return load_packed(step, k, column);
     if (step->node->panel) {
         tn_dim width = tn_size(b->ir, step->node->panel);
         tn_dim run = tn_size(b->ir, tn_panel_run(step->node));

@@ -155,7 +155,7 @@ static void set_product(builder *b, tn_step *step) {
     if (node->inputs.count > 2) step->bias = view_of(b, step, in[2], false).value;
     step->domain =
         is_conv ? TN_DIMS(tn_size(b->ir, 1), tn_span(b->ir, shape, 0, 3), shape.at[3]) : shape;
-    if (tn_is_gated(node)) step->domain.at[2] = in[1]->shape.at[2];
+    if (tn_is_gated(node)) step->domain.at[2] = tn_times(shape.at[2], 2);
     step->depth = !is_conv      ? in[0]->shape.at[2]
                   : node->panel ? in[1]->shape.at[1]
                                 : tn_span(b->ir, in[1]->shape, 1, 4);

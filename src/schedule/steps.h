@@ -14,9 +14,6 @@ tn_expr *tn_reduce_in_memory_order(tn_expr *x);
 // `shape`, with as few axes as will do. `offset` may be NULL.
 void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset);
 
-// A weight of a matmul step that has a `packing`, as float32.
-tn_expr *tn_load_packed(const tn_step *step, tn_dim k, tn_dim column);
-
 // Adds an ONNX node to those that a step computes, unless it is there or NULL.
 void tn_add_origin(tn_arena *arena, tn_step *step, const tn_origin *origin);
 

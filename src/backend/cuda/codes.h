@@ -6,7 +6,10 @@
 enum { TN_PACKED_PANEL = 32 };
 
 // Tells packed.cuh of the weights' kind.
-void tn_define_packing(tn_printer *p, const tn_packing *packing);
+void tn_define_packing(tn_printer *p, const tn_step *step);
+
+// The kernel that writes such weights out as [N, K], in the type of the matmul's rows.
+tn_kernel tn_unpacking_kernel(const tn_step *step, const tn_value *unpacked);
 
 // For a matmul with packed weights.
 tn_generator tn_cuda_packed_candidates;

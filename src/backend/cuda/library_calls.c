@@ -1,5 +1,6 @@
 // Fits a step to what a library can do. Kernels before the call put operands into a form that it
 // takes, and one after it finishes any epilogue beyond a bias, a residual and a ReLU.
+#include "backend/cuda/codes.h"
 #include "backend/cuda/library.h"
 #include "schedule/steps.h"
 
@@ -28,15 +29,16 @@ static tn_value *new_temporary(draft *d, tn_type type, tn_dims shape) {
     return value;
 }
 
-// A temporary that a kernel fills, before the call, with `body` over tn_axes(shape).
-static tn_value *fill(draft *d, tn_type type, tn_dims shape, tn_value *source, tn_expr *body) {
+// A temporary that a kernel fills, before the call, from the source at `offset` over
+// tn_axes(shape).
+static tn_value *gather(draft *d, tn_type type, tn_dims shape, tn_value *source, tn_dim offset) {
     tn_arena *arena = d->ir->arena;
     tn_value *value = new_temporary(d, type, shape);
     tn_step *map = TN_NEW(arena, tn_step, 1);
     *map = (tn_step){.primitive = TN_MAP_NODE,
                      .node = d->call.step->node,
                      .domain = shape,
-                     .body = body,
+                     .body = tn_load_at(source, offset),
                      .wide = d->call.step->wide};
     TN_PUSH(arena, map->outputs, value);
     TN_PUSH(arena, map->reads, source);
@@ -45,15 +47,12 @@ static tn_value *fill(draft *d, tn_type type, tn_dims shape, tn_value *source, t
     return value;
 }
 
-static tn_value *gather(draft *d, tn_type type, tn_dims shape, tn_value *source, tn_dim offset) {
-    return fill(d, type, shape, source, tn_load_at(source, offset));
-}
-
 static void add_unpacked_weights(draft *d) {
     const tn_step *step = d->call.step;
-    tn_dims shape = TN_DIMS(step->domain.at[2], step->depth), at = tn_axes(shape);
-    tn_value *weights = fill(d, step->views[0].value->storage, shape, step->views[1].value,
-                             tn_load_packed(step, at.at[1], at.at[0]));
+    tn_value *weights =
+        new_temporary(d, step->views[0].value->storage, TN_DIMS(step->domain.at[2], step->depth));
+    d->kernels[d->kernel_count++] = tn_unpacking_kernel(step, weights);
+    d->call.leading++;
     d->call.batch_strides[1] = tn_size(d->ir, 0);
     d->call.views[1] = (tn_view){weights, tn_size(d->ir, 0), {tn_size(d->ir, 1), step->depth}};
 }
@@ -175,6 +174,7 @@ static void offer_fused(draft d, int ranks, tn_candidates *candidates) {
 
 static bool may_pay_to_unpack(const tn_step *step) {
     tn_dim rows = step->domain.at[1], weights = tn_multiply(step->depth, step->domain.at[2]);
+    if (weights->high < 1) return false;
     return rows->low >= ROWS_WORTH_UNPACKING ||
            (rows->high >= ROWS_WORTH_UNPACKING && weights->high <= MOST_UNPACKED_WEIGHTS);
 }

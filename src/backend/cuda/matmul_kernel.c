@@ -498,7 +498,7 @@ static void print_unpacking(writer *w) {
     define(w, "TEAMS", t->teams);
     define(w, "SLICES", TN_PRODUCT_STEP / 16);
     define(w, "GROUP", p->group);
-    tn_define_packing(w->printer, packing);
+    tn_define_packing(w->printer, p->step);
     define(w, "GROUPS", t->groups);
     // The most sums leave too few registers for two, and a batch has one scale.
     define(w, "BATCH_SLICES", bands * t->m > 256 || p->group < 32 ? 1 : 2);

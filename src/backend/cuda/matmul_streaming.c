@@ -85,8 +85,7 @@ void tn_cuda_streaming_candidates(const tn_gpu *gpu, const tn_step *step,
     int least = product.of_floats ? 1 : 8, most = product.of_floats ? MOST_FLOAT_ROWS : MOST_ROWS;
     if (product.m->high > most) {
         // These come after any others, so that it takes a timing at a few rows to choose them.
-        // Late sizes are timed at one guess.
-        if (product.m->low > most || tn_has_late_sizes(step)) return;
+        if (product.m->low > most || tn_is_timed_at_a_guess(step)) return;
         offer_rows(&product, most, 2, candidates);
         offer_rows(&product, least, 2, candidates);
         return;

@@ -1,6 +1,4 @@
 // Candidates for a matmul with packed weights, from the templates that use packed_sums.cuh.
-#include <math.h>
-
 #include "backend/cuda/codes.h"
 #include "backend/cuda/draft.h"
 #include "backend/cuda/sizes.h"
@@ -70,41 +68,52 @@ static int64_t groups_ahead(const tn_step *step, const tiling *t) {
     return own < most ? own : most;
 }
 
-static void print_epilogue(tn_printer *p, const tn_step *step) {
+// tn_epilogue_0 finishes a sum. With gates, tn_epilogue_1 takes the odd columns.
+static void print_epilogue(tn_printer *p, const tn_step *step, int side) {
     tn_expr *given = tn_given(p->ir, TN_FLOAT32), *sum = given;
+    tn_expr *body = tn_is_gated(step->node) ? step->node->gates[side] : step->body;
     if (step->bias) sum = tn_add(sum, tn_load_at(step->bias, tn_axes(step->domain).at[2]));
-    if (step->body) sum = tn_cast(tn_replace(step->body, given, sum), TN_FLOAT32);
-    tn_print_lanes_function(p, "tn_epilogue", step->domain, sum, 1);
+    if (body) sum = tn_cast(tn_replace(body, given, sum), TN_FLOAT32);
+    tn_print_lanes_function(p, side ? "tn_epilogue_1" : "tn_epilogue_0", step->domain, sum, 1);
 }
 
 static void define_number(tn_kernel *kernel, const char *name, int64_t value) {
     tn_print(&kernel->printer->text, "#define TN_%s %lld\n", name, (long long)value);
 }
 
-void tn_define_packing(tn_printer *p, const tn_packing *packing) {
+// A level is rounded to the rows' type. For float32 it is the sum of up to three bfloat16s.
+static void define_levels(tn_printer *p, const float *levels, tn_type rows) {
+    tn_type type = rows == TN_FLOAT16 ? TN_FLOAT16 : TN_BFLOAT16;
+    double rest[TN_LEVEL_COUNT];
+    for (int i = 0; i < TN_LEVEL_COUNT; i++) rest[i] = levels[i];
+    int terms = 0;
+    tn_print(&p->text, "#define TN_LEVEL_WORDS");
+    for (bool more = true; more && terms < (rows == TN_FLOAT32 ? 3 : 1); terms++) {
+        uint16_t bits[TN_LEVEL_COUNT];
+        more = false;
+        for (int i = 0; i < TN_LEVEL_COUNT; i++) {
+            tn_write_element(type, bits, i, (tn_scalar){.real = rest[i]});
+            rest[i] -= tn_read_element(type, bits, i).real;
+            more |= rest[i] != 0;
+        }
+        for (const uint16_t *four = bits; four < bits + TN_LEVEL_COUNT; four += 4)
+            tn_print(&p->text, " 0x%04x%04x%04x%04xull,", four[3], four[2], four[1], four[0]);
+    }
+    tn_print(&p->text, "\n#define TN_LEVEL_TERMS %d\n", terms);
+}
+
+void tn_define_packing(tn_printer *p, const tn_step *step) {
+    const tn_packing *packing = &step->node->packing;
 #define X(name, ...)                                                                               \
     tn_print(&p->text, "#define TN_" #name " %d\n", packing->kind == TN_PACKED_##name);
     TN_PACKED_KINDS(X)
 #undef X
     tn_print(&p->text, "#define TN_CODE_BITS %d\n#define TN_ZERO_MASK %uu\n",
              tn_code_bits(packing->kind), tn_zero_mask(packing->kind));
-    if (!packing->levels) return;
-    uint32_t bits[TN_LEVEL_COUNT];
-    memcpy(bits, packing->levels, sizeof bits);
-    tn_print(&p->text, "#define TN_LEVEL_BITS");
-    for (int i = 0; i < TN_LEVEL_COUNT; i++) tn_print(&p->text, " %uu,", bits[i]);
-    tn_print(&p->text, "\n");
-}
-
-// How many bfloat16s it takes to make a level as exact as the rows.
-static int level_terms(const tn_step *step) {
-    const float *levels = step->node->packing.levels;
-    for (int i = 0; levels && step->views[0].value->storage == TN_FLOAT32 && i < TN_LEVEL_COUNT;
-         i++) {
-        int exponent;
-        if (fmodf(frexpf(levels[i], &exponent), 0x1p-8F) != 0) return 3;
-    }
-    return 1;
+    if (packing->levels)
+        define_levels(p, packing->levels, step->views[0].value->storage);
+    else
+        tn_print(&p->text, "#define TN_LEVEL_TERMS 1\n");
 }
 
 static int sums_bytes(const tiling *t) {
@@ -116,8 +125,7 @@ static tn_kernel begin_sums(const tn_step *step, const char *name, const tiling 
     tn_type type = step->views[0].value->storage;
     tn_kernel kernel = tn_begin_draft(step, name, 32 * t->warps_k * t->warps_n);
     tn_printer *p = kernel.printer;
-    tn_define_packing(p, &step->node->packing);
-    define_number(&kernel, "LEVEL_TERMS", level_terms(step));
+    tn_define_packing(p, step);
     define_number(&kernel, "HALVES", halves_of(step));
     define_number(&kernel, "GROUP", group_of(step));
     define_number(&kernel, "GROUPS", groups_of(step));
@@ -133,11 +141,24 @@ static tn_kernel begin_sums(const tn_step *step, const char *name, const tiling 
                  tn_value_slot(p, step->views[i].value));
     tn_define_size(&kernel, "TN_M", step->domain.at[1]);
     tn_define_size(&kernel, "TN_N", step->domain.at[2]);
-    print_epilogue(p, step);
+    define_number(&kernel, "GATED", tn_is_gated(step->node));
+    for (int side = 0; side <= tn_is_gated(step->node); side++) print_epilogue(p, step, side);
     tn_define_store(&kernel, "tn_store", step->outputs.items[0]);
     kernel.shared_bytes = sums_bytes(t);
     kernel.grid[0] = tn_multiply(tn_pieces(step->domain.at[1], t->rows),
                                  tn_pieces(step->domain.at[2], TN_PACKED_PANEL * t->warps_n));
+    return kernel;
+}
+
+tn_kernel tn_unpacking_kernel(const tn_step *step, const tn_value *unpacked) {
+    enum { WARPS = 8 };
+    tn_kernel kernel = begin_sums(step, "unpack_weights", &(tiling){8, WARPS, 1, .warps = WARPS});
+    tn_print(&kernel.printer->text,
+             "#define TN_UNPACKED args->slot[%d].pointer\n#include \"unpack_weights.cuh\"\n",
+             tn_value_slot(kernel.printer, unpacked));
+    kernel.shared_bytes = 0;
+    kernel.grid[0] =
+        tn_pieces(tn_times(tn_pieces(step->domain.at[2], TN_PACKED_PANEL), groups_of(step)), WARPS);
     return kernel;
 }
 
@@ -225,6 +246,6 @@ void tn_cuda_packed_candidates(const tn_gpu *gpu, const tn_step *step, tn_candid
                 (t->warps <= 24 || has_short_groups(step)) && rows->high >= t->least_rows &&
                 rows->low <= t->most_rows)
                 TN_PUSH(rows->ir->arena, *candidates, mma_candidate(step, t));
-    // It takes a timing at a few rows to choose these, and late sizes are timed at one guess.
-    if (!tn_has_late_sizes(step)) staged_candidates(gpu, step, false, candidates);
+    // It takes a timing at a few rows to choose these.
+    if (!tn_is_timed_at_a_guess(step)) staged_candidates(gpu, step, false, candidates);
 }

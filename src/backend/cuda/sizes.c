@@ -1,6 +1,7 @@
 #include "backend/cuda/sizes.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { FACTOR = 4, MOST_SHRINKAGE = 64, BATCH_WEIGHT = 32 };
 
@@ -14,6 +15,7 @@ typedef struct ladder {
     const tn_ir *ir;
     bool *in_domain; // by symbol
     bool *is_length; // of attention's queries or keys
+    tn_exprs checks; // the host's conditions on the step's late sizes
 } ladder;
 
 double tn_step_volume(const tn_step *step, const int64_t *symbols) {
@@ -73,6 +75,17 @@ static int64_t weighed(const ladder *l, const int64_t *symbols, int symbol, bool
     return symbols[symbol] * (up && is_batch ? BATCH_WEIGHT : 1);
 }
 
+// A late size keeps within its bound, and passes each check that the host makes of it.
+static bool allows(const ladder *l, const int64_t *symbols) {
+    for (int i = 0; i < l->checks.count; i++)
+        if (!tn_evaluate(l->checks.items[i], symbols).integer) return false;
+    for (int i = 0; i < l->ir->symbols.count; i++) {
+        tn_dim bound = l->in_domain[i] ? l->ir->symbols.items[i]->bound : NULL;
+        if (bound && symbols[i] > tn_evaluate_size(bound, symbols)) return false;
+    }
+    return keeps_guards(l->ir, l->ir->guards.count, symbols);
+}
+
 // Doubles the smallest symbol that can be, or halves the largest. False if none can.
 static bool move_symbol(const ladder *l, int64_t *symbols, bool up) {
     int chosen = -1;
@@ -85,7 +98,7 @@ static bool move_symbol(const ladder *l, int64_t *symbols, bool up) {
         if (chosen >= 0 && (up ? lead >= 0 : lead <= 0)) continue;
         symbols[i] = up ? old * 2 : old / 2;
         if (symbols[i] >= 1 && symbols[i] >= symbol->low && symbols[i] <= symbol->high &&
-            keeps_guards(l->ir, l->ir->guards.count, symbols))
+            allows(l, symbols))
             chosen = i;
         symbols[i] = old;
     }
@@ -124,24 +137,55 @@ static void add_rung(const ladder *l, const int64_t *from, const int64_t *to, tn
     sizes->symbols[sizes->count++] = to;
     int64_t *half = TN_NEW(l->arena, int64_t, l->ir->symbols.count);
     for (int i = 0; i < l->ir->symbols.count; i++) half[i] = from[i] + (to[i] - from[i]) / 2;
-    if (sizes->count == TN_MOST_SIZES || !keeps_guards(l->ir, l->ir->guards.count, half)) return;
+    if (sizes->count == TN_MOST_SIZES || !allows(l, half)) return;
     int64_t rows = rows_at(l, half);
     if (rows > TN_FIRST_CLOSEST_ROWS && rows < TN_LAST_CLOSE_ROWS && rows != rows_at(l, from) &&
         rows != rows_at(l, to))
         sizes->symbols[sizes->count++] = half;
 }
 
+bool tn_is_timed_at_a_guess(const tn_step *step) {
+    return tn_has_late_sizes(step) && step->node->block != step->outputs.items[0]->ir->main;
+}
+
+static void note_check(ladder *l, tn_expr *condition, bool *involved) {
+    int count = l->ir->symbols.count;
+    memset(involved, 0, (size_t)count);
+    tn_mark_symbols(condition, involved);
+    bool matters = false;
+    for (int i = 0; i < count; i++) matters |= involved[i] && l->in_domain[i];
+    if (matters) TN_PUSH(l->arena, l->checks, condition);
+}
+
+static void find_checks(ladder *l) {
+    bool *involved = TN_NEW(l->arena, bool, l->ir->symbols.count);
+    for (int n = 0; n < l->ir->main->nodes.count; n++) {
+        const tn_node *node = l->ir->main->nodes.items[n];
+        tn_expr *const *sizes = node->sizes.items;
+        if (node->primitive == TN_CHECK_NODE) note_check(l, sizes[0], involved);
+        if (node->primitive != TN_DECIDE_NODE || !node->assumed) continue;
+        for (int i = 0; i < node->sizes.count; i++)
+            note_check(
+                l, tn_equal(sizes[i], tn_integer(sizes[i]->ir, sizes[i]->type, node->assumed[i])),
+                involved);
+    }
+}
+
 tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const tn_step *step,
                           const int64_t *hints) {
     tn_sizes sizes = {1, {hints}};
-    if (tn_has_late_sizes(step)) return sizes;
+    if (tn_is_timed_at_a_guess(step)) return sizes;
     const tn_value *output = step->outputs.items[0];
     int count = output->ir->symbols.count;
-    ladder l = {arena, step, output->ir, TN_NEW(arena, bool, count), TN_NEW(arena, bool, count)};
+    ladder l = {arena, step, output->ir, TN_NEW(arena, bool, count),
+                .is_length = TN_NEW(arena, bool, count)};
     for (int i = 0; i < step->domain.rank; i++) {
         tn_mark_symbols(step->domain.at[i], l.in_domain);
         if (i > 0) tn_mark_symbols(step->domain.at[i], l.is_length);
     }
+
+    if (tn_has_late_sizes(step)) find_checks(&l);
+    if (!allows(&l, hints)) return sizes;
 
     double least = is_packed(step) ? 0 : tn_step_volume(step, hints) / MOST_SHRINKAGE;
     for (const int64_t *at = hints, *next;

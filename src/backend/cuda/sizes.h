@@ -20,6 +20,9 @@ typedef struct tn_sizes {
 // This moves them until they keep every guard; false, and they are unchanged, if it finds no way.
 bool tn_mend_hints(tn_arena *arena, const tn_ir *ir, int64_t *hints);
 
+// Whether its sizes come from data in a loop or a branch. It is then timed at the hints alone.
+bool tn_is_timed_at_a_guess(const tn_step *step);
+
 tn_sizes tn_sizes_to_time(tn_arena *arena, const tn_cuda_device *device, const tn_step *step,
                           const int64_t *hints);
 

@@ -48,16 +48,14 @@ TN_DEVICE unsigned tn_code_pair(unsigned codes, int pair, unsigned key) {
 
 #elif TN_LEVELS
 
-// Each lane holds one level: rounded, or with `term`, what so many roundings have left of it.
+// Each lane holds one level, or one term of it. TN_LEVEL_WORDS has those of a term in fours.
 template <unsigned = 0> TN_DEVICE unsigned tn_key_of(unsigned, int term = 0) {
-    constexpr unsigned levels[] = {TN_LEVEL_BITS};
-    unsigned bits = 0;
+    constexpr unsigned long long words[] = {TN_LEVEL_WORDS};
+    unsigned long long own = 0;
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-        if (threadIdx.x % 16 == i) bits = levels[i];
-    float level = tn_float32_to_float(bits);
-    for (; term > 0; term--) level -= tn_float32_to_float(tn_twice(level) << 16);
-    return tn_twice(level);
+    for (int i = 0; i < 4; i++)
+        own |= words[4 * term + i] & -(unsigned long long)(threadIdx.x / 4 % 4 == i);
+    return (unsigned)(own >> threadIdx.x % 4 * 16);
 }
 
 template <unsigned = 0> TN_DEVICE unsigned tn_code_pair(unsigned codes, int pair, unsigned key) {

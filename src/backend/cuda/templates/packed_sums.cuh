@@ -49,6 +49,10 @@ TN_DEVICE tn_group tn_read_group(const tn_words *start) {
     return group;
 }
 
+TN_DEVICE unsigned tn_own_last(const tn_group &group, int column) {
+    return tn_own_half() ? group.scales[TN_HALVES - 1].at[column] : group.scales[0].at[column];
+}
+
 // Two tiles of 16 columns, by two slices of a unit's depth.
 typedef unsigned tn_weights[2][2][4];
 
@@ -56,8 +60,7 @@ TN_DEVICE void tn_unpack(tn_weights &weights, const tn_group &group, int unit, i
     constexpr int pairs = 4 / TN_RUN_WORDS; // in a word
 #pragma unroll
     for (int c = 0; c < 4; c++) {
-        unsigned last = tn_own_half() ? group.scales[TN_HALVES - 1].at[c] : group.scales[0].at[c];
-        unsigned key = tn_key_of(last, term);
+        unsigned key = tn_key_of(tn_own_last(group, c), term);
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) {
             unsigned codes = group.codes[unit][pair / pairs].at[c];
@@ -172,15 +175,21 @@ TN_DEVICE void tn_finish_sums(const tn_arguments *args, const tn_sums &sums, tn_
             *(tn_vector<float, 4> *)(tile + (warp_k * TN_ROWS + row) * TN_PITCH + column) = four;
     }
     tn_barrier();
+    constexpr int factors = 1 + TN_GATED; // neighbouring columns, that make one result
 #pragma unroll 2
-    for (int i = threadIdx.x; i < TN_ROWS * TN_COLUMNS; i += TN_THREADS) {
+    for (int i = factors * threadIdx.x; i < TN_ROWS * TN_COLUMNS; i += factors * TN_THREADS) {
         tn_count row = top + i / TN_COLUMNS, column = left + i % TN_COLUMNS;
         if (row >= TN_M || column >= TN_N) continue;
-        float sum = 0;
+        float sum[factors] = {};
 #pragma unroll
-        for (int k = 0; k < TN_WARPS_K; k++)
-            sum += tile[(k * TN_ROWS + i / TN_COLUMNS) * TN_PITCH + i % TN_COLUMNS];
-        tn_epilogue(args, 0, (tn_index)row, (tn_index)column, &sum);
-        tn_store(args, (tn_index)(row * TN_N + column), sum);
+        for (int k = 0; k < factors * TN_WARPS_K; k++)
+            sum[k % factors] += tile[(k / factors * TN_ROWS + i / TN_COLUMNS) * TN_PITCH +
+                                     i % TN_COLUMNS + k % factors];
+        tn_epilogue_0(args, 0, (tn_index)row, (tn_index)column, sum);
+#if TN_GATED
+        tn_epilogue_1(args, 0, (tn_index)row, (tn_index)column + 1, sum + 1);
+        sum[0] *= sum[1];
+#endif
+        tn_store(args, (tn_index)((row * TN_N + column) / factors), sum[0]);
     }
 }
