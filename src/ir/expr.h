@@ -302,6 +302,9 @@ static inline int tn_axis_depth(tn_expr *x) {
 // Sets the mark of each of x's symbols, by id.
 void tn_mark_symbols(tn_expr *x, bool *marks);
 
+// Whether each of the late symbols in `other` is in x too.
+bool tn_has_late_symbols_of(tn_expr *x, tn_expr *other);
+
 // Whether x holds a CHOOSE. One that is inside a part that loads nothing does not count.
 bool tn_chooses(tn_expr *x);
 

@@ -247,6 +247,18 @@ void tn_mark_symbols(tn_expr *x, bool *marks) {
     tn_visit(x, mark_symbol, marks);
 }
 
+bool tn_has_late_symbols_of(tn_expr *x, tn_expr *other) {
+    if (!(other->holds & TN_HAS_LATE_SYMBOL)) return true;
+    const tn_ir *ir = x->ir;
+    bool *own = TN_NEW(ir->arena, bool, ir->symbols.count);
+    bool *wanted = TN_NEW(ir->arena, bool, ir->symbols.count);
+    tn_mark_symbols(x, own);
+    tn_mark_symbols(other, wanted);
+    for (int i = 0; i < ir->symbols.count; i++)
+        if (wanted[i] && !own[i] && ir->symbols.items[i]->definer) return false;
+    return true;
+}
+
 static bool find_choice(void *found, tn_expr *x) {
     *(bool *)found |= x->op == TN_CHOOSE;
     return x->holds & TN_HAS_LOAD;

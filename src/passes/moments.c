@@ -100,8 +100,8 @@ static bool find_groups(norm *n, tn_expr *load, tn_dim member) {
 // Whether the spread sums the squares of x - mean, over the elements that the mean sums.
 static bool recognize(norm *n) {
     n->squares = sum_behind(n->spread, &n->spread_body);
-    // It is to be computed with the mean, when a late symbol may not be known yet.
-    if (!n->squares || n->spread_body->holds & TN_HAS_LATE_SYMBOL ||
+    // It is to be computed with the mean, when a further late symbol may not be known yet.
+    if (!n->squares || !tn_has_late_symbols_of(n->mean_body, n->spread_body) ||
         n->spread->producer->block != n->mean->producer->block ||
         !tn_same_dims(n->spread->shape, n->mean->shape))
         return false;

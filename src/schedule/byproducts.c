@@ -20,19 +20,11 @@ static bool is_float_storage(const tn_step *step) {
 }
 
 static bool can_follow(const tn_step *step) {
-    if (step->primitive != TN_MAP_NODE || step->tables || step->body->holds & TN_HAS_CHECK ||
-        tn_has_late_sizes(step))
+    if (step->primitive != TN_MAP_NODE || step->tables || step->body->holds & TN_HAS_CHECK)
         return false;
     tn_type storage = step->outputs.items[0]->storage;
     return is_float_storage(step) || storage == TN_INT8 || storage == TN_UINT8 ||
            storage == TN_FLOAT8_E4M3FN || storage == TN_FLOAT8_E5M2;
-}
-
-// A map may well compute with such a number, as with its loop's iteration.
-static bool has_late_extents(const tn_step *step) {
-    tn_step bare = *step;
-    if (step->primitive == TN_MAP_NODE && !(step->body->holds & TN_HAS_REDUCE)) bare.body = NULL;
-    return tn_has_late_sizes(&bare);
 }
 
 // Of products, those that the target's own tiles compute, and store in 16 bits.
@@ -42,7 +34,7 @@ static bool can_lead(const tn_step *step) {
                     !tn_is_gated(node) && tn_type_bits(step->views[0].value->storage) <= 16 &&
                     tn_type_bits(step->outputs.items[0]->storage) == 16;
     return (step->primitive == TN_MAP_NODE || is_tiled) && !step->byproduct &&
-           is_float_storage(step) && !has_late_extents(step);
+           is_float_storage(step);
 }
 
 static tn_dim position_in(tn_dims domain) {
@@ -204,6 +196,8 @@ static bool reads(const tn_step *step, const tn_value *value) {
 
 // Makes the maker do the reader's work too, if it can.
 static bool absorb(const tn_target *target, tn_step *maker, const tn_step *reader) {
+    // Only a step whose sizes are known when the run starts can be replayed.
+    if (tn_has_late_sizes(reader) && !tn_has_late_sizes(maker)) return false;
     tn_expr *link = can_lead(maker) ? find_link(maker, reader) : NULL;
     if (!link || maker->reads.count + reader->reads.count > MOST_READS) return false;
     tn_arena *arena = link->ir->arena;
