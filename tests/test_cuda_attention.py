@@ -92,6 +92,17 @@ def test_decoding_splits_the_keys_among_blocks(cuda, rows):
     check(cuda, "split", PADDED, (2, rows, 700), heads=4, sharing=4, depth=128, bind=True)
 
 
+@pytest.mark.parametrize(
+    ("form", "score", "kind"),
+    [("pipeline", SCALED, "float16"), ("mma", PADDED, "bfloat16"), ("3xtf32", PADDED, "float")],
+)
+def test_an_engine_for_every_size_splits_a_decoder_s_keys_too(cuda, tmp_path, form, score, kind):
+    cuda.env |= {"TENON_DUMP": str(tmp_path), "TENON_CACHE": ""}
+    sizes = (2, 1, 700), (2, 1, 200), (2, 9, 600), (9, 2, 300), (2, 40, 70)
+    check(cuda, form, score, *sizes, heads=2, sharing=2, kind=kind)
+    assert any("SPLITS_KEYS = 1" in file.read_text() for file in tmp_path.glob("attention*.cu"))
+
+
 @pytest.mark.parametrize(("rows", "form"), [(50, "4x1 warps"), (100, "8x1 warps")])
 def test_a_few_queries_share_each_part_of_many_keys(cuda, rows, form):
     check(cuda, f"{form}, 2x64 keys, split", PADDED, (2, rows, 2100), heads=1, depth=32, bind=True)

@@ -4,9 +4,10 @@
 // the keys; with very few, as in decoding, so do several blocks. With many, it is the traffic of
 // keys and values, so a block takes as many rows as it can.
 #include "backend/cuda/attention.h"
+#include "backend/cuda/draft.h"
 
 enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
-enum { SHORT_ROW = 128, LONG_ROW = 2048 }; // in keys
+enum { SHORT_ROW = 128, SPLIT_ROW = 256, LONG_ROW = 2048 }; // in keys
 
 // As named in the templates.
 typedef struct tiling {
@@ -314,6 +315,37 @@ static void offer_for_throughput(const problem *a, bool reorders) {
           (tiling){1, even_share(a->rows, 16, 8), 1, groups, 2 / groups, 2, .reorders = reorders});
 }
 
+// Sizes are told apart by their volume alone, and a decoder's step over a long cache has that of a
+// short prompt. So where it is possible and not expected, every candidate leaves it to one kernel.
+static void add_decoding(const problem *a) {
+    tiling t = fit(a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = true});
+    tn_dim tiles = tn_pieces(a->rows, 16), one = tn_like(tiles, 1);
+    tn_expr *is_idle =
+        tn_less_equal(tn_multiply(a->stacks, tiles), tn_like(one, a->gpu->multiprocessors));
+    // It reads every key, so on a full GPU it would lose to a kernel that keeps to a span.
+    tn_expr *is_step =
+        tn_and(tn_equal(tiles, one), a->scores[0].span ? is_idle : tn_boolean(a->ir, true));
+    tn_expr *decodes = tn_or(tn_and(is_step, tn_less(tn_like(one, SPLIT_ROW), a->keys)),
+                             tn_and(is_idle, tn_less(tn_like(one, 2 * SPLIT_ROW), a->keys)));
+    if (tn_is(decodes, 0) || tn_hint(decodes) || a->step->node->weighting) return;
+    t.stages = 2;
+    if (!blocks_that_fit(a, t)) t.stages = 1;
+    if (!blocks_that_fit(a, t)) return;
+    tn_candidate decoding = make_candidate(a, t, NULL);
+    tn_kernel kernel = decoding.kernels.items[0];
+    kernel.grid[0] = tn_only_if(decodes, kernel.grid[0]);
+    for (int i = 0; i < a->candidates->count; i++) {
+        tn_candidate *own = &a->candidates->items[i];
+        for (int k = 0; k < own->kernels.count; k++)
+            own->kernels.items[k].grid[0] =
+                tn_only_if(tn_not(decodes), own->kernels.items[k].grid[0]);
+        own->picks_one = own->kernels.count == 1;
+        TN_PUSH(a->ir->arena, own->kernels, kernel);
+        own->workspace =
+            own->workspace ? tn_max(own->workspace, decoding.workspace) : decoding.workspace;
+    }
+}
+
 void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
                                   tn_candidates *candidates) {
     if (tn_scores_codes(step->node)) {
@@ -344,7 +376,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     if (pipelines && reads_little && expected(a.keys) > 128)
         tn_offer_attention_pipelines(gpu, step, candidates);
     for (int reorders = 1; reorders >= 0; reorders--) {
-        if (load <= 1 && expected(a.keys) > 256 && !step->node->weighting) {
+        if (load <= 1 && expected(a.keys) > SPLIT_ROW && !step->node->weighting) {
             offer(&a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = reorders});
             offer(&a, (tiling){1, 1, 2, 1, 1, 3, .splits_keys = true, .reorders = reorders});
         }
@@ -362,4 +394,5 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     bool may_grow = step->domain.at[1]->high > 32 && !tn_known(tn_multiply(a.stacks, a.rows), NULL);
     if (pipelines || may_grow) tn_offer_attention_pipelines(gpu, step, candidates);
     if (may_grow) offer_for_throughput(&a, true);
+    add_decoding(&a);
 }
