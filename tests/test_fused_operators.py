@@ -112,6 +112,25 @@ def test_fused_attention(device, cases):
     check_nodes(device, cases())
 
 
+def test_a_decoder_s_step_turns_and_stores_its_heads_in_one_launch(cuda):
+    operator, inputs, outputs, attributes = grouped_cases()["step"]
+    inputs = {
+        k: v.astype("e") if v is not None and v.dtype == "f" else v for k, v in inputs.items()
+    }
+    model = node_model(operator, inputs, outputs, fixed=list(inputs), **attributes)
+    del inputs["total"]
+    model.graph.input.remove(next(port for port in model.graph.input if port.name == "total"))
+    constants, env = {"total": np.array(7, np.int32)}, {"TENON_CUDA_TUNE": "0"}
+    cuda.check(model, given(inputs), constants=constants, env=env, atol=5e-3)
+    assert "bundle of 3" in cuda.inspect(model, constants=constants, env=env)
+
+
+def test_rotary_tables_must_cover_the_whole_length(reference):
+    short = {"cos": normal(6, D // 2), "sin": normal(6, D // 2)}
+    operator, inputs, outputs, attributes = grouped(1, 6, [7, 4], more=short, do_rotary=1)
+    assert "cos_cache has 6 rows" in refusal(reference, operator, inputs, outputs, **attributes)
+
+
 def test_packed_queries_keys_and_values(reference):
     packed = normal(B, S, H, 3, D)
     apart = {name: packed[:, :, :, i].reshape(B, S, H * D) for i, name in enumerate("qkv")}

@@ -286,3 +286,35 @@ def test_a_softmax_that_is_read_at_two_places_takes_its_powers_once(cpu):
     }"""
     cpu.check(model, {"x": np.random.default_rng(0).random((64, 256), np.float32)})
     assert steps_of(cpu.inspect(model)).count("map") == 2
+
+
+CACHED_HEADS = """g (float[B, S, 384] x, float[B, 2, P, 32] past_k, float[B, 2, P, 32] past_v)
+    => (float[B, 8, S, 32] y, float[B, 2, T, 32] k, float[B, 2, T, 32] v) {
+    all = MatMul(x, w)   split = Reshape(all, heads)
+    turned = Transpose <perm = [0, 2, 1, 3]> (split)
+    q, new_k, new_v = Split <axis = 1> (turned, counts)
+    k = Concat <axis = 2> (past_k, new_k)   v = Concat <axis = 2> (past_v, new_v)
+    y = Attention(q, k, v) }"""
+
+
+@pytest.mark.parametrize("device", ["cpu", "twin", GPU], indirect=True)
+def test_a_cache_is_written_once(device):
+    random = np.random.default_rng(0)
+    constants = {"w": random.normal(0, 0.03, (384, 384)).astype("f")}
+    constants |= {"heads": np.int64([0, 0, 12, 32]), "counts": np.int64([8, 2, 2])}
+    inputs = {name: random.normal(size=(2, 2, 5, 32)).astype("f") for name in ("past_k", "past_v")}
+    inputs["x"] = random.normal(size=(2, 3, 384)).astype("f")
+    options = {"constants": constants, "opset": 23, "env": {"TENON_CUDA_TUNE": "0"}}
+    options["flags"] = ["--precision=fp16"] * (device.flag == "cuda")
+    device.check(CACHED_HEADS, inputs, **options, atol=5e-3 if options["flags"] else None)
+    plan = device.inspect(CACHED_HEADS, **options)
+    assert len(re.findall(r"  map .*S \+ P", plan)) == (1 if device.flag == "cuda" else 2)
+
+
+def test_shared_heads_are_converted_without_their_repeats(cpu):
+    model = """g (float16[B, 8, S, 32] q, float16[B, 2, T, 32] k, float16[B, 2, T, 32] v)
+        => (float16[B, 8, S, 32] y) { y = Attention(q, k, v) }"""
+    random = np.random.default_rng(0)
+    shapes = {"q": (2, 8, 3, 32), "k": (2, 2, 9, 32), "v": (2, 2, 9, 32)}
+    cpu.check(model, {k: random.normal(size=s).astype("e") for k, s in shapes.items()}, opset=23)
+    assert cpu.inspect(model, opset=23).count("map       float32[B, 2, T, 32]") == 2

@@ -145,6 +145,25 @@ static bool is_arranged_already(const tn_value *copy) {
     return stride && tn_is(stride, 1);
 }
 
+// Whether it joins pieces, as a decoder's cache does, of which one lies in the order that the model
+// wants the whole in.
+static bool extends_a_result(const tn_pass *pass, tn_value *value, uint64_t axes) {
+    if (value->producer->body->op != TN_CHOOSE) return false;
+    tn_nodes readers = tn_readers(pass, value);
+    bool is_result = false, has_piece = false;
+    for (int i = 0; i < readers.count; i++) {
+        const tn_node *reader = readers.items[i];
+        is_result |= reader && reader->primitive == TN_MAP_NODE &&
+                     reader->outputs.items[0]->pinned &&
+                     reader->body == tn_load(value, tn_axes(value->shape));
+    }
+    tn_exprs loads = tn_loads(value->producer->body);
+    for (int i = 0; i < loads.count; i++)
+        has_piece |= !loads.items[i]->value->producer && loads.items[i]->axes == axes &&
+                     tn_same_dims(tn_load_index(loads.items[i]), tn_axes(value->shape));
+    return is_result && has_piece;
+}
+
 void tn_follow_layout(tn_pass *pass, tn_node *node) {
     if (node->primitive == TN_MATMUL_NODE) follow_rows(pass, node);
     if (node->primitive != TN_MAP_NODE) return;
@@ -161,7 +180,7 @@ void tn_follow_layout(tn_pass *pass, tn_node *node) {
         axes |= TN_AXIS_BIT(k);
     }
     tn_expr *load = count > 1 ? leading_load(node->body, axes) : NULL;
-    if (!load) return;
+    if (!load || extends_a_result(pass, value, axes)) return;
     load = lead_for_norms(pass, value, behind_joined_axes(load, axes));
 
     // An insertion sort of the axes that are not 1, slowest first. Those that are 1 stay in place.

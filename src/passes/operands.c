@@ -197,12 +197,22 @@ static bool take_all(tn_values operands, const tn_value *source) {
     return tn_is(tn_less_equal(tn_volume(ir, source->shape), taken), 1);
 }
 
+static bool repeats(const tn_value *view, const tn_value *source) {
+    tn_dim whole = tn_volume(view->ir, source->shape);
+    tn_dim times =
+        whole->high > 0 ? tn_exact_quotient(tn_volume(view->ir, view->shape), whole) : NULL;
+    return times && times->low > 1;
+}
+
 // A view of 8-bit floats becomes the same view of a wider copy of them all, which the kernel that
-// makes them can write.
-static tn_value *widened(tn_pass *pass, tn_values operands, tn_value *x, tn_type storage) {
+// makes them can write. So does one that repeats its heads, if they need another storage.
+static tn_value *converted(tn_pass *pass, tn_values operands, tn_value *x, tn_type storage) {
     tn_expr *load = tn_load(x, tn_axes(x->shape));
     tn_view view;
-    if (load->op != TN_LOAD || tn_type_bits(load->value->type) != 8 ||
+    if (load->op != TN_LOAD ||
+        !(tn_type_bits(load->value->type) == 8 ||
+          (load->value->type == x->type && load->value->storage != storage &&
+           repeats(x, load->value))) ||
         !tn_find_aligned_view(pass, x, load->value->storage, &view) ||
         !take_all(operands, load->value))
         return x;
@@ -217,9 +227,10 @@ static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_type storage = tn_working_type(pass, pass->target->attention_types, given.items[2]->type);
     for (int i = 0; i < given.count; i++) {
         tn_value *x = given.items[i];
-        node->inputs.items[i] = tn_type_bits(x->type) == 8
-                                    ? rows_of_codes(pass, x)
-                                    : aligned_rows(pass, widened(pass, given, x, storage), storage);
+        node->inputs.items[i] =
+            tn_type_bits(x->type) == 8
+                ? rows_of_codes(pass, x)
+                : aligned_rows(pass, converted(pass, given, x, storage), storage);
     }
     if (!node->quantizer) node->outputs.items[0]->storage = storage;
 }

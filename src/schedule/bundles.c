@@ -9,8 +9,8 @@ enum {
 
 // Whatever may fail, or give an index, keeps its own step and so its place.
 static bool can_join(const tn_target *target, const tn_step *step) {
-    return step->primitive == TN_MAP_NODE && !step->wide && !step->tables &&
-           !(step->body->holds & TN_HAS_CHECK) && !tn_is_integer(step->body->type) &&
+    return step->primitive == TN_MAP_NODE && !step->wide && !(step->body->holds & TN_HAS_CHECK) &&
+           !tn_is_integer(step->body->type) &&
            tn_step_trips(step, NULL) <= (double)target->bundled_elements;
 }
 
@@ -27,6 +27,7 @@ static void add_member(tn_step *bundle, const tn_step *member) {
     for (int i = 0; i < member->outputs.count; i++)
         TN_PUSH(ir->arena, bundle->outputs, member->outputs.items[i]);
     bundle->domain.at[0] = tn_add(bundle->domain.at[0], tn_volume(ir, member->domain));
+    if (bundle->reads.count < 64) bundle->tables |= member->tables << bundle->reads.count;
     for (int i = 0; i < member->reads.count; i++)
         TN_PUSH(ir->arena, bundle->reads, member->reads.items[i]);
     for (int i = 0; i < member->origins.count; i++)

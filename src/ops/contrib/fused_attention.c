@@ -137,7 +137,7 @@ static void lower_multi_head_attention(tn_lowering *op) {
 
 // Where each sample's tokens lie in the cache, over axis 0.
 typedef struct cache_span {
-    tn_dim capacity;
+    tn_dim total, capacity;
     tn_dim earlier, end;
 } cache_span;
 
@@ -158,7 +158,7 @@ static cache_span find_span(tn_lowering *op, tn_value *q, tn_value *past) {
     tn_dim capacity = tn_max(tn_max(total, fresh), past ? past->shape.at[2] : fresh);
     tn_dim end = count_per_sample(op, 5, batch, 1, capacity);
     if (optional_input(op, 16)) fresh = count_per_sample(op, 16, batch, 0, fresh);
-    return (cache_span){capacity, tn_max(tn_subtract(end, fresh), size(op, 0)), end};
+    return (cache_span){total, capacity, tn_max(tn_subtract(end, fresh), size(op, 0)), end};
 }
 
 static tn_value *updated_cache(tn_lowering *op, tn_value *past, tn_value *x, cache_span span) {
@@ -183,15 +183,22 @@ static tn_value *normalized_heads(tn_lowering *op, tn_value *x, int position, co
                   tn_multiply(y, load_stretched(op, input(op, position), x->shape)));
 }
 
-static tn_value *rotated_heads(tn_lowering *op, tn_value *x, tn_dim earlier) {
+static tn_value *rotated_heads(tn_lowering *op, tn_value *x, cache_span span) {
     if (!integer_attribute(op, "do_rotary", 0)) return x;
     tn_rotation r = {input_of_rank(op, 7, 2, 2), input_of_rank(op, 8, 2, 2),
                      .interleaved = integer_attribute(op, "rotary_interleaved", 0)};
-    tn_dims tokens = TN_DIMS(x->shape.at[0], x->shape.at[2]);
-    tn_value *positions = optional_input(op, 9);
-    if (!positions) positions = tn_map(TN_INT64, tokens, tn_add(earlier, tn_axes(tokens).at[1]));
     r.width = tn_times(r.cosines->shape.at[1], 2);
-    r.row = tn_rotation_row(op, x, r.cosines, positions);
+    if (optional_input(op, 9)) {
+        r.row = tn_rotation_row(op, x, r.cosines, input(op, 9));
+    } else {
+        // The host's check spares the kernels theirs, so that they can be launched together.
+        tn_dim rows = r.cosines->shape.at[0];
+        tn_demand(
+            tn_less_equal(tn_max(span.total, size(op, 1)), rows),
+            "GroupQueryAttention's total_sequence_length is %s, and its cos_cache has %s rows",
+            tn_dim_text(span.total), tn_dim_text(rows));
+        r.row = tn_min(tn_add(span.earlier, tn_axes(x->shape).at[2]), tn_plus(rows, -1));
+    }
     return tn_rotate_heads(op, x, r);
 }
 
@@ -229,8 +236,8 @@ static void lower_group_query_attention(tn_lowering *op) {
     tn_value *x[3], *past = optional_input(op, 3) ? input_of_rank(op, 3, 4, 4) : NULL;
     split_grouped(op, x);
     cache_span span = find_span(op, x[0], past);
-    tn_value *q = rotated_heads(op, normalized_heads(op, x[0], 14, "q_norm_epsilon"), span.earlier);
-    tn_value *k = rotated_heads(op, normalized_heads(op, x[1], 15, "k_norm_epsilon"), span.earlier);
+    tn_value *q = rotated_heads(op, normalized_heads(op, x[0], 14, "q_norm_epsilon"), span);
+    tn_value *k = rotated_heads(op, normalized_heads(op, x[1], 15, "k_norm_epsilon"), span);
     k = updated_cache(op, past, k, span);
     tn_value *v = updated_cache(op, optional_input(op, 4), x[2], span);
 
