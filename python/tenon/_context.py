@@ -55,9 +55,8 @@ def in_order(handle: Handle, inputs: Inputs) -> Sequence[Any]:
     if not isinstance(inputs, dict | Mapping):
         raise TypeError(f"inputs are a dict by name or a list, not {type(inputs).__name__}")
     given = inputs
-    for name in inputs:
-        if name not in names:
-            given = _split_map(handle, given, name)
+    for name in sorted(inputs.keys() - names, key=str):
+        given = _split_map(handle, given, name)
     return [given.get(name) for name in names]
 
 
@@ -256,9 +255,7 @@ class Context:
         if not entry.name:
             return None
         found = _native.Tensor()
-        self._handle.compiling(
-            library.tn_context_output_shape, self._pointer, entry.name, byref(found)
-        )
+        library.tn_context_output_shape(self._pointer, entry.name, byref(found))
         shape = found.sizes()
         if found.rank < 0 or -1 in shape or found.type not in _arrays.PLAIN:
             return None
@@ -269,7 +266,9 @@ class Context:
         known = self._handle.shapes
         if len(known) >= MOST_REMEMBERED_SHAPES:
             known.clear()
-        expected = known[shapes] = [self._expect(entry) for entry in self._outputs]
+        expected: list[Expected] = []
+        self._handle.compiling(expected.extend, map(self._expect, self._outputs))
+        known[shapes] = expected
         return expected
 
     def _foresee(self, values: Sequence[Any]) -> list[Expected]:
