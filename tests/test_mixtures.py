@@ -412,7 +412,11 @@ def grouped(rows, groups=E, dtype="f"):
 
 def check_grouped(device, *data_sets, fixed=("w", "bias")):
     model = node_model("GroupedMatMul", data_sets[0], versions={"": 29}, fixed=fixed)
-    device.check(model, *data_sets, oracle="reference", rtol=0, atol=0)
+    expected = [
+        [np.einsum("rd,rkdn->rkn", d["x"], d["w"][d["choices"]]) + d["bias"][d["choices"]]]
+        for d in data_sets
+    ]
+    device.check(model, *data_sets, expected=expected, rtol=0, atol=0)
 
 
 def test_grouped_matmul_of_few_rows_and_of_many(device):
