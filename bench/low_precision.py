@@ -4,6 +4,8 @@
   int8      ResNet-50 at batch 32, as ONNX Runtime quantises it
   int4      4096 x 11008 matmuls whose weights are not in cache, by rows and block size;
             and a decoder's feed-forward blocks of them
+  weights   the same matmuls in one engine for any rows, for each form of quantised weights
+  decoder   four layers of a 4-bit language model in one engine for any size: steps and a prompt
   attention one layer of 24 heads over 4096 tokens in FP8, with its softmax and without
   detector, efficientnet, bert
             those workloads, as `tenon quantize` and ONNX Runtime quantise them
@@ -61,10 +63,17 @@ class Bench:
             model.with_suffix(".log").write_text(log)
         return engine
 
-    def time(self, engine: Path) -> dict[str, Any]:
+    def time(self, engine: Path, *flags: str) -> dict[str, Any]:
         report = engine.with_suffix(".json")
         self.tenon(
-            "bench", engine, "--duration", self.options.duration, "--profile", "--json", report
+            "bench",
+            engine,
+            "--duration",
+            self.options.duration,
+            "--profile",
+            "--json",
+            report,
+            *flags,
         )
         figures: dict[str, Any] = json.loads(report.read_text())
         return figures
@@ -76,7 +85,8 @@ class Bench:
         engines = [self.engine(model, "--precision", "fp16", *flags) for model in pair]
         if self.options.stop_after:
             return
-        low, wide = map(self.time, engines)
+        sizes = [f"--shape={name}:{'x'.join(map(str, x.shape))}" for name, x in inputs.items()]
+        low, wide = (self.time(engine, *sizes) for engine in engines)
         outputs = [common.run_engine(self.options.tenon, e, inputs, self.device) for e in engines]
         error = common.relative_error(*(next(iter(arrays.values())) for arrays in outputs))
         share = low["weight_bytes"] / max(wide["weight_bytes"], 1)
@@ -123,6 +133,46 @@ def int4(b: Bench) -> Iterator[Row]:
     pair = [b.model(f"gated_{n}", partial(write, bits=n)) for n in (4, 16)]
     inputs = {"x0": normal(1, 4096).astype(np.float16)}
     yield from b.compare("3 gated 4-bit blocks, 1 row, blocks of 32", pair, inputs, 2e-3)
+
+
+def packed_error(b: Bench, form: str, engine: Path, rows: int) -> float:
+    """The first matmul's distance from the plain one that its weights stand for."""
+    model = b.model(f"one_{form}", partial(models.write_packed, form=form, count=1))
+    inputs = {f"x{i}": normal(rows, 4096).astype(np.float16) for i in range(6)}
+    found = common.run_engine(b.options.tenon, engine, inputs, b.device)
+    plain = common.run_engine(
+        b.options.tenon, model, {"x0": inputs["x0"]}, [*b.device, "--no-optimize"]
+    )
+    return common.relative_error(*(next(iter(arrays.values())) for arrays in (found, plain)))
+
+
+def weights(b: Bench) -> Iterator[Row]:
+    engines = {
+        form: b.engine(b.model(f"packed_{form}", partial(models.write_packed, form=form)))
+        for form in ["fp16", *models.PACKED_FORMS]
+    }
+    if b.options.stop_after:
+        return
+    sizes = [1, 16, 64, 512, 4096]
+    shapes = [[f"--shape=x{i}:{rows}x4096" for i in range(6)] for rows in sizes]
+    wide, *others = ([b.time(engine, *flags) for flags in shapes] for engine in engines.values())
+    for form, low in zip(models.PACKED_FORMS, others, strict=True):
+        gains = [f"{w['median_ms'] / q['median_ms']:.2f}" for w, q in zip(wide, low, strict=True)]
+        share = low[0]["weight_bytes"] / wide[0]["weight_bytes"]
+        error = packed_error(b, form, engines[form], 16)
+        measured = f"{', '.join(gains)} times fp16, {share:.2f} of its weight memory"
+        measured += f", {error:.1e} from the unoptimised model"
+        yield f"{form} weights at {sizes} rows", measured, error <= 2e-3
+
+
+def decoder(b: Bench) -> Iterator[Row]:
+    pair = [b.model(f"decoder_{n}", partial(models.write_decoder, bits=n)) for n in (4, 16)]
+    for batch, tokens, past in [(1, 1, 256), (1, 1, 8192), (16, 1, 512), (1, 512, 1)]:
+        inputs = {"x0": normal(batch, tokens, 2048), "x1": normal(batch, past + tokens)}
+        inputs |= {f"x{i}": normal(batch, 8, past, 64) for i in range(2, 10)}
+        inputs = {name: x.astype(np.float16) for name, x in inputs.items()}
+        what = f"4-bit decoder, {batch} x {tokens} tokens after {past}"
+        yield from b.compare(what, pair, inputs, 2e-2)
 
 
 def attention_model(b: Bench, shape: Sequence[int], fp8: str) -> Path:
@@ -247,7 +297,19 @@ def sampler(b: Bench) -> Iterator[Row]:
 
 PARTS = {
     part.__name__: part
-    for part in (fp8, int8, int4, attention, detector, efficientnet, bert, accuracy, sampler)
+    for part in (
+        fp8,
+        int8,
+        int4,
+        weights,
+        decoder,
+        attention,
+        detector,
+        efficientnet,
+        bert,
+        accuracy,
+        sampler,
+    )
 }
 
 

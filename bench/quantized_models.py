@@ -1,9 +1,11 @@
 """The models that low_precision.py times, each beside its unquantised form. Weights are seeded."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -12,6 +14,9 @@ from common import Array
 
 FP8_MAX = 448.0
 ATTENTION_LIMIT = 5.0
+# Bits of a code, and codes in a block.
+PACKED_FORMS = {"INT8": (8, 128), "INT8_32": (8, 32), "FP8": (8, 128), "INT4": (4, 128)}
+PACKED_FORMS |= {"INT4_16": (4, 16), "NF4": (4, 64), "NVFP4": (4, 16)}
 PLANNER = Path(__file__).resolve().parent.parent / "tests/cases/core/fp8_planner/model.onnx"
 
 
@@ -20,7 +25,7 @@ class Graph:
         self.element = element
         self.graph = helper.make_graph([], "model", [], [])
 
-    def input(self, *shape: int) -> str:
+    def input(self, *shape: int | str) -> str:
         name = f"x{len(self.graph.input)}"
         self.graph.input.append(helper.make_tensor_value_info(name, self.element, shape))
         return name
@@ -109,6 +114,61 @@ def write_matmuls(path: Path, bits: int, rows: int, block: int, count: int = 6) 
     g = Graph(TensorProto.FLOAT16)
     linear = linear_maker(g, bits, block)
     g.save([linear(g.input(rows, 4096), 4096, 11008) for _ in range(count)], path)
+
+
+def write_packed(path: Path, form: str, count: int = 6) -> None:
+    """Such matmuls for any number of rows, with weights in a form of `PACKED_FORMS` or in fp16."""
+    g, random, width, depth = Graph(TensorProto.FLOAT16), np.random.default_rng(0), 11008, 4096
+    bits, block = PACKED_FORMS.get(form, (8, 128))
+    codes = random.integers(0, 256, (width, depth * bits // 8), np.uint8)
+    scales = random.uniform(2e-4, 4e-4, (width, depth // block)).astype(np.float16)
+    node = partial(g.node, domain="com.microsoft", block_size=block)
+
+    def linear(x: str) -> str:
+        if form == "fp16":
+            weights = (codes - np.float16(128)) * scales.repeat(block, 1)
+            return g.node("Gemm", x, weights, transB=1)
+        if form == "NF4":
+            return node(
+                "MatMulBnb4", x, codes.ravel(), scales.ravel() * 99, K=depth, N=width, quant_type=1
+            )
+        if form == "NVFP4":
+            own = (scales * 1e4).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+            return node("MatMulBlockQuantizedFp4Weight", x, codes, own, np.array(2e-3, np.float32))
+        if form == "FP8":
+            finite = (codes & 0xF7).view(ml_dtypes.float8_e4m3fn)
+            return node("MatMulBlockQuantizedFp8Weight", x, finite, scales.astype(np.float32))
+        blocks = codes.reshape(width, depth // block, -1)
+        return node("MatMulNBits", x, blocks, scales, K=depth, N=width, bits=bits)
+
+    g.save([linear(g.input("rows", depth)) for _ in range(count)], path)
+
+
+def write_decoder(path: Path, bits: int, layers: int = 4) -> None:
+    """Layers of Llama 3.2 1B's sizes, in the operators of ONNX Runtime's model builder."""
+    g, width = Graph(TensorProto.FLOAT16), 2048
+    linear, fused = linear_maker(g, bits, 32), partial(g.node, domain="com.microsoft")
+    norm = partial(g.node, "SimplifiedLayerNormalization")
+    angles = np.arange(32768)[:, None] * 5e5 ** -np.linspace(0, 1, 32)
+    tables = [g.node("Identity", turn(angles).astype(np.float16)) for turn in (np.cos, np.sin)]
+    x, mask = g.input("batch", "tokens", width), g.input("batch", "total")
+    total = g.node("Cast", g.node("Shape", mask, start=1), to=TensorProto.INT32)
+    last = g.node(
+        "Expand", g.node("Sub", total, np.array(1, np.int32)), g.node("Shape", mask, end=1)
+    )
+    gain, caches = np.ones(width, np.float16), []
+    for _ in range(layers):
+        pasts = [g.input("batch", 8, "past", 64) for _ in "kv"]
+        heads = [linear(norm(x, gain), width, 3072), "", "", *pasts, last, total, *tables]
+        mixed = fused("GroupQueryAttention", *heads, num_heads=32, kv_num_heads=8, do_rotary=1)
+        caches += [f"{mixed}_keys", f"{mixed}_values"]
+        g.graph.node[-1].output.extend(caches[-2:])
+        x = g.node("Add", x, linear(mixed, width, width))
+        normed = norm(x, gain)
+        gate, up = (linear(normed, width, 8192) for _ in range(2))
+        hidden = g.node("Mul", g.node("Mul", gate, g.node("Sigmoid", gate)), up)
+        x = g.node("Add", x, linear(hidden, 8192, width))
+    g.save([x, *caches], path)
 
 
 def write_gated_blocks(path: Path, bits: int, block: int, count: int = 3) -> None:
