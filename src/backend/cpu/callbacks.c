@@ -1,5 +1,9 @@
 #include "backend/cpu/callbacks.h"
 
+#include "backend/cpu/stages.h"
+
+enum { STAGED_COLUMNS = 256 };
+
 void tn_print_cpu_offset(tn_printer *p, const char *name, const tn_step *step, tn_dim offset) {
     tn_begin_function(p, "int64_t %s(const tn_arguments *args, int64_t batch)", name);
     tn_bind(p, tn_axis(0, step->domain.at[0]), "(tn_index)batch");
@@ -22,15 +26,19 @@ static void open_rows(tn_printer *p, const char *name, const tn_step *step, tn_e
     tn_hoist(p, body, TN_AXIS_BIT(2) | TN_GIVEN_BIT);
 }
 
-// Blocks are cut between panels. Told what divides the count, the compiler
-// leaves out the loops for a remainder.
+// What divides the count of a block's columns. Blocks are cut between panels.
+static int column_alignment(const tn_step *step) {
+    int whole = step->primitive == TN_ATTENTION_NODE ? 64 : step->node->panel;
+    while (whole > 1 && !tn_is_multiple(step->domain.at[2], whole)) whole /= 2;
+    return whole ? whole : 1;
+}
+
+// Told what divides the count, the compiler leaves out the loops for a remainder.
 static const char *column_count(tn_printer *p, const tn_step *step) {
     tn_dim columns = step->domain.at[2];
-    int whole = step->primitive == TN_ATTENTION_NODE ? 64 : step->node->panel;
-    int64_t known;
-    if (tn_known(columns, &known) && known <= whole) return tn_symbolic_text(p, columns);
-    while (whole > 1 && !tn_is_multiple(columns, whole)) whole /= 2;
-    return tn_format(p->ir->arena, "((tn_index)columns & -%d)", whole ? whole : 1);
+    int64_t known, panel = step->primitive == TN_ATTENTION_NODE ? 64 : step->node->panel;
+    if (tn_known(columns, &known) && known <= panel) return tn_symbolic_text(p, columns);
+    return tn_format(p->ir->arena, "((tn_index)columns & -%d)", column_alignment(step));
 }
 
 // Opens the loop over a row, and returns the body's value at block[i].
@@ -51,14 +59,36 @@ static void close_block(tn_printer *p) {
     tn_end_function(p);
 }
 
-void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step) {
+static void print_staged_row(tn_printer *p, const tn_step *step, tn_stages *stages, tn_expr *body) {
+    const tn_value *output = step->outputs.items[0];
+    tn_type type = tn_sum_type(step->node);
+    const char *columns = column_count(p, step);
+    tn_open(p, "for (int done = 0; done < %s; done += %d)", columns, STAGED_COLUMNS);
+    tn_line(p, "const int left = %s - done, count = left < %d ? left : %d;", columns,
+            STAGED_COLUMNS, STAGED_COLUMNS);
+    tn_line(p, "const tn_index column = (tn_index)first_column + done;");
+    stages->lanes.first = "column";
+    stages->lanes.count = tn_format(p->ir->arena, "(count & -%d)", column_alignment(step));
+    tn_bind(p, tn_given(p->ir, type),
+            type == TN_INT32 ? "((int)tn_float_to_float32(block[done + lane]))"
+                             : "block[done + lane]");
+    tn_open_stages(p, stages, &body, 1, output);
+    tn_close_stages(p, stages, body, output, "target + done");
+}
+
+void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step, int lanes) {
     const tn_value *output = step->outputs.items[0];
     tn_expr *body = step->body ? step->body : tn_given(p->ir, tn_sum_type(step->node));
     open_rows(p, name, step, body);
     tn_line(p, "%s *target = %s + (batch * %s + row) * %s + first_column;",
             tn_c_storage(output->storage), tn_buffer_name(p, output),
             tn_symbolic_text(p, step->domain.at[1]), tn_symbolic_text(p, step->domain.at[2]));
-    tn_line(p, "target[i] = %s;", tn_to_storage(p, output, open_columns(p, step, body)));
+    tn_stages stages = {.lanes = {.axis = tn_axis(2, step->domain.at[2]), .width = STAGED_COLUMNS},
+                        .whole = column_alignment(step) >= 2 * lanes};
+    if (tn_needs_stages(&stages, body, output))
+        print_staged_row(p, step, &stages, body);
+    else
+        tn_line(p, "target[i] = %s;", tn_to_storage(p, output, open_columns(p, step, body)));
     close_block(p);
 }
 

@@ -7,7 +7,7 @@
 void tn_print_cpu_offset(tn_printer *p, const char *name, const tn_step *step, tn_dim offset);
 
 // A tn_tile_epilogue that stores a MATMUL or CONV step's output.
-void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step);
+void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step, int lanes);
 
 // A tn_score_map for an ATTENTION step.
 void tn_print_cpu_score(tn_printer *p, const char *name, const tn_step *step);

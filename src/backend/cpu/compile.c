@@ -89,7 +89,7 @@ static const char *print_product(const tn_isa *isa, printed_step *s, const tn_st
         return "fused kernel";
     }
     if (step->body || step->outputs.items[0]->storage != tn_sum_type(step->node))
-        tn_print_cpu_epilogue(s->printer, new_function(s, TN_CPU_BODY), step);
+        tn_print_cpu_epilogue(s->printer, new_function(s, TN_CPU_BODY), step, isa->lanes);
     s->code->takes_codes = tn_multiplies_codes(step->node);
     s->code->residual = find_residual(step);
     s->code->scratch_size = tn_product_scratch_size();

@@ -57,7 +57,8 @@ static void print_reduce(tn_printer *p, tn_expr *x, int vector_lanes) {
         axis = tn_axis(axis->detail, extent);
     }
     tn_expr *term = tn_replace_axis(x->args[1], x->args[0], axis);
-    tn_runs runs = {axis, "0", tn_emit(p, extent), width, vector_lanes, 1, {term}, NULL};
+    tn_runs runs = {axis, "0",    tn_emit(p, extent),    width, vector_lanes,
+                    1,    {term}, .vector = vector_lanes};
     tn_open_runs(p, &runs);
     print_term(p, x, total, runs.exprs[0]);
     tn_close(p);
@@ -194,8 +195,11 @@ tn_dim tn_print_cpu_map(tn_printer *p, const char *name, const tn_step *step, in
     tn_ir *ir = p->ir;
     const tn_value *output = step->outputs.items[0];
     tn_rows rows = tn_find_rows(step, 0);
-    tn_runs runs = {
-        .begin = "begin", .end = "stop", .width = PLAIN_WIDTH, .least = PLAIN_WIDTH / 4};
+    tn_runs runs = {.begin = "begin",
+                    .end = "stop",
+                    .width = PLAIN_WIDTH,
+                    .least = PLAIN_WIDTH / 4,
+                    .vector = lanes};
     runs.count = interleave(&rows, runs.exprs);
     int period = runs.count, unrolled = unroll_shared(&rows, &runs), rank = rows.outer.rank;
     runs.axis = tn_axis(rank, rows.columns);
@@ -232,11 +236,20 @@ tn_dim tn_print_cpu_map(tn_printer *p, const char *name, const tn_step *step, in
     for (int i = 0; i < rows.reduces.count; i++) print_reduce(p, rows.reduces.items[i], lanes);
     for (int i = 0; i < runs.count; i++) tn_hoist(p, runs.exprs[i], TN_AXIS_BIT(rank));
 
+    if (runs.count == 1) runs.output = output;
     tn_open_runs(p, &runs);
-    for (int i = 0; i < runs.count; i++)
-        tn_line(p, "%s[%s + (%s + lane) * %d] = %s;", tn_buffer_name(p, output), starts[i],
-                runs.first, period, tn_to_storage(p, output, tn_emit(p, runs.exprs[i])));
-    for (int scope = 0; scope < 3; scope++) tn_close(p);
+    const char *buffer = tn_buffer_name(p, output), *first = runs.stages.lanes.first;
+    if (runs.output) {
+        tn_close_stages(p, &runs.stages, runs.exprs[0], output,
+                        tn_format(ir->arena, "%s + (%s + %s)", buffer, starts[0], first));
+    } else {
+        for (int i = 0; i < runs.count; i++)
+            tn_line(p, "%s[%s + (%s + lane) * %d] = %s;", buffer, starts[i], first, period,
+                    tn_to_storage(p, output, tn_emit(p, runs.exprs[i])));
+        tn_close(p);
+    }
+    tn_close(p);
+    tn_close(p);
     tn_end_function(p);
     return tn_multiply(tn_volume(ir, counted), pieces);
 }

@@ -1,8 +1,7 @@
 // A comparison of the position with a bound, as in a concatenation, a padding or a window, and its
 // quotient by a size, as in a reshape, each stay the same for long stretches. A run ends wherever
 // one of them changes, so that within it they are those of its first lane, and loads are plain
-// again. Loads that still jump about are fetched by a loop of their own, which leaves the
-// arithmetic to vectors.
+// again.
 #include "backend/cpu/runs.h"
 
 enum {
@@ -10,7 +9,6 @@ enum {
     SHORT_RUN = 8,        // a stretch that is shorter does not fill a vector
     LANES_FOR_A_TAP = 64, // with fewer, masks cost less than the runs at a window's borders
     MOST_EDGES = 64,
-    WORTH_FETCHING = 12, // instructions of arithmetic
 };
 
 typedef struct cutting {
@@ -131,35 +129,6 @@ static void find_edges(cutting *c, tn_runs *runs) {
     for (int i = 0; i < runs->count && !c->ragged; i++) runs->exprs[i] = cut(c, runs->exprs[i]);
 }
 
-// ---- Loads that jump about ----
-
-typedef struct fetching {
-    tn_printer *p;
-    tn_lanes *lanes;
-} fetching;
-
-static bool fetch(void *state, tn_expr *x) {
-    const fetching *f = state;
-    tn_printer *p = f->p;
-    if (!(x->axes & TN_AXIS_BIT(f->lanes->axis->detail)) || x->op == TN_CHOOSE ||
-        x->op == TN_REDUCE)
-        return false;
-    if (x->op != TN_LOAD_AT) return true;
-    if (tn_stride(x->args[0], f->lanes->axis)) return false;
-    const char *name = tn_new_name(p, "fetched");
-    tn_line(p, "%s %s[%d];", tn_c_type(x->type), name, f->lanes->width);
-    tn_open_lanes(p, *f->lanes, &x, 1);
-    tn_line(p, "%s[lane] = %s;", name, tn_emit(p, x));
-    tn_close(p);
-    TN_PUSH(p->ir->arena, f->lanes->held, (tn_held){x, tn_format(p->ir->arena, "%s[lane]", name)});
-    return false;
-}
-
-static tn_expr *without_loads(void *state, tn_expr *x) {
-    (void)state;
-    return x->op == TN_LOAD_AT ? tn_given(x->ir, x->type) : x;
-}
-
 void tn_open_runs(tn_printer *p, tn_runs *runs) {
     tn_ir *ir = p->ir;
     tn_dim extent = runs->axis->op == TN_AXIS ? runs->axis->args[0] : tn_size(ir, 1);
@@ -171,7 +140,7 @@ void tn_open_runs(tn_printer *p, tn_runs *runs) {
     if (c.alignment >= runs->least || (c.lengths.count && c.alignment >= 2 * SHORT_RUN))
         width = c.alignment;
 
-    const char *first = runs->first = tn_new_name(p, "first"), *count = tn_new_name(p, "count");
+    const char *first = tn_new_name(p, "first"), *count = tn_new_name(p, "count");
     tn_open(p, "for (tn_index %s = %s, %s = %d; %s < %s; %s += %s)", first, runs->begin, count,
             width, first, runs->end, first, count);
     if (c.lengths.count) tn_bind(p, c.first, first);
@@ -186,9 +155,6 @@ void tn_open_runs(tn_printer *p, tn_runs *runs) {
         // Told what divides the count, the compiler leaves out the loops for a remainder.
         lanes.count = tn_format(ir->arena, "((int)%s & -%d)", count, c.alignment);
     }
-    for (int i = 0; i < runs->count; i++)
-        if (runs->axis->op == TN_AXIS &&
-            tn_cost(tn_rewrite(runs->exprs[i], TN_HAS_LOAD, without_loads, NULL)) >= WORTH_FETCHING)
-            tn_visit(runs->exprs[i], fetch, &(fetching){p, &lanes});
-    tn_open_lanes(p, lanes, runs->exprs, runs->count);
+    runs->stages = (tn_stages){.lanes = lanes, .whole = c.alignment >= 2 * runs->vector};
+    tn_open_stages(p, &runs->stages, runs->exprs, runs->count, runs->output);
 }

@@ -1,7 +1,7 @@
 // Loops along one axis, cut into runs of lanes that a C compiler can vectorise.
 #pragma once
 
-#include "backend/source/printer.h"
+#include "backend/cpu/stages.h"
 
 enum { TN_MOST_RUN_EXPRS = 4 };
 
@@ -12,7 +12,9 @@ typedef struct tn_runs {
     int least;               // runs may be as narrow as this, if they are then all alike
     int count;
     tn_expr *exprs[TN_MOST_RUN_EXPRS];
-    const char *first; // set when they are opened: where the run starts
+    int vector;             // the floats in one
+    const tn_value *output; // as for tn_open_stages
+    tn_stages stages;       // set when they are opened
 } tn_runs;
 
 // Opens the loop over the runs and the loop over a run's lanes, whose variable is `lane`, and

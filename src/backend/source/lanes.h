@@ -9,7 +9,6 @@ typedef struct tn_gathering {
     uint64_t varying; // the axes that differ between lanes
 } tn_gathering;
 
-bool tn_is_held(const tn_lanes *lanes, tn_expr *x);
 // Whether all lanes decide it alike.
 bool tn_is_uniform(const tn_gathering *g, tn_expr *condition);
 // Whether the lanes' elements are consecutive and aligned, and this is CUDA.

@@ -327,7 +327,7 @@ const char *tn_emit(tn_printer *p, tn_expr *x) {
     } else {
         const char *text = operation_text(p, x);
         name = tn_new_name(p, "v");
-        tn_line(p, "const %s %s = %s;", tn_c_type(x->type), name, text);
+        tn_line(p, "const %s %s = %s;", tn_c_type(tn_variable_type(p, x)), name, text);
     }
     tn_bind(p, x, name);
     return name;

@@ -124,6 +124,8 @@ typedef struct tn_lanes {
     bool unrolled; // in C: the loop's vectors are written out, so that arrays can be registers
 } tn_lanes;
 
+bool tn_is_held(const tn_lanes *lanes, tn_expr *x);
+
 // Computes what the lanes share, runs reduces with the lanes innermost, fetches contiguous loads by
 // vectors in CUDA, and then opens a loop over the lanes, whose variable is `lane`. Inside it, emit
 // any of the `count` expressions and use the results; then tn_close. tn_given may be bound

@@ -179,6 +179,24 @@ static bool fits_an_int(tn_expr *x) {
     return has_modest_constant(x, TN_MIN) && has_modest_constant(x->args[0], TN_MAX);
 }
 
+static bool keeps_its_value(tn_expr *cast) {
+    tn_expr *x = cast->args[0];
+    double least = (double)tn_integer_min(cast->type), most = (double)tn_integer_max(cast->type);
+    if (!tn_is_float(x->type))
+        return x->type == TN_INT32 && (double)x->low >= least && (double)x->high <= most;
+    double low, high, shift = has_modest_constant(x, TN_ADD) ? x->args[1]->constant.real : 0;
+    if (has_modest_constant(x, TN_ADD)) x = x->args[0];
+    return x->op == TN_RINT && tn_is_clamped(x->args[0], &low, &high) &&
+           floor(low) + shift >= least && ceil(high) + shift <= most;
+}
+
+// One narrow variable would have a C compiler take several vectors of floats at a time.
+tn_type tn_variable_type(const tn_printer *p, tn_expr *x) {
+    bool is_word = p->dialect == TN_DIALECT_C && x->op == TN_CAST && x->type != TN_INDEX &&
+                   tn_is_integer(x->type) && tn_type_bits(x->type) < 32 && keeps_its_value(x);
+    return is_word ? TN_INT32 : x->type;
+}
+
 static const char *cast_text(const tn_printer *p, tn_expr *x, const char *a) {
     tn_arena *arena = x->ir->arena;
     tn_expr *source = x->args[0];
@@ -186,13 +204,11 @@ static const char *cast_text(const tn_printer *p, tn_expr *x, const char *a) {
     if (p->dialect == TN_DIALECT_CUDA && x->type == TN_FLOAT32 && tn_is_integer(source->type) &&
         tn_type_bits(source->type) == 8)
         return FORMAT("tn_float32_to_float(0x4b400000 + %s) - 0x1.8p23f", a);
-    if (!tn_is_float(source->type) || tn_is_float(x->type))
-        return FORMAT("(%s)%s", tn_c_type(x->type), a);
+    const char *type = tn_c_type(tn_variable_type(p, x));
+    if (!tn_is_float(source->type) || tn_is_float(x->type)) return FORMAT("(%s)%s", type, a);
     // That leaves only NaN to take care of, and vectors can.
-    if (fits_an_int(source))
-        return FORMAT("(%s)(int)(%s == %s ? %s : 0)", tn_c_type(x->type), a, a, a);
-    return FORMAT("(%s)tn_truncate%s(%s)", tn_c_type(x->type),
-                  x->type == TN_UINT64 ? "_unsigned" : "", a);
+    if (fits_an_int(source)) return FORMAT("(%s)(int)(%s == %s ? %s : 0)", type, a, a, a);
+    return FORMAT("(%s)tn_truncate%s(%s)", type, x->type == TN_UINT64 ? "_unsigned" : "", a);
 }
 
 static const char *encoded(tn_arena *arena, tn_type type, const char *a) {

@@ -47,3 +47,36 @@ typedef int tn_four_masks __attribute__((vector_size(16)));
 TN_FOLD(add, a + b, a + b)
 TN_FOLD(max, tn_max(a, b), TN_PICK((a > b) | (a != a), a, b))
 TN_FOLD(min, tn_min(a, b), TN_PICK((a < b) | (a != a), a, b))
+
+// tn_widen_int8, tn_widen_uint8 and tn_narrow_words convert between bytes and words, a vector of
+// words at a time. Before version 14, GCC keeps a conversion in vectors only by way of 16 bits.
+#if __GNUC__ >= 12 || defined(__clang__)
+#define TN_VECTOR_OF(type, lanes) type __attribute__((vector_size(lanes * sizeof(type))))
+#define TN_CONVERT_VECTORS(from, to, lanes)                                                        \
+    for (; count - i >= lanes; i += lanes) {                                                       \
+        TN_VECTOR_OF(from, lanes) given;                                                           \
+        __builtin_memcpy(&given, source + i, sizeof given);                                        \
+        TN_VECTOR_OF(short, lanes) half = __builtin_convertvector(given, __typeof__(half));        \
+        TN_VECTOR_OF(to, lanes) made = __builtin_convertvector(half, __typeof__(made));            \
+        __builtin_memcpy(target + i, &made, sizeof made);                                          \
+    }
+#else
+#define TN_CONVERT_VECTORS(from, to, lanes)
+#endif
+#ifdef __AVX512BW__
+#define TN_CONVERT_WIDE_VECTORS(from, to) TN_CONVERT_VECTORS(from, to, 16)
+#else
+#define TN_CONVERT_WIDE_VECTORS(from, to)
+#endif
+#define TN_CONVERT(name, from, to)                                                                 \
+    TN_INLINE void name(void *results, const void *operands, int count) {                          \
+        to *target = results;                                                                      \
+        const from *source = operands;                                                             \
+        int i = 0;                                                                                 \
+        TN_CONVERT_WIDE_VECTORS(from, to)                                                          \
+        TN_CONVERT_VECTORS(from, to, 8)                                                            \
+        for (; i < count; i++) target[i] = (to)source[i];                                          \
+    }
+TN_CONVERT(tn_widen_int8, signed char, int)
+TN_CONVERT(tn_widen_uint8, unsigned char, int)
+TN_CONVERT(tn_narrow_words, int, unsigned char)
