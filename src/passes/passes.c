@@ -26,6 +26,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_recognize_attention, true},
         {tn_pool_codes, true},
         {tn_tabulate_codes, true},
+        {tn_look_up_codes, true},
         {tn_absorb_relative_positions, true},
         {tn_open_biases, true},
         {tn_find_spans, true},

@@ -286,6 +286,15 @@ static bool has_nibbles(const tn_codes *codes) {
     return tn_is_integer(codes->type) && tn_type_bits(codes->type) <= 4;
 }
 
+// Few rows wait for their weights, which come faster as nibbles. Many wait for the arithmetic,
+// which is faster in bytes.
+static bool prefers_bytes(const product *p) {
+    enum { FEW_ROWS = 16 };
+    product trial = *p;
+    return !p->is_conv && tn_hint(tn_span(p->ir, p->out->shape, 0, 2)) > FEW_ROWS &&
+           !choose_narrow_types(&trial);
+}
+
 // NULL if the product stays as it is.
 static tn_value *rewrite(product *p, const char **reason) {
     bool coded[] = {tn_read_codes(p->in[0], &p->codes[0]), tn_read_weights(p->in[1], &p->codes[1])};
@@ -300,7 +309,7 @@ static tn_value *rewrite(product *p, const char **reason) {
                             : "a scale or zero point varies along the depth";
         return NULL;
     }
-    if (!separable || has_nibbles(&p->codes[1])) {
+    if (!separable || (has_nibbles(&p->codes[1]) && !prefers_bytes(p))) {
         tn_value *made = tn_packed_product(p->pass, p->node, &p->codes[1], reason);
         if (made || !separable) return made;
     }
