@@ -56,6 +56,17 @@ static tn_expr *guarded(tn_expr *condition, tn_expr *parameter) {
     return tn_choose(condition, parameter, tn_like(parameter, 0));
 }
 
+// A constant as one of these codes, as a zero point is where it pads them. Else NULL.
+static tn_expr *as_code(tn_expr *x, const tn_codes *codes) {
+    if (x->op != TN_CONSTANT || !tn_is_integer(codes->type) || codes->table ||
+        !tn_is(codes->zero, 0) || !tn_is(codes->scale, 1))
+        return NULL;
+    x = whole_number(x);
+    return x && x->low >= tn_integer_min(codes->type) && x->high <= tn_integer_max(codes->type)
+               ? x
+               : NULL;
+}
+
 static bool read_chosen(tn_expr *x, int *budget, tn_codes *codes) {
     tn_expr *condition = x->args[0];
     if (!read_codes(x->args[1], budget, codes)) return false;
@@ -63,6 +74,11 @@ static bool read_chosen(tn_expr *x, int *budget, tn_codes *codes) {
         codes->zero = guarded(condition, codes->zero);
         codes->scale = guarded(condition, codes->scale);
         codes->code = tn_choose(condition, codes->code, codes->zero);
+        return true;
+    }
+    tn_expr *padding = as_code(x->args[2], codes);
+    if (padding) {
+        codes->code = tn_choose(condition, codes->code, padding);
         return true;
     }
     tn_codes other;

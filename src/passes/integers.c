@@ -57,14 +57,26 @@ static bool is_exact_in_float32(const tn_node *node) {
     return depth <= (1 << 24) / (2 * 256 * 256);
 }
 
+// A few weights less their zero point have been folded into a constant, and are codes no longer.
+// A convolution with so few is faster as a map.
+static bool is_folded_codes(const tn_node *node, const tn_value *x) {
+    return node->primitive == TN_MATMUL_NODE && x->constant && x->low >= -UINT8_MAX &&
+           x->high <= UINT8_MAX && is_exact_in_float32(node);
+}
+
 static tn_value *real_product(tn_pass *pass, const tn_node *node) {
     tn_value *in[2], *product = node->outputs.items[0];
     for (int side = 0; side < 2; side++) {
+        tn_value *x = node->inputs.items[side];
         tn_codes codes;
-        if (!tn_read_codes(node->inputs.items[side], &codes)) return NULL;
-        in[side] =
-            tn_map(TN_FLOAT32, node->inputs.items[side]->shape,
-                   tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32)));
+        if (tn_read_codes(x, &codes))
+            in[side] = tn_map(
+                TN_FLOAT32, x->shape,
+                tn_subtract(tn_cast(codes.code, TN_FLOAT32), tn_cast(codes.zero, TN_FLOAT32)));
+        else if (is_folded_codes(node, x))
+            in[side] = tn_convert_value(x, TN_FLOAT32);
+        else
+            return NULL;
     }
     tn_node *clone = tn_clone_node(pass->ir, node);
     for (int side = 0; side < 2; side++) clone->inputs.items[side] = in[side];
