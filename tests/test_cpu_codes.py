@@ -61,3 +61,18 @@ def test_maps_of_codes(cpu, isa, dtype):
     constants |= {f"g{n}": small(np.float32, n) / 2 for n in WIDTHS}
     inputs = {f"x{n}": codes(dtype, 7, n) for n in WIDTHS}
     assert f"tn_widen_{kind}(" in check_source(cpu, isa, model, inputs, constants)
+
+
+def test_a_pool_of_codes_within_a_concatenation(cpu, isa):
+    model = """g (uint8[1, 8, 6, 7] x) => (uint8[1, 8, 6, 7] y) {
+        xd = DequantizeLinear(x, s, z)      wd = DequantizeLinear(w, half)
+        c = Conv(xd, wd)                    q = QuantizeLinear(c, s, z)
+        a = DequantizeLinear(q, s, z)
+        p = MaxPool<kernel_shape = [5, 5], pads = [2, 2, 2, 2]>(a)
+        j = Concat<axis = 1>(a, p)          r = QuantizeLinear(j, s, z)
+        b = DequantizeLinear(r, s, z)       vd = DequantizeLinear(v, half)
+        d = Conv(b, vd)                     y = QuantizeLinear(d, half, z) }"""
+    constants = {"s": np.float32(1 / 32), "half": np.float32(1 / 2), "z": np.uint8(100)}
+    constants |= {"w": small(np.int8, 20, 8, 1, 1), "v": small(np.int8, 8, 40, 1, 1)}
+    inputs = {"x": small(np.uint8, 1, 8, 6, 7, around=100)}
+    assert "tn_widen_uint8(" in check_source(cpu, isa, model, inputs, constants)

@@ -12,7 +12,6 @@ enum { WORTH_FETCHING = 12, WORTH_WIDENING = 5 };
 typedef struct staging {
     tn_printer *p;
     tn_stages *stages;
-    bool fetches;
 } staging;
 
 static bool is_byte(tn_type type) {
@@ -28,14 +27,15 @@ static bool can_enter(const tn_stages *stages, tn_expr *x) {
     return varies(stages, x) && x->op != TN_CHOOSE && x->op != TN_REDUCE;
 }
 
-static tn_dim stride_of(const tn_stages *stages, tn_expr *load) {
-    tn_dim offset = load->args[0];
-    return offset->axes & TN_GIVEN_BIT ? NULL : tn_stride(offset, stages->lanes.axis);
+static bool jumps_about(const tn_stages *stages, tn_expr *load) {
+    return load->axes & TN_GIVEN_BIT || !tn_stride(load->args[0], stages->lanes.axis);
 }
 
-static bool is_widened(const tn_stages *stages, tn_expr *load) {
-    tn_dim stride = stride_of(stages, load);
-    return !stages->whole && is_byte(load->value->storage) && stride && tn_is(stride, 1);
+static bool is_widened(const tn_stages *stages, tn_expr *x) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count && !stages->whole; i++)
+        if (tn_loads_consecutive_bytes(&stages->lanes, loads.items[i])) return true;
+    return false;
 }
 
 static bool is_narrowed(const tn_stages *stages, const tn_value *output) {
@@ -59,39 +59,32 @@ static int arithmetic_of(tn_expr *x) {
     return tn_cost(tn_rewrite(x, TN_HAS_LOAD, without_loads, NULL));
 }
 
-typedef struct survey {
+typedef struct search {
     const tn_stages *stages;
-    bool widens, looks_up;
-} survey;
+    bool found;
+} search;
 
-static bool survey_load(void *state, tn_expr *x) {
-    survey *s = state;
+static bool find_lookup(void *state, tn_expr *x) {
+    search *s = state;
     if (!can_enter(s->stages, x)) return false;
-    if (x->op != TN_LOAD_AT) return true;
-    tn_expr *code = code_looked_up(x);
-    s->widens |= is_widened(s->stages, x);
-    s->looks_up |= code && code->op != TN_LOAD_AT;
-    return false;
+    tn_expr *code = x->op == TN_LOAD_AT ? code_looked_up(x) : NULL;
+    s->found |= code && code->op != TN_LOAD_AT;
+    return x->op != TN_LOAD_AT;
 }
 
-static survey survey_of(const tn_stages *stages, tn_expr *x) {
-    survey s = {.stages = stages};
-    if (stages->lanes.axis->op == TN_AXIS) tn_visit(x, survey_load, &s);
-    return s;
+static bool looks_up_codes(const tn_stages *stages, tn_expr *x) {
+    search s = {.stages = stages};
+    tn_visit(x, find_lookup, &s);
+    return s.found;
 }
 
 bool tn_needs_stages(const tn_stages *stages, tn_expr *x, const tn_value *output) {
     if (stages->lanes.axis->op != TN_AXIS) return false;
-    survey s = survey_of(stages, x);
-    return s.looks_up ||
-           ((s.widens || is_narrowed(stages, output)) && arithmetic_of(x) >= WORTH_WIDENING);
+    bool converts = is_narrowed(stages, output) || is_widened(stages, x);
+    return looks_up_codes(stages, x) || (converts && arithmetic_of(x) >= WORTH_WIDENING);
 }
 
 // ---- Printing ----
-
-static const char *count_of(tn_printer *p, const tn_lanes *lanes) {
-    return lanes->count ? lanes->count : tn_format(p->ir->arena, "%d", lanes->width);
-}
 
 static const char *new_array(tn_printer *p, const tn_lanes *lanes, tn_type type) {
     const char *name = tn_new_name(p, "staged");
@@ -99,27 +92,12 @@ static const char *new_array(tn_printer *p, const tn_lanes *lanes, tn_type type)
     return name;
 }
 
-static void hold(tn_printer *p, tn_lanes *lanes, tn_expr *x, const char *array) {
-    TN_PUSH(p->ir->arena, lanes->held, (tn_held){x, tn_format(p->ir->arena, "%s[lane]", array)});
-}
-
 static void compute_apart(tn_printer *p, tn_lanes *lanes, tn_expr *x) {
     const char *array = new_array(p, lanes, x->type);
     tn_open_lanes(p, *lanes, &x, 1);
     tn_line(p, "%s[lane] = %s;", array, tn_emit(p, x));
     tn_close(p);
-    hold(p, lanes, x, array);
-}
-
-static void widen(tn_printer *p, tn_lanes *lanes, tn_expr *load) {
-    const char *array = new_array(p, lanes, TN_INT32);
-    tn_open(p, "%s", "");
-    tn_bind(p, lanes->axis, lanes->first);
-    const char *offset = tn_emit(p, load->args[0]);
-    tn_line(p, "tn_widen_%s(%s, %s + %s, %s);", tn_type_name(load->value->storage), array,
-            tn_buffer_name(p, load->value), offset, count_of(p, lanes));
-    tn_close(p);
-    hold(p, lanes, load, array);
+    TN_PUSH(p->ir->arena, lanes->held, (tn_held){x, tn_format(p->ir->arena, "%s[lane]", array)});
 }
 
 static bool stage_load(void *state, tn_expr *x);
@@ -136,9 +114,7 @@ static bool stage_load(void *state, tn_expr *x) {
     tn_lanes *lanes = &s->stages->lanes;
     if (!can_enter(s->stages, x) || tn_is_held(lanes, x)) return false;
     if (x->op != TN_LOAD_AT) return true;
-    if (is_widened(s->stages, x)) {
-        widen(s->p, lanes, x);
-    } else if (s->fetches && !stride_of(s->stages, x)) {
+    if (jumps_about(s->stages, x)) {
         stage_code(s, x);
         compute_apart(s->p, lanes, x);
     }
@@ -149,15 +125,17 @@ void tn_open_stages(tn_printer *p, tn_stages *stages, tn_expr *const *exprs, int
                     const tn_value *output) {
     for (int i = 0; i < count && stages->lanes.axis->op == TN_AXIS; i++) {
         tn_expr *x = exprs[i];
-        staging s = {p, stages,
-                     arithmetic_of(x) >= WORTH_FETCHING || survey_of(stages, x).looks_up};
-        if (!s.fetches && !tn_needs_stages(stages, x, output)) continue;
+        staging s = {p, stages};
+        bool needed = tn_needs_stages(stages, x, output);
+        stages->lanes.widens |= needed && !stages->whole;
         if (x->op == TN_LOAD_AT) {
             stage_code(&s, x);
             continue;
         }
-        tn_visit(x, stage_load, &s);
-        if (is_narrowed(stages, output)) stages->words = new_array(p, &stages->lanes, TN_INT32);
+        if (arithmetic_of(x) >= WORTH_FETCHING || looks_up_codes(stages, x))
+            tn_visit(x, stage_load, &s);
+        if (needed && is_narrowed(stages, output))
+            stages->words = new_array(p, &stages->lanes, TN_INT32);
     }
     tn_open_lanes(p, stages->lanes, exprs, count);
 }
@@ -172,5 +150,5 @@ void tn_close_stages(tn_printer *p, const tn_stages *stages, tn_expr *x, const t
     tn_close(p);
     if (stages->words)
         tn_line(p, "tn_narrow_words(%s, %s, %s);", target, stages->words,
-                count_of(p, &stages->lanes));
+                tn_count_of_lanes(p, &stages->lanes));
 }

@@ -1,6 +1,7 @@
 // Several neighbouring elements at once. Whatever would keep the loop over the lanes from being
 // straight vector code goes before it, into an array with an entry for each lane: a reduce, a
-// choice that all lanes make alike, and in CUDA a load from consecutive addresses.
+// choice that all lanes make alike, in CUDA a load from consecutive addresses, and in C such a
+// load of bytes, if asked.
 #include "backend/source/lanes.h"
 
 #include "backend/source/prefetch.h"
@@ -51,8 +52,12 @@ const char *tn_emit_for_first_lane(const tn_gathering *g, tn_expr *x) {
     return tn_emit(g->p, tn_replace_axis(x, g->lanes.axis, first));
 }
 
+const char *tn_count_of_lanes(tn_printer *p, const tn_lanes *lanes) {
+    return lanes->count ? lanes->count : tn_format(p->ir->arena, "%d", lanes->width);
+}
+
 static void open_loop(tn_printer *p, const tn_lanes *lanes) {
-    const char *count = lanes->count ? lanes->count : tn_format(p->ir->arena, "%d", lanes->width);
+    const char *count = tn_count_of_lanes(p, lanes);
     const char *kind = p->dialect == TN_DIALECT_CUDA ? "_Pragma(\"unroll\")"
                        : lanes->unrolled             ? "TN_INDEPENDENT TN_UNROLLED"
                                                      : "TN_INDEPENDENT";
@@ -171,7 +176,28 @@ static const char *gather_load(const tn_gathering *g, tn_expr *x) {
     return tn_format(p->ir->arena, "((%s)%s)", tn_c_type(x->type), element);
 }
 
+bool tn_loads_consecutive_bytes(const tn_lanes *lanes, tn_expr *load) {
+    tn_type storage = load->value->storage;
+    if ((storage != TN_INT8 && storage != TN_UINT8) || lanes->axis->op != TN_AXIS ||
+        load->axes & TN_GIVEN_BIT)
+        return false;
+    tn_dim stride = tn_stride(load->args[0], lanes->axis);
+    return stride && tn_is(stride, 1);
+}
+
+static const char *gather_words(const tn_gathering *g, tn_expr *load) {
+    tn_printer *p = g->p;
+    const char *offset = tn_emit_for_first_lane(g, load->args[0]), *name = tn_new_name(p, "words");
+    tn_line(p, "int %s[%d];", name, g->lanes.width);
+    tn_line(p, "tn_widen_%s(%s, %s + %s, %s);", tn_type_name(load->value->storage), name,
+            tn_buffer_name(p, load->value), offset, tn_count_of_lanes(p, &g->lanes));
+    tn_type type = tn_type_bits(load->type) > 8 ? load->type : TN_INT32;
+    return tn_format(p->ir->arena, "((%s)%s[lane])", tn_c_type(type), name);
+}
+
 static const char *gather_any(tn_gathering *g, tn_expr *x) {
+    if (x->op == TN_LOAD_AT && g->lanes.widens && tn_loads_consecutive_bytes(&g->lanes, x))
+        return gather_words(g, x);
     if (x->op == TN_REDUCE && !(x->args[0]->args[0]->axes & g->varying)) return gather_reduce(g, x);
     if (x->op == TN_CHOOSE && tn_is_uniform(g, x->args[0])) return gather_choice(g, x);
     if (x->op == TN_CHOOSE) tn_visit(x->args[0], gather, g);

@@ -122,7 +122,13 @@ typedef struct tn_lanes {
     const char *count; // a C expression for how many; NULL if always `width`
     tn_holdings held;
     bool unrolled; // in C: the loop's vectors are written out, so that arrays can be registers
+    bool widens;   // in C: consecutive bytes are made words before the loop that reads them
 } tn_lanes;
+
+const char *tn_count_of_lanes(tn_printer *p, const tn_lanes *lanes);
+
+// Whether a load is of bytes, which lie side by side as the lanes do.
+bool tn_loads_consecutive_bytes(const tn_lanes *lanes, tn_expr *load);
 
 bool tn_is_held(const tn_lanes *lanes, tn_expr *x);
 
