@@ -64,3 +64,17 @@ def test_it_is_timed_at_each_size_that_passes_the_host_s_checks(cuda, after, siz
     log = cuda.tenon("build", cuda.save(model, constants=constants), *flags, env=env).stderr
     timed = {int(rows) for rows in re.findall(r"matmul 1x(\d+)x256 over 256: +[\d.]+ us", log)}
     assert 128 in timed and max(timed) <= 256 and min(len(timed), 2) == sizes
+
+
+def test_no_timing_takes_an_input_shorter_than_a_size_that_it_bounds(cuda):
+    """The depth is guessed to be 64 of the 128, so there are never fewer rows than that."""
+    model = """g (float16[1, L, L, 8] x, float16[1, L, 8, 1024] u, bool[1, L] keep)
+        => (float16[1, L, 1024] y) {
+        flat = Squeeze(keep, zero)   found = NonZero(flat)   count = Shape <start = 1> (found)
+        n = Max(count, one)   some = Slice(x, zero, n, two)   others = Slice(u, zero, n, one)
+        a = Reshape(some, rows)   b = Reshape(others, columns)   y = MatMul(a, b) }"""
+    constants = {"zero": [0], "one": [1], "two": [2], "rows": [0, 0, -1], "columns": [1, -1, 1024]}
+    path = cuda.save(model, constants={name: np.int64(x) for name, x in constants.items()})
+    env = RETUNED | {"TENON_CUDA_TILINGS": "1"}
+    log = cuda.tenon("build", path, "-o", cuda.new_path("e.tenon"), "--verbose", env=env).stderr
+    assert min(map(int, re.findall(r"matmul 1x(\d+)x1024 over", log))) == 64

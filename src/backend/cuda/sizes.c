@@ -15,7 +15,8 @@ typedef struct ladder {
     const tn_ir *ir;
     bool *in_domain; // by symbol
     bool *is_length; // of attention's queries or keys
-    tn_exprs checks; // the host's conditions on the step's late sizes
+    tn_exprs checks; // what holds of late sizes in any run, and involves the domain
+    TN_VECTOR(const tn_symbol *) bounded;
 } ladder;
 
 double tn_step_volume(const tn_step *step, const int64_t *symbols) {
@@ -75,13 +76,12 @@ static int64_t weighed(const ladder *l, const int64_t *symbols, int symbol, bool
     return symbols[symbol] * (up && is_batch ? BATCH_WEIGHT : 1);
 }
 
-// A late size keeps within its bound, and passes each check that the host makes of it.
 static bool allows(const ladder *l, const int64_t *symbols) {
     for (int i = 0; i < l->checks.count; i++)
         if (!tn_evaluate(l->checks.items[i], symbols).integer) return false;
-    for (int i = 0; i < l->ir->symbols.count; i++) {
-        tn_dim bound = l->in_domain[i] ? l->ir->symbols.items[i]->bound : NULL;
-        if (bound && symbols[i] > tn_evaluate_size(bound, symbols)) return false;
+    for (int i = 0; i < l->bounded.count; i++) {
+        const tn_symbol *late = l->bounded.items[i];
+        if (symbols[late->id] > tn_evaluate_size(late->bound, symbols)) return false;
     }
     return keeps_guards(l->ir, l->ir->guards.count, symbols);
 }
@@ -159,6 +159,8 @@ static void note_check(ladder *l, tn_expr *condition, bool *involved) {
 
 static void find_checks(ladder *l) {
     bool *involved = TN_NEW(l->arena, bool, l->ir->symbols.count);
+    for (int i = 0; i < l->ir->symbols.count; i++)
+        if (l->ir->symbols.items[i]->bound) TN_PUSH(l->arena, l->bounded, l->ir->symbols.items[i]);
     for (int n = 0; n < l->ir->main->nodes.count; n++) {
         const tn_node *node = l->ir->main->nodes.items[n];
         tn_expr *const *sizes = node->sizes.items;
