@@ -129,6 +129,9 @@ def test_rotary_tables_must_cover_the_whole_length(reference):
     short = {"cos": normal(6, D // 2), "sin": normal(6, D // 2)}
     operator, inputs, outputs, attributes = grouped(1, 6, [7, 4], more=short, do_rotary=1)
     assert "cos_cache has 6 rows" in refusal(reference, operator, inputs, outputs, **attributes)
+    inputs["total"] = np.array(5, np.int32)
+    inputs |= {name: normal(B, 2, 9, D) for name in ("keys", "values")}
+    assert "index 6 is out of range" in refusal(reference, operator, inputs, outputs, **attributes)
 
 
 def test_packed_queries_keys_and_values(reference):

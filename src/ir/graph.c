@@ -16,7 +16,7 @@ const char *tn_primitive_name(tn_primitive primitive) {
 tn_ir *tn_ir_create(tn_arena *arena) {
     tn_ir *ir = TN_NEW(arena, tn_ir, 1);
     ir->arena = ir->maps.arena = ir->reads.arena = ir->settled.arena = arena;
-    ir->compactions.arena = arena;
+    ir->remembered.arena = arena;
     ir->work_left = INT64_MAX;
     ir->main = ir->block = TN_NEW(arena, tn_block, 1);
     return ir;

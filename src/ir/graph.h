@@ -309,7 +309,7 @@ struct tn_ir {
     struct tn_interner *interner;
     tn_table maps;                         // to find a map that was made before
     tn_table reads;                        // the READ node for a value
-    tn_table compactions;                  // the positions for a mask
+    tn_table remembered;                   // what is made only once for a value or an expression
     tn_table settled;                      // the constant that a decision gave an expression
     struct tn_memo *extremes;              // see bounds.c
     struct tn_memo_entry *spare_memos[16]; // see intern.c

@@ -73,7 +73,7 @@ tn_value *tn_true_positions(tn_value *mask) {
     if (mask->constant) return constant_positions(mask, length->constant.integer);
 
     // An exporter writes a NonZero for each use of a mask. As one, they wait once and share a size.
-    const compaction *earlier = tn_pointer_get(&ir->compactions, mask);
+    const compaction *earlier = tn_pointer_get(&ir->remembered, mask);
     if (earlier && earlier->node->block && tn_in_scope(ir, earlier->node->block))
         return earlier->positions;
     tn_type type = position_type(length);
@@ -81,7 +81,7 @@ tn_value *tn_true_positions(tn_value *mask) {
     tn_value *positions = new_positions(node, type, mask->shape, length);
     tn_value *count = tn_new_output(ir, node, TN_INT64, (tn_dims){0});
     compaction made = {node, tn_slice(positions, 0, tn_size(ir, 0), tn_read_count(count, length))};
-    tn_pointer_set(&ir->compactions, mask, TN_COPY(ir->arena, compaction, &made, 1));
+    tn_pointer_set(&ir->remembered, mask, TN_COPY(ir->arena, compaction, &made, 1));
     return made.positions;
 }
 

@@ -183,6 +183,29 @@ static tn_value *normalized_heads(tn_lowering *op, tn_value *x, int position, co
                   tn_multiply(y, load_stretched(op, input(op, position), x->shape)));
 }
 
+// Of each sample's tokens in the rotary tables. One step checks it for all layers, since kernels
+// that may fail are not launched together.
+static tn_dim first_row(tn_lowering *op, const tn_value *x, tn_dim earlier, tn_dim rows) {
+    tn_dims batch = TN_DIMS(x->shape.at[0]);
+    tn_dim before_last = tn_max(tn_plus(x->shape.at[2], -1), size(op, 0));
+    tn_expr *key = tn_less(tn_add(earlier, before_last), rows);
+    if (tn_is_symbolic(key)) {
+        tn_demand(key, "GroupQueryAttention's seqlens_k pass the %s rows of its cos_cache",
+                  tn_dim_text(rows));
+        return earlier;
+    }
+    tn_value *last = tn_pointer_get(&op->ir->remembered, key);
+    if (!last || !tn_same_dims(last->shape, batch) || !last->producer->block ||
+        !tn_in_scope(op->ir, last->producer->block)) {
+        tn_dim row = tn_checked(tn_cast(tn_add(earlier, before_last), TN_INT64), rows);
+        last = tn_pinned_copy(tn_map(TN_INT64, batch, row), TN_INT64);
+        tn_pointer_set(&op->ir->remembered, key, last);
+    }
+    tn_expr *row = tn_load(last, tn_axes(batch));
+    row = tn_clamp(row, tn_cast(before_last, TN_INT64), tn_cast(tn_plus(rows, -1), TN_INT64));
+    return tn_subtract(tn_cast(row, TN_INDEX), before_last);
+}
+
 static tn_value *rotated_heads(tn_lowering *op, tn_value *x, cache_span span) {
     if (!integer_attribute(op, "do_rotary", 0)) return x;
     tn_rotation r = {input_of_rank(op, 7, 2, 2), input_of_rank(op, 8, 2, 2),
@@ -191,13 +214,12 @@ static tn_value *rotated_heads(tn_lowering *op, tn_value *x, cache_span span) {
     if (optional_input(op, 9)) {
         r.row = tn_rotation_row(op, x, r.cosines, input(op, 9));
     } else {
-        // The host's check spares the kernels theirs, so that they can be launched together.
         tn_dim rows = r.cosines->shape.at[0];
         tn_demand(
             tn_less_equal(tn_max(span.total, size(op, 1)), rows),
             "GroupQueryAttention's total_sequence_length is %s, and its cos_cache has %s rows",
             tn_dim_text(span.total), tn_dim_text(rows));
-        r.row = tn_min(tn_add(span.earlier, tn_axes(x->shape).at[2]), tn_plus(rows, -1));
+        r.row = tn_add(first_row(op, x, span.earlier, rows), tn_axes(x->shape).at[2]);
     }
     return tn_rotate_heads(op, x, r);
 }
