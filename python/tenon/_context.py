@@ -55,7 +55,7 @@ def in_order(handle: Handle, inputs: Inputs) -> Sequence[Any]:
     if not isinstance(inputs, dict | Mapping):
         raise TypeError(f"inputs are a dict by name or a list, not {type(inputs).__name__}")
     given = inputs
-    for name in sorted(inputs.keys() - names, key=str):
+    for name in sorted(set(inputs).difference(names), key=str):
         given = _split_map(handle, given, name)
     return [given.get(name) for name in names]
 
