@@ -93,7 +93,7 @@ def test_gpu_kernels(cuda, label, kind, real, rows, depth, block):
     check_product(cuda, kind, real, rows, depth, block, label, forms(label))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["int8", "uint8", "fp4", "int4"])
 @pytest.mark.parametrize(("rows", "depth", "block"), [(1, 400, 16), (2, 512, 128), (60, 410, 32)])
 def test_cpu_kernels(cpu, isa, kind, rows, depth, block):
     check_product(cpu, kind, "float16" if kind == "uint8" else "float", rows, depth, block, "", isa)
@@ -155,11 +155,31 @@ def test_a_gated_unit_is_one_matmul(cuda, label, kind, real, rows, joined):
         ("int8", 64, 32, "too few"),
         ("int8", 400, 8, "not in blocks of 16"),
         ("uint8", 400, 16, "no room for float32 scales"),
+        ("fp8", 400, 16, "unpacks no weights of float8_e4m3fn"),
     ],
 )
 def test_what_stays_wide_says_why(cpu, kind, depth, block, reason):
     model, constants = product(kind, "float", 3, depth, block)
-    check_exactly(cpu, model, {"x": small("f", 3, depth)}, constants, reason)
+    check_exactly(cpu, model, {"x": np.eye(3, depth, 7, "f")}, constants, reason)
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason"),
+    [
+        ("d = DequantizeLinear(w, s)  n = Cast <to = 16> (d)  wd = Cast <to = 1> (n)", "rounded"),
+        ("wd = Gather(table, picks)", "table spans more"),
+    ],
+)
+def test_what_packing_would_change_stays_wide(cuda, weights, reason):
+    model = f"g (float[3, {DEPTH}] x) => (float[3, {WIDTH}] y) {{ {weights}  y = MatMul(x, wd) }}"
+    constants = {"w": any_codes(np.int8, DEPTH, WIDTH), "s": np.float32(0.3)}
+    constants["table"] = np.r_[rng.normal(0, 1e-3, 15), 6e4].astype("f")
+    constants["picks"] = rng.integers(0, 15, (DEPTH, WIDTH), np.int32)
+    options = {"constants": constants, "env": {"TENON_CUDA_TUNE": "0"}}
+    assert reason in cuda.inspect(model, **options)
+    cuda.check(
+        model, {"x": np.eye(3, DEPTH, 5, "f")}, **options, rtol=2e-6, atol=0, oracle="reference"
+    )
 
 
 @pytest.mark.parametrize(
@@ -249,7 +269,7 @@ def test_onnx_runtime_s_matmuls_of_small_floats(device):
     options = {"constants": constants, "env": {"TENON_CUDA_TUNE": "0"}}
     for name, found in device.run(model, {"x": x}, **options).items():
         np.testing.assert_allclose(found, expected[name], rtol=2e-3, atol=4e-3)
-    assert "widened" not in device.inspect(model, **options)
+    assert device.inspect(model, **options).count("widened") == 2 * (device.name == "cpu")
 
 
 @pytest.mark.parametrize(

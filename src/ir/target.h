@@ -29,6 +29,7 @@ typedef struct tn_target {
     // For a matmul with packed weights: their panel width, or 0 if it has none.
     int packed_panel;
     bool staggers; // their words
+    bool unpacks_fp8;
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
     bool packs_masks;          // attention reads a mask faster as bits

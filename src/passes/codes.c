@@ -85,6 +85,7 @@ static bool read_chosen(tn_expr *x, int *budget, tn_codes *codes) {
     if (!read_codes(x->args[2], budget, &other) || other.type != codes->type ||
         other.table != codes->table)
         return false;
+    codes->rounded |= other.rounded;
     codes->code = tn_choose(condition, codes->code, other.code);
     codes->zero = tn_choose(condition, codes->zero, other.zero);
     codes->scale = tn_choose(condition, codes->scale, other.scale);
@@ -112,8 +113,11 @@ static bool read_codes(tn_expr *x, int *budget, tn_codes *codes) {
             return true;
         }
         // Rounding to 16 bits only loses what a product of codes keeps.
-        return x->op == TN_NARROW && tn_type_bits((tn_type)x->detail) == 16 &&
-               read_codes(x->args[0], budget, codes);
+        if (x->op != TN_NARROW || tn_type_bits((tn_type)x->detail) != 16 ||
+            !read_codes(x->args[0], budget, codes))
+            return false;
+        codes->rounded = true;
+        return true;
     case TN_CAST:
         return (x->type == TN_FLOAT32 || x->type == TN_INT32) && tn_is_integer(x->args[0]->type) &&
                (x->args[0]->op == TN_LOAD || x->args[0]->type == TN_INT32) &&

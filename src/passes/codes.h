@@ -11,6 +11,7 @@ typedef struct tn_codes {
     tn_expr *zero;         // of the same type; always 0 for floats
     tn_expr *scale;        // float32
     const tn_value *table; // if not NULL, 16 constant floats, of which the code picks one
+    bool rounded;          // to 16 bits, on the way; the rest leaves that out
 } tn_codes;
 
 bool tn_read_codes(tn_value *x, tn_codes *codes);

@@ -9,6 +9,8 @@ enum { PANEL, GROUP, WORD, COLUMN, WITHIN };
 // Fewer weights than this save little, and their product would lose what fuses with it.
 enum { FEWEST_WEIGHTS = 1 << 16 };
 
+#define LEAST_LEVEL 0x1p-14F
+
 // The weights as they are to be stored. The expressions are over their axes.
 typedef struct packer {
     tn_ir *ir;
@@ -73,7 +75,11 @@ static const char *take_levels(packer *p, tn_type type, const void *table, tn_ex
         peak = fmaxf(peak, fabsf(levels[i]));
     }
     int exponent = isnormal(peak) ? ilogbf(peak) : 0;
-    for (int i = 0; i < TN_LEVEL_COUNT; i++) levels[i] = ldexpf(levels[i], -exponent);
+    for (int i = 0; i < TN_LEVEL_COUNT; i++) {
+        if (levels[i] != 0 && ldexpf(fabsf(levels[i]), -exponent) < LEAST_LEVEL)
+            return "the weights' table spans more than float16 does";
+        levels[i] = ldexpf(levels[i], -exponent);
+    }
     p->packing.kind = TN_PACKED_LEVELS;
     p->packing.levels = levels;
     p->code = tn_cast(index, TN_UINT32);
@@ -90,8 +96,8 @@ static const char *take_codes(packer *p, const tn_codes *weights, bool is_narrow
     if (tn_is_integer(type)) return take_integers(p, weights, is_narrow);
     if (type == TN_FLOAT4_E2M1)
         return take_levels(p, type, every_nibble, tn_encode(weights->code, type));
-    if (type != TN_FLOAT8_E4M3FN)
-        return tn_format(p->ir->arena, "no matmul unpacks weights of %s", tn_type_name(type));
+    if (type != TN_FLOAT8_E4M3FN || !p->ir->target->unpacks_fp8)
+        return tn_format(p->ir->arena, "this device unpacks no weights of %s", tn_type_name(type));
     p->packing.kind = TN_PACKED_FLOAT_BYTES;
     p->code = tn_cast(tn_encode(weights->code, type), TN_UINT32);
     return NULL;
@@ -160,11 +166,13 @@ static const char *choose_packing(packer *p, const tn_pass *pass, const tn_node 
     p->packing.group = choose_group(weights, b->shape);
     if (!p->packing.group)
         return "a scale or zero point varies along the depth, and not in blocks of 16";
-    const char *reason = take_codes(p, weights, pass->ir->narrows || tn_type_bits(b->type) == 16);
-    if (!reason && p->packing.kind != TN_PACKED_NIBBLES &&
-        tn_hint(tn_volume(p->ir, b->shape)) < FEWEST_WEIGHTS)
-        return "the weights are too few to be worth unpacking";
-    return reason;
+    bool is_narrow = pass->ir->narrows || tn_type_bits(b->type) == 16;
+    const char *reason = take_codes(p, weights, is_narrow);
+    if (reason || p->packing.kind == TN_PACKED_NIBBLES) return reason;
+    if (weights->rounded && !is_narrow) return "the weights are rounded to 16 bits";
+    return tn_hint(tn_volume(p->ir, b->shape)) < FEWEST_WEIGHTS
+               ? "the weights are too few to be worth unpacking"
+               : NULL;
 }
 
 tn_value *tn_packed_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,

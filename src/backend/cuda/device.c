@@ -211,6 +211,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .mends_edges = true,
         .packed_panel = TN_PACKED_PANEL,
         .staggers = true,
+        .unpacks_fp8 = true,
         .attention_types =
             gpu->tf32 || takes_three_products() ? narrow | TN_TYPE_BIT(TN_FLOAT32) : narrow,
         .tiled_types = tiled,

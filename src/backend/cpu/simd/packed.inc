@@ -1,4 +1,6 @@
-// The loops over packed weights, as a part of floats.inc. Each is compiled for every kind.
+// The loops over packed weights, as a part of floats.inc. Each is compiled for every kind that a CPU takes.
+
+#define KINDS(X) X(NIBBLES) X(LEVELS) X(BYTES) X(SHIFTED_BYTES)
 
 typedef struct level_table {
     vector parts[TN_LEVEL_COUNT / LANES];
@@ -27,19 +29,11 @@ INLINE vector look_up(const level_table *table, lane_bits codes) {
     return found[0];
 }
 
-// Subnormal floats are slow, so those codes get a leading 1, which is then taken off.
-INLINE vector small_floats(lane_bits top_bytes) {
-    vector half = (vector)((top_bytes >> 4 & 0x07f00000) + (120U << 23));
-    vector subnormal = half + half - SPLAT(0x1p-6F);
-    return (vector)((lane_bits)choose(subnormal < half, subnormal, half) | (top_bytes & 1U << 31));
-}
-
 // The codes at one of a word's depths. Those that have a zero point still hold it.
 INLINE vector decoded(tn_packed_kind kind, const level_table *table, lane_bits codes, int depth) {
     int shift = tn_code_shift(kind, depth);
     switch (kind) {
     case TN_PACKED_LEVELS: return look_up(table, codes >> shift);
-    case TN_PACKED_FLOAT_BYTES: return small_floats(codes << (24 - shift));
     case TN_PACKED_BYTES:
         return as_floats((lane_bits)((lane_mask)((codes ^ 0x80808080) << (24 - shift)) >> 24));
     default: return as_floats(codes >> shift & tn_zero_mask(kind));
@@ -98,16 +92,22 @@ INLINE void add_row_of_kind(tn_packed_kind kind, float *sums, const float *x,
 }
 
 static TARGET void unpack(float *packed, const tn_packed_panel *b, int64_t first, int64_t depth) {
-#define X(name, ...)                                                                               \
+#define X(name)                                                                                    \
     case TN_PACKED_##name: unpack_kind(TN_PACKED_##name, packed, b, first, depth); break;
-    switch (b->packing->kind) { TN_PACKED_KINDS(X) }
+    switch (b->packing->kind) {
+        KINDS(X)
+    default: break;
+    }
 #undef X
 }
 
 static TARGET void add_packed_row(float *sums, const float *x, const float *group_sums,
                                   const tn_packed_panel *b, int64_t depth) {
-#define X(name, ...)                                                                               \
+#define X(name)                                                                                    \
     case TN_PACKED_##name: add_row_of_kind(TN_PACKED_##name, sums, x, group_sums, b, depth); break;
-    switch (b->packing->kind) { TN_PACKED_KINDS(X) }
+    switch (b->packing->kind) {
+        KINDS(X)
+    default: break;
+    }
 #undef X
 }
