@@ -136,6 +136,12 @@ void tn_requantize(tn_lowering *op, tn_dims shape, tn_expr *sum, tn_expr *scale,
            tn_map(type, shape, tn_nearest_code(steps, tn_lone_parameter(op, zero), type, true)));
 }
 
+void tn_output_with_bias(tn_lowering *op, tn_type type, tn_dims shape, tn_expr *y, int bias) {
+    if (optional_input(op, bias))
+        y = tn_add(y, tn_cast(load_stretched(op, input(op, bias), shape), y->type));
+    output(op, 0, tn_map(type, shape, y));
+}
+
 // ---- The standard's operators ----
 
 static void check_code_type(tn_lowering *op, tn_type type, int most_integer_bits) {

@@ -44,6 +44,9 @@ tn_expr *tn_dequantized(tn_expr *code, tn_quantizer by, tn_type type);
 // Outputs `sum` * `scale`, quantised by the scale at `position` and the zero point after it.
 void tn_requantize(tn_lowering *op, tn_dims shape, tn_expr *sum, tn_expr *scale, int position);
 
+// Outputs y, plus the input at position `bias` if there is one.
+void tn_output_with_bias(tn_lowering *op, tn_type type, tn_dims shape, tn_expr *y, int bias);
+
 // DynamicQuantizeLinear's three outputs.
 typedef struct tn_dynamic_codes {
     tn_value *codes, *scale, *zero;

@@ -59,17 +59,11 @@ static void lower_qlinear_matmul(tn_lowering *op) {
     tn_requantize(op, product->shape, real_element(product), both_scales(op, 1, 4, product), 6);
 }
 
-static void output_with_bias(tn_lowering *op, tn_type type, tn_dims shape, tn_expr *y, int bias) {
-    if (optional_input(op, bias))
-        y = tn_add(y, tn_cast(load_stretched(op, input(op, bias), shape), y->type));
-    output(op, 0, tn_map(type, shape, y));
-}
-
 static void lower_matmul_integer_to_float(tn_lowering *op) {
     tn_value *product = code_matmul(op, matmul_operand(op, matrices(op, 0), 4, 0),
                                     matmul_operand(op, matrices(op, 1), 5, 1));
-    output_with_bias(op, input(op, 2)->type, product->shape,
-                     tn_multiply(real_element(product), both_scales(op, 2, 3, product)), 6);
+    tn_output_with_bias(op, input(op, 2)->type, product->shape,
+                        tn_multiply(real_element(product), both_scales(op, 2, 3, product)), 6);
 }
 
 static void lower_dynamic_quantize_matmul(tn_lowering *op) {
@@ -78,8 +72,9 @@ static void lower_dynamic_quantize_matmul(tn_lowering *op) {
                                     matmul_operand(op, matrices(op, 1), 3, 1));
     tn_expr *scale =
         matmul_parameter(op, tn_scale_input(op, 2, TN_NUMBER_SCALE), product->shape, 1);
-    output_with_bias(op, TN_FLOAT32, product->shape,
-                     tn_multiply(real_element(product), tn_multiply(element(a.scale), scale)), 4);
+    tn_output_with_bias(op, TN_FLOAT32, product->shape,
+                        tn_multiply(real_element(product), tn_multiply(element(a.scale), scale)),
+                        4);
 }
 
 static tn_value *gemm_matrix(tn_lowering *op, int position, const char *transposed) {

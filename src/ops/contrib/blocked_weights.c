@@ -77,13 +77,6 @@ static tn_value *activations(tn_lowering *op) {
     return a;
 }
 
-static void output_with_bias(tn_lowering *op, tn_value *product, int position) {
-    tn_expr *y = element(product);
-    if (optional_input(op, position))
-        y = tn_add(y, tn_cast(load_stretched(op, input(op, position), product->shape), y->type));
-    output(op, 0, tn_map(product->type, product->shape, y));
-}
-
 // Empty weights stand for a projection that is left out.
 static void lower_matmul_nbits(tn_lowering *op) {
     tn_value *a = activations(op);
@@ -94,7 +87,7 @@ static void lower_matmul_nbits(tn_lowering *op) {
                          tn_number(op->ir, a->type, 0));
     else
         product = tn_broadcast_matmul(op, a, nbits_weights(op, a->type, shape));
-    output_with_bias(op, product, 5);
+    tn_output_with_bias(op, a->type, product->shape, element(product), 5);
 }
 
 // ---- Small floats ----
@@ -166,7 +159,8 @@ static void lower_matmul_fp4(tn_lowering *op) {
                                  tn_lone_parameter(op, tn_scale_input(op, 3, TN_NUMBER_SCALE)));
     tn_value *weights =
         scaled_weights(a->type, codes->shape, tn_decode(element(codes), TN_FLOAT4_E2M1), scale);
-    output_with_bias(op, tn_broadcast_matmul(op, a, tn_move_axis(weights, 0, 1)), 5);
+    tn_value *product = tn_broadcast_matmul(op, a, tn_move_axis(weights, 0, 1));
+    tn_output_with_bias(op, a->type, product->shape, element(product), 5);
 }
 
 static void lower_matmul_fp8(tn_lowering *op) {
@@ -179,7 +173,8 @@ static void lower_matmul_fp8(tn_lowering *op) {
             tn_narrow(tn_divide(tn_stored_element(op, a), step), TN_FLOAT8_E4M3FN, true);
         a = tn_map(a->type, a->shape, tn_multiply(code, step));
     }
-    output_with_bias(op, tn_broadcast_matmul(op, a, tn_move_axis(weights, 0, 1)), 4);
+    tn_value *product = tn_broadcast_matmul(op, a, tn_move_axis(weights, 0, 1));
+    tn_output_with_bias(op, a->type, product->shape, element(product), 4);
 }
 
 // ---- Rows of a table ----
