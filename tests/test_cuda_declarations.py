@@ -54,6 +54,9 @@ CHECKS = {
         FIELD(tn_launch_config, stream, CUlaunchConfig, hStream)
         FIELD(tn_launch_config, attributes, CUlaunchConfig, attrs)
         FIELD(tn_launch_config, attribute_count, CUlaunchConfig, numAttrs)
+        FIELD(tn_kernel_node, block, CUDA_KERNEL_NODE_PARAMS_v2, blockDimX)
+        FIELD(tn_kernel_node, shared_bytes, CUDA_KERNEL_NODE_PARAMS_v2, sharedMemBytes)
+        FIELD(tn_kernel_node, parameters, CUDA_KERNEL_NODE_PARAMS_v2, kernelParams)
     """,
     ("nvrtc.h", "nvrtc.h"): "TN_NVRTC_FUNCTIONS(FUNCTION)",
     ("cublaslt.h", "cublasLt.h"): """

@@ -101,3 +101,43 @@ def test_a_bad_index_in_a_replay_is_reported(cuda):
     write_case(case, as_model(model, constants=CONSTANTS), *data_sets, expected=[answer] * 3)
     result = cuda.tenon("check", case, env=UNTUNED, status=None)
     assert "index 77 is out of range" in result.stdout + result.stderr
+
+
+def decoder(reader):
+    """A cache grows by a row, and is read amid layers whose sizes stay."""
+    return f"""g (float[B, 32] x, float[P, 32] past) => (float[B, 32] y, float[Q, 32] present) {{
+        {layers("x", "fresh")}
+        present = Concat<axis = 0>(past, fresh)
+        {reader}
+        {layers("mixed", "y")} }}"""
+
+
+POOLED = "most = ReduceMax<axes = [0]>(present) mixed = Add(fresh, most)"
+
+
+def steps(*sizes):
+    return [{"x": rows(batch), "past": rows(past)} for batch, past in sizes]
+
+
+def recordings(cuda, model, data_sets):
+    checked = cuda.check(
+        model, *data_sets, constants=CONSTANTS, opset=17, env=UNTUNED, flags=["-v"]
+    )
+    return checked.stderr.count("recorded steps")
+
+
+def test_one_recording_follows_a_growing_cache(cuda):
+    """Its scratch memory and its outputs move on the way, and a prompt comes between."""
+    sizes = [(1, past) for past in range(40, 70)] + [(5, 1)] + [(1, past) for past in range(90, 99)]
+    assert recordings(cuda, decoder(POOLED), steps(*sizes)) == 1
+
+
+def test_sizes_that_change_most_steps_are_not_followed(cuda):
+    assert recordings(cuda, decoder(POOLED), steps(*[(n, 40) for n in range(1, 12)])) == 0
+
+
+def test_a_copy_that_grows_is_seldom_recorded(cuda):
+    reader = """at = ArgMax<axis = 0>(past)   first = ReduceMax<axes = [0]>(fresh)
+        changed = ScatterElements<reduction = "add">(past, at, first)
+        most = ReduceSum(changed)  mixed = Add(fresh, most)"""
+    assert 1 <= recordings(cuda, decoder(reader), steps(*[(1, n) for n in range(40, 80)])) <= 4

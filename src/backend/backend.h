@@ -89,9 +89,13 @@ struct tn_backend {
     void (*wait)(tn_queue *queue);
 
     // Records what `work` queues, without running it. `old` is NULL, or a recording of the same
-    // steps, which is patched or released. Returns NULL if the queue's stream is already being
+    // steps, which is updated or released. Returns NULL if the queue's stream is already being
     // captured.
     tn_recording *(*record)(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
+    // Makes a recording of the same steps do what `work` queues now, far sooner than `record`
+    // would. If that returns false or raises, it is fit only to be patched, recorded over or
+    // discarded.
+    bool (*patch)(tn_queue *queue, tn_recording *recording, tn_work *work, void *argument);
     // Within `work`: `branch` comes before each step of a fork, in order, with the step's place in
     // the plan, and `join` after the last.
     void (*branch)(tn_queue *queue, const tn_step *step, int place);

@@ -104,7 +104,7 @@ static void close_context(void *argument) {
     // The caller's allocator may hand memory out again at once. The driver's own waits by itself.
     if (context->last_ir && context->engine->hooks.release)
         tn_protect(wait_for_queue, context->queue);
-    tn_drop_instances(context, 0);
+    tn_drop_instances(context);
     release_bindings(context, context->inputs, tn_engine_input_count(context->engine));
     release_bindings(context, context->outputs, tn_engine_output_count(context->engine));
     tn_free_blocks(&context->pool);

@@ -41,6 +41,16 @@ typedef struct tn_replays {
     tn_take takes[TN_TAKES];
 } tn_replays;
 
+// A stretch's recording for sizes that creep, as a decoder's cache does, so that none comes twice.
+typedef struct tn_follower {
+    struct tn_follower *next;
+    const tn_stretch *stretch;
+    tn_recording *recording;
+    int streak;        // of runs at sizes like the last, since it was recorded
+    int patience;      // the streak that it takes to record it again
+    int64_t symbols[]; // of the last run
+} tn_follower;
+
 // A variant at concrete sizes.
 typedef struct tn_instance {
     struct tn_instance *next;
@@ -78,7 +88,8 @@ struct tn_context {
     bool shapes_changed;
     TN_VECTOR(int64_t) key;
     tn_instance *instances; // the most recently used first
-    const tn_ir *last_ir;   // for the origin of a late fault
+    tn_follower *followers;
+    const tn_ir *last_ir; // for the origin of a late fault
 
     tn_arena run_arena; // lasts until the next run
     atomic_bool cancelled;
@@ -124,7 +135,12 @@ void tn_place_scratch(tn_context *context, tn_instance *instance);
 // The scratch memory that is enough for any values of a program's symbols.
 size_t tn_most_scratch(tn_arena *arena, const tn_program *program);
 
-void tn_drop_instances(tn_context *context, int kept);
+// With their recordings, and the followers.
+void tn_drop_instances(tn_context *context);
+
+// ---- replay.c ----
+
+void tn_drop_followers(tn_context *context);
 
 // ---- run.c ----
 

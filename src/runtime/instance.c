@@ -31,12 +31,15 @@ static bool has_key(const tn_context *context, const tn_instance *instance) {
             !memcmp(instance->key, context->key.items, instance->key_length * sizeof(int64_t)));
 }
 
-// With no symbols, the most that it can be.
+// With no symbols, the most that it can be. An open size goes up in steps of at most a 32nd, so
+// that while sizes creep, addresses mostly stay.
 static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
     const int64_t absurd = (int64_t)1 << 48; // small enough that a sum of them cannot overflow
     int64_t size = symbols ? tn_evaluate_size(bytes, symbols) : bytes->high;
     size = size < 1 ? 1 : size > absurd ? absurd : size;
-    return ((size_t)size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    size_t unit = ALIGNMENT;
+    while (bytes->op != TN_CONSTANT && 64 * unit <= (size_t)size) unit *= 2;
+    return ((size_t)size + unit - 1) / unit * unit;
 }
 
 // Fills in the zeroed `offsets` of the slots and the workspaces, and returns where they end.
@@ -107,7 +110,7 @@ static void destroy_instance(tn_context *context, tn_instance *instance) {
     free(instance);
 }
 
-void tn_drop_instances(tn_context *context, int kept) {
+static void keep_instances(tn_context *context, int kept) {
     tn_instance **link = &context->instances;
     for (; *link && kept; kept--) link = &(*link)->next;
     while (*link) {
@@ -115,6 +118,11 @@ void tn_drop_instances(tn_context *context, int kept) {
         *link = instance->next;
         destroy_instance(context, instance);
     }
+}
+
+void tn_drop_instances(tn_context *context) {
+    keep_instances(context, 0);
+    tn_drop_followers(context);
 }
 
 // Takes an instance out of the list: any for the bound inputs, or one of `variant`.
@@ -149,7 +157,7 @@ tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int
         tn_status status = tn_protect(fill_instance, &(creation){context, instance});
         if (status != TN_OK) destroy_instance(context, instance);
         tn_check(status);
-        tn_drop_instances(context, MOST_INSTANCES - 1);
+        keep_instances(context, MOST_INSTANCES - 1);
     }
     instance->next = context->instances;
     context->instances = instance;

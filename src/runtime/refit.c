@@ -44,7 +44,7 @@ void tn_strike_context(tn_context *context) {
 static void forget_variants(void *argument) {
     tn_context *context = argument;
     bool has_launched = context->last_ir != NULL;
-    tn_drop_instances(context, 0);
+    tn_drop_instances(context);
     context->last_ir = NULL;
     // The caller's allocator may hand memory out again at once. The driver's own waits by itself.
     if (has_launched && context->engine->hooks.release) tn_wait(context->queue);

@@ -69,11 +69,13 @@ static void add_ties(const tn_program *program, tn_stretch *stretch, tn_values v
 }
 
 static tn_stretch make_stretch(const tn_program *program, int first, int end, int *tied_until) {
-    tn_stretch stretch = {.first = first, .end = end};
+    tn_stretch stretch = {.first = first, .end = end, .is_patchable = true};
     TN_ASSERT(program->main.steps.items[end - 1]->fork_end <= end);
     tn_plan_workspaces(&program->main, first, end);
     for (int s = first; s < end; s++) {
         const tn_step *step = program->main.steps.items[s];
+        stretch.is_patchable &= !step->frees.count &&
+                                (tn_is_settled(program, step) || step->primitive == TN_CHECK_NODE);
         add_ties(program, &stretch, step->reads, tied_until);
         add_ties(program, &stretch, step->outputs, tied_until);
         for (int i = 0; first && i < step->frees.count; i++)

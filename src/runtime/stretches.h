@@ -8,6 +8,8 @@ typedef struct tn_stretch {
     int first, end;
     tn_values ties;  // what it uses that may lie elsewhere in another run
     tn_values frees; // of all its steps
+    // It takes nothing from the pool and gives nothing back, so it can be gone through at any time.
+    bool is_patchable;
 } tn_stretch;
 
 typedef TN_VECTOR(tn_stretch) tn_stretches;

@@ -317,6 +317,22 @@ int cuGraphExecUpdate_v2(void *executable, void *graph, tn_graph_update *update)
     return 0;
 }
 
+int cuGraphExecKernelNodeSetParams_v2(void *executable, void *node, const tn_kernel_node *kernel) {
+    const sequence *graph = executable;
+    const twin_module *module = kernel->function;
+    if (!node || (size_t)node > graph->count) return TWIN_INVALID_VALUE;
+    work *item = &graph->items[(size_t)node - 1];
+    if (item->launch.kernel != module->kernel) abort(); // the driver would take it
+    twin_launch launch = item->launch;
+    launch.grid = as_dim3(kernel->grid);
+    launch.block = as_dim3(kernel->block);
+    launch.shared_bytes = kernel->shared_bytes;
+    if (broken_limit(&launch, module)) return TWIN_INVALID_VALUE;
+    memcpy((void *)launch.arguments, kernel->parameters[0], launch.kernel->argument_bytes);
+    item->launch = launch;
+    return 0;
+}
+
 // Each node waits on the stack until those that it follows have run, the latest first.
 static int run_node(void *stream, const sequence *graph, bool *done, size_t place) {
     if (done[place]) return 0;

@@ -304,6 +304,7 @@ const tn_backend tn_cuda_backend = {
     .copy = tn_cuda_copy,
     .wait = tn_cuda_wait,
     .record = tn_cuda_record,
+    .patch = tn_cuda_patch,
     .branch = tn_cuda_branch,
     .join = tn_cuda_join,
     .replay = tn_cuda_replay,

@@ -24,9 +24,10 @@ typedef struct tn_cuda_device {
     struct tn_library *libraries[2];
 } tn_cuda_device;
 
-enum { TN_CUDA_TIMERS = 8 };
+enum { TN_CUDA_TIMERS = 8, TN_MOST_LAUNCH_ATTRIBUTES = 3 };
 
 typedef struct tn_fork tn_fork;
+typedef struct tn_script tn_script;
 
 typedef struct tn_cuda_queue {
     tn_queue base;
@@ -35,6 +36,7 @@ typedef struct tn_cuda_queue {
     void *timers[TN_CUDA_TIMERS][2]; // a start and an end each, made when first used
     unsigned *counters;              // TN_CUDA_COUNTERS for each lane
     tn_fork *fork;                   // while recording
+    tn_script *script;               // while recording or patching
     int lane;
     tn_arena *recording_arena; // while recording: it lasts as long as the recording does
     bool wrote_fixed;          // the last step made fixed values, which kernels may read early
@@ -64,6 +66,7 @@ void tn_cuda_copy(tn_queue *base, void *target, tn_memory target_memory, const v
                   tn_memory source_memory, size_t bytes);
 void tn_cuda_wait(tn_queue *base);
 tn_recording *tn_cuda_record(tn_queue *queue, tn_recording *old, tn_work *work, void *argument);
+bool tn_cuda_patch(tn_queue *base, tn_recording *recording, tn_work *work, void *argument);
 void tn_cuda_branch(tn_queue *base, const tn_step *step, int place);
 void tn_cuda_join(tn_queue *base);
 bool tn_cuda_replay(tn_queue *base, tn_recording *recording);

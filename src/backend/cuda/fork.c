@@ -43,6 +43,8 @@ static void follow(const tn_cuda_queue *queue, nodes awaited) {
 void tn_cuda_branch(tn_queue *base, const tn_step *step, int place) {
     tn_cuda_queue *queue = (tn_cuda_queue *)base;
     tn_fork *fork = queue->fork;
+    queue->lane = step->lane;
+    if (!fork) return; // a patch leaves the edges as they are
     if (fork->open)
         TN_PUSH(fork->arena, fork->ends, latest_nodes(queue));
     else
@@ -54,16 +56,16 @@ void tn_cuda_branch(tn_queue *base, const tn_step *step, int place) {
         fork->followed[step->follows.items[i] - fork->first] = true;
     }
     follow(queue, awaited);
-    queue->lane = step->lane;
 }
 
 void tn_cuda_join(tn_queue *base) {
     tn_cuda_queue *queue = (tn_cuda_queue *)base;
     tn_fork *fork = queue->fork;
+    queue->lane = 0;
+    if (!fork) return;
     nodes awaited = latest_nodes(queue);
     for (int i = 0; i < fork->ends.count; i++)
         if (!fork->followed[i]) add_nodes(fork->arena, &awaited, fork->ends.items[i]);
     follow(queue, awaited);
     fork->open = false;
-    queue->lane = 0;
 }

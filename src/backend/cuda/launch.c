@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backend/cuda/routine.h"
+#include "backend/cuda/script.h"
 
 // Elements are only moved, so their width is all that matters.
 static int map_type(size_t element_bytes) {
@@ -111,7 +112,7 @@ static bool should_keep_room(const tn_cuda_device *device, const tn_launch_confi
 static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
                           const tn_frame *frame, tn_cue cue) {
     const tn_kernel *kernel = linked->kernel;
-    tn_launch_attribute attributes[3] = {0};
+    tn_launch_attribute attributes[TN_MOST_LAUNCH_ATTRIBUTES] = {0};
     tn_launch_config config = {.block = {(unsigned)kernel->threads, 1, 1},
                                .shared_bytes = (unsigned)kernel->shared_bytes,
                                .stream = queue->base.stream,
@@ -137,10 +138,11 @@ static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
             TN_CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, .value = {100}};
 
     _Alignas(64) tn_slot arguments[TN_ARGUMENT_BYTES / sizeof(tn_slot)];
+    size_t bytes = (size_t)kernel->map_count * TN_TENSOR_MAP_BYTES +
+                   (size_t)linked->signature.count * sizeof(tn_slot);
+    memset(arguments, 0, bytes); // a script compares them all
     fill_arguments(queue, linked, frame, cue, arguments);
-    TN_DRIVER(queue->device, cuLaunchKernelEx, &config, linked->module->function,
-              (void *[]){arguments}, NULL);
-    queue->base.launches++;
+    tn_queue_kernel(queue, &config, linked->module->function, arguments, bytes);
 }
 
 typedef struct launch {
@@ -219,6 +221,7 @@ const char *tn_cuda_label_at(const tn_step *step, const int64_t *symbols) {
 }
 
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
+    if (tn_is_patching((tn_cuda_queue *)queue) && ((tn_cuda_queue *)queue)->script->failed) return;
     const tn_dispatch *dispatch = step->code;
     const tn_pacing *pacing = step->outputs.items[0]->fixed ? NULL : dispatch->pacing;
     tn_pace pace = pacing ? pacing->paces[tn_rung_for(&pacing->rungs, pacing->lead, frame->symbols)]

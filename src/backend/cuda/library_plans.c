@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "backend/cuda/library.h"
+#include "backend/cuda/script.h"
 
 enum { MOST_IDLE_PLANS = 512 };
 
@@ -191,6 +192,7 @@ static void call_library_alone(void *argument) {
 }
 
 void tn_run_plan(tn_cuda_queue *queue, tn_library_plan *plan, const tn_operands *operands) {
+    if (!tn_admit_work(queue, plan, operands, sizeof *operands)) return;
     run job = {queue, plan, operands};
     call_library_alone(&job);
     // A recording counts its own kernels.

@@ -1,7 +1,7 @@
 // A queue's resources, and copying, waiting and timing on its stream.
 #include <string.h>
 
-#include "backend/cuda/device.h"
+#include "backend/cuda/script.h"
 
 // The driver stages pageable memory on one thread, which is slow from STAGED_FROM bytes on.
 enum { STAGED_FROM = 1 << 20, STAGING_HALF = 4 << 20, STAGING_PIECE = 256 << 10 };
@@ -112,7 +112,8 @@ void tn_cuda_copy(tn_queue *base, void *target, tn_memory target_memory, const v
                   tn_memory source_memory, size_t bytes) {
     tn_cuda_queue *queue = (tn_cuda_queue *)base;
     bool to_host = target_memory == TN_HOST_MEMORY, from_host = source_memory == TN_HOST_MEMORY;
-    if (!bytes) return;
+    const size_t facts[] = {(uintptr_t)target, (uintptr_t)source, bytes};
+    if (!bytes || !tn_admit_work(queue, NULL, facts, sizeof facts)) return;
     if (to_host && from_host) {
         memmove(target, source, bytes);
         return;

@@ -60,6 +60,16 @@ typedef struct tn_launch_config {
     unsigned attribute_count;
 } tn_launch_config;
 
+// CUDA_KERNEL_NODE_PARAMS_v2
+typedef struct tn_kernel_node {
+    void *function;
+    unsigned grid[3];
+    unsigned block[3];
+    unsigned shared_bytes;
+    void **parameters;
+    void *unused[3];
+} tn_kernel_node;
+
 // CUgraphExecUpdateResultInfo
 typedef struct tn_graph_update {
     int result;
@@ -109,6 +119,8 @@ enum { TN_TENSOR_MAP_BYTES = 128 };
     X(int, cuGraphDestroy, void *graph)                                                            \
     X(int, cuGraphInstantiateWithFlags, void **executable, void *graph, unsigned long long flags)  \
     X(int, cuGraphExecUpdate_v2, void *executable, void *graph, tn_graph_update *update)           \
+    X(int, cuGraphExecKernelNodeSetParams_v2, void *executable, void *node,                        \
+      const tn_kernel_node *kernel)                                                                \
     X(int, cuGraphLaunch, void *executable, void *stream)                                          \
     X(int, cuGraphExecDestroy, void *executable)                                                   \
     X(int, cuModuleLoadData, void **module, const void *image)                                     \
