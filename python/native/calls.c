@@ -74,17 +74,33 @@ TN_API tn_status tnpy_bind(const call *c) {
     return status;
 }
 
+static int watch(const call *c, tn_status (*work)(const call *c)) {
+    bool watches = pthread_equal(c->main_thread, pthread_self());
+    if (watches) tnpy_watch(c->context);
+    tn_status status = work(c);
+    bool was_interrupted = watches && tnpy_unwatch();
+    return was_interrupted && status == TN_CANCELLED ? INTERRUPTED : (int)status;
+}
+
+static tn_status find_plan(const call *c) {
+    return tn_context_scratch_size(c->context, &(size_t){0});
+}
+
+int tnpy_prepare(const call *c) {
+    tn_status status = tnpy_bind(c);
+    return status ? (int)status : watch(c, find_plan);
+}
+
+static tn_status run(const call *c) {
+    tn_status status = tn_context_run(c->context, c->stream);
+    return !status && c->waits ? tn_context_wait(c->context) : status;
+}
+
 int tnpy_run(const call *c) {
     tn_status status = tnpy_bind(c);
     for (const output *out = c->outputs; !status && out < c->outputs + c->output_count; out++)
         if (out->name)
             status =
                 tn_context_set_output(c->context, out->name, out->data, out->capacity, out->memory);
-    if (status) return status;
-    bool watches = pthread_equal(c->main_thread, pthread_self());
-    if (watches) tnpy_watch(c->context);
-    status = tn_context_run(c->context, c->stream);
-    if (!status && c->waits) status = tn_context_wait(c->context);
-    bool was_interrupted = watches && tnpy_unwatch();
-    return was_interrupted && status == TN_CANCELLED ? INTERRUPTED : (int)status;
+    return status ? (int)status : watch(c, run);
 }

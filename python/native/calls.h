@@ -25,6 +25,7 @@ typedef struct call {
     void *stream;
     pthread_t main_thread; // Python's, which alone hears Ctrl-C
     bool waits;
+    bool resized; // the outputs' sizes are yet to follow the inputs'
 } call;
 
 // tnpy_run's answer when Ctrl-C stopped it.
@@ -32,3 +33,6 @@ enum { INTERRUPTED = -1 };
 
 // A tn_status, or INTERRUPTED.
 TN_API int tnpy_run(const call *c);
+
+// Binds the inputs, and compiles whatever their sizes need. It answers as tnpy_run does.
+int tnpy_prepare(const call *c);

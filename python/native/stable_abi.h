@@ -12,7 +12,7 @@ typedef struct py_method {
     int flags;
     const char *documentation;
 } py_method;
-enum { PY_METH_O = 8, PY_EQ = 2, PY_BUF_ND = 8 };
+enum { PY_METH_VARARGS = 1, PY_EQ = 2, PY_BUF_WRITABLE = 1, PY_BUF_ND = 8 };
 
 // Py_buffer
 typedef struct py_buffer {
@@ -47,13 +47,19 @@ int PyObject_RichCompareBool(py_object *first, py_object *second, int comparison
 int PyObject_GetBuffer(py_object *object, py_buffer *view, int flags);
 void PyBuffer_Release(py_buffer *view);
 
-py_object *PyLong_FromLong(long number);
+py_object *PyLong_FromLongLong(long long number);
+long long PyLong_AsLongLong(py_object *number);
 void *PyLong_AsVoidPtr(py_object *number);
 py_object *PyDict_New(void);
 int PyDict_SetItem(py_object *dict, py_object *key, py_object *value);
 ssize_t PyDict_Size(py_object *dict);
 ssize_t PyList_Size(py_object *list);
 ssize_t PyTuple_Size(py_object *tuple);
+py_object *PyTuple_New(ssize_t size);
+
+// These take over the reference to `value`.
+int PyList_SetItem(py_object *list, ssize_t index, py_object *value);
+int PyTuple_SetItem(py_object *tuple, ssize_t index, py_object *value);
 
 // These lend their results.
 py_object *PyDict_GetItem(py_object *dict, py_object *key);

@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ._debug import Tap, take_taps
 from ._dlpack import Borrowed, DeviceArray, gpu_of
 from ._errors import InvalidArgument
 from ._handle import Handle
-from ._libraries import NUMPY, Library, Torch, library_of, stream_handle, torch_of
+from ._libraries import NUMPY, Library, Torch, library_of, port_facts, stream_handle, torch_of
 from ._native import DEVICE_MEMORY, HOST_MEMORY, library
 
 Inputs = Mapping[str, Any] | Sequence[Any]
@@ -60,12 +61,12 @@ def in_order(handle: Handle, inputs: Inputs) -> Sequence[Any]:
     return [given.get(name) for name in names]
 
 
-def check_repeat(answer: dict[str, Any] | int) -> dict[str, Any] | None:
+def check_repeat(handle: Handle, answer: dict[str, Any] | int) -> dict[str, Any] | None:
     """The outputs of a repeated run; None if Ctrl-C stopped it and no exception came of that."""
     if isinstance(answer, dict):
         return answer
     if answer != _native.INTERRUPTED:
-        _native.check(answer)
+        handle.compiling(_native.check, answer)
     return None
 
 
@@ -113,8 +114,8 @@ class Context:
                 outputs[index].name = _native.encode(port.name)
         self._call = _native.Call(self._pointer, inputs, outputs, len(inputs), len(outputs))
         self._call.main_thread = threading.main_thread().ident
-        self._repeat: Callable[[Any], Any] | None = None
-        self._last_shapes: tuple[Any, ...] | None = None
+        self._repeat: Callable[[Any, Any], Any] | None = None
+        self._has_run = False
         self._call_address = ctypes.addressof(self._call)
         self._scratch = scratch  # kept alive
         if scratch is not None:
@@ -127,9 +128,9 @@ class Context:
         self, inputs: Inputs, *, out: Mapping[str, Any] | None = None, stream: Any = None
     ) -> dict[str, Any]:
         """As Engine.run."""
-        if self._repeat and out is None and stream is None:
-            results = self._repeat(inputs)
-            if results is not None and (results := check_repeat(results)):
+        if self._repeat and stream is None:
+            results = self._repeat(inputs, out)
+            if results is not None and (results := check_repeat(self._handle, results)):
                 return results
         values = in_order(self._handle, inputs)
         home = library_of([*values, *out.values()] if out else values)
@@ -219,7 +220,10 @@ class Context:
 
     def _bind(self, values: Sequence[Any], stream: int) -> tuple[tuple[Any, ...], list[Any]]:
         """Describes the inputs. Returns their shapes, and what must stay alive for the run."""
-        self._repeat = None
+        if self._repeat:  # which writes the slots' sizes itself
+            self._repeat = None
+            for slot in self._slots:
+                slot.shape = None
         shapes: list[Any] = []
         kept: list[Any] = []
         for index, port in enumerate(self._handle.inputs):
@@ -356,15 +360,27 @@ class Context:
                 return
             if view[4] is not value or view[3] != home.memory:
                 return
-            inputs.append((port.name, *(x for ask in home.questions() for x in (ask, ask(value)))))
+            inputs.append((port.name, *port_facts(home, view[0])))
         if not inputs or len(self._places) < len(expected):
             return
-        outputs = [(name, home.maker(*expected[index][:2])) for name, index in self._places.items()]
+        outputs = [(name, *port_facts(home, expected[i][0])) for name, i in self._places.items()]
+        for entry in self._outputs:
+            entry.memory = home.memory
         conditions: tuple[Any, ...] = (handle.refits.__len__, len(handle.refits))
         conditions += (home.stream, self._call.stream or 0)
-        kind = type(values[0])
-        plan = self._call_address, kind, tuple(inputs), tuple(outputs), home.address_of, conditions
-        self._repeat = _native.repeater(plan)
+        self._call.resized = False
+        self._repeat = _native.repeater(
+            (
+                self._call_address,
+                type(values[0]),
+                tuple(inputs),
+                tuple(outputs),
+                [shape for _, shape, _ in expected],
+                attrgetter("shape"),
+                home.address_of,
+                conditions,
+            )
+        )
 
     def _run_on(
         self, values: Sequence[Any], home: Library, out: Mapping[str, Any] | None, stream: Any
@@ -413,7 +429,7 @@ class Context:
         if home.memory == DEVICE_MEMORY and home.waits:
             for name in results.keys() - (out or {}).keys():
                 results[name] = home.finish(results[name])
-        if shapes == self._last_shapes and not (late or out):
-            self._plan_repeat(values, kept, home, expected)
-        self._last_shapes = shapes
+        if self._has_run and not late and all(x and x[0] in home.types for x in expected):
+            self._plan_repeat(values, kept[: len(values)], home, expected)
+        self._has_run = True
         return results

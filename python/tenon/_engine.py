@@ -84,7 +84,7 @@ class Engine:
         `taps` are names or patterns of inner tensors, or "all", which join the outputs. All are
         then NumPy arrays.
         """
-        if out is None and stream is None and taps is None and (results := self._repeat(inputs)):
+        if stream is None and taps is None and (results := self._repeat(inputs, out)):
             return results
         if taps is not None:
             if out or stream is not None:
@@ -96,7 +96,7 @@ class Engine:
             values, library_of([*values, *out.values()] if out else values), out, stream
         )
 
-    def _repeat(self, inputs: Inputs) -> dict[str, Any] | None:
+    def _repeat(self, inputs: Inputs, out: Any = None) -> dict[str, Any] | None:
         """Runs the quick way, if the inputs are like those of a recent run."""
         idle = self._recent
         try:
@@ -104,10 +104,12 @@ class Engine:
         except IndexError:
             return None
         try:
-            answer = context._repeat(inputs) if context._repeat else None
+            answer = context._repeat(inputs, out) if context._repeat else None
         finally:
             idle.append(context)
-        return answer if answer is None or type(answer) is dict else check_repeat(answer)
+        if answer is None or type(answer) is dict:
+            return answer
+        return check_repeat(self._handle, answer)
 
     def _run_in(
         self,

@@ -40,12 +40,12 @@ class Library:
     array_types: tuple[Any, ...] = (np.ndarray,)
     address_of: Any = None
 
-    def questions(self) -> tuple[Callable[[Any], Any], ...]:
-        """Two arrays that give the same answers are bound alike."""
-        return attrgetter("dtype"), attrgetter("shape")
+    def demands(self, code: int) -> tuple[Any, ...]:
+        """Pairs of a function and what it gives for an array that can be bound as it is."""
+        return attrgetter("dtype"), DTYPES[code]
 
-    def maker(self, code: int, shape: tuple[int, ...]) -> Callable[[], Any]:
-        return functools.partial(np.empty, shape, DTYPES[code])
+    def maker(self, code: int) -> Callable[[tuple[int, ...]], Any]:
+        return functools.partial(np.empty, dtype=DTYPES[code])
 
 
 class Torch(Library):
@@ -74,14 +74,14 @@ class Torch(Library):
         tensor = self.torch.empty(shape, dtype=self.types[code], device=self.device)
         return tensor, tensor.data_ptr()
 
-    def questions(self) -> tuple[Callable[[Any], Any], ...]:
-        tensor = self.torch.Tensor
-        return *super().questions(), attrgetter("device"), tensor.is_contiguous, tensor.is_conj
+    def demands(self, code: int) -> tuple[Any, ...]:
+        tensor, dtype = self.torch.Tensor, self.types[code]
+        kind = attrgetter("dtype"), dtype, attrgetter("device"), self.device
+        plain = (tensor.is_conj, False) if dtype.is_complex else ()
+        return *kind, tensor.is_contiguous, True, *plain
 
-    def maker(self, code: int, shape: tuple[int, ...]) -> Callable[[], Any]:
-        return functools.partial(
-            self.torch.empty, shape, dtype=self.types[code], device=self.device
-        )
+    def maker(self, code: int) -> Callable[[tuple[int, ...]], Any]:
+        return self.torch.empty(0, dtype=self.types[code], device=self.device).new_empty
 
     def to_numpy(self, tensor: Any) -> np.ndarray:
         dense = tensor.detach().cpu().resolve_conj().contiguous()
@@ -113,6 +113,12 @@ class Foreign(Library):
         if self._from_dlpack and isinstance(array, DeviceArray):
             return self._from_dlpack(array)
         return array
+
+
+@functools.cache
+def port_facts(home: Library, code: int) -> tuple[Any, ...]:
+    """A port of python/native/repeat.c, less its name."""
+    return home.demands(code), code, DTYPES[code].itemsize, home.maker(code)
 
 
 NUMPY = Library()

@@ -147,6 +147,7 @@ class Call(Structure):
         ("stream", c_void_p),
         ("main_thread", ctypes.c_ulong),
         ("waits", c_bool),
+        ("resized", c_bool),
     ]
 
 

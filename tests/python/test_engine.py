@@ -61,6 +61,31 @@ def test_a_repeated_run_notices_what_differs(target):
             engine.run(wrong)
 
 
+def test_a_repeated_run_follows_new_sizes(target):
+    engine = tenon.compile(MODEL, device=target)
+    for _ in range(2):
+        engine.run([rows(8)])
+    for count in (9, 9, 0, 3, 8):
+        x, y = rows(count), np.empty_like(dense_output(rows(count), WEIGHTS)["y"], np.float32)
+        assert_close(engine._repeat([x]), dense_output(x, WEIGHTS))
+        assert engine._repeat([-x], {"y": y})["y"] is y
+        assert_close({"y": y}, dense_output(-x, WEIGHTS))
+    assert_close(engine.run([rows(5)], stream=0), dense_output(rows(5), WEIGHTS))
+
+
+def test_a_repeated_run_checks_sizes_and_the_caller_s_arrays(target):
+    engine, x = tenon.compile(MODEL, device=target), rows(8)
+    y = engine.run([x])["y"]
+    locked = y.copy()
+    locked.flags.writeable = False
+    wrong = [{"y": y[:4]}, {"y": y.view(np.int32)}, {"y": locked}, {"y": y, "z": y}]
+    for given, out in [(x, out) for out in wrong] + [(x[:, :7].copy(), None), (x[None], None)]:
+        for _ in range(2):
+            assert_close(engine.run([x]), dense_output(x, WEIGHTS))
+        with pytest.raises(tenon.InvalidArgument):
+            engine.run([given], out=out)
+
+
 def test_outputs_that_depend_on_data_have_their_true_size(target):
     engine = tenon.compile(NONZERO, device=target)
     for x in (np.eye(3, dtype=np.float32), np.zeros((3, 3), np.float32), rows(2)):
