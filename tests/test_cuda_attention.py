@@ -103,6 +103,13 @@ def test_an_engine_for_every_size_splits_a_decoder_s_keys_too(cuda, tmp_path, fo
     assert any("SPLITS_KEYS = 1" in file.read_text() for file in tmp_path.glob("attention*.cu"))
 
 
+@pytest.mark.parametrize("form", ["split", "1x7 warps"])
+@pytest.mark.parametrize("score", [filled(-np.inf), added(LOWEST)], ids=["filled", "added"])
+def test_a_few_queries_keep_to_their_span_of_a_long_cache(cuda, form, score):
+    log = check(cuda, form, score, (4, 2, 1300), heads=1, depth=32, width=32, bind=True)
+    assert "int64[4, 2] = map" in log
+
+
 @pytest.mark.parametrize(("rows", "form"), [(50, "4x1 warps"), (100, "8x1 warps")])
 def test_a_few_queries_share_each_part_of_many_keys(cuda, rows, form):
     check(cuda, f"{form}, 2x64 keys, split", PADDED, (2, rows, 2100), heads=1, depth=32, bind=True)

@@ -72,6 +72,7 @@ struct tn_value {
     int64_t low, high; // the range of an integer's elements
     bool pinned;       // it must be stored as it is: loads do not look through it
     bool quantizes;    // a dynamic quantiser's step and zero point
+    bool is_cache;     // an input: an output that lies on it needs only its new rows written
     bool paired;       // each of its 64-bit elements is two float32 statistics
     tn_arrangement arrangement;
 

@@ -11,6 +11,7 @@
 #include "passes/pass.h"
 
 enum { FEW_QUERIES = 16, LEAST_KEYS = 128, LEAST_SCORES_EACH = 16, MOST_MAPS = 24, MOST_COST = 64 };
+enum { LONG_CACHE = 1024 };
 enum { MOST_LEVELS = 6 }; // of a score, in which biases are sought
 
 // A key whose score a mask lowers by this much has no weight beside one that it leaves alone.
@@ -153,7 +154,9 @@ static bool is_triangular(tn_expr *clear, const tn_value *spans) {
     return clear->axes & TN_AXIS_BIT(1) && (edges ? edges == 1 : spans->fixed);
 }
 
+// A decoder's step over a long cache may well leave most of it unused.
 static bool is_worth_a_step(const tn_pass *pass, tn_dims domain) {
+    if (domain.at[2]->high >= LONG_CACHE) return true;
     return domain.at[1]->high > FEW_QUERIES && domain.at[2]->high >= LEAST_KEYS &&
            tn_volume(pass->ir, domain)->high >= LEAST_SCORES_EACH * pass->target->parallelism;
 }

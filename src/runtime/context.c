@@ -90,6 +90,7 @@ static void release_bindings(tn_context *context, tn_binding *bindings, int coun
     for (int i = 0; bindings && i < count; i++) {
         for (int item = 0; item < bindings[i].capacity; item++) {
             tn_release(&context->heap, &bindings[i].holdings[item].device);
+            tn_release(&context->heap, &bindings[i].holdings[item].spare);
             tn_release(&context->host_heap, &bindings[i].holdings[item].host);
         }
     }

@@ -7,6 +7,7 @@
 typedef struct tn_holding {
     int64_t shape[TN_MAX_RANK];
     tn_region device; // an input's staged copy, or an output's own memory
+    tn_region spare;  // takes turns with an output's own, when that is given back as an input
     tn_region host;   // an invented input, or an output that was read
 } tn_holding;
 
@@ -86,6 +87,7 @@ struct tn_context {
     tn_binding *inputs, *outputs;
     tn_input_shape *shapes; // of the inputs
     bool shapes_changed;
+    TN_VECTOR(tn_region) read_regions; // where this run reads each input tensor
     TN_VECTOR(int64_t) key;
     tn_instance *instances; // the most recently used first
     tn_follower *followers;

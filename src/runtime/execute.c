@@ -160,6 +160,8 @@ static void run_on_device(tn_execution *e, const tn_step *step) {
     }
     if (context->observer)
         context->observer(context->observer_state, context->queue, step, &frame);
+    else if (step->shortcut && tn_may_take_shortcut(e, step->shortcut))
+        tn_launch_step(context->queue, step->shortcut, &frame);
     else
         tn_launch_step(context->queue, step, &frame);
 }

@@ -39,6 +39,14 @@ void tn_raise_fault(tn_queue *queue, const tn_ir *ir);
 // Raises if the run was cancelled, or if a kernel has reported a fault.
 void tn_stop_if_told(tn_execution *e);
 
+// Whether any input is read from the region; and whether writing a result there would change an
+// input before the run has done with it.
+bool tn_holds_an_input(const tn_execution *e, tn_region region);
+bool tn_would_spoil_an_input(const tn_execution *e, const tn_value *result, tn_region region);
+
+// For a step's shortcut, once its outputs have their memory.
+bool tn_may_take_shortcut(const tn_execution *e, const tn_step *shortcut);
+
 // A reference to a value's memory. `block` is NULL for memory that lasts the run, and for a
 // sequence it is the list.
 typedef struct tn_share {

@@ -16,6 +16,7 @@ static void place_inputs(tn_execution *e) {
     tn_context *context = e->context;
     const tn_device *device = context->engine->device;
     tn_value *const *value = e->program->ir->main->parameters.items;
+    context->read_regions.count = 0;
     for (int i = 0; i < tn_engine_input_count(context->engine); i++) {
         for (int item = 0; item < context->shapes[i].count; item++, value++) {
             const tn_tensor *tensor = &context->inputs[i].tensors[item];
@@ -29,6 +30,7 @@ static void place_inputs(tn_execution *e) {
                 data = staged->data;
             }
             e->frame->buffers[(*value)->buffer] = data;
+            TN_PUSH(&context->arena, context->read_regions, (tn_region){data, bytes_of(tensor)});
         }
     }
 }
@@ -64,7 +66,14 @@ static void *place_result(tn_execution *e, int output, int item) {
         if (!tensor->data && bytes)
             tn_raise(TN_OUT_OF_MEMORY, "the allocator gave no memory for output '%s'", port->name);
     }
-    if (can_use(device, tensor->data, tensor->memory)) return tensor->data;
+    if (can_use(device, tensor->data, tensor->memory) &&
+        !tn_would_spoil_an_input(e, result->value, (tn_region){tensor->data, bytes}))
+        return tensor->data;
+    if (tn_holds_an_input(e, holding->device)) {
+        tn_region held = holding->device;
+        holding->device = holding->spare;
+        holding->spare = held;
+    }
     tn_reserve_for(context, &holding->device, bytes, result->value);
     if (!tensor->data) tensor->data = holding->device.data;
     return holding->device.data;

@@ -179,6 +179,7 @@ static bool join_map(tn_step *maker, const tn_step *reader, tn_expr *link) {
                                  (tn_expr *[]){link, maker->byproduct});
         maker->domain = reader->domain;
         // The body is now the reader's, so the outputs trade places.
+        maker->indexed_body = NULL;
         second = maker->outputs.items[0];
         maker->outputs.items[0] = reader->outputs.items[0];
     }

@@ -64,6 +64,12 @@ typedef struct tn_step {
     tn_value *bias;
     tn_plan *plans[2]; // for the node's blocks
 
+    tn_expr *indexed_body; // a plain map's, over its output's axes, with loads by index
+    // NULL, or what may run instead if each of its scatters' outputs lies on inputs[0]. It is a
+    // SCATTER step, or a bundle that has some, and is in no plan.
+    struct tn_step *shortcut;
+    bool is_shortcut;
+
     tn_values reads; // every stored value that it reads
     uint64_t tables; // a bit for each of the first reads that is indexed by data
     tn_values frees; // the late values that nothing needs after it
@@ -103,6 +109,11 @@ typedef enum tn_home {
     TN_HOME_LATE,    // taken from a pool when its step runs, or handed to it by a region
 } tn_home;
 
+// An output may lie exactly on an input that its step reads, if these two have one shape.
+typedef struct tn_underlay {
+    tn_value *input, *output;
+} tn_underlay;
+
 typedef struct tn_buffer {
     tn_value *value;
     tn_home home;
@@ -110,6 +121,9 @@ typedef struct tn_buffer {
     tn_dim capacity; // a bound in input symbols, or NULL
     int slot;        // TN_HOME_SLOT: its own, or that of the scatter's base that it replaces
     bool mailed;     // only the next step reads it, a READ, so it may lie in the queue's mailbox
+    // In the main plan: where an output is written, and where an input is last needed.
+    int first_place, last_place;
+    TN_VECTOR(tn_underlay) underlays;
 } tn_buffer;
 
 enum { TN_MAILBOX_BYTES = 256 };
@@ -128,7 +142,7 @@ typedef struct tn_program {
     TN_VECTOR(tn_buffer) buffers;  // indexed by tn_value.buffer
     TN_VECTOR(tn_slot_plan) slots; // in the order of their first steps
     int *slot_order;               // each after those below it
-    tn_steps device_steps;         // of every plan, nested ones too
+    tn_steps device_steps;         // of every plan, nested ones too, and then the shortcuts
 } tn_program;
 
 // Where each stored value lies and what each symbol is, during a run.

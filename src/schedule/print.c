@@ -60,6 +60,7 @@ static void print_plan(tn_text *text, const tn_plan *plan, int indent) {
         if (step->depth) print_operand_types(text, step);
         if (step->label) tn_print(text, "by %s ", step->label);
         if (step->fork_end) tn_print(text, "in lane %d ", step->lane);
+        if (step->shortcut) tn_print(text, "(only the new rows, of a cache that is in place) ");
         if (reason_to_wait(step)) tn_print(text, "(%s) ", reason_to_wait(step));
         tn_print(text, " %s\n", tn_step_nodes(text->arena, step));
         for (int i = 0; i < 2 && step->plans[i]; i++) {

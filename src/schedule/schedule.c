@@ -10,6 +10,7 @@ tn_program *tn_schedule(tn_ir *ir, const tn_target *target) {
     tn_plan_memory(program);
     tn_choose_lanes(program, target);
     tn_stack_slots(program);
+    tn_plan_overwriting(program);
     tn_check_folding(program);
     return program;
 }

@@ -34,8 +34,7 @@ static tn_expr *flatten_load(void *state, tn_expr *x) {
     return tn_load_at(x->value, tn_flatten(x->ir, tn_load_index(x), x->value->shape));
 }
 
-// Turns each load into one by offset.
-static tn_expr *flatten_loads(tn_expr *x) {
+tn_expr *tn_flatten_loads(tn_expr *x) {
     return tn_rewrite(x, TN_HAS_LOAD, flatten_load, NULL);
 }
 
@@ -170,7 +169,7 @@ static void set_epilogue(builder *b, tn_step *step, const tn_node *map, tn_value
     tn_value *output = map->outputs.items[0];
     tn_expr *body = tn_rewrite(expanded(b, map->body), TN_HAS_LOAD, take_given, product);
     tn_dim position = tn_flatten(b->ir, tn_axes(step->domain), step->domain);
-    body = flatten_loads(tn_substitute(body, tn_unflatten(position, output->shape)));
+    body = tn_flatten_loads(tn_substitute(body, tn_unflatten(position, output->shape)));
     // Storing rounds in any case.
     if (body->op == TN_NARROW && body->detail == (int)output->storage && !body->saturate &&
         tn_type_bits(output->storage) == 16)
@@ -188,7 +187,7 @@ static void set_attention(builder *b, tn_step *step) {
     step->domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
     step->depth = in[0]->shape.at[2];
     step->width = in[2]->shape.at[2];
-    step->body = flatten_loads(expanded(b, node->body));
+    step->body = tn_flatten_loads(expanded(b, node->body));
 
     tn_value *output = node->outputs.items[0];
     tn_dim batch = tn_axis(0, step->domain.at[0]), heads = node->sizes.items[0],
@@ -237,8 +236,10 @@ static tn_step *make_step(builder *b, const tn_node *node) {
         set_attention(b, step);
     } else {
         for (int i = 0; i < node->inputs.count; i++) add_read(b, step, node->inputs.items[i]);
-        tn_expr *body = node->body ? flatten_loads(expanded(b, node->body)) : NULL;
+        tn_expr *indexed = node->body ? expanded(b, node->body) : NULL;
+        tn_expr *body = indexed ? tn_flatten_loads(indexed) : NULL;
         if (node->primitive == TN_MAP_NODE && output) {
+            step->indexed_body = indexed;
             tn_set_domain(step, output->shape, stored_form(output, tn_reduce_in_memory_order(body)),
                           NULL);
         } else if (node->primitive == TN_RECURRENCE_NODE) {
@@ -246,7 +247,7 @@ static tn_step *make_step(builder *b, const tn_node *node) {
             step->body = body;
         } else if (body) {
             tn_set_domain(step, node->domain, body,
-                          node->offset ? flatten_loads(expanded(b, node->offset)) : NULL);
+                          node->offset ? tn_flatten_loads(expanded(b, node->offset)) : NULL);
         }
     }
     add_loads(b, step, step->body);

@@ -7,6 +7,9 @@
 // Makes the plans' steps, and a buffer for each stored value.
 void tn_make_steps(tn_program *program, const tn_fate *fates);
 
+// Turns each load into one by offset.
+tn_expr *tn_flatten_loads(tn_expr *x);
+
 // Reorders the reduces in a flattened expression, where that makes their loads contiguous.
 tn_expr *tn_reduce_in_memory_order(tn_expr *x);
 
@@ -31,6 +34,9 @@ void tn_bundle_maps(tn_program *program, const tn_target *target);
 
 // Gives each buffer its home, and each step its `frees`.
 void tn_plan_memory(tn_program *program);
+
+// Sets the buffers' places and underlays, and the steps' shortcuts.
+void tn_plan_overwriting(tn_program *program);
 
 // When all the steps up to a place have finished.
 static inline tn_clock tn_clock_at(int place) {

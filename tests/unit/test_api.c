@@ -528,12 +528,40 @@ static void test_fields_past_a_structs_size_are_not_read(void **state) {
     assert_is_layer(engine);
 }
 
+// The output outgrows its memory on the way.
+static void test_an_output_is_the_next_input(void **state) {
+    (void)state;
+    tn_network *network;
+    OK(tn_network_create(17, &network));
+    add_input(network, "x", TN_FLOAT32, 1, SHAPE(-1));
+    add_node(network, "Neg", NAMES("x"), "negative", NULL, 0);
+    add_node(network, "Concat", NAMES("negative", "x"), "y",
+             &(tn_attribute){"axis", TN_ATTRIBUTE_INT, 1, SHAPE(0)}, 1);
+    add_output(network, "y");
+    tn_engine *engine;
+    tn_context *context;
+    OK(tn_engine_build(network, NULL, &runtime, &engine));
+    OK(tn_context_create(engine, NULL, &context));
+    tn_tensor x = {TN_FLOAT32, 1, SHAPE(1), (float[]){1}, TN_HOST_MEMORY};
+    for (int run = 0; run < 10; run++) {
+        OK(tn_context_set_input(context, "x", &x));
+        OK(tn_context_run(context, NULL));
+        OK(tn_context_output(context, "y", &x));
+    }
+    for (unsigned i = 0; i < 1024; i++)
+        assert_true(((float *)x.data)[i] == (__builtin_parity(i) ? -1 : 1));
+    tn_context_destroy(context);
+    tn_engine_destroy(engine);
+    tn_network_destroy(network);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_network_made_by_calls),
         cmocka_unit_test(test_subgraphs_made_by_calls),
         cmocka_unit_test(test_networks_and_engines_are_saved_and_loaded),
         cmocka_unit_test(test_a_bound_output),
+        cmocka_unit_test(test_an_output_is_the_next_input),
         cmocka_unit_test(test_outputs_from_a_callback),
         cmocka_unit_test(test_an_output_whose_size_depends_on_data),
         cmocka_unit_test(test_scratch_memory),

@@ -322,9 +322,7 @@ static void add_decoding(const problem *a) {
     tn_dim tiles = tn_pieces(a->rows, 16), one = tn_like(tiles, 1);
     tn_expr *is_idle =
         tn_less_equal(tn_multiply(a->stacks, tiles), tn_like(one, a->gpu->multiprocessors));
-    // It reads every key, so on a full GPU it would lose to a kernel that keeps to a span.
-    tn_expr *is_step =
-        tn_and(tn_equal(tiles, one), a->scores[0].span ? is_idle : tn_boolean(a->ir, true));
+    tn_expr *is_step = tn_equal(tiles, one);
     tn_expr *decodes = tn_or(tn_and(is_step, tn_less(tn_like(one, SPLIT_ROW), a->keys)),
                              tn_and(is_idle, tn_less(tn_like(one, 2 * SPLIT_ROW), a->keys)));
     if (tn_is(decodes, 0) || tn_hint(decodes) || a->step->node->weighting) return;

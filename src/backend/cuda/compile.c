@@ -43,7 +43,8 @@ static tn_group *join_group(compilation *c, tn_menu *m) {
 
 static void add_step(compilation *c, tn_step *step) {
     tn_menu *m = tn_make_menu(c->arena, c->device, step, c->hints);
-    tn_offer_step(&c->ensemble, join_group(c, m), m);
+    tn_group *g = join_group(c, m);
+    if (!step->is_shortcut) tn_offer_step(&c->ensemble, g, m);
 }
 
 // ---- Choosing ----

@@ -64,6 +64,7 @@ void tn_set_courses(tn_arena *arena, tn_steps steps, const int64_t *hints) {
     for (int i = 0; i < steps.count; i++) {
         const tn_step *step = steps.items[i];
         tn_dispatch *dispatch = dispatch_of(step);
+        if (step->is_shortcut) continue;
         if (can_turn(step) && follows_forwards(&h, step)) dispatch->course = TN_BACKWARDS;
         dispatch->traffic = tn_size(step->outputs.items[0]->ir, 0);
         touch(&h, dispatch, step->reads);

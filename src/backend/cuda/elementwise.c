@@ -201,6 +201,7 @@ static bool is_long(tn_expr *reduce) {
 }
 
 tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
+    if (step->primitive == TN_SCATTER_NODE) return tn_scatter_kernel(site, step);
     const tn_gpu *gpu = site->gpu;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
@@ -218,6 +219,5 @@ tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
 }
 
 tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
-    tn_map_site site = {.gpu = gpu};
-    return (step->primitive == TN_SCATTER_NODE ? tn_scatter_kernel : tn_map_kernel_at)(&site, step);
+    return tn_map_kernel_at(&(tn_map_site){.gpu = gpu}, step);
 }

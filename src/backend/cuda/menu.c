@@ -26,7 +26,7 @@ static void sized_map_candidates(const tn_gpu *gpu, const tn_step *step,
 }
 
 static void scatter_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
-    if (gpu->deterministic && tn_scatter_needs_order(step))
+    if (gpu->deterministic && !step->is_shortcut && tn_scatter_needs_order(step))
         tn_cuda_ordered_scatter_candidates(gpu, step, candidates);
     else
         map_candidates(gpu, step, candidates);

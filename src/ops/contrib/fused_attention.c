@@ -166,11 +166,11 @@ static tn_value *updated_cache(tn_lowering *op, tn_value *past, tn_value *x, cac
     tn_expr *zero = tn_number(op->ir, x->type, 0), *old = zero;
     if (past) {
         tn_after_past(op, past, x); // for its checks
-        old = tn_load_padded(past, at, zero);
+        old = tn_choose(tn_less(at.at[2], span.earlier), tn_load_padded(past, at, zero), zero);
+        past->is_cache = true;
     }
-    tn_expr *fresh =
-        tn_load_padded(x, tn_dims_set(at, 2, tn_subtract(at.at[2], span.earlier)), zero);
-    return tn_map(x->type, shape, tn_choose(tn_less(at.at[2], span.earlier), old, fresh));
+    return tn_map(x->type, shape,
+                  tn_load_padded(x, tn_dims_set(at, 2, tn_subtract(at.at[2], span.earlier)), old));
 }
 
 static tn_value *normalized_heads(tn_lowering *op, tn_value *x, int position, const char *name) {

@@ -10,8 +10,8 @@
 #include "attention_relative.cuh"
 #include "attention_results.cuh"
 
-constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1; // tiles under way
-constexpr bool SKIPS_TILES = SPANS && KEY_WARPS == 1 && !SPLITS_KEYS;
+constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;                // tiles under way
+constexpr bool TAKES_WHOLE_ROWS = KEY_WARPS == 1 && !SPLITS_KEYS; // each warp does
 
 static_assert(GROUPS <= 2, "a short pass has one group or all");
 static_assert(!WEIGHTS || !(SPLITS_KEYS || RELATIVE), "one block surveys all of a row's keys");
@@ -20,21 +20,15 @@ static_assert(!WEIGHTS || !(SPLITS_KEYS || RELATIVE), "one block surveys all of 
 struct share {
     corner first;
     tn_index end_key;
+    unsigned splits; // how many blocks have keys for its rows, or 1
 };
 
 // Under a causal mask the last queries take longest, so they go first.
 TN_DEVICE share find_share(const tn_arguments *args) {
     unsigned per_stack = (unsigned)((HEADS * QUERY_COUNT + BLOCK_ROWS - 1) / BLOCK_ROWS);
-    unsigned job = SKIPS_TILES ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    share own = {{(tn_index)(job / per_stack), (tn_index)(job % per_stack) * BLOCK_ROWS, 0},
-                 KEY_COUNT};
-    if (SPLITS_KEYS) {
-        tn_index round = (tn_index)gridDim.y * TILE_KEYS;
-        tn_index each = (KEY_COUNT + round - 1) / round * TILE_KEYS;
-        own.first.key = (tn_index)blockIdx.y * each;
-        own.end_key = lesser<tn_index>(own.first.key + each, KEY_COUNT);
-    }
-    return own;
+    unsigned job = SPANS && TAKES_WHOLE_ROWS ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    return {
+        {(tn_index)(job / per_stack), (tn_index)(job % per_stack) * BLOCK_ROWS, 0}, KEY_COUNT, 1};
 }
 
 // Leaves out the tiles that none of the block's queries sees.
@@ -47,6 +41,15 @@ TN_DEVICE void narrow_share(const tn_arguments *args, share &own) {
     seen = joined_over_warp(seen);
     own.first.key = tn_shuffle(seen.first, 0) / TILE_KEYS * TILE_KEYS;
     own.end_key = tn_shuffle(seen.end, 0);
+}
+
+// Keeps this block's part of the keys.
+TN_DEVICE void split_share(share &own) {
+    tn_index keys = greater<tn_index>(own.end_key - own.first.key, 1);
+    tn_index round = (tn_index)gridDim.y * TILE_KEYS, each = (keys + round - 1) / round * TILE_KEYS;
+    own.splits = (unsigned)((keys + each - 1) / each);
+    own.first.key += (tn_index)blockIdx.y * each;
+    own.end_key = lesser<tn_index>(own.first.key + each, own.end_key);
 }
 
 // Such a tile stays where it is after a survey.
@@ -208,7 +211,7 @@ TN_DEVICE void run_share(const tn_arguments *args, const share &own, cursor &nex
         sweep<false>(args, own, at, next, stage, state);
     }
 
-    if (KEY_WARPS == 1 && !SPLITS_KEYS) {
+    if (TAKES_WHOLE_ROWS) {
         if (at.has_rows) write_whole_rows(args, at.first, state, at.queries);
         return;
     }
@@ -216,20 +219,24 @@ TN_DEVICE void run_share(const tn_arguments *args, const share &own, cursor &nex
     tn_barrier();
     write_part(state, parts + at.warp * WARP_ROWS * PART_PITCH);
     tn_barrier();
-    if (SPLITS_KEYS && gridDim.y > 1)
-        merge_blocks(args, block.stack, block.row, parts);
+    if (SPLITS_KEYS && own.splits > 1)
+        merge_blocks(args, block.stack, block.row, parts, own.splits);
     else
         merge_parts(args, block.stack, block.row, parts, KEY_WARPS, nullptr);
 }
 
 TN_KERNEL(THREADS, RESIDENT_BLOCKS) {
     share own = find_share(args);
+    if (SPLITS_KEYS && RELATIVE) split_share(own);
     if (!FIXED_TABLES) tn_wait_for_previous();
     if (RELATIVE && own.first.key < own.end_key)
         copy_distances<BLOCK_ROWS + TILE_KEYS>(args, own.first, 0, tables_at());
     if (FIXED_TABLES) tn_wait_for_previous();
     tn_release_next();
-    if (SKIPS_TILES) narrow_share(args, own);
+    // The first copy waits for the spans, which a few tiles do not repay.
+    if (SPANS && (TAKES_WHOLE_ROWS || KEY_COUNT > 4 * TILE_KEYS)) narrow_share(args, own);
+    if (SPLITS_KEYS && !RELATIVE) split_share(own);
+    if (SPLITS_KEYS && blockIdx.y >= own.splits) return;
     cursor next = {0, own.first.key, WEIGHTS && !has_one_tile(own)};
     copy_next<true>(args, own, next);
     UNROLLED for (int tile = 1; tile < AHEAD; tile++) copy_next<false>(args, own, next);

@@ -119,7 +119,7 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
 
 // Each block leaves its part in the workspace, and the last to do so merges them all.
 TN_DEVICE void merge_blocks(const tn_arguments *args, tn_index stack, tn_index first_row,
-                            float *parts) {
+                            float *parts, unsigned blocks) {
     constexpr int PART = BLOCK_ROWS * PART_PITCH;
     float *all = WORKSPACE + blockIdx.x * gridDim.y * PART;
     merge_parts(args, stack, first_row, parts, KEY_WARPS, all + blockIdx.y * PART);
@@ -128,8 +128,8 @@ TN_DEVICE void merge_blocks(const tn_arguments *args, tn_index stack, tn_index f
     unsigned *earlier = (unsigned *)parts;
     if (threadIdx.x == 0) *earlier = tn_atomic_add(COUNTERS + blockIdx.x, 1u);
     tn_barrier();
-    if (*earlier != gridDim.y - 1) return;
+    if (*earlier != blocks - 1) return;
     tn_fence();
     if (threadIdx.x == 0) COUNTERS[blockIdx.x] = 0;
-    merge_parts(args, stack, first_row, all, gridDim.y, nullptr);
+    merge_parts(args, stack, first_row, all, blocks, nullptr);
 }
