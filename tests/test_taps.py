@@ -121,3 +121,27 @@ def test_functions_branches_and_iterations(cpu, trips):
         np.testing.assert_allclose(taps[f"loop[{i}]/call/mean"], moved.mean(), 1e-5, 1e-5)
         h = branch - np.cos(branch.mean())
     assert "loop[1]/i" in taps and "loop[0]/i" not in taps and "loop[1]/pick/down" not in taps
+
+
+def test_fp8_codes_that_are_given_as_bytes_are_the_run_s_own(cuda):
+    model = """<ir_version: 10, opset_import: ["" : 21, "trt" : 1]>
+        g (float[32, 64] x) => (float[32, 64] y) <float s = {0.5}> {
+        q = trt.TRT_FP8QuantizeLinear(x, s)   a = trt.TRT_FP8DequantizeLinear(q, s)
+        p = trt.TRT_FP8QuantizeLinear(w, s)   b = trt.TRT_FP8DequantizeLinear(p, s)
+        y = MatMul(a, b) }"""
+    path, inputs = cuda.new_path("taps.npz"), cuda.save_inputs({"x": np.ones((32, 64), "f")})
+    flags = ["--tap", "q", "--inputs", inputs, "--outputs", path]
+    saved = cuda.save(model, constants={"w": np.eye(64, dtype="f")})
+    cuda.tenon("run", saved, *flags, env={"TENON_TWIN_ARCH": "89", "TENON_CUDA_TUNE": "0"})
+    with zipfile.ZipFile(path) as archive:
+        assert not archive.getinfo("q.npy").comment
+    np.testing.assert_array_equal(np.load(path)["q"], np.full((32, 64), 0x40, "B"), strict=True)
+
+
+def test_a_recomputed_tensor_has_the_type_that_its_node_names(cpu):
+    model = """g (int8[4] codes) => (float16[4] y) <float s = {0.1}> {
+        real = DequantizeLinear<output_dtype = 10>(codes, s)
+        y = Neg(real) }"""
+    codes = np.int8([1, 2, 3, 4])
+    taps = cpu.run(model, {"codes": codes}, opset=23, flags=["--tap", "real"])
+    np.testing.assert_array_equal(taps["real"], -taps["y"], strict=True)

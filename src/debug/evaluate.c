@@ -173,16 +173,20 @@ static tn_status run_attempt(tn_arena *arena, const tn_evaluation *e, tn_type wi
     return status;
 }
 
-// A first output has the type of the first float that the node reads. Later ones, such as a norm's
-// statistics, need not, and so are made again in the model's types to see.
+// A first output has the type of the floats that the node reads, if they agree and it names no
+// other. The rest, such as a norm's statistics, are made again in the model's types to see.
 static void declare_types(tn_arena *arena, const tn_evaluation *e, tn_held **outputs) {
     tn_type first = TN_UNDEFINED;
-    for (int i = 0; i < e->names.count && !first; i++)
-        if (e->values[i] && tn_can_widen(e->values[i]->declared)) first = e->values[i]->declared;
+    bool is_plain = !tn_node_attribute(e->node, "output_dtype");
+    for (int i = 0; i < e->names.count; i++) {
+        if (!e->values[i] || !tn_can_widen(e->values[i]->declared)) continue;
+        if (!first) first = e->values[i]->declared;
+        is_plain &= e->values[i]->declared == first;
+    }
     tn_held **plain = NULL;
     for (int i = 0; i < e->node->outputs.count && first; i++) {
         if (!outputs[i] || !tn_can_widen(outputs[i]->type)) continue;
-        if (i && !plain && !tn_node_is(e->node, "Split")) {
+        if ((i || !is_plain) && !plain && !tn_node_is(e->node, "Split")) {
             plain = TN_NEW(arena, tn_held *, e->node->outputs.count);
             tn_check(run_attempt(arena, e, TN_UNDEFINED, plain));
         }

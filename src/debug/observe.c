@@ -245,6 +245,7 @@ tn_held *tn_observed_value(const tn_observations *seen, tn_holder *holder,
     *value->tensors =
         tn_read_through(&value->arena, how->value, how->source,
                         tn_unspool(seen->spool, &taken->elements, &value->arena), taken->symbols);
+    value->type = value->tensors->type;
     if (tn_can_widen(declared) && value->type == TN_FLOAT32 && declared != TN_FLOAT64) return value;
     tn_held *converted = tn_hold_as(holder, value, declared);
     tn_drop(value);

@@ -1,9 +1,17 @@
 #include "debug/views.h"
 
+// Transformer Engine's operators give FP8 codes as plain bytes.
+static bool is_bytes_of_codes(const tn_expr *body) {
+    return body->op == TN_ENCODE && body->args[0]->op == TN_LOAD &&
+           (int)body->args[0]->value->type == body->detail &&
+           tn_type_bits((tn_type)body->detail) == 8;
+}
+
 // What the passes left in a value's place, or else the value that it only loads from.
 static const tn_value *next_of(const tn_value *x) {
     if (x->successor) return x->successor;
     tn_expr *body = tn_is_map(x) ? x->producer->body : NULL;
+    if (body && is_bytes_of_codes(body)) body = body->args[0];
     if (!body || body->op != TN_LOAD) return NULL;
     for (int k = 0; k < body->count; k++)
         if (body->args[k]->holds & (TN_HAS_LOAD | TN_HAS_CHECK | TN_HAS_REDUCE)) return NULL;
@@ -123,6 +131,8 @@ tn_tensor tn_read_through(tn_arena *arena, const tn_value *x, const tn_value *so
     if (x->successor) return inner;
     tn_tensor view = tn_describe_value(arena, x, symbols);
     view = tn_new_tensor(arena, inner.type, view.rank, view.shape);
-    gather(arena, &view, x->producer->body, &inner, symbols);
+    tn_expr *body = x->producer->body;
+    gather(arena, &view, is_bytes_of_codes(body) ? body->args[0] : body, &inner, symbols);
+    if (is_bytes_of_codes(body)) view.type = x->type;
     return view;
 }
