@@ -103,13 +103,13 @@ def test_a_bad_index_in_a_replay_is_reported(cuda):
     assert "index 77 is out of range" in result.stdout + result.stderr
 
 
-def decoder(reader):
+def decoder(reader, depth=4):
     """A cache grows by a row, and is read amid layers whose sizes stay."""
     return f"""g (float[B, 32] x, float[P, 32] past) => (float[B, 32] y, float[Q, 32] present) {{
-        {layers("x", "fresh")}
+        {layers("x", "fresh", depth)}
         present = Concat<axis = 0>(past, fresh)
         {reader}
-        {layers("mixed", "y")} }}"""
+        {layers("mixed", "y", depth)} }}"""
 
 
 POOLED = "most = ReduceMax<axes = [0]>(present) mixed = Add(fresh, most)"
@@ -130,6 +130,10 @@ def test_one_recording_follows_a_growing_cache(cuda):
     """Its scratch memory and its outputs move on the way, and a prompt comes between."""
     sizes = [(1, past) for past in range(40, 70)] + [(5, 1)] + [(1, past) for past in range(90, 99)]
     assert recordings(cuda, decoder(POOLED), steps(*sizes)) == 1
+
+
+def test_a_long_plan_is_followed_in_pieces(cuda):
+    assert recordings(cuda, decoder(POOLED, 30), steps(*[(1, n) for n in range(40, 48)])) == 3
 
 
 def test_sizes_that_change_most_steps_are_not_followed(cuda):

@@ -270,7 +270,7 @@ static void find_output_bound(void *argument) {
     for (int k = 0; k < c->tensor->rank; k++) {
         tn_dim bound = result ? result->bounds.at[k] : NULL;
         if (bound && c->exact && bound != result->shape.at[k]) bound = NULL;
-        context->bound_shape[k] = bound ? tn_evaluate_size(bound, instance->frame.symbols) : -1;
+        context->bound_shape[k] = bound ? tn_size_in(&instance->frame, bound) : -1;
     }
 }
 

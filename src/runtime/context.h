@@ -42,15 +42,7 @@ typedef struct tn_replays {
     tn_take takes[TN_TAKES];
 } tn_replays;
 
-// A stretch's recording for sizes that creep, as a decoder's cache does, so that none comes twice.
-typedef struct tn_follower {
-    struct tn_follower *next;
-    const tn_stretch *stretch;
-    tn_recording *recording;
-    int streak;        // of runs at sizes like the last, since it was recorded
-    int patience;      // the streak that it takes to record it again
-    int64_t symbols[]; // of the last run
-} tn_follower;
+typedef struct tn_follower tn_follower; // see follow.c
 
 // A variant at concrete sizes.
 typedef struct tn_instance {
@@ -140,7 +132,7 @@ size_t tn_most_scratch(tn_arena *arena, const tn_program *program);
 // With their recordings, and the followers.
 void tn_drop_instances(tn_context *context);
 
-// ---- replay.c ----
+// ---- follow.c ----
 
 void tn_drop_followers(tn_context *context);
 

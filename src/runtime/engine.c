@@ -103,12 +103,21 @@ void tn_compile_ahead(tn_arena *arena, void *argument) {
     }
 }
 
+// An output may be listed twice, and its name then stands for the first.
+static tn_table index_ports(tn_arena *arena, const tn_port *ports, int count) {
+    tn_table table = {.arena = arena};
+    for (int i = count; i--;) tn_name_set(&table, ports[i].name, &ports[i]);
+    return table;
+}
+
 static void start(void *argument) {
     tn_engine *engine = argument;
     if (!engine->device->absent)
         engine->queue = engine->device->backend->open_queue(&engine->arena, engine->device);
     tn_check(tn_with_arena(tn_compile_ahead, engine));
     const tn_onnx_graph *graph = &engine->network->graph;
+    engine->ports[0] = index_ports(&engine->arena, graph->outputs.items, graph->outputs.count);
+    engine->ports[1] = index_ports(&engine->arena, graph->inputs.items, graph->inputs.count);
     engine->outputs = TN_COPY(&engine->arena, tn_port, graph->outputs.items, graph->outputs.count);
     for (int i = 0; i < graph->outputs.count; i++)
         if (engine->outputs[i].type == TN_UNDEFINED)

@@ -63,6 +63,7 @@ struct tn_engine {
     atomic_int references;
     tn_network *network; // with the weights that it was built with
     tn_port *outputs;    // the network's, completed where it leaves a type to the compiler
+    tn_table ports[2];   // the network's outputs and inputs by name, once it has started
     tn_build_options build;
     tn_hooks hooks;
     tn_device_kind kind;

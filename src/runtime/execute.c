@@ -5,28 +5,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool is_empty(tn_dims shape, const int64_t *symbols) {
+static bool is_empty(tn_dims shape, const tn_frame *frame) {
     for (int k = 0; k < shape.rank; k++)
-        if (shape.at[k]->low < 1 && tn_evaluate_size(shape.at[k], symbols) < 1) return true;
+        if (shape.at[k]->low < 1 && tn_size_in(frame, shape.at[k]) < 1) return true;
     return false;
 }
 
 void tn_launch_step(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
     bool empty = true;
     for (int i = 0; i < step->outputs.count; i++)
-        empty &= is_empty(step->outputs.items[i]->shape, frame->symbols);
+        empty &= is_empty(step->outputs.items[i]->shape, frame);
     if (empty) return;
     if (step->primitive == TN_SCATTER_NODE) {
         const tn_value *output = step->outputs.items[0];
         size_t bytes = (size_t)tn_type_bits(output->storage) / 8;
         for (int k = 0; k < output->shape.rank; k++)
-            bytes *= (size_t)tn_evaluate_size(output->shape.at[k], frame->symbols);
+            bytes *= (size_t)tn_size_in(frame, output->shape.at[k]);
         tn_memory memory = queue->device->memory;
         tn_copy(queue, frame->buffers[output->buffer], memory,
                 frame->buffers[step->inputs.items[0]->buffer], memory, bytes);
     }
     // A compact of nothing still has a count.
-    if (step->primitive == TN_COMPACT_NODE || !is_empty(step->domain, frame->symbols))
+    if (step->primitive == TN_COMPACT_NODE || !is_empty(step->domain, frame))
         queue->device->backend->launch(queue, step, frame);
 }
 
@@ -54,8 +54,7 @@ void tn_stop_if_told(tn_execution *e) {
 // ---- Memory ----
 
 size_t tn_bytes_now(const tn_execution *e, const tn_value *value) {
-    int64_t bytes =
-        tn_evaluate_size(e->program->buffers.items[value->buffer].bytes, e->frame->symbols);
+    int64_t bytes = tn_size_in(e->frame, e->program->buffers.items[value->buffer].bytes);
     return bytes < 0 ? 0 : (size_t)bytes;
 }
 
@@ -130,7 +129,7 @@ void tn_note_unprovided(const tn_execution *e) {
     char sizes[TN_MAX_RANK * sizeof ", -9223372036854775808"] = "";
     for (int k = 0, length = 0; k < value->shape.rank; k++)
         length += snprintf(sizes + length, sizeof sizes - (size_t)length, "%s%lld", k ? ", " : "",
-                           (long long)tn_evaluate_size(value->shape.at[k], e->frame->symbols));
+                           (long long)tn_size_in(e->frame, value->shape.at[k]));
     tn_error_note("for a tensor of %s [%s]", tn_type_name(value->type), sizes);
     tn_note_origin(value->origin);
 }
@@ -186,7 +185,7 @@ static void read_symbols(tn_execution *e, const tn_step *step) {
 
 static void decide(tn_execution *e, const tn_node *node) {
     for (int i = 0; i < node->sizes.count; i++) {
-        int64_t value = tn_evaluate_size(node->sizes.items[i], e->frame->symbols);
+        int64_t value = tn_size_in(e->frame, node->sizes.items[i]);
         TN_PUSH(&e->context->run_arena, e->decisions, value);
         e->diverged |= !node->assumed || node->assumed[i] != value;
     }

@@ -86,6 +86,16 @@ void tn_run_call(tn_execution *e, const tn_step *step);
 
 void tn_run_main(tn_execution *e);
 
+// As the back end's `patch`, for steps of a patchable stretch. False if `recording` is NULL.
+bool tn_patch_steps(tn_execution *e, int first, int end, tn_recording *recording);
+
+// Replaces a recording, or NULL. By NULL, if the stream is being captured or the steps raise.
+void tn_record_steps(tn_execution *e, int first, int end, tn_recording **recording);
+
+// Is told of each run of a patchable stretch, once its outputs have memory. It runs that itself,
+// and returns true, if the sizes are rare and differ little from the last.
+bool tn_follow(tn_execution *e, const tn_stretch *stretch, bool is_rare);
+
 // A replay leaves the symbols that its loops define as the last run did. After one that failed, the
 // next must work them out again.
 void tn_distrust_replays(tn_instance *instance);

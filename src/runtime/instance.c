@@ -31,11 +31,11 @@ static bool has_key(const tn_context *context, const tn_instance *instance) {
             !memcmp(instance->key, context->key.items, instance->key_length * sizeof(int64_t)));
 }
 
-// With no symbols, the most that it can be. An open size goes up in steps of at most a 32nd, so
+// With no frame, the most that it can be. An open size goes up in steps of at most a 32nd, so
 // that while sizes creep, addresses mostly stay.
-static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
+static size_t aligned_size(tn_dim bytes, const tn_frame *frame) {
     const int64_t absurd = (int64_t)1 << 48; // small enough that a sum of them cannot overflow
-    int64_t size = symbols ? tn_evaluate_size(bytes, symbols) : bytes->high;
+    int64_t size = frame ? tn_size_in(frame, bytes) : bytes->high;
     size = size < 1 ? 1 : size > absurd ? absurd : size;
     size_t unit = ALIGNMENT;
     while (bytes->op != TN_CONSTANT && 64 * unit <= (size_t)size) unit *= 2;
@@ -43,18 +43,18 @@ static size_t aligned_size(tn_dim bytes, const int64_t *symbols) {
 }
 
 // Fills in the zeroed `offsets` of the slots and the workspaces, and returns where they end.
-static size_t lay_out(tn_arena *arena, const tn_program *program, const int64_t *symbols,
+static size_t lay_out(tn_arena *arena, const tn_program *program, const tn_frame *frame,
                       size_t *offsets) {
     size_t *sizes = TN_NEW(arena, size_t, program->slots.count + TN_LANES), total = 0;
     for (int i = 0; i < program->buffers.count; i++) {
         const tn_buffer *buffer = &program->buffers.items[i];
         if (buffer->home != TN_HOME_SLOT) continue;
-        size_t size = aligned_size(buffer->capacity, symbols);
+        size_t size = aligned_size(buffer->capacity, frame);
         if (size > sizes[buffer->slot]) sizes[buffer->slot] = size;
     }
     for (int s = 0; s < program->device_steps.count; s++) {
         const tn_step *step = program->device_steps.items[s];
-        size_t size = step->plans_workspace ? aligned_size(step->workspace, symbols) : 0;
+        size_t size = step->plans_workspace ? aligned_size(step->workspace, frame) : 0;
         size_t *most = &sizes[program->slots.count + step->lane];
         if (size > *most) *most = size;
     }
@@ -93,12 +93,13 @@ static void fill_instance(void *argument) {
     instance->frame.buffers =
         TN_COPY(arena, void *, instance->variant->weights, program->buffers.count);
     instance->frame.symbols = TN_NEW(arena, int64_t, program->ir->symbols.count);
+    instance->frame.memo = TN_NEW(arena, tn_size_memo, 1);
     instance->blocks = TN_NEW(arena, tn_pooled *, program->buffers.count);
     TN_ASSERT(tn_variant_serves(c->context->engine, instance->variant, c->context->shapes,
                                 instance->frame.symbols));
     instance->replays = TN_NEW(arena, tn_replays, instance->variant->stretches.count);
     instance->offsets = TN_NEW(arena, size_t, program->slots.count + TN_LANES);
-    instance->scratch_size = lay_out(arena, program, instance->frame.symbols, instance->offsets);
+    instance->scratch_size = lay_out(arena, program, &instance->frame, instance->offsets);
 }
 
 static void destroy_instance(tn_context *context, tn_instance *instance) {

@@ -3,8 +3,7 @@
 
 static bool have_one_shape(const tn_execution *e, const tn_value *a, const tn_value *b) {
     for (int k = 0; k < a->shape.rank && a->shape.rank == b->shape.rank; k++)
-        if (tn_evaluate_size(a->shape.at[k], e->frame->symbols) !=
-            tn_evaluate_size(b->shape.at[k], e->frame->symbols))
+        if (tn_size_in(e->frame, a->shape.at[k]) != tn_size_in(e->frame, b->shape.at[k]))
             return false;
     return a->shape.rank == b->shape.rank;
 }

@@ -45,7 +45,7 @@ static void *place_result(tn_execution *e, int output, int item) {
     tn_binding *binding = &context->outputs[output];
     tn_holding *holding = &binding->holdings[item];
     for (int k = 0; k < result->shape.rank; k++)
-        holding->shape[k] = tn_evaluate_size(result->shape.at[k], e->frame->symbols);
+        holding->shape[k] = tn_size_in(e->frame, result->shape.at[k]);
     tn_tensor *tensor = &binding->tensors[item];
     *tensor = (tn_tensor){result->type, result->shape.rank, holding->shape, NULL, device->memory};
     if (tn_element_count(tensor->rank, tensor->shape) < 0)

@@ -27,6 +27,8 @@ int tn_find_port(const tn_engine *engine, bool is_input, const char *name) {
                 is_input ? graph->inputs.count : graph->outputs.count,
                 is_input ? "input" : "output", name};
     if (!name) tn_raise(TN_INVALID_ARGUMENT, "the %s's name is NULL", l.what);
+    const tn_port *port = tn_name_get(&engine->ports[is_input], name);
+    if (port) return (int)(port - l.ports);
     for (int i = 0; i < l.count; i++)
         if (!strcmp(l.ports[i].name, name)) return i;
     tn_reraise(tn_with_arena(refuse_name, &l));

@@ -145,12 +145,34 @@ typedef struct tn_program {
     tn_steps device_steps;         // of every plan, nested ones too, and then the shortcuts
 } tn_program;
 
+// What expressions of input symbols have come to. Like layers ask for the same ones.
+typedef struct tn_size_memo {
+    struct {
+        const tn_expr *x;
+        int64_t value;
+    } places[256];
+} tn_size_memo;
+
 // Where each stored value lies and what each symbol is, during a run.
 typedef struct tn_frame {
     void **buffers;
     int64_t *symbols;
-    void *workspace; // aligned to 256; at least what the step asked for, holding anything
+    void *workspace;    // aligned to 256; at least what the step asked for, holding anything
+    tn_size_memo *memo; // or NULL
 } tn_frame;
+
+// An integer's value. One thread at a time may ask, if the frame has a memo.
+static inline int64_t tn_size_in(const tn_frame *frame, tn_expr *x) {
+    if (x->op == TN_CONSTANT) return x->constant.integer;
+    if (!frame->memo || x->holds & TN_HAS_LATE_SYMBOL)
+        return tn_evaluate(x, frame->symbols).integer;
+    int place = x->id % TN_COUNT(frame->memo->places);
+    if (frame->memo->places[place].x != x) {
+        frame->memo->places[place].value = tn_evaluate(x, frame->symbols).integer;
+        frame->memo->places[place].x = x;
+    }
+    return frame->memo->places[place].value;
+}
 
 tn_program *tn_schedule(tn_ir *ir, const tn_target *target);
 

@@ -24,7 +24,7 @@ static int map_swizzle(int bytes) {
 }
 
 static int64_t evaluate_or(tn_dim x, const tn_frame *frame, int64_t otherwise) {
-    return x ? tn_evaluate_size(x, frame->symbols) : otherwise;
+    return x ? tn_size_in(frame, x) : otherwise;
 }
 
 static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
@@ -36,7 +36,7 @@ static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
     uint32_t box[5], steps[5];
     for (int i = 0; i < map->rank; i++) {
         // The driver refuses an empty dimension, along which no kernel copies anything.
-        int64_t size = tn_evaluate_size(map->sizes[i], frame->symbols);
+        int64_t size = tn_size_in(frame, map->sizes[i]);
         if (size > INT32_MAX)
             tn_raise(TN_UNSUPPORTED,
                      "an operand is too large for a kernel that was chosen at smaller sizes\n"
@@ -211,25 +211,30 @@ void tn_launch_routine(tn_cuda_queue *queue, const tn_routine *routine, const tn
     queue->wrote_fixed = writes_fixed;
 }
 
-static const tn_routine *routine_at(const tn_step *step, const int64_t *symbols) {
-    const tn_dispatch *dispatch = step->code;
-    return dispatch->routines[tn_rung_for(&dispatch->rungs, step, symbols)];
+static int rung_in(const tn_frame *frame, const tn_rungs *rungs, const tn_step *step) {
+    if (rungs->count == 1) return 0;
+    double volume = 1;
+    for (int k = 0; k < step->domain.rank; k++)
+        volume *= (double)tn_size_in(frame, step->domain.at[k]);
+    return tn_rung_at(rungs, volume);
 }
 
 const char *tn_cuda_label_at(const tn_step *step, const int64_t *symbols) {
-    return routine_at(step, symbols)->candidate.label;
+    const tn_dispatch *dispatch = step->code;
+    return dispatch->routines[tn_rung_for(&dispatch->rungs, step, symbols)]->candidate.label;
 }
 
 void tn_cuda_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
     if (tn_is_patching((tn_cuda_queue *)queue) && ((tn_cuda_queue *)queue)->script->failed) return;
     const tn_dispatch *dispatch = step->code;
     const tn_pacing *pacing = step->outputs.items[0]->fixed ? NULL : dispatch->pacing;
-    tn_pace pace = pacing ? pacing->paces[tn_rung_for(&pacing->rungs, pacing->lead, frame->symbols)]
-                          : TN_PACE_PLAIN;
+    tn_pace pace =
+        pacing ? pacing->paces[rung_in(frame, &pacing->rungs, pacing->lead)] : TN_PACE_PLAIN;
     tn_cue cue = tn_cue_for(pace, dispatch->next_weights, frame);
     // What fits L2 with room to spare is all there, and is better kept.
-    if (dispatch->course && tn_evaluate_size(dispatch->traffic, frame->symbols) >
-                                ((tn_cuda_queue *)queue)->device->cache_bytes / 4)
+    if (dispatch->course &&
+        tn_size_in(frame, dispatch->traffic) > ((tn_cuda_queue *)queue)->device->cache_bytes / 4)
         cue.course = dispatch->course;
-    tn_launch_routine((tn_cuda_queue *)queue, routine_at(step, frame->symbols), frame, cue);
+    tn_launch_routine((tn_cuda_queue *)queue,
+                      dispatch->routines[rung_in(frame, &dispatch->rungs, step)], frame, cue);
 }

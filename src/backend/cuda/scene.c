@@ -161,8 +161,9 @@ tn_scene *tn_stage_scene(tn_arena *arena, tn_cuda_queue *queue, tn_steps steps,
     scene->memory = tn_cuda_allocate(queue->base.device, bytes);
     if (!scene->memory) return NULL;
     int symbol_count = steps.items[0]->outputs.items[0]->ir->symbols.count;
-    scene->frame = (tn_frame){TN_NEW(arena, void *, buffer_count),
-                              TN_COPY(arena, int64_t, symbols, symbol_count), scene->memory};
+    scene->frame =
+        (tn_frame){TN_NEW(arena, void *, buffer_count),
+                   TN_COPY(arena, int64_t, symbols, symbol_count), .workspace = scene->memory};
     for (int i = 0; i < l.places.count; i++) {
         const place *p = l.places.items[i];
         char *address = scene->frame.buffers[p->value->buffer] = scene->memory + p->offset;

@@ -216,11 +216,13 @@ tn_rungs tn_rungs_of(const tn_step *step, const tn_sizes *sizes) {
 
 int tn_rung_at(const tn_rungs *rungs, double volume) {
     int above = -1, nearest = 0;
+    double least = INFINITY;
     for (int i = 0; i < rungs->count; i++) {
         double own = rungs->volumes[i];
         if (own >= volume && own <= 2 * volume && (above < 0 || own < rungs->volumes[above]))
             above = i;
-        if (fabs(log(own / volume)) < fabs(log(rungs->volumes[nearest] / volume))) nearest = i;
+        double apart = own > volume ? own / volume : volume / own;
+        if (apart < least) least = apart, nearest = i;
     }
     return above < 0 ? nearest : above;
 }

@@ -97,7 +97,8 @@ static bool lay_out(bench *b) {
     for (int copy = 0; copy < b->copies; copy++) {
         char *starts[2] = {activations, weights + (size_t)copy * sizes[1]};
         tn_frame *frame = &b->frames[copy];
-        *frame = (tn_frame){TN_NEW(b->arena, void *, buffer_count), symbols, b->memory + cache};
+        *frame = (tn_frame){TN_NEW(b->arena, void *, buffer_count), symbols,
+                            .workspace = b->memory + cache};
         for (int i = 0; i < values.count; i++) {
             const tn_value *value = values.items[i];
             char *address = frame->buffers[value->buffer] = starts[value->fixed] + offsets[i];

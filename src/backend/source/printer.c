@@ -97,7 +97,7 @@ void tn_fill_slots(const tn_signature *signature, const tn_frame *frame, volatil
             slots[i].integer =
                 (int64_t)tn_encode_float(TN_FLOAT32, parameter->expr->constant.real, false);
         else if (parameter->expr)
-            slots[i].integer = tn_evaluate(parameter->expr, frame->symbols).integer;
+            slots[i].integer = tn_size_in(frame, parameter->expr);
     }
 }
 
