@@ -25,7 +25,8 @@ typedef struct call {
     void *stream;
     pthread_t main_thread; // Python's, which alone hears Ctrl-C
     bool waits;
-    bool resized; // the outputs' sizes are yet to follow the inputs'
+    bool resized;    // the outputs' sizes are yet to follow the inputs'
+    bool may_switch; // they may follow an input's value too
 } call;
 
 // tnpy_run's answer when Ctrl-C stopped it.

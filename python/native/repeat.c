@@ -161,7 +161,7 @@ static bool place_outputs(py_object *plan, const call *c, py_object *out, py_obj
 // ---- Running ----
 
 static int run(py_object *plan, call *c, py_object *out, py_object *results) {
-    int status = c->resized ? resize_outputs(plan, c) : TN_OK;
+    int status = c->resized || c->may_switch ? resize_outputs(plan, c) : TN_OK;
     if (status != TN_OK) return status;
     if (!place_outputs(plan, c, out, results)) return UNSUITED;
     void *thread = PyEval_SaveThread();

@@ -114,6 +114,7 @@ class Context:
                 outputs[index].name = _native.encode(port.name)
         self._call = _native.Call(self._pointer, inputs, outputs, len(inputs), len(outputs))
         self._call.main_thread = threading.main_thread().ident
+        self._call.may_switch = handle.may_switch
         self._repeat: Callable[[Any, Any], Any] | None = None
         self._has_run = False
         self._call_address = ctypes.addressof(self._call)
@@ -250,8 +251,11 @@ class Context:
         for entry in self._outputs:
             if entry.name:
                 library.tn_context_set_output(self._pointer, entry.name, None, 0, HOST_MEMORY)
-        library.tn_context_copy(self._pointer, None, HOST_MEMORY, None, HOST_MEMORY, 0, stream)
+        self._take_stream(stream)
         return kept
+
+    def _take_stream(self, stream: int) -> None:
+        library.tn_context_copy(self._pointer, None, HOST_MEMORY, None, HOST_MEMORY, 0, stream)
 
     # ---- Outputs ----
 
@@ -268,6 +272,9 @@ class Context:
     def _learn_outputs(self, shapes: tuple[Any, ...]) -> list[Expected]:
         library.tnpy_bind(self._call_address)
         known = self._handle.shapes
+        if self._handle.may_switch:
+            known = {}
+            self._take_stream(self._call.stream)
         if len(known) >= MOST_REMEMBERED_SHAPES:
             known.clear()
         expected: list[Expected] = []
@@ -358,9 +365,10 @@ class Context:
         for port, value, view in zip(handle.inputs, values, views, strict=True):
             if port.kind != "tensor" or type(value) not in home.array_types:
                 return
-            if view[4] is not value or view[3] != home.memory:
+            own = torch_of(value) or home
+            if view[4] is not value or view[3] != own.memory:
                 return
-            inputs.append((port.name, *port_facts(home, view[0])))
+            inputs.append((port.name, *port_facts(own, view[0])))
         if not inputs or len(self._places) < len(expected):
             return
         outputs = [(name, *port_facts(home, expected[i][0])) for name, i in self._places.items()]

@@ -136,4 +136,9 @@ class Handle:
             for index in range(library.tn_engine_output_count(pointer))
         )
         self.input_names = tuple(port.name for port in self.inputs)
+        # The outputs' shapes may then follow more than the inputs' shapes.
+        self.may_switch = any(
+            port.dtype == bool and port.shape is not None and set(port.shape) <= {1}
+            for port in self.inputs
+        )
         return self

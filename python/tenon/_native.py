@@ -148,6 +148,7 @@ class Call(Structure):
         ("main_thread", ctypes.c_ulong),
         ("waits", c_bool),
         ("resized", c_bool),
+        ("may_switch", c_bool),
     ]
 
 

@@ -97,7 +97,7 @@ struct tn_backend {
     // discarded.
     bool (*patch)(tn_queue *queue, tn_recording *recording, tn_work *work, void *argument);
     // Within `work`: `branch` comes before each step of a fork, in order, with the step's place in
-    // the plan, and `join` after the last.
+    // the plan, and `join` after the last. A recording may hold any part of a fork.
     void (*branch)(tn_queue *queue, const tn_step *step, int place);
     void (*join)(tn_queue *queue);
     // False, having done nothing, if the queue's stream is being captured.

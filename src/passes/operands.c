@@ -44,11 +44,12 @@ static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage) {
     return usable ? x : stored_copy(pass, x, storage);
 }
 
-// A right operand that views a stack of weights keeps their order when it takes another storage. If
-// it is much of the stack it views a copy of it all, which is the one that maps read too.
+// A right operand that views a stack of weights, or an input such as a decoder's keys, keeps their
+// order when it takes another storage. If it is much of the stack it views a copy of it all, which
+// is the one that maps read too.
 static tn_value *in_own_order(tn_pass *pass, tn_value *x, tn_type storage) {
     tn_view view;
-    if (!tn_is_transparent(x) || !tn_find_view(x, &view) || !view.value->constant ||
+    if (!tn_is_transparent(x) || !tn_find_view(x, &view) || view.value->producer ||
         view.value->type != x->type || view.value->storage == storage ||
         !(tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1)))
         return x;
@@ -57,7 +58,9 @@ static tn_value *in_own_order(tn_pass *pass, tn_value *x, tn_type storage) {
         return tn_map(x->type, x->shape,
                       tn_load(stored_copy(pass, view.value, storage),
                               tn_load_index(tn_load(x, tn_axes(x->shape)))));
-    if (tn_is(view.strides[1], 1)) return x;
+    if (tn_is(view.strides[1], 1) ||
+        (!x->fixed && !tn_is_multiple(x->shape.at[1], pass->target->alignment)))
+        return x;
     return tn_move_axis(stored_copy(pass, tn_move_axis(x, 1, 2), storage), 1, 2);
 }
 

@@ -172,6 +172,7 @@ void tn_bind_input(tn_context *context, int input, const tn_tensor *tensors, int
     context->shapes_changed |= !same;
     tn_resize_binding(context, binding, count);
     binding->is_set = true;
+    context->knows_setting &= input != context->engine->switch_input;
     for (int i = 0; i < count; i++) {
         int64_t *shape = binding->holdings[i].shape;
         context->shapes_changed |= binding->tensors[i].rank != tensors[i].rank;

@@ -49,7 +49,7 @@ typedef struct tn_instance {
     struct tn_instance *next;
     tn_arena arena;
     const tn_variant *variant;
-    const int64_t *key; // the inputs' lengths, ranks and dimensions
+    const int64_t *key; // the inputs' lengths, ranks and dimensions, and the setting
     int key_length;
     tn_frame frame;
     tn_pooled **blocks; // by buffer: what a late value holds
@@ -79,6 +79,8 @@ struct tn_context {
     tn_binding *inputs, *outputs;
     tn_input_shape *shapes; // of the inputs
     bool shapes_changed;
+    tn_setting setting;
+    bool knows_setting; // it was read since it was bound, and since a run last started
     TN_VECTOR(tn_region) read_regions; // where this run reads each input tensor
     TN_VECTOR(int64_t) key;
     tn_instance *instances; // the most recently used first

@@ -51,7 +51,7 @@ tn_status tn_network_describe(const tn_network *network, char **text) {
     return tn_with_arena(describe_network, &(description){.network = network, .text = text});
 }
 
-static void print_variant(tn_text *text, const tn_variant *variant) {
+static void print_variant(tn_text *text, const tn_engine *engine, const tn_variant *variant) {
     const tn_ir *ir = variant->program->ir;
     tn_print(text, "plan for");
     for (int i = 0; i < ir->main->parameters.count; i++) {
@@ -60,6 +60,9 @@ static void print_variant(tn_text *text, const tn_variant *variant) {
         tn_print_dims(text, input->shape);
     }
     tn_print(text, "%s:\n", ir->main->parameters.count ? "" : " no inputs");
+    if (variant->setting)
+        tn_print(text, "  while %s is %s\n", tn_engine_input(engine, engine->switch_input)->name,
+                 variant->setting == TN_ON ? "true" : "false");
     for (int i = 0; i < variant->input_symbol_count; i++) {
         const tn_symbol *symbol = ir->symbols.items[i];
         if (symbol->low < symbol->high && (symbol->low > 1 || symbol->high < INT32_MAX))
@@ -88,7 +91,7 @@ static void describe_engine(tn_arena *arena, void *argument) {
         tn_print(&text,
                  "no plan yet: it is compiled when the first run gives the inputs' shapes\n");
     for (const tn_variant *variant = engine->variants; variant; variant = variant->next)
-        print_variant(&text, variant);
+        print_variant(&text, engine, variant);
     hand_over(&text, d->text);
 }
 

@@ -86,11 +86,40 @@ void tn_check_operators(tn_arena *arena, void *argument) {
                TN_NEWEST_OPSET);
 }
 
+// A request for the declared range has no inputs.
+typedef struct order {
+    tn_engine *engine;
+    tn_request request;
+} order;
+
+static void compile_order(tn_arena *arena, void *argument) {
+    order *o = argument;
+    if (o->request.inputs)
+        tn_compile_variant(o->engine, &o->request);
+    else
+        tn_compile_range(arena, o->engine, o->request.setting);
+}
+
+// Sizes may suit only one of a switch's branches. With the If left in, the other fails in a run.
+static void compile_each_setting(tn_arena *arena, tn_engine *engine, tn_request request) {
+    order o = {engine, request};
+    int made = 0;
+    for (tn_setting setting = TN_OFF; engine->switch_input >= 0 && setting <= TN_ON; setting++) {
+        o.request.setting = setting;
+        tn_status status = tn_with_arena(compile_order, &o);
+        if (status != TN_INVALID_MODEL && status != TN_INVALID_ARGUMENT && status != TN_UNSUPPORTED)
+            tn_check(status);
+        made += status == TN_OK;
+    }
+    o.request.setting = TN_ANY_SETTING;
+    if (made < 1 + engine->build.sealed) compile_order(arena, &o);
+}
+
 void tn_compile_ahead(tn_arena *arena, void *argument) {
     tn_engine *engine = argument;
     const tn_build_options *build = &engine->build;
     if (build->max_shape_count || (build->sealed && !build->shape_count))
-        tn_compile_range(arena, engine);
+        compile_each_setting(arena, engine, (tn_request){0});
     for (int first = 0; first < build->shape_count || !(first || tn_newest_variant(engine));) {
         int end = tn_shape_set_end(build->shapes, build->shape_count, first);
         tn_request request = {
@@ -98,7 +127,8 @@ void tn_compile_ahead(tn_arena *arena, void *argument) {
             .bound = end > first};
         request.real = !tn_open_port(engine, request.inputs);
         // Without the inputs' ranks and lengths, nothing can be compiled until a call brings them.
-        if (request.inputs && tn_takes_only_tensors(engine)) tn_compile_variant(engine, &request);
+        if (request.inputs && tn_takes_only_tensors(engine))
+            compile_each_setting(arena, engine, request);
         first = end > first ? end : first + 1;
     }
 }
@@ -114,8 +144,9 @@ static void start(void *argument) {
     tn_engine *engine = argument;
     if (!engine->device->absent)
         engine->queue = engine->device->backend->open_queue(&engine->arena, engine->device);
-    tn_check(tn_with_arena(tn_compile_ahead, engine));
     const tn_onnx_graph *graph = &engine->network->graph;
+    engine->switch_input = engine->build.unoptimized ? -1 : tn_find_switch(graph);
+    tn_check(tn_with_arena(tn_compile_ahead, engine));
     engine->ports[0] = index_ports(&engine->arena, graph->outputs.items, graph->outputs.count);
     engine->ports[1] = index_ports(&engine->arena, graph->inputs.items, graph->inputs.count);
     engine->outputs = TN_COPY(&engine->arena, tn_port, graph->outputs.items, graph->outputs.count);

@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-#include "onnx/network.h"
+#include "onnx/roles.h"
 #include "ops/lower.h"
 #include "runtime/fitting.h"
 #include "runtime/memory.h"
@@ -22,6 +22,7 @@ typedef struct tn_request {
     bool bound; // for these very sizes, and no others
     const tn_input_shape *least, *most; // a range to serve, with `inputs` in it; or NULL
     bool lowers_only;                   // the variant tells its outputs' shapes, and cannot run
+    tn_setting setting;                 // of the engine's switch
     const int64_t *decisions;
     int decision_count;
 } tn_request;
@@ -52,6 +53,7 @@ typedef struct tn_variant {
     TN_VECTOR(int64_t) decisions; // that it assumes, end to end
     void **weights;               // by buffer: where each TN_HOME_WEIGHT value lies
     tn_stretches stretches;       // none if the back end cannot record
+    tn_setting setting;
     bool is_static;
     bool bound;
 } tn_variant;
@@ -64,6 +66,7 @@ struct tn_engine {
     tn_network *network; // with the weights that it was built with
     tn_port *outputs;    // the network's, completed where it leaves a type to the compiler
     tn_table ports[2];   // the network's outputs and inputs by name, once it has started
+    int switch_input; // see tn_find_switch; -1 if there is none, or it is treated as any input is
     tn_build_options build;
     tn_hooks hooks;
     tn_device_kind kind;
@@ -104,7 +107,7 @@ tn_port tn_inferred_output(tn_arena *arena, const tn_engine *engine, const tn_va
 // ---- range.c ----
 
 // Compiles the variants that serve from the build's least shapes to its greatest.
-void tn_compile_range(tn_arena *arena, tn_engine *engine);
+void tn_compile_range(tn_arena *arena, tn_engine *engine, tn_setting setting);
 
 // ---- variant.c ----
 
@@ -119,7 +122,8 @@ const tn_variant *tn_newest_variant(const tn_engine *engine);
 // Frees a list, with the weights that no other variant uses.
 void tn_free_variants(tn_variant *variants);
 
-// Whether the variant serves these inputs. If so, `symbols` holds its input symbols' values.
+// Whether the variant serves inputs of these shapes. If so, `symbols` holds its input symbols'
+// values.
 bool tn_variant_serves(const tn_engine *engine, const tn_variant *variant,
                        const tn_input_shape *inputs, int64_t *symbols);
 

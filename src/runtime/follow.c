@@ -34,12 +34,11 @@ static size_t symbol_bytes(const tn_execution *e) {
     return (size_t)e->instance->variant->input_symbol_count * sizeof(int64_t);
 }
 
-static void cut_into_pieces(const tn_plan *plan, tn_follower *follower) {
+static void cut_into_pieces(tn_follower *follower) {
     int first = follower->stretch->first, last = follower->stretch->end;
     for (int length = FIRST_PIECE, end; first < last; first = end, length += length / 2) {
         end = first + length;
         if (end + FIRST_PIECE > last || follower->count == MOST_PIECES - 1) end = last;
-        if (plan->steps.items[end - 1]->fork_end) end = plan->steps.items[end - 1]->fork_end;
         follower->pieces[follower->count++] = (piece){first, end, .patience = LEAST_PATIENCE};
     }
 }
@@ -52,7 +51,7 @@ static tn_follower *find_follower(const tn_execution *e, const tn_stretch *stret
     if (!follower) tn_raise(TN_OUT_OF_MEMORY, "out of host memory");
     follower->next = context->followers;
     follower->stretch = stretch;
-    cut_into_pieces(&e->program->main, follower);
+    cut_into_pieces(follower);
     memcpy(follower->symbols, e->frame->symbols, symbol_bytes(e));
     return context->followers = follower;
 }

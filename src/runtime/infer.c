@@ -21,8 +21,8 @@ tn_port tn_inferred_output(tn_arena *arena, const tn_engine *engine, const tn_va
         return port;
     }
     port.type = result->type;
-    // A variant for certain sizes says nothing of the shape at others.
-    if (variant->bound) return port;
+    // A variant for certain sizes, or for one branch, says nothing of the shape at others.
+    if (variant->bound || variant->setting) return port;
     int64_t *shape = TN_NEW(arena, int64_t, result->shape.rank);
     const char **names = TN_NEW(arena, const char *, result->shape.rank);
     for (int k = 0; k < result->shape.rank; k++) {

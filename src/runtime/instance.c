@@ -9,6 +9,7 @@ enum { MOST_INSTANCES = 64, ALIGNMENT = 256 };
 static void make_key(tn_context *context) {
     const tn_engine *engine = context->engine;
     context->key.count = 0;
+    TN_PUSH(&context->arena, context->key, context->setting);
     for (int i = 0; i < tn_engine_input_count(engine); i++) {
         const tn_binding *input = &context->inputs[i];
         if (!input->is_set && tn_engine_input(engine, i)->kind < TN_OPTIONAL_TENSOR)
@@ -25,10 +26,22 @@ static void make_key(tn_context *context) {
     }
 }
 
+static void read_switch(tn_context *context) {
+    int input = context->engine->switch_input;
+    if (input < 0 || !context->inputs[input].is_set) return;
+    const tn_tensor *tensor = context->inputs[input].tensors;
+    if (context->knows_setting && tensor->memory != TN_HOST_MEMORY) return;
+    unsigned char byte = 0;
+    tn_copy(context->queue, &byte, TN_HOST_MEMORY, tensor->data, tensor->memory, 1);
+    tn_setting setting = byte ? TN_ON : TN_OFF;
+    context->shapes_changed |= setting != context->setting;
+    context->setting = setting;
+    context->knows_setting = true;
+}
+
 static bool has_key(const tn_context *context, const tn_instance *instance) {
     return instance->key_length == context->key.count &&
-           (!instance->key_length ||
-            !memcmp(instance->key, context->key.items, instance->key_length * sizeof(int64_t)));
+           !memcmp(instance->key, context->key.items, instance->key_length * sizeof(int64_t));
 }
 
 // With no frame, the most that it can be. An open size goes up in steps of at most a 32nd, so
@@ -138,6 +151,7 @@ static tn_instance *take_instance(tn_context *context, const tn_variant *variant
 }
 
 tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int decision_count) {
+    read_switch(context);
     if (context->instances && !context->shapes_changed && !decision_count)
         return context->instances;
     make_key(context);
@@ -146,6 +160,7 @@ tn_instance *tn_find_instance(tn_context *context, const int64_t *decisions, int
     if (!instance) {
         tn_request request = {.inputs = context->shapes,
                               .real = true,
+                              .setting = context->setting,
                               .decisions = decisions,
                               .decision_count = decision_count};
         variant = tn_find_variant(context->engine, &request);

@@ -177,6 +177,8 @@ static void invent(tn_arena *arena, void *argument) {
     const tn_onnx_maps *maps = &context->engine->network->graph.maps;
     tn_table map_keys = {.arena = arena};
     for (int i = 0; i < maps->count; i++) tn_name_set(&map_keys, maps->items[i].keys, maps);
+    int first = context->engine->switch_input; // which picks the plan that the others must suit
+    if (first >= 0 && invented[first]) fill(arena, v, first, &map_keys);
     for (int i = 0; i < count; i++)
         if (invented[i]) fill(arena, v, i, &map_keys);
 }

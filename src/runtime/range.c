@@ -68,7 +68,8 @@ static void serve_probe(tn_arena *arena, void *argument) {
         inputs[i] = (tn_input_shape){1, tensor};
     }
     for (const tn_variant *v = tn_newest_variant(p->engine); v; v = v->next)
-        if (tn_variant_serves(p->engine, v, inputs, TN_NEW(arena, int64_t, v->input_symbol_count)))
+        if (v->setting == p->range.setting &&
+            tn_variant_serves(p->engine, v, inputs, TN_NEW(arena, int64_t, v->input_symbol_count)))
             return;
     tn_request request = p->range;
     request.inputs = inputs;
@@ -83,8 +84,9 @@ static void try_probes(probe p) {
     }
 }
 
-void tn_compile_range(tn_arena *arena, tn_engine *engine) {
+void tn_compile_range(tn_arena *arena, tn_engine *engine, tn_setting setting) {
     tn_request range = range_request(arena, engine);
+    range.setting = setting;
     const tn_variant *first = tn_compile_variant(engine, &range);
     if (!engine->build.sealed) return;
     if (!first->outputs)

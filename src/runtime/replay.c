@@ -24,7 +24,8 @@ static void queue_steps(void *argument) {
     for (int s = r->first; s < r->end; s++) {
         if (steps[s]->fork_end) queue->device->backend->branch(queue, steps[s], s);
         tn_execute_steps(e, &e->program->main, s, s + 1);
-        if (steps[s]->fork_end == s + 1) queue->device->backend->join(queue);
+        if (steps[s]->fork_end && (steps[s]->fork_end == s + 1 || r->end == s + 1))
+            queue->device->backend->join(queue);
     }
     e->recording = false;
 }

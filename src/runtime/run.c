@@ -21,7 +21,10 @@ static void place_inputs(tn_execution *e) {
         for (int item = 0; item < context->shapes[i].count; item++, value++) {
             const tn_tensor *tensor = &context->inputs[i].tensors[item];
             void *data = tensor->data;
-            if (!can_use(device, data, tensor->memory)) {
+            const tn_buffer *buffer = &e->program->buffers.items[(*value)->buffer];
+            if (buffer->home == TN_HOME_OUTSIDE && buffer->last_place < 0) {
+                data = NULL; // nothing reads it
+            } else if (!can_use(device, data, tensor->memory)) {
                 tn_region *staged = &context->inputs[i].holdings[item].device;
                 tn_reserve_for(context, staged, bytes_of(tensor), *value);
                 if (!context->resident)
@@ -159,6 +162,7 @@ void tn_run(void *argument) {
     tn_raise_fault(context->queue, context->last_ir);
     if (context->run_arena.blocks) tn_arena_release(&context->run_arena);
     context->queue->launches = context->loop_depth = 0;
+    context->knows_setting = false;
     drop_lists(context);
 
     tn_execution e = {0};

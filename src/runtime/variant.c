@@ -41,6 +41,12 @@ static tn_fact first_fact(const tn_request *request, const tn_port *port, int in
     return (tn_fact){.low = least < 0 ? 1 : least, .high = most, .hint = size};
 }
 
+// A cache starts empty, and so may any dimension of its name.
+static void allow_empty_caches(compilation *c, const tn_table *growing) {
+    for (int i = 0; i < c->assumptions.fact_count; i++)
+        if (tn_name_get(growing, c->names.items[i])) c->assumptions.facts[i].low = 0;
+}
+
 // Dimensions that share a name share a symbol, unless the sizes at hand say otherwise.
 static void share_symbols(compilation *c) {
     tn_fact *facts = c->assumptions.facts;
@@ -56,23 +62,38 @@ static void share_symbols(compilation *c) {
     }
 }
 
+static const char *symbol_name(compilation *c, const tn_port *port, int item, int axis,
+                               bool shares) {
+    if (is_sequence(port)) return tn_format(&c->scratch, "%s[%d].%d", port->name, item, axis);
+    return shares && axis < port->rank && *port->axis_names[axis]
+               ? port->axis_names[axis]
+               : tn_format(&c->scratch, "%s.%d", port->name, axis);
+}
+
+// An input that the branch at hand does not use may have any shape.
 static void find_symbols(compilation *c) {
     const tn_onnx_graph *graph = &c->engine->network->graph;
+    bool is_open = !c->request->bound && !c->request->least;
+    bool has_idle = is_open && c->request->setting;
+    tn_table used =
+        has_idle ? tn_names_in_use(&c->scratch, graph, c->request->setting) : (tn_table){0};
+    tn_table growing = {.arena = &c->scratch}, tried = growing;
     TN_VECTOR(tn_fact) facts = {0};
     int place = 0;
     for (int i = 0; i < graph->inputs.count; i++) {
         const tn_port *port = &graph->inputs.items[i];
+        bool is_idle = has_idle && !tn_name_get(&used, port->name);
         for (int item = 0; item < c->request->inputs[i].count; item++) {
             for (int k = 0; k < c->request->inputs[i].tensors[item].rank; k++, place++) {
                 if (is_declared(port, k)) continue;
-                bool named = !is_sequence(port) && k < port->rank && *port->axis_names[k];
+                const char *name = symbol_name(c, port, item, k, !is_idle);
+                if (is_idle ||
+                    (is_open && !tn_name_get(&tried, name) && tn_grows_along(graph, port, k)))
+                    tn_name_set(&growing, name, port);
+                tn_name_set(&tried, name, port);
                 TN_PUSH(&c->scratch, facts, first_fact(c->request, port, i, item, k));
                 TN_PUSH(&c->scratch, c->sources, place);
-                TN_PUSH(&c->scratch, c->names,
-                        named ? port->axis_names[k]
-                        : is_sequence(port)
-                            ? tn_format(&c->scratch, "%s[%d].%d", port->name, item, k)
-                            : tn_format(&c->scratch, "%s.%d", port->name, k));
+                TN_PUSH(&c->scratch, c->names, name);
             }
         }
     }
@@ -83,6 +104,7 @@ static void find_symbols(compilation *c) {
                                       .facts = facts.items,
                                       .decisions = c->request->decisions,
                                       .decision_count = c->request->decision_count};
+    allow_empty_caches(c, &growing);
     share_symbols(c);
 }
 
@@ -115,6 +137,20 @@ static void make_inputs(compilation *c) {
     }
 }
 
+// The inputs as the nodes see them: a switch that is set is a constant.
+static tn_datum *inputs_to_lower(const compilation *c) {
+    static const bool truths[] = {false, true};
+    if (!c->request->setting) return c->variant->inputs;
+    const tn_onnx_ports *ports = &c->engine->network->graph.inputs;
+    tn_datum *inputs = TN_COPY(c->ir->arena, tn_datum, c->variant->inputs, ports->count);
+    const tn_port *port = &ports->items[c->engine->switch_input];
+    tn_value **value = &inputs[c->engine->switch_input].value;
+    (*value)->name = port->name;
+    *value = tn_new_constant(c->ir, TN_BOOL, port->rank, port->shape,
+                             &truths[c->request->setting == TN_ON], false);
+    return inputs;
+}
+
 // A value of a type narrower than a byte, as the bytes that hold it.
 static tn_value *pack(tn_value *x) {
     tn_ir *ir = x->ir;
@@ -145,7 +181,7 @@ static void lower_network(void *argument) {
                   (build->precision == TN_PRECISION_FP16 || build->precision == TN_PRECISION_BF16);
     make_inputs(c);
     tn_datum *made = TN_NEW(ir->arena, tn_datum, network->graph.outputs.count);
-    tn_lower_network(ir, network, c->variant->inputs, made);
+    tn_lower_network(ir, network, inputs_to_lower(c), made);
 
     tn_variant_output *outputs = TN_NEW(ir->arena, tn_variant_output, network->graph.outputs.count);
     for (int i = 0; i < network->graph.outputs.count; i++) {
@@ -206,6 +242,7 @@ static void compile(void *argument) {
     tn_progress(&engine->hooks, "optimising", 1, 1);
 
     variant->bound = c->request->bound;
+    variant->setting = c->request->setting;
     variant->input_symbol_count = c->sources.count;
     variant->symbol_sources = TN_COPY(ir->arena, int, c->sources.items, c->sources.count);
     for (int i = 0; i < c->assumptions.decisions_used; i++)
@@ -313,7 +350,8 @@ bool tn_variant_serves(const tn_engine *engine, const tn_variant *variant,
 }
 
 static bool agrees(const tn_variant *variant, const tn_request *request) {
-    return variant->decisions.count >= request->decision_count &&
+    return (!variant->setting || variant->setting == request->setting) &&
+           variant->decisions.count >= request->decision_count &&
            (!request->decision_count || !memcmp(variant->decisions.items, request->decisions,
                                                 request->decision_count * sizeof(int64_t)));
 }
@@ -324,9 +362,10 @@ typedef struct search {
     const tn_variant *found;
 } search;
 
-// The best is one that runs to the end, and then one with bound sizes.
+// The best is one that runs to the end, then one for a setting, and then one with bound sizes.
 static int merit(const tn_variant *variant) {
-    return 2 * (variant->outputs != NULL) + variant->bound;
+    return 4 * (variant->outputs != NULL) + 2 * (variant->setting != TN_ANY_SETTING) +
+           variant->bound;
 }
 
 static void look(tn_arena *arena, void *argument) {

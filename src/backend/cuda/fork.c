@@ -50,12 +50,14 @@ void tn_cuda_branch(tn_queue *base, const tn_step *step, int place) {
     else
         *fork = (tn_fork){fork->arena, true, place, latest_nodes(queue),
                           .followed = TN_NEW(fork->arena, bool, step->fork_end - place)};
-    nodes awaited = step->follows.count ? (nodes){0} : fork->start;
+    nodes awaited = {0};
     for (int i = 0; i < step->follows.count; i++) {
-        add_nodes(fork->arena, &awaited, fork->ends.items[step->follows.items[i] - fork->first]);
-        fork->followed[step->follows.items[i] - fork->first] = true;
+        int earlier = step->follows.items[i] - fork->first;
+        if (earlier < 0) continue; // it is in a recording before this one
+        add_nodes(fork->arena, &awaited, fork->ends.items[earlier]);
+        fork->followed[earlier] = true;
     }
-    follow(queue, awaited);
+    follow(queue, awaited.count ? awaited : fork->start);
 }
 
 void tn_cuda_join(tn_queue *base) {
