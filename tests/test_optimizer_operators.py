@@ -6,8 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from support import expected_outputs, write_case
-from support.nodes import check_nodes, given, node_model, on_a_gpu_and, refusal
+from support import expected_outputs
+from support.contrib import check_defined, model_of, ms
+from support.nodes import check_nodes, given, on_a_gpu_and, refusal
 
 B, S, H, D = 2, 5, 3, 8
 RNG = np.random.default_rng(0)
@@ -17,36 +18,13 @@ def normal(*shape):
     return RNG.normal(size=shape).astype("f")
 
 
-def ms(name, *arrays, outputs=1, **attributes):
-    return f"com.microsoft/{name}", {f"x{i}": x for i, x in enumerate(arrays)}, outputs, attributes
-
-
 def old(name, *arrays, opset=9, **attributes):
     return name, *ms(name, *arrays, versions={"": opset}, **attributes)[1:]
-
-
-def model_of(case):
-    operator, inputs, outputs, attributes = case
-    return node_model(operator, inputs, outputs, **attributes)
 
 
 def standard(name, *arrays, **attributes):
     case = name, *ms(name, *arrays, **attributes)[1:]
     return expected_outputs(model_of(case), given(case[1]))[0]
-
-
-def check_defined(device, cases):
-    """Each is a node, followed by its outputs."""
-    folders = [
-        write_case(
-            device.new_path(name),
-            model_of(case),
-            given(case[1]),
-            expected=[[y if y.dtype != "d" else y.astype("f") for y in outputs]],
-        )
-        for name, (case, *outputs) in cases.items()
-    ]
-    device.check_cases(*folders)
 
 
 def sigmoid(x):
@@ -376,6 +354,7 @@ def faults():
         (ms("ExpandDims", x, np.int32(4)), "axis 4 is out of range"),
         (ms("ExpandDims", x, np.int32([0, 1])), "needs one axis"),
         (ms("CDist", matrix, matrix, metric="cosine"), "'cosine', not one of"),
+        (ms("NhwcMaxPool", image, kernel_shape=[2**31 - 1] * 2), "more than 2^56 elements"),
         (ms("CDist", matrix, table), "to equal dimension"),
         (ms("Inverse", x), "to equal dimension"),
         (old("ImageScaler", image, bias=[1.0]), "1 biases"),

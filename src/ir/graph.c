@@ -111,9 +111,13 @@ static void check_volume(tn_ir *ir, tn_dims shape) {
                                                                 : x->low;
         if (sizes[k] < 1) sizes[k] = 1;
     }
-    if (shape.rank && tn_element_count(shape.rank, sizes) < 0)
-        tn_refuse(ir, "a tensor of shape %s would have more than 2^%d elements",
-                  tn_shape_text(ir, shape), TN_MAX_ELEMENTS_LOG2);
+    if (!shape.rank || tn_element_count(shape.rank, sizes) >= 0) return;
+    // An input belongs to no node. If it fitted in the last attempt, a node has made it grow.
+    const tn_origin *blamed =
+        ir->origin || !ir->assumptions ? ir->origin : ir->assumptions->teacher;
+    tn_raise_at(TN_UNSUPPORTED, blamed,
+                tn_format(ir->arena, "a tensor of shape %s would have more than 2^%d elements",
+                          tn_shape_text(ir, shape), TN_MAX_ELEMENTS_LOG2));
 }
 
 tn_value *tn_new_value(tn_ir *ir, tn_type type, tn_dims shape) {

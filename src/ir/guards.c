@@ -144,10 +144,21 @@ static bool recall(tn_expr *condition, bool *answer) {
     return condition->op == TN_CONSTANT;
 }
 
+// The current origin, to outlive this attempt.
+static const tn_origin *lasting_origin(const tn_ir *ir) {
+    if (!ir->origin) return NULL;
+    tn_arena *arena = ir->assumptions->arena;
+    tn_origin kept = {.name = tn_format(arena, "%s", ir->origin->name),
+                      .type = tn_format(arena, "%s", ir->origin->type),
+                      .source = tn_format(arena, "%s", ir->origin->source)};
+    return TN_COPY(arena, tn_origin, &kept, 1);
+}
+
 static void guard(tn_expr *condition) {
     tn_ir *ir = condition->ir;
     if (ir->assumptions->restarts < MOST_RESTARTS && learn(condition)) {
         ir->assumptions->restarts++;
+        ir->assumptions->teacher = lasting_origin(ir);
         interrupt(ir, TN_LEARNED);
     }
     TN_PUSH(ir->arena, ir->guards, condition);

@@ -55,7 +55,8 @@ typedef struct tn_assumptions {
     int decision_count;
 
     int restarts, hopes;
-    bool guessed; // some answer came from sizes that are not real
+    const tn_origin *teacher; // the node whose guard last changed a fact; or NULL
+    bool guessed;             // some answer came from sizes that are not real
     int decisions_used;
     tn_way *way;                  // or NULL
     tn_interruption interruption; // why the last attempt raised, if it was no error
