@@ -1,7 +1,7 @@
 // The attention operators of ONNX Runtime's own domain.
-#include <math.h>
+#include "ops/contrib/fused_attention.h"
 
-#include "ops/heads.h"
+#include <math.h>
 
 static void refuse_if(tn_lowering *op, bool used, const char *feature) {
     if (used) unsupported(op, "Tenon does not run %s with %s", op->node->type, feature);
@@ -173,7 +173,7 @@ static tn_value *updated_cache(tn_lowering *op, tn_value *past, tn_value *x, cac
                   tn_load_padded(x, tn_dims_set(at, 2, tn_subtract(at.at[2], span.earlier)), old));
 }
 
-static tn_value *normalized_heads(tn_lowering *op, tn_value *x, int position, const char *name) {
+tn_value *tn_normalized_heads(tn_lowering *op, tn_value *x, int position, const char *name) {
     if (!optional_input(op, position)) return x;
     tn_value *squares = tn_map(tn_wide_type(x->type), x->shape, tn_lp_power(element(x), 2));
     tn_expr *power = tn_load_broadcast(tn_mean(squares, TN_AXIS_BIT(3)), x->shape);
@@ -225,7 +225,7 @@ static tn_value *rotated_heads(tn_lowering *op, tn_value *x, cache_span span) {
 }
 
 // A sink is one more score, whose weight is dropped.
-static tn_value *weights_with_sink(tn_lowering *op, const tn_scores *scores) {
+tn_value *tn_weights_with_sink(tn_lowering *op, const tn_scores *scores) {
     tn_value *sinks = optional_input(op, 11);
     if (!sinks && integer_attribute(op, "smooth_softmax", 0) != 1)
         return tn_weigh_scores(scores, true);
@@ -258,8 +258,8 @@ static void lower_group_query_attention(tn_lowering *op) {
     tn_value *x[3], *past = optional_input(op, 3) ? input_of_rank(op, 3, 4, 4) : NULL;
     split_grouped(op, x);
     cache_span span = find_span(op, x[0], past);
-    tn_value *q = rotated_heads(op, normalized_heads(op, x[0], 14, "q_norm_epsilon"), span);
-    tn_value *k = rotated_heads(op, normalized_heads(op, x[1], 15, "k_norm_epsilon"), span);
+    tn_value *q = rotated_heads(op, tn_normalized_heads(op, x[0], 14, "q_norm_epsilon"), span);
+    tn_value *k = rotated_heads(op, tn_normalized_heads(op, x[1], 15, "k_norm_epsilon"), span);
     k = updated_cache(op, past, k, span);
     tn_value *v = updated_cache(op, optional_input(op, 4), x[2], span);
 
@@ -280,7 +280,7 @@ static void lower_group_query_attention(tn_lowering *op) {
     if (window >= 0 && window < INT32_MAX / 2)
         allowed = tn_and(allowed, tn_less(tn_plus(place, -window), s.key));
     tn_mask_scores(&s, allowed);
-    tn_value *weights = weights_with_sink(op, &s);
+    tn_value *weights = tn_weights_with_sink(op, &s);
     if (shown == 2) output(op, 3, tn_convert_value(weights, q->type));
     output(op, 0, tn_join_heads(tn_attend(op, weights, v, q->type)));
     output(op, 1, k);
