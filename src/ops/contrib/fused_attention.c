@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "ops/contrib/positions.h"
+
 static void refuse_if(tn_lowering *op, bool used, const char *feature) {
     if (used) unsupported(op, "Tenon does not run %s with %s", op->node->type, feature);
 }
@@ -79,7 +81,6 @@ static tn_value *stacked(tn_lowering *op, tn_value *k, tn_value *v) {
 
 static void lower_projecting_attention(tn_lowering *op) {
     refuse_if(op, integer_attribute(op, "past_present_share_buffer", 0), "a shared cache");
-    refuse_if(op, integer_attribute(op, "do_rotary", 0), "do_rotary");
     tn_value *all = tn_broadcast_matmul(op, input_of_rank(op, 0, 3, 3), input_of_rank(op, 1, 2, 2));
     if (optional_input(op, 2))
         all = tn_map(all->type, all->shape,
@@ -90,6 +91,7 @@ static void lower_projecting_attention(tn_lowering *op) {
     for (int i = 0; i < 3; i++) {
         x[i] = next_columns(op, all, &start, widths[i] ? size(op, widths[i]) : third);
         x[i] = tn_split_heads(op, x[i], tn_head_count(op, "num_heads"));
+        if (i < 2) x[i] = tn_rotated_by_place(op, x[i], past ? past->shape.at[3] : size(op, 0));
         if (i && past) x[i] = tn_after_past(op, part(op, past, 0, i - 1), x[i]);
     }
     tn_scores scores = masked_scores(op, x[0], x[1], past ? past->shape.at[3] : size(op, 0),

@@ -1,4 +1,6 @@
 // ONNX Runtime's encodings of position: biases by distance, and the rotations of particular models.
+#include "ops/contrib/positions.h"
+
 #include <math.h>
 
 #include "ops/heads.h"
@@ -96,6 +98,27 @@ static void lower_gated_position_bias(tn_lowering *op) {
 }
 
 // ---- Rotations ----
+
+tn_value *tn_rotated_by_place(tn_lowering *op, tn_value *x, tn_dim first) {
+    if (!integer_attribute(op, "do_rotary", 0)) return x;
+    int64_t whole = tn_settle(x->shape.at[3]),
+            width = integer_attribute(op, "rotary_embedding_dim", 0);
+    if (!width) width = whole;
+    if (width < 2 || width > whole || width % 2)
+        fail(op, "%s cannot rotate %lld elements of the heads %s", op->node->type, (long long)width,
+             shape_text(x));
+    tn_dims shape = TN_DIMS(x->shape.at[2], size(op, width / 2)), at = tn_axes(shape);
+    tn_expr *pair = tn_cast(at.at[1], TN_FLOAT32);
+    tn_expr *period = tn_binary(TN_POWER, tn_like(pair, 10000),
+                                tn_divide(pair, tn_cast(shape.at[1], TN_FLOAT32)));
+    tn_expr *angle = tn_divide(tn_cast(tn_add(at.at[0], first), TN_FLOAT32), period);
+    return tn_rotate_heads(
+        op, x,
+        (tn_rotation){.cosines = tn_map(TN_FLOAT32, shape, tn_unary(TN_COS, angle)),
+                      .sines = tn_map(TN_FLOAT32, shape, tn_unary(TN_SIN, angle)),
+                      .row = tn_axes(x->shape).at[2],
+                      .width = size(op, width)});
+}
 
 // The queries and the keys each come with their partners, already swapped and negated.
 static void lower_gemma_rotation(tn_lowering *op) {
