@@ -26,7 +26,7 @@ tn_expr *tn_gelu(tn_expr *x, bool by_tanh) {
 }
 
 // In a form that cannot overflow.
-static tn_expr *softplus(tn_expr *x) {
+tn_expr *tn_softplus(tn_expr *x) {
     tn_expr *tail = tn_unary(TN_EXP, tn_unary(TN_NEGATE, tn_unary(TN_ABS, x)));
     return tn_add(tn_max(x, tn_like(x, 0)), tn_unary(TN_LOG1P, tail));
 }
@@ -107,7 +107,7 @@ static void lower_gelu(tn_lowering *op) {
 }
 
 static void lower_softplus(tn_lowering *op) {
-    result(op, softplus(operand(op, 0)));
+    result(op, tn_softplus(operand(op, 0)));
 }
 
 static void lower_softsign(tn_lowering *op) {
@@ -117,7 +117,7 @@ static void lower_softsign(tn_lowering *op) {
 
 static void lower_mish(tn_lowering *op) {
     tn_expr *x = operand(op, 0);
-    result(op, tn_multiply(x, tn_unary(TN_TANH, softplus(x))));
+    result(op, tn_multiply(x, tn_unary(TN_TANH, tn_softplus(x))));
 }
 
 // An integer is shrunk as a float, since the bias and the threshold are floats.

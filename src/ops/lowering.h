@@ -47,9 +47,11 @@ typedef struct tn_operator {
     X(blocked_weights)                                                                             \
     X(branch)                                                                                      \
     X(cast)                                                                                        \
+    X(causal_convolutions)                                                                         \
     X(constant)                                                                                    \
     X(control)                                                                                     \
     X(convolution)                                                                                 \
+    X(delta_nets)                                                                                  \
     X(determinant)                                                                                 \
     X(efficient_nms)                                                                               \
     X(einsum)                                                                                      \
@@ -59,6 +61,7 @@ typedef struct tn_operator {
     X(fused_attention)                                                                             \
     X(fused_layers)                                                                                \
     X(fused_products)                                                                              \
+    X(gates)                                                                                       \
     X(gather)                                                                                      \
     X(linear)                                                                                      \
     X(linear_attention)                                                                            \
@@ -92,7 +95,7 @@ typedef struct tn_operator {
     X(tensorrt_attention)                                                                          \
     X(tensorrt_blocks)                                                                             \
     X(tensorrt_codes)                                                                              \
-    X(trees)
+    X(trees)                                                                                       \
 
 #define X(family) extern const tn_operator tn_##family##_operators[];
 TN_OPERATOR_FAMILIES(X)
@@ -208,6 +211,7 @@ static inline uint64_t axis_range(int first, int end) {
 // ---- Definitions that several families share ----
 
 tn_expr *tn_sigmoid(tn_expr *x);
+tn_expr *tn_softplus(tn_expr *x);
 tn_expr *tn_gelu(tn_expr *x, bool by_tanh);
 // The mean over the axes in `mask`, which stay with extent 1, in x's wide type.
 tn_value *tn_mean(tn_value *x, uint64_t mask);
