@@ -74,6 +74,7 @@ typedef struct tn_operator {
     X(normalization)                                                                               \
     X(ordering)                                                                                    \
     X(padding)                                                                                     \
+    X(paged_attention)                                                                             \
     X(pooling)                                                                                     \
     X(positions)                                                                                   \
     X(qlinear)                                                                                     \
@@ -90,12 +91,14 @@ typedef struct tn_operator {
     X(selection)                                                                                   \
     X(sequence)                                                                                    \
     X(shape)                                                                                       \
+    X(sparse_attention)                                                                            \
     X(stand_ins)                                                                                   \
     X(strings)                                                                                     \
     X(tensorrt_attention)                                                                          \
     X(tensorrt_blocks)                                                                             \
     X(tensorrt_codes)                                                                              \
     X(trees)                                                                                       \
+    X(unpadded)
 
 #define X(family) extern const tn_operator tn_##family##_operators[];
 TN_OPERATOR_FAMILIES(X)
