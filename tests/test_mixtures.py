@@ -8,6 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from support import write_case
+from support.contrib import prepacked
 from support.nodes import given, node_model, on_a_gpu_and, refusal
 
 E, H, INNER = 4, 32, 64
@@ -194,6 +195,20 @@ def test_forms_that_onnxruntime_runs(reference):
     reference.check_cases(*cases, **SINGLE)
 
 
+def test_weights_that_are_prepacked_for_cuda(reference):
+    """The first layer's second projection is square, and so is the last layer's every one."""
+    layers = {
+        "by_default": Layer(4, block_size=32, sizes=(E, 64, 64), **GPT_OSS),
+        "bytes": Layer(8, third=True, sizes=(E, 128, 64)),
+        "as_said": Layer(2, sizes=(E, 128, 128), weights_prepacked=1),
+    }
+    for layer in layers.values():
+        for name in {"w1", "w2", "w3"} & layer.constants.keys():
+            rows, bits = layer.constants[name], layer.attributes["expert_weight_bits"]
+            layer.constants[name] = prepacked(rows, bits).reshape(E, rows.shape[2] * 8 // bits, -1)
+    reference.check_cases(*(x.case(reference, name) for name, x in layers.items()), **SINGLE)
+
+
 def test_forms_that_only_the_definition_gives(reference):
     after = GPT_OSS | {"swiglu_limit_after_activation": 1}
     layers = {
@@ -369,8 +384,8 @@ FAULTS = [
     ({"bits": 4}, {"z1": zeros(E, INNER, dtype="B")}, {}, "fc1_zero_points has shape [4, 64]"),
     ({"bits": 4}, {"mixing": zeros(FEW, 2)}, {}, "router_weights has shape [2, 2]"),
     ({"bits": 4}, {"a1": zeros(1)}, {}, "scales for its activations is not supported"),
-    ({"bits": 4}, {"w1": zeros(E, H, INNER // 2, dtype="B")}, {}, "prepacked for ONNX Runtime's"),
-    ({"bits": 4}, {}, {"weights_prepacked": 1}, "prepacked for ONNX Runtime's"),
+    ({"bits": 4}, {"w1": zeros(E, H, INNER // 2, dtype="B")}, {}, "are not whole tiles"),
+    ({"bits": 4}, {}, {"weights_prepacked": 1}, "are not whole tiles"),
     ({"bits": 4}, {}, {"weights_prepacked": 2}, "weights_prepacked is 2"),
     ({"bits": 4}, {}, {"expert_weight_bits": 3}, "3 bits is not supported"),
     ({"bits": 4}, {}, {"fc1_expert_weight_bits": 0}, "cannot have 0 bits"),

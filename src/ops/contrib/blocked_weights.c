@@ -1,4 +1,5 @@
 // ONNX Runtime's operators on weights that are quantised in blocks, and packed into bytes.
+#include "ops/contrib/prepacked.h"
 #include "ops/quantization.h"
 
 static int field_bits(tn_lowering *op) {
@@ -36,16 +37,26 @@ static tn_dim positive_size(tn_lowering *op, const char *name, int64_t fallback)
     return size(op, value);
 }
 
+static tn_value *in_plain_rows(tn_lowering *op, tn_value *codes, int bits) {
+    int64_t order = integer_attribute(op, "weight_prepacked", TN_PLAIN_ROWS);
+    if (order < TN_PLAIN_ROWS || order > TN_FOR_SM90)
+        fail(op, "%s's weight_prepacked is %lld, not 0, 1 or 2", op->node->type, (long long)order);
+    if (order == TN_PLAIN_ROWS) return codes;
+    tn_dims index =
+        tn_prepacked_index(op, (tn_prepacking)order, bits, codes->shape, tn_axes(codes->shape));
+    return tn_map(codes->type, codes->shape, tn_load(codes, index));
+}
+
 static tn_value *nbits_weights(tn_lowering *op, tn_type type, tn_dims shape) {
     int bits = field_bits(op);
     tn_dim block = positive_size(op, "block_size", 0), each = size(op, 8 / bits);
     tn_dim columns = shape.at[1], blocks = tn_ceil_quotient(shape.at[0], block);
-    if (input(op, 1)->type != TN_UINT8 || !tn_is_multiple(block, 8 / bits) ||
-        integer_attribute(op, "weight_prepacked", 0))
-        fail(op, "%s needs uint8 weights in blocks of whole bytes, not prepacked", op->node->type);
+    if (input(op, 1)->type != TN_UINT8 || !tn_is_multiple(block, 8 / bits))
+        fail(op, "%s needs uint8 weights in blocks of whole bytes", op->node->type);
     tn_dim bytes = tn_multiply(blocks, tn_quotient(block, each));
     tn_value *codes =
         unpacked(as_shape(op, input(op, 1), "weights", TN_DIMS(columns, bytes)), bits, shape.at[0]);
+    codes = in_plain_rows(op, codes, bits);
     tn_value *scales =
         as_shape(op, tn_scale_input(op, 2, TN_NUMBER_SCALE), "scales", TN_DIMS(columns, blocks));
     tn_value *zeros = optional_input(op, 3);

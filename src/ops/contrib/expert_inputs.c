@@ -1,5 +1,6 @@
 #include "ops/contrib/expert_inputs.h"
 
+#include "ops/contrib/prepacked.h"
 #include "ops/quantization.h"
 
 typedef enum role { WEIGHTS, SCALES, BIAS, ZEROS, GAINS, ROLES } role;
@@ -178,16 +179,33 @@ static tn_dims whole_blocks(const reader *r, const tn_expert_codes *codes) {
 
 // By default the layout is that of whichever device the model was built for. The CPU's is plain.
 // CUDA's is shuffled for its kernels, and only the swapped shape gives that away.
+// A square projection cannot show it, so both are looked at.
+static bool is_prepacked(tn_lowering *op) {
+    if (prepacking(op) >= 0) return prepacking(op);
+    tn_value *x = input(op, 0);
+    tn_dim hidden = x->shape.at[x->shape.rank - 1];
+    for (tn_layer layer = TN_FC1; layer <= TN_FC2; layer++) {
+        reader r = {.op = op, .layer = layer};
+        tn_dims shape = needed(&r, WEIGHTS)->shape;
+        if (shape.rank != 3) continue;
+        tn_dim sides[] = {shape.at[1], tn_times(shape.at[2], 8 / bits_of(&r))};
+        tn_expr *swapped =
+            tn_and(tn_equal(sides[layer], hidden), tn_not(tn_equal(sides[0], sides[1])));
+        if (tn_ask(swapped, false)) return true;
+    }
+    return false;
+}
+
 static void read_integers(const reader *r, int bits, tn_expert_codes *codes) {
     tn_lowering *op = r->op;
-    bool swapped = prepacking(op) == -1 && is_swapped(r, 8 / bits);
-    if (prepacking(op) == 1 || swapped)
-        unsupported(op,
-                    "QMoE with weights that are prepacked for ONNX Runtime's CUDA kernels is not "
-                    "supported%s; export it for the CPU, or with weights_prepacked=0",
-                    swapped ? ", and the shape of these says that they are" : "");
+    tn_prepacking order = is_prepacked(op) ? TN_FOR_SM80 : TN_PLAIN_ROWS;
+    tn_value *weights =
+        along_depth(r, TN_UINT8, 8 / bits, order != TN_PLAIN_ROWS && is_swapped(r, 8 / bits));
+    tn_dims at = tn_axes(r->shape);
+    tn_dims place =
+        tn_prepacked_index(op, order, bits, tn_dims_remove(r->shape, 0), tn_dims_remove(at, 0));
     codes->type = bits == 8 ? TN_UINT8 : bits == 4 ? TN_UINT4 : TN_UINT2;
-    codes->code = field_at(along_depth(r, TN_UINT8, 8 / bits, false), bits, tn_axes(r->shape));
+    codes->code = field_at(weights, bits, tn_dims_insert(place, 0, at.at[0]));
 
     // Early models have blocks that only the shape of their scales tells.
     const tn_value *scales = needed(r, SCALES);
