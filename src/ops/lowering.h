@@ -78,6 +78,7 @@ typedef struct tn_operator {
     X(pooling)                                                                                     \
     X(positions)                                                                                   \
     X(qlinear)                                                                                     \
+    X(qordered)                                                                                    \
     X(quantization)                                                                                \
     X(quantized)                                                                                   \
     X(quantized_layers)                                                                            \

@@ -2,6 +2,7 @@
 // activation after it.
 #include <string.h>
 
+#include "ops/quantization.h"
 #include "ops/restated.h"
 
 // ---- Activations ----
@@ -114,6 +115,43 @@ static void lower_gemm_fast_gelu(tn_lowering *op) {
     output(op, 0, tn_map(product->type, product->shape, tn_gelu(y, true)));
 }
 
+// As a dequantiser would give it, so that the passes find a product of codes.
+static tn_value *scaled_factor(tn_lowering *op, int which, tn_type type) {
+    tn_value *x = float_input(op, which, 2, 2);
+    tn_quantizer by = {tn_number(op->ir, TN_FLOAT32, 1), tn_lone_parameter(op, NULL)};
+    if (optional_input(op, 3 + which))
+        by.scale = tn_lone_parameter(op, tn_scale_input(op, 3 + which, TN_NUMBER_SCALE));
+    if (x->type != type || !tn_is(by.scale, 1))
+        x = tn_map(type, x->shape, tn_dequantized(element(x), by, type));
+    return integer_attribute(op, which ? "transB" : "transA", 0) ? tn_move_axis(x, 0, 1) : x;
+}
+
+// This is cuBLASLt's product: scaleY multiplies, GELU is by tanh, and an FP8 result saturates.
+static void lower_gemm_float8(tn_lowering *op) {
+    tn_type type = type_attribute(op, "dtype", TN_FLOAT32);
+    if (!tn_is_float(type)) fail(op, "%s cannot give %s", op->node->type, tn_type_name(type));
+    bool is_plain = tn_is_real_type(type) && input(op, 0)->type == type &&
+                    input(op, 1)->type == type && !optional_input(op, 3) && !optional_input(op, 4);
+    tn_value *a = scaled_factor(op, 0, is_plain ? type : TN_FLOAT32);
+    tn_value *product = tn_broadcast_matmul(op, a, scaled_factor(op, 1, a->type));
+    tn_expr *y = element(product);
+    y = tn_multiply(y, tn_like(y, float_attribute(op, "alpha", 1)));
+    double beta = float_attribute(op, "beta", 0);
+    if (optional_input(op, 2) && beta != 0) {
+        tn_expr *c = tn_cast(load_stretched(op, input(op, 2), product->shape), y->type);
+        y = tn_add(y, tn_multiply(c, tn_like(c, beta)));
+    }
+    enum { NONE, RELU, GELU };
+    int kind = choice_attribute(op, "activation", (const char *[]){"NONE", "RELU", "GELU", NULL});
+    if (kind != NONE) y = kind == RELU ? tn_max(y, tn_like(y, 0)) : tn_gelu(y, true);
+    if (optional_input(op, 5))
+        y = tn_multiply(
+            y, tn_cast(tn_lone_parameter(op, tn_scale_input(op, 5, TN_NUMBER_SCALE)), y->type));
+    output(op, 0,
+           tn_map(type, product->shape,
+                  tn_is_real_type(type) ? tn_cast(y, type) : tn_narrow(y, type, true)));
+}
+
 // ---- Windows ----
 
 // Which of a node's tensors have their channels last.
@@ -155,6 +193,7 @@ const tn_operator tn_fused_products_operators[] = {
     {"com.microsoft/FusedMatMul", lower_fused_matmul, 0},
     {"com.microsoft/FusedMatMulActivation", lower_fused_matmul, 0},
     {"com.microsoft/GemmFastGelu", lower_gemm_fast_gelu, 0},
+    {"com.microsoft/GemmFloat8", lower_gemm_float8, 0},
     {"com.microsoft/NhwcConv", lower_fused_conv, LAST_IN_IMAGES | LAST_IN_WEIGHTS},
     {"com.microsoft/NhwcFusedConv", lower_fused_conv, LAST_IN_IMAGES},
     {"com.microsoft/NhwcMaxPool", lower_channels_last_max_pool, 0},
