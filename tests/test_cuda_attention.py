@@ -23,6 +23,7 @@ from support.attention import (
     model_text,
     ranges,
     relative,
+    with_sinks,
 )
 
 
@@ -108,6 +109,22 @@ def test_an_engine_for_every_size_splits_a_decoder_s_keys_too(cuda, tmp_path, fo
 def test_a_few_queries_keep_to_their_span_of_a_long_cache(cuda, form, score):
     log = check(cuda, form, score, (4, 2, 1300), heads=1, depth=32, width=32, bind=True)
     assert "int64[4, 2] = map" in log
+
+
+@pytest.mark.parametrize(
+    ("form", "score", "kind", "size"),
+    [
+        ("pipeline", SCALED, "float16", (4, 140, 200)),
+        ("pipeline", filled(-np.inf), "bfloat16", (4, 140, 200)),
+        ("attention wgmma", added(LOWEST), "float16", (4, 70, 130)),
+        ("split", filled(-np.inf), "float16", (1, 1, 700)),
+        ("3xtf32", PADDED, "float", (2, 37, 70)),
+    ],
+)
+def test_each_head_has_a_sink(cuda, form, score, kind, size):
+    heads = enough_heads(cuda) if form == "pipeline" else 3
+    log = check(cuda, form, with_sinks(score, heads), size, kind=kind, heads=heads, bind=True)
+    assert "= attention" in log
 
 
 @pytest.mark.parametrize(("rows", "form"), [(50, "4x1 warps"), (100, "8x1 warps")])

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from support.attention import PADDED, attend, model_text, with_sinks
 from support import CASES
 from support.devices import GPU
 
@@ -98,6 +99,16 @@ def test_attention_zeroes_a_masked_row_but_shows_a_nan(device):
     for flags, last in [([], np.nan), (["--no-optimize"], 0)]:
         y = device.run(model, inputs, constants={"zero": np.float16(0)}, flags=flags)["y"]
         np.testing.assert_array_equal(y[0].T, [[1, 0, last]] * 16)
+
+
+def test_attention_with_sinks_is_one_step_at_any_size(cpu):
+    score, random = with_sinks(PADDED), np.random.default_rng(0)
+    model = model_text(score, "float", 3, 1, 16, 16)
+    inputs = {name: random.standard_normal((2, 70, 3, 1, 16), "f") for name in "kv"}
+    inputs |= {"q": random.standard_normal((2, 5, 3, 16), "f")}
+    inputs |= score.make_inputs(random, (2, 3, 5, 70))
+    cpu.check(model, inputs, constants=score.constants, expected=[[attend(score, **inputs)]])
+    assert steps_of(cpu.inspect(model, constants=score.constants)) == ["attention"]
 
 
 def test_attention_is_found_beyond_earlier_softmaxes(cpu):

@@ -111,6 +111,8 @@ struct tn_value {
 //            sizes: heads. N is at least 1. q and k may both be 8-bit floats, whatever v is.
 //            For each of `relative` that is set there is one more input, a table [B, M + N - 1, D].
 //            Its row n - m + M - 1 times the query (the first) or the key is added to the given.
+//            With `has_sinks` and no tables, in[3] is float32 [1, 1, P]. Its element b % P is one
+//            more score in each row of batch b, whose value is 0.
 //            A `weighting`, a function of tn_given alone that takes 0 to 0, is first applied to
 //            the softmax. The values' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
@@ -218,6 +220,7 @@ struct tn_node {
     bool descending;        // SORT
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool triangular;        // ATTENTION: its spans are likely to be a causal mask's
+    bool has_sinks;         // ATTENTION
     bool relative[2];       // ATTENTION
     tn_expr *weighting;     // ATTENTION
     float gain;             // ATTENTION

@@ -10,8 +10,8 @@
 #include "passes/codes.h"
 
 // How far a search goes: a residual stream would otherwise lead it through every earlier layer. The
-// two reduces are the softmax's own, since scores hold none.
-enum { MOST_MAPS = 48, MOST_PRODUCTS = 4, MOST_REDUCES = 2 };
+// reduces are the softmax's own, since scores hold none, and a maximum that is taken off before it.
+enum { MOST_MAPS = 48, MOST_PRODUCTS = 4, LEAST_REDUCES = 2, MOST_REDUCES = 3 };
 
 // With fewer, padding the keys and values, or going over the keys twice for a weighting, takes
 // longer than the scores that it saves.
@@ -48,7 +48,7 @@ static upstream search(tn_value *weights) {
                 TN_PUSH(ir->arena, found.products, value);
         }
     }
-    return reduces < MOST_REDUCES ? (upstream){0} : found;
+    return reduces < LEAST_REDUCES ? (upstream){0} : found;
 }
 
 // Inlines the maps that lead from the product.
@@ -75,17 +75,42 @@ static tn_expr *without_rounding(tn_expr *x) {
     return x->op == TN_NARROW && tn_type_bits((tn_type)x->detail) == 16 ? x->args[0] : x;
 }
 
+// x, if it is x less its maximum along the axis; else NULL.
+static tn_expr *before_shift(tn_expr *shifted, tn_dim axis) {
+    bool shifts =
+        shifted->op == TN_SUBTRACT && shifted->args[1] == tn_reduce(TN_MAX, axis, shifted->args[0]);
+    return shifts ? shifted->args[0] : NULL;
+}
+
+// The scores, if `weights` is all but the last of a softmax over them and one more: the sink.
+static tn_expr *match_sunk_softmax(tn_expr *weights, tn_dim key, tn_expr **sink) {
+    weights = without_rounding(weights);
+    tn_expr *total = weights->op == TN_DIVIDE ? weights->args[1] : NULL;
+    if (!total || total->op != TN_REDUCE || total->detail != TN_ADD || total->args[1]->op != TN_EXP)
+        return NULL;
+    tn_dim keys = key->args[0], own = total->args[0];
+    if (own->args[0] != tn_plus(keys, 1)) return NULL;
+    tn_dim wider = tn_fresh_axis(own->args[0]);
+    tn_expr *power = tn_replace_axis(total->args[1], own, wider);
+    tn_expr *all = before_shift(power->args[0], wider);
+    if (all && before_shift(all, wider)) all = before_shift(all, wider);
+    if (!all || all->holds & TN_HAS_REDUCE ||
+        weights->args[0] != tn_replace_axis(power, wider, key))
+        return NULL;
+    tn_expr *last = tn_replace_axis(all, wider, keys);
+    if (last->axes & ~TN_AXIS_BIT(0) || last->holds & TN_HAS_CHECK) return NULL;
+    *sink = last;
+    return tn_replace_axis(all, wider, key);
+}
+
 // The scores, if `weights` is their softmax along `key`. Else NULL.
 static tn_expr *match_plain_softmax(tn_expr *weights, tn_dim key) {
     weights = without_rounding(weights);
     if (weights->op != TN_DIVIDE || weights->args[0]->op != TN_EXP) return NULL;
-    tn_expr *power = weights->args[0], *shifted = power->args[0];
-    if (shifted->op != TN_SUBTRACT) return NULL;
-    tn_expr *scores = shifted->args[0];
-    bool matches = !(scores->holds & TN_HAS_REDUCE) &&
-                   shifted->args[1] == tn_reduce(TN_MAX, key, scores) &&
-                   weights->args[1] == tn_reduce(TN_ADD, key, power);
-    return matches ? scores : NULL;
+    tn_expr *power = weights->args[0], *scores = before_shift(power->args[0], key);
+    if (!scores || weights->args[1] != tn_reduce(TN_ADD, key, power)) return NULL;
+    if (before_shift(scores, key)) scores = before_shift(scores, key);
+    return scores->holds & TN_HAS_REDUCE ? NULL : scores;
 }
 
 // The same, perhaps with zeros for a wholly masked row. That is known by its NaNs or by its peak.
@@ -108,6 +133,7 @@ typedef struct softmax {
     bool zero_empty_rows;
     tn_expr *weighting; // or NULL
     tn_expr *gain;
+    tn_expr *sink; // over the batch; or NULL
 } softmax;
 
 static bool find_softmax(void *state, tn_expr *x) {
@@ -139,6 +165,9 @@ static bool match_weights(const tn_pass *pass, tn_value *weights, expansion *e, 
     tn_expr *inlined = tn_rewrite(tn_load(weights, at), TN_HAS_LOAD, expand, e);
     s->scores = match_softmax(inlined, s->key, &s->zero_empty_rows);
     if (s->scores) return true;
+    s->scores = match_sunk_softmax(inlined, s->key, &s->sink);
+    s->zero_empty_rows = s->scores;
+    if (s->scores) return !tn_reads_value(s->sink, e->product);
 
     tn_type type;
     tn_expr *codes = centered_codes(pass, weights, &s->gain, &type);
@@ -222,6 +251,17 @@ static bool is_supported(const tn_pass *pass, const tn_value *q, const tn_value 
     return true;
 }
 
+// One for each head, if that is all that they vary with.
+static tn_value *sinks_of(tn_expr *sink, tn_dim batch) {
+    tn_ir *ir = sink->ir;
+    tn_dim one = tn_size(ir, 1), period = sink->axes ? batch : one;
+    tn_visit(sink, find_heads, &period);
+    tn_dim sample = tn_axis(0, tn_quotient(batch, period)), head = tn_axis(2, period);
+    tn_expr *own = tn_substitute(sink, TN_DIMS(tn_add(tn_multiply(sample, period), head)));
+    if (own->axes & sample->axes) own = tn_substitute(sink, TN_DIMS(tn_axis(2, period = batch)));
+    return tn_map(TN_FLOAT32, TN_DIMS(one, one, period), tn_cast(own, TN_FLOAT32));
+}
+
 static tn_value *build_attention(const tn_pass *pass, tn_value *product, const tn_node *mixing,
                                  softmax s) {
     tn_value *v = mixing->inputs.items[1], *sides[2];
@@ -237,10 +277,11 @@ static tn_value *build_attention(const tn_pass *pass, tn_value *product, const t
     if (tn_reads_value(scores, product)) return NULL;
 
     tn_dim batch = q->shape.at[0], heads = heads_of(pass, q, mixing->outputs.items[0]);
-    tn_value *operands[] = {q, k, v};
+    tn_value *operands[] = {q, k, v, s.sink ? sinks_of(s.sink, batch) : NULL};
     for (int i = 0; i < 3; i++)
         operands[i] = tn_padded_to_multiple(operands[i], 2, pass->target->alignment);
-    tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 3, operands);
+    tn_node *node = tn_new_node(ir, TN_ATTENTION_NODE, 4, operands);
+    node->has_sinks = s.sink;
     node->body = scores;
     node->zero_empty_rows = s.zero_empty_rows;
     node->weighting = s.weighting;

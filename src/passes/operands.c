@@ -227,6 +227,8 @@ static tn_value *converted(tn_pass *pass, tn_values operands, tn_value *x, tn_ty
 static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_values given = node->inputs;
     given.items = TN_COPY(pass->ir->arena, tn_value *, given.items, given.count);
+    if (node->has_sinks)
+        node->inputs.items[3] = dense(pass, given.items[--given.count], TN_FLOAT32);
     tn_type storage = tn_working_type(pass, pass->target->attention_types, given.items[2]->type);
     for (int i = 0; i < given.count; i++) {
         tn_value *x = given.items[i];

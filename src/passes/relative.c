@@ -167,7 +167,7 @@ static tn_expr *bias_of_keys(const search *s, tn_value *queries) {
 
 void tn_absorb_relative_positions(tn_pass *pass, tn_node *node) {
     if (node->primitive != TN_ATTENTION_NODE || !pass->target->relative_row_bytes ||
-        node->weighting)
+        node->weighting || node->has_sinks)
         return;
     tn_ir *ir = pass->ir;
     tn_value *const *in = node->inputs.items, *old = node->outputs.items[0];

@@ -401,7 +401,8 @@ static void refuse_sealed(tn_arena *arena, void *argument) {
         for (int k = 0; s->request->inputs[i].count == 1 && k < high->rank && k < given->rank;
              k++) {
             if (low[k] < 0) low[k] = 1;
-            inside &= given->shape[k] >= low[k] && given->shape[k] <= high->shape[k];
+            inside &= high->shape[k] < 0 ||
+                      (given->shape[k] >= low[k] && given->shape[k] <= high->shape[k]);
         }
         if (!inside)
             tn_raise(TN_INVALID_ARGUMENT,

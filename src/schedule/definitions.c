@@ -159,6 +159,10 @@ static tn_step *attention_as_map(const tn_step *step) {
     tn_view values = step->views[2];
     values.offset = tn_substitute(values.offset, TN_DIMS(batch));
     tn_expr *total = tn_reduce(TN_ADD, key, weight), *weighting = step->node->weighting;
+    if (step->bias) {
+        tn_expr *sink = tn_load_at(step->bias, tn_remainder(batch, step->bias->shape.at[2]));
+        total = tn_add(total, tn_unary(TN_EXP, tn_subtract(sink, most)));
+    }
     if (weighting)
         weight = tn_replace(weighting, tn_given(total->ir, TN_FLOAT32), tn_divide(weight, total));
     tn_expr *mixed = tn_reduce(TN_ADD, key, tn_multiply(weight, load_view(&values, key, at.at[3])));

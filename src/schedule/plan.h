@@ -45,6 +45,7 @@ typedef struct tn_clock {
 // ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
 //            two tables, if there. Each has strides[1] = 1, and the rest multiples of the target's
 //            alignment. They have one storage type. `depth` is D, and `width` is E.
+//            `bias` is NULL, or the sinks.
 // RECURRENCE Its node's `domain` and `body`, on dense `inputs`.
 // the rest   As their nodes, on dense `inputs` and `outputs`.
 typedef struct tn_step {

@@ -82,7 +82,7 @@ def test_sizes_that_suit_only_one_branch(sealed):
     model, shapes = merged("late = Reshape(x, pairs)"), {"x": (1, 16), "past": (4, 16)}
     engine = tenon.compile(model, device="cpu", shapes=shapes, seal=sealed)
     check(engine, model, step(1, 4, True))
-    with pytest.raises(tenon.Error, match="Reshape"):
+    with pytest.raises(tenon.Error, match="would need it to compile" if sealed else "Reshape"):
         engine.run(step(1, 4, False))
 
 

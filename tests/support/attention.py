@@ -1,7 +1,7 @@
 """Models of attention with various scores, and their check against NumPy in float64."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Score:
     constants: dict = field(default_factory=lambda: {"eighth": np.float32(0.125)})
     reads_operands: bool = False
     zeroes_nans: bool = False
+    sinks: object = None  # for each head
 
 
 def padding(random, shape):
@@ -201,6 +202,31 @@ ZEROED_SOFTMAX = """shares = Softmax(score)
     weights = Where(undefined, none, shares)"""
 
 
+SUNK_SOFTMAX = """rows = Shape<end = 3>(score)
+    just_one = Constant<value_ints = [1]>()
+    column = Concat<axis = 0>(rows, just_one)
+    sunk = Expand(sinks, column)
+    all = Concat<axis = 3>(score, sunk)
+    last = Constant<value_ints = [-1]>()
+    peak = ReduceMax(all, last)
+    lowered = Sub(all, peak)
+    shares = Softmax(lowered)
+    start = Constant<value_ints = [0]>()
+    weights = Slice(shares, start, last, last)"""
+
+
+def with_sinks(score, heads=3):
+    """As gpt-oss has them. The first is far above every score, and the second far below."""
+    sinks = np.float32([150, -150, *np.linspace(1, 5, heads - 2)]).reshape(-1, 1, 1)
+    return replace(score, sinks=sinks, constants=score.constants | {"sinks": sinks})
+
+
+def softmax_of(score):
+    if score.sinks is not None:
+        return SUNK_SOFTMAX
+    return ZEROED_SOFTMAX if score.zeroes_nans else "weights = Softmax(score)"
+
+
 def model_text(score, kind, heads, sharing, depth, width):
     """Operands are [batch, length, heads, size], so each head is a strided view."""
     narrow = {"float": 1, "float16": 10, "bfloat16": 16}[kind]
@@ -221,7 +247,7 @@ def model_text(score, kind, heads, sharing, depth, width):
         narrow_product = MatMul(queries, keys)
         product = Cast<to = 1>(narrow_product)
         {score.nodes}
-        {ZEROED_SOFTMAX if score.zeroes_nans else "weights = Softmax(score)"}
+        {softmax_of(score)}
         narrow_weights = Cast<to = {narrow}>(weights)
         mixed = MatMul(narrow_weights, values)
         y = Transpose<perm = [0, 2, 1, 3]>(mixed)
@@ -234,12 +260,15 @@ def attend(score, q, k, v, **others):
     if score.reads_operands:
         others |= {"q": q.astype(np.float64), "k": k}
     scores = score.apply(np.einsum("bmhd,bnhd->bhmn", q.astype(np.float64), k), **others)
+    keys = scores.shape[3]
+    if score.sinks is not None:
+        scores = np.concatenate([scores, np.broadcast_to(score.sinks, (*scores.shape[:3], 1))], 3)
     with np.errstate(invalid="ignore"):
         weights = np.exp(scores - scores.max(3, keepdims=True))
     weights /= weights.sum(3, keepdims=True)
     if score.zeroes_nans:
         weights = np.nan_to_num(weights)
-    return np.einsum("bhmn,bnhe->bmhe", weights, v).astype(q.dtype)
+    return np.einsum("bhmn,bnhe->bmhe", weights[..., :keys], v).astype(q.dtype)
 
 
 def check(

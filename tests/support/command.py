@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import subprocess
 import zipfile
@@ -35,6 +36,9 @@ def tenon(*arguments, status=0, env=None, cwd=None, timeout=900):
     assert status is None or result.returncode == status, (
         f"{' '.join(command)} ended with {result.returncode}\n{result.stdout}{result.stderr}"
     )
+    # A kernel that a test asks for must not give way to another.
+    if "TENON_CUDA_ONLY" in (env or {}):
+        assert not re.search("^warning: .*: dropped ", result.stderr, re.MULTILINE), result.stderr
     return result
 
 

@@ -192,6 +192,8 @@ static void store_output(const unit *u) {
         tn_loose_float *row = output + (u->first_query + query) * a->output.row_stride;
         const float *weighted = u->weighted + query * u->weighted_stride;
         float sum = u->memory->sums[query], scale = 1 / sum;
+        if (a->sinks)
+            scale = 1 / (sum + expf(a->sinks[u->batch % a->sink_count] - u->memory->maxima[query]));
         bool empty = sum == 0 && (a->zero_masked_rows || a->keys == 0);
         int64_t column = 0;
         if (!empty && a->output.column_stride == 1) {

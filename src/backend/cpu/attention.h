@@ -17,6 +17,9 @@ typedef struct tn_cpu_attention {
     // query (the first) or the key (the second) is added to the raw score. With the second, k has a
     // column stride of 1.
     tn_matrices tables[2];
+    const tn_loose_float
+        *sinks; // NULL, or a further score for each row, by its batch modulo their count
+    int64_t sink_count;
     tn_score_map *score;   // or NULL
     bool zero_masked_rows; // a row of scores that is wholly -inf gives zeros, not NaN
     const void *arguments; // for the callbacks

@@ -68,6 +68,17 @@ static void print_quantizer(tn_printer *p, const tn_step *step) {
     tn_end_function(p);
 }
 
+static void print_sinks(tn_printer *p, const tn_step *step) {
+    tn_dim batch = tn_axis(0, step->domain.at[0]);
+    tn_print(&p->text, "#define SINKS %d\n", step->bias != NULL);
+    if (!step->bias) return;
+    tn_begin_function(p, "TN_DEVICE float sink_of(const tn_arguments *args, tn_index batch)");
+    tn_bind(p, batch, "batch");
+    tn_line(p, "return %s;",
+            tn_emit(p, tn_load_at(step->bias, tn_remainder(batch, step->bias->shape.at[2]))));
+    tn_end_function(p);
+}
+
 void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int heads) {
     static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
                                            {"KEYS", "KEY", "key_offset"},
@@ -78,6 +89,7 @@ void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step
              floats ? "int" : "short", floats, floats && !gpu->tf32);
     print_weighting(p, step->node);
     print_quantizer(p, step);
+    print_sinks(p, step);
     for (int i = 0; i < 4; i++) {
         const tn_view *view = &step->views[i];
         int slot = tn_value_slot(p, view->value);

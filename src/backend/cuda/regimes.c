@@ -128,6 +128,13 @@ static tn_expr *is_another_short_length(tn_dim length) {
     return is_at_least(length, hint < SHORT_LENGTH / FAR ? FAR * hint : LEAST_LONG);
 }
 
+// Whether the reduces are so few that each may as well have a block, though a warp would do.
+static tn_expr *leaves_gpu_idle(const survey *s) {
+    if (!s->size) return tn_boolean(s->ir, false);
+    return tn_and(is_at_least(s->length, 2 * SHORT_LENGTH),
+                  tn_less_equal(s->size, tn_times(s->length, s->gpu->multiprocessors)));
+}
+
 tn_candidate tn_for_every_regime(const tn_gpu *gpu, const tn_step *step, tn_generator *generate) {
     tn_ir *ir = step->outputs.items[0]->ir;
     survey s = {gpu, step, generate, ir, .is_left = tn_boolean(ir, true)};
@@ -141,7 +148,7 @@ tn_candidate tn_for_every_regime(const tn_gpu *gpu, const tn_step *step, tn_gene
     tn_expr *is_many = s.size && tn_hint(s.size) < least_many ? is_at_least(s.size, least_many)
                                                               : tn_boolean(ir, false);
     if (s.length) {
-        tn_expr *is_long = is_at_least(s.length, LEAST_LONG);
+        tn_expr *is_long = tn_or(is_at_least(s.length, LEAST_LONG), leaves_gpu_idle(&s));
         if (tn_hint(s.length) < LEAST_LONG) add_regime(&s, is_long, LONG_LENGTH, 0);
         is_many = tn_and(tn_not(is_long), tn_or(is_many, is_another_short_length(s.length)));
     }

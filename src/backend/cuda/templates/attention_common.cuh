@@ -90,6 +90,17 @@ TN_DEVICE float share_scale(const tn_arguments *args, float total) {
     return WHOLE_SHARE * normaliser(total);
 }
 
+// A row's total with its sink's weight, against a `most` whose exponent is that times `scale`.
+TN_DEVICE float with_sink(const tn_arguments *args, tn_index batch, float total, float most,
+                          float scale) {
+#if SINKS
+    return total + tn_fast_exp2(sink_of(args, batch) * 1.44269504f - reference(most) * scale);
+#else
+    (void)args, (void)batch, (void)most, (void)scale;
+    return total;
+#endif
+}
+
 // What turns a row's weighted sum into its result.
 TN_DEVICE float result_scale(const tn_arguments *args, float total) {
     return WEIGHTS ? GAIN : GAIN * normaliser(total);

@@ -140,7 +140,9 @@ TN_DEVICE void write_results(const tn_arguments *args, const query_pair &own, tn
     constexpr int CHUNKS = WIDTH / 8;
     int lane = threadIdx.x % 32;
     UNROLLED for (int r = 0; r < 2; r++) {
-        float scale = result_scale(args, WEIGHTS ? 0.0f : whole_total(own, r));
+        float total = WEIGHTS ? 0.0f : whole_total(own, r);
+        float scale =
+            result_scale(args, with_sink(args, own.batch, total, own.most[r], exponent_scale(own)));
         UNROLLED for (int n = 0; n < CHUNKS; n++) {
             ((unsigned *)chunk_at(rows, 8 * r + lane / 4, n))[lane % 4] =
                 pack(sums[4 * n + 2 * r] * scale, sums[4 * n + 2 * r + 1] * scale);

@@ -12,6 +12,12 @@ TN_DEVICE result_element *result_row(const tn_arguments *args, tn_index stack, t
     return RESULTS + (result_offset(args, place.batch) + place.row * RESULT_STRIDE);
 }
 
+TN_DEVICE float row_scale(const tn_arguments *args, tn_index stack, tn_index row, float total,
+                          float most) {
+    return result_scale(
+        args, with_sink(args, locate(args, stack, row).batch, total, most, EXPONENT_SCALE));
+}
+
 typedef tn_vector<float, 4> four_sums;
 
 // With FLOATS: puts a thread's sums for its row r in their places, times `scale`.
@@ -33,13 +39,14 @@ TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const wa
     UNROLLED for (int r = 0; FLOATS && r < ROWS; r++) {
         tn_index row = first.row + 8 * r + lane / 4;
         if (row < HEADS * QUERY_COUNT)
-            write_floats(state, r, result_scale(args, state.total[r]),
+            write_floats(state, r, row_scale(args, first.stack, row, state.total[r], state.most[r]),
                          (float *)result_row(args, first.stack, row));
     }
     if (FLOATS) return;
     tn_warp_barrier();
     UNROLLED for (int r = 0; r < ROWS; r++) {
-        float scale = result_scale(args, state.total[r]);
+        float scale = row_scale(args, first.stack, first.row + 8 * r + lane / 4, state.total[r],
+                                state.most[r]);
         unsigned *pairs = (unsigned *)(staging + (8 * r + lane / 4) * QUERY_PITCH) + lane % 4;
         UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
             const float *sums = state.sums[r / 2][n] + r % 2 * 2;
@@ -108,7 +115,8 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
         } else {
             result_element *to = result_row(args, stack, first_row + row) + column;
             float(&sums)[4] = all.sums.at;
-            UNROLLED for (int c = 0; c < 4; c++) sums[c] *= result_scale(args, all.total);
+            float scale = row_scale(args, stack, first_row + row, all.total, all.most);
+            UNROLLED for (int c = 0; c < 4; c++) sums[c] *= scale;
             if (FLOATS)
                 *(four_sums *)to = all.sums;
             else
