@@ -141,3 +141,22 @@ def test_assigned_sums_stay_float32(device):
     constants = {"last": [1], "rows": [0], "at": np.ones((32, 1), np.int64)}
     inputs = {"x": 40 + integers(32, 4096, kind="float"), "base": floats(32, 4)}
     device.check(model, inputs, constants=constants, flags=["--precision=fp16"], rtol=2e-3)
+
+
+@pytest.mark.parametrize("rows", ["4", "N"])
+def test_a_shape_with_one_size_replaced_needs_no_wait(cpu, rows):
+    model = f"""g (float[{rows}, 1] x, float[3] like) => (y) <int64[1] second = {{1}}> {{
+        size = Shape(x) count = Shape(like) wider = ScatterElements(size, second, count)
+        y = Expand(x, wider) }}"""
+    cpu.check(model, {"x": floats(4, 1), "like": floats(3)})
+    assert "waits" not in cpu.inspect(model)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_scatter_between_transposes_moves_only_its_updates(device, batch):
+    model = f"""g (float[{batch}, 3, T, 8] cache, float[S, {batch}, 3, 8] new, int64[S, 1] at) => (y) {{
+        turned = Transpose<perm = [2, 0, 1, 3]>(cache) changed = ScatterND(turned, at, new)
+        y = Transpose<perm = [1, 2, 0, 3]>(changed) }}"""
+    inputs = {"cache": floats(batch, 3, 9, 8), "new": -floats(2, batch, 3, 8)}
+    device.check(model, inputs | {"at": np.int64([[-2], [4]])})
+    assert "; 1 in each run" in device.inspect(model)

@@ -118,11 +118,19 @@ static bool is_written_anyway(const tn_value *base) {
     return false;
 }
 
+// As a map, its elements are still known without a run.
+static bool may_be_a_shape(const tn_value *base) {
+    return base->elements ||
+           (base->constant && tn_volume(base->ir, base->shape)->high <= TN_MAX_RANK);
+}
+
 tn_value *tn_assign_slice(tn_value *base, tn_dims domain, tn_dims index, tn_expr *update) {
     if (base->ir->unoptimized || !index.rank) return NULL;
     tn_dims inverse;
     tn_expr *inside = invert(base->shape, domain, index, &inverse);
-    if (!inside || !(is_large_share(base, domain, index) || is_written_anyway(base))) return NULL;
+    if (!inside ||
+        !(may_be_a_shape(base) || is_large_share(base, domain, index) || is_written_anyway(base)))
+        return NULL;
     return tn_map(
         base->type, base->shape,
         tn_choose(inside, tn_substitute(update, inverse), tn_load(base, tn_axes(base->shape))));

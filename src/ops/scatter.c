@@ -35,6 +35,38 @@ static tn_value *scattered_mean(tn_value *data, targets t, tn_expr *update) {
     return tn_map(data->type, shape, tn_narrow(mean, data->type, false));
 }
 
+// Whether a load has a stored value's outer axes in another order, and passes over no axis of the
+// index that could be out of range.
+static bool is_reordering(tn_expr *load, tn_dims shape, tn_dims index) {
+    if (load->op != TN_LOAD || load->value->fixed || tn_is_map(load->value) || !load->count ||
+        load->args[load->count - 1] != tn_axes(shape).at[shape.rank - 1])
+        return false;
+    uint64_t seen = 0;
+    for (int k = 0; k < load->count; k++) {
+        tn_dim at = load->args[k], extent = load->value->shape.at[k];
+        if (tn_is(extent, 1)) continue;
+        if (at->op != TN_AXIS || at->args[0] != extent || seen & at->axes) return false;
+        seen |= at->axes;
+    }
+    for (int k = 0; k < shape.rank; k++)
+        if (!(seen & TN_AXIS_BIT(k)) && !(tn_is(shape.at[k], 1) && tn_is(index.at[k], 0)))
+            return false;
+    return true;
+}
+
+// PyTorch writes `cache[:, :, at] = x` as a scatter between two transposes. Done in the cache's own
+// order, it leaves those nothing to move.
+static tn_value *scattered(tn_value *data, targets t, tn_expr *update, tn_op combine) {
+    tn_expr *load = element(data);
+    if (data->ir->unoptimized || !tn_is_transparent(data) ||
+        !is_reordering(load, data->shape, t.index) || load->value->type != data->type)
+        return tn_scatter(data, t.domain, t.index, update, combine, NULL);
+    tn_dims own = tn_load_index(load), index = own;
+    for (int k = 0; k < index.rank; k++) index.at[k] = tn_substitute(own.at[k], t.index);
+    tn_value *changed = tn_scatter(load->value, t.domain, index, update, combine, NULL);
+    return tn_map(data->type, data->shape, tn_load(changed, own));
+}
+
 static void output_scattered(tn_lowering *op, tn_value *data, tn_dims domain, tn_dims index,
                              tn_value *updates) {
     enum { MEAN = 5 };
@@ -56,7 +88,7 @@ static void output_scattered(tn_lowering *op, tn_value *data, tn_dims domain, tn
         data = assigned;
     else if (!tn_is(tn_volume(op->ir, domain), 0))
         data = choice == MEAN ? scattered_mean(data, (targets){domain, index}, update)
-                              : tn_scatter(data, domain, index, update, combine, NULL);
+                              : scattered(data, (targets){domain, index}, update, combine);
     output(op, 0, data);
 }
 
