@@ -405,11 +405,13 @@ TN_API tn_status tn_context_input(const tn_context *context, const char *name,
 
 // Binds a buffer for a tensor output; NULL unbinds it. A run fails if `capacity` bytes are too few.
 // An output with no buffer goes to the allocate_output callback, else to the context's own memory.
+// A buffer may overlap inputs, which are then read as they were before the run.
 TN_API tn_status tn_context_set_output(tn_context *context, const char *name, void *data,
                                        size_t capacity, tn_memory memory);
 
 // Before a run, with the inputs bound: an output's type and shape. A dimension that depends on data
 // holds its upper bound, or -1 if it has none. The shape is valid until the context's next call.
+// It may follow an input of one bool, a switch, which this reads if it has been bound anew.
 TN_API tn_status tn_context_output_bound(tn_context *context, const char *name, tn_tensor *bound);
 
 // The same, with -1 for every dimension that depends on data.
@@ -424,8 +426,7 @@ TN_API tn_status tn_context_set_scratch(tn_context *context, void *memory, size_
 // default stream), and the call returns without waiting for it. It does block:
 //   - to compile, when the inputs fit none of the engine's variants (never when sealed);
 //   - to allocate, when the context needs more memory than it holds;
-//   - when the plan must read a size or a condition from the device (tn_engine_describe shows
-//   where);
+//   - to read a size, a condition or a switch from the device (tn_engine_describe shows where);
 //   - to fill an output that is bound to host memory.
 // A run that does none of these can be captured in the caller's CUDA graph. Output shapes are known
 // when the call returns. On a CPU, the run is finished by then.
@@ -449,7 +450,7 @@ TN_API tn_status tn_context_wait(tn_context *context);
 TN_API void tn_context_cancel(tn_context *context);
 
 // After a run: an output's real shape and where it lies, without waiting. What the context owns is
-// valid until its next run.
+// valid until its next run, of which it may be an input.
 TN_API tn_status tn_context_output(tn_context *context, const char *name, tn_tensor *tensor);
 
 // Waits for the run, and gives any output in host memory that is valid until the next run: one
