@@ -73,6 +73,16 @@ typedef union tn_scalar {
     uint64_t raw[2]; // the bytes of a complex number or a tn_string
 } tn_scalar;
 
+// X(type, C type, a scalar's field): the commonest types, for loops that switch outside themselves.
+#define TN_NATIVE_TYPES(X)                                                                         \
+    X(TN_FLOAT32, float, real)                                                                     \
+    X(TN_FLOAT64, double, real)                                                                    \
+    X(TN_INT8, int8_t, integer)                                                                    \
+    X(TN_UINT8, uint8_t, integer)                                                                  \
+    X(TN_INT16, int16_t, integer)                                                                  \
+    X(TN_INT32, int32_t, integer)                                                                  \
+    X(TN_INT64, int64_t, integer)
+
 // Reads and writes element `index`, at any alignment, packed types too. Unused bytes of the scalar
 // read as zero. Writing rounds a float without saturating, and wraps an integer.
 tn_scalar tn_read_element(tn_type type, const void *data, int64_t index);

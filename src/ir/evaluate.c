@@ -5,7 +5,10 @@
 
 #include "ir/internal.h"
 
-static double apply_real(tn_op op, double a, double b) {
+// So that a loop with a constant operation holds that one alone.
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE double apply_real(tn_op op, double a, double b) {
     switch (op) {
     case TN_NEGATE: return -a;
     case TN_ABS: return fabs(a);
@@ -54,7 +57,7 @@ static uint64_t integer_power(uint64_t base, uint64_t exponent, bool is_signed) 
 }
 
 // On the bits of sign- or zero-extended operands, wrapping at 64 bits.
-static uint64_t apply_integer(tn_op op, uint64_t a, uint64_t b, bool is_signed, unsigned bits) {
+INLINE uint64_t apply_integer(tn_op op, uint64_t a, uint64_t b, bool is_signed, unsigned bits) {
     int64_t x = (int64_t)a, y = (int64_t)b;
     bool less = is_signed ? x < y : a < b;
     switch (op) {
@@ -150,6 +153,106 @@ tn_scalar tn_apply(tn_expr *x, const tn_scalar *args) {
     default: return tn_apply_arithmetic(x->op, x->args[0]->type, args[0], args[x->count - 1]);
     }
 }
+
+// ---- Many elements at once: the same operations, chosen outside the loop ----
+
+#define EACH for (int64_t i = 0; i < count; i++)
+#define OF(scalars) (scalars).at[i * (scalars).step]
+
+INLINE void apply_to_reals(tn_op op, bool is_single, tn_scalars a, tn_scalars b, tn_scalar *results,
+                           int count) {
+    EACH {
+        double result = apply_real(op, OF(a).real, OF(b).real);
+        results[i].real = is_single ? (float)result : result;
+    }
+}
+
+INLINE void apply_to_integers(tn_op op, tn_type type, tn_scalars a, tn_scalars b,
+                              tn_scalar *results, int count) {
+    bool is_signed = tn_type_category(type) == TN_CATEGORY_SIGNED;
+    unsigned bits = (unsigned)tn_type_bits(type), spare = type == TN_BOOL ? 63 : 64 - bits;
+    EACH {
+        uint64_t high = apply_integer(op, OF(a).raw[0], OF(b).raw[0], is_signed, bits) << spare;
+        results[i].integer = is_signed ? (int64_t)high >> spare : (int64_t)(high >> spare);
+    }
+}
+
+// These two are false if they have no loop for it.
+static bool apply_arithmetic_to_each(tn_op op, tn_type type, tn_scalars a, tn_scalars b,
+                                     tn_scalar *results, int count) {
+    bool reals = tn_is_float(type) && op != TN_EQUAL && op != TN_LESS && op != TN_LESS_EQUAL;
+    if (!reals && !tn_is_integer(type) && (type != TN_BOOL || (op != TN_AND && op != TN_OR)))
+        return false;
+    switch (op) {
+#define X(op, name, operands)                                                                      \
+    case TN_##op:                                                                                  \
+        if (reals)                                                                                 \
+            apply_to_reals(TN_##op, type == TN_FLOAT32, a, b, results, count);                     \
+        else                                                                                       \
+            apply_to_integers(TN_##op, type, a, b, results, count);                                \
+        return true;
+        TN_ARITHMETIC(X)
+#undef X
+    default: return false;
+    }
+}
+
+static bool cast_each(tn_type from, tn_type to, tn_scalars a, tn_scalar *results, int count) {
+    if (tn_is_integer(from) && tn_is_integer(to)) {
+        apply_to_integers(TN_OR, to, a, a, results, count);
+    } else if (tn_is_float(from) && tn_is_float(to)) {
+        EACH {
+            double real = OF(a).real;
+            results[i].real = isnan(real)        ? tn_cast_scalar(from, OF(a), to, false).real
+                              : to == TN_FLOAT32 ? (float)real
+                                                 : real;
+        }
+    } else if (tn_is_integer(from) && tn_type_bits(from) <= 32 && tn_is_float(to)) {
+        EACH results[i].real = to == TN_FLOAT32 ? (float)OF(a).integer : (double)OF(a).integer;
+    } else if (tn_is_float(from) && tn_is_integer(to)) {
+        double least = (double)tn_integer_min(to), most = fmin((double)tn_integer_max(to), 0x1p53);
+        EACH results[i].integer = OF(a).real >= least && OF(a).real <= most
+                                      ? (int64_t)OF(a).real
+                                      : tn_cast_scalar(from, OF(a), to, false).integer;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+void tn_apply_to_each(tn_expr *x, const tn_scalars *args, tn_scalar *results, int count) {
+    tn_type type = concrete(x->args[0]->type);
+    if (x->op == TN_CAST
+            ? cast_each(type, concrete(x->type), args[0], results, count)
+            : apply_arithmetic_to_each(x->op, type, args[0], args[x->count - 1], results, count))
+        return;
+    if (x->op == TN_SELECT) {
+        EACH results[i] = OF(args[OF(args[0]).integer ? 1 : 2]);
+        return;
+    }
+    EACH {
+        tn_scalar own[3] = {0};
+        for (int k = 0; k < x->count; k++) own[k] = OF(args[k]);
+        results[i] = tn_apply(x, own);
+    }
+}
+
+tn_scalar tn_combine_each(tn_op op, tn_type type, tn_scalar total, tn_scalars terms, int count) {
+    double real = total.real;
+    if (type == TN_FLOAT64 && op == TN_ADD) {
+        EACH real = apply_real(TN_ADD, real, OF(terms).real);
+    } else if (type == TN_FLOAT64 && op == TN_MIN) {
+        EACH real = apply_real(TN_MIN, real, OF(terms).real);
+    } else if (type == TN_FLOAT64 && op == TN_MAX) {
+        EACH real = apply_real(TN_MAX, real, OF(terms).real);
+    } else {
+        EACH total = tn_apply_arithmetic(op, type, total, OF(terms));
+        return total;
+    }
+    return (tn_scalar){.real = real};
+}
+
+// ---- Symbolic expressions ----
 
 // With no table of symbols, they take their hints, and all that is not symbolic takes a guess.
 // A size that passes through many layers is exponential as a tree. Most are small, so values are

@@ -323,6 +323,17 @@ tn_scalar tn_apply(tn_expr *x, const tn_scalar *args);
 tn_scalar tn_apply_arithmetic(tn_op op, tn_type type, tn_scalar a, tn_scalar b);
 tn_scalar tn_identity_value(tn_op combine, tn_type type);
 
+// Several elements' values, `step` apart: 1, or 0 if they share one.
+typedef struct tn_scalars {
+    const tn_scalar *at;
+    int64_t step;
+} tn_scalars;
+
+// tn_apply for each of `count` elements, but not for a SUM or a PRODUCT.
+void tn_apply_to_each(tn_expr *x, const tn_scalars *args, tn_scalar *results, int count);
+// Combines `total` with each term in turn, by tn_apply_arithmetic.
+tn_scalar tn_combine_each(tn_op op, tn_type type, tn_scalar total, tn_scalars terms, int count);
+
 // A symbolic expression's value, given each symbol's. Sizes saturate instead of overflowing. These
 // only read, so any thread may call them.
 tn_scalar tn_evaluate(tn_expr *x, const int64_t *symbols);
