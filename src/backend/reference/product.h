@@ -1,4 +1,4 @@
-// One matrix product of a MATMUL step, summed in float64 in the order of its depth.
+// One matrix product of a MATMUL step, summed in the order of its depth: in float64, or int32.
 #pragma once
 
 #include "backend/backend.h"

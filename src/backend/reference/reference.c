@@ -1,9 +1,14 @@
-// The reference back end interprets a plan's expressions, one element at a time. Each node
-// remembers its last value and when the axes it depends on last changed, so shared and
-// loop-invariant parts are evaluated once. Sums of floats run in float64.
+// The reference back end interprets a plan's expressions. Each node remembers its last value and
+// when the axes it depends on last changed, so shared and loop-invariant parts are evaluated once.
+// Where no reduce lies within, a node is evaluated for a run of positions along one axis before the
+// next node is. Sums of floats run in float64, in the order of their terms.
 #include "backend/backend.h"
 #include "backend/host/primitives.h"
+#include "backend/reference/elements.h"
 #include "backend/reference/product.h"
+
+// A longer expression goes an element at a time, since each node takes the room of a run.
+enum { RUN = 128, LEAST_RUN = 8, MOST_RUN_INSTRUCTIONS = 512 };
 
 typedef struct instruction {
     tn_expr *expr;
@@ -14,6 +19,7 @@ typedef struct instruction {
 typedef struct code {
     TN_VECTOR(instruction) instructions;
     int body, offset;
+    bool has_runs;
 } code;
 
 typedef struct cell {
@@ -21,11 +27,18 @@ typedef struct cell {
     uint64_t time; // 0 if it has none
 } cell;
 
+typedef struct run {
+    tn_scalar values[RUN];
+    uint64_t time;
+} run;
+
 typedef struct machine {
     const code *code;
     const tn_frame *frame;
     volatile tn_fault *fault;
     cell *cells;
+    run *runs;         // one for each instruction, or NULL
+    int along, length; // the run's axis, which stands at its first position, and its length
     cell axes[64];
     uint64_t clock;
 } machine;
@@ -57,7 +70,9 @@ static void compile_step(tn_ir *ir, tn_step *step) {
     c->body = add_instruction(c, &places, is_matmul ? step->views[0].offset : step->body);
     if (offset) c->offset = add_instruction(c, &places, offset);
     step->code = c;
-    step->workspace = tn_size(ir, c->instructions.count * (int64_t)sizeof(cell));
+    c->has_runs = step->primitive == TN_MAP_NODE && c->instructions.count <= MOST_RUN_INSTRUCTIONS;
+    size_t each = sizeof(cell) + (c->has_runs ? sizeof(run) : 0);
+    step->workspace = tn_size(ir, c->instructions.count * (int64_t)each);
 }
 
 static void compile(tn_device *device, tn_ir *ir, tn_steps steps) {
@@ -76,7 +91,20 @@ static void set_axis(machine *m, int number, int64_t value) {
     m->axes[number] = (cell){{.integer = value}, ++m->clock};
 }
 
+static void set_run(machine *m, int number, int64_t first, int64_t extent) {
+    set_axis(m, number, first);
+    m->along = number;
+    m->length = extent - first < RUN ? (int)(extent - first) : RUN;
+}
+
+static bool is_fresh(const machine *m, tn_expr *x, uint64_t time) {
+    for (uint64_t axes = x->axes; time && axes; axes &= axes - 1)
+        if (m->axes[__builtin_ctzll(axes)].time >= time) return false;
+    return time;
+}
+
 static tn_scalar evaluate(machine *m, int place);
+static tn_scalars evaluate_run(machine *m, int place);
 
 static tn_scalar evaluate_reduce(machine *m, const instruction *in) {
     tn_expr *x = in->expr;
@@ -86,7 +114,13 @@ static tn_scalar evaluate_reduce(machine *m, const instruction *in) {
     int64_t outer = m->axes[number].value.integer;
     tn_type type = tn_is_float(x->type) ? TN_FLOAT64 : x->type;
     tn_scalar total = tn_identity_value(combine, type);
-    for (int64_t k = 0; k < extent; k++) {
+    bool by_runs = m->runs && extent >= LEAST_RUN && !(x->args[1]->holds & TN_HAS_REDUCE);
+    for (int64_t k = 0; by_runs && k < extent; k += RUN) {
+        set_run(m, number, k, extent);
+        tn_scalars terms = evaluate_run(m, in->args[1]);
+        total = tn_combine_each(combine, type, total, terms, m->length);
+    }
+    for (int64_t k = 0; !by_runs && k < extent; k++) {
         set_axis(m, number, k);
         total = tn_apply_arithmetic(combine, type, total, evaluate(m, in->args[1]));
     }
@@ -133,20 +167,105 @@ static tn_scalar evaluate(machine *m, int place) {
     const instruction *in = &m->code->instructions.items[place];
     if (in->expr->op == TN_AXIS) return m->axes[in->expr->detail].value;
     cell *c = &m->cells[place];
-    bool fresh = c->time;
-    for (uint64_t axes = in->expr->axes; fresh && axes; axes &= axes - 1)
-        fresh = m->axes[__builtin_ctzll(axes)].time < c->time;
-    if (!fresh) {
+    if (!is_fresh(m, in->expr, c->time)) {
         c->value = compute(m, in);
         c->time = ++m->clock;
     }
     return c->value;
 }
 
-// Moves to the domain's next index. False after the last.
-static bool advance(machine *m, int rank, const int64_t *extents) {
+// ---- Runs ----
+
+static void compute_one_by_one(machine *m, int place, tn_scalar *values) {
+    cell first = m->axes[m->along];
+    for (int i = 0; i < m->length; i++) {
+        set_axis(m, m->along, first.value.integer + i);
+        values[i] = evaluate(m, place);
+    }
+    m->axes[m->along] = first; // with its time, so that the other nodes' runs stay fresh
+}
+
+static void compute_choice(machine *m, int place, tn_scalar *values) {
+    const instruction *in = &m->code->instructions.items[place];
+    tn_scalars tests = evaluate_run(m, in->args[0]);
+    int passed = 0, length = m->length;
+    for (int i = 0; i < length; i++) passed += tests.at[i * tests.step].integer != 0;
+    if (passed && passed < length) {
+        compute_one_by_one(m, place, values);
+        return;
+    }
+    tn_scalars chosen = evaluate_run(m, in->args[passed ? 1 : 2]);
+    for (int i = 0; i < length; i++) values[i] = chosen.at[i * chosen.step];
+}
+
+static void compute_polynomial(machine *m, const instruction *in, tn_scalar *values) {
+    tn_expr *x = in->expr;
+    bool is_sum = x->op == TN_SUM;
+    uint64_t shared = is_sum ? x->constant.raw[0] : 1;
+    const tn_scalar *so_far = NULL;
+    for (int k = 0; k < x->count; k++) {
+        if (x->args[k]->axes & TN_AXIS_BIT(m->along)) continue;
+        uint64_t value = evaluate(m, in->args[k]).raw[0];
+        shared = is_sum ? shared + (uint64_t)x->factors[k] * value : shared * value;
+    }
+    for (int k = 0, length = m->length; k < x->count; k++) {
+        if (!(x->args[k]->axes & TN_AXIS_BIT(m->along))) continue;
+        tn_scalars terms = evaluate_run(m, in->args[k]);
+        uint64_t factor = is_sum ? (uint64_t)x->factors[k] : 1;
+        for (int i = 0; i < length; i++) {
+            uint64_t total = so_far ? so_far[i].raw[0] : shared, value = terms.at[i].raw[0];
+            values[i].raw[0] = is_sum ? total + factor * value : total * value;
+        }
+        so_far = values;
+    }
+}
+
+static void compute_run(machine *m, int place, tn_scalar *values) {
+    const instruction *in = &m->code->instructions.items[place];
+    tn_expr *x = in->expr;
+    tn_scalars args[3];
+    int64_t first = m->axes[m->along].value.integer;
+    int length = m->length;
+    switch (x->op) {
+    case TN_AXIS:
+        for (int i = 0; i < length; i++) values[i].integer = first + i;
+        break;
+    case TN_CHECKED: compute_one_by_one(m, place, values); break;
+    case TN_CHOOSE: compute_choice(m, place, values); break;
+    case TN_LOAD_AT:
+        tn_read_elements(x->value->storage, m->frame->buffers[x->value->buffer],
+                         evaluate_run(m, in->args[0]).at, values, length);
+        break;
+    case TN_SUM:
+    case TN_PRODUCT: compute_polynomial(m, in, values); break;
+    default:
+        for (int i = 0; i < x->count; i++) args[i] = evaluate_run(m, in->args[i]);
+        tn_apply_to_each(x, args, values, length);
+    }
+}
+
+static tn_scalars evaluate_run(machine *m, int place) {
+    tn_expr *x = m->code->instructions.items[place].expr;
+    run *r = &m->runs[place];
+    if (!(x->axes & TN_AXIS_BIT(m->along))) {
+        r->values[0] = evaluate(m, place);
+        r->time = 0;
+        return (tn_scalars){r->values, 0};
+    }
+    if (!is_fresh(m, x, r->time)) {
+        compute_run(m, place, r->values);
+        r->time = ++m->clock;
+    }
+    return (tn_scalars){r->values, 1};
+}
+
+// ---- Steps ----
+
+// Moves to the domain's next index, by whole runs along `along` unless that is -1. False after the
+// last.
+static bool advance(machine *m, int rank, const int64_t *extents, int along) {
     for (int k = rank - 1; k >= 0; k--) {
-        int64_t next = m->axes[k].value.integer + 1;
+        int64_t next = m->axes[k].value.integer + (k == along ? RUN : 1);
         set_axis(m, k, next < extents[k] ? next : 0);
         if (next < extents[k]) return true;
     }
@@ -165,7 +284,29 @@ static void run_elements(machine *m, const tn_step *step, const int64_t *extents
             value = tn_apply_arithmetic(step->node->combine, step->body->type,
                                         tn_read_element(output->storage, data, offset), value);
         tn_write_element(output->storage, data, offset, value);
-    } while (advance(m, step->domain.rank, extents));
+    } while (advance(m, step->domain.rank, extents, -1));
+}
+
+// The last axis that is long, or else the longest. Indices are checked in the elements' order.
+static int run_axis(const tn_step *step, const int64_t *extents) {
+    int best = step->domain.rank - 1;
+    for (int k = best - 1; k >= 0 && !(step->body->holds & TN_HAS_CHECK); k--)
+        if (extents[best] < RUN / 4 && extents[k] > extents[best]) best = k;
+    return best;
+}
+
+static void run_runs(machine *m, const tn_step *step, const int64_t *extents) {
+    const tn_value *output = step->outputs.items[0];
+    int rank = step->domain.rank, along = run_axis(step, extents);
+    int64_t stride = 1;
+    for (int k = along + 1; k < rank; k++) stride *= extents[k];
+    do {
+        int64_t offset = 0;
+        for (int k = 0; k < rank; k++) offset = offset * extents[k] + m->axes[k].value.integer;
+        set_run(m, along, m->axes[along].value.integer, extents[along]);
+        tn_write_elements(output->storage, m->frame->buffers[output->buffer], offset, stride,
+                          evaluate_run(m, m->code->body), m->length);
+    } while (advance(m, rank, extents, along));
 }
 
 static void run_matmul(machine *m, const tn_step *step, const int64_t *extents, tn_pool *pool) {
@@ -173,7 +314,7 @@ static void run_matmul(machine *m, const tn_step *step, const int64_t *extents, 
         tn_reference_product(pool, step, m->frame, evaluate(m, m->code->body).integer,
                              evaluate(m, m->code->offset).integer,
                              m->axes[0].value.integer * extents[1] * extents[2]);
-    } while (advance(m, 1, extents));
+    } while (advance(m, 1, extents, -1));
 }
 
 static void launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) {
@@ -184,12 +325,17 @@ static void launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
     }
     machine m = {
         .code = step->code, .frame = frame, .fault = queue->fault, .cells = frame->workspace};
-    for (int i = 0; i < m.code->instructions.count; i++) m.cells[i].time = 0;
+    int count = m.code->instructions.count;
+    if (m.code->has_runs) m.runs = (run *)(m.cells + count);
+    for (int i = 0; i < count; i++) m.cells[i].time = 0;
+    for (int i = 0; m.runs && i < count; i++) m.runs[i].time = 0;
     int64_t extents[TN_MAX_RANK] = {0};
     for (int k = 0; k < step->domain.rank; k++)
         extents[k] = tn_evaluate_size(step->domain.at[k], frame->symbols);
     if (step->primitive == TN_MATMUL_NODE)
         run_matmul(&m, step, extents, queue->device->pool);
+    else if (m.runs && !(step->body->holds & TN_HAS_REDUCE))
+        run_runs(&m, step, extents);
     else
         run_elements(&m, step, extents);
 }
@@ -197,11 +343,11 @@ static void launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
 static tn_device *open_device(tn_arena *arena, const tn_device *common) {
     tn_device *device = TN_COPY(arena, tn_device, common, 1);
     device->name = "the reference interpreter";
-    device->target =
-        (tn_target){.matmul_types = TN_TYPE_BIT(TN_FLOAT16) | TN_TYPE_BIT(TN_BFLOAT16) |
-                                    TN_TYPE_BIT(TN_FLOAT32) | TN_TYPE_BIT(TN_FLOAT64),
-                    .alignment = 1,
-                    .parallelism = 1};
+    device->target = (tn_target){
+        .matmul_types = TN_TYPE_BIT(TN_FLOAT16) | TN_TYPE_BIT(TN_BFLOAT16) |
+                        TN_TYPE_BIT(TN_FLOAT32) | TN_TYPE_BIT(TN_FLOAT64) | TN_TYPE_BIT(TN_INT32),
+        .alignment = 1,
+        .parallelism = 1};
     return device;
 }
 
