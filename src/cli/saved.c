@@ -42,7 +42,7 @@ void close_saved(saved_tensors *saved) {
 bool read_saved(saved_tensors *saved, const char *name, tn_tensor *tensor) {
     pool_release(&saved->latest);
     zip_member key = {.name = pool_format(&saved->latest, "%s.npy", name)};
-    const zip_member *member =
+    zip_member *member =
         bsearch(&key, saved->directory.members, saved->directory.count, sizeof key, by_name);
     if (!member) return true;
     bytes contents;
@@ -50,6 +50,7 @@ bool read_saved(saved_tensors *saved, const char *name, tn_tensor *tensor) {
     if (!read_zip_member(&saved->latest, saved->file, member, &contents) ||
         !parse_npy(&saved->latest, contents, &array))
         return fail_more("in %s, in %s", member->name, saved->path);
+    member->trusted = true;
     if (array.untyped)
         return fail("'%s' in %s has a type that NumPy does not name; save it as float32", name,
                     saved->path);

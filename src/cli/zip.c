@@ -166,7 +166,7 @@ bool read_zip_member(pool *memory, bytes file, const zip_member *member, bytes *
     if (member->method == DEFLATED && !inflate_member(memory, *contents, member->size, contents))
         return fail("the compressed data is damaged");
     return (contents->size == member->size &&
-            crc32_z(0, contents->data, contents->size) == member->checksum) ||
+            (member->trusted || crc32_z(0, contents->data, contents->size) == member->checksum)) ||
            fail("the data is damaged: its checksum does not match");
 }
 

@@ -10,6 +10,7 @@ typedef struct zip_member {
     uint32_t checksum;
     uint64_t size, stored_size;
     uint64_t offset; // of its local header
+    bool trusted;    // to read: its checksum has been seen to match
 } zip_member;
 
 typedef struct zip_directory {
