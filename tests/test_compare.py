@@ -174,6 +174,35 @@ def test_error_that_only_accumulates(cpu):
     assert set(verdicts(findings).values()) == {"matches", "accumulated"}
 
 
+ON_THE_EDGE = """g (float[8] x) => (float[8] y) <float step = {2}> {
+    a = Abs(x)
+    [quantize] codes = QuantizeLinear(a, step)
+    [widen] real = Cast<to = 1>(codes)
+    y = Cos(real)
+}"""
+
+
+def test_a_flipped_code_is_told_from_a_wrong_quantiser(cpu):
+    inputs = ["-i", cpu.save_inputs({"x": np.array([1, 2, 4, 6, 8, 10, 12, 14], "f")})]
+    saved = dict(np.load(saved_tensors(cpu, ON_THE_EDGE, *inputs)))
+
+    def against(codes):
+        path = cpu.new_path("theirs.npz")
+        np.savez(
+            path,
+            **saved | {"codes": codes, "real": np.float32(codes), "y": np.cos(np.float32(codes))},
+        )
+        return compare(cpu, ON_THE_EDGE, "--against", path, status=1)
+
+    findings = against(saved["codes"] + 1)
+    assert (findings["node"], findings["verdict"]) == ("quantize", "departs")
+    saved["a"][0] = np.nextafter(saved["a"][0], 2)
+    findings = against(saved["codes"] + np.uint8(saved["x"] == 1))
+    assert (findings["node"], findings["verdict"]) == ("quantize", "flipped")
+    assert "1 of 8" in findings["finding"]
+    assert verdicts(findings)["y"] == "accumulated"
+
+
 ROOTS = "g (float[40] x) => (float[40] y) { [root] a = Sqrt(x) y = Neg(a) }"
 
 

@@ -18,8 +18,9 @@
 
 enum {
     MOST_PICTURES = 3000,
-    FEW_ELEMENTS = 16,  // too few for their own size to say what an error is small against
-    FRAGILE_SHARE = 50, // one element in this many may fall on the other side of a rounding
+    FEW_ELEMENTS = 16,     // too few for their own size to say what an error is small against
+    FRAGILE_SHARE = 50,    // one element in this many may fall on the other side of a rounding
+    FEWEST_FOR_A_FLIP = 5, // elements for each that is flipped; a wrong rounding moves half
 };
 
 // The default relative tolerances, by the coarsest arithmetic that the walk has met so far.
@@ -305,6 +306,20 @@ static bool has_length(comparing *c, const tn_stop *stop) {
     return !present[0] || (present[1] && !present[2]);
 }
 
+// Whether a few of its elements are one step off, where it rounds inputs that match.
+static bool is_flipped(const tn_row *row, const tn_onnx_node *node) {
+    bool rounds = tn_node_is(node, "Round Floor Ceil") ||
+                  (tn_is_integer(row->tensor.type) &&
+                   (strstr(node->type, "Quantize") || strstr(node->type, "QLinear") ||
+                    tn_node_is(node, "Cast QGemm")));
+    const tn_difference *d = &row->total;
+    bool few = d->failures == 1 || d->failures * FEWEST_FOR_A_FLIP <= d->count;
+    if (!rounds || !few || d->other_shape || d->lost || d->absolute != 1) return false;
+    for (int i = 0; i < row->inputs.count; i++)
+        if (row->inputs.items[i]->verdict != TN_MATCHES) return false;
+    return row->inputs.count;
+}
+
 static void judge(comparing *c, const tn_stop *stop, int item) {
     tn_row *row = new_row(c, stop, item);
     const tn_tensor *found = &stop->value->tensors[item];
@@ -328,6 +343,7 @@ static void judge(comparing *c, const tn_stop *stop, int item) {
     if (computed) judge_step(c, row, stop, found, computed);
     if (expected && c->options.expected && row->verdict < TN_WRONG)
         judge_node(c, row, stop, item, expected);
+    if (row->verdict == TN_ACCUMULATED && is_flipped(row, stop->node)) row->verdict = TN_FLIPPED;
     if (c->options.finite && row->verdict < TN_WRONG && !row->fixed &&
         (row->magnitude.nans || row->magnitude.infinities))
         row->verdict = TN_NOT_FINITE;

@@ -10,10 +10,12 @@
     X(UNCHECKED, unchecked) /* nothing was expected of it */                                       \
     X(MATCHES, matches)                                                                            \
     X(ACCUMULATED, accumulated) /* it differs, but is right for the inputs that it got */          \
-    X(WRONG, wrong)             /* the run's value is not the reference's for the same inputs */   \
-    X(DEPARTS, departs)         /* from the expected inputs, the node gives another output */      \
-    X(OVERFLOWS, overflow)      /* its values do not fit the type that they are stored in */       \
-    X(NOT_FINITE, not_finite)   /* as was expected, but the caller allows no NaN or infinity */
+    X(FLIPPED,                                                                                     \
+      flipped)      /* and that is a few codes, rounded the other way from inputs that match */    \
+    X(WRONG, wrong) /* the run's value is not the reference's for the same inputs */               \
+    X(DEPARTS, departs)       /* from the expected inputs, the node gives another output */        \
+    X(OVERFLOWS, overflow)    /* its values do not fit the type that they are stored in */         \
+    X(NOT_FINITE, not_finite) /* as was expected, but the caller allows no NaN or infinity */
 
 typedef enum tn_verdict {
 #define X(verdict, name) TN_##verdict,
@@ -47,6 +49,11 @@ struct tn_row {
     const tn_picture *picture;
 };
 
+// It differs, through no fault of its node.
+static inline bool tn_drifts(const tn_row *row) {
+    return row->verdict == TN_ACCUMULATED || row->verdict == TN_FLIPPED;
+}
+
 struct tn_comparison {
     tn_arena arena;
     const char *against, *device;
@@ -56,6 +63,7 @@ struct tn_comparison {
     tn_rows rows;
 
     const tn_row *first_differing; // whether or not that fails the comparison
+    const tn_row *first_reshaped;  // the first whose shape is another
     const tn_row *evidence;        // where the failure shows; NULL if it passed
     const tn_row *culprit;         // where it starts
     tn_rows fused;                 // the other tensors of the evidence's step

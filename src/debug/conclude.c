@@ -80,7 +80,7 @@ static const tn_row *first_to_differ(tn_comparison *c, const tn_row *last) {
         // The rows inside a node come just before its own.
         feeds[r] |= *row->inside && feeds[r + (r < last->place)];
         if (!feeds[r]) continue;
-        if (row->verdict == TN_ACCUMULATED) first = row;
+        if (tn_drifts(row)) first = row;
         for (int i = 0; i < row->inputs.count; i++) feeds[row->inputs.items[i]->place] = true;
     }
     return first;
@@ -157,6 +157,17 @@ static void explain_accumulation(tn_comparison *c) {
                       "part in a wider type, or allow more with --rtol";
 }
 
+static void explain_flip(tn_comparison *c) {
+    c->finding =
+        tn_format(&c->arena,
+                  "is the first to differ: from inputs that match, it rounds %lld of %lld "
+                  "values to the next step. No step is wrong; what follows magnifies that",
+                  (long long)c->culprit->total.failures, (long long)c->culprit->total.count);
+    c->advice = "any two sound runs of this model can part so, since a last bit decides a value "
+                "that lies between two steps. Judge it by its task's own measure, or leave this "
+                "part in floats";
+}
+
 void tn_conclude(tn_comparison *c) {
     tn_row *evidence = NULL, *decisive = NULL, *hidden = NULL;
     for (int r = c->rows.count - 1; r >= 0; r--) {
@@ -164,12 +175,13 @@ void tn_conclude(tn_comparison *c) {
         if (row->verdict >= TN_ACCUMULATED) c->first_differing = row;
         if (row->verdict >= TN_WRONG) evidence = row;
         if (hidden_overflow(c, row)) hidden = hidden_overflow(c, row);
-        if (row->verdict == TN_ACCUMULATED && row->decisive) decisive = row;
+        if (tn_drifts(row) && row->decisive) decisive = row;
+        if (row->total.other_shape) c->first_reshaped = row;
     }
     if (!evidence) evidence = hidden;
     if (!evidence && decisive) {
         c->culprit = c->evidence = first_to_differ(c, decisive);
-        explain_accumulation(c);
+        (c->culprit->verdict == TN_FLIPPED ? explain_flip : explain_accumulation)(c);
     }
     if (!evidence) return;
     c->culprit = c->evidence = evidence;

@@ -13,22 +13,30 @@ static bool is_mask(double value) {
     return value < -1e30 || (value > -66000 && value < -65000);
 }
 
+static void widen(tn_magnitude *m, double value) {
+    m->nans += isnan(value) != 0;
+    m->infinities += isinf(value) != 0;
+    if (!isfinite(value)) return;
+    if (value < m->least) m->least = value;
+    if (value > m->most) m->most = value;
+    if (fabs(value) > m->peak && !is_mask(value)) m->peak = fabs(value);
+}
+
 tn_magnitude tn_measure_magnitude(const tn_tensor *tensor) {
     const double old_mask = -9000; // exporters also write -10000
     tn_magnitude m = {.least = INFINITY, .most = -INFINITY};
     double squares = 0;
     int64_t count = is_real(tensor->type) ? tn_count_of(tensor) : 0, summed = 0;
-    for (int64_t i = 0; i < count; i++) {
-        double value = tn_real_at(tensor, i);
-        m.nans += isnan(value) != 0;
-        m.infinities += isinf(value) != 0;
-        if (!isfinite(value)) continue;
-        if (value < m.least) m.least = value;
-        if (value > m.most) m.most = value;
-        if (fabs(value) > m.peak && !is_mask(value)) m.peak = fabs(value);
-        if (value < old_mask || value > 1e30) continue;
-        squares += value * value;
-        summed++;
+    for (int64_t first = 0, some; first < count; first += some) {
+        double values[TN_SOME_REALS];
+        tn_read_reals(tensor, first, some = tn_some_of(count - first), values);
+        for (int64_t i = 0; i < some; i++) {
+            double value = values[i];
+            if (!(value >= m.least && value <= m.most && fabs(value) <= m.peak)) widen(&m, value);
+            if (!(value >= old_mask && value <= 1e30)) continue;
+            squares += value * value;
+            summed++;
+        }
     }
     m.scale = summed ? sqrt(squares / (double)summed) : 0;
     return m;
@@ -71,25 +79,39 @@ tn_difference tn_measure_difference(const tn_tensor *found, const tn_tensor *exp
                     (d.count && is_real(found->type) != is_real(expected->type)) ||
                     (d.count && is_real(a.type) != is_real(b.type));
     bool floats = tn_is_float(a.type) || tn_is_float(b.type), reals = is_real(a.type);
-    double furthest = -INFINITY;
-    for (int64_t i = 0; i < d.count * parts && !d.other_shape; i++) {
-        double got = reals ? tn_real_at(&a, i) : 0, wanted = reals ? tn_real_at(&b, i) : 0;
-        double error = floats                    ? error_of(got, wanted)
-                       : same_element(&a, &b, i) ? 0
-                                                 : fmax(fabs(got - wanted), 1);
-        if (error == 0) continue;
-        double excess = !tn_is_float(a.type) || isinf(error)
-                            ? error
-                            : error - (allowed.atol + allowed.rtol * fabs(wanted));
-        d.failures += excess > 0;
-        d.lost += !isfinite(got) && isfinite(wanted);
-        if (isfinite(error) && error > d.absolute) d.absolute = error;
-        d.relative = fmax(d.relative, relative_error(error, wanted, scale));
-        if (d.failures ? excess <= furthest : error < d.absolute) continue;
-        furthest = excess;
-        d.worst = i / parts;
-        d.found = isnan(got) ? NAN : got;
-        d.expected = isnan(wanted) ? NAN : wanted;
+    bool tolerant = tn_is_float(a.type);
+    // Narrower integers are equal if their doubles are.
+    bool by_value = floats || (reals && tn_type_bits(a.type) < 64 && tn_type_bits(b.type) < 64);
+    double furthest = -INFINITY, gots[TN_SOME_REALS] = {0}, wanteds[TN_SOME_REALS] = {0};
+    for (int64_t first = 0, some; first < d.count * parts && !d.other_shape; first += some) {
+        some = tn_some_of(d.count * parts - first);
+        if (reals) tn_read_reals(&a, first, some, gots);
+        if (reals) tn_read_reals(&b, first, some, wanteds);
+        for (int64_t i = 0; i < some; i++) {
+            double got = gots[i], wanted = wanteds[i], error = fabs(got - wanted);
+            double limit = tolerant ? allowed.atol + allowed.rtol * fabs(wanted) : 0;
+            // Most elements break no record, and can only add to the count.
+            if (by_value && error < d.absolute && wanted > -65000 &&
+                error < d.relative * (fabs(wanted) + scale) &&
+                (d.failures ? error - limit <= furthest : error <= limit)) {
+                d.failures += error > limit;
+                continue;
+            }
+            error = by_value                          ? error_of(got, wanted)
+                    : same_element(&a, &b, first + i) ? 0
+                                                      : fmax(error, 1);
+            if (error == 0) continue;
+            double excess = isinf(error) ? error : error - limit;
+            d.failures += excess > 0;
+            d.lost += !isfinite(got) && isfinite(wanted);
+            if (isfinite(error) && error > d.absolute) d.absolute = error;
+            d.relative = fmax(d.relative, relative_error(error, wanted, scale));
+            if (d.failures ? excess <= furthest : error < d.absolute) continue;
+            furthest = excess;
+            d.worst = (first + i) / parts;
+            d.found = isnan(got) ? NAN : got;
+            d.expected = isnan(wanted) ? NAN : wanted;
+        }
     }
     d.failures = (d.failures + parts - 1) / parts;
     return d;

@@ -95,6 +95,24 @@ double tn_real_at(const tn_tensor *tensor, int64_t position) {
                                        : (double)element.integer;
 }
 
+void tn_read_reals(const tn_tensor *tensor, int64_t first, int64_t count, double *reals) {
+    switch (tensor->type) {
+#define X(type, c_type, field)                                                                     \
+    case type:                                                                                     \
+        for (int64_t i = 0; i < count; i++) {                                                      \
+            c_type element;                                                                        \
+            memcpy(&element, (const char *)tensor->data + (first + i) * sizeof element,            \
+                   sizeof element);                                                                \
+            reals[i] = (double)element;                                                            \
+        }                                                                                          \
+        break;
+        TN_NATIVE_TYPES(X)
+#undef X
+    default:
+        for (int64_t i = 0; i < count; i++) reals[i] = tn_real_at(tensor, first + i);
+    }
+}
+
 void tn_copy_elements(tn_arena *arena, const tn_tensor *target, int64_t to, const tn_tensor *source,
                       int64_t from, int64_t count) {
     int64_t bytes = tn_type_bits(target->type) / 8;
@@ -110,11 +128,15 @@ void tn_copy_elements(tn_arena *arena, const tn_tensor *target, int64_t to, cons
             memcpy((char *)target->data + to * bytes, (const char *)source->data + from * bytes,
                    (size_t)(count * bytes));
     } else if (target->type == TN_FLOAT64) {
-        for (int64_t i = 0; i < count; i++)
-            ((double *)target->data)[to + i] = tn_real_at(source, from + i);
+        if (count) tn_read_reals(source, from, count, (double *)target->data + to);
     } else if (target->type == TN_FLOAT32 && tn_is_float(source->type)) {
-        for (int64_t i = 0; i < count; i++)
-            ((float *)target->data)[to + i] = (float)tn_real_at(source, from + i);
+        double reals[TN_SOME_REALS];
+        for (int64_t done = 0, some; done < count; done += some) {
+            some = tn_some_of(count - done);
+            tn_read_reals(source, from + done, some, reals);
+            for (int64_t i = 0; i < some; i++)
+                ((float *)target->data)[to + done + i] = (float)reals[i];
+        }
     } else {
         for (int64_t i = 0; i < count; i++) {
             tn_scalar element = tn_read_element(source->type, source->data, from + i);

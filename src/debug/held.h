@@ -65,6 +65,13 @@ void tn_copy_elements(tn_arena *arena, const tn_tensor *target, int64_t to, cons
 
 // An element of a tensor of real numbers or bools.
 double tn_real_at(const tn_tensor *tensor, int64_t position);
+void tn_read_reals(const tn_tensor *tensor, int64_t first, int64_t count, double *reals);
+
+// How many to read at once, of those that are left.
+enum { TN_SOME_REALS = 256 };
+static inline int64_t tn_some_of(int64_t left) {
+    return left < TN_SOME_REALS ? left : TN_SOME_REALS;
+}
 
 bool tn_same_shape(const tn_tensor *a, const tn_tensor *b);
 

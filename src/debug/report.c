@@ -124,8 +124,13 @@ static void print_text(tn_text *text, const tn_comparison *c) {
     tn_print(text, "%d of %d tensors were compared with %s; the run on %s stored %d\n", compared,
              c->rows.count, shown(text, c->against), c->device, stored);
     if (c->first_differing && c->first_differing != c->evidence && c->first_differing != c->culprit)
-        tn_print(text, "the first to differ is %s, by rounding that has accumulated\n",
-                 shown(text, c->first_differing->name));
+        tn_print(text, "the first to differ is %s, by %s\n", shown(text, c->first_differing->name),
+                 c->first_differing->verdict == TN_FLIPPED ? "values that rounded the other way"
+                                                           : "rounding that has accumulated");
+    if (c->first_reshaped && c->first_reshaped != c->evidence && tn_drifts(c->first_reshaped))
+        tn_print(text,
+                 "shapes part at %s; tensors of other shapes are judged by their own steps alone\n",
+                 shown(text, c->first_reshaped->name));
     if (nan_in_outputs && !c->culprit)
         tn_print(text, "both sides give NaN, first in %s; --finite makes that a failure\n",
                  shown(text, first_nan->name));
