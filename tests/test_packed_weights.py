@@ -94,7 +94,9 @@ def test_gpu_kernels(cuda, label, kind, real, rows, depth, block):
 
 
 @pytest.mark.parametrize("kind", ["int8", "uint8", "fp4", "int4"])
-@pytest.mark.parametrize(("rows", "depth", "block"), [(1, 400, 16), (2, 512, 128), (60, 410, 32)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "block"), [(1, 400, 16), (2, 512, 128), (7, 416, 32), (60, 410, 32)]
+)
 def test_cpu_kernels(cpu, isa, kind, rows, depth, block):
     check_product(cpu, kind, "float16" if kind == "uint8" else "float", rows, depth, block, "", isa)
 

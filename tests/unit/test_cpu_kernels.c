@@ -260,7 +260,8 @@ static void check_nibble_matmul(int64_t rows, int64_t columns, int64_t depth, in
 static void check_nibble_matmuls(void) {
     check_nibble_matmul(1, 300, 256, 128);
     check_nibble_matmul(2, 17, 48, 16);
-    check_nibble_matmul(3, 70, 384, 128);
+    for (int rows = 3; rows <= 13; rows++) check_nibble_matmul(rows, 70, 128, 64);
+    check_nibble_matmul(13, 70, 384, 128);
     check_nibble_matmul(50, 9, 416, 32);
 }
 

@@ -83,32 +83,59 @@ static void sum_tiles(const tn_product *p, const tn_part *at, tn_product_scratch
     }
 }
 
-// One or two rows take their packed weights as they come, without unpacking them.
+// Divides some rows by their codes' place values, and sums each group of them.
+static void prepare_rows(const tn_packing *packing, tn_packed_rows *r, int64_t rows, float *x,
+                         float *group_sums) {
+    typedef float four __attribute__((vector_size(16), aligned(1), may_alias));
+    four shrink[2];
+    for (int i = 0; i < 8; i++) shrink[i / 4][i % 4] = 1 / (float)tn_place_value(packing->kind, i);
+    int64_t groups = r->groups, depth = groups * packing->group;
+    for (int64_t row = 0; row < rows; row++) {
+        const four *given = (const four *)(r->x + row * r->x_stride);
+        four *made = (four *)(x + row * depth);
+        for (int64_t group = 0; group < groups; group++) {
+            four parts = {0};
+            for (int i = 0; i < packing->group; i += 8, given += 2, made += 2) {
+                parts += given[0] + given[1];
+                made[0] = given[0] * shrink[0];
+                made[1] = given[1] * shrink[1];
+            }
+            group_sums[row * groups + group] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+        }
+    }
+    r->x = x, r->x_stride = depth, r->group_sums = group_sums;
+}
+
+// Few rows take their packed weights as they come, without unpacking them. Decoding them again
+// for each few rows costs less the wider the vectors are.
+static bool suits_packed_rows(const tn_product *p, const tn_product_scratch *memory) {
+    const tn_cpu_matmul *m = &p->matmul;
+    return m->packing.group && m->rows <= tn_least(p->workers->isa->lanes, 3L * TN_PACKED_ROWS) &&
+           (!tn_zero_mask(m->packing.kind) || m->rows * m->depth <= TN_COUNT(memory->a));
+}
+
 static void sum_packed_rows(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
-    static const float shrink[8] = {1, 1, 0x1p-4F, 0x1p-4F, 0x1p-8F, 0x1p-8F, 0x1p-12F, 0x1p-12F};
     const tn_cpu_matmul *m = &p->matmul;
     const tn_isa *isa = p->workers->isa;
-    bool are_nibbles = m->packing.kind == TN_PACKED_NIBBLES;
-    float *restrict x = memory->a, *restrict group_sums = memory->b;
-    for (int64_t row = 0; row < at->rows; row++) {
-        const tn_loose_float *a =
-            tn_matrix_at(&m->a, m->arguments, at->batch) + (at->first_row + row) * m->a.row_stride;
-        for (int64_t term = 0, group = 0; term < m->depth; group++) {
-            float parts[8] = {0};
-            for (int64_t end = term + m->packing.group; term < end; term += 8) {
-                float some[8];
-                memcpy(some, (const void *)(a + term), sizeof some);
-                for (int i = 0; i < 8; i++) parts[i] += some[i];
-                for (int i = 0; i < 8; i++) x[term + i] = some[i] * (are_nibbles ? shrink[i] : 1);
-            }
-            group_sums[group] = 0;
-            for (int i = 0; i < 8; i++) group_sums[group] += parts[i];
-        }
-        float *sums = memory->sums + row * SUMS_STRIDE;
-        memcpy(sums, memory->bias, BLOCK_COLUMNS * sizeof(float));
-        for (int64_t column = 0; column < at->columns; column += isa->panel) {
-            tn_packed_panel weights = panel_at(m, at->first_column + column);
-            isa->add_packed_row(sums + column, x, group_sums, &weights, m->depth);
+    tn_packed_rows r = {.x = tn_matrix_at(&m->a, m->arguments, at->batch) +
+                             at->first_row * m->a.row_stride,
+                        .group_sums = memory->b,
+                        .groups = m->depth / m->packing.group,
+                        .x_stride = m->a.row_stride,
+                        .sums_stride = SUMS_STRIDE};
+    if (tn_zero_mask(m->packing.kind))
+        prepare_rows(&m->packing, &r, at->rows, memory->a, memory->b);
+    for (int64_t row = 0; row < at->rows; row++)
+        memcpy(memory->sums + row * SUMS_STRIDE, memory->bias, BLOCK_COLUMNS * sizeof(float));
+    for (int64_t column = 0; column < at->columns; column += isa->panel) {
+        tn_packed_panel weights = panel_at(m, at->first_column + column);
+        for (int64_t row = 0, rows; row < at->rows; row += rows) {
+            tn_packed_rows some = r;
+            rows = tn_even_piece(at->rows - row, TN_PACKED_ROWS, 1);
+            some.x += row * r.x_stride;
+            some.group_sums += row * r.groups;
+            some.sums = memory->sums + row * SUMS_STRIDE + column;
+            isa->add_packed_rows[rows - 1](&some, &weights);
         }
     }
 }
@@ -140,8 +167,7 @@ static void run_block(const tn_product *p, const tn_part *at, tn_product_scratch
     tn_loose_float *output = tn_own_output(p, at);
     if (tn_suits_dots(p)) {
         sum_dots(p, at, memory);
-    } else if (p->matmul.packing.group && p->matmul.rows <= 2 &&
-               p->matmul.depth <= TN_COUNT(memory->a)) {
+    } else if (suits_packed_rows(p, memory)) {
         sum_packed_rows(p, at, memory);
     } else if (output) {
         sum_tiles(p, at, memory, output, tn_output_stride(p));

@@ -44,6 +44,21 @@ typedef struct tn_packed_panel {
     const tn_packing *packing;
 } tn_packed_panel;
 
+// sums[rows][panel] += x b, for so few rows that b is not worth unpacking into memory.
+enum { TN_PACKED_ROWS = 4 };
+typedef struct tn_packed_rows {
+    const tn_loose_float *x; // each has been divided by its tn_place_value
+    const float *group_sums; // [rows][groups]: of x before that, if the codes have zero points
+    float *sums;
+    int64_t groups, x_stride, sums_stride;
+} tn_packed_rows;
+
+// Codes that have a zero point are left where they lie in their half of a word, and so are this
+// many times too large.
+static inline unsigned tn_place_value(tn_packed_kind kind, int depth) {
+    return tn_zero_mask(kind) ? 1U << tn_code_shift(kind, depth % tn_codes_in_word(kind)) % 16 : 1;
+}
+
 // So many pixels' sums and a row of 7 taps fit in 16 registers.
 enum { TN_SLIDE_PIXELS = 7 };
 
@@ -81,10 +96,8 @@ typedef struct tn_isa {
 
     // Turns `depth` rows of weights from `first`, both multiples of 8, into packed[depth][panel].
     void (*unpack)(float *packed, const tn_packed_panel *b, int64_t first, int64_t depth);
-    // sums[panel] += x b. For nibbles, each x[i] has been divided by 16^(i % 8 / 2), after each
-    // group's were summed.
-    void (*add_packed_row)(float *sums, const float *x, const float *group_sums,
-                           const tn_packed_panel *b, int64_t depth);
+    // By rows - 1.
+    void (*add_packed_rows[TN_PACKED_ROWS])(const tn_packed_rows *rows, const tn_packed_panel *b);
 
     void (*slide)(const tn_window_run *run);
 

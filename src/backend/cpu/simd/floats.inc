@@ -4,6 +4,7 @@
 //   MULTIPLY_ADD             a * b + c
 //   GREATER                  the greater of each pair of lanes; either one, if one is NaN
 //   LOW_HALVES, HIGH_HALVES  the lanes that interleave two vectors' first and second halves
+//   LOOK_UP                  optional: for each lane, one of 16 floats that lie in vectors
 
 #include <math.h>
 #include <string.h>
@@ -279,7 +280,7 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
         .tiles = &float_tiles,                                                                     \
         .slide = slide,                                                                            \
         .unpack = unpack,                                                          \
-        .add_packed_row = add_packed_row,                                                          \
+        .add_packed_rows = {PACKED_ROWS(LIST_PACKED_ROWS)},                                                          \
         .pack = pack,                                                                              \
         .add_dots = add_dots,                                                                      \
         .spread_patch = spread_patch,                                                              \

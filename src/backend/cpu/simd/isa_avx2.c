@@ -15,6 +15,10 @@ static bool present(void) {
 #define SPLAT _mm256_set1_ps
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #define GREATER _mm256_max_ps
+#define LOOK_UP(table, codes)                                                                      \
+    _mm256_blendv_ps(_mm256_permutevar8x32_ps((table)[0], (__m256i)(codes)),                       \
+                     _mm256_permutevar8x32_ps((table)[1], (__m256i)(codes)),                       \
+                     (__m256)((codes) << 28))
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #include "backend/cpu/simd/floats.inc"

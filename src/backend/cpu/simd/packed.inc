@@ -17,23 +17,25 @@ INLINE vector as_floats(lane_bits integers) {
     return __builtin_convertvector((lane_mask)integers, vector);
 }
 
-// Only the low four bits of each lane count.
-INLINE vector look_up(const level_table *table, lane_bits codes) {
-    vector found[TN_LEVEL_COUNT / LANES];
-    UNROLLED for (int i = 0; i < TN_LEVEL_COUNT / LANES; i++)
-        found[i] = PERMUTE(table->parts[i], (lane_mask)codes);
-    UNROLLED for (int left = TN_LEVEL_COUNT / LANES / 2, bit = 28; left > 0; left /= 2, bit++) {
-        UNROLLED for (int i = 0; i < left; i++)
-            found[i] = choose((lane_mask)(codes << bit) < 0, found[i + left], found[i]);
-    }
-    return found[0];
+// An instruction set's LOOK_UP picks by the low four bits of each lane.
+INLINE vector look_up(const level_table *table, const tn_loose_float *words, int shift) {
+#ifdef LOOK_UP
+    return LOOK_UP(table->parts, (lane_bits)load(words) >> shift);
+#else
+    typedef uint32_t word __attribute__((aligned(1), may_alias));
+    const float *levels = (const float *)table->parts;
+    const word *codes = (const word *)words;
+    return (vector){levels[codes[0] >> shift & 15], levels[codes[1] >> shift & 15],
+                    levels[codes[2] >> shift & 15], levels[codes[3] >> shift & 15]};
+#endif
 }
 
 // The codes at one of a word's depths. Those that have a zero point still hold it.
-INLINE vector decoded(tn_packed_kind kind, const level_table *table, lane_bits codes, int depth) {
+INLINE vector decoded(tn_packed_kind kind, const level_table *table, const tn_loose_float *words, int depth) {
+    lane_bits codes = (lane_bits)load(words);
     int shift = tn_code_shift(kind, depth);
     switch (kind) {
-    case TN_PACKED_LEVELS: return look_up(table, codes >> shift);
+    case TN_PACKED_LEVELS: return look_up(table, words, shift);
     case TN_PACKED_BYTES:
         return as_floats((lane_bits)((lane_mask)((codes ^ 0x80808080) << (24 - shift)) >> 24));
     default: return as_floats(codes >> shift & tn_zero_mask(kind));
@@ -48,7 +50,8 @@ INLINE void unpack_kind(tn_packed_kind kind, float *packed, const tn_packed_pane
     const tn_loose_float *group = b->words + first / b->packing->group * (words + 1) * PANEL;
     for (int64_t done = 0; done < depth; done += each, packed += (int64_t)each * PANEL) {
         UNROLLED for (int64_t v = 0; v < VECTORS; v++) {
-            lane_bits codes = (lane_bits)load(group + word * PANEL + v * LANES);
+            tn_loose_float codes[LANES]; // a copy, which the stores cannot change
+            store(codes, load(group + word * PANEL + v * LANES));
             lane_bits last = (lane_bits)load(group + words * PANEL + v * LANES);
             UNROLLED for (int i = 0; i < each; i++) {
                 vector steps = decoded(kind, &table, codes, i);
@@ -61,32 +64,47 @@ INLINE void unpack_kind(tn_packed_kind kind, float *packed, const tn_packed_pane
     }
 }
 
-// A nibble is left where it lies in its half of the word, for which `x` has been divided.
-INLINE void add_row_of_kind(tn_packed_kind kind, float *sums, const float *x,
-                            const float *group_sums, const tn_packed_panel *b, int64_t depth) {
+// With few sums, each is kept in several parts, so that additions need not wait for each other.
+INLINE void add_rows_of_kind(tn_packed_kind kind, int rows, const tn_packed_rows *r,
+                             const tn_packed_panel *b) {
     const int each = tn_codes_in_word(kind);
+    const int ways = rows * VECTORS <= 2 ? 4 : rows * VECTORS <= 4 ? 2 : 1;
+    const unsigned mask = tn_zero_mask(kind);
     const level_table table = levels_of(b->packing, kind);
-    const tn_loose_float *words = b->words;
-    for (const float *end = x + depth; x < end; words += PANEL, group_sums++) {
-        vector halves[2][VECTORS] = {{{0}}};
-        for (const float *stop = x + b->packing->group; x < stop; x += each, words += PANEL) {
-            UNROLLED for (int64_t v = 0; v < VECTORS; v++) {
-                if (v * LANES % 16 == 0) prefetch((uintptr_t)(words + v * LANES) + 4096);
-                lane_bits codes = (lane_bits)load(words + v * LANES);
-                UNROLLED for (int i = 0; i < each; i++) {
-                    vector code = kind == TN_PACKED_NIBBLES
-                                      ? as_floats(codes >> i % 2 * 16 & 15U << i / 2 * 4)
-                                      : decoded(kind, &table, codes, i);
-                    halves[i % 2][v] = MULTIPLY_ADD(code, SPLAT(x[i]), halves[i % 2][v]);
+    const tn_loose_float *words = b->words, *x = r->x;
+    const int64_t x_stride = r->x_stride;
+    for (int64_t group = 0; group < r->groups; group++, words += PANEL) {
+        vector parts[2 * TN_PACKED_ROWS][VECTORS];
+        UNROLLED for (int row = 0; row < rows * ways; row++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++) parts[row][v] = (vector){0};
+        }
+        for (const tn_loose_float *stop = x + b->packing->group; x < stop; x += each, words += PANEL) {
+            UNROLLED for (int line = 0; line < PANEL; line += 16)
+                prefetch((uintptr_t)(words + line) + 4096);
+            UNROLLED for (int i = 0; i < each; i++) {
+                vector codes[VECTORS];
+                UNROLLED for (int64_t v = 0; v < VECTORS; v++) {
+                    lane_bits word = (lane_bits)load(words + v * LANES);
+                    codes[v] = mask ? as_floats(word >> i % 2 * 16 & mask * tn_place_value(kind, i))
+                                    : decoded(kind, &table, words + v * LANES, i);
+                }
+                UNROLLED for (int row = 0; row < rows; row++) {
+                    vector left = SPLAT(x[row * x_stride + i]), *sums = parts[i % ways * rows + row];
+                    UNROLLED for (int v = 0; v < VECTORS; v++)
+                        sums[v] = MULTIPLY_ADD(codes[v], left, sums[v]);
                 }
             }
         }
         UNROLLED for (int64_t v = 0; v < VECTORS; v++) {
             lane_bits last = (lane_bits)load(words + v * LANES);
-            vector sum = halves[0][v] + halves[1][v], scale = (vector)(last & ~tn_zero_mask(kind));
-            if (tn_zero_mask(kind))
-                sum = MULTIPLY_ADD(as_floats(last & tn_zero_mask(kind)), SPLAT(-*group_sums), sum);
-            store(sums + v * LANES, MULTIPLY_ADD(sum, scale, load(sums + v * LANES)));
+            vector scale = (vector)(last & ~mask), zero = -as_floats(last & mask);
+            UNROLLED for (int row = 0; row < rows; row++) {
+                float *sums = r->sums + row * r->sums_stride + v * LANES;
+                vector sum = parts[row][v];
+                UNROLLED for (int way = 1; way < ways; way++) sum += parts[way * rows + row][v];
+                if (mask) sum = MULTIPLY_ADD(zero, SPLAT(r->group_sums[row * r->groups + group]), sum);
+                store(sums, MULTIPLY_ADD(sum, scale, load(sums)));
+            }
         }
     }
 }
@@ -101,13 +119,22 @@ static TARGET void unpack(float *packed, const tn_packed_panel *b, int64_t first
 #undef X
 }
 
-static TARGET void add_packed_row(float *sums, const float *x, const float *group_sums,
-                                  const tn_packed_panel *b, int64_t depth) {
+INLINE void add_rows(int rows, const tn_packed_rows *r, const tn_packed_panel *b) {
+    const tn_packed_rows own = *r; // which no store can change
 #define X(name)                                                                                    \
-    case TN_PACKED_##name: add_row_of_kind(TN_PACKED_##name, sums, x, group_sums, b, depth); break;
+    case TN_PACKED_##name: add_rows_of_kind(TN_PACKED_##name, rows, &own, b); break;
     switch (b->packing->kind) {
         KINDS(X)
     default: break;
     }
 #undef X
 }
+
+#define PACKED_ROWS(X) X(1) X(2) X(3) X(4)
+#define LIST_PACKED_ROWS(rows) add_packed_rows_##rows,
+#define X(rows)                                                                                    \
+    static TARGET void add_packed_rows_##rows(const tn_packed_rows *r, const tn_packed_panel *b) { \
+        add_rows(rows, r, b);                                                                      \
+    }
+PACKED_ROWS(X)
+#undef X

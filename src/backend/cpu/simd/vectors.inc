@@ -22,10 +22,8 @@ typedef uint32_t lane_bits __attribute__((vector_size(LANES * 4)));
 
 #if defined(__clang__)
 #define SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
-#define PERMUTE __builtin_shufflevector
 #else
 #define SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, (lane_mask){lanes})
-#define PERMUTE __builtin_shuffle
 #endif
 
 INLINE vector load(const tn_loose_float *address) {
