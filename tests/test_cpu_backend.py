@@ -258,3 +258,27 @@ def test_each_term_of_a_short_row_counts_once(cpu, length):
     x = np.concatenate([np.where(is_odd, odd, 1) for odd in (1000, -1000, np.nan)], dtype="f4")
     expected = [reduce(x, 1, keepdims=True) for reduce in (np.sum, np.max, np.min)]
     cpu.check(model, {"x": x}, expected=[expected], rtol=0, atol=0)
+
+
+def test_float16_conversions_have_the_same_bits_on_every_instruction_set(cpu, isa):
+    """Rows of 31 go through every width of vector, and the elements left over."""
+    model = """g (float16[N, 32] h, float[M, 32] x) => (float[N, 31] wide, float16[M, 31] narrow)
+        <int64[1] start = {0}, int64[1] end = {31}, int64[1] axis = {1}> {
+        a = Slice(h, start, end, axis)   wide = Cast <to = 1> (a)
+        b = Slice(x, start, end, axis)   narrow = Cast <to = 10> (b) }"""
+
+    def rows(values):
+        return np.pad(np.resize(values, (-(-values.size // 31), 31)), [(0, 0), (0, 1)])
+
+    halves = rows(np.arange(1 << 16, dtype=np.uint16)).view(np.float16)
+    # Every tie between float16s, with its neighbours, at every exponent of float32.
+    ties = np.arange(1 << 20, dtype=np.uint32) << 12
+    x = rows(np.concatenate([ties - 1, ties, ties + 1])).view(np.float32)
+    found = cpu.run(model, {"h": halves, "x": x}, env=isa)
+    halves, x = halves[:, :31], x[:, :31]
+    with np.errstate(all="ignore"):
+        wide, narrow = halves.astype(np.float32), x.astype(np.float16)
+    quiet = wide.view(np.uint32) | np.isnan(wide) * np.uint32(1 << 22)
+    np.testing.assert_array_equal(found["wide"].view(np.uint32), quiet)
+    plain = np.where(np.isnan(x), 0x7E00 | x.view(np.uint32) >> 16 & 0x8000, narrow.view(np.uint16))
+    np.testing.assert_array_equal(found["narrow"].view(np.uint16), plain)

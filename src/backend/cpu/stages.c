@@ -4,6 +4,7 @@
 // It also takes as many lanes at once as fill a vector of the loop's narrowest type. With a byte
 // among floats that is four vectors of those, and most of a short row is left to the scalar loop
 // for the remainder. So bytes are widened to words before such a loop, and narrowed after it.
+// So are float16s, to floats and back, since it would not use the processor's conversions in vectors.
 #include "backend/cpu/stages.h"
 
 // In instructions of arithmetic.
@@ -40,6 +41,18 @@ static bool is_widened(const tn_stages *stages, tn_expr *x) {
 
 static bool is_narrowed(const tn_stages *stages, const tn_value *output) {
     return !stages->whole && output && is_byte(output->storage);
+}
+
+static bool stores_halves(const tn_printer *p, const tn_stages *stages, const tn_value *output) {
+    return output && output->storage == TN_FLOAT16 && tn_converts_halves(p, &stages->lanes);
+}
+
+bool tn_stages_halves(const tn_printer *p, const tn_stages *stages, tn_expr *x,
+                      const tn_value *output) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++)
+        if (tn_widens_halves(p, &stages->lanes, loads.items[i])) return true;
+    return stores_halves(p, stages, output);
 }
 
 // The byte that a load's offset is made of, but for a constant; or NULL.
@@ -128,6 +141,7 @@ void tn_open_stages(tn_printer *p, tn_stages *stages, tn_expr *const *exprs, int
         staging s = {p, stages};
         bool needed = tn_needs_stages(stages, x, output);
         stages->lanes.widens |= needed && !stages->whole;
+        if (stores_halves(p, stages, output)) stages->reals = new_array(p, &stages->lanes, TN_FLOAT32);
         if (x->op == TN_LOAD_AT) {
             stage_code(&s, x);
             continue;
@@ -142,13 +156,17 @@ void tn_open_stages(tn_printer *p, tn_stages *stages, tn_expr *const *exprs, int
 
 void tn_close_stages(tn_printer *p, const tn_stages *stages, tn_expr *x, const tn_value *output,
                      const char *target) {
-    const char *result = tn_emit(p, x);
-    if (stages->words)
-        tn_line(p, "%s[lane] = %s;", stages->words, result);
+    // Storing rounds in any case.
+    if (stages->reals && x->op == TN_NARROW && x->detail == TN_FLOAT16 && !x->saturate &&
+        x->type == TN_FLOAT32)
+        x = x->args[0];
+    const char *result = tn_emit(p, x), *array = stages->words ? stages->words : stages->reals;
+    if (array)
+        tn_line(p, "%s[lane] = %s;", array, result);
     else
         tn_line(p, "(%s)[lane] = %s;", target, tn_to_storage(p, output, result));
     tn_close(p);
-    if (stages->words)
-        tn_line(p, "tn_narrow_words(%s, %s, %s);", target, stages->words,
+    if (array)
+        tn_line(p, "tn_narrow_%s(%s, %s, %s);", stages->words ? "words" : "float16", target, array,
                 tn_count_of_lanes(p, &stages->lanes));
 }

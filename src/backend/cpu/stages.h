@@ -7,10 +7,15 @@ typedef struct tn_stages {
     tn_lanes lanes;
     bool whole;        // the count of lanes is a multiple of half a vector of bytes
     const char *words; // set when they are opened, if a byte result is to wait in this array
+    const char *reals; // likewise, for a float16 result
 } tn_stages;
 
 // Whether x looks codes up in a table, or converts bytes in a loop that is not `whole`.
 bool tn_needs_stages(const tn_stages *stages, tn_expr *x, const tn_value *output);
+
+// Whether it converts float16s, which the processor does apart from the loop.
+bool tn_stages_halves(const tn_printer *p, const tn_stages *stages, tn_expr *x,
+                      const tn_value *output);
 
 // As tn_open_lanes. `output` is where tn_close_stages will store the one expression, or NULL if the
 // caller uses the results and calls tn_close.

@@ -1,7 +1,7 @@
 // Several neighbouring elements at once. Whatever would keep the loop over the lanes from being
 // straight vector code goes before it, into an array with an entry for each lane: a reduce, a
 // choice that all lanes make alike, in CUDA a load from consecutive addresses, and in C such a
-// load of bytes, if asked.
+// load of bytes or of float16s, if asked.
 #include "backend/source/lanes.h"
 
 #include "backend/source/prefetch.h"
@@ -176,13 +176,34 @@ static const char *gather_load(const tn_gathering *g, tn_expr *x) {
     return tn_format(p->ir->arena, "((%s)%s)", tn_c_type(x->type), element);
 }
 
-bool tn_loads_consecutive_bytes(const tn_lanes *lanes, tn_expr *load) {
-    tn_type storage = load->value->storage;
-    if ((storage != TN_INT8 && storage != TN_UINT8) || lanes->axis->op != TN_AXIS ||
-        load->axes & TN_GIVEN_BIT)
-        return false;
+static bool is_consecutive(const tn_lanes *lanes, tn_expr *load) {
+    if (lanes->axis->op != TN_AXIS || load->axes & TN_GIVEN_BIT) return false;
     tn_dim stride = tn_stride(load->args[0], lanes->axis);
     return stride && tn_is(stride, 1);
+}
+
+bool tn_loads_consecutive_bytes(const tn_lanes *lanes, tn_expr *load) {
+    tn_type storage = load->value->storage;
+    return (storage == TN_INT8 || storage == TN_UINT8) && is_consecutive(lanes, load);
+}
+
+bool tn_converts_halves(const tn_printer *p, const tn_lanes *lanes) {
+    return p->converts_halves && lanes->axis->op == TN_AXIS && lanes->width >= 4 &&
+           lanes->axis->args[0]->high >= 4;
+}
+
+bool tn_widens_halves(const tn_printer *p, const tn_lanes *lanes, tn_expr *load) {
+    return load->value->storage == TN_FLOAT16 && tn_converts_halves(p, lanes) &&
+           is_consecutive(lanes, load);
+}
+
+static const char *gather_halves(const tn_gathering *g, tn_expr *load) {
+    tn_printer *p = g->p;
+    const char *offset = tn_emit_for_first_lane(g, load->args[0]), *name = tn_new_name(p, "reals");
+    tn_line(p, "float %s[%d];", name, g->lanes.width);
+    tn_line(p, "tn_widen_float16(%s, %s + %s, %s);", name, tn_buffer_name(p, load->value), offset,
+            tn_count_of_lanes(p, &g->lanes));
+    return tn_format(p->ir->arena, "%s[lane]", name);
 }
 
 static const char *gather_words(const tn_gathering *g, tn_expr *load) {
@@ -198,6 +219,7 @@ static const char *gather_words(const tn_gathering *g, tn_expr *load) {
 static const char *gather_any(tn_gathering *g, tn_expr *x) {
     if (x->op == TN_LOAD_AT && g->lanes.widens && tn_loads_consecutive_bytes(&g->lanes, x))
         return gather_words(g, x);
+    if (x->op == TN_LOAD_AT && tn_widens_halves(g->p, &g->lanes, x)) return gather_halves(g, x);
     if (x->op == TN_REDUCE && !(x->args[0]->args[0]->axes & g->varying)) return gather_reduce(g, x);
     if (x->op == TN_CHOOSE && tn_is_uniform(g, x->args[0])) return gather_choice(g, x);
     if (x->op == TN_CHOOSE) tn_visit(x->args[0], gather, g);

@@ -35,6 +35,7 @@ typedef struct tn_printer {
     tn_ir *ir;
     tn_dialect dialect;
     bool wide;    // tn_index has 64 bits
+    bool converts_halves; // in C: the prelude has tn_widen_float16 and tn_narrow_float16
     tn_text text; // the finished functions, and whatever the caller prints between them
     tn_signature signature;
     struct tn_function *function; // the one being printed
@@ -129,6 +130,11 @@ const char *tn_count_of_lanes(tn_printer *p, const tn_lanes *lanes);
 
 // Whether a load is of bytes, which lie side by side as the lanes do.
 bool tn_loads_consecutive_bytes(const tn_lanes *lanes, tn_expr *load);
+
+// Whether it is such a load of float16s, which are converted before the loop that reads them.
+bool tn_widens_halves(const tn_printer *p, const tn_lanes *lanes, tn_expr *load);
+// Whether the lanes are enough to convert float16s apart from their loop.
+bool tn_converts_halves(const tn_printer *p, const tn_lanes *lanes);
 
 bool tn_is_held(const tn_lanes *lanes, tn_expr *x);
 

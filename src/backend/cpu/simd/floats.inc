@@ -1,6 +1,7 @@
 // The loops of tn_isa, written once over the compiler's vector types. Each isa_*.c includes this
 // after defining what vectors.inc needs, and:
 //   ISA, FLAGS, present      its name, compiler flags and test
+//   CONVERTS_HALVES          as in tn_isa
 //   MULTIPLY_ADD             a * b + c
 //   GREATER                  the greater of each pair of lanes; either one, if one is NaN
 //   LOW_HALVES, HIGH_HALVES  the lanes that interleave two vectors' first and second halves
@@ -275,7 +276,8 @@ static TARGET void collect_patch(float *pixels, int64_t line_stride, const float
         .name = #isa,                                                                              \
         .flags = (const char *const[]){FLAGS},                                                     \
         .present = present,                                                                        \
-        .lanes = LANES,                                                                            \
+        .converts_halves = CONVERTS_HALVES, \
+    .lanes = LANES,                                                                            \
         .panel = PANEL,                                                                            \
         .tiles = &float_tiles,                                                                     \
         .slide = slide,                                                                            \

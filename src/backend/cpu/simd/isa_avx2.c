@@ -10,6 +10,7 @@ static bool present(void) {
 #define ISA avx2
 #define FLAGS "-mavx2", "-mfma", "-mf16c", NULL
 #define TARGET __attribute__((target("avx2,fma")))
+#define CONVERTS_HALVES true
 #define LANES 8
 #define VECTORS 2
 #define SPLAT _mm256_set1_ps

@@ -13,6 +13,7 @@ static bool present(void) {
     "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma", "-mf16c",                      \
         "-mprefer-vector-width=512", NULL
 #define TARGET __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,fma")))
+#define CONVERTS_HALVES true
 #define LANES 16
 #define VECTORS 4
 #define SPLAT _mm512_set1_ps

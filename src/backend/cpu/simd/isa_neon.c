@@ -10,6 +10,7 @@ static bool present(void) {
 #define ISA neon
 #define FLAGS NULL
 #define TARGET
+#define CONVERTS_HALVES true
 #define LANES 4
 #define VECTORS 4
 #define SPLAT vdupq_n_f32

@@ -7,6 +7,7 @@ static bool present(void) {
 #define ISA portable
 #define FLAGS NULL
 #define TARGET
+#define CONVERTS_HALVES false
 #define LANES 4
 #define VECTORS 2
 #define SPLAT(x) ((vector){x, x, x, x})

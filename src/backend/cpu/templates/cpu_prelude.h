@@ -80,3 +80,67 @@ TN_FOLD(min, tn_min(a, b), TN_PICK((a < b) | (a != a), a, b))
 TN_CONVERT(tn_widen_int8, signed char, int)
 TN_CONVERT(tn_widen_uint8, unsigned char, int)
 TN_CONVERT(tn_narrow_words, int, unsigned char)
+
+// tn_widen_float16 and tn_narrow_float16 give scalar.h's bits by the processor's conversions. Those
+// keep a NaN's payload, which is therefore cleared first. Intrinsics' headers are slow to compile.
+#if defined(__F16C__) || defined(__aarch64__)
+#define TN_LANES_OF(type, lanes) type __attribute__((vector_size(lanes * sizeof(type))))
+#ifdef __aarch64__
+#define TN_HALF_WIDTHS(X) X(4, 4)
+#define TN_LEAST_HALVES 4
+#define TN_TO_FLOATS(to, from) __asm__("fcvtl %0.4s, %1.4h" : "=w"(to) : "w"(from))
+#define TN_TO_HALVES(to, from) __asm__("fcvtn %0.4h, %1.4s" : "=w"(to) : "w"(from))
+#else
+#define TN_LEAST_HALVES 8
+// X(lanes, the float16s in the register that holds them)
+#ifdef __AVX512F__
+#define TN_HALF_WIDTHS(X) X(16, 16) X(8, 8) X(4, 8)
+#else
+#define TN_HALF_WIDTHS(X) X(8, 8) X(4, 8)
+#endif
+#define TN_TO_FLOATS(to, from) __asm__("vcvtph2ps %1, %0" : "=v"(to) : "v"(from))
+#define TN_TO_HALVES(to, from) __asm__("vcvtps2ph $0, %1, %0" : "=v"(to) : "v"(from))
+#endif
+
+#define TN_WIDEN_HALVES(lanes, held)                                                               \
+    for (; count - i >= lanes; i += lanes) {                                                       \
+        TN_LANES_OF(unsigned short, held) halves = {0};                                            \
+        TN_LANES_OF(float, lanes) reals;                                                           \
+        __builtin_memcpy(&halves, source + i, lanes * 2);                                          \
+        TN_TO_FLOATS(reals, halves);                                                               \
+        __builtin_memcpy(target + i, &reals, sizeof reals);                                        \
+    }
+TN_INLINE void tn_widen_float16(float *target, const tn_stored_uint16 *source, int count) {
+    int i = 0;
+    TN_HALF_WIDTHS(TN_WIDEN_HALVES)
+    for (; i < count; i++) {
+        TN_LANES_OF(unsigned short, TN_LEAST_HALVES) halves = {source[i]};
+        TN_LANES_OF(float, 4) reals;
+        TN_TO_FLOATS(reals, halves);
+        target[i] = reals[0];
+    }
+}
+
+#define TN_ROUND_LANES(halves, reals)                                                              \
+    __typeof__(reals != reals) kept = (__typeof__(kept))reals & ~((reals != reals) & 0x003fffff); \
+    kept |= (reals != reals) & 0x00400000;                                                         \
+    TN_TO_HALVES(halves, kept)
+#define TN_NARROW_HALVES(lanes, held)                                                              \
+    for (; count - i >= lanes; i += lanes) {                                                       \
+        TN_LANES_OF(unsigned short, held) halves;                                                  \
+        TN_LANES_OF(float, lanes) reals;                                                           \
+        __builtin_memcpy(&reals, source + i, sizeof reals);                                        \
+        TN_ROUND_LANES(halves, reals);                                                             \
+        __builtin_memcpy(target + i, &halves, lanes * 2);                                          \
+    }
+TN_INLINE void tn_narrow_float16(tn_stored_uint16 *target, const float *source, int count) {
+    int i = 0;
+    TN_HALF_WIDTHS(TN_NARROW_HALVES)
+    for (; i < count; i++) {
+        TN_LANES_OF(unsigned short, TN_LEAST_HALVES) halves;
+        TN_LANES_OF(float, 4) reals = {source[i]};
+        TN_ROUND_LANES(halves, reals);
+        target[i] = halves[0];
+    }
+}
+#endif

@@ -81,6 +81,7 @@ TN_PTX(tn_float_to_bfloat16, unsigned short, "h", float, "f", "cvt.rn.bf16.f32")
 TN_INLINE float tn_float16_to_float(unsigned short bits) {
     unsigned sign = (unsigned)(bits & 0x8000) << 16, shifted = (unsigned)(bits & 0x7fff) << 13;
     unsigned normal = shifted + (shifted >= 0x0f800000u ? 0x70000000u : 0x38000000u);
+    normal |= shifted > 0x0f800000u ? 0x00400000u : 0; // a NaN becomes quiet, as in hardware
     unsigned subnormal = tn_float_to_float32((float)(bits & 0x3ff) * 0x1p-24f);
     return tn_float32_to_float(sign | (shifted < 0x00800000u ? subnormal : normal));
 }
