@@ -90,8 +90,8 @@ typedef struct tn_isa {
     const char *const *flags; // have a C compiler use this set; ends with NULL
     bool (*present)(void);
     bool converts_halves; // with those flags, it has instructions for float16
-    int lanes; // floats in a vector
-    int panel; // columns in a panel of a packed matrix
+    int lanes;            // floats in a vector
+    int panel;            // columns in a panel of a packed matrix
 
     const tn_tiles *tiles;
 

@@ -4,7 +4,8 @@
 // It also takes as many lanes at once as fill a vector of the loop's narrowest type. With a byte
 // among floats that is four vectors of those, and most of a short row is left to the scalar loop
 // for the remainder. So bytes are widened to words before such a loop, and narrowed after it.
-// So are float16s, to floats and back, since it would not use the processor's conversions in vectors.
+// So are float16s, to floats and back, since it would not use the processor's conversions in
+// vectors.
 #include "backend/cpu/stages.h"
 
 // In instructions of arithmetic.
@@ -141,7 +142,8 @@ void tn_open_stages(tn_printer *p, tn_stages *stages, tn_expr *const *exprs, int
         staging s = {p, stages};
         bool needed = tn_needs_stages(stages, x, output);
         stages->lanes.widens |= needed && !stages->whole;
-        if (stores_halves(p, stages, output)) stages->reals = new_array(p, &stages->lanes, TN_FLOAT32);
+        if (stores_halves(p, stages, output))
+            stages->reals = new_array(p, &stages->lanes, TN_FLOAT32);
         if (x->op == TN_LOAD_AT) {
             stage_code(&s, x);
             continue;

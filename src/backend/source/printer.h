@@ -34,9 +34,9 @@ typedef enum tn_dialect { TN_DIALECT_C, TN_DIALECT_CUDA } tn_dialect;
 typedef struct tn_printer {
     tn_ir *ir;
     tn_dialect dialect;
-    bool wide;    // tn_index has 64 bits
+    bool wide;            // tn_index has 64 bits
     bool converts_halves; // in C: the prelude has tn_widen_float16 and tn_narrow_float16
-    tn_text text; // the finished functions, and whatever the caller prints between them
+    tn_text text;         // the finished functions, and whatever the caller prints between them
     tn_signature signature;
     struct tn_function *function; // the one being printed
 } tn_printer;

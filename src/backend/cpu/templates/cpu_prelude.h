@@ -83,7 +83,7 @@ TN_CONVERT(tn_narrow_words, int, unsigned char)
 
 // tn_widen_float16 and tn_narrow_float16 give scalar.h's bits by the processor's conversions. Those
 // keep a NaN's payload, which is therefore cleared first. Intrinsics' headers are slow to compile.
-#if defined(__F16C__) || defined(__aarch64__)
+#if defined(__GNUC__) && (defined(__F16C__) || defined(__aarch64__))
 #define TN_LANES_OF(type, lanes) type __attribute__((vector_size(lanes * sizeof(type))))
 #ifdef __aarch64__
 #define TN_HALF_WIDTHS(X) X(4, 4)
@@ -122,7 +122,7 @@ TN_INLINE void tn_widen_float16(float *target, const tn_stored_uint16 *source, i
 }
 
 #define TN_ROUND_LANES(halves, reals)                                                              \
-    __typeof__(reals != reals) kept = (__typeof__(kept))reals & ~((reals != reals) & 0x003fffff); \
+    __typeof__(reals != reals) kept = (__typeof__(kept))reals & ~((reals != reals) & 0x003fffff);  \
     kept |= (reals != reals) & 0x00400000;                                                         \
     TN_TO_HALVES(halves, kept)
 #define TN_NARROW_HALVES(lanes, held)                                                              \
@@ -142,5 +142,13 @@ TN_INLINE void tn_narrow_float16(tn_stored_uint16 *target, const float *source, 
         TN_ROUND_LANES(halves, reals);
         target[i] = halves[0];
     }
+}
+#else
+TN_INLINE void tn_widen_float16(float *target, const tn_stored_uint16 *source, int count) {
+    for (int i = 0; i < count; i++) target[i] = tn_float16_to_float(source[i]);
+}
+
+TN_INLINE void tn_narrow_float16(tn_stored_uint16 *target, const float *source, int count) {
+    for (int i = 0; i < count; i++) target[i] = tn_float_to_float16(source[i]);
 }
 #endif
