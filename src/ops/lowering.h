@@ -63,6 +63,7 @@ typedef struct tn_operator {
     X(fused_products)                                                                              \
     X(gates)                                                                                       \
     X(gather)                                                                                      \
+    X(grouped_attention)                                                                           \
     X(linear)                                                                                      \
     X(linear_attention)                                                                            \
     X(loss)                                                                                        \

@@ -2,7 +2,7 @@
 // The new ones are scattered into the pool, and each sequence's are then gathered for attention.
 #include <string.h>
 
-#include "ops/contrib/fused_attention.h"
+#include "ops/contrib/grouped_attention.h"
 #include "ops/contrib/ragged.h"
 #include "ops/quantization.h"
 
