@@ -146,10 +146,9 @@ def test_packed_queries_keys_and_values(reference):
 
 
 def test_a_feature_that_is_lacking_is_named(reference):
-    operator, inputs, outputs, attributes = grouped(1, 6, [7, 7], sliding_window_cache=1)
-    assert "with sliding_window_cache" in refusal(
-        reference, operator, inputs, outputs, **attributes
-    )
+    operator, inputs, outputs, attributes = projecting_cases()["cached"]
+    attributes["past_present_share_buffer"] = 1
+    assert "with a shared cache" in refusal(reference, operator, inputs, outputs, **attributes)
 
 
 def standard_attention():

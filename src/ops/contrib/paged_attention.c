@@ -2,9 +2,9 @@
 // The new ones are scattered into the pool, and each sequence's are then gathered for attention.
 #include <string.h>
 
+#include "ops/contrib/cache_codes.h"
 #include "ops/contrib/grouped_attention.h"
 #include "ops/contrib/ragged.h"
-#include "ops/quantization.h"
 
 enum { POOLS = 3, OFFSETS = 5, PAST_LENGTHS, PAGES, COSINES, SINES, SLOTS };
 enum { NORMS = 12, SCALES = 14, INPUT_COUNT = 17 };
@@ -82,23 +82,8 @@ static slot row_for(paging p, tn_dims position) {
 // in each byte.
 typedef struct pool {
     tn_value *rows;
-    tn_value *scales; // [heads, width]; NULL if it is not quantised
-    bool has_nibbles; // each is its code plus 8
+    tn_cache_format format;
 } pool;
-
-static tn_value *read_scales(tn_lowering *op, int which, tn_dims head) {
-    int kind = choice_attribute(op, which ? "v_quant_type" : "k_quant_type",
-                                (const char *[]){"NONE", "PER_TENSOR", "PER_CHANNEL", NULL});
-    if (!kind != !optional_input(op, SCALES + which))
-        fail(op, "%s needs a scale for a cache just if it has a quant_type", op->node->type);
-    if (!kind) return NULL;
-    tn_value *scale = tn_scale_input(op, SCALES + which, TN_NONZERO_SCALE);
-    if (kind == 1) return tn_map(TN_FLOAT32, head, tn_lone_parameter(op, scale));
-    tn_demand(tn_equal(tn_volume(op->ir, scale->shape), tn_volume(op->ir, head)),
-              "%s needs a scale for each of %s channels, and has %s", op->node->type,
-              tn_shape_text(op->ir, head), shape_text(scale));
-    return tn_convert_value(tn_reshape(scale, head), TN_FLOAT32);
-}
 
 // For the tokens x, which are [tokens, heads, width].
 static pool read_pool(tn_lowering *op, int which, tn_value *x) {
@@ -106,36 +91,18 @@ static pool read_pool(tn_lowering *op, int which, tn_value *x) {
     const char *held = string_attribute(op, which ? "v_cache_dtype" : "k_cache_dtype", "");
     if (!strcmp(held, "float4e2m1"))
         unsupported(op, "Tenon does not run %s with a cache of %s", op->node->type, held);
-    pool made = {rows, read_scales(op, which, tn_dims_remove(x->shape, 0)), !strcmp(held, "int4")};
-    bool fits = !made.scales       ? rows->type == x->type && !made.has_nibbles
-                : made.has_nibbles ? rows->type == TN_UINT8
-                                   : rows->type == TN_INT8 || rows->type == TN_FLOAT8_E4M3FN;
-    if (!fits)
+    tn_cache_format format = {rows->type,
+                              tn_cache_scales(op, which, SCALES, tn_dims_remove(x->shape, 0)),
+                              !strcmp(held, "int4")};
+    if (!tn_cache_suits(format, x->type))
         fail(op, "%s's cache of %s does not suit its quant_type and cache_dtype, for %s",
              op->node->type, tn_type_name(rows->type), tn_type_name(x->type));
     for (int k = 0; k < 2; k++) require_equal(op, rows, k, input(op, POOLS), k);
     require_equal(op, rows, 2, x, 1);
-    tn_dim width = tn_ceil_quotient(x->shape.at[2], size(op, 1 + made.has_nibbles));
+    tn_dim width = tn_cached_width(format, x->shape.at[2]);
     tn_demand(tn_equal(rows->shape.at[3], width), "%s cannot keep heads of %s in the cache %s",
               op->node->type, tn_dim_text(x->shape.at[2]), shape_text(rows));
-    return made;
-}
-
-static tn_value *encoded(tn_lowering *op, pool into, tn_value *x) {
-    if (!into.scales) return x;
-    tn_type type = into.has_nibbles ? TN_INT4 : into.rows->type;
-    tn_expr *steps = tn_divide(tn_cast(tn_stored_element(op, x), TN_FLOAT32),
-                               tn_load_broadcast(into.scales, x->shape));
-    tn_value *codes = tn_map(type, x->shape, tn_nearest_code(steps, tn_like(steps, 0), type, true));
-    if (!into.has_nibbles) return codes;
-    tn_dims shape = tn_dims_set(x->shape, 2, into.rows->shape.at[3]), at = tn_axes(shape);
-    tn_expr *byte = tn_number(op->ir, TN_INT32, 0);
-    for (int i = 1; i >= 0; i--) {
-        tn_dims index = tn_dims_set(at, 2, tn_plus(tn_times(at.at[2], 2), i));
-        tn_expr *code = tn_cast(tn_load_padded(codes, index, tn_number(op->ir, type, 0)), TN_INT32);
-        byte = tn_add(tn_multiply(byte, tn_like(byte, 16)), tn_add(code, tn_like(code, 8)));
-    }
-    return tn_map(TN_UINT8, shape, tn_cast(byte, TN_UINT8));
+    return (pool){rows, format};
 }
 
 static tn_dims pool_index(paging p, slot row, tn_dim head, tn_dim place) {
@@ -145,7 +112,7 @@ static tn_dims pool_index(paging p, slot row, tn_dim head, tn_dim place) {
 
 static pool written(tn_lowering *op, paging p, int which, tn_value *x) {
     pool into = read_pool(op, which, x);
-    x = encoded(op, into, x);
+    x = tn_to_cache(op, into.format, x, 1);
     tn_dims at = tn_axes(x->shape);
     slot row = row_for(p, position_of(p, at.at[0]));
     if (optional_input(op, SLOTS))
@@ -170,15 +137,9 @@ static tn_value *gathered(paging p, pool from, tn_type type, tn_dim width) {
     tn_dims shape = TN_DIMS(p.fresh.batch, from.rows->shape.at[2], p.longest, width);
     tn_dims at = tn_axes(shape);
     slot row = row_of_key(p, at.at[0], at.at[2]);
-    tn_dim each = tn_size(width->ir, 1 + from.has_nibbles);
-    tn_expr *x = tn_load(from.rows, pool_index(p, row, at.at[1], tn_quotient(at.at[3], each)));
-    if (from.has_nibbles) {
-        tn_expr *shift = tn_cast(tn_times(tn_remainder(at.at[3], each), 4), TN_UINT8);
-        x = tn_cast(tn_and(tn_binary(TN_SHIFT_RIGHT, x, shift), tn_like(x, 15)), TN_FLOAT32);
-        x = tn_subtract(x, tn_like(x, 8));
-    }
-    if (from.scales)
-        x = tn_multiply(tn_cast(x, TN_FLOAT32), tn_load(from.scales, TN_DIMS(at.at[1], at.at[3])));
+    tn_expr *x = tn_load_cached(from.format, from.rows, pool_index(p, row, at.at[1], at.at[3]));
+    if (from.format.scales)
+        x = tn_multiply(x, tn_load(from.format.scales, TN_DIMS(at.at[1], at.at[3])));
     return tn_map(type, shape, tn_cast(tn_choose(row.exists, x, tn_like(x, 0)), type));
 }
 
