@@ -128,6 +128,19 @@ def stand_ins():
     }
 
 
+def alignments():
+    x = normal(B, 9, S)
+    return {
+        "last": ms("UnfoldTensor", x, size=3),
+        "strided": ms("UnfoldTensor", x.astype(np.int64), size=4, step=2, dim=1),
+        "whole": ms("UnfoldTensor", x, size=B, step=7, dim=-3),
+        "wide": ms("DynamicTimeWarping", normal(1, 7, 20)),
+        "tall": ms("DynamicTimeWarping", normal(9, 2)),
+        "ties": ms("DynamicTimeWarping", RNG.integers(0, 2, (12, 12)).astype("f")),
+        "no_cells": ms("DynamicTimeWarping", normal(0, 3)),
+    }
+
+
 def retired():
     x = normal(B, 3, 7, 6)
     return {
@@ -146,7 +159,9 @@ def retired():
     }
 
 
-@pytest.mark.parametrize("cases", [matmuls, gemms, windows, rotations, stand_ins, retired])
+@pytest.mark.parametrize(
+    "cases", [matmuls, gemms, windows, rotations, stand_ins, alignments, retired]
+)
 @on_a_gpu_and("reference")
 def test_against_onnx_runtime(device, cases):
     check_nodes(device, cases())
@@ -286,6 +301,7 @@ def test_against_the_definition(device, cases):
 def test_compiled(device):
     """Those that are more than a standard operator and some views."""
     check_nodes(device, {"turns": rotations()["turns"], "inverse": stand_ins()["pivots"]})
+    check_nodes(device, {"path": alignments()["wide"]})
     check_defined(device, {name: positions()[name] for name in ["both_ways", "gated"]})
 
 
@@ -356,6 +372,9 @@ def faults():
         (ms("CDist", matrix, matrix, metric="cosine"), "'cosine', not one of"),
         (ms("NhwcMaxPool", image, kernel_shape=[2**31 - 1] * 2), "more than 2^56 elements"),
         (ms("CDist", matrix, table), "to equal dimension"),
+        (ms("UnfoldTensor", x, size=D + 1), "size of 9 passes dimension 2"),
+        (ms("UnfoldTensor", x, size=1, step=0), "at a step of 0"),
+        (ms("DynamicTimeWarping", x), "takes one matrix"),
         (ms("Inverse", x), "to equal dimension"),
         (old("ImageScaler", image, bias=[1.0]), "1 biases"),
         (old("Crop", image, border=[5, 0, 4, 0]), "cannot keep -1 pixels"),

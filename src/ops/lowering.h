@@ -41,6 +41,7 @@ typedef struct tn_operator {
 // goes to one function, which looks at `op->opset`.
 #define TN_OPERATOR_FAMILIES(X)                                                                    \
     X(activation)                                                                                  \
+    X(alignment)                                                                                   \
     X(arithmetic)                                                                                  \
     X(attention)                                                                                   \
     X(bits)                                                                                        \
