@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
-from test_overwriting import resident
 
 import tenon
 from support import as_model, expected_outputs
 from support.contrib import check_fault
 from support.nodes import given, node_model
+from test_overwriting import resident
 
 OPERATOR = "com.microsoft/GroupQueryAttention"
 PORTS = "q k v keys values last total cos sin positions bias sinks k_scale v_scale q_gain k_gain"
@@ -110,6 +110,17 @@ RAGGED = [(3, [1, 3]), (1, [1, 0]), (11, [11, 2]), (1,), (1,), (5, [0, 4]), (2,)
 def test_a_window_slides(capacity, extras):
     Decoder(capacity, *extras, **WINDOWED).run("reference", PLAIN)
     Decoder(capacity, "counts", *extras, **WINDOWED).run("reference", RAGGED)
+
+
+def test_padding_may_lie_past_the_rotary_tables():
+    decoder = Decoder(WINDOW, "counts", "rotary", **WINDOWED)
+    decoder.run("reference", [(LONGEST - 2,), (6, [2, 1])])
+
+
+def test_a_window_s_scores_are_no_output(reference):
+    decoder = Decoder(WINDOW, qk_output=1, **WINDOWED)
+    decoder.step(1)
+    check_fault(reference, (OPERATOR, decoder.inputs, 4, decoder.attributes), "both qk_output")
 
 
 def test_one_variant_serves_steps_of_every_length_within_one_buffer(target):
