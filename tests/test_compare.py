@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from ml_dtypes import bfloat16
 
 from support import CASES, as_model
 from support.planted import plant_fault, weighted_nodes, with_wrong_tanh
@@ -201,6 +202,25 @@ def test_a_flipped_code_is_told_from_a_wrong_quantiser(cpu):
     assert (findings["node"], findings["verdict"]) == ("quantize", "flipped")
     assert "1 of 8" in findings["finding"]
     assert verdicts(findings)["y"] == "accumulated"
+
+
+@pytest.mark.parametrize(
+    "quantiser",
+    [
+        "codes = QuantizeLinear(normed, step)  y = DequantizeLinear(codes, step)",
+        """codes = trt.TRT_FP8QuantizeLinear(normed, step)
+           y = trt.TRT_FP8DequantizeLinear(codes, step)""",
+    ],
+    ids=["int8", "fp8"],
+)
+def test_a_quantiser_is_not_blamed_for_the_rounding_before_it(cpu, quantiser):
+    model = f"""<ir_version: 10, opset_import: ["" : 21, "trt" : 1]>
+        g (bfloat16[32, 256] x) => (y) {{
+        first = QuantizeLinear(x, step)  real = DequantizeLinear(first, step)
+        normed = LayerNormalization(real, gains)
+        {quantiser} }}"""
+    constants = {"step": np.array(0.013, bfloat16), "gains": np.full(256, 1.3, bfloat16)}
+    compare(cpu, as_model(model, constants=constants), status=0)
 
 
 ROOTS = "g (float[40] x) => (float[40] y) { [root] a = Sqrt(x) y = Neg(a) }"

@@ -144,7 +144,7 @@ def test_head_sizes(cuda, form, depth, width):
     [
         (["query", "key"], "mma 96x32, 3x1", (3, 170, 150), 64),
         (["query", "key"], "2x2 warps", (2, 37, 100), 24),
-        (["query", "key"], "split", (1, 9, 300), 64),
+        (["query", "key"], "split", (1, 9, 600), 64),
         (["query"], "mma 16x", (2, 21, 70), 136),
         (["key"], "2x64 keys", (3, 170, 99), 32),
     ],

@@ -102,11 +102,11 @@ def test_attention_zeroes_a_masked_row_but_shows_a_nan(device):
 
 
 def test_attention_with_sinks_is_one_step_at_any_size(cpu):
-    score, random = with_sinks(PADDED), np.random.default_rng(0)
-    model = model_text(score, "float", 3, 1, 16, 16)
-    inputs = {name: random.standard_normal((2, 70, 3, 1, 16), "f") for name in "kv"}
-    inputs |= {"q": random.standard_normal((2, 5, 3, 16), "f")}
-    inputs |= score.make_inputs(random, (2, 3, 5, 70))
+    score, random = with_sinks(PADDED, 70), np.random.default_rng(0)
+    model = model_text(score, "float", 70, 1, 16, 16)
+    inputs = {name: random.standard_normal((2, 70, 70, 1, 16), "f") for name in "kv"}
+    inputs |= {"q": random.standard_normal((2, 5, 70, 16), "f")}
+    inputs |= score.make_inputs(random, (2, 70, 5, 70))
     cpu.check(model, inputs, constants=score.constants, expected=[[attend(score, **inputs)]])
     assert steps_of(cpu.inspect(model, constants=score.constants)) == ["attention"]
 

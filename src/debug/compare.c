@@ -283,11 +283,49 @@ static tn_row *new_row(comparing *c, const tn_stop *stop, int item) {
     return row;
 }
 
+// A quantiser's codes as numbers. Transformer Engine's are FP8, given as bytes.
+static tn_tensor as_numbers(tn_arena *arena, const tn_onnx_node *node, tn_tensor codes) {
+    if (codes.type == TN_UINT8 && strstr(node->type, "FP8")) codes.type = TN_FLOAT8_E4M3FN;
+    return tn_copy_tensor(arena, &codes, TN_FLOAT32);
+}
+
+typedef struct excuse {
+    const tn_row *row;
+    const tn_onnx_node *node;
+    const tn_tensor *found, *computed;
+    bool holds;
+} excuse;
+
+// What a step quantises may be off by that step's own tolerance, and its code then by one more.
+static void excuse_codes(tn_arena *arena, void *argument) {
+    excuse *e = argument;
+    tn_tensor found = as_numbers(arena, e->node, *e->found);
+    tn_tensor computed = as_numbers(arena, e->node, *e->computed);
+    bool is_even = tn_is_integer(e->found->type) && !strstr(e->node->type, "FP8");
+    double rtol = e->row->own.allowed.rtol, scale = tn_measure_magnitude(&computed).scale;
+    double apart = tn_type_bits(e->found->type) < 8   ? 1
+                   : e->found->type == TN_FLOAT8_E5M2 ? 0.25
+                                                      : 0.125;
+    tn_allowance allowed = {rtol + (is_even ? 0 : apart), rtol * scale + is_even};
+    tn_difference gross = tn_measure_difference(&found, &computed, allowed, scale);
+    e->holds = !fails(&gross, true);
+}
+
+static bool are_flips(const tn_row *row, const tn_stop *stop, const tn_tensor *found,
+                      const tn_tensor *computed) {
+    excuse e = {row, stop->node, found, computed, false};
+    if (stop->computed->fragile && strstr(stop->node->type, "Quantize") &&
+        tn_type_bits(found->type) <= 8 && !row->own.other_shape &&
+        row->own.failures * FEWEST_FOR_A_FLIP <= row->own.count)
+        tn_check(tn_with_arena(excuse_codes, &e));
+    return e.holds;
+}
+
 static void judge_step(comparing *c, tn_row *row, const tn_stop *stop, const tn_tensor *found,
                        const tn_tensor *computed) {
     tn_allowance allowed = allowance(c, row, stop->name, own_rtol(c, stop->node, c->grain));
     row->own = tn_measure_difference(found, computed, allowed, row->scale);
-    if (!fails(&row->own, stop->computed->fragile)) return;
+    if (!fails(&row->own, stop->computed->fragile) || are_flips(row, stop, found, computed)) return;
     row->exact_peak = tn_measure_magnitude(computed).peak;
     row->verdict = TN_WRONG;
     if (row->own.other_shape)

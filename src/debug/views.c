@@ -129,9 +129,10 @@ tn_tensor tn_read_through(tn_arena *arena, const tn_value *x, const tn_value *so
     if (x == source) return elements;
     tn_tensor inner = tn_read_through(arena, next_of(x), source, elements, symbols);
     if (x->successor) return inner;
+    tn_expr *body = x->producer->body;
+    if (is_bytes_of_codes(body)) inner = tn_copy_tensor(arena, &inner, (tn_type)body->detail);
     tn_tensor view = tn_describe_value(arena, x, symbols);
     view = tn_new_tensor(arena, inner.type, view.rank, view.shape);
-    tn_expr *body = x->producer->body;
     gather(arena, &view, is_bytes_of_codes(body) ? body->args[0] : body, &inner, symbols);
     if (is_bytes_of_codes(body)) view.type = x->type;
     return view;

@@ -271,6 +271,10 @@ static inline bool tn_scores_codes(const tn_node *node) {
     return node->primitive == TN_ATTENTION_NODE && tn_type_bits(node->inputs.items[0]->type) == 8;
 }
 
+static inline tn_dim tn_sink_count(const tn_node *attention) {
+    return attention->inputs.items[3]->shape.at[2];
+}
+
 // The type of a product's bias, and of the sums that an epilogue is given.
 static inline tn_type tn_sum_type(const tn_node *node) {
     return node->outputs.items[0]->type == TN_INT32 ? TN_INT32 : TN_FLOAT32;

@@ -307,8 +307,7 @@ static bool wants_codes(const tn_pass *pass, const tn_value *product, const tn_n
     tn_codes codes;
     return pass->target->quantizing_attention &&
            tn_working_type(pass, pass->target->attention_types, v->type) == TN_FLOAT32 &&
-           (s->weighting || tn_read_codes(scored[0], &codes) || tn_read_codes(scored[1], &codes) ||
-            tn_read_codes(v, &codes));
+           (s->weighting || (tn_read_codes(scored[0], &codes) && tn_read_codes(scored[1], &codes)));
 }
 
 void tn_recognize_attention(tn_pass *pass, tn_node *node) {

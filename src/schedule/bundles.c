@@ -7,10 +7,10 @@ enum {
     LONGEST_RUN = 64, // of maps that are put in order together
 };
 
-// Whatever may fail, or give an index, keeps its own step and so its place.
+// Whatever may fail, or give an index, keeps its own step and so its place. Bytes are codes.
 static bool can_join(const tn_target *target, const tn_step *step) {
     return step->primitive == TN_MAP_NODE && !step->wide && !(step->body->holds & TN_HAS_CHECK) &&
-           !tn_is_integer(step->body->type) &&
+           (!tn_is_integer(step->body->type) || tn_type_bits(step->outputs.items[0]->type) == 8) &&
            tn_step_trips(step, NULL) <= (double)target->bundled_elements;
 }
 

@@ -160,7 +160,7 @@ static tn_step *attention_as_map(const tn_step *step) {
     values.offset = tn_substitute(values.offset, TN_DIMS(batch));
     tn_expr *total = tn_reduce(TN_ADD, key, weight), *weighting = step->node->weighting;
     if (step->bias) {
-        tn_expr *sink = tn_load_at(step->bias, tn_remainder(batch, step->bias->shape.at[2]));
+        tn_expr *sink = tn_load_at(step->bias, tn_remainder(batch, tn_sink_count(step->node)));
         total = tn_add(total, tn_unary(TN_EXP, tn_subtract(sink, most)));
     }
     if (weighting)

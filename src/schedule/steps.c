@@ -184,7 +184,7 @@ static void set_attention(builder *b, tn_step *step) {
     for (int side = 0, next = 3; side < 2; side++)
         if (node->relative[side])
             step->views[TN_FIRST_TABLE_VIEW + side] = view_of(b, step, in[next++], true);
-    if (node->has_sinks) step->bias = view_of(b, step, in[3], false).value;
+    if (node->has_sinks) step->bias = view_of(b, step, in[3], true).value;
     step->domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
     step->depth = in[0]->shape.at[2];
     step->width = in[2]->shape.at[2];

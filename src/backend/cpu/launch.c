@@ -142,7 +142,7 @@ static void launch_attention(const launch *l) {
         .output = matrices_of(l, 3),
         .tables = {matrices_of(l, TN_FIRST_TABLE_VIEW), matrices_of(l, TN_FIRST_TABLE_VIEW + 1)},
         .sinks = address_of(l, step->bias),
-        .sink_count = step->bias ? size_of(l, step->bias->shape.at[2]) : 0,
+        .sink_count = step->bias ? size_of(l, tn_sink_count(step->node)) : 0,
         .score = (tn_score_map *)l->code->functions[TN_CPU_BODY],
         .zero_masked_rows = step->node->zero_empty_rows,
         .arguments = l->slots,

@@ -166,12 +166,25 @@ static void print_tables(tn_printer *p, const tn_step *step) {
     tn_print(&p->text, "    return nullptr;\n}\n");
 }
 
-// Has enough blocks share the keys to give each multiprocessor two.
+// Merging blocks takes as long as one block takes over a few tiles.
+static int most_unsplit_tiles(const problem *a, tiling t) {
+    enum { BYTES = 128 << 10 };
+    return t.key_warps > 1 ? BYTES / (tile_keys(t) * (a->depth + a->width) * a->bytes) : 0;
+}
+
+// Has enough blocks share the keys to give each multiprocessor two. Where a block's warps share
+// them too, one is enough, unless there are so many tiles that an even load matters more.
 static void split_keys(const problem *a, tiling t, tn_candidate *candidate, tn_kernel *kernel) {
-    int wanted = 2 * a->gpu->multiprocessors;
-    tn_dim one = tn_size(a->ir, 1);
-    tn_dim splits = tn_quotient(tn_size(a->ir, wanted), tn_max(kernel->grid[0], one));
+    enum { MANY_TILES = 16 }; // for each multiprocessor
+    int each = a->gpu->multiprocessors, wanted = 2 * each;
+    tn_dim one = tn_size(a->ir, 1), blocks = tn_like(one, wanted);
     tn_dim tiles = tn_ceil_quotient(a->keys, tn_size(a->ir, tile_keys(t)));
+    if (t.key_warps > 1)
+        blocks =
+            tn_select(tn_less(tn_multiply(tiles, kernel->grid[0]), tn_like(one, MANY_TILES * each)),
+                      tn_like(one, each), blocks);
+    tn_dim splits = tn_select(tn_less(tn_like(one, most_unsplit_tiles(a, t)), tiles),
+                              tn_quotient(blocks, tn_max(kernel->grid[0], one)), one);
     kernel->grid[1] = tn_clamp(tn_min(splits, tiles), one, tn_size(a->ir, MOST_SPLITS));
     kernel->workspace_slot = tn_spare_slot(kernel->printer);
     kernel->counters_slot = tn_spare_slot(kernel->printer);
@@ -201,14 +214,14 @@ static tn_candidate make_candidate(const problem *a, tiling t, const char *label
              "constexpr int ROW_TILES = %d, ROW_WARPS = %d, KEY_WARPS = %d, GROUPS = %d;\n"
              "constexpr int PASSES = %d, STAGES = %d, RESIDENT_BLOCKS = %d;\n"
              "constexpr bool WARPGROUPS = %d, SPLITS_KEYS = %d, WHOLE_TILES = %d;\n"
-             "constexpr bool KEEPS_MAXIMA = %d;\n"
+             "constexpr bool KEEPS_MAXIMA = %d;\nconstexpr int MOST_UNSPLIT_TILES = %d;\n"
              "#define WORKSPACE ((float *)args->slot[%d].pointer)\n"
              "#define COUNTERS ((unsigned *)args->slot[%d].pointer)\n"
              "#include \"attention_%s.cuh\"\n"
              "#include \"attention.cuh\"\n",
              t.row_tiles, t.row_warps, t.key_warps, t.groups, t.passes, t.stages, resident,
              t.warpgroups, t.splits_keys, tn_is_multiple(a->keys, tile_keys(t)), keeps_maxima(a, t),
-             kernel.workspace_slot, kernel.counters_slot,
+             most_unsplit_tiles(a, t), kernel.workspace_slot, kernel.counters_slot,
              recasts(a, t)  ? "tf32"
              : t.warpgroups ? "wgmma"
                             : "mma");
@@ -326,8 +339,7 @@ static void add_decoding(const problem *a) {
     tn_expr *decodes = tn_or(tn_and(is_step, tn_less(tn_like(one, SPLIT_ROW), a->keys)),
                              tn_and(is_idle, tn_less(tn_like(one, 2 * SPLIT_ROW), a->keys)));
     if (tn_is(decodes, 0) || tn_hint(decodes) || a->step->node->weighting) return;
-    t.stages = 2;
-    if (!blocks_that_fit(a, t)) t.stages = 1;
+    for (t.stages = 3; t.stages > 1 && !blocks_that_fit(a, t);) t.stages--;
     if (!blocks_that_fit(a, t)) return;
     tn_candidate decoding = make_candidate(a, t, NULL);
     tn_kernel kernel = decoding.kernels.items[0];
@@ -375,7 +387,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
         tn_offer_attention_pipelines(gpu, step, candidates);
     for (int reorders = 1; reorders >= 0; reorders--) {
         if (load <= 1 && expected(a.keys) > SPLIT_ROW && !step->node->weighting) {
-            offer(&a, (tiling){1, 1, 4, 1, 1, 2, .splits_keys = true, .reorders = reorders});
+            offer(&a, (tiling){1, 1, 4, 1, 1, 3, .splits_keys = true, .reorders = reorders});
             offer(&a, (tiling){1, 1, 2, 1, 1, 3, .splits_keys = true, .reorders = reorders});
         }
         if (load <= 4 && expected(a.rows) > 32 && expected(a.keys) >= LONG_ROW &&

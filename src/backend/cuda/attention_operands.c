@@ -75,7 +75,7 @@ static void print_sinks(tn_printer *p, const tn_step *step) {
     tn_begin_function(p, "TN_DEVICE float sink_of(const tn_arguments *args, tn_index batch)");
     tn_bind(p, batch, "batch");
     tn_line(p, "return %s;",
-            tn_emit(p, tn_load_at(step->bias, tn_remainder(batch, step->bias->shape.at[2]))));
+            tn_emit(p, tn_load_at(step->bias, tn_remainder(batch, tn_sink_count(step->node)))));
     tn_end_function(p);
 }
 

@@ -46,7 +46,8 @@ TN_DEVICE void narrow_share(const tn_arguments *args, share &own) {
 // Keeps this block's part of the keys.
 TN_DEVICE void split_share(share &own) {
     tn_index keys = greater<tn_index>(own.end_key - own.first.key, 1);
-    tn_index round = (tn_index)gridDim.y * TILE_KEYS, each = (keys + round - 1) / round * TILE_KEYS;
+    tn_index round = (keys > MOST_UNSPLIT_TILES * TILE_KEYS ? (tn_index)gridDim.y : 1) * TILE_KEYS;
+    tn_index each = (keys + round - 1) / round * TILE_KEYS;
     own.splits = (unsigned)((keys + each - 1) / each);
     own.first.key += (tn_index)blockIdx.y * each;
     own.end_key = lesser<tn_index>(own.first.key + each, own.end_key);
