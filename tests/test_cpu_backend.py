@@ -1,13 +1,16 @@
 """The cpu device's own kernels and generated loops, through whole models."""
 
 import os
+import re
 import subprocess
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from support import CASES, ROOT, as_model, expected_outputs, tenon
+from support.attention import CAUSAL, KEPT, LOWEST, added, check, filled
 
 rng = np.random.default_rng(0)
 
@@ -282,3 +285,14 @@ def test_float16_conversions_have_the_same_bits_on_every_instruction_set(cpu, is
     np.testing.assert_array_equal(found["wide"].view(np.uint32), quiet)
     plain = np.where(np.isnan(x), 0x7E00 | x.view(np.uint32) >> 16 & 0x8000, narrow.view(np.uint16))
     np.testing.assert_array_equal(found["narrow"].view(np.uint16), plain)
+
+
+@pytest.mark.parametrize(
+    "score",
+    [filled(-np.inf), added(LOWEST), replace(KEPT, zeroes_nans=True), CAUSAL],
+    ids=["filled", "added", "kept", "causal"],
+)
+def test_attention_keeps_to_the_keys_that_a_mask_shows(cpu, score):
+    sizes = (4, 300, 700), (4, 1, 1100), (4, 13, 65), (2, 2, 1)
+    log = check(cpu, "", score, *sizes, kind="float", heads=2, sharing=2, depth=16, width=24)
+    assert re.search(r"int64\[\w+, \w+\] = map .*reduce_min", log)

@@ -12,6 +12,7 @@
 enum {
     BLOCK_QUERIES = 264,
     BLOCK_KEYS = 256,
+    KEY_ALIGNMENT = 64, // of where a score map's keys start and end
     STRIP = TN_SOFTMAX_ROWS,
     MARGIN = 48, // beside a row of scores, for what shifted rows spill
     SCORES_STRIDE = BLOCK_KEYS + MARGIN,
@@ -23,6 +24,7 @@ enum {
 typedef struct scratch {
     float margin[MARGIN], scores[STRIP * SCORES_STRIDE];
     float maxima[BLOCK_QUERIES], sums[BLOCK_QUERIES];
+    tn_range seen[BLOCK_QUERIES]; // the keys of each query's span
     float sized[]; // holds the arrays of `unit`
 } scratch;
 
@@ -36,6 +38,7 @@ typedef struct unit {
     const tn_isa *isa;
     const tn_cpu_attention *attention;
     int64_t batch, first_query, queries, first_key, keys;
+    int64_t packed_count; // of keys, of which a strip may take fewer
     const tn_loose_float *q, *k, *v; // at the first query and key
     int64_t q_stride, weighted_stride;
     bool keys_in_place, values_in_place;
@@ -164,6 +167,7 @@ static void weigh_strip(const unit *u, int64_t first, int64_t count) {
     const tn_cpu_attention *a = u->attention;
     const tn_loose_float *rows[STRIP];
     float *weighted = u->weighted + first * u->weighted_stride;
+    bool goes_on = u->first_key || a->span;
     u->isa->soften(&(tn_softmax_step){count, u->keys, u->memory->scores, weighted, SCORES_STRIDE,
                                       u->weighted_stride, u->memory->maxima + first,
                                       u->memory->sums + first});
@@ -173,10 +177,10 @@ static void weigh_strip(const unit *u, int64_t first, int64_t count) {
                         .segments = 1,
                         .depth = u->keys,
                         .b = u->values_in_place ? u->v + column
-                                                : u->packed_values + column * u->keys,
+                                                : u->packed_values + column * u->packed_count,
                         .b_stride = u->values_in_place ? a->v.row_stride : u->isa->panel,
-                        .start = u->first_key ? weighted + column : tn_zeros,
-                        .start_stride = u->first_key ? u->weighted_stride : 0,
+                        .start = goes_on ? weighted + column : tn_zeros,
+                        .start_stride = goes_on ? u->weighted_stride : 0,
                         .c = weighted + column,
                         .c_stride = u->weighted_stride,
                         .ahead = (uintptr_t)weighted};
@@ -206,6 +210,53 @@ static void store_output(const unit *u) {
     }
 }
 
+// ---- Spans ----
+
+// The keys that any of these queries sees, in whole runs of KEY_ALIGNMENT.
+static tn_range keys_seen(const unit *u, int64_t first, int64_t count) {
+    int64_t keys = u->attention->keys;
+    if (!u->attention->span) return (tn_range){0, keys};
+    tn_range all = {keys, 0};
+    for (const tn_range *own = u->memory->seen + first; count--; own++) {
+        all.first = tn_least(all.first, own->first);
+        if (own->end > all.end) all.end = own->end;
+    }
+    return (tn_range){all.first / KEY_ALIGNMENT * KEY_ALIGNMENT,
+                      tn_least(tn_whole_pieces(all.end, KEY_ALIGNMENT), keys)};
+}
+
+// A strip may then start at any block, or at none.
+static void find_spans(const unit *u) {
+    const tn_cpu_attention *a = u->attention;
+    for (int64_t query = 0; query < u->queries; query++) {
+        int64_t span = a->span(a->arguments, u->batch, u->first_query + query);
+        u->memory->seen[query] = (tn_range){span & INT32_MAX, a->keys - (span >> 32 & INT32_MAX)};
+    }
+    memset(u->weighted, 0, (size_t)(u->queries * u->weighted_stride) * sizeof(float));
+}
+
+static void hide_unseen(const unit *u, int64_t first, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        tn_range seen = u->memory->seen[first + i];
+        float *scores = u->memory->scores + i * SCORES_STRIDE;
+        int64_t before = tn_least(seen.first - u->first_key, u->keys);
+        for (int64_t key = 0; key < before; key++) scores[key] = -INFINITY;
+        for (int64_t key = seen.end > u->first_key ? seen.end - u->first_key : 0; key < u->keys; key++)
+            scores[key] = -INFINITY;
+    }
+}
+
+// ---- Units ----
+
+static void run_strip(unit *u, int64_t first, int64_t count) {
+    tn_range seen = keys_seen(u, first, count);
+    u->keys = tn_least(u->packed_count, seen.end - u->first_key);
+    if (u->keys <= 0 || seen.first >= u->first_key + u->keys) return;
+    score_strip(u, first, count);
+    if (u->attention->span) hide_unseen(u, first, count);
+    weigh_strip(u, first, count);
+}
+
 static void run_unit(unit *u) {
     const tn_cpu_attention *a = u->attention;
     u->q = tn_matrix_at(&a->q, a->arguments, u->batch) + u->first_query * a->q.row_stride;
@@ -222,17 +273,17 @@ static void run_unit(unit *u) {
         u->memory->maxima[query] = -INFINITY;
         u->memory->sums[query] = 0;
     }
-    for (u->first_key = 0; u->first_key < a->keys; u->first_key += BLOCK_KEYS) {
-        u->keys = tn_least(BLOCK_KEYS, a->keys - u->first_key);
+    if (a->span) find_spans(u);
+    tn_range seen = keys_seen(u, 0, u->queries);
+    for (u->first_key = seen.first; u->first_key < seen.end; u->first_key += BLOCK_KEYS) {
+        u->keys = u->packed_count = tn_least(BLOCK_KEYS, seen.end - u->first_key);
         u->k = tn_matrix_at(&a->k, a->arguments, u->batch) + u->first_key * a->k.row_stride;
         u->v = tn_matrix_at(&a->v, a->arguments, u->batch) + u->first_key * a->v.row_stride;
         pack_keys_and_values(u);
         if (a->tables[1].base) find_key_terms(u);
         if (a->tables[0].base) pack_table(u, &a->tables[0]);
-        for (int64_t first = 0; first < u->queries; first += STRIP) {
-            score_strip(u, first, tn_least(STRIP, u->queries - first));
-            weigh_strip(u, first, tn_least(STRIP, u->queries - first));
-        }
+        for (int64_t first = 0; first < u->queries; first += STRIP)
+            run_strip(u, first, tn_least(STRIP, u->queries - first));
     }
     store_output(u);
 }

@@ -9,6 +9,9 @@ typedef void tn_score_map(const void *arguments, int64_t batch, int64_t first_qu
                           int64_t queries, int64_t first_key, int64_t keys, float *block,
                           int64_t stride);
 
+// As in ir/spans.h. The keys outside it have no weight, whatever the score map gives.
+typedef int64_t tn_span_of_query(const void *arguments, int64_t batch, int64_t query);
+
 // output[queries, width] = softmax(score(q[queries, depth] x k[keys, depth]')) x v[keys, width].
 typedef struct tn_cpu_attention {
     int64_t batches, queries, keys, depth, width;
@@ -21,6 +24,7 @@ typedef struct tn_cpu_attention {
         *sinks; // NULL, or a further score for each row, by its batch modulo their count
     int64_t sink_count;
     tn_score_map *score;   // or NULL
+    tn_span_of_query *span; // or NULL, as it is with tables
     bool zero_masked_rows; // a row of scores that is wholly -inf gives zeros, not NaN
     const void *arguments; // for the callbacks
 } tn_cpu_attention;

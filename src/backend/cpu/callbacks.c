@@ -1,6 +1,7 @@
 #include "backend/cpu/callbacks.h"
 
 #include "backend/cpu/stages.h"
+#include "ir/spans.h"
 
 enum { STAGED_COLUMNS = 256 };
 
@@ -92,10 +93,34 @@ void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step,
     close_block(p);
 }
 
+static void print_scores(tn_printer *p, const tn_step *step, tn_expr *score) {
+    tn_hoist(p, score, TN_AXIS_BIT(2) | TN_GIVEN_BIT);
+    tn_line(p, "block[i] = %s;", open_columns(p, step, score));
+    tn_close(p);
+}
+
+// What lies outside a span is left for the caller to hide.
 void tn_print_cpu_score(tn_printer *p, const char *name, const tn_step *step) {
-    open_rows(p, name, step, step->body);
-    tn_line(p, "block[i] = %s;", open_columns(p, step, step->body));
-    close_block(p);
+    tn_spanned parts = tn_parts_of_score(step->body, step->domain);
+    open_rows(p, name, step, parts.plain);
+    if (parts.span) {
+        tn_open(p, "if (%s < 0)", tn_emit(p, parts.span));
+        print_scores(p, step, parts.masked);
+        tn_line(p, "continue;");
+        tn_close(p);
+    }
+    print_scores(p, step, parts.plain);
+    tn_close(p);
+    tn_end_function(p);
+}
+
+void tn_print_cpu_span(tn_printer *p, const char *name, const tn_step *step) {
+    tn_dims axes = tn_axes(step->domain);
+    tn_begin_function(p, "int64_t %s(const tn_arguments *args, int64_t batch, int64_t row)", name);
+    tn_bind(p, axes.at[0], "(tn_index)batch");
+    tn_bind(p, axes.at[1], "(tn_index)row");
+    tn_line(p, "return %s;", tn_emit(p, tn_parts_of_score(step->body, step->domain).span));
+    tn_end_function(p);
 }
 
 void tn_print_cpu_scatter(tn_printer *p, const char *name, const tn_step *step) {

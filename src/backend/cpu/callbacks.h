@@ -12,5 +12,8 @@ void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step,
 // A tn_score_map for an ATTENTION step.
 void tn_print_cpu_score(tn_printer *p, const char *name, const tn_step *step);
 
+// A tn_span_of_query, for attention whose score has spans.
+void tn_print_cpu_span(tn_printer *p, const char *name, const tn_step *step);
+
 // A kernel like tn_print_cpu_map's, of one unit: its updates are applied in order.
 void tn_print_cpu_scatter(tn_printer *p, const char *name, const tn_step *step);

@@ -13,6 +13,7 @@
 #include "backend/cpu/winograd.h"
 #include "backend/host/primitives.h"
 #include "base/embedded.h"
+#include "ir/spans.h"
 
 typedef struct section {
     const char *text;
@@ -107,6 +108,8 @@ static const char *print_step(const tn_isa *isa, printed_step *s, const tn_step 
     case TN_ATTENTION_NODE:
         if (step->body && step->body->op != TN_GIVEN)
             tn_print_cpu_score(s->printer, new_function(s, TN_CPU_BODY), step);
+        if (step->body && tn_parts_of_score(step->body, step->domain).span)
+            tn_print_cpu_span(s->printer, new_function(s, TN_CPU_SPAN), step);
         print_offsets(s, step, TN_COUNT(step->views));
         s->code->scratch_size =
             tn_attention_scratch_size(tn_hint(step->depth), tn_hint(step->width),

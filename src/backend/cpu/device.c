@@ -28,6 +28,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .group_types = TN_TYPE_BIT(TN_FLOAT32),
         .winograd = tn_winograd_factors,
         .parallelism = 256,
+        .skips_masked_keys = true,
         .fuses = true,
     };
     return &device->common;

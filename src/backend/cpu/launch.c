@@ -144,6 +144,7 @@ static void launch_attention(const launch *l) {
         .sinks = address_of(l, step->bias),
         .sink_count = step->bias ? size_of(l, tn_sink_count(step->node)) : 0,
         .score = (tn_score_map *)l->code->functions[TN_CPU_BODY],
+        .span = (tn_span_of_query *)l->code->functions[TN_CPU_SPAN],
         .zero_masked_rows = step->node->zero_empty_rows,
         .arguments = l->slots,
     };
