@@ -132,6 +132,16 @@ def test_paths_in_any_script(user, run, model, tmp_path, name):
     run(folder / f"{name}.tenon")
 
 
+@pytest.mark.parametrize("placeholder", ["?", "-1", "None"])
+def test_unknown_sizes_need_not_be_equal(placeholder):
+    model = as_model("g (float[H, W] x) => (y) { y = Neg(x) }")
+    for dimension in model.graph.input[0].type.tensor_type.shape.dim:
+        dimension.dim_param = placeholder
+    context = tenon.compile(model, device="reference").context()
+    assert context.run([np.ones((2, 3), "f")])["y"].shape == (2, 3)
+    assert context.statistics["variants"] == 1
+
+
 def test_unsorted_nodes(run, model):
     model.graph.node.reverse()
     run(model)

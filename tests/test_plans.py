@@ -101,6 +101,25 @@ def test_attention_zeroes_a_masked_row_but_shows_a_nan(device):
         np.testing.assert_array_equal(y[0].T, [[1, 0, last]] * 16)
 
 
+@pytest.mark.parametrize(
+    "hot",
+    [
+        "hot = OneHot(ids, count, levels)",
+        "each = Unsqueeze(ids, last) same = Equal(each, table) hot = Cast<to = 1>(same)",
+        """each = Unsqueeze(ids, last) all = Range(zero, count, one) same = Equal(all, each)
+           hot = Cast<to = 1>(same)""",
+    ],
+    ids=["OneHot", "table", "range"],
+)
+def test_a_matmul_of_one_hot_rows_is_a_gather(device, hot):
+    model = f"g (int64[B, 4] ids) => (float[B, 4, 8] y) {{ {hot} y = MatMul(hot, w) }}"
+    constants = {"count": 90, "zero": 0, "one": 1, "last": [-1], "table": np.arange(90)}
+    constants |= {"levels": np.float32([0, 1]), "w": np.arange(720, dtype="f").reshape(90, 8)}
+    ids = np.int64([[0, 89, 90, 7], [-1, -90, -91, 2**32 + 5]])
+    device.check(model, {"ids": ids}, constants=constants)
+    assert "matmul" not in steps_of(device.inspect(model, constants=constants))
+
+
 def test_attention_with_sinks_is_one_step_at_any_size(cpu):
     score, random = with_sinks(PADDED, 70), np.random.default_rng(0)
     model = model_text(score, "float", 70, 1, 16, 16)

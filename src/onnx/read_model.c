@@ -23,6 +23,11 @@ static tn_port untyped_port(const char *name) {
                      .axis_names = no_names};
 }
 
+// Paddle2ONNX and others write these for any size that they do not know.
+static bool is_placeholder(const char *name) {
+    return !strcmp(name, "?") || !strcmp(name, "-1") || !strcmp(name, "None");
+}
+
 static void read_port_shape(tn_reader *reader, tn_bytes message, tn_port *port) {
     int64_t shape[TN_MAX_RANK];
     const char *names[TN_MAX_RANK];
@@ -39,7 +44,7 @@ static void read_port_shape(tn_reader *reader, tn_bytes message, tn_port *port) 
             if (part.number == DIMENSION_NAME) name = tn_field_name(reader->arena, &part);
         }
         shape[rank] = size < 0 ? -1 : size;
-        names[rank++] = size < 0 ? name : "";
+        names[rank++] = size < 0 && !is_placeholder(name) ? name : "";
     }
     port->rank = rank;
     port->shape = TN_COPY(reader->arena, int64_t, shape, rank);

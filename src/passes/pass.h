@@ -83,6 +83,7 @@ tn_node_visitor tn_recognize_attention;
 tn_node_visitor tn_pool_codes;
 tn_node_visitor tn_tabulate_codes;
 tn_node_visitor tn_look_up_codes;
+tn_node_visitor tn_gather_hot_rows;
 tn_node_visitor tn_absorb_relative_positions;
 tn_node_visitor tn_open_biases;
 tn_node_visitor tn_find_spans;

@@ -19,6 +19,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         bool optional;
     } passes[] = {
         {tn_stack_slices, false},
+        {tn_gather_hot_rows, true},
         {tn_multiply_uncast, true},
         {tn_center_codes, true},
         {tn_float_integer_products, true},
