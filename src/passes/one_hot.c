@@ -29,11 +29,13 @@ static tn_dim start_of_count(tn_expr *x, tn_dim depth) {
     if (x->op == TN_LOAD) {
         const tn_value *table = x->value;
         bool counts = table->constant && tn_volume(x->ir, table->shape) == depth->args[0] &&
-                      tn_flatten(x->ir, tn_load_index(x), table->shape) == depth && counts_up(table);
+                      tn_flatten(x->ir, tn_load_index(x), table->shape) == depth &&
+                      counts_up(table);
         return counts ? tn_size(x->ir, 0) : NULL;
     }
     if (x->op != TN_CAST || x->args[0]->type != TN_INDEX ||
- x->args[0]->low < tn_integer_min(x->type) || x->args[0]->high > tn_integer_max(x->type)) return NULL;
+        x->args[0]->low < tn_integer_min(x->type) || x->args[0]->high > tn_integer_max(x->type))
+        return NULL;
     tn_dim start = tn_subtract(x->args[0], depth);
     return tn_is_symbolic(start) ? start : NULL;
 }
@@ -47,7 +49,8 @@ typedef struct match {
 static match match_of(tn_expr *x, tn_dim depth) {
     for (int side = 0; x->op == TN_EQUAL && tn_is_integer(x->args[0]->type) && side < 2; side++) {
         tn_dim start = start_of_count(x->args[side], depth);
-        if (start && !(x->args[1 - side]->axes & depth->axes)) return (match){x->args[1 - side], start};
+        if (start && !(x->args[1 - side]->axes & depth->axes))
+            return (match){x->args[1 - side], start};
     }
     return (match){0};
 }

@@ -24,8 +24,8 @@ FAULTS = {
     ),
     "attention": (
         "a sum over another axis passes for the softmax's",
-        "weights->args[1] == tn_reduce(TN_ADD, key, power)",
-        "power",
+        "weights->args[1] != tn_reduce(TN_ADD, key, power)",
+        "!power",
     ),
     "borders": (
         "a border takes the place of the convolution's own padding",

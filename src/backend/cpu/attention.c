@@ -25,7 +25,7 @@ typedef struct scratch {
     float margin[MARGIN], scores[STRIP * SCORES_STRIDE];
     float maxima[BLOCK_QUERIES], sums[BLOCK_QUERIES];
     tn_range seen[BLOCK_QUERIES]; // the keys of each query's span
-    float sized[]; // holds the arrays of `unit`
+    float sized[];                // holds the arrays of `unit`
 } scratch;
 
 typedef struct job {
@@ -38,7 +38,7 @@ typedef struct unit {
     const tn_isa *isa;
     const tn_cpu_attention *attention;
     int64_t batch, first_query, queries, first_key, keys;
-    int64_t packed_count; // of keys, of which a strip may take fewer
+    int64_t packed_count;            // of keys, of which a strip may take fewer
     const tn_loose_float *q, *k, *v; // at the first query and key
     int64_t q_stride, weighted_stride;
     bool keys_in_place, values_in_place;
@@ -241,7 +241,8 @@ static void hide_unseen(const unit *u, int64_t first, int64_t count) {
         float *scores = u->memory->scores + i * SCORES_STRIDE;
         int64_t before = tn_least(seen.first - u->first_key, u->keys);
         for (int64_t key = 0; key < before; key++) scores[key] = -INFINITY;
-        for (int64_t key = seen.end > u->first_key ? seen.end - u->first_key : 0; key < u->keys; key++)
+        for (int64_t key = seen.end > u->first_key ? seen.end - u->first_key : 0; key < u->keys;
+             key++)
             scores[key] = -INFINITY;
     }
 }

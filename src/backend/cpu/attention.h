@@ -23,10 +23,10 @@ typedef struct tn_cpu_attention {
     const tn_loose_float
         *sinks; // NULL, or a further score for each row, by its batch modulo their count
     int64_t sink_count;
-    tn_score_map *score;   // or NULL
+    tn_score_map *score;    // or NULL
     tn_span_of_query *span; // or NULL, as it is with tables
-    bool zero_masked_rows; // a row of scores that is wholly -inf gives zeros, not NaN
-    const void *arguments; // for the callbacks
+    bool zero_masked_rows;  // a row of scores that is wholly -inf gives zeros, not NaN
+    const void *arguments;  // for the callbacks
 } tn_cpu_attention;
 
 // The scratch that each worker needs.

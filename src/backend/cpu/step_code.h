@@ -20,7 +20,12 @@ typedef struct tn_cpu_queue {
 } tn_cpu_queue;
 
 // The generated functions that a step may have. A view's offset is TN_CPU_OFFSET + its number.
-enum { TN_CPU_BODY, TN_CPU_SPAN, TN_CPU_OFFSET, TN_CPU_FUNCTIONS = TN_CPU_OFFSET + TN_FIRST_TABLE_VIEW + 2 };
+enum {
+    TN_CPU_BODY,
+    TN_CPU_SPAN,
+    TN_CPU_OFFSET,
+    TN_CPU_FUNCTIONS = TN_CPU_OFFSET + TN_FIRST_TABLE_VIEW + 2
+};
 
 typedef void tn_cpu_kernel(const void *arguments, int64_t first, int64_t end);
 
