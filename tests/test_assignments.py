@@ -154,7 +154,8 @@ def test_a_shape_with_one_size_replaced_needs_no_wait(cpu, rows):
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_scatter_between_transposes_moves_only_its_updates(device, batch):
-    model = f"""g (float[{batch}, 3, T, 8] cache, float[S, {batch}, 3, 8] new, int64[S, 1] at) => (y) {{
+    model = f"""g (float[{batch}, 3, T, 8] cache, float[S, {batch}, 3, 8] new, int64[S, 1] at)
+        => (y) {{
         turned = Transpose<perm = [2, 0, 1, 3]>(cache) changed = ScatterND(turned, at, new)
         y = Transpose<perm = [1, 2, 0, 3]>(changed) }}"""
     inputs = {"cache": floats(batch, 3, 9, 8), "new": -floats(2, batch, 3, 8)}

@@ -324,3 +324,30 @@ def test_nvrtc_compiles_them(nvrtc, reference, kind, architecture, real, rows):
     result = tenon("inspect", path, f"--arch=sm_{architecture}", env=env)
     assert KINDS[kind][2] in result.stdout and "plain loops" not in result.stdout
     assert "dropped" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("bits", "zeros", "real", "depth"),
+    [(8, "whole", "float", 1024), (4, "any", "float", 1000), (8, "any", "float16", 1024)],
+)
+@without_twin
+def test_zero_points_that_the_packed_form_cannot_hold(device, bits, zeros, real, depth):
+    width, blocks, dtype = 1050, -(-depth // 32), REALS[real]
+    model = f"""{HEADER} g ({real}[M, {depth}] x) => ({real}[M, {width}] y) {{
+        y = com.microsoft.MatMulNBits <K = {depth}, N = {width}, bits = {bits}, block_size = 32>
+            (x, w, s, z, , b) }}"""
+    codes = rng.integers(0, 2**bits, (width, blocks, 32), np.uint8)
+    points = rng.uniform(-0.1, 1.1, (width, blocks)) * 2**bits
+    constants = {
+        "w": codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4,
+        "s": (rng.uniform(0.02, 0.05, (width, blocks)) / 2**bits).astype(dtype),
+        "z": points.clip(0, 255).astype(np.uint8) if zeros == "whole" else points.astype(dtype),
+        "b": rng.normal(size=width).astype(dtype),
+    }
+    weights = (codes - constants["z"].astype("d")[..., None]) * constants["s"][..., None]
+    x = rng.normal(0.2, 1, (5, depth)).astype(dtype)
+    expected = x @ weights.reshape(width, -1)[:, :depth].T + constants["b"]
+    y = device.run(model, {"x": x}, constants=constants)["y"]
+    assert np.linalg.norm(y - expected) < (1e-6 if real == "float" else 6e-4) * np.linalg.norm(y)
+    is_packed = f"x {bits} bits in groups of 32" in device.inspect(model, constants=constants)
+    assert is_packed or device.name == "reference"

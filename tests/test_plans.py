@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from support.attention import PADDED, attend, model_text, with_sinks
 from support import CASES
+from support.attention import PADDED, attend, model_text, with_sinks
 from support.devices import GPU
 
 GROUP_NORM = """

@@ -34,10 +34,14 @@ static bool read_codes(tn_expr *x, int *budget, tn_codes *codes);
 
 static bool read_shifted(tn_expr *x, int *budget, tn_codes *codes) {
     tn_expr *shift = whole_number(x->args[1]);
-    if (!shift || !read_codes(x->args[0], budget, codes) || !tn_is_integer(codes->type) ||
-        codes->table || !tn_is(codes->scale, 1))
+    bool is_offset = !shift && x->op == TN_SUBTRACT && x->type == TN_FLOAT32;
+    if (!(shift || is_offset) || !read_codes(x->args[0], budget, codes) ||
+        !tn_is_integer(codes->type) || codes->table || codes->offset || !tn_is(codes->scale, 1))
         return false;
-    codes->zero = tn_binary(x->op == TN_ADD ? TN_SUBTRACT : TN_ADD, codes->zero, shift);
+    if (is_offset)
+        codes->offset = x->args[1];
+    else
+        codes->zero = tn_binary(x->op == TN_ADD ? TN_SUBTRACT : TN_ADD, codes->zero, shift);
     return true;
 }
 
@@ -58,7 +62,7 @@ static tn_expr *guarded(tn_expr *condition, tn_expr *parameter) {
 
 // A constant as one of these codes, as a zero point is where it pads them. Else NULL.
 static tn_expr *as_code(tn_expr *x, const tn_codes *codes) {
-    if (x->op != TN_CONSTANT || !tn_is_integer(codes->type) || codes->table ||
+    if (x->op != TN_CONSTANT || !tn_is_integer(codes->type) || codes->table || codes->offset ||
         !tn_is(codes->zero, 0) || !tn_is(codes->scale, 1))
         return NULL;
     x = whole_number(x);
@@ -74,6 +78,8 @@ static bool read_chosen(tn_expr *x, int *budget, tn_codes *codes) {
         codes->zero = guarded(condition, codes->zero);
         codes->scale = guarded(condition, codes->scale);
         codes->code = tn_choose(condition, codes->code, codes->zero);
+        if (codes->offset)
+            codes->offset = tn_choose(condition, codes->offset, tn_like(codes->offset, 0));
         return true;
     }
     tn_expr *padding = as_code(x->args[2], codes);
@@ -83,12 +89,13 @@ static bool read_chosen(tn_expr *x, int *budget, tn_codes *codes) {
     }
     tn_codes other;
     if (!read_codes(x->args[2], budget, &other) || other.type != codes->type ||
-        other.table != codes->table)
+        other.table != codes->table || !other.offset != !codes->offset)
         return false;
     codes->rounded |= other.rounded;
     codes->code = tn_choose(condition, codes->code, other.code);
     codes->zero = tn_choose(condition, codes->zero, other.zero);
     codes->scale = tn_choose(condition, codes->scale, other.scale);
+    if (other.offset) codes->offset = tn_choose(condition, codes->offset, other.offset);
     return true;
 }
 
@@ -138,5 +145,5 @@ bool tn_read_weights(tn_value *x, tn_codes *codes) {
 }
 
 bool tn_read_codes(tn_value *x, tn_codes *codes) {
-    return tn_read_weights(x, codes) && !codes->table;
+    return tn_read_weights(x, codes) && !codes->table && !codes->offset;
 }

@@ -11,11 +11,12 @@ typedef struct tn_codes {
     tn_expr *zero;         // of the same type; always 0 for floats
     tn_expr *scale;        // float32
     const tn_value *table; // if not NULL, 16 constant floats, of which the code picks one
+    tn_expr *offset;       // NULL, or a float32 that is taken off as the zero point is
     bool rounded;          // to 16 bits, on the way; the rest leaves that out
 } tn_codes;
 
 bool tn_read_codes(tn_value *x, tn_codes *codes);
-// The same for a matmul's weights, which alone may have a table.
+// The same for a matmul's weights, which alone may have a table or an offset.
 bool tn_read_weights(tn_value *x, tn_codes *codes);
 
 // A product with fixed, quantised weights, as one that unpacks them itself. NULL, with the

@@ -7,7 +7,7 @@
 enum { PANEL, GROUP, WORD, COLUMN, WITHIN };
 
 // Fewer weights than this save little, and their product would lose what fuses with it.
-enum { FEWEST_WEIGHTS = 1 << 16 };
+enum { FEWEST_WEIGHTS = 1 << 16, FEWEST_WITH_A_REST = 1 << 20 };
 
 #define LEAST_LEVEL 0x1p-14F
 
@@ -18,6 +18,7 @@ typedef struct packer {
     tn_packing packing;
     tn_expr *code, *zero; // uint32
     tn_expr *scale;
+    tn_expr *rest; // float32: what the packed form lacks of the zero points; or NULL
 } packer;
 
 // x, which is over the weights' axes, at a depth and a column.
@@ -39,7 +40,8 @@ static int choose_group(const tn_codes *weights, tn_dims shape) {
     for (int group = TN_LARGEST_GROUP; group >= TN_LEAST_GROUP; group /= 2)
         if ((group <= TN_PACKED_DEPTH || tn_is_multiple(shape.at[1], group)) &&
             is_constant_in_groups(weights->scale, shape, group) &&
-            is_constant_in_groups(weights->zero, shape, group))
+            is_constant_in_groups(weights->zero, shape, group) &&
+            (!weights->offset || is_constant_in_groups(weights->offset, shape, group)))
             return group;
     return 0;
 }
@@ -51,7 +53,8 @@ static tn_expr *above(tn_expr *x, int64_t lowest) {
 static const char *take_integers(packer *p, const tn_codes *weights, bool is_narrow) {
     tn_expr *code = weights->code, *zero = weights->zero, *centered = tn_subtract(code, zero);
     int count = tn_type_bits(weights->type) <= 4 ? 16 : 256;
-    if (count == 256 && centered->low >= INT8_MIN && centered->high <= INT8_MAX) {
+    if (count == 256 && !weights->offset && centered->low >= INT8_MIN &&
+        centered->high <= INT8_MAX) {
         p->packing.kind = TN_PACKED_BYTES;
         p->code = above(centered, INT8_MIN);
         return NULL;
@@ -59,7 +62,23 @@ static const char *take_integers(packer *p, const tn_codes *weights, bool is_nar
     int64_t lowest = code->low < 0 || zero->low < 0 ? -count / 2 : 0;
     if (zero->low < lowest || zero->high >= lowest + count || code->high >= lowest + count)
         return "a zero point lies outside the codes' range";
-    if (count == 256 && !is_narrow) return "8-bit zero points leave no room for float32 scales";
+    tn_expr *whole = tn_cast(zero, TN_FLOAT32);
+    if (weights->offset) {
+        tn_expr *exact = tn_add(whole, weights->offset);
+        whole = tn_clamp(tn_unary(TN_RINT, exact), tn_like(whole, (double)lowest),
+                         tn_like(whole, (double)(lowest + count - 1)));
+        whole = tn_select(tn_equal(exact, exact), whole, tn_like(whole, 0));
+        zero = tn_cast(whole, TN_INT32);
+        p->rest = tn_subtract(exact, whole);
+    }
+    // A byte of zero point would leave no room for a float32 scale.
+    if (count == 256 && !is_narrow) {
+        whole = tn_subtract(whole, tn_like(whole, (double)(lowest - INT8_MIN)));
+        p->rest = p->rest ? tn_add(p->rest, whole) : whole;
+        p->packing.kind = TN_PACKED_BYTES;
+        p->code = above(code, lowest);
+        return NULL;
+    }
     p->packing.kind = count == 16 ? TN_PACKED_NIBBLES : TN_PACKED_SHIFTED_BYTES;
     p->code = above(code, lowest);
     p->zero = above(zero, lowest);
@@ -156,6 +175,23 @@ static tn_value *packed(const packer *p, int panel, tn_dim depth) {
     return tn_pinned_copy(tn_map(TN_UINT32, tiles, word), TN_UINT32);
 }
 
+// What the rest of the zero points takes off the product: a small matmul of each group's mean.
+static tn_value *share_of_rest(const packer *p, tn_value *a) {
+    int group = p->packing.group;
+    tn_dim size = tn_size(p->ir, group), groups = tn_quotient(a->shape.at[2], size);
+    tn_dims shape = tn_dims_set(a->shape, 2, groups), at = tn_axes(shape);
+    tn_dim within = tn_fresh_axis(size);
+    tn_expr *x = tn_load(a, tn_dims_set(at, 2, tn_add(tn_times(at.at[2], group), within)));
+    tn_expr *sum = tn_reduce(TN_ADD, within, x);
+    tn_value *means = tn_map(a->type, shape, tn_multiply(sum, tn_like(sum, 1.0 / group)));
+
+    shape = tn_dims_set(p->shape, 1, groups);
+    at = tn_axes(shape);
+    tn_expr *each =
+        padded_at(p, tn_multiply(p->rest, p->scale), tn_times(at.at[1], group), at.at[2]);
+    return tn_matmul(means, tn_map(a->type, shape, tn_multiply(each, tn_like(each, group))));
+}
+
 static const char *choose_packing(packer *p, const tn_pass *pass, const tn_node *node,
                                   const tn_codes *weights) {
     const tn_value *b = node->inputs.items[1];
@@ -168,9 +204,9 @@ static const char *choose_packing(packer *p, const tn_pass *pass, const tn_node 
         return "a scale or zero point varies along the depth, and not in blocks of 16";
     bool is_narrow = pass->ir->narrows || tn_type_bits(b->type) == 16;
     const char *reason = take_codes(p, weights, is_narrow);
-    if (reason || p->packing.kind == TN_PACKED_NIBBLES) return reason;
+    if (reason || (p->packing.kind == TN_PACKED_NIBBLES && !p->rest)) return reason;
     if (weights->rounded && !is_narrow) return "the weights are rounded to 16 bits";
-    return tn_hint(tn_volume(p->ir, b->shape)) < FEWEST_WEIGHTS
+    return tn_hint(tn_volume(p->ir, b->shape)) < (p->rest ? FEWEST_WITH_A_REST : FEWEST_WEIGHTS)
                ? "the weights are too few to be worth unpacking"
                : NULL;
 }
@@ -189,10 +225,15 @@ tn_value *tn_packed_product(const tn_pass *pass, const tn_node *node, const tn_c
     if (target->staggers) p.packing.stagger = target->packed_panel / tn_code_bits(p.packing.kind);
     tn_value *a = tn_padded_to_multiple(node->inputs.items[0], 2, TN_PACKED_DEPTH);
     tn_value *b = packed(&p, target->packed_panel, a->shape.at[2]);
+    tn_value *share = p.rest ? share_of_rest(&p, a) : NULL;
     tn_node *clone = tn_clone_node(pass->ir, node);
     clone->inputs.items[0] = a;
     clone->inputs.items[1] = b;
     clone->panel = target->packed_panel;
     clone->packing = p.packing;
-    return tn_new_output(pass->ir, clone, product->type, product->shape);
+    tn_value *sums = tn_new_output(pass->ir, clone, product->type, product->shape);
+    tn_dims at = tn_axes(sums->shape);
+    return share
+               ? tn_map(sums->type, sums->shape, tn_subtract(tn_load(sums, at), tn_load(share, at)))
+               : sums;
 }

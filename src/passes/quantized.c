@@ -303,7 +303,8 @@ static tn_value *rewrite(product *p, const char **reason) {
             *reason = "its second operand is not quantised";
         return NULL;
     }
-    bool separable = coded[0] && !p->codes[1].table && is_separable(p, 0) && is_separable(p, 1);
+    bool separable = coded[0] && !p->codes[1].table && !p->codes[1].offset && is_separable(p, 0) &&
+                     is_separable(p, 1);
     if (!separable && (p->is_conv || !p->in[1]->fixed)) {
         *reason = !coded[0] ? "its first operand is not quantised"
                             : "a scale or zero point varies along the depth";
