@@ -338,6 +338,10 @@ static void add_decoding(const problem *a) {
     tn_expr *is_step = tn_equal(tiles, one);
     tn_expr *decodes = tn_or(tn_and(is_step, tn_less(tn_like(one, SPLIT_ROW), a->keys)),
                              tn_and(is_idle, tn_less(tn_like(one, 2 * SPLIT_ROW), a->keys)));
+    // A tiling that was chosen for a prompt is slow for one token, even over a few keys.
+    if (tn_hint(a->step->domain.at[1]) > 1)
+        decodes =
+            tn_or(decodes, tn_and(tn_and(is_step, is_idle), tn_equal(a->step->domain.at[1], one)));
     if (tn_is(decodes, 0) || tn_hint(decodes) || a->step->node->weighting) return;
     for (t.stages = 3; t.stages > 1 && !blocks_that_fit(a, t);) t.stages--;
     if (!blocks_that_fit(a, t)) return;
