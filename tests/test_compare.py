@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from support import CASES, as_model
-from support.planted import plant_fault, weighted_nodes, with_wrong_tanh
+from support.planted import plant_fault, weighted_nodes, with_edited_kernels, with_wrong_tanh
 
 BERT = CASES / "core" / "bert_dynamic"
 PEER = {"TENON_PYTHON": sys.executable}
@@ -214,6 +214,14 @@ def test_a_quantiser_is_not_blamed_for_the_rounding_before_it(cpu, quantiser):
     constants = {"step": np.array(0.013, bfloat16), "gains": np.full(256, 1.3, bfloat16)}
     findings = compare(cpu, as_model(model, constants=constants | {"zero": np.int8(0)}), status=1)
     assert verdicts(findings)["codes"] in ("accumulated", "flipped")
+
+
+def test_a_quantiser_that_rounds_float32_wrongly_is_blamed(cpu):
+    model = "g (float[32, 256] x) => (codes) { [quantize] codes = QuantizeLinear(x, step, zero) }"
+    model = as_model(model, constants={"step": np.float32(0.03), "zero": np.int8(0)})
+    biased = with_edited_kernels(cpu, "s/= rintf(v/= rintf(0.15f + v/")
+    findings = compare(cpu, model, status=1, env=biased)
+    assert (findings["node"], findings["verdict"]) == ("quantize", "wrong")
 
 
 ROOTS = "g (float[40] x) => (float[40] y) { [root] a = Sqrt(x) y = Neg(a) }"

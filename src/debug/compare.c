@@ -39,9 +39,9 @@ typedef struct comparing {
     tn_arena *arena;
     tn_walker walker;
     tn_spool *spool;
-    tn_table reference; // from a key to a tn_spooled
-    tn_table rows;      // by key
-    grain grain;
+    tn_table reference;         // from a key to a tn_spooled
+    tn_table rows;              // by key
+    grain grain, earlier_grain; // with the tensor at hand, and before it
 } comparing;
 
 // Sequences inside loops would take room by the square of their length, and their elements are
@@ -109,6 +109,7 @@ static void follow_grain(comparing *c, const tn_stop *stop) {
                 : quantizes          ? QUANTIZED
                 : type == TN_FLOAT16 ? HALF
                                      : FINE;
+    c->earlier_grain = c->grain;
     if (met > c->grain && !stop->value->fixed) c->grain = met;
 }
 
@@ -325,7 +326,9 @@ static void judge_step(comparing *c, tn_row *row, const tn_stop *stop, const tn_
                        const tn_tensor *computed) {
     tn_allowance allowed = allowance(c, row, stop->name, own_rtol(c, stop->node, c->grain));
     row->own = tn_measure_difference(found, computed, allowed, row->scale);
-    if (!fails(&row->own, stop->computed->fragile) || are_flips(row, stop, found, computed)) return;
+    if (!fails(&row->own, stop->computed->fragile)) return;
+    // Float32's own rounding flips too few codes to need an excuse.
+    if (c->earlier_grain != FINE && are_flips(row, stop, found, computed)) return;
     row->exact_peak = tn_measure_magnitude(computed).peak;
     row->verdict = TN_WRONG;
     if (row->own.other_shape)

@@ -43,15 +43,20 @@ def plant_fault(model, place, random):
     return node
 
 
-def with_wrong_tanh(cpu):
-    """The environment in which the cpu device's C compiler gets tanh slightly wrong."""
+def with_edited_kernels(cpu, edit):
+    """The environment in which the cpu device's kernels pass through a sed script."""
     compiler = cpu.new_path("cc")
     compiler.write_text(
         "#!/bin/sh\n"
         "for word; do case $word in\n"
-        '    *.c) sed -i "s/= tn_tanh/= 1.01f * tn_tanh/" "$word";;\n'
+        f'    *.c) sed -i "{edit}" "$word";;\n'
         "esac; done\n"
         f'exec {CC} "$@"\n'
     )
     compiler.chmod(0o755)
     return {"CC": str(compiler), "TENON_CACHE": ""}
+
+
+def with_wrong_tanh(cpu):
+    """The environment in which the cpu device's C compiler gets tanh slightly wrong."""
+    return with_edited_kernels(cpu, "s/= tn_tanh/= 1.01f * tn_tanh/")
