@@ -28,17 +28,6 @@ tn_status tn_serve(tn_context *context, tn_work *body, void *argument) {
     return status;
 }
 
-void tn_reserve_for(tn_context *context, tn_region *region, size_t size, const tn_value *value) {
-    if (!region->data && context->engine->build.sealed) {
-        double most = tn_type_bits(value->storage) / 8.0;
-        for (int k = 0; k < value->shape.rank; k++) most *= (double)value->shape.at[k]->high;
-        // A size that depends on data may have a bound that no run comes near.
-        bool is_modest = most <= (double)(1 << 30);
-        if (is_modest && most > (double)size) size = (size_t)most;
-    }
-    tn_reserve(&context->heap, context->queue, region, size);
-}
-
 // For a call that does not touch the device.
 static tn_status on_host(tn_work *body, call c) {
     return c.context ? tn_protect(body, &c) : tn_error(TN_INVALID_ARGUMENT, "the context is NULL");

@@ -109,10 +109,6 @@ void tn_resize_binding(tn_context *context, tn_binding *binding, int count);
 // As tn_context_set_input_list, raising.
 void tn_bind_input(tn_context *context, int input, const tn_tensor *tensors, int count);
 
-// Makes one of the context's regions `size` bytes or more. For a sealed engine, it is made as large
-// as `value` can ever be, so that it never grows.
-void tn_reserve_for(tn_context *context, tn_region *region, size_t size, const tn_value *value);
-
 // ---- refit.c ----
 
 // Adds a context to its engine's roster, setting up its lock; and takes it off.

@@ -19,7 +19,7 @@ static bool may_lie_on(const tn_execution *e, const tn_buffer *output, int input
 
 static bool overlap(tn_region a, tn_region b) {
     return (uintptr_t)a.data < (uintptr_t)b.data + b.size &&
-           (uintptr_t)b.data < (uintptr_t)a.data + a.size && a.size && b.size && b.data;
+           (uintptr_t)b.data < (uintptr_t)a.data + a.size && a.size && b.size;
 }
 
 bool tn_holds_an_input(const tn_execution *e, tn_region region) {

@@ -12,6 +12,44 @@ static size_t bytes_of(const tn_tensor *tensor) {
     return tn_type_bytes(tensor->type, tn_element_count(tensor->rank, tensor->shape));
 }
 
+static bool is_read(const tn_program *program, const tn_value *input) {
+    const tn_buffer *buffer = &program->buffers.items[input->buffer];
+    return buffer->home != TN_HOME_OUTSIDE || buffer->last_place >= 0;
+}
+
+// ---- Room. A sealed engine's context takes at once the most that any variant needs. ----
+
+static size_t room_for(const tn_value *value, size_t least) {
+    double most = tn_type_bits(value->storage) / 8.0;
+    for (int k = 0; k < value->shape.rank; k++) most *= (double)value->shape.at[k]->high;
+    // A size that depends on data may have a bound that no run comes near.
+    bool is_modest = most <= (double)(1 << 30);
+    return is_modest && most > (double)least ? (size_t)most : least;
+}
+
+static const tn_variant *variants_to_suit(const tn_context *context, tn_region region) {
+    return !region.data && context->engine->build.sealed ? context->engine->variants : NULL;
+}
+
+static void reserve_input(tn_context *context, tn_region *region, size_t size, int place) {
+    for (const tn_variant *v = variants_to_suit(context, *region); v; v = v->next) {
+        const tn_values *inputs = &v->program->ir->main->parameters;
+        if (place < inputs->count && is_read(v->program, inputs->items[place]))
+            size = room_for(inputs->items[place], size);
+    }
+    tn_reserve(&context->heap, context->queue, region, size);
+}
+
+static void reserve_output(tn_context *context, tn_region *region, size_t size, int output,
+                           int item) {
+    for (const tn_variant *v = variants_to_suit(context, *region); v; v = v->next)
+        if (v->outputs && item < v->outputs[output].count)
+            size = room_for(v->outputs[output].results[item].value, size);
+    tn_reserve(&context->heap, context->queue, region, size);
+}
+
+// ---- Inputs ----
+
 static void place_inputs(tn_execution *e) {
     tn_context *context = e->context;
     const tn_device *device = context->engine->device;
@@ -21,19 +59,17 @@ static void place_inputs(tn_execution *e) {
         for (int item = 0; item < context->shapes[i].count; item++, value++) {
             const tn_tensor *tensor = &context->inputs[i].tensors[item];
             void *data = tensor->data;
-            const tn_buffer *buffer = &e->program->buffers.items[(*value)->buffer];
-            if (buffer->home == TN_HOME_OUTSIDE && buffer->last_place < 0) {
-                data = NULL; // nothing reads it
-            } else if (!can_use(device, data, tensor->memory)) {
+            size_t bytes = is_read(e->program, *value) ? bytes_of(tensor) : 0;
+            if (!can_use(device, data, tensor->memory)) {
                 tn_region *staged = &context->inputs[i].holdings[item].device;
-                tn_reserve_for(context, staged, bytes_of(tensor), *value);
+                reserve_input(context, staged, bytes, context->read_regions.count);
                 if (!context->resident)
                     tn_copy(context->queue, staged->data, device->memory, data, tensor->memory,
-                            bytes_of(tensor));
+                            bytes);
                 data = staged->data;
             }
             e->frame->buffers[(*value)->buffer] = data;
-            TN_PUSH(&context->arena, context->read_regions, (tn_region){data, bytes_of(tensor)});
+            TN_PUSH(&context->arena, context->read_regions, (tn_region){data, bytes});
         }
     }
 }
@@ -77,7 +113,7 @@ static void *place_result(tn_execution *e, int output, int item) {
         holding->device = holding->spare;
         holding->spare = held;
     }
-    tn_reserve_for(context, &holding->device, bytes, result->value);
+    reserve_output(context, &holding->device, bytes, output, item);
     if (!tensor->data) tensor->data = holding->device.data;
     return holding->device.data;
 }

@@ -77,6 +77,16 @@ def test_a_sealed_engine_has_both_branches():
         check(engine, model, step(*sizes))
 
 
+def test_a_sealed_engine_s_first_run_takes_the_memory_of_both_branches(target):
+    model = merged()
+    ranges = {"min_shapes": {"past": (0, 16)}, "max_shapes": {"x": (8, 16), "past": (300, 16)}}
+    context = tenon.compile(model, device=target, seal=True, **ranges).context()
+    check(context, model, step(8, 0, False))
+    first = context.statistics["allocations"]
+    check(context, model, step(1, 300, True))
+    assert context.statistics["allocations"] == first
+
+
 @pytest.mark.parametrize("sealed", [False, True])
 def test_sizes_that_suit_only_one_branch(sealed):
     model, shapes = merged("late = Reshape(x, pairs)"), {"x": (1, 16), "past": (4, 16)}
