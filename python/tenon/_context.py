@@ -114,7 +114,7 @@ class Context:
                 outputs[index].name = _native.encode(port.name)
         self._call = _native.Call(self._pointer, inputs, outputs, len(inputs), len(outputs))
         self._call.main_thread = threading.main_thread().ident
-        self._call.may_switch = handle.may_switch
+        self._call.may_switch = bool(handle.possible_switches)
         self._repeat: Callable[[Any, Any], Any] | None = None
         self._has_run = False
         self._call_address = ctypes.addressof(self._call)
@@ -272,7 +272,7 @@ class Context:
     def _learn_outputs(self, shapes: tuple[Any, ...]) -> list[Expected]:
         library.tnpy_bind(self._call_address)
         known = self._handle.shapes
-        if self._handle.may_switch:
+        if self._handle.possible_switches:
             known = {}
             self._take_stream(self._call.stream)
         if len(known) >= MOST_REMEMBERED_SHAPES:

@@ -136,9 +136,13 @@ class Handle:
             for index in range(library.tn_engine_output_count(pointer))
         )
         self.input_names = tuple(port.name for port in self.inputs)
-        # The outputs' shapes may then follow more than the inputs' shapes.
-        self.may_switch = any(
-            port.dtype == bool and port.shape is not None and set(port.shape) <= {1}
+        # The outputs' shapes may follow the value of one of these.
+        self.possible_switches = tuple(
+            port.name
             for port in self.inputs
+            if port.kind == "tensor"
+            and port.dtype == bool
+            and port.shape is not None
+            and set(port.shape) <= {1}
         )
         return self

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tenon
+import tenon.trt as trt
 from support import as_model, expected_outputs
 
 rng = np.random.default_rng(0)
@@ -67,6 +68,24 @@ def test_a_switch_in_the_device_s_memory_is_read_in_each_run(target):
     for cached in (True, False, False, True):
         negate.run([np.array([not cached])], out={"y": flag})
         assert engine.run(inputs | {"cached": flag})["present"].shape == (5 if cached else 1, 16)
+
+
+def test_tensorrt_s_shapes_hold_for_either_setting(monkeypatch):
+    monkeypatch.setenv("TENON_CUDA_DRIVER", "none")
+    plan = tenon.compile(merged(), device="cpu").serialize()
+    context = trt.Runtime(trt.Logger()).deserialize_cuda_engine(plan).create_execution_context()
+    arrays = step(1, 4, False) | {"y": normal(1, 16), "present": normal(5, 16)}
+    for name in ("x", "past"):
+        context.set_input_shape(name, arrays[name].shape)
+    for name, array in arrays.items():
+        assert context.get_tensor_shape("y") == (1, 16)
+        assert context.get_tensor_shape("present") == (-1, 16)
+        assert context.get_max_output_size("present") == arrays["present"].nbytes
+        context.set_tensor_address(name, array.ctypes.data)
+    for cached in (False, True):
+        arrays["cached"][0] = cached
+        assert context.execute_async_v3(0)
+        assert context.get_tensor_shape("present") == (5 if cached else 1, 16)
 
 
 def test_a_sealed_engine_has_both_branches():

@@ -1,5 +1,6 @@
 """IExecutionContext. Addresses are of the engine's device: a GPU's memory, or else the host's."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref
@@ -60,11 +61,13 @@ class IExecutionContext(Object):
 
     # ---- Shapes ----
 
-    def _bind(self, name: str, shape: Sequence[int]) -> None:
+    def _bind(self, name: str, shape: Sequence[int], value: ctypes.c_bool | None = None) -> None:
         # Until an address is set, one that is never read stands in for it.
         port, address = self.engine._inputs.get(name), self._addresses.get(name) or ALIGNMENT
         sizes, code = _native.sizes_of(shape), CODES[port.dtype] if port else 0
         tensor = _native.Tensor(code, len(shape), sizes, address, self._memory)
+        if value is not None:
+            tensor.data, tensor.memory = ctypes.addressof(value), _native.HOST_MEMORY
         library.tn_context_set_input(self._pointer, encode(name), byref(tensor))
 
     @_reported
@@ -90,14 +93,46 @@ class IExecutionContext(Object):
         function(self._pointer, encode(name), byref(found))
         return found
 
+    def _foresee(self, function: Any, name: str) -> list[tuple[int, Dims | None]]:
+        """An output's type and shape, at each setting of a switch that suits the inputs' shapes.
+
+        A script asks before it has filled its inputs, so the switch's own memory must not be read.
+        """
+        switches = self.engine.engine._handle.possible_switches
+        answers, failures = [], []
+        try:
+            for setting in map(ctypes.c_bool, (False, True) if switches else (False,)):
+                for switch in switches:
+                    self._bind(switch, self._shapes[switch], setting)
+                try:
+                    found = self._ask(function, name)
+                    answers.append((found.type, None if found.rank < 0 else Dims(found.sizes())))
+                except Error as error:
+                    failures.append(error)
+        finally:
+            for switch in switches:
+                self._bind(switch, self._shapes[switch])
+        if not answers:
+            raise failures[0]
+        return answers
+
+    def _output_shape(self, name: str) -> Dims:
+        if self._has_run:
+            return Dims(self._ask(library.tn_context_output, name).sizes())
+        shapes = [
+            shape or Dims(()) for _, shape in self._foresee(library.tn_context_output_shape, name)
+        ]
+        if len(shapes[0]) != len(shapes[-1]):
+            return self.engine.get_tensor_shape(name)
+        return Dims([a if a == b else -1 for a, b in zip(shapes[0], shapes[-1], strict=True)])
+
     def get_tensor_shape(self, name: str) -> Dims:
         """A dimension that depends on data is -1 before a run, and its true size after one."""
         if name in self._shapes:
             return Dims(self._shapes[name])
         if name in self._outputs and self.all_binding_shapes_specified:
-            asked = library.tn_context_output if self._has_run else library.tn_context_output_shape
             try:
-                return Dims(self._ask(asked, name).sizes())
+                return self._output_shape(name)
             except Error as error:
                 self.engine._logger.log(ILogger.ERROR, str(error))
         return self.engine.get_tensor_shape(name)
@@ -118,10 +153,11 @@ class IExecutionContext(Object):
         """In bytes; -1 if the inputs' shapes are not all set, or if it has no bound."""
         if name not in self._outputs or not self.all_binding_shapes_specified:
             return -1
-        bound = self._ask(library.tn_context_output_bound, name)
-        return (
-            -1 if bound.rank < 0 or -1 in bound.sizes() else byte_count(bound.type, bound.sizes())
-        )
+        sizes = [
+            -1 if shape is None or -1 in shape else byte_count(code, tuple(shape))
+            for code, shape in self._foresee(library.tn_context_output_bound, name)
+        ]
+        return -1 if -1 in sizes else max(sizes)
 
     @_reported
     def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> None:
