@@ -296,3 +296,14 @@ def test_attention_keeps_to_the_keys_that_a_mask_shows(cpu, score):
     sizes = (4, 300, 700), (4, 1, 1100), (4, 13, 65), (2, 2, 1)
     log = check(cpu, "", score, *sizes, kind="float", heads=2, sharing=2, depth=16, width=24)
     assert re.search(r"int64\[\w+, \w+\] = map .*reduce_min", log)
+
+
+@pytest.mark.parametrize("kind", ["int8", "float16"])
+@pytest.mark.parametrize("axes", [2, 3])
+def test_a_padded_window_over_rows_that_are_widened(cpu, kind, axes):
+    sizes, threes, ones = (", ".join([text] * axes) for text in "N31")
+    model = f"""g ({kind}[1, 2, {sizes}] x) => (y) {{
+        most = MaxPool<kernel_shape = [{threes}], pads = [{ones}, {ones}]>(x)
+        y = Cast<to = 1>(most) }}"""
+    x = rng.integers(-100, 100, (1, 2, *[9] * axes)).astype(kind)
+    cpu.check(model, {"x": x})

@@ -52,9 +52,21 @@ static const tn_onnx_node *main_branch(const tn_onnx_graph *graph) {
                : NULL;
 }
 
+static const char *before_identities(const tn_onnx_graph *graph, const char *name) {
+    for (int n = graph->nodes.count; n--;) {
+        const tn_onnx_node *node = &graph->nodes.items[n];
+        if (is_a(node, "", "Identity") && node->inputs.count && node->outputs.count &&
+            !strcmp(node->outputs.items[0], name))
+            name = node->inputs.items[0];
+    }
+    return name;
+}
+
 int tn_find_switch(const tn_onnx_graph *graph) {
     const tn_onnx_node *branch = main_branch(graph);
-    int place = branch ? place_among(&graph->inputs, branch->inputs.items[0]) : -1;
+    int place = branch
+                    ? place_among(&graph->inputs, before_identities(graph, branch->inputs.items[0]))
+                    : -1;
     if (place < 0) return -1;
     const tn_port *port = &graph->inputs.items[place];
     bool is_one = port->kind == TN_TENSOR && port->type == TN_BOOL && port->rank >= 0;

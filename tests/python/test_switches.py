@@ -29,7 +29,8 @@ def layers(x, y):
 def merged(first="late = Identity(x)"):
     return as_model(
         f"""g (float[S, 16] x, float[P, 16] past, bool[1] cached) => (y, present) {{
-        y, present = If(cached) <then_branch = t () => (a, grown) {{
+        flag = Identity(cached)
+        y, present = If(flag) <then_branch = t () => (a, grown) {{
             {layers("x", "a")}  grown = Concat<axis = 0>(past, a)
         }}, else_branch = e () => (b, fresh) {{
             {first} {layers("late", "c")}  b = Neg(c)  fresh = Identity(c) }}> }}""",

@@ -5,7 +5,9 @@
 #include "backend/cpu/runs.h"
 
 enum {
-    FIRST = 58,           // an axis number above any that an expression uses
+    // An axis number above any that an expression uses. The reduces that read it are numbered on
+    // from there, and must stay below the printer's own axes.
+    FIRST = 32,
     SHORT_RUN = 8,        // a stretch that is shorter does not fill a vector
     LANES_FOR_A_TAP = 64, // with fewer, masks cost less than the runs at a window's borders
     MOST_EDGES = 64,
