@@ -155,7 +155,9 @@ TN_DEVICE void tn_warp_barrier() {
     twin->meet(TWIN_WARP, nullptr, nullptr);
 }
 
-TN_DEVICE void tn_fence() {}
+TN_DEVICE unsigned tn_count_arrival(unsigned *counter) {
+    return (*counter)++;
+}
 
 template <typename T> TN_DEVICE T tn_shuffle(T value, int lane) {
     twin_shuffle record = {twin_bits<unsigned long long>(value), 0, lane & 31};

@@ -83,31 +83,44 @@ struct merged {
     float most, total;
 };
 
-// Four columns of one row, from `count` parts.
+// Four columns of one row, from `count` parts. The loads of a batch are all under way at once.
+template <int batch>
 TN_DEVICE merged merge(const tn_arguments *args, const float *row, int column, int count) {
-    constexpr int APART = BLOCK_ROWS * PART_PITCH;
     merged all = {{}, minus_infinity(), 0.0f};
-    _Pragma("unroll 8") for (int i = 0; i < count; i++) {
-        all.most = fmaxf(all.most, row[i * APART + PART_MOST]);
-    }
-    _Pragma("unroll 8") for (int i = 0; i < count; i++) {
-        tn_vector<float, 2> head = *(const tn_vector<float, 2> *)(row + i * APART + PART_MOST);
-        four_sums sums = *(const four_sums *)(row + i * APART + column);
-        float share = weight(args, head.at[0], reference(all.most));
-        all.total += share * head.at[1];
-        UNROLLED for (int c = 0; c < 4; c++) all.sums.at[c] += share * sums.at[c];
+    _Pragma("unroll 1") for (int first = 0; first < count; first += batch) {
+        tn_vector<float, 2> heads[batch];
+        four_sums sums[batch];
+        float most = all.most;
+        UNROLLED for (int i = 0; i < batch; i++) {
+            const float *part = row + lesser(first + i, count - 1) * BLOCK_ROWS * PART_PITCH;
+            heads[i] = *(const tn_vector<float, 2> *)(part + PART_MOST);
+            sums[i] = *(const four_sums *)(part + column);
+            most = fmaxf(most, heads[i].at[0]);
+        }
+        if (first) {
+            float kept = weight(args, all.most, reference(most));
+            all.total *= kept;
+            UNROLLED for (int c = 0; c < 4; c++) all.sums.at[c] *= kept;
+        }
+        all.most = most;
+        UNROLLED for (int i = 0; i < batch; i++) {
+            float share = first + i < count ? weight(args, heads[i].at[0], reference(most)) : 0.0f;
+            all.total += share * heads[i].at[1];
+            UNROLLED for (int c = 0; c < 4; c++) all.sums.at[c] += share * sums[i].at[c];
+        }
     }
     return all;
 }
 
 // Merges `count` parts of the block's rows into the results or, if it is not null, into `larger`.
+template <int batch = KEY_WARPS>
 TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index first_row,
                            const float *parts, int count, float *larger) {
     constexpr int CHUNKS = WIDTH / 4;
     UNROLLED for (int first = 0; first < BLOCK_ROWS * CHUNKS; first += THREADS) {
         int index = first + threadIdx.x, row = index / CHUNKS, column = index % CHUNKS * 4;
         if (row >= BLOCK_ROWS || first_row + row >= HEADS * QUERY_COUNT) break;
-        merged all = merge(args, parts + row * PART_PITCH, column, count);
+        merged all = merge<batch>(args, parts + row * PART_PITCH, column, count);
         if (larger) {
             float *part = larger + row * PART_PITCH;
             *(four_sums *)(part + column) = all.sums;
@@ -131,13 +144,11 @@ TN_DEVICE void merge_blocks(const tn_arguments *args, tn_index stack, tn_index f
     constexpr int PART = BLOCK_ROWS * PART_PITCH;
     float *all = WORKSPACE + blockIdx.x * gridDim.y * PART;
     merge_parts(args, stack, first_row, parts, KEY_WARPS, all + blockIdx.y * PART);
-    tn_fence();
     tn_barrier();
     unsigned *earlier = (unsigned *)parts;
-    if (threadIdx.x == 0) *earlier = tn_atomic_add(COUNTERS + blockIdx.x, 1u);
+    if (threadIdx.x == 0) *earlier = tn_count_arrival(COUNTERS + blockIdx.x);
     tn_barrier();
     if (*earlier != blocks - 1) return;
-    tn_fence();
     if (threadIdx.x == 0) COUNTERS[blockIdx.x] = 0;
-    merge_parts(args, stack, first_row, all, blocks, nullptr);
+    merge_parts<KEY_WARPS == 1 ? 4 : 16>(args, stack, first_row, all, blocks, nullptr);
 }

@@ -257,14 +257,12 @@ TN_DEVICE bool tn_combine_splits(const tn_arguments *args) {
         tn_read_words<8>(values, own + i * TN_FINISH_ROWS * TN_PITCH);
         tn_write_words<8>(parts + blockIdx.y * area + i * TN_THREADS * 8, values);
     }
-    tn_fence();
     tn_barrier();
     bool *last = (bool *)((tn_sum *)tn_shared() + TN_TILE_N);
     if (threadIdx.x == 0) {
         unsigned *counter = (unsigned *)TN_COUNTERS + blockIdx.x;
-        *last = tn_atomic_add(counter, 1u) == TN_SPLIT - 1;
+        *last = tn_count_arrival(counter) == TN_SPLIT - 1;
         if (*last) *counter = 0;
-        tn_fence();
     }
     tn_barrier();
     if (!*last) return false;

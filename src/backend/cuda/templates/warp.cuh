@@ -77,9 +77,15 @@ TN_DEVICE void tn_warp_barrier() {
     __syncwarp();
 }
 
-// Makes this thread's writes visible to other blocks before its later ones.
-TN_DEVICE void tn_fence() {
-    __threadfence();
+// Counts a block in, and returns how many came before it. With a barrier on each side, the block
+// then sees all that those wrote before they came.
+TN_DEVICE unsigned tn_count_arrival(unsigned *counter) {
+    unsigned earlier;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+                 : "=r"(earlier)
+                 : "l"(counter)
+                 : "memory");
+    return earlier;
 }
 
 // All 32 lanes take part in a shuffle, a ballot, a matrix load and an mma.
