@@ -351,3 +351,16 @@ def test_zero_points_that_the_packed_form_cannot_hold(device, bits, zeros, real,
     assert np.linalg.norm(y - expected) < (1e-6 if real == "float" else 6e-4) * np.linalg.norm(y)
     is_packed = f"x {bits} bits in groups of 32" in device.inspect(model, constants=constants)
     assert is_packed or device.name == "reference"
+
+
+@without_twin
+def test_a_zero_point_far_from_the_middle_costs_no_accuracy(device):
+    model = f"""{HEADER} g (float[M, 1000] x) => (float[M, 1050] y) {{
+        weights = DequantizeLinear(w, s, z) y = MatMul(x, weights) }}"""
+    codes = rng.integers(10, 15, (1000, 1050), np.uint8)
+    codes[0, 0] = 255
+    constants = {"w": codes, "s": np.float32(0.01), "z": np.uint8(12)}
+    x = rng.random((3, 1000), "f")
+    expected = x @ ((codes - 12.0) * constants["s"])
+    y = device.run(model, {"x": x}, constants=constants)["y"]
+    assert np.linalg.norm(y - expected) < 1e-5 * np.linalg.norm(y)

@@ -50,6 +50,21 @@ static tn_expr *above(tn_expr *x, int64_t lowest) {
     return tn_cast(tn_subtract(x, tn_like(x, (double)lowest)), TN_UINT32);
 }
 
+// For each group, the number nearest its zero point from which all its codes differ by an int8.
+// What is left of the zero point is then no greater than the weights, whose sums it would swamp.
+static tn_expr *centre_of_group(const packer *p, tn_expr *code, tn_expr *zero) {
+    tn_dim size = tn_size(p->ir, p->packing.group), depth = p->shape.at[1];
+    tn_dims shape = TN_DIMS(tn_ceil_quotient(depth, size), p->shape.at[2]), at = tn_axes(shape);
+    tn_dim first = tn_multiply(at.at[0], size), within = tn_fresh_axis(size);
+    code = at_place(code, tn_min(tn_add(first, within), tn_plus(depth, -1)), at.at[1]);
+    tn_expr *least = tn_subtract(tn_reduce(TN_MAX, within, code), tn_like(code, INT8_MAX));
+    tn_expr *most = tn_subtract(tn_reduce(TN_MIN, within, code), tn_like(code, INT8_MIN));
+    tn_value *centres =
+        tn_map(TN_INT32, shape, tn_clamp(at_place(zero, first, at.at[1]), least, most));
+    at = tn_axes(p->shape);
+    return tn_load(centres, TN_DIMS(tn_quotient(at.at[1], size), at.at[2]));
+}
+
 static const char *take_integers(packer *p, const tn_codes *weights, bool is_narrow) {
     tn_expr *code = weights->code, *zero = weights->zero, *centered = tn_subtract(code, zero);
     int count = tn_type_bits(weights->type) <= 4 ? 16 : 256;
@@ -62,21 +77,21 @@ static const char *take_integers(packer *p, const tn_codes *weights, bool is_nar
     int64_t lowest = code->low < 0 || zero->low < 0 ? -count / 2 : 0;
     if (zero->low < lowest || zero->high >= lowest + count || code->high >= lowest + count)
         return "a zero point lies outside the codes' range";
-    tn_expr *whole = tn_cast(zero, TN_FLOAT32);
     if (weights->offset) {
-        tn_expr *exact = tn_add(whole, weights->offset);
-        whole = tn_clamp(tn_unary(TN_RINT, exact), tn_like(whole, (double)lowest),
-                         tn_like(whole, (double)(lowest + count - 1)));
+        tn_expr *exact = tn_add(tn_cast(zero, TN_FLOAT32), weights->offset);
+        tn_expr *whole = tn_clamp(tn_unary(TN_RINT, exact), tn_like(exact, (double)lowest),
+                                  tn_like(exact, (double)(lowest + count - 1)));
         whole = tn_select(tn_equal(exact, exact), whole, tn_like(whole, 0));
         zero = tn_cast(whole, TN_INT32);
         p->rest = tn_subtract(exact, whole);
     }
     // A byte of zero point would leave no room for a float32 scale.
     if (count == 256 && !is_narrow) {
-        whole = tn_subtract(whole, tn_like(whole, (double)(lowest - INT8_MIN)));
+        tn_expr *centre = centre_of_group(p, code, zero);
+        tn_expr *whole = tn_cast(tn_subtract(zero, centre), TN_FLOAT32);
         p->rest = p->rest ? tn_add(p->rest, whole) : whole;
         p->packing.kind = TN_PACKED_BYTES;
-        p->code = above(code, lowest);
+        p->code = above(tn_subtract(code, centre), INT8_MIN);
         return NULL;
     }
     p->packing.kind = count == 16 ? TN_PACKED_NIBBLES : TN_PACKED_SHIFTED_BYTES;
