@@ -156,7 +156,7 @@ def test_a_gated_unit_is_one_matmul(cuda, label, kind, real, rows, joined):
     [
         ("int8", 64, 32, "too few"),
         ("int8", 400, 8, "not in blocks of 16"),
-        ("uint8", 400, 16, "no room for float32 scales"),
+        ("uint8", 400, 16, "too few"),
         ("fp8", 400, 16, "unpacks no weights of float8_e4m3fn"),
     ],
 )
