@@ -48,7 +48,8 @@ def aten_calls(function, *arguments):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*arguments)
     names = {event.name for event in profile.events() if event.name.startswith("aten::")}
-    return names - {"aten::item", "aten::_local_scalar_dense", "aten::lift_fresh", "aten::to"}
+    names -= {"aten::item", "aten::_local_scalar_dense", "aten::lift_fresh", "aten::to"}
+    return {name.replace("new_empty", "empty") for name in names}  # the one calls the other
 
 
 def test_tensors_come_back_as_tensors(place):
