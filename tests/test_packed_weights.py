@@ -364,3 +364,15 @@ def test_a_zero_point_far_from_the_middle_costs_no_accuracy(device):
     expected = x @ ((codes - 12.0) * constants["s"])
     y = device.run(model, {"x": x}, constants=constants)["y"]
     assert np.linalg.norm(y - expected) < 1e-5 * np.linalg.norm(y)
+
+
+def test_zero_points_that_are_not_whole_leave_their_siblings_merged(cpu):
+    form = "com.microsoft.MatMulNBits <K = 1024, N = 1024, bits = 4, block_size = 32>"
+    model = f"""{HEADER} g (float[8, 1024] x) => (float[8, 1024] y) {{
+        q = {form} (x, wq, s) k = {form} (x, wk, s, z) v = {form} (x, wv, s)
+        t = Transpose(k) scores = MatMul(q, t) y = MatMul(scores, v) }}"""
+    constants = {
+        name: rng.integers(0, 256, (1024, 32, 16), np.uint8) for name in ("wq", "wk", "wv")
+    }
+    constants |= {"s": rng.random((1024, 32), "f"), "z": rng.random((1024, 32), "f") * 15}
+    assert cpu.inspect(model, constants=constants).count("x 4 bits in groups of 32") == 2

@@ -95,6 +95,11 @@ static tn_type type_of_codes(const tn_node *product) {
     return tn_read_weights(product->inputs.items[1], &codes) ? codes.type : TN_UNDEFINED;
 }
 
+static bool has_fractional_zeros(const tn_node *product) {
+    tn_codes codes;
+    return tn_read_weights(product->inputs.items[1], &codes) && codes.offset;
+}
+
 void tn_merge_sibling_matmuls(tn_pass *pass, tn_node *node) {
     if (!can_merge(pass, node)) return;
     tn_nodes readers = tn_readers(pass, node->inputs.items[0]), siblings = {0};
@@ -103,7 +108,8 @@ void tn_merge_sibling_matmuls(tn_pass *pass, tn_node *node) {
         tn_node *sibling = readers.items[i];
         if (!can_merge(pass, sibling) || sibling->block != node->block ||
             sibling->inputs.items[0] != node->inputs.items[0] ||
-            type_of_codes(sibling) != type_of_codes(node))
+            type_of_codes(sibling) != type_of_codes(node) ||
+            has_fractional_zeros(sibling) != has_fractional_zeros(node))
             continue;
         TN_PUSH(pass->ir->arena, siblings, sibling);
         TN_PUSH(pass->ir->arena, products, sibling->outputs.items[0]);
