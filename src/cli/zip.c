@@ -120,7 +120,7 @@ bool read_zip_directory(pool *memory, bytes file, zip_directory *directory) {
     if (!locate_directory(file, &count, &entries.at))
         return fail("the archive has no directory; it was probably cut short");
     for (uint64_t i = 0; i < count; i++) {
-        zip_member member;
+        zip_member member = {0};
         if (!read_entry(memory, &entries, &member))
             return fail("the archive's directory is damaged");
         APPEND(memory, directory->members, directory->count, member);
