@@ -94,3 +94,15 @@ tn_value *tn_suppress(tn_value *corners, tn_value *allowed, tn_value *threshold,
     TN_PUSH(ir->arena, node->sizes, tn_min(most, allowed->shape.at[1]));
     return tn_new_output(ir, node, TN_BOOL, allowed->shape);
 }
+
+tn_expr *tn_order_key(tn_expr *x) {
+    int bits = tn_type_bits(x->type) > 32 ? 64 : 32;
+    tn_type type = bits == 64 ? TN_UINT64 : TN_UINT32;
+    tn_expr *top = tn_integer(x->ir, type, bits == 64 ? INT64_MIN : INT64_C(1) << 31);
+    tn_expr *zero = tn_like(top, 0);
+    if (!tn_is_float(x->type))
+        return tn_binary(TN_XOR, tn_cast(x, type), tn_integer_min(x->type) < 0 ? top : zero);
+    tn_expr *code = tn_encode(x, x->type);
+    tn_expr *key = tn_select(tn_less(code, top), tn_or(code, top), tn_subtract(zero, code));
+    return tn_select(tn_equal(x, x), key, tn_not(zero));
+}

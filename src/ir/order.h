@@ -17,3 +17,6 @@ tn_dim tn_position(tn_value *positions, tn_dims index);
 
 // A SUPPRESS node.
 tn_value *tn_suppress(tn_value *corners, tn_value *allowed, tn_value *threshold, tn_dim most);
+
+// A uint32, or for 64 bits a uint64, that orders as x does, with NaN last and the zeros equal.
+tn_expr *tn_order_key(tn_expr *x);

@@ -9,6 +9,27 @@ static void offer(const tn_step *step, tn_candidate candidate, tn_candidates *ca
     TN_PUSH(step->outputs.items[0]->ir->arena, *candidates, candidate);
 }
 
+// tn_inputs and tn_outputs, which move `count` aligned elements at once.
+static void define_vectors(tn_kernel *kernel, const tn_step *step, int count) {
+    tn_printer *p = kernel->printer;
+    const tn_value *input = step->inputs.items[0], *output = step->outputs.items[0];
+    tn_print(&p->text, "#define TN_HAS_VECTORS\n");
+    tn_begin_function(
+        p, "TN_DEVICE void tn_inputs(const tn_arguments *args, tn_index at, tn_element *items)");
+    tn_line(p, "const auto all = *(const tn_vector<%s, %d> *)(%s + at);",
+            tn_c_storage(input->storage), count, tn_buffer_name(p, input));
+    tn_line(p, "_Pragma(\"unroll\") for (int i = 0; i < %d; i++) items[i] = %s;", count,
+            tn_from_storage(p, input->storage, "all.at[i]"));
+    tn_end_function(p);
+    tn_begin_function(p, "TN_DEVICE void tn_outputs(const tn_arguments *args, tn_index at, "
+                         "const tn_element *items)");
+    tn_line(p, "tn_vector<%s, %d> all;", tn_c_storage(output->storage), count);
+    tn_line(p, "_Pragma(\"unroll\") for (int i = 0; i < %d; i++) all.at[i] = %s;", count,
+            tn_to_storage(p, output, "items[i]"));
+    tn_line(p, "*(decltype(all) *)(%s + at) = all;", tn_buffer_name(p, output));
+    tn_end_function(p);
+}
+
 void tn_cuda_scan_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     (void)gpu;
     enum { THREADS = 256, ITEMS = 4, LEAST_ROUNDS = 4 };
@@ -42,6 +63,8 @@ void tn_cuda_scan_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
         tn_define_function(&kernel, "tn_neutral", one, tn_identity(ir, step->node->combine, type));
         tn_define_load(&kernel, "tn_input", step->inputs.items[0]);
         tn_define_store(&kernel, "tn_output", step->outputs.items[0]);
+        if (tn_is(shape.at[2], 1) && tn_is_multiple(length, ITEMS))
+            define_vectors(&kernel, step, ITEMS);
         kernel.grid[0] = writes ? blocks : tn_only_if(tn_less(one, segments), blocks);
         kernel.grid[1] = segments;
         kernel.shared_bytes = 2 * THREADS * (int)element;

@@ -1,6 +1,7 @@
 // The kernels that sort: for a SORT step, and to put a scatter's updates in order.
 #include "backend/cuda/draft.h"
 #include "backend/cuda/order.h"
+#include "ir/order.h"
 #include "ir/tensor.h"
 
 enum { TILE = 1024, THREADS = 256 };
@@ -13,22 +14,10 @@ typedef struct sorting {
     tn_dim axis;                // over all the rows
     tn_expr *key;               // uint32 or uint64
     bool selects;
+    tn_expr *by_radix;     // NULL, or the sizes at which a radix sort does all
     tn_dim sifted_room;    // NULL, or the items that a row keeps between passes that sift it first
     const tn_value *order; // NULL to leave the items, keys and all, in the workspace
 } sorting;
-
-// An unsigned number that orders as x does, with NaN last and the zeros equal.
-static tn_expr *key_of(tn_expr *x) {
-    int bits = tn_type_bits(x->type) > 32 ? 64 : 32;
-    tn_type type = bits == 64 ? TN_UINT64 : TN_UINT32;
-    tn_expr *top = tn_integer(x->ir, type, bits == 64 ? INT64_MIN : INT64_C(1) << 31);
-    tn_expr *zero = tn_like(top, 0);
-    if (!tn_is_float(x->type))
-        return tn_binary(TN_XOR, tn_cast(x, type), tn_integer_min(x->type) < 0 ? top : zero);
-    tn_expr *code = tn_encode(x, x->type);
-    tn_expr *key = tn_select(tn_less(code, top), tn_or(code, top), tn_subtract(zero, code));
-    return tn_select(tn_equal(x, x), key, tn_not(zero));
-}
 
 static int item_bytes(const sorting *s) {
     return s->step->wide || s->key->type == TN_UINT64 ? 16 : 8;
@@ -56,13 +45,17 @@ static tn_kernel begin_sorting(const sorting *s, const char *name, int threads) 
     return kernel;
 }
 
+static tn_dim unless_by_radix(const sorting *s, tn_dim blocks) {
+    return s->by_radix ? tn_only_if(tn_not(s->by_radix), blocks) : blocks;
+}
+
 static void add_tile_pass(const sorting *s, tn_candidate *candidate) {
     tn_kernel kernel = begin_sorting(s, "sort_tiles", TILE);
     tn_dim span = tn_power_of_two(s->length, TILE);
     tn_define_size(&kernel, "TN_SPAN", span);
     tn_define_function(&kernel, "tn_key_at", s->axis, s->key);
     tn_dim tiles = tn_multiply(s->rows, tn_pieces(s->length, TILE));
-    kernel.grid[0] = tn_pieces(tn_multiply(tiles, span), TILE);
+    kernel.grid[0] = unless_by_radix(s, tn_pieces(tn_multiply(tiles, span), TILE));
     kernel.shared_bytes = 2 * TILE * item_bytes(s);
     tn_finish_draft(&kernel, "sort_tiles.cuh", candidate);
 }
@@ -104,8 +97,8 @@ static void add_merge_pass(const sorting *s, int pass, int64_t run, tn_candidate
     tn_define_passed_size(&kernel, "TN_KEPT", kept);
     tn_define_passed_size(&kernel, "TN_NEXT_KEPT", tn_min(s->count, tn_size(ir, run * ways_of(s))));
     tn_define_passed_size(&kernel, "TN_RUNS", tn_pieces(s->length, run));
-    kernel.grid[0] =
-        tn_only_if(tn_less(whole, s->length), tn_pieces(tn_multiply(s->rows, items), THREADS));
+    tn_dim blocks = tn_pieces(tn_multiply(s->rows, items), THREADS);
+    kernel.grid[0] = unless_by_radix(s, tn_only_if(tn_less(whole, s->length), blocks));
     tn_finish_draft(&kernel, "sort_merge.cuh", candidate);
 }
 
@@ -121,11 +114,80 @@ static void add_sorting_passes(const sorting *s, tn_candidate *candidate) {
         add_merge_pass(s, pass, run, candidate);
 }
 
-static tn_candidate sorting_candidate(const sorting *s, const char *label) {
+// ---- Radix sorts ----
+
+enum { BINS = 256, TALLIES = BINS + 8 };
+
+static int radix_keys(const sorting *s) {
+    return 128 / item_bytes(s);
+}
+
+static int count_bytes(const sorting *s) {
+    return s->step->wide ? 8 : 4;
+}
+
+static tn_kernel begin_radix(const sorting *s, const char *name, int threads) {
+    tn_kernel kernel = begin_sorting(s, name, threads);
+    tn_print(&kernel.printer->text, "#define TN_KEYS %d\n", radix_keys(s));
+    tn_define_function(&kernel, "tn_key_at", s->axis, s->key);
+    kernel.shared_bytes = threads * radix_keys(s) * item_bytes(s) + (threads / 32 + 1) * BINS * 4 +
+                          BINS * count_bytes(s);
+    return kernel;
+}
+
+// Returns the sizes that it takes, of those that are `allowed`.
+static tn_expr *add_radix_of_rows(const sorting *s, tn_expr *allowed, tn_candidate *candidate) {
+    int threads = 32;
+    while (threads < THREADS && threads * radix_keys(s) < s->length->high) threads *= 2;
+    tn_dim tile = tn_like(s->length, threads * radix_keys(s));
+    tn_expr *fits = tn_and(tn_less(tn_pieces(tile, threads < THREADS ? 2 : 4), s->length),
+                           tn_less_equal(s->length, tile));
+    tn_kernel kernel = begin_radix(s, "sort_radix_rows", threads);
+    kernel.grid[0] = tn_only_if(tn_and(allowed, fits), s->rows);
+    tn_finish_draft(&kernel, "sort_radix_rows.cuh", candidate);
+    return tn_and(allowed, fits);
+}
+
+static tn_expr *add_radix_of_tiles(const sorting *s, tn_expr *allowed, tn_candidate *candidate) {
+    static const char *const names[] = {"sort_radix_counts", "sort_radix_sums", "sort_radix_moves"};
+    tn_dim tiles = tn_pieces(s->length, (int64_t)THREADS * radix_keys(s));
+    tn_dim span = tn_power_of_two(tiles, 32), tallies = tn_times(s->rows, TALLIES);
+    tn_expr *takes = tn_and(allowed, tn_less(tn_like(tiles, 1), tiles));
+    for (int pass = 0; pass < tn_type_bits(s->key->type) / 8 && !tn_is(takes, 0); pass++) {
+        for (int phase = 0; phase < TN_COUNT(names); phase++) {
+            tn_kernel kernel = begin_radix(s, names[phase], THREADS);
+            tn_print(&kernel.printer->text, "#define TN_PHASE %d\n#define TN_AREAS %d\n", phase,
+                     s->order ? 2 : 3);
+            tn_define_size(&kernel, "TN_SPAN", span);
+            tn_define_passed_size(&kernel, "TN_PASS", tn_like(tiles, pass));
+            if (phase < 2) kernel.shared_bytes = TALLIES * 4;
+            kernel.grid[0] =
+                tn_only_if(takes, phase == 1 ? tn_pieces(tn_multiply(tallies, span), THREADS)
+                                             : tn_multiply(s->rows, tiles));
+            tn_finish_draft(&kernel, "sort_radix_tiles.cuh", candidate);
+        }
+    }
+    tn_dim bytes = tn_times(tn_multiply(tallies, tn_plus(tiles, 1)), count_bytes(s));
+    candidate->workspace = tn_add(candidate->workspace, tn_only_if(takes, bytes));
+    return takes;
+}
+
+// They do far less work for each item, but wait longer: for a block, or for many launches.
+static tn_expr *add_radix_sorts(const tn_gpu *gpu, const sorting *s, tn_candidate *candidate) {
+    enum { LEAST_ITEMS = 2048 }; // for each multiprocessor
+    tn_dim least = tn_size(s->length->ir, (int64_t)LEAST_ITEMS * gpu->multiprocessors);
+    tn_expr *pays = tn_and(tn_less_equal(least, tn_multiply(s->rows, s->length)),
+                           tn_less_equal(tn_min(s->length, tn_like(least, TILE)), s->count));
+    tn_expr *of_rows = add_radix_of_rows(s, pays, candidate);
+    return tn_or(of_rows, add_radix_of_tiles(s, pays, candidate));
+}
+
+static tn_candidate sorting_candidate(const tn_gpu *gpu, sorting *s, const char *label) {
     tn_dim room = tn_multiply(s->rows, row_room(s));
     tn_dim merged = tn_only_if(tn_less(tn_like(room, TILE), s->length), tn_times(room, 2));
     tn_candidate candidate = {
         label, .workspace = tn_times(s->order ? merged : tn_times(room, 3), item_bytes(s))};
+    if (!s->selects) s->by_radix = add_radix_sorts(gpu, s, &candidate);
     add_sorting_passes(s, &candidate);
     return candidate;
 }
@@ -149,7 +211,6 @@ static int sifting_threads(int64_t most_items) {
 // A row has `items`, or none if an earlier pass has finished it.
 static void add_sifting_pass(const sorting *s, int pass, tn_dim items, int threads,
                              tn_candidate *candidate) {
-    enum { BINS = 256 };
     tn_kernel kernel = begin_sorting(s, "sort_sift", threads);
     tn_print(&kernel.printer->text, "#define TN_KEYS %d\n#define TN_IS_FIRST %d\n", SIFTED_KEYS,
              pass == 0);
@@ -196,12 +257,12 @@ void tn_cuda_sort_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
                  step->node->outputs.items[0]->shape.at[1],
                  tn_axis(0, tn_volume(ir, shape)),
                  .order = step->outputs.items[0]};
-    s.key = key_of(tn_load_at(step->inputs.items[0], s.axis));
+    s.key = tn_order_key(tn_load_at(step->inputs.items[0], s.axis));
     if (step->node->descending) s.key = tn_not(s.key);
     s.selects = selects(gpu, &s);
     TN_PUSH(ir->arena, *candidates,
             sifts(&s) ? sifting_candidate(s)
-                      : sorting_candidate(&s, s.selects ? "selection" : "sort"));
+                      : sorting_candidate(gpu, &s, s.selects ? "selection" : "sort"));
 }
 
 bool tn_scatter_needs_order(const tn_step *step) {
@@ -211,14 +272,13 @@ bool tn_scatter_needs_order(const tn_step *step) {
 
 void tn_cuda_ordered_scatter_candidates(const tn_gpu *gpu, const tn_step *step,
                                         tn_candidates *candidates) {
-    (void)gpu;
     tn_value *output = step->outputs.items[0];
     tn_ir *ir = output->ir;
     tn_dim updates = tn_volume(ir, step->domain);
     sorting s = {step, tn_size(ir, 1), updates, updates, .axis = tn_axis(0, updates)};
     tn_dims index = tn_unflatten(s.axis, step->domain);
     s.key = tn_cast(tn_substitute(step->offset, index), step->wide ? TN_UINT64 : TN_UINT32);
-    tn_candidate candidate = sorting_candidate(&s, "ordered scatter");
+    tn_candidate candidate = sorting_candidate(gpu, &s, "ordered scatter");
 
     tn_kernel kernel = begin_sorting(&s, "ordered_scatter", THREADS);
     tn_define_combine(&kernel, step->node->combine, step->body->type);

@@ -1,6 +1,7 @@
-// What the sorting kernels share. Each row is sorted in tiles, and then runs are merged, several at
-// a time, until one is left. No run keeps more than the TN_COUNT items that are wanted. An item's
-// position breaks ties, so no two are equal and the sort is stable.
+// What the sorting kernels share. Unless a radix sort takes it, each row is sorted in tiles, and
+// then runs are merged, several at a time, until one is left. No run keeps more than the TN_COUNT
+// items that are wanted. An item's position breaks ties, so no two are equal and the sort is
+// stable.
 #pragma once
 
 struct alignas(TN_ITEM_BYTES) tn_item {
@@ -10,6 +11,17 @@ struct alignas(TN_ITEM_BYTES) tn_item {
 
 TN_DEVICE bool tn_precedes(tn_item a, tn_item b) {
     return a.key < b.key || (a.key == b.key && a.position < b.position);
+}
+
+template <typename T> TN_DEVICE T tn_sum_of_lower_lanes(T x) {
+    const int lane = threadIdx.x % 32;
+    T sum = x;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const T other = tn_shuffle(sum, (lane - distance) & 31);
+        if (lane >= distance) sum += other;
+    }
+    return sum - x;
 }
 
 // Passes go back and forth between areas 0 and 1. Area 2 takes the result if it has no other place.

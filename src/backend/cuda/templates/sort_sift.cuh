@@ -14,17 +14,6 @@ struct tn_limit {
     unsigned ties;
 };
 
-TN_DEVICE unsigned sum_of_lower_lanes(unsigned x) {
-    const int lane = threadIdx.x % 32;
-    unsigned sum = x;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const unsigned other = tn_shuffle(sum, (lane - distance) & 31);
-        if (lane >= distance) sum += other;
-    }
-    return sum - x;
-}
-
 // Gives the limit one more byte. Every warp does so for itself.
 TN_DEVICE void narrow_down(tn_limit &limit, const unsigned *bins, int shift) {
     const int lane = threadIdx.x % 32;
@@ -32,7 +21,7 @@ TN_DEVICE void narrow_down(tn_limit &limit, const unsigned *bins, int shift) {
     unsigned total = 0;
 #pragma unroll
     for (int i = 0; i < LANE_BINS; i++) total += own.at[i];
-    unsigned before = sum_of_lower_lanes(total), found = 0;
+    unsigned before = tn_sum_of_lower_lanes(total), found = 0;
     const int holder = __ffs(tn_ballot(before + total >= limit.ties)) - 1;
 #pragma unroll
     for (int i = 0; i < LANE_BINS; before += own.at[i++])
@@ -80,10 +69,10 @@ TN_KERNEL(TN_THREADS, 1) {
     unsigned own = 0;
 #pragma unroll
     for (int i = 0; i < TN_KEYS; i++) own += keys[i] == limit.key ? TIE : keys[i] < limit.key;
-    own += sum_of_lower_lanes(own);
+    own += tn_sum_of_lower_lanes(own);
     if (lane == 31) counts[warp] = own;
     tn_barrier();
-    unsigned before = tn_shuffle(sum_of_lower_lanes(counts[lane]), warp);
+    unsigned before = tn_shuffle(tn_sum_of_lower_lanes(counts[lane]), warp);
 
     tn_item *kept = tn_sifted_row(args, tiles == 1 ? 2 : 1 - TN_SOURCE, row) + tile * TN_COUNT;
 #pragma unroll
