@@ -111,3 +111,20 @@ def test_whole_rows_are_scattered_in_runs(cuda, kind, reduction, width):
     inputs = {"base": base, "rows": rows, "updates": updates}
     y = cuda.run(model, inputs, env={"TENON_TWIN_ARCH": "90"})["y"]
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("name", ["float", "double", "int32", "int64"])
+@pytest.mark.parametrize("places", [(1, 1), (257, 1), (32, 12)])
+def test_many_updates_to_few_places(cuda, name, places):
+    rows, width = places
+    model = f"""g ({name}[{rows}, {width}] x, int64[N, 1] at, {name}[N, {width}] new) => (y) {{
+        y = ScatterND<reduction = "add">(x, at, new) }}"""
+    assert "by tallies" in cuda.inspect(model)
+    rng, dtype = np.random.default_rng(0), "float32" if name == "float" else name
+    data_sets, expected = [], []
+    for count in 0, 5, 40001:
+        x, new = (rng.integers(-9, 9, (n, width)).astype(dtype) for n in (rows, count))
+        data_sets.append({"x": x.copy(), "at": rng.integers(-rows, rows, (count, 1)), "new": new})
+        np.add.at(x, data_sets[-1]["at"][:, 0], new)
+        expected.append([x])
+    cuda.check(model, *data_sets, expected=expected, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 #include "backend/cuda/scatter.h"
 
+#include "backend/cuda/draft.h"
 #include "ir/tensor.h"
 
 enum { BLOCK = 256 };
@@ -27,6 +28,8 @@ static void print_atomic_combine(tn_printer *p, const tn_step *step, const char 
         p, "%s = %s;", element,
         tn_to_storage(p, output,
                       tn_combine_text(p, step->node->combine, step->body->type, "old", update)));
+    // Few of a maximum's updates change it.
+    tn_line(p, "if (next.word == expected) break;");
     tn_line(p, "const %s found = tn_atomic_swap_if(place, expected, next.word);", word);
     tn_line(p, "if (found == expected) break;");
     tn_line(p, "expected = found;");
@@ -73,7 +76,71 @@ static tn_kernel scatter_runs(const tn_map_site *site, const tn_step *step, int 
     return kernel;
 }
 
+// The type in which the hardware adds to the output; or 0 if it does not.
+static tn_type added_type(const tn_step *step) {
+    tn_type type = step->outputs.items[0]->storage;
+    if (step->node->combine != TN_ADD || tn_type_bits(type) < 32) return 0;
+    return type == TN_INT64 ? TN_UINT64 : type;
+}
+
+// Many updates to few places, as in a histogram, would queue for each. An open count may be many.
+static bool is_crowded(const tn_gpu *gpu, const tn_step *step) {
+    enum { MOST_PLACES = 4096, LEAST_CROWD = 64, LEAST_UPDATES = 256 };
+    tn_ir *ir = step->body->ir;
+    int64_t places, updates = tn_volume(ir, step->domain)->high;
+    return added_type(step) && tn_known(tn_volume(ir, step->outputs.items[0]->shape), &places) &&
+           places >= 1 && places <= MOST_PLACES && updates >= LEAST_CROWD * places &&
+           updates >= (int64_t)LEAST_UPDATES * gpu->multiprocessors &&
+           !(step->body->holds & TN_HAS_REDUCE);
+}
+
+// Each block adds up its share in shared memory, and then adds that to the output.
+static tn_kernel scatter_tallies(const tn_map_site *site, const tn_step *step) {
+    enum { THREADS = 1024, BATCH = 4 };
+    const tn_value *output = step->outputs.items[0];
+    tn_kernel kernel = tn_new_map_kernel(site, step, "tallies", THREADS);
+    tn_printer *p = kernel.printer;
+    tn_dim updates = tn_volume(p->ir, step->domain);
+    int places = (int)tn_volume(p->ir, output->shape)->high;
+    const char *type = tn_c_type(added_type(step));
+    kernel.grid[0] = tn_min(tn_pieces(updates, (int64_t)THREADS * BATCH),
+                            tn_size(p->ir, 2 * (int64_t)site->gpu->multiprocessors));
+    kernel.shared_bytes = places * tn_type_bits(output->storage) / 8;
+    tn_begin_map_kernel(site, &kernel, 1);
+    const char *each =
+        tn_format(p->ir->arena, "for (int at = threadIdx.x; at < %d; at += %d)", places, THREADS);
+    tn_line(p, "%s *const tallies = (%s *)tn_shared();", type, type);
+    tn_line(p, "%s tallies[at] = 0;", each);
+    tn_line(p, "tn_wait_for_previous();");
+    tn_line(p, "tn_barrier();");
+    const char *count = tn_emit(p, updates);
+    tn_open(p,
+            "for (long long start = block * %d + threadIdx.x; start < %s; start += gridDim.x * %d)",
+            THREADS * BATCH, count, THREADS * BATCH);
+    tn_line(p, "tn_index offsets[%d];", BATCH);
+    tn_line(p, "%s amounts[%d];", type, BATCH);
+    tn_open(p, "_Pragma(\"unroll\") for (int turn = 0; turn < %d; turn++)", BATCH);
+    tn_line(p, "const bool within = start + turn * %d < %s;", THREADS, count);
+    tn_line(p, "const tn_index item = within ? start + turn * %d : start;", THREADS);
+    tn_bind_row(p, step->domain, "item");
+    tn_line(p, "offsets[turn] = within ? %s : -1;", tn_emit(p, step->offset));
+    tn_open(p, "if (%s)", step->offset->low < 0 ? "offsets[turn] >= 0" : "true");
+    tn_line(p, "amounts[turn] = (%s)%s;", type, tn_emit(p, step->body));
+    tn_close(p);
+    tn_close(p);
+    tn_open(p, "_Pragma(\"unroll\") for (int turn = 0; turn < %d; turn++)", BATCH);
+    tn_line(p, "if (offsets[turn] >= 0) tn_atomic_add(tallies + offsets[turn], amounts[turn]);");
+    tn_close(p);
+    tn_close(p);
+    tn_line(p, "tn_barrier();");
+    tn_line(p, "%s if (tallies[at] != 0) tn_atomic_add((%s *)%s + at, tallies[at]);", each, type,
+            tn_buffer_name(p, output));
+    tn_end_function(p);
+    return kernel;
+}
+
 tn_kernel tn_scatter_kernel(const tn_map_site *site, const tn_step *step) {
+    if (is_crowded(site->gpu, step)) return scatter_tallies(site, step);
     int run = run_of(site->gpu, step);
     if (run > 1) return scatter_runs(site, step, run);
     const tn_value *output = step->outputs.items[0];
@@ -89,8 +156,8 @@ tn_kernel tn_scatter_kernel(const tn_map_site *site, const tn_step *step) {
             offset);
     if (step->node->combine == TN_GIVEN) {
         tn_line(p, "*target = %s;", tn_to_storage(p, output, update));
-    } else if (step->node->combine == TN_ADD && tn_type_bits(type) >= 32) {
-        const char *added = tn_c_type(type == TN_INT64 ? TN_UINT64 : type);
+    } else if (added_type(step)) {
+        const char *added = tn_c_type(added_type(step));
         tn_line(p, "tn_atomic_add((%s *)target, (%s)%s);", added, added, update);
     } else {
         print_atomic_combine(p, step, "target", update);
