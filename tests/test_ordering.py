@@ -22,6 +22,21 @@ def test_cumsum_at_any_size(device):
     device.check(model, *({"x": whole_numbers(*shape)} for shape in shapes), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "length", "inner"),
+    [
+        *[("float", length, 1) for length in (4, 16, 132, 260, 1028, 20004)],
+        *[("int64", 300, inner) for inner in (1, 2, 7, 16, 40)],
+        *[(name, 520, 1) for name in ("float16", "int32", "double")],
+    ],
+)
+def test_cumsum_of_a_known_length(cuda, name, length, inner):
+    model = f"""g ({name}[N, {length}, {inner}] x) => (y) <int32 axis = {{1}}> {{
+        y = CumSum(x, axis) }}"""
+    x = whole_numbers(3, length, inner, dtype="float32" if name == "float" else name, limit=3)
+    cuda.check(model, {"x": x}, expected=[[x.cumsum(1, x.dtype)]], rtol=0, atol=0)
+
+
 @without_twin
 def test_cumulative_types(device):
     model = """g (int64[40] a, float16[3, 3000] b, double[6, 4] c)

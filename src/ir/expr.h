@@ -310,6 +310,8 @@ bool tn_chooses(tn_expr *x);
 
 // A rough count of the instructions that evaluating x once takes.
 int tn_cost(tn_expr *x);
+// The same for its own operation, given the operands.
+int tn_own_cost(tn_expr *x);
 
 // ---- Evaluating ----
 

@@ -212,6 +212,12 @@ static int reduce_cost(tn_expr *x, tn_memo *reduces) {
     return cost;
 }
 
+int tn_own_cost(tn_expr *x) {
+    bool transcendental = (x->op >= TN_SQRT && x->op <= TN_ERF) || x->op == TN_POWER;
+    bool divides = x->op == TN_DIVIDE || x->op == TN_MODULO;
+    return transcendental ? 12 : divides ? 6 : x->type == TN_INDEX && x->op == TN_SUM ? 0 : 1;
+}
+
 static bool add_cost(void *state, tn_expr *x) {
     costing *c = state;
     if (tn_is_symbolic(x) || x->op == TN_AXIS || x->op == TN_GIVEN) return false;
@@ -219,9 +225,7 @@ static bool add_cost(void *state, tn_expr *x) {
         c->cost += reduce_cost(x, c->reduces);
         return false;
     }
-    bool transcendental = (x->op >= TN_SQRT && x->op <= TN_ERF) || x->op == TN_POWER;
-    bool divides = x->op == TN_DIVIDE || x->op == TN_MODULO;
-    c->cost += transcendental ? 12 : divides ? 6 : x->type == TN_INDEX && x->op == TN_SUM ? 0 : 1;
+    c->cost += tn_own_cost(x);
     return true;
 }
 

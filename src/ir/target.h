@@ -77,6 +77,12 @@ typedef struct tn_target {
     int64_t parallelism;
     // Whether maps are fused, into one another and into epilogues.
     bool fuses;
+    // A map shares a reduce along an outer axis, as in a softmax over channels, up to this long.
+    int64_t upright_length;
+    // Arithmetic that it had rather do twice than store, in tn_cost's units; 0 if there is none.
+    int recomputed_cost;
+    // It finds an extreme and its place in one reduce of 64-bit keys faster than in two.
+    bool packs_positions;
     // Whether a map's or a product's step can have a second output.
     bool byproducts;
     // Maps of up to this many elements that do not depend on each other are one step; 0 if none

@@ -286,3 +286,15 @@ tn_value *tn_padded_to_multiple(tn_value *x, int axis, int64_t alignment) {
     tn_dims shape = tn_dims_set(x->shape, axis, tn_times(parts, alignment));
     return tn_map(x->type, shape, tn_load_padded(x, tn_axes(shape), tn_number(x->ir, x->type, 0)));
 }
+
+tn_dims tn_with_axis_last(tn_dims shape, int axis, tn_dims *index) {
+    tn_dims moved = tn_dims_append(tn_dims_remove(shape, axis), shape.at[axis]),
+            at = tn_axes(moved);
+    *index = tn_dims_insert(tn_dims_remove(at, at.rank - 1), axis, at.at[at.rank - 1]);
+    return moved;
+}
+
+bool tn_loads_in_place(const tn_value *map, tn_expr *load) {
+    return tn_flatten(map->ir, tn_load_index(load), load->value->shape) ==
+           tn_flatten(map->ir, tn_axes(map->shape), map->shape);
+}

@@ -83,3 +83,9 @@ tn_value *tn_stacked_slices(tn_value *x, tn_slicing slicing, int64_t groups);
 // A SCATTER node: `update` and `index` are over tn_axes(domain). `active` may be NULL.
 tn_value *tn_scatter(tn_value *base, tn_dims domain, tn_dims index, tn_expr *update, tn_op combine,
                      tn_expr *active);
+
+// A shape with one dimension moved to its end, and the index into `shape` for the new one's axes.
+tn_dims tn_with_axis_last(tn_dims shape, int axis, tn_dims *index);
+
+// Whether a map's load takes the element at the map's own place in memory.
+bool tn_loads_in_place(const tn_value *map, tn_expr *load);

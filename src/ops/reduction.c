@@ -1,4 +1,6 @@
 // Reductions over whole axes.
+#include "ir/order.h"
+#include "ir/target.h"
 #include "ops/lowering.h"
 
 // The mean of no elements is 0, as in ONNX Runtime.
@@ -116,8 +118,24 @@ static void lower_reduce(tn_lowering *op) {
     output_reduced(op, reduce((reduction)op->row->detail, x, mask), x->type, mask);
 }
 
+// The greatest of numbers that have an element's key above its position.
+static tn_value *find_extreme_key(tn_value *x, tn_op extreme, int axis, bool last) {
+    tn_expr *term = element(x);
+    if (extreme == TN_MIN) term = tn_unary(tn_is_float(term->type) ? TN_NEGATE : TN_NOT, term);
+    tn_expr *key = tn_cast(tn_order_key(term), TN_UINT64);
+    tn_expr *position = tn_cast(tn_axes(x->shape).at[axis], TN_UINT32);
+    key = tn_or(tn_binary(TN_SHIFT_LEFT, key, tn_like(key, 32)),
+                tn_cast(last ? position : tn_not(position), TN_UINT64));
+    tn_value *best = tn_reduce_axes(each(x, key), TN_MAX, TN_AXIS_BIT(axis));
+    position = tn_cast(element(best), TN_UINT32);
+    return each(best, tn_cast(last ? position : tn_not(position), TN_INT64));
+}
+
 // Where along an axis the first or last extreme is; NaN counts as one.
 static tn_value *find_extreme(tn_value *x, tn_op extreme, int axis, bool last) {
+    if (x->ir->target->packs_positions && !x->ir->unoptimized && tn_type_bits(x->type) <= 32 &&
+        x->shape.at[axis]->high <= UINT32_MAX)
+        return find_extreme_key(x, extreme, axis, last);
     tn_value *best = tn_reduce_axes(x, extreme, TN_AXIS_BIT(axis));
     tn_expr *is_best = tn_or(tn_equal(element(x), tn_load_broadcast(best, x->shape)),
                              tn_not(tn_equal(element(x), element(x))));

@@ -253,6 +253,15 @@ static void directly(const norm *n, tn_expr **mean, tn_expr **spread) {
                          tn_reduce(TN_ADD, n->sum->args[0], tn_multiply(centred, centred)));
 }
 
+// A norm over the channels of a channels-first image looks like an instance norm of few pixels. It
+// is one step as it stands.
+static bool has_upright_rows(const tn_target *target, const norm *n) {
+    bool is_one_axis = false;
+    for (int k = 0; k < n->x->shape.rank; k++) is_one_axis |= n->x->shape.at[k] == n->pixels;
+    return is_one_axis && tn_is(n->members, 1) && n->pixels->high <= target->upright_length &&
+           tn_hint(n->groups) >= n->pixels->high;
+}
+
 void tn_take_moments(tn_pass *pass, tn_node *node) {
     enum { FEWEST_PIXELS = 32, WIDE_GROUP = 8 };
     if (node->primitive != TN_MAP_NODE || !pass->target->fuses) return;
@@ -260,7 +269,8 @@ void tn_take_moments(tn_pass *pass, tn_node *node) {
     norm n = {.mean = node->outputs.items[0]};
     n.sum = sum_behind(n.mean, &n.mean_body);
     if (!n.sum || n.mean->fixed || n.mean->shape.rank == TN_MAX_RANK ||
-        !find_spread(pass, &n, n.mean, 2) || tn_hint(n.pixels) < FEWEST_PIXELS)
+        !find_spread(pass, &n, n.mean, 2) || tn_hint(n.pixels) < FEWEST_PIXELS ||
+        has_upright_rows(pass->target, &n))
         return;
     n.narrow = tn_type_bits(n.x->type) == 16 ||
                (pass->narrow != TN_FLOAT32 && !tn_stays_float32(pass, n.x) &&

@@ -46,11 +46,6 @@ bool tn_reads_value(tn_expr *x, const tn_value *value) {
     return false;
 }
 
-bool tn_loads_in_place(const tn_value *map, tn_expr *load) {
-    return tn_flatten(map->ir, tn_load_index(load), load->value->shape) ==
-           tn_flatten(map->ir, tn_axes(map->shape), map->shape);
-}
-
 // ---- Replacing ----
 
 void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement) {

@@ -29,9 +29,6 @@ void tn_replace_value(tn_pass *pass, tn_value *old, tn_value *replacement);
 // The nodes that read a value. Where it is a block's result, one of them is NULL.
 tn_nodes tn_readers(const tn_pass *pass, const tn_value *value);
 
-// Whether a map's load takes the element at the map's own place in memory.
-bool tn_loads_in_place(const tn_value *map, tn_expr *load);
-
 // Whether x is fixed, and varies with nothing but the column of `product`, a load.
 bool tn_goes_with_column(tn_expr *x, tn_expr *product);
 

@@ -5,8 +5,10 @@
 //
 // A kernel is a nest of loops over its axes, and computes each expression in the outermost loop
 // that it can. So a row's mean, inlined into a map over rows and columns, is still computed once a
-// row.
+// row. A kernel may take one outer axis last, and its rows are then upright.
 #include "schedule/fusion.h"
+
+#include "ir/tensor.h"
 
 enum {
     SHORT_REDUCE = 32,     // up to this long, one thread does a reduce alone
@@ -27,6 +29,7 @@ typedef struct kernel {
     tn_value *output;
     tn_dims domain, index; // squeezed, and as the root's own index
     int row_depth;         // how many outer axes its shared reduces depend on; -1 if it has none
+    bool is_upright;
     bool reduces;
     int members, buffers;
     TN_VECTOR(use_place) uses; // these are few, where a value's may be very many
@@ -52,7 +55,8 @@ typedef struct use {
 
 typedef struct usage {
     TN_VECTOR(use) uses;
-    bool stored; // something other than a kernel's expression reads it
+    bool stored;           // something other than a kernel's expression reads it
+    double reduced_length; // of a reduce that takes its elements as terms; else 0
 } usage;
 
 typedef struct planner {
@@ -60,6 +64,8 @@ typedef struct planner {
     const tn_target *target;
     usage *usages;
     tn_fate *fates;
+    bool *stays_level; // by value id: its kernel's rows are not to be upright
+    TN_VECTOR(kernel *) upright;
 } planner;
 
 tn_dims tn_squeezed(tn_dims shape, tn_dims *index) {
@@ -252,6 +258,9 @@ static bool take_reduce(const planner *p, const use *u, tn_expr *body) {
     if (length > SHORT_REDUCE || (depth < k->domain.rank && !in_reduce(loops))) {
         if (u->floor || in_reduce(loops) || (k->row_depth >= 0 && k->row_depth != depth))
             return false;
+        if (k->is_upright && (depth != k->domain.rank - 1 || body->op != TN_REDUCE ||
+                              body->args[0]->args[0] != k->domain.at[depth]))
+            return false;
         double rows = trips(loops, 0),
                columns = (double)tn_hint(tn_span(p->ir, k->domain, depth, k->domain.rank));
         if (columns > ONE_BLOCKS_ROW && rows * 2048 < (double)p->target->parallelism + 8192)
@@ -284,6 +293,36 @@ static bool is_costly(tn_expr *body) {
     return tn_cost(body) > 4;
 }
 
+// Whether the value comes, for at most this cost, of small values and the terms of a reduce of this
+// length, as x - mean does.
+static bool follows_terms(const planner *p, const tn_value *value, double length, int most) {
+    enum { LEAST_BROADCAST = 8 };
+    tn_expr *body = value->producer->body;
+    if (body->holds & (TN_HAS_REDUCE | TN_HAS_CHECK) || tn_cost(body) > most) return false;
+    int64_t small = tn_hint(tn_volume(p->ir, value->shape)) / LEAST_BROADCAST;
+    tn_exprs loads = tn_loads(body);
+    const tn_value *source = NULL;
+    for (int i = 0; i < loads.count; i++) {
+        if (tn_hint(tn_volume(p->ir, loads.items[i]->value->shape)) <= small) continue;
+        if (source || !tn_loads_in_place(value, loads.items[i])) return false;
+        source = loads.items[i]->value;
+    }
+    if (!source || tn_type_bits(source->storage) > tn_type_bits(value->storage)) return false;
+    return p->usages[source->id].reduced_length == length ||
+           (tn_is_map(source) && !source->pinned &&
+            follows_terms(p, source, length, most - tn_cost(body)));
+}
+
+// Where a norm's or a softmax's second reduce is a step of its own, so is its first, whose terms
+// are then stored in any case. What the second shares with the result is made again from those.
+static bool is_worth_recomputing(const planner *p, const tn_value *value) {
+    const usage *u = &p->usages[value->id];
+    if (!p->target->recomputed_cost || u->uses.count != 2) return false;
+    const loop *result = loops_around(&u->uses.items[0]), *sweep = loops_around(&u->uses.items[1]);
+    return result && !result->reduces && sweep && sweep->reduces &&
+           follows_terms(p, value, sweep->extent, p->target->recomputed_cost);
+}
+
 static bool should_inline(const planner *p, const tn_value *value) {
     const usage *u = &p->usages[value->id];
     if (u->stored || value->pinned || !u->uses.count) return false;
@@ -304,7 +343,7 @@ static bool should_inline(const planner *p, const tn_value *value) {
         repeats += repetition(&u->uses.items[i]);
     }
     if (is_trivial(value) && u->uses.count <= 32) return true;
-    if (!one_kernel) return false;
+    if (!one_kernel) return repeats < 2.1 && is_worth_recomputing(p, value);
     if (body->holds & TN_HAS_REDUCE)
         return u->uses.count == 1 && repeats < 1.01 && take_reduce(p, &u->uses.items[0], body);
     if (first->reduces && behind_condition && is_costly(body)) return repeats < 1.01;
@@ -336,7 +375,7 @@ static void try_epilogue(planner *p, tn_value *product) {
         !is_epilogue_storage(p->target, k->output, only->load->type) ||
         tn_volume(p->ir, k->domain) != tn_volume(p->ir, product->shape) ||
         tn_flatten(p->ir, tn_load_index(only->load), product->shape) !=
-            tn_flatten(p->ir, tn_axes(k->domain), k->domain))
+            tn_flatten(p->ir, k->index, k->output->shape))
         return;
     fate->product = product;
     p->fates[product->id].absorbed = true;
@@ -363,12 +402,54 @@ static bool try_alias(planner *p, tn_value *copy) {
     return true;
 }
 
+// An outer axis of the domain that some reduce behind x runs along, once for each place on all the
+// others. Else -1.
+static int upright_axis(const planner *p, tn_expr *x, tn_dims domain, int *budget) {
+    enum { LEAST_ACROSS = 8 };
+    tn_exprs loads = tn_loads(x);
+    uint64_t all = TN_AXIS_BIT(domain.rank) - 1;
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        uint64_t missing = all & ~load->axes;
+        if (!tn_is_map(load->value) || load->value->pinned || load->value->fixed ||
+            load->axes & ~all || missing & (missing - 1) || missing >> (domain.rank - 1) ||
+            --*budget < 0)
+            continue;
+        tn_expr *body = load->value->producer->body;
+        int axis = missing ? __builtin_ctzll(missing) : -1;
+        if (!(body->holds & TN_HAS_REDUCE))
+            axis = upright_axis(p, tn_inline(load->value, tn_load_index(load)), domain, budget);
+        else if (axis < 0 || body->op != TN_REDUCE || body->args[0]->args[0] != domain.at[axis] ||
+                 domain.at[axis]->high > p->target->upright_length ||
+                 tn_hint(tn_span(p->ir, domain, axis + 1, domain.rank)) < LEAST_ACROSS)
+            continue;
+        if (axis >= 0) return axis;
+    }
+    return -1;
+}
+
+static void stand_rows_up(planner *p, kernel *k) {
+    enum { MOST_MAPS_BEHIND = 24 };
+    if (!p->target->upright_length || k->root->primitive != TN_MAP_NODE || k->reduces ||
+        k->domain.rank < 2 || p->stays_level[k->output->id])
+        return;
+    int axis = upright_axis(p, tn_substitute(k->root->body, k->index), k->domain,
+                            &(int){MOST_MAPS_BEHIND});
+    if (axis < 0) return;
+    tn_dims places;
+    k->domain = tn_with_axis_last(k->domain, axis, &places);
+    for (int i = 0; i < k->index.rank; i++) k->index.at[i] = tn_substitute(k->index.at[i], places);
+    k->is_upright = true;
+    TN_PUSH(p->ir->arena, p->upright, k);
+}
+
 static void root_kernel(planner *p, const tn_node *node, tn_dims shape) {
     kernel *k = TN_NEW(p->ir->arena, kernel, 1);
     *k = (kernel){.root = node, .output = node->outputs.items[0], .row_depth = -1};
     k->domain = tn_squeezed(shape, &k->index);
     k->reduces = node->body->holds & TN_HAS_REDUCE;
     if (longest_reduce(node->body) > SHORT_REDUCE) k->row_depth = k->domain.rank;
+    stand_rows_up(p, k);
     use place = {.kernel = k};
     for (int axis = 0; axis < k->domain.rank; axis++)
         place.loops = open_loop(p->ir, place.loops, axis, k->domain.at[axis], false);
@@ -430,9 +511,32 @@ static void plan_block(planner *p, const tn_block *block) {
     }
 }
 
+static void mark_terms(planner *p, const tn_block *block) {
+    for (int i = 0; i < block->nodes.count; i++) {
+        const tn_node *node = block->nodes.items[i];
+        for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
+            mark_terms(p, node->blocks[b]);
+        if (node->primitive != TN_MAP_NODE || node->body->op != TN_REDUCE) continue;
+        tn_exprs loads = tn_loads(node->body);
+        for (int k = 0; k < loads.count; k++)
+            p->usages[loads.items[k]->value->id].reduced_length =
+                (double)tn_hint(node->body->args[0]->args[0]);
+    }
+}
+
+// Rows are stood up before it is known whether their reduces will be fused. Where none was, all is
+// decided once more without that.
 tn_fate *tn_decide_fusion(tn_ir *ir, const tn_target *target) {
-    planner p = {ir, target, TN_NEW(ir->arena, usage, ir->values.count),
-                 TN_NEW(ir->arena, tn_fate, ir->values.count)};
-    plan_block(&p, ir->main);
-    return p.fates;
+    bool *stays_level = TN_NEW(ir->arena, bool, ir->values.count);
+    for (bool is_last = false;; is_last = true) {
+        planner p = {ir, target, TN_NEW(ir->arena, usage, ir->values.count),
+                     TN_NEW(ir->arena, tn_fate, ir->values.count), .stays_level = stays_level};
+        if (target->recomputed_cost) mark_terms(&p, ir->main);
+        plan_block(&p, ir->main);
+        bool any_in_vain = false;
+        for (int i = 0; i < p.upright.count; i++)
+            if (p.upright.items[i]->row_depth < 0)
+                any_in_vain = stays_level[p.upright.items[i]->output->id] = true;
+        if (is_last || !any_in_vain) return p.fates;
+    }
 }

@@ -33,11 +33,11 @@ static double trips_of(const tally *count, tn_expr *x) {
     return most.trips;
 }
 
-// The elements in the first `axes` of the domain.
-static double span_of(const tally *count, int axes) {
+// The places along some of the domain's axes.
+static double span_of(const tally *count, uint64_t axes) {
     double elements = 1;
-    for (int i = 0; i < axes && i < count->step->domain.rank; i++)
-        elements *= size_of(count, count->step->domain.at[i]);
+    for (int i = 0; i < count->step->domain.rank; i++)
+        if (axes & TN_AXIS_BIT(i)) elements *= size_of(count, count->step->domain.at[i]);
     return elements;
 }
 
@@ -45,7 +45,7 @@ static double span_of(const tally *count, int axes) {
 static bool add_trips(void *state, tn_expr *x) {
     tally *count = state;
     if (x->op != TN_REDUCE) return x->holds & TN_HAS_REDUCE;
-    count->trips += trips_of(count, x) * span_of(count, tn_axis_depth(x));
+    count->trips += trips_of(count, x) * span_of(count, x->axes);
     return false;
 }
 
@@ -54,7 +54,7 @@ double tn_step_trips(const tn_step *step, const int64_t *symbols) {
     for (int i = 0; i < step->members.count; i++)
         count.trips += tn_step_trips(step->members.items[i], symbols);
     if (step->members.count) return count.trips;
-    count.trips = span_of(&count, step->domain.rank) * size_of(&count, step->depth);
+    count.trips = span_of(&count, UINT64_MAX) * size_of(&count, step->depth);
     if (step->body) tn_visit(step->body, add_trips, &count);
     return count.trips;
 }

@@ -1,8 +1,8 @@
 // Kernels for map steps. A map with no reduces to share gives each thread one vector of
-// its output, and if it transposes, each block a tile. The others are in teams.h.
+// its output, and if it transposes, each block a tile. The others are in teams.h and crosswise.h.
 #include <math.h>
 
-#include "backend/cuda/map_parts.h"
+#include "backend/cuda/crosswise.h"
 #include "backend/cuda/scatter.h"
 #include "backend/cuda/teams.h"
 #include "ir/tensor.h"
@@ -82,10 +82,8 @@ static void print_tail(tn_printer *p, const tn_step *step, const tn_rows *rows, 
     tn_close(p);
 }
 
-static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step, tn_rows *rows) {
-    const tn_gpu *gpu = site->gpu;
-    tn_ir *ir = rows->body->ir;
-    tn_dim elements = tn_volume(ir, step->domain);
+static int usual_width(const tn_gpu *gpu, const tn_step *step, tn_rows *rows) {
+    tn_dim elements = tn_volume(rows->body->ir, step->domain);
     int width = widen_rows(gpu, step, rows);
     if (tn_type_bits(step->outputs.items[0]->storage) == 8 && width == 8 &&
         tn_is_multiple(rows->columns, 16) &&
@@ -95,6 +93,14 @@ static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step, 
     while (width > least_width(rows->body) && tn_cost(rows->body) > 64 &&
            tn_hint(elements) / width < (int64_t)gpu->multiprocessors * 512)
         width /= 2;
+    return width;
+}
+
+static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows,
+                                  int width) {
+    const tn_gpu *gpu = site->gpu;
+    tn_ir *ir = rows->body->ir;
+    tn_dim elements = tn_volume(ir, step->domain);
     tn_dim items = tn_quotient(elements, tn_size(ir, width));
     tn_kernel kernel = tn_new_map_kernel(
         site, step, "pointwise",
@@ -202,6 +208,8 @@ static bool is_long(tn_expr *reduce) {
 
 tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
     if (step->primitive == TN_SCATTER_NODE) return tn_scatter_kernel(site, step);
+    int upright = tn_upright_axis(step);
+    if (upright >= 0) return tn_upright_kernel(site, step, upright);
     const tn_gpu *gpu = site->gpu;
     tn_rows rows = tn_find_rows(step, 0);
     int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
@@ -214,8 +222,13 @@ tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
     }
     if (rows.reduces.count) return tn_row_kernel(site, step, &rows);
     int axis = crossing_axis(step, &rows);
-    return axis < 0 ? pointwise_kernel(site, step, &rows)
-                    : transposing_kernel(site, step, &rows, axis);
+    if (axis >= 0) return transposing_kernel(site, step, &rows, axis);
+    int width = usual_width(gpu, step, &rows);
+    tn_dim column = tn_axis(rows.outer.rank, rows.columns);
+    tn_deal deal = tn_choose_deal(gpu, step, &rows, (tn_deal){column, column, width});
+    if (!deal.width) return tn_short_rows_kernel(site, step);
+    return deal.lanes == deal.threads ? pointwise_kernel(site, step, &rows, deal.width)
+                                      : tn_crosswise_kernel(site, step, deal);
 }
 
 tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {

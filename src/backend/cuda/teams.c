@@ -19,14 +19,20 @@ typedef struct sweep {
 
 typedef struct team {
     tn_printer *p;
-    int size;  // in threads
-    int turns; // how many rows it takes, one after another
+    int size;     // in threads
+    tn_dim apart; // the elements of an upright row, in the output; else NULL
+    int turns;    // how many rows it takes, one after another
     bool has_few_rows, holds_weights;
     TN_VECTOR(sweep) sweeps; // the reduces, and the store
     sweep weights;           // fetched before the kernel's wait
     sweep inputs;            // of all its turns, fetched together
     int registers;           // held so far
 } team;
+
+// Of the least block that holds it.
+static int threads_of(const team *t) {
+    return t->apart ? WARP * t->size : t->size;
+}
 
 // A vector must not straddle the runs that a load makes along the sweep's axis.
 static bool fit_to_runs(void *state, tn_expr *x) {
@@ -46,6 +52,7 @@ static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, 
     sweep s = {
         .axis = axis, .extent = extent, .body = body, .width = tn_vector_width(step, extent)};
     tn_visit(body, fit_to_runs, &s);
+    if (t->apart) s.width = 1;
     TN_PUSH(t->p->ir->arena, t->sweeps, s);
 }
 
@@ -71,6 +78,14 @@ static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
     while (t->size < 1024 && elements > share * t->size &&
            (t->size < BLOCK || rereads || rows < 2 * (int64_t)gpu->multiprocessors))
         t->size *= 2;
+}
+
+// Its threads are in different warps, so one alone needs no barrier.
+static void choose_upright_size(team *t, const tn_gpu *gpu, int64_t rows, int64_t length) {
+    int64_t share = length <= 32 ? 32 : 16;
+    while (share > 4 && rows * tn_divide_up(length, share) < (int64_t)gpu->multiprocessors * 512)
+        share /= 2;
+    for (t->size = 1; t->size < WARP && length > share * t->size;) t->size *= 2;
 }
 
 static void count_rounds(const team *t, sweep *s) {
@@ -105,7 +120,7 @@ static void plan_fetches(team *t, const tn_gpu *gpu, int64_t rows) {
         inputs += !is_column_weight(load, store->axis);
     }
     t->has_few_rows = rows <= (int64_t)gpu->multiprocessors * 128 / t->size;
-    t->holds_weights = weights && !is_wide && t->size <= BLOCK &&
+    t->holds_weights = weights && !is_wide && !t->apart && t->size <= BLOCK &&
                        store->extent->high <= (int64_t)MOST_SHARE * t->size;
     bool has_many_rows =
         rows / gpu->multiprocessors >= 8 && rows / gpu->multiprocessors >= 896 / t->size;
@@ -129,7 +144,8 @@ static bool keep_for(team *t, sweep *earlier, sweep *later, tn_expr *x) {
         // Inputs are dead before most of the rest is alive.
         bool by_turn = earlier == &t->inputs;
         int registers = by_turn ? 0 : earlier->rounds * earlier->width;
-        if (t->registers + registers > (t->size > BLOCK ? MOST_HELD / 4 : MOST_HELD)) return false;
+        if (t->registers + registers > (threads_of(t) > BLOCK ? MOST_HELD / 4 : MOST_HELD))
+            return false;
         t->registers += registers;
         const char *name = tn_new_name(t->p, "held");
         tn_line(t->p, "%s %s%s[%d][%d];", tn_c_type(x->type), name,
@@ -185,9 +201,12 @@ static tn_lanes open_sweep(const team *t, const sweep *s) {
         if (!tn_is(s->extent, (double)s->rounds * stride))
             tn_line(p, "if (first >= %s) continue;", extent);
     } else {
-        tn_open(p,
-                "_Pragma(\"unroll 4\") for (tn_index first = member * %d; first < %s; first += %d)",
-                s->width, extent, stride);
+        // Single elements must be under way in greater numbers.
+        bool is_thin = s->width == 1 && !(s->body->holds & TN_HAS_CHECK) &&
+                       tn_is_symbolic(s->extent) && tn_hint(s->extent) >= 16 * (int64_t)stride;
+        tn_open(
+            p, "_Pragma(\"unroll %d\") for (tn_index first = member * %d; first < %s; first += %d)",
+            is_thin ? 12 : 4, s->width, extent, stride);
     }
     return (tn_lanes){.axis = s->axis, .first = "first", .width = s->width, .held = s->held};
 }
@@ -207,8 +226,35 @@ static void print_fetch(const team *t, const sweep *s) {
     tn_close(t->p);
 }
 
-// Leaves the row's total in every thread of the team. Each reduce has its own part of shared
-// memory in each turn.
+// Reduces take the two halves of shared memory in turn.
+static void print_upright_exchange(const team *t, tn_expr *x, const char *total, int number) {
+    tn_printer *p = t->p;
+    const char *type = tn_c_type(x->type), *partial = tn_new_name(p, "partial");
+    tn_line(p, "%s *const %s = (%s *)(tn_shared() + %d * blockDim.x) + threadIdx.x - member * %d;",
+            type, partial, type, number % 2 * 8, WARP);
+    tn_line(p, "%s[member * %d] = %s;", partial, WARP, total);
+    tn_line(p, "tn_barrier();");
+    tn_line(p, "%s = %s[0];", total, partial);
+    tn_open(p, "_Pragma(\"unroll\") for (int other = 1; other < %d; other++)", t->size);
+    tn_line(p, "const %s next = %s[other * %d];", type, partial, WARP);
+    tn_line(p, "%s = %s;", total, tn_combine_text(p, (tn_op)x->detail, x->type, total, "next"));
+    tn_close(p);
+}
+
+// Each reduce has its own part of shared memory in each turn.
+static void print_level_exchange(const team *t, tn_expr *x, const char *total, int number) {
+    tn_printer *p = t->p;
+    tn_print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
+    if (t->size <= WARP) return;
+    const char *partial = tn_format(p->ir->arena, "((%s *)(tn_shared() + (%d + turn) * %d))",
+                                    tn_c_type(x->type), number * t->turns, WARP * 8);
+    tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
+    tn_line(p, "tn_barrier();");
+    tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
+    tn_print_exchange(p, x, total, t->size / WARP, 1);
+}
+
+// Leaves the row's total in every thread of the team.
 static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
     tn_printer *p = t->p;
     const char *type = tn_c_type(x->type), *total = tn_new_name(p, "total");
@@ -221,15 +267,8 @@ static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) 
     print_keeps(p, s);
     tn_close(p);
     tn_close(p);
-    tn_print_exchange(p, x, total, t->size < WARP ? t->size : WARP, 1);
-    if (t->size > WARP) {
-        const char *partial = tn_format(p->ir->arena, "((%s *)(tn_shared() + (%d + turn) * %d))",
-                                        type, number * t->turns, WARP * 8);
-        tn_line(p, "if (member %% %d == 0) %s[member / %d] = %s;", WARP, partial, WARP, total);
-        tn_line(p, "tn_barrier();");
-        tn_line(p, "%s = %s[member %% %d];", total, partial, t->size / WARP);
-        tn_print_exchange(p, x, total, t->size / WARP, 1);
-    }
+    if (t->size > 1)
+        (t->apart ? print_upright_exchange : print_level_exchange)(t, x, total, number);
     tn_bind(p, x, total);
 }
 
@@ -250,53 +289,123 @@ static void print_turn(const team *t, const tn_step *step, const tn_rows *rows, 
     if (has_spares) tn_line(p, "if (wanted != row) continue;");
     tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
     const char *offset = tn_format(p->ir->arena, "row * %s + first", tn_emit(p, rows->columns));
+    if (t->apart) {
+        const char *apart = tn_emit(p, t->apart);
+        tn_line(p, "const tn_index start = row + row / %s * (%s - 1) * %s;", apart,
+                tn_emit(p, rows->columns), apart);
+        offset = tn_format(p->ir->arena, "start + first * %s", apart);
+    }
     tn_print_store(p, step, rows, open_sweep(t, &t->sweeps.items[rows->reduces.count]), offset);
     tn_close(p);
 }
 
-tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows) {
-    tn_ir *ir = rows->body->ir;
-    tn_kernel kernel = tn_new_map_kernel(site, step, "rows", 128);
-    tn_printer *p = kernel.printer;
-    tn_dim count = tn_volume(ir, rows->outer);
-    team t = {.p = p};
+static void add_sweeps(team *t, const tn_step *step, const tn_rows *rows) {
     for (int i = 0; i < rows->reduces.count; i++) {
         tn_expr *x = rows->reduces.items[i];
-        add_sweep(&t, step, x->args[0], x->args[0]->args[0], x->args[1]);
+        add_sweep(t, step, x->args[0], x->args[0]->args[0], x->args[1]);
     }
-    add_sweep(&t, step, tn_axis(rows->outer.rank, rows->columns), rows->columns, rows->body);
-    choose_team_size(&t, site->gpu, tn_hint(count));
-    plan_fetches(&t, site->gpu, tn_hint(count));
+    add_sweep(t, step, tn_axis(rows->outer.rank, rows->columns), rows->columns, rows->body);
+}
 
+static void print_teams(const tn_map_site *site, tn_kernel *kernel, team *t, const tn_step *step,
+                        const tn_rows *rows) {
+    tn_printer *p = t->p;
+    tn_dim count = tn_volume(p->ir, rows->outer);
+    int block_rows = kernel->threads / t->size * t->turns;
+    kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, block_rows));
+    const sweep *first = t->sweeps.items;
+    if (tn_is_symbolic(first->extent))
+        kernel->block_cycles = tn_map_cycles(tn_times(first->extent, block_rows), first->body);
+    tn_begin_map_kernel(site, kernel, 1);
+    if (t->apart) {
+        tn_line(p, "const int member = threadIdx.x / %d %% %d;", WARP, t->size);
+        tn_line(p,
+                "const tn_index top = block * %d + (tn_index)(threadIdx.x / %d * %d + threadIdx.x "
+                "%% %d);",
+                block_rows, threads_of(t), WARP, WARP);
+    } else {
+        tn_line(p, "const int member = threadIdx.x %% %d;", t->size);
+        tn_line(p, "const tn_index top = block * %d + (tn_index)(threadIdx.x / %d) * %d;",
+                block_rows, t->size, t->turns);
+    }
+    for (sweep *s = t->sweeps.items; s < t->sweeps.items + t->sweeps.count; s++)
+        share(t, s, s->body);
+    if (rows->byproduct) share(t, &t->sweeps.items[rows->reduces.count], rows->byproduct);
+
+    // With several turns, the weights are the same in each.
+    open_turns(t, rows);
+    tn_open(p, "if (turn == 0)");
+    print_fetch(t, &t->weights);
+    tn_line(p, "tn_wait_for_previous();");
+    tn_close(p);
+    if (t->inputs.keep.count) {
+        print_fetch(t, &t->inputs);
+        tn_close(p);
+        open_turns(t, rows);
+    }
+    print_turn(t, step, rows, !tn_is_multiple(count, block_rows));
+    tn_close(p);
+    tn_end_function(p);
+}
+
+tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows) {
+    tn_kernel kernel = tn_new_map_kernel(site, step, "rows", 128);
+    int64_t count = tn_hint(tn_volume(rows->body->ir, rows->outer));
+    team t = {.p = kernel.printer};
+    add_sweeps(&t, step, rows);
+    choose_team_size(&t, site->gpu, count);
+    plan_fetches(&t, site->gpu, count);
     kernel.can_share = t.size <= WARP;
     if (t.size > WARP || (t.size == WARP && t.has_few_rows && !site->bundle))
         kernel.threads = t.size;
     kernel.shared_bytes = t.size > WARP ? rows->reduces.count * t.turns * WARP * 8 : 0;
-    int teams = kernel.threads / t.size, block_rows = teams * t.turns;
-    kernel.grid[0] = tn_ceil_quotient(count, tn_size(ir, block_rows));
-    const sweep *first = t.sweeps.items;
-    if (tn_is_symbolic(first->extent))
-        kernel.block_cycles = tn_map_cycles(tn_times(first->extent, block_rows), first->body);
-    tn_begin_map_kernel(site, &kernel, 1);
-    tn_line(p, "const int member = threadIdx.x %% %d;", t.size);
-    tn_line(p, "const tn_index top = block * %d + (tn_index)(threadIdx.x / %d) * %d;", block_rows,
-            t.size, t.turns);
-    for (sweep *s = t.sweeps.items; s < t.sweeps.items + t.sweeps.count; s++) share(&t, s, s->body);
-    if (rows->byproduct) share(&t, &t.sweeps.items[rows->reduces.count], rows->byproduct);
+    print_teams(site, &kernel, &t, step, rows);
+    return kernel;
+}
 
-    // With several turns, the weights are the same in each.
-    open_turns(&t, rows);
-    tn_open(p, "if (turn == 0)");
-    print_fetch(&t, &t.weights);
-    tn_line(p, "tn_wait_for_previous();");
-    tn_close(p);
-    if (t.inputs.keep.count) {
-        print_fetch(&t, &t.inputs);
-        tn_close(p);
-        open_turns(&t, rows);
-    }
-    print_turn(&t, step, rows, !tn_is_multiple(count, block_rows));
-    tn_close(p);
-    tn_end_function(p);
+// ---- Upright rows ----
+
+typedef struct upright_search {
+    tn_dims domain;
+    int axis;
+} upright_search;
+
+static bool find_upright_reduce(void *state, tn_expr *x) {
+    upright_search *s = state;
+    if (x->op == TN_CHOOSE) tn_visit(x->args[0], find_upright_reduce, state);
+    if (x->op != TN_REDUCE) return x->holds & TN_HAS_REDUCE && x->op != TN_CHOOSE;
+    uint64_t all = TN_AXIS_BIT(s->domain.rank) - 1;
+    for (int k = 0; k < s->domain.rank - 1; k++)
+        if (x->axes == (all & ~TN_AXIS_BIT(k)) && x->args[0]->args[0] == s->domain.at[k] &&
+            s->axis < 0)
+            s->axis = k;
+    return false;
+}
+
+int tn_upright_axis(const tn_step *step) {
+    upright_search s = {step->domain, -1};
+    tn_visit(step->body, find_upright_reduce, &s);
+    return s.axis;
+}
+
+tn_kernel tn_upright_kernel(const tn_map_site *site, const tn_step *step, int axis) {
+    tn_ir *ir = step->body->ir;
+    tn_step turned = *step;
+    tn_dims index;
+    turned.domain = tn_with_axis_last(step->domain, axis, &index);
+    turned.body = tn_substitute(step->body, index);
+    if (step->byproduct) turned.byproduct = tn_substitute(step->byproduct, index);
+    tn_rows rows = tn_shared_rows(&turned, turned.domain.rank - 1);
+
+    tn_kernel kernel = tn_new_map_kernel(site, step, "upright", 128);
+    int64_t count = tn_hint(tn_volume(ir, rows.outer));
+    team t = {kernel.printer, .apart = tn_span(ir, step->domain, axis + 1, step->domain.rank)};
+    add_sweeps(&t, step, &rows);
+    choose_upright_size(&t, site->gpu, count, tn_hint(rows.columns));
+    plan_fetches(&t, site->gpu, count);
+    kernel.can_share = t.size == 1;
+    if (threads_of(&t) > kernel.threads) kernel.threads = threads_of(&t);
+    kernel.shared_bytes = t.size > 1 ? 2 * kernel.threads * 8 : 0;
+    print_teams(site, &kernel, &t, step, &rows);
     return kernel;
 }

@@ -159,8 +159,9 @@ bool tn_is_vector(const tn_gathering *g, tn_expr *load) {
     int bytes = tn_type_bits(load->value->storage) / 8, width = g->lanes.width;
     tn_dim base;
     int64_t stride;
-    return is_aligned(g) && width > 1 && bytes && split(g, load->args[0], &base, &stride) &&
-           stride == 1 && tn_is_multiple(base, width * bytes <= 16 ? width : 16 / bytes);
+    return is_aligned(g) && width > 1 && !(width & (width - 1)) && bytes &&
+           split(g, load->args[0], &base, &stride) && stride == 1 &&
+           tn_is_multiple(base, width * bytes <= 16 ? width : 16 / bytes);
 }
 
 static const char *gather_load(const tn_gathering *g, tn_expr *x) {

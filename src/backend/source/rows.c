@@ -82,14 +82,18 @@ tn_rows tn_rows_at(const tn_step *step, int depth) {
     return rows;
 }
 
-tn_rows tn_find_rows(const tn_step *step, int64_t few) {
-    int shared = row_depth(step, few), depth = shared < 0 ? step->domain.rank - 1 : shared;
+tn_rows tn_shared_rows(const tn_step *step, int depth) {
     tn_rows rows = tn_rows_at(step, depth);
-    tn_exprs reduces = shared < 0 ? (tn_exprs){0} : find_reduces(rows.body);
+    tn_exprs reduces = find_reduces(rows.body);
     for (int i = 0; i < reduces.count; i++)
         if (tn_axis_depth(reduces.items[i]) <= depth)
             TN_PUSH(rows.body->ir->arena, rows.reduces, reduces.items[i]);
     return rows;
+}
+
+tn_rows tn_find_rows(const tn_step *step, int64_t few) {
+    int depth = row_depth(step, few);
+    return depth < 0 ? tn_rows_at(step, step->domain.rank - 1) : tn_shared_rows(step, depth);
 }
 
 tn_exprs tn_column_reduces(const tn_rows *rows) {

@@ -19,6 +19,9 @@ tn_rows tn_find_rows(const tn_step *step, int64_t few);
 // Rows that the first `depth` axes pick, with no reduces shared.
 tn_rows tn_rows_at(const tn_step *step, int depth);
 
+// The same, sharing each reduce that depends on those axes alone.
+tn_rows tn_shared_rows(const tn_step *step, int depth);
+
 // For rows with no reduces to share: those that each element has of its own, each after those that
 // it needs. None unless one is long and all elements' are as long as one another's.
 tn_exprs tn_column_reduces(const tn_rows *rows);

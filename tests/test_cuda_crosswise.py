@@ -1,0 +1,73 @@
+"""Large maps whose loads are no vectors, on the cuda back end."""
+
+import numpy as np
+import pytest
+
+from support.exact import integers
+
+rng = np.random.default_rng(0)
+
+
+def large(cuda, count):
+    """Enough for these kernels, which go by the multiprocessors."""
+    return count if cuda.name == "twin" else 33 * count + 1
+
+
+def check(cuda, kernel, model, inputs, expected=None, **options):
+    assert f"by {kernel}" in cuda.inspect(model, constants=options.get("constants"))
+    cuda.check(model, inputs, expected=expected and [expected], **options)
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+@pytest.mark.parametrize("rows", [3, 7, 67])
+def test_pairs_of_points(cuda, kind, rows):
+    count = large(cuda, 40000 // rows)
+    model = f"""g ({kind}[{rows}, 1, 4] a, {kind}[{count}, 4] b) => (y) {{
+        gaps = Sub(a, b) y = ReduceL1<keepdims = 0>(gaps, axes) }}"""
+    a, b = integers(rows, 1, 4, kind=kind), integers(count, 4, kind=kind)
+    constants = {"axes": np.int64([2])}
+    check(cuda, "crosswise", model, {"a": a, "b": b}, [abs(a - b).sum(2)], constants=constants)
+
+
+def test_an_image_is_resized_from_bytes(cuda):
+    height = large(cuda, 150)
+    model = f"""g (uint8[1, {2 * height}, 200, 3] x) => (y) {{
+        planes = Transpose<perm = [0, 3, 1, 2]>(x) reals = Cast<to = 1>(planes)
+        y = Resize<mode = "linear">(reals, , , sizes) }}"""
+    x = rng.integers(0, 256, (1, 2 * height, 200, 3), np.uint8)
+    constants = {"sizes": np.int64([1, 3, height, 100])}
+    check(cuda, "crosswise", model, {"x": x}, constants=constants)
+
+
+def test_a_window_with_a_second_output(cuda):
+    count = large(cuda, 400)
+    model = f"""g (float[1, {count}, 100] x) => (y, z) {{
+        y = MaxPool<kernel_shape = [7], pads = [3, 3]>(x) z = Exp(y) }}"""
+    assert cuda.inspect(model).count(" by ") == 1
+    check(cuda, "crosswise", model, {"x": rng.standard_normal((1, count, 100), np.float32)})
+
+
+def test_open_sizes(cuda):
+    model = "g (float[N, 6, W] x) => (y) { y = MaxPool<kernel_shape = [9], pads = [4, 4]>(x) }"
+    sizes = [(large(cuda, 20), 400), (large(cuda, 7000), 1), (0, 5), (2, 3)]
+    cuda.check(model, *({"x": rng.standard_normal((n, 6, w), np.float32)} for n, w in sizes))
+
+
+def test_an_index_out_of_range_is_still_an_error(cuda):
+    count = large(cuda, 1500)
+    model = f"g (float[27, 50] x, int64[{count}] at) => (y) {{ y = Gather<axis = 1>(x, at) }}"
+    inputs = {"x": integers(27, 50, kind="float"), "at": rng.integers(-50, 50, count)}
+    cuda.check(model, inputs, expected=[[inputs["x"][:, inputs["at"]]]])
+    inputs["at"][-1] = 50
+    result = cuda.tenon("run", cuda.save(model), "--inputs", cuda.save_inputs(inputs), status=2)
+    assert "Gather" in result.stderr
+
+
+@pytest.mark.parametrize(("kind", "width"), [("float", 3), ("float16", 2), ("double", 5)])
+def test_short_rows_of_computed_parts(cuda, kind, width):
+    count = large(cuda, 2001)
+    model = f"""g ({kind}[{count}, {width}] x) => (y) {{
+        s = Sin(x) c = Cos(x) t = Tanh(x) e = Exp(x) y = Concat<axis = 1>(x, s, c, t, e) }}"""
+    x = rng.normal(size=(count, width)).astype("float32" if kind == "float" else kind)
+    expected = np.hstack([x, np.sin(x), np.cos(x), np.tanh(x), np.exp(x)])
+    check(cuda, "short_rows", model, {"x": x}, [expected])
