@@ -53,3 +53,26 @@ def test_a_softmax_of_many_rows_too_long_to_hold(cuda, width):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     expected = x - np.log(np.exp(x.astype(np.float64)).sum(1, keepdims=True))
     np.testing.assert_allclose(cuda.run(model, {"x": x})["y"], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("width", [40, 1000, 5001, 30000])
+def test_reduces_share_a_sweep_unless_one_needs_another(cuda, width):
+    shape = [many(cuda, 33), width]
+    model = f"""g (float{shape} x) => (y) {{
+        top = ReduceMax(x, last) bottom = ReduceMin(x, last) below = Sub(top, x)
+        gaps = ReduceSum(below, last) span = Sub(top, bottom) y = Add(span, gaps) }}"""
+    x = np.random.default_rng(0).integers(-99, 99, shape).astype(np.float32)
+    y = cuda.run(model, {"x": x}, constants={"last": np.int64([1])})["y"]
+    np.testing.assert_array_equal(y[:, 0], np.ptp(x, 1) + (x.max(1)[:, None] - x).sum(1))
+
+
+def test_the_range_of_a_row_reads_it_once(cuda, tmp_path):
+    model = f"""g (float[{many(cuda, 33)}, 30000] x) => (y) {{
+        top = ReduceMax(x, last) bottom = ReduceMin(x, last) y = Sub(top, bottom) }}"""
+    x = np.random.default_rng(0).standard_normal((many(cuda, 33), 30000), np.float32)
+    (tmp_path / "dump").mkdir()
+    env = {"TENON_DUMP": str(tmp_path / "dump"), "TENON_CACHE": ""}
+    y = cuda.run(model, {"x": x}, constants={"last": np.int64([1])}, env=env)["y"]
+    np.testing.assert_array_equal(y[:, 0], np.ptp(x, 1))
+    (source,) = tmp_path.glob("dump/rows*")
+    assert source.read_text().count("= *(const tn_vector") == 1

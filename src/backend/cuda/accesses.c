@@ -61,11 +61,16 @@ static void add_load(const tally *t, tn_expr *load) {
     t->effort->cache += t->times * cycles;
 }
 
+// A power is a library call with many cases, and far dearer than an exponential.
+static double instructions(tn_expr *x) {
+    return x->type == TN_INDEX ? 2 : x->op == TN_POWER ? 80 : tn_own_cost(x);
+}
+
 static bool add_node(void *state, tn_expr *x) {
     const tally *t = state;
     if (tn_is_symbolic(x) || x->op == TN_AXIS || --*t->budget < 0) return false;
     double lanes = t->one_by_one || x->axes & t->deal.lanes->axes ? t->deal.width : 1;
-    t->effort->arithmetic += t->times * lanes * (x->type == TN_INDEX ? 2 : tn_own_cost(x));
+    t->effort->arithmetic += t->times * lanes * instructions(x);
     tally inner = *t;
     if (x->op == TN_LOAD_AT) {
         add_load(t, x);

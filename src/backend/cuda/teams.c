@@ -6,10 +6,10 @@
 enum { WARP = 32, BLOCK = 256, MOST_HELD = 128 }; // the last in registers, for one thread
 enum { LONGEST_SHARE = 64 }; // of a thread's elements in a row, for a sweep that is unrolled
 
-// One sweep along a row: a reduce, the final store, or a fetch for those.
+// One sweep along a row: some reduces, the final store, or a fetch for those.
 typedef struct sweep {
     tn_dim axis, extent;
-    tn_expr *body;
+    tn_exprs reduces, bodies; // one body for each, or the store's
     int width;
     int rounds;    // how many vectors each thread takes; 0 if that is unknown or too many to unroll
     tn_exprs made; // what it computes for every lane
@@ -28,6 +28,10 @@ typedef struct team {
     sweep inputs;            // of all its turns, fetched together
     int registers;           // held so far
 } team;
+
+static sweep *last_sweep(const team *t) {
+    return &t->sweeps.items[t->sweeps.count - 1];
+}
 
 // Of the least block that holds it.
 static int threads_of(const team *t) {
@@ -48,12 +52,33 @@ static bool fit_to_runs(void *state, tn_expr *x) {
     return false;
 }
 
-static void add_sweep(team *t, const tn_step *step, tn_dim axis, tn_dim extent, tn_expr *body) {
-    sweep s = {
-        .axis = axis, .extent = extent, .body = body, .width = tn_vector_width(step, extent)};
+static sweep new_sweep(const team *t, const tn_step *step, tn_dim axis, tn_dim extent,
+                       tn_expr *body) {
+    sweep s = {.axis = axis, .extent = extent, .width = tn_vector_width(step, extent)};
+    TN_PUSH(body->ir->arena, s.bodies, body);
     tn_visit(body, fit_to_runs, &s);
     if (t->apart) s.width = 1;
-    TN_PUSH(t->p->ir->arena, t->sweeps, s);
+    return s;
+}
+
+static bool find_own_reduce(void *state, tn_expr *x) {
+    const sweep **s = state;
+    for (int i = 0; *s && i < (*s)->reduces.count; i++)
+        if ((*s)->reduces.items[i] == x) *s = NULL;
+    return *s && x->holds & TN_HAS_REDUCE;
+}
+
+// A reduce shares the sweep before it, unless it needs one of that sweep's totals.
+static void add_reduce(team *t, const tn_step *step, tn_expr *x) {
+    tn_arena *arena = x->ir->arena;
+    sweep own = new_sweep(t, step, x->args[0], x->args[0]->args[0], x->args[1]);
+    const sweep *shared = t->sweeps.count ? last_sweep(t) : NULL;
+    tn_visit(x->args[1], find_own_reduce, &shared);
+    if (shared && shared->axis == own.axis && shared->width == own.width)
+        TN_PUSH(arena, last_sweep(t)->bodies, x->args[1]);
+    else
+        TN_PUSH(arena, t->sweeps, own);
+    TN_PUSH(arena, last_sweep(t)->reduces, x);
 }
 
 static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
@@ -108,8 +133,8 @@ static bool is_column_weight(tn_expr *x, tn_dim column) {
 // reduces would leave a team waiting on memory. Held from the start, they can also serve two rows.
 static void plan_fetches(team *t, const tn_gpu *gpu, int64_t rows) {
     enum { MOST_SHARE = 32, MOST_INPUTS = 3 };
-    const sweep *store = &t->sweeps.items[t->sweeps.count - 1];
-    tn_exprs loads = tn_loads(store->body);
+    const sweep *store = last_sweep(t);
+    tn_exprs loads = tn_loads(store->bodies.items[0]);
     int weights = 0, inputs = 0;
     bool is_wide = false; // some element takes two registers
     for (int i = 0; i < loads.count; i++) {
@@ -202,8 +227,10 @@ static tn_lanes open_sweep(const team *t, const sweep *s) {
             tn_line(p, "if (first >= %s) continue;", extent);
     } else {
         // Single elements must be under way in greater numbers.
-        bool is_thin = s->width == 1 && !(s->body->holds & TN_HAS_CHECK) &&
-                       tn_is_symbolic(s->extent) && tn_hint(s->extent) >= 16 * (int64_t)stride;
+        bool is_thin = s->width == 1 && tn_is_symbolic(s->extent) &&
+                       tn_hint(s->extent) >= 16 * (int64_t)stride;
+        for (int i = 0; i < s->bodies.count; i++)
+            is_thin &= !(s->bodies.items[i]->holds & TN_HAS_CHECK);
         tn_open(
             p, "_Pragma(\"unroll %d\") for (tn_index first = member * %d; first < %s; first += %d)",
             is_thin ? 12 : 4, s->width, extent, stride);
@@ -254,22 +281,31 @@ static void print_level_exchange(const team *t, tn_expr *x, const char *total, i
     tn_print_exchange(p, x, total, t->size / WARP, 1);
 }
 
-// Leaves the row's total in every thread of the team.
-static void print_reduce(const team *t, const sweep *s, tn_expr *x, int number) {
+// Leaves the row's totals in every thread of the team. `number` counts the reduces so far.
+static void print_reduces(const team *t, const sweep *s, int *number) {
     tn_printer *p = t->p;
-    const char *type = tn_c_type(x->type), *total = tn_new_name(p, "total");
-    tn_line(p, "%s %s = %s;", type, total,
-            tn_emit(p, tn_identity(p->ir, (tn_op)x->detail, x->type)));
-    tn_hoist(p, s->body, TN_AXIS_BIT(s->axis->detail));
-    tn_open_lanes(p, open_sweep(t, s), &s->body, 1);
-    tn_line(p, "%s = %s;", total,
-            tn_combine_text(p, (tn_op)x->detail, x->type, total, tn_emit(p, s->body)));
+    tn_expr *const *reduces = s->reduces.items;
+    const char **totals = TN_NEW(p->ir->arena, const char *, s->reduces.count);
+    for (int i = 0; i < s->reduces.count; i++) {
+        totals[i] = tn_new_name(p, "total");
+        tn_line(p, "%s %s = %s;", tn_c_type(reduces[i]->type), totals[i],
+                tn_emit(p, tn_identity(p->ir, (tn_op)reduces[i]->detail, reduces[i]->type)));
+        tn_hoist(p, s->bodies.items[i], TN_AXIS_BIT(s->axis->detail));
+    }
+    tn_open_lanes(p, open_sweep(t, s), s->bodies.items, s->bodies.count);
+    for (int i = 0; i < s->reduces.count; i++)
+        tn_line(p, "%s = %s;", totals[i],
+                tn_combine_text(p, (tn_op)reduces[i]->detail, reduces[i]->type, totals[i],
+                                tn_emit(p, s->bodies.items[i])));
     print_keeps(p, s);
     tn_close(p);
     tn_close(p);
-    if (t->size > 1)
-        (t->apart ? print_upright_exchange : print_level_exchange)(t, x, total, number);
-    tn_bind(p, x, total);
+    for (int i = 0; i < s->reduces.count; i++, ++*number) {
+        if (t->size > 1)
+            (t->apart ? print_upright_exchange : print_level_exchange)(t, reduces[i], totals[i],
+                                                                       *number);
+        tn_bind(p, reduces[i], totals[i]);
+    }
 }
 
 // Threads past the last row repeat it, to take part in the shuffles, and store nothing.
@@ -284,8 +320,8 @@ static void open_turns(const team *t, const tn_rows *rows) {
 
 static void print_turn(const team *t, const tn_step *step, const tn_rows *rows, bool has_spares) {
     tn_printer *p = t->p;
-    for (int i = 0; i < rows->reduces.count; i++)
-        print_reduce(t, &t->sweeps.items[i], rows->reduces.items[i], i);
+    int reduces = 0;
+    for (const sweep *s = t->sweeps.items; s < last_sweep(t); s++) print_reduces(t, s, &reduces);
     if (has_spares) tn_line(p, "if (wanted != row) continue;");
     tn_hoist(p, rows->body, TN_AXIS_BIT(rows->outer.rank));
     const char *offset = tn_format(p->ir->arena, "row * %s + first", tn_emit(p, rows->columns));
@@ -295,16 +331,14 @@ static void print_turn(const team *t, const tn_step *step, const tn_rows *rows, 
                 tn_emit(p, rows->columns), apart);
         offset = tn_format(p->ir->arena, "start + first * %s", apart);
     }
-    tn_print_store(p, step, rows, open_sweep(t, &t->sweeps.items[rows->reduces.count]), offset);
+    tn_print_store(p, step, rows, open_sweep(t, last_sweep(t)), offset);
     tn_close(p);
 }
 
 static void add_sweeps(team *t, const tn_step *step, const tn_rows *rows) {
-    for (int i = 0; i < rows->reduces.count; i++) {
-        tn_expr *x = rows->reduces.items[i];
-        add_sweep(t, step, x->args[0], x->args[0]->args[0], x->args[1]);
-    }
-    add_sweep(t, step, tn_axis(rows->outer.rank, rows->columns), rows->columns, rows->body);
+    for (int i = 0; i < rows->reduces.count; i++) add_reduce(t, step, rows->reduces.items[i]);
+    tn_dim column = tn_axis(rows->outer.rank, rows->columns);
+    TN_PUSH(t->p->ir->arena, t->sweeps, new_sweep(t, step, column, rows->columns, rows->body));
 }
 
 static void print_teams(const tn_map_site *site, tn_kernel *kernel, team *t, const tn_step *step,
@@ -315,7 +349,8 @@ static void print_teams(const tn_map_site *site, tn_kernel *kernel, team *t, con
     kernel->grid[0] = tn_ceil_quotient(count, tn_size(p->ir, block_rows));
     const sweep *first = t->sweeps.items;
     if (tn_is_symbolic(first->extent))
-        kernel->block_cycles = tn_map_cycles(tn_times(first->extent, block_rows), first->body);
+        kernel->block_cycles =
+            tn_map_cycles(tn_times(first->extent, block_rows), first->bodies.items[0]);
     tn_begin_map_kernel(site, kernel, 1);
     if (t->apart) {
         tn_line(p, "const int member = threadIdx.x / %d %% %d;", WARP, t->size);
@@ -329,8 +364,8 @@ static void print_teams(const tn_map_site *site, tn_kernel *kernel, team *t, con
                 block_rows, t->size, t->turns);
     }
     for (sweep *s = t->sweeps.items; s < t->sweeps.items + t->sweeps.count; s++)
-        share(t, s, s->body);
-    if (rows->byproduct) share(t, &t->sweeps.items[rows->reduces.count], rows->byproduct);
+        for (int i = 0; i < s->bodies.count; i++) share(t, s, s->bodies.items[i]);
+    if (rows->byproduct) share(t, last_sweep(t), rows->byproduct);
 
     // With several turns, the weights are the same in each.
     open_turns(t, rows);
