@@ -105,10 +105,11 @@ test-python: test-programs $(PYTHON_READY)
 
 TEMPLATE_TESTS = $(addprefix tests/test_,$(addsuffix .py,\
 	cuda_addends cuda_attention cuda_bundles cuda_byproducts cuda_channels cuda_columns cuda_course \
-	cuda_depthwise cuda_floats cuda_fp8_scores cuda_gates cuda_in_place cuda_lanes cuda_matmul \
-	cuda_regimes cuda_rehearsal cuda_replay cuda_rows cuda_streaming cuda_thin_windows \
-	cuda_transposing cuda_volumes integer_products late_sizes low_precision ordering packed_weights \
-	quantized_attention quantized_fusion recurrent scatter selection))
+	cuda_crosswise cuda_depthwise cuda_floats cuda_fp8_scores cuda_gates cuda_in_place cuda_lanes \
+	cuda_matmul cuda_radix cuda_regimes cuda_rehearsal cuda_replay cuda_rows cuda_streaming \
+	cuda_thin_windows cuda_transposing cuda_upright cuda_volumes integer_products late_sizes \
+	low_precision ordering packed_weights quantized_attention quantized_fusion recurrent scatter \
+	selection))
 # These tune at large sizes, which the sanitizers would take too long over.
 TEMPLATE_TESTS += -k "not (ends_safely or close_sizes or sizes_that_vary or long_reduction)"
 COMPUTE_SANITIZER = compute-sanitizer --error-exitcode 9 --report-api-errors no \
