@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config
+from torch._dynamo.exc import TorchDynamoException
 
 from common import add_tenon_option, relative_error, run_engine
 from fragment_models import FRAGMENTS
@@ -72,8 +75,12 @@ class Contest:
         self.peers: list[Callable[[], Tensor]] = [partial(fragment.function, *self.inputs)]
         expected = to_array(self.peers[0]())
         if fragment.captures:
+            self.peers = [captured(self.peers[0])]
             fused = partial(compiled(Wrapper(fragment.function), "default"), *self.inputs)
-            self.peers = [captured(self.peers[0]), captured(fused)]
+            try:
+                self.peers.append(captured(fused))
+            except TorchDynamoException:
+                print(f"torch.compile fails on {name}", file=sys.stderr)
         self.engines = [folder / f"{name}-{i}.tenon" for i in range(len(commands))]
         arrays = {key: np.asarray(x) for key, x in inputs.items()}
         self.errors = []
@@ -91,8 +98,6 @@ class Contest:
 
 
 def work(names: list[str], commands: list[str], folder: Path, barrier: Any, lock: Any) -> None:
-    from torch._dynamo import config
-
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
