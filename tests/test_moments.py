@@ -98,6 +98,18 @@ def test_one_group_of_all_the_channels(device, images):
     check(device, model, 1, x, constants=neutral(24), opset=21)
 
 
+@pytest.mark.parametrize(("kind", "atol"), [("float", 1e-5), ("float16", 4e-3)])
+def test_one_huge_group_joins_runs_of_channels_first(device, kind, atol):
+    x = image(1, 5, 13, 16400, dtype=np.float32 if kind == "float" else np.float16)
+    norm = GROUPS.replace("num_groups = 4", "num_groups = 1")
+    model = channels_last(norm, 16400, kind, size="1, 5, 13")
+    options = {"constants": neutral(16400, x.dtype), "opset": 21}
+    if device.name != "reference":
+        assert device.inspect(model, **options).count(SWEEP) == 2
+    expected = [[normalized(x, 1).astype(x.dtype)]]
+    device.check(model, {"x": x}, expected=expected, rtol=0, atol=atol, **options)
+
+
 def test_very_many_pixels(device):
     model, x = channels_last(GROUPS, 8, size="1, 301, 299"), image(1, 301, 299, 8)
     check(device, model, 4, x, constants=neutral(8), opset=21)

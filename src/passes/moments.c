@@ -215,21 +215,59 @@ static tn_value *stretch_moments(const norm *n, tn_dim length) {
     return moments;
 }
 
+// The sum along `step` of parts of `count` elements; or with a centre, their squares about that.
+static tn_expr *join_parts(tn_expr *pair, tn_dim step, tn_expr *count, tn_expr *centre) {
+    if (!centre) return tn_reduce(TN_ADD, step, half_of(pair, 0));
+    tn_expr *gap = tn_subtract(mean_of(half_of(pair, 0), count), centre);
+    return tn_reduce(TN_ADD, step,
+                     tn_add(half_of(pair, 1), tn_multiply(count, tn_multiply(gap, gap))));
+}
+
+// The same moments, of each `run` neighbouring channels together.
+static tn_value *moments_of_runs(const norm *n, tn_value *moments, tn_dim length, int64_t run) {
+    tn_dim extent = tn_size(moments->ir, run);
+    tn_dims shape = tn_dims_set(moments->shape, 2, tn_quotient(moments->shape.at[2], extent));
+    tn_dims at = tn_axes(shape);
+    tn_expr *count = count_in(n, at.at[1], length), *halves[2];
+    for (int i = 0; i < 2; i++) {
+        tn_dim step = tn_fresh_axis(extent);
+        tn_expr *pair = tn_load(moments, tn_dims_set(at, 2, tn_add(tn_times(at.at[2], run), step)));
+        tn_expr *centre =
+            i ? mean_of(halves[0], tn_multiply(count, tn_like(count, (double)run))) : NULL;
+        halves[i] = join_parts(pair, step, count, centre);
+    }
+    tn_value *joined = tn_map(TN_UINT64, shape, pair_of(halves[0], halves[1]));
+    joined->pinned = joined->paired = true;
+    return joined;
+}
+
+// One block joins a group. Where those are few and large, runs of this many channels are joined
+// first; else it is 1.
+static int64_t run_of_channels(const norm *n, const tn_value *moments) {
+    enum { MANY_GROUPS = 64, MANY_PARTS = 32768, SHORTEST = 8, LONGEST = 1024 };
+    int64_t members = n->members->low;
+    if (tn_hint(tn_multiply(n->images, n->groups)) >= MANY_GROUPS ||
+        tn_hint(moments->shape.at[1]) * members < MANY_PARTS)
+        return 1;
+    for (int64_t run = LONGEST; run >= SHORTEST; run--)
+        if (members % run == 0) return run;
+    return 1;
+}
+
 // The group's sum; or with a centre, its sum of squares about that.
-static tn_expr *join(const norm *n, tn_value *moments, tn_dim length, tn_expr *centre) {
+static tn_expr *join(const norm *n, tn_value *moments, tn_dim length, int64_t run,
+                     tn_expr *centre) {
     tn_ir *ir = moments->ir;
-    tn_dims parts = TN_DIMS(moments->shape.at[1], n->members);
+    tn_dims parts = TN_DIMS(moments->shape.at[1], tn_size(ir, n->members->low / run));
     tn_dim step = tn_fresh_axis(tn_volume(ir, parts));
     tn_dims part = tn_unflatten(step, parts);
     tn_dims group = tn_unflatten(tn_flatten(ir, tn_axes(n->mean->shape), n->mean->shape),
                                  TN_DIMS(n->images, n->groups));
-    tn_dim channel = tn_add(tn_multiply(group.at[1], n->members), part.at[1]);
-    tn_expr *pair = tn_load(moments, TN_DIMS(group.at[0], part.at[0], channel));
-    if (!centre) return tn_reduce(TN_ADD, step, half_of(pair, 0));
+    tn_dim channel = tn_add(tn_multiply(group.at[1], parts.at[1]), part.at[1]);
     tn_expr *count = count_in(n, part.at[0], length);
-    tn_expr *gap = tn_subtract(mean_of(half_of(pair, 0), count), centre);
-    return tn_reduce(TN_ADD, step,
-                     tn_add(half_of(pair, 1), tn_multiply(count, tn_multiply(gap, gap))));
+    if (run > 1) count = tn_multiply(count, tn_like(count, (double)run));
+    return join_parts(tn_load(moments, TN_DIMS(group.at[0], part.at[0], channel)), step, count,
+                      centre);
 }
 
 // The mean and the spread, by way of the stretches' moments.
@@ -242,8 +280,10 @@ static void by_stretches(const norm *n, tn_expr **mean, tn_expr **spread) {
         pixels *= 2;
     tn_dim length = tn_size(n->x->ir, pixels);
     tn_value *moments = stretch_moments(n, length);
-    *mean = tn_replace(n->mean_body, n->sum, join(n, moments, length, NULL));
-    *spread = tn_replace(n->spread_body, n->squares, join(n, moments, length, *mean));
+    int64_t run = run_of_channels(n, moments);
+    if (run > 1) moments = moments_of_runs(n, moments, length, run);
+    *mean = tn_replace(n->mean_body, n->sum, join(n, moments, length, run, NULL));
+    *spread = tn_replace(n->spread_body, n->squares, join(n, moments, length, run, *mean));
 }
 
 static void directly(const norm *n, tn_expr **mean, tn_expr **spread) {
