@@ -87,7 +87,7 @@ def test_a_large_image_s_pool_is_split_and_its_parts_stay_wide(cuda, side):
 @pytest.mark.parametrize(
     ("kind", "nodes"),
     [
-        ("int64", "y = ArgMin<axis = 0>(t)"),
+        ("int64", "w = Cast<to = 11>(t)  y = ArgMin<axis = 0>(w)"),
         ("float", "y = ReduceLogSumExp(t, axes)"),
         ("float", "a = ReduceMean(t, axes)  b = ReduceMax(t, axes)  y = Add(a, b)"),
         ("float", "s = Mul(t, t)  a = ReduceMean(s, axes)  b = ReduceMean(t, axes)  y = Sub(a, b)"),

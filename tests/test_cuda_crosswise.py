@@ -1,9 +1,12 @@
 """Large maps whose loads are no vectors, on the cuda back end."""
 
+import re
+
 import numpy as np
 import pytest
 
 from support.exact import integers
+from support.tilings import RETUNED
 
 rng = np.random.default_rng(0)
 
@@ -13,9 +16,18 @@ def large(cuda, count):
     return count if cuda.name == "twin" else 33 * count + 1
 
 
-def check(cuda, kernel, model, inputs, expected=None, **options):
-    assert f"by {kernel}" in cuda.inspect(model, constants=options.get("constants"))
-    cuda.check(model, inputs, expected=expected and [expected], **options)
+def check(cuda, kernel, model, inputs, expected=None, constants=None):
+    """That kernel is the likeliest, and right."""
+    env = {"TENON_CUDA_TUNE": "0"}
+    assert f"by {kernel}" in cuda.inspect(model, constants=constants, env=env)
+    cuda.check(model, inputs, expected=expected and [expected], constants=constants, env=env)
+
+
+def timed_labels(cuda, model, constants=None):
+    """Of the candidates that a build finds to agree, and times."""
+    log = cuda.tenon("inspect", cuda.save(model, constants=constants), "-v", env=RETUNED).stderr
+    assert "warning" not in log
+    return re.findall(r" map \S+: +[\d.]+ us . (.*)", log)
 
 
 @pytest.mark.parametrize("kind", ["float", "float16"])
@@ -37,6 +49,43 @@ def test_an_image_is_resized_from_bytes(cuda):
     x = rng.integers(0, 256, (1, 2 * height, 200, 3), np.uint8)
     constants = {"sizes": np.int64([1, 3, height, 100])}
     check(cuda, "crosswise", model, {"x": x}, constants=constants)
+    labels = timed_labels(cuda, model, constants)
+    assert {label.split()[0] for label in labels} == {"crosswise", "pointwise"}
+    for label in labels:
+        cuda.check(model, {"x": x}, constants=constants, env={"TENON_CUDA_ONLY": label})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "node"),
+    [
+        ("float[N, 6, 400] x", "MaxPool<kernel_shape = [9], pads = [4, 4]>(x)"),
+        ("float[27, 50] x, int64[60000] at", "Gather<axis = 1>(x, at)"),
+        ("float[4000, 400] x", "Exp(x)"),
+    ],
+)
+def test_open_sizes_indices_from_data_and_plain_maps_are_not_timed(cuda, inputs, node):
+    assert not timed_labels(cuda, f"g ({inputs}) => (y) {{ y = {node} }}")
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_a_transpose_with_odd_rows_has_two_forms(cuda, kind):
+    count = large(cuda, 5)
+    model = f"g ({kind}[{count}, 101, 75] x) => (y) {{ y = Transpose<perm = [0, 2, 1]>(x) }}"
+    x = integers(count, 101, 75, kind=kind)
+    assert timed_labels(cuda, model) == ["transposing", "crosswise 8 along axis 1"]
+    env = {"TENON_CUDA_ONLY": "crosswise"}
+    cuda.check(model, {"x": x}, expected=[[x.transpose(0, 2, 1)]], env=env)
+
+
+@pytest.mark.parametrize(("kind", "count"), [("float", 512), ("float16", 515)])
+def test_all_points_search_the_same_neighbours(cuda, kind, count):
+    model = f"""g ({kind}[2, {count}, 1, 3] a, {kind}[2, 1, 1400, 3] b) => (y) {{
+        gaps = Sub(a, b) sums = ReduceL1<keepdims = 0>(gaps, last) y = ReduceMin(sums, last) }}"""
+    a, b = integers(2, count, 1, 3, kind=kind), 9 * integers(2, 1, 1400, 3, kind=kind)
+    expected = abs(a - b).sum(3).min(2, keepdims=True)
+    constants = {"last": np.int64([-1])}
+    check(cuda, "columns", model, {"a": a, "b": b}, [expected], constants)
+    assert timed_labels(cuda, model, constants) == ["columns", "rows"]
 
 
 def test_a_window_with_a_second_output(cuda):
@@ -71,3 +120,9 @@ def test_short_rows_of_computed_parts(cuda, kind, width):
     x = rng.normal(size=(count, width)).astype("float32" if kind == "float" else kind)
     expected = np.hstack([x, np.sin(x), np.cos(x), np.tanh(x), np.exp(x)])
     check(cuda, "short_rows", model, {"x": x}, [expected])
+
+
+def test_padding_pixels_to_a_vector_needs_no_short_rows(cuda):
+    model = f"g (float16[{large(cuda, 9000)}, 3] x) => (y) {{ y = Pad(x, pads) }}"
+    options = {"constants": {"pads": np.int64([0, 0, 0, 5])}, "env": {"TENON_CUDA_TUNE": "0"}}
+    assert "by pointwise" in cuda.inspect(model, **options)

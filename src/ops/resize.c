@@ -224,7 +224,7 @@ static tn_taps nearest_tap(const resize *r, const resize_axis *a) {
     // Opset 10 leaves the rounding open. ONNX Runtime rounds up where it shrinks.
     if (r->op->opset < 11) up = tn_less(a->numerator, a->denominator);
     position = tn_select(up, tn_unary(TN_CEIL, position), tn_unary(TN_FLOOR, position));
-    tn_expr *index = tabulated(a, TN_INT32, tn_whole_index(position));
+    tn_expr *index = tabulated(a, TN_INT32, confined(a, tn_whole_index(position)));
     return (tn_taps){.dimension = a->dimension, .index = confined(a, tn_cast(index, TN_INDEX))};
 }
 
@@ -261,6 +261,8 @@ static tn_taps filter_taps(const resize *r, const resize_axis *a, tn_type type) 
         weight = tn_divide(weight, tn_load_broadcast(totals, shape));
     }
 
+    // Further out, all taps are at the edge in any case. This gives the table a range.
+    first = tn_clamp(first, tn_times(radius, -2), a->from);
     tn_taps taps = {.dimension = a->dimension, .tap = tn_fresh_axis(shape.at[1])};
     taps.index = confined(a, tn_add(tn_cast(tabulated(a, TN_INT32, first), TN_INDEX), taps.tap));
     taps.weight = tn_load(tn_map(type, shape, tn_cast(weight, type)),

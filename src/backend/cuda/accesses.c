@@ -56,6 +56,7 @@ static void add_load(const tally *t, tn_expr *load) {
         cycles = !is_vector                   ? cycles * deal.width
                  : deal.lanes == deal.threads ? fmax(words * deal.width, 1)
                                               : cycles * ceil(words * deal.width / 4);
+        t->effort->loads += t->times * (is_vector ? 1 : deal.width);
         t->effort->is_regular &= is_vector || (deal.width == 1 && apart <= words);
     }
     t->effort->cache += t->times * cycles;
@@ -100,7 +101,7 @@ tn_effort tn_effort_of(tn_expr *body, tn_deal deal) {
     int budget = MOST_NODES;
     tn_gathering lanes = {&cuda, {.axis = deal.lanes, .width = deal.width}, deal.lanes->axes};
     tn_visit(body, add_node, &(tally){deal, lanes, &effort, &budget, .times = 1});
-    if (budget < 0) return (tn_effort){INFINITY, INFINITY, true};
+    if (budget < 0) return (tn_effort){INFINITY, INFINITY, .is_regular = true};
     effort.cache /= deal.width;
     effort.arithmetic /= deal.width * SCHEDULERS;
     return effort;

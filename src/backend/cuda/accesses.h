@@ -14,6 +14,7 @@ typedef struct tn_deal {
 // Cycles for 32 elements.
 typedef struct tn_effort {
     double cache, arithmetic;
+    double loads;    // how many of a thread's differ by lane
     bool is_regular; // each load is a vector or the same for all lanes; or too many to tell
 } tn_effort;
 

@@ -92,9 +92,10 @@ static inline bool tn_is_offered(const tn_candidates *candidates, const char *la
 // Appends to `candidates`, in the IR's arena.
 typedef void tn_generator(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates);
 
-// The kernel for a MAP or SCATTER step.
+// The likeliest kernel for a MAP or SCATTER step.
 tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step);
 
+tn_generator tn_cuda_map_candidates;       // a MAP with no members, or a SCATTER; at least one
 tn_generator tn_cuda_bundle_candidates;    // a MAP with members; one
 tn_generator tn_cuda_matmul_candidates;    // MATMUL and CONV; it may offer none
 tn_generator tn_cuda_depthwise_candidates; // a CONV with a panel; it may offer none

@@ -22,11 +22,21 @@ static tn_expr *at_column(const tn_step *step, int64_t column) {
 
 // ---- Choosing ----
 
+int tn_most_crosswise_lanes(const tn_gpu *gpu, const tn_step *step) {
+    enum { LEAST_THREADS = 1024, MOST_COST = 1 << 14 };
+    int64_t lanes = tn_hint(tn_volume(step->body->ir, step->domain)) /
+                    ((int64_t)gpu->multiprocessors * LEAST_THREADS);
+    if (lanes < 2 || step->outputs.items[0]->fixed || tn_cost(step->body) > MOST_COST) return 0;
+    return lanes < MOST_LANES ? (int)lanes : MOST_LANES;
+}
+
 static double crosswise_cycles(const tn_step *step, tn_deal deal) {
+    enum { MOST_LOADS = 64 }; // more take so many registers that few threads fit
     tn_dim extent = deal.lanes->args[0];
     tn_expr *body = padded(step->body, deal.lanes, deal.width, &deal.lanes);
     double waste = (double)deal.lanes->args[0]->high / (double)extent->high;
-    return tn_step_cycles(step, tn_effort_of(body, deal), deal.width) * waste;
+    tn_effort effort = tn_effort_of(body, deal);
+    return tn_step_cycles(step, effort, deal.width) * waste * fmax(effort.loads / MOST_LOADS, 1);
 }
 
 static bool find_choice_of_column(void *state, tn_expr *x) {
@@ -60,17 +70,27 @@ static double short_rows_cycles(const tn_gpu *gpu, const tn_step *step) {
     return tn_step_cycles(step, all, (int)columns);
 }
 
-typedef struct contest {
-    tn_deal best;
+typedef struct entry {
+    tn_deal deal;
     double cycles;
+} entry;
+
+typedef struct contest {
+    tn_arena *arena;
+    TN_VECTOR(entry) entries; // the cheapest first
 } contest;
 
 static void enter(contest *c, tn_deal deal, double cycles) {
-    if (cycles < c->cycles) *c = (contest){deal, cycles};
+    if (!isfinite(cycles)) return;
+    int place = c->entries.count;
+    TN_PUSH(c->arena, c->entries, (entry){0});
+    for (; place && cycles < c->entries.items[place - 1].cycles; place--)
+        c->entries.items[place] = c->entries.items[place - 1];
+    c->entries.items[place] = (entry){deal, cycles};
 }
 
 // An axis of open size may turn out to be 1 long, and leave most lanes idle.
-static void enter_crosswise(contest *c, const tn_step *step, int64_t most_lanes) {
+static void enter_crosswise(contest *c, const tn_step *step, int most_lanes) {
     enum { LEAST_COLUMNS = 16 };
     tn_dims at = tn_axes(step->domain);
     tn_dim column = at.at[at.rank - 1];
@@ -85,25 +105,40 @@ static void enter_crosswise(contest *c, const tn_step *step, int64_t most_lanes)
     }
 }
 
-tn_deal tn_choose_deal(const tn_gpu *gpu, const tn_step *step, const tn_rows *usual_rows,
-                       tn_deal usual) {
-    enum { LEAST_THREADS = 1024, MOST_COST = 1 << 14 };
-    const double worthwhile = 0.85;
-    int64_t most_lanes = tn_hint(tn_volume(step->body->ir, step->domain)) /
-                         ((int64_t)gpu->multiprocessors * LEAST_THREADS);
-    if (most_lanes < 2 || step->outputs.items[0]->fixed || tn_cost(step->body) > MOST_COST)
-        return usual;
+static void enter_all(contest *c, const tn_gpu *gpu, const tn_step *step, const tn_rows *usual_rows,
+                      tn_deal usual) {
+    const double head_start = 0.85;
+    int most_lanes = tn_most_crosswise_lanes(gpu, step);
+    if (most_lanes < 2) return;
     tn_effort effort = tn_effort_of(usual_rows->body, usual);
-    double cycles = tn_step_cycles(step, effort, usual.width);
-    if (!isfinite(cycles)) return usual;
-    contest c = {usual, cycles * worthwhile};
-    enter(&c, (tn_deal){0}, short_rows_cycles(gpu, step));
-    if (effort.is_regular) return c.best;
+    enter(c, usual, tn_step_cycles(step, effort, usual.width) * head_start);
+    if (!c->entries.count) return;
+    // In a row of a vector or two, a thread has little to choose between as it is.
+    tn_dim columns = step->domain.at[step->domain.rank - 1];
+    if (columns->high > 2 * (int64_t)usual.width || !tn_is_multiple(columns, usual.width))
+        enter(c, (tn_deal){0}, short_rows_cycles(gpu, step));
+    if (effort.is_regular) return;
     for (tn_deal narrower = usual; narrower.width /= 2;)
-        enter(&c, narrower,
+        enter(c, narrower,
               tn_step_cycles(step, tn_effort_of(usual_rows->body, narrower), narrower.width));
-    enter_crosswise(&c, step, most_lanes < MOST_LANES ? most_lanes : MOST_LANES);
-    return c.best;
+    enter_crosswise(c, step, most_lanes);
+}
+
+tn_deals tn_likely_deals(const tn_gpu *gpu, const tn_step *step, const tn_rows *usual_rows,
+                         tn_deal usual) {
+    enum { MOST_OTHERS = 3 };
+    const double hopeless = 1.3;
+    contest c = {.arena = step->body->ir->arena};
+    enter_all(&c, gpu, step, usual_rows, usual);
+    if (!c.entries.count) enter(&c, usual, 0);
+    tn_deals deals = {0};
+    for (int i = 0, others = 0; i < c.entries.count; i++) {
+        entry e = c.entries.items[i];
+        bool is_usual = e.deal.lanes == usual.lanes && e.deal.width == usual.width;
+        if (is_usual || (e.cycles < hopeless * c.entries.items[0].cycles && others++ < MOST_OTHERS))
+            TN_PUSH(c.arena, deals, e.deal);
+    }
+    return deals;
 }
 
 // ---- Kernels ----

@@ -3,10 +3,17 @@
 
 #include "backend/cuda/accesses.h"
 
-// The cheapest way to deal out a map with no reduces to share. `usual` is along the columns of
-// `usual_rows`, and stays unless another is much cheaper. A `width` of 0 stands for whole rows.
-tn_deal tn_choose_deal(const tn_gpu *gpu, const tn_step *step, const tn_rows *usual_rows,
-                       tn_deal usual);
+// How many places a thread may take and still leave enough threads; 0 if the map is too small, or
+// not worth the trouble.
+int tn_most_crosswise_lanes(const tn_gpu *gpu, const tn_step *step);
+
+typedef TN_VECTOR(tn_deal) tn_deals;
+
+// The few cheapest ways to deal out a map with no reduces to share, in order. `usual` is along the
+// columns of `usual_rows`; it is always among them, and first unless another is much cheaper. A
+// `width` of 0 stands for whole rows.
+tn_deals tn_likely_deals(const tn_gpu *gpu, const tn_step *step, const tn_rows *usual_rows,
+                         tn_deal usual);
 
 // Neighbouring threads take neighbouring columns, and each takes several places along an outer
 // axis. What does not depend on that axis, such as a resize's taps, then serves them all.

@@ -1,10 +1,7 @@
-// Kernels for map steps. A map with no reduces to share gives each thread one vector of
-// its output, and if it transposes, each block a tile. The others are in teams.h and crosswise.h.
+#include "backend/cuda/elementwise.h"
+
 #include <math.h>
 
-#include "backend/cuda/crosswise.h"
-#include "backend/cuda/scatter.h"
-#include "backend/cuda/teams.h"
 #include "ir/tensor.h"
 
 enum { BLOCK = 256 };
@@ -82,7 +79,7 @@ static void print_tail(tn_printer *p, const tn_step *step, const tn_rows *rows, 
     tn_close(p);
 }
 
-static int usual_width(const tn_gpu *gpu, const tn_step *step, tn_rows *rows) {
+int tn_pointwise_width(const tn_gpu *gpu, const tn_step *step, tn_rows *rows) {
     tn_dim elements = tn_volume(rows->body->ir, step->domain);
     int width = widen_rows(gpu, step, rows);
     if (tn_type_bits(step->outputs.items[0]->storage) == 8 && width == 8 &&
@@ -96,8 +93,8 @@ static int usual_width(const tn_gpu *gpu, const tn_step *step, tn_rows *rows) {
     return width;
 }
 
-static tn_kernel pointwise_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows,
-                                  int width) {
+tn_kernel tn_pointwise_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows,
+                              int width) {
     const tn_gpu *gpu = site->gpu;
     tn_ir *ir = rows->body->ir;
     tn_dim elements = tn_volume(ir, step->domain);
@@ -133,9 +130,8 @@ static bool find_unconditional_reduce(void *found, tn_expr *x) {
     return x->holds & TN_HAS_REDUCE && x->op != TN_CHOOSE;
 }
 
-// The outer axis along which a large input is contiguous, though it is far from that along the
-// columns. Else -1. Short rows need no tiles, since a warp takes several in any case.
-static int crossing_axis(const tn_step *step, const tn_rows *rows) {
+// Short rows need no tiles, since a warp takes several in any case.
+int tn_crossing_axis(const tn_step *step, const tn_rows *rows) {
     enum { FAR = 16, LONG_ROW = 64 };
     // A concatenation may have a reduce in one part and transpose another.
     bool reduces = false;
@@ -157,10 +153,8 @@ static int crossing_axis(const tn_step *step, const tn_rows *rows) {
     return -1;
 }
 
-// A warp takes a few vectors from each of several neighbours along `axis`, so that its loads share
-// cache lines as well as its stores.
-static tn_kernel transposing_kernel(const tn_map_site *site, const tn_step *step,
-                                    const tn_rows *rows, int axis) {
+tn_kernel tn_transposing_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows,
+                                int axis) {
     tn_ir *ir = rows->body->ir;
     int width = tn_vector_width(step, rows->columns), rank = rows->outer.rank;
     int near = width > 1 ? 4 : 8, stride = BLOCK / TILE_DOWN * width;
@@ -198,39 +192,4 @@ static tn_kernel transposing_kernel(const tn_map_site *site, const tn_step *step
     tn_close(p);
     tn_end_function(p);
     return kernel;
-}
-
-// However many such columns there are, a thread alone reads one too slowly.
-static bool is_long(tn_expr *reduce) {
-    enum { LONG = 64 };
-    return tn_hint(reduce->args[0]->args[0]) >= LONG;
-}
-
-tn_kernel tn_map_kernel_at(const tn_map_site *site, const tn_step *step) {
-    if (step->primitive == TN_SCATTER_NODE) return tn_scatter_kernel(site, step);
-    int upright = tn_upright_axis(step);
-    if (upright >= 0) return tn_upright_kernel(site, step, upright);
-    const tn_gpu *gpu = site->gpu;
-    tn_rows rows = tn_find_rows(step, 0);
-    int64_t elements = tn_hint(tn_volume(step->body->ir, step->domain));
-    bool are_few = elements <= (int64_t)gpu->multiprocessors * 1024;
-    if (!rows.reduces.count) {
-        tn_exprs reduces = tn_column_reduces(&rows);
-        if (reduces.count && (are_few || is_long(reduces.items[0])))
-            return tn_column_kernel(site, step, &rows, reduces);
-        if (are_few) rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
-    }
-    if (rows.reduces.count) return tn_row_kernel(site, step, &rows);
-    int axis = crossing_axis(step, &rows);
-    if (axis >= 0) return transposing_kernel(site, step, &rows, axis);
-    int width = usual_width(gpu, step, &rows);
-    tn_dim column = tn_axis(rows.outer.rank, rows.columns);
-    tn_deal deal = tn_choose_deal(gpu, step, &rows, (tn_deal){column, column, width});
-    if (!deal.width) return tn_short_rows_kernel(site, step);
-    return deal.lanes == deal.threads ? pointwise_kernel(site, step, &rows, deal.width)
-                                      : tn_crosswise_kernel(site, step, deal);
-}
-
-tn_kernel tn_cuda_map_kernel(const tn_gpu *gpu, const tn_step *step) {
-    return tn_map_kernel_at(&(tn_map_site){.gpu = gpu}, step);
 }

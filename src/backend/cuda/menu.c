@@ -6,30 +6,25 @@
 #include "backend/cuda/order.h"
 #include "backend/cuda/recurrence.h"
 #include "backend/cuda/regimes.h"
+#include "backend/cuda/sample.h"
 
+// Only a map whose sizes are all known is timed.
 static void map_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
-    if (step->members.count) {
-        tn_cuda_bundle_candidates(gpu, step, candidates);
+    if (!step->members.count && !tn_has_regimes(step) && tn_can_invent_operands(step)) {
+        tn_cuda_map_candidates(gpu, step, candidates);
         return;
     }
-    tn_arena *arena = step->outputs.items[0]->ir->arena;
-    tn_kernel kernel = tn_cuda_map_kernel(gpu, step);
-    tn_candidate candidate = {.label = kernel.name};
-    TN_PUSH(arena, candidate.kernels, kernel);
-    TN_PUSH(arena, *candidates, candidate);
-}
-
-static void sized_map_candidates(const tn_gpu *gpu, const tn_step *step,
-                                 tn_candidates *candidates) {
+    tn_generator *generate =
+        step->members.count ? tn_cuda_bundle_candidates : tn_cuda_map_candidates;
     TN_PUSH(step->outputs.items[0]->ir->arena, *candidates,
-            tn_for_every_regime(gpu, step, map_candidates));
+            tn_for_every_regime(gpu, step, generate));
 }
 
 static void scatter_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
     if (gpu->deterministic && !step->is_shortcut && tn_scatter_needs_order(step))
         tn_cuda_ordered_scatter_candidates(gpu, step, candidates);
     else
-        map_candidates(gpu, step, candidates);
+        tn_cuda_map_candidates(gpu, step, candidates);
 }
 
 static void conv_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidates *candidates) {
@@ -38,7 +33,7 @@ static void conv_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidate
 }
 
 static tn_generator *const generators[TN_READ_NODE] = {
-    [TN_MAP_NODE] = sized_map_candidates,
+    [TN_MAP_NODE] = map_candidates,
     [TN_SCATTER_NODE] = scatter_candidates,
     [TN_MATMUL_NODE] = tn_cuda_matmul_candidates,
     [TN_CONV_NODE] = conv_candidates,
@@ -67,7 +62,7 @@ static bool has_definition(const tn_step *step) {
 tn_routine *tn_definition_of(tn_cuda_device *device, tn_menu *menu) {
     if (!menu->definition && has_definition(menu->step)) {
         tn_candidates candidates = {0};
-        map_candidates(&device->gpu, tn_step_as_map(menu->step), &candidates);
+        tn_cuda_map_candidates(&device->gpu, tn_step_as_map(menu->step), &candidates);
         candidates.items[0].label = "plain loops";
         menu->definition = tn_new_routine(
             device, menu->step, with_byproduct(&device->gpu, menu->step, candidates.items[0]),

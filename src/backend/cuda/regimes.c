@@ -45,6 +45,12 @@ static void measure(survey *s, const tn_step *map) {
         add_size(s, map->reads.items[i]->shape);
 }
 
+bool tn_has_regimes(const tn_step *map) {
+    survey s = {.ir = map->body->ir};
+    measure(&s, map);
+    return s.size || s.length;
+}
+
 // ---- Expecting other sizes ----
 
 static bool *symbols_in(tn_ir *ir, tn_dim x) {

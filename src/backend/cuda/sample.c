@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "ir/spans.h"
+#include "ir/tensor.h"
 
 // Contents repeat with a period of eight times a prime: whole bytes, and out of step with any row.
 // Packed weights repeat after a prime number of groups.
@@ -26,6 +27,32 @@ static tn_scalar invent_element(const tn_value *value, double scale, uint64_t ra
     else if (tn_is_integer(value->storage) && (value->low > 0 || value->high < 0))
         element.integer = value->low > 0 ? value->low : value->high;
     return element;
+}
+
+// Whether the value is likely to say where a map loads, as a resize's taps do.
+static bool is_table(const tn_step *step, const tn_value *value) {
+    return step->primitive == TN_MAP_NODE && value->fixed && tn_is_integer(value->storage) &&
+           (uint64_t)value->high - (uint64_t)value->low < INT32_MAX;
+}
+
+static bool goes_by_tables(const tn_step *step, const tn_expr *load) {
+    tn_dim offset = load->args[0];
+    tn_exprs sources = tn_loads(offset);
+    for (int i = 0; i < sources.count; i++)
+        if (!is_table(step, sources.items[i]->value)) return false;
+    return !sources.count ||
+           (offset->low >= 0 && offset->high < tn_volume(load->ir, load->value->shape)->low);
+}
+
+bool tn_can_invent_operands(const tn_step *map) {
+    tn_exprs loads = tn_loads(map->body);
+    for (int i = 0; i < loads.count; i++)
+        if (!goes_by_tables(map, loads.items[i])) return false;
+    return !(map->body->holds & TN_HAS_CHECK) && !tn_has_late_sizes(map);
+}
+
+static tn_scalar invent_table_entry(const tn_value *table, int index, int64_t count) {
+    return (tn_scalar){.integer = table->low + (table->high - table->low + 1) * index / count};
 }
 
 static int words_in_group(const tn_node *node) {
@@ -89,15 +116,18 @@ void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
     int64_t keys = queries ? tn_evaluate_size(step->domain.at[2], symbols) : 0;
     bool spans = queries > 0 && queries < INT32_MAX && keys > 0;
     if (spans) period = (int)queries;
+    int64_t entries =
+        is_table(step, value) ? (int64_t)(bytes / tn_type_bytes(value->storage, 1)) : 0;
     size_t filled = tn_type_bytes(value->storage, period);
     char *pattern = TN_NEW(arena, char, filled);
     uint64_t state = tn_hash_integer((tn_hash){0}, value->id).low;
     for (int i = 0; i < period && tn_type_bytes(value->storage, i) <= bytes; i++) {
         uint64_t random = next_random(&state);
         tn_write_element(value->storage, pattern, i,
-                         spans    ? invent_span(i, period, keys)
-                         : packed ? invent_word(step->node, i, scale, random)
-                                  : invent_element(value, scale, random));
+                         spans         ? invent_span(i, period, keys)
+                         : packed      ? invent_word(step->node, i, scale, random)
+                         : i < entries ? invent_table_entry(value, i, entries)
+                                       : invent_element(value, scale, random));
     }
     if (filled > bytes) filled = bytes;
     tn_cuda_copy(queue, memory, TN_DEVICE_MEMORY, pattern, TN_HOST_MEMORY, filled);
