@@ -74,6 +74,44 @@ def test_a_statistic_that_is_an_output_leaves_a_product_its_epilogue(cuda):
     cuda.check(model, inputs, constants=constants, atol=2e-2)
 
 
+def test_a_short_outer_reduce_leaves_a_softmax_its_level_rows(cuda):
+    model = """g (float[N, 512] x, float[N, 8, 512] z) => (y) { p = Softmax(x)
+        means = ReduceMean(z, axes) mean = Gather<axis = 1>(means, first) y = Add(p, mean) }"""
+    constants = {"axes": np.int64([0]), "first": np.int64(0)}
+    assert "upright" not in kernels(cuda, model, constants=constants)
+    cuda.check(model, {"x": normal(5, 512), "z": normal(5, 8, 512)}, constants=constants)
+
+
+def test_an_upright_reduce_within_a_short_one_is_shared(cuda):
+    model = """g (float[2, 100, 70] x, float[2, 100, 70, 3] z) => (y, most) {
+        most = ReduceMax(x, axes) least = ReduceMin(x, axes) floor = Unsqueeze(least, last)
+        gaps = Sub(z, floor) sums = ReduceL1<keepdims = 0>(gaps, last) y = Sub(sums, most) }"""
+    constants = {"axes": np.int64([1]), "last": np.int64([3])}
+    assert kernels(cuda, model, constants=constants)[-1] == "upright"
+    cuda.check(model, {"x": normal(2, 100, 70), "z": normal(2, 100, 70, 3)}, constants=constants)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_upright"),
+    [
+        ("p = Softmax(x) y = Transpose<perm = [0, 2, 1]>(p)", False),
+        (
+            "t = Transpose<perm = [0, 2, 1]>(x) p = Softmax(t) y = Transpose<perm = [0, 2, 1]>(p)",
+            True,
+        ),
+    ],
+)
+def test_rows_are_upright_only_if_they_are_so_in_memory(cuda, nodes, is_upright):
+    model = f"g (float[3, 90, 80] x) => (y) {{ {nodes} }}"
+    assert (kernels(cuda, model) == ["upright"]) == is_upright
+    cuda.check(model, {"x": normal(3, 90, 80)})
+
+
+def test_few_long_rows_are_not_left_to_one_block(cuda):
+    model = "g (float[1024, 16] x) => (y) { y = Softmax<axis = 0>(x) }"
+    assert "upright" not in kernels(cuda, model)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((1500, 64), 0), ((1, 70000), 1)])
 def test_a_long_norm_stores_only_its_statistics(cuda, shape, axis):
     model = f"g (float{list(shape)} x) => (y) {{ {NORM} y = Div(centred, deviation) }}"
@@ -106,6 +144,12 @@ def test_an_extreme_and_its_place_are_found_together(cuda, name, values, operato
         [len(d["x"]) - 1 - find(d["x"][::-1], 0) if last else find(d["x"], 0)] for d in data_sets
     ]
     cuda.check(model, *data_sets, expected=expected)
+
+
+@pytest.mark.parametrize(("last", "none"), [(0, 2**63 - 1), (1, -(2**63))])
+def test_an_empty_axis_has_no_valid_place(device, last, none):
+    model = f"g (float[N, 3] x) => (y) {{ y = ArgMax<select_last_index = {last}>(x) }}"
+    assert device.run(model, {"x": normal(0, 3)})["y"].tolist() == [[none] * 3]
 
 
 def test_a_greedy_token_is_two_steps(cuda):

@@ -128,3 +128,12 @@ def test_many_updates_to_few_places(cuda, name, places):
         np.add.at(x, data_sets[-1]["at"][:, 0], new)
         expected.append([x])
     cuda.check(model, *data_sets, expected=expected, rtol=0, atol=0)
+
+
+def test_many_updates_keep_the_signs_of_zeros(cuda):
+    model = """g (float[3] x, int64[N, 1] at, float[N] new) => (y) {
+        y = ScatterND<reduction = "add">(x, at, new) }"""
+    assert "by tallies" in cuda.inspect(model)
+    inputs = {"x": np.float32([-0.0] * 3), "at": np.int64([[0], [0], [1]])}
+    y = cuda.run(model, inputs | {"new": np.float32([2, -2, -0.0])})["y"]
+    assert y.tobytes() == np.float32([0.0, -0.0, -0.0]).tobytes()

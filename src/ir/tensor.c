@@ -298,3 +298,7 @@ bool tn_loads_in_place(const tn_value *map, tn_expr *load) {
     return tn_flatten(map->ir, tn_load_index(load), load->value->shape) ==
            tn_flatten(map->ir, tn_axes(map->shape), map->shape);
 }
+
+int64_t tn_expected_elements(const tn_value *value) {
+    return tn_hint(tn_volume(value->ir, value->shape));
+}

@@ -89,3 +89,6 @@ tn_dims tn_with_axis_last(tn_dims shape, int axis, tn_dims *index);
 
 // Whether a map's load takes the element at the map's own place in memory.
 bool tn_loads_in_place(const tn_value *map, tn_expr *load);
+
+// How many it has at the sizes that the symbols hint at.
+int64_t tn_expected_elements(const tn_value *value);

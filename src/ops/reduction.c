@@ -128,7 +128,10 @@ static tn_value *find_extreme_key(tn_value *x, tn_op extreme, int axis, bool las
                 tn_cast(last ? position : tn_not(position), TN_UINT64));
     tn_value *best = tn_reduce_axes(each(x, key), TN_MAX, TN_AXIS_BIT(axis));
     position = tn_cast(element(best), TN_UINT32);
-    return each(best, tn_cast(last ? position : tn_not(position), TN_INT64));
+    position = tn_cast(last ? position : tn_not(position), TN_INT64);
+    tn_expr *is_empty = tn_equal(x->shape.at[axis], tn_size(x->ir, 0));
+    return each(
+        best, tn_select(is_empty, tn_identity(x->ir, last ? TN_MAX : TN_MIN, TN_INT64), position));
 }
 
 // Where along an axis the first or last extreme is; NaN counts as one.

@@ -153,7 +153,7 @@ static tn_expr *before_reader(const tn_step *maker, const tn_step *reader) {
     tn_expr *element = moved(maker->body, maker->domain, reader->domain);
     int last = reader->domain.rank - 1;
     bool suits = element->holds & TN_HAS_REDUCE
-                     ? sweep_alike(element, reader->body)
+                     ? maker->upright == reader->upright && sweep_alike(element, reader->body)
                      : reader->domain.at[last]->high <= LONGEST_ROW &&
                            reduces_only_along(reader->body, tn_axes(reader->domain).at[last]) &&
                            is_light(element, reader->domain);
@@ -178,6 +178,7 @@ static bool join_map(tn_step *maker, const tn_step *reader, tn_expr *link) {
         maker->body = tn_rewrite(reader->body, TN_HAS_LOAD, inline_link,
                                  (tn_expr *[]){link, maker->byproduct});
         maker->domain = reader->domain;
+        maker->upright = reader->upright;
         // The body is now the reader's, so the outputs trade places.
         maker->indexed_body = NULL;
         second = maker->outputs.items[0];

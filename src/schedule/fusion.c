@@ -9,6 +9,7 @@
 #include "schedule/fusion.h"
 
 #include "ir/tensor.h"
+#include "schedule/upright.h"
 
 enum {
     SHORT_REDUCE = 32,     // up to this long, one thread does a reduce alone
@@ -29,7 +30,7 @@ typedef struct kernel {
     tn_value *output;
     tn_dims domain, index; // squeezed, and as the root's own index
     int row_depth;         // how many outer axes its shared reduces depend on; -1 if it has none
-    bool is_upright;
+    int upright;           // as a step's; the domain then has that axis last
     bool reduces;
     int members, buffers;
     TN_VECTOR(use_place) uses; // these are few, where a value's may be very many
@@ -230,7 +231,7 @@ static double repetition(const use *u) {
     // Behind a condition, as in a concatenation, most of the kernel's places are not the value's.
     if (u->floor && !in_reduce(loops) && !tn_divisions(u->load))
         return trips(loops, u->load->axes | u->held_axes);
-    int64_t elements = tn_hint(tn_volume(u->load->ir, u->load->value->shape));
+    int64_t elements = tn_expected_elements(u->load->value);
     return trips(loops, 0) / (elements > 1 ? (double)elements : 1);
 }
 
@@ -247,6 +248,11 @@ static int64_t longest_reduce(tn_expr *x) {
     return longest;
 }
 
+// Whether so few blocks, each with so many elements, would leave most of the device idle.
+static bool starves(const planner *p, double blocks, double elements) {
+    return elements > ONE_BLOCKS_ROW && blocks * 2048 < (double)p->target->parallelism + 8192;
+}
+
 // Whether a map that reduces can be computed at this use without starving the device, and if so
 // makes the kernel one that does.
 static bool take_reduce(const planner *p, const use *u, tn_expr *body) {
@@ -258,14 +264,13 @@ static bool take_reduce(const planner *p, const use *u, tn_expr *body) {
     if (length > SHORT_REDUCE || (depth < k->domain.rank && !in_reduce(loops))) {
         if (u->floor || in_reduce(loops) || (k->row_depth >= 0 && k->row_depth != depth))
             return false;
-        if (k->is_upright && (depth != k->domain.rank - 1 || body->op != TN_REDUCE ||
-                              body->args[0]->args[0] != k->domain.at[depth]))
+        if (k->upright && (depth != k->domain.rank - 1 || body->op != TN_REDUCE ||
+                           body->args[0]->args[0] != k->domain.at[depth]))
             return false;
-        double rows = trips(loops, 0),
-               columns = (double)tn_hint(tn_span(p->ir, k->domain, depth, k->domain.rank));
-        if (columns > ONE_BLOCKS_ROW && rows * 2048 < (double)p->target->parallelism + 8192)
-            return false;
+        double columns = (double)tn_hint(tn_span(p->ir, k->domain, depth, k->domain.rank));
+        if (starves(p, trips(loops, 0), columns)) return false;
         k->row_depth = depth;
+        p->fates[k->output->id].upright = k->upright;
     }
     k->reduces = true;
     return true;
@@ -299,11 +304,11 @@ static bool follows_terms(const planner *p, const tn_value *value, double length
     enum { LEAST_BROADCAST = 8 };
     tn_expr *body = value->producer->body;
     if (body->holds & (TN_HAS_REDUCE | TN_HAS_CHECK) || tn_cost(body) > most) return false;
-    int64_t small = tn_hint(tn_volume(p->ir, value->shape)) / LEAST_BROADCAST;
+    int64_t small = tn_expected_elements(value) / LEAST_BROADCAST;
     tn_exprs loads = tn_loads(body);
     const tn_value *source = NULL;
     for (int i = 0; i < loads.count; i++) {
-        if (tn_hint(tn_volume(p->ir, loads.items[i]->value->shape)) <= small) continue;
+        if (tn_expected_elements(loads.items[i]->value) <= small) continue;
         if (source || !tn_loads_in_place(value, loads.items[i])) return false;
         source = loads.items[i]->value;
     }
@@ -402,44 +407,17 @@ static bool try_alias(planner *p, tn_value *copy) {
     return true;
 }
 
-// An outer axis of the domain that some reduce behind x runs along, once for each place on all the
-// others. Else -1.
-static int upright_axis(const planner *p, tn_expr *x, tn_dims domain, int *budget) {
-    enum { LEAST_ACROSS = 8 };
-    tn_exprs loads = tn_loads(x);
-    uint64_t all = TN_AXIS_BIT(domain.rank) - 1;
-    for (int i = 0; i < loads.count; i++) {
-        tn_expr *load = loads.items[i];
-        uint64_t missing = all & ~load->axes;
-        if (!tn_is_map(load->value) || load->value->pinned || load->value->fixed ||
-            load->axes & ~all || missing & (missing - 1) || missing >> (domain.rank - 1) ||
-            --*budget < 0)
-            continue;
-        tn_expr *body = load->value->producer->body;
-        int axis = missing ? __builtin_ctzll(missing) : -1;
-        if (!(body->holds & TN_HAS_REDUCE))
-            axis = upright_axis(p, tn_inline(load->value, tn_load_index(load)), domain, budget);
-        else if (axis < 0 || body->op != TN_REDUCE || body->args[0]->args[0] != domain.at[axis] ||
-                 domain.at[axis]->high > p->target->upright_length ||
-                 tn_hint(tn_span(p->ir, domain, axis + 1, domain.rank)) < LEAST_ACROSS)
-            continue;
-        if (axis >= 0) return axis;
-    }
-    return -1;
-}
-
 static void stand_rows_up(planner *p, kernel *k) {
-    enum { MOST_MAPS_BEHIND = 24 };
-    if (!p->target->upright_length || k->root->primitive != TN_MAP_NODE || k->reduces ||
-        k->domain.rank < 2 || p->stays_level[k->output->id])
-        return;
-    int axis = upright_axis(p, tn_substitute(k->root->body, k->index), k->domain,
-                            &(int){MOST_MAPS_BEHIND});
+    enum { BLOCKS_ROWS = 32 };
+    if (k->root->primitive != TN_MAP_NODE || k->reduces || p->stays_level[k->output->id]) return;
+    int axis = tn_upright_axis(p->target, tn_substitute(k->root->body, k->index), k->domain);
     if (axis < 0) return;
+    double rows = (double)tn_hint(tn_volume(p->ir, tn_dims_remove(k->domain, axis)));
+    if (starves(p, rows / BLOCKS_ROWS, (double)tn_hint(k->domain.at[axis]) * BLOCKS_ROWS)) return;
     tn_dims places;
     k->domain = tn_with_axis_last(k->domain, axis, &places);
     for (int i = 0; i < k->index.rank; i++) k->index.at[i] = tn_substitute(k->index.at[i], places);
-    k->is_upright = true;
+    k->upright = k->domain.rank - 1 - axis;
     TN_PUSH(p->ir->arena, p->upright, k);
 }
 

@@ -10,6 +10,7 @@ typedef struct tn_fate {
     tn_value *alias;   // it has no step of its own: it shares this value's memory
     tn_value *product; // a map that is the epilogue of this matmul's or convolution's output
     bool absorbed;     // such an output, which is then never stored
+    int upright;       // as a step's, for the map's squeezed shape
 } tn_fate;
 
 // One for each value, by id.

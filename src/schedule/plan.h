@@ -54,6 +54,7 @@ typedef struct tn_step {
     tn_values inputs;
     tn_values outputs;
     tn_dims domain;
+    int upright; // if a map's rows run along an outer axis, how many axes follow that; else 0
     tn_expr *body, *byproduct;
     int64_t byproduct_start;
     tn_dim byproduct_width;

@@ -58,6 +58,7 @@ void tn_set_domain(tn_step *step, tn_dims shape, tn_expr *body, tn_dim offset) {
         tn_expr *merged_body = merge_axes(body, domain, merged, k);
         tn_dim merged_offset = merged_body && offset ? merge_axes(offset, domain, merged, k) : NULL;
         if (!merged_body || (offset && !merged_offset)) continue;
+        if (step->upright && k >= domain.rank - 1 - step->upright) step->upright--;
         domain = merged;
         body = merged_body;
         offset = merged_offset;
@@ -241,6 +242,7 @@ static tn_step *make_step(builder *b, const tn_node *node) {
         tn_expr *body = indexed ? tn_flatten_loads(indexed) : NULL;
         if (node->primitive == TN_MAP_NODE && output) {
             step->indexed_body = indexed;
+            step->upright = b->fates[output->id].upright;
             tn_set_domain(step, output->shape, stored_form(output, tn_reduce_in_memory_order(body)),
                           NULL);
         } else if (node->primitive == TN_RECURRENCE_NODE) {

@@ -8,16 +8,16 @@ enum { WARP = 32, BANKS = 32, FAR = 1024 };
 
 // About how far x moves with a step along an axis. A table that is fixed, as a resize's is, is
 // taken to be in order, and other data not to be.
-static double pace(tn_expr *x, tn_dim axis, int *budget) {
+static double likely_stride(tn_expr *x, tn_dim axis, int *budget) {
     if (!(x->axes & axis->axes)) return 0;
     if (x->op == TN_AXIS) return 1;
     if (x->op == TN_LOAD_AT) return x->value->fixed ? 1 : FAR;
     if (--*budget < 0 || x->op == TN_REDUCE) return FAR;
     if (x->op == TN_QUOTIENT)
-        return pace(x->args[0], axis, budget) / fmax((double)tn_hint(x->args[1]), 1);
+        return likely_stride(x->args[0], axis, budget) / fmax((double)tn_hint(x->args[1]), 1);
     double total = x->op == TN_PRODUCT;
     for (int i = x->op == TN_SELECT || x->op == TN_CHOOSE; i < x->count; i++) {
-        double own = pace(x->args[i], axis, budget);
+        double own = likely_stride(x->args[i], axis, budget);
         if (x->op == TN_SUM)
             total += own * fabs((double)x->factors[i]);
         else if (x->op == TN_PRODUCT)
@@ -48,7 +48,7 @@ typedef struct tally {
 static void add_load(const tally *t, tn_expr *load) {
     tn_deal deal = t->deal;
     double words = tn_type_bits(load->value->storage) / 32.0;
-    double apart = pace(load->args[0], deal.threads, t->budget) * words;
+    double apart = likely_stride(load->args[0], deal.threads, t->budget) * words;
     if (deal.lanes == deal.threads) apart *= deal.width;
     double cycles = passes(apart);
     if (load->axes & deal.lanes->axes) {

@@ -9,7 +9,7 @@
 typedef struct form {
     enum { SCATTER, UPRIGHT, ROWS, COLUMNS, TRANSPOSING, POINTWISE, CROSSWISE, SHORT_ROWS } kind;
     tn_rows rows;
-    int axis;
+    int axis; // that a transposing kernel crosses
     tn_deal deal;
     const char *detail; // tells it from others of its kind; or NULL
 } form;
@@ -99,11 +99,10 @@ static void add_forms_without_teams(const tn_gpu *gpu, const tn_step *step, form
 static forms forms_of(const tn_gpu *gpu, const tn_step *step) {
     tn_arena *arena = step->body->ir->arena;
     forms found = {0};
-    int upright = tn_upright_axis(step);
     if (step->primitive == TN_SCATTER_NODE)
         TN_PUSH(arena, found, (form){.kind = SCATTER});
-    else if (upright >= 0)
-        TN_PUSH(arena, found, (form){UPRIGHT, .axis = upright});
+    else if (step->upright)
+        TN_PUSH(arena, found, (form){.kind = UPRIGHT});
     else
         add_forms_with_teams(gpu, step, &found);
     if (!found.count) add_forms_without_teams(gpu, step, &found);
@@ -113,7 +112,7 @@ static forms forms_of(const tn_gpu *gpu, const tn_step *step) {
 static tn_kernel kernel_of(const tn_map_site *site, const tn_step *step, const form *f) {
     switch (f->kind) {
     case SCATTER: return tn_scatter_kernel(site, step);
-    case UPRIGHT: return tn_upright_kernel(site, step, f->axis);
+    case UPRIGHT: return tn_upright_kernel(site, step);
     case ROWS: return tn_row_kernel(site, step, &f->rows);
     case COLUMNS: return tn_column_kernel(site, step, &f->rows, tn_column_reduces(&f->rows));
     case TRANSPOSING: return tn_transposing_kernel(site, step, &f->rows, f->axis);

@@ -110,7 +110,9 @@ static tn_kernel scatter_tallies(const tn_map_site *site, const tn_step *step) {
     const char *each =
         tn_format(p->ir->arena, "for (int at = threadIdx.x; at < %d; at += %d)", places, THREADS);
     tn_line(p, "%s *const tallies = (%s *)tn_shared();", type, type);
-    tn_line(p, "%s tallies[at] = 0;", each);
+    // Of floats, only -0 changes nothing.
+    bool is_float = tn_is_float(output->storage);
+    tn_line(p, "%s tallies[at] = %s;", each, is_float ? "-0.0f" : "0");
     tn_line(p, "tn_wait_for_previous();");
     tn_line(p, "tn_barrier();");
     const char *count = tn_emit(p, updates);
@@ -133,8 +135,8 @@ static tn_kernel scatter_tallies(const tn_map_site *site, const tn_step *step) {
     tn_close(p);
     tn_close(p);
     tn_line(p, "tn_barrier();");
-    tn_line(p, "%s if (tallies[at] != 0) tn_atomic_add((%s *)%s + at, tallies[at]);", each, type,
-            tn_buffer_name(p, output));
+    tn_line(p, "%s if (tallies[at] != 0%s) tn_atomic_add((%s *)%s + at, tallies[at]);", each,
+            is_float ? " || 1 / tallies[at] > 0" : "", type, tn_buffer_name(p, output));
     tn_end_function(p);
     return kernel;
 }

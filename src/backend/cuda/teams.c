@@ -398,33 +398,9 @@ tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_r
     return kernel;
 }
 
-// ---- Upright rows ----
-
-typedef struct upright_search {
-    tn_dims domain;
-    int axis;
-} upright_search;
-
-static bool find_upright_reduce(void *state, tn_expr *x) {
-    upright_search *s = state;
-    if (x->op == TN_CHOOSE) tn_visit(x->args[0], find_upright_reduce, state);
-    if (x->op != TN_REDUCE) return x->holds & TN_HAS_REDUCE && x->op != TN_CHOOSE;
-    uint64_t all = TN_AXIS_BIT(s->domain.rank) - 1;
-    for (int k = 0; k < s->domain.rank - 1; k++)
-        if (x->axes == (all & ~TN_AXIS_BIT(k)) && x->args[0]->args[0] == s->domain.at[k] &&
-            s->axis < 0)
-            s->axis = k;
-    return false;
-}
-
-int tn_upright_axis(const tn_step *step) {
-    upright_search s = {step->domain, -1};
-    tn_visit(step->body, find_upright_reduce, &s);
-    return s.axis;
-}
-
-tn_kernel tn_upright_kernel(const tn_map_site *site, const tn_step *step, int axis) {
+tn_kernel tn_upright_kernel(const tn_map_site *site, const tn_step *step) {
     tn_ir *ir = step->body->ir;
+    int axis = step->domain.rank - 1 - step->upright;
     tn_step turned = *step;
     tn_dims index;
     turned.domain = tn_with_axis_last(step->domain, axis, &index);

@@ -7,11 +7,8 @@
 // norm or a softmax reads its input once.
 tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows);
 
-// An outer axis that a reduce runs along for each place on the others, or -1.
-int tn_upright_axis(const tn_step *step);
-
-// As tn_row_kernel, for rows along that axis. Neighbouring threads are in neighbouring teams.
-tn_kernel tn_upright_kernel(const tn_map_site *site, const tn_step *step, int axis);
+// As tn_row_kernel, for upright rows. Neighbouring threads are in neighbouring teams.
+tn_kernel tn_upright_kernel(const tn_map_site *site, const tn_step *step);
 
 // For reduces that run down columns, as a pool of channels-last data does. A team takes a vector of
 // columns.
