@@ -84,8 +84,24 @@ def test_all_points_search_the_same_neighbours(cuda, kind, count):
     a, b = integers(2, count, 1, 3, kind=kind), 9 * integers(2, 1, 1400, 3, kind=kind)
     expected = abs(a - b).sum(3).min(2, keepdims=True)
     constants = {"last": np.int64([-1])}
-    check(cuda, "columns", model, {"a": a, "b": b}, [expected], constants)
-    assert timed_labels(cuda, model, constants) == ["columns", "rows"]
+    env = {"TENON_CUDA_ONLY": "columns"}
+    cuda.check(model, {"a": a, "b": b}, expected=[[expected]], constants=constants, env=env)
+    assert sorted(timed_labels(cuda, model, constants)) == ["columns", "rows"]
+
+
+@pytest.mark.parametrize(("count", "kernel"), [(64, "rows"), (8192, "columns")])
+def test_a_search_takes_several_points_at_once_only_if_that_fills_the_gpu(cuda, count, kernel):
+    model = f"""g (float16[1, {count}, 1, 3] a, float16[1, 1, 30000, 3] b) => (y) {{
+        gaps = Sub(a, b) sums = ReduceL1<keepdims = 0>(gaps, last) y = ReduceMin(sums, last) }}"""
+    env = {"TENON_TWIN_MULTIPROCESSORS": "132", "TENON_CUDA_TUNE": "0"}
+    assert f"by {kernel}" in cuda.inspect(model, constants={"last": np.int64([-1])}, env=env)
+
+
+def test_forms_may_differ_where_a_sum_cancels(cuda):
+    model = """g (float[2, 512, 1, 3] a, float[2, 1, 1400, 3] b) => (y) {
+        gaps = Sub(a, b) sums = ReduceL1<keepdims = 0>(gaps, last)
+        mean = ReduceMean(sums, last) centred = Sub(sums, mean) y = ReduceSum(centred, last) }"""
+    assert sorted(timed_labels(cuda, model, {"last": np.int64([-1])})) == ["columns", "rows"]
 
 
 def test_a_window_with_a_second_output(cuda):

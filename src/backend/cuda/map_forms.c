@@ -35,23 +35,37 @@ static bool sweeps_alike(tn_exprs reduces, const tn_step *step) {
     return reduces.count && column->op == TN_AXIS && column->args[0]->low >= LEAST_COLUMNS;
 }
 
+// Where there are few columns, a block for each fills more of the GPU.
+static void add_search_form(const tn_gpu *gpu, const tn_step *step, forms *found) {
+    enum { COLUMNS_IN_BLOCK = 16 };
+    tn_ir *ir = step->body->ir;
+    tn_rows columns = tn_rows_at(step, step->domain.rank - 1);
+    if (tn_step_trips(step, NULL) < 0x1p22 || !sweeps_alike(tn_column_reduces(&columns), step))
+        return;
+    form rows = found->items[0];
+    TN_PUSH(ir->arena, *found, (form){COLUMNS, .rows = columns});
+    if (tn_hint(tn_volume(ir, step->domain)) < (int64_t)gpu->multiprocessors * COLUMNS_IN_BLOCK)
+        return;
+    found->items[0] = found->items[1];
+    found->items[1] = rows;
+}
+
 static void add_forms_with_teams(const tn_gpu *gpu, const tn_step *step, forms *found) {
     tn_ir *ir = step->body->ir;
     int rank = step->domain.rank;
     tn_rows rows = tn_find_rows(step, 0);
     bool are_few = tn_hint(tn_volume(ir, step->domain)) <= (int64_t)gpu->multiprocessors * 1024;
-    if (!rows.reduces.count) {
-        tn_exprs reduces = tn_column_reduces(&rows);
-        if (reduces.count && (are_few || is_long(reduces.items[0]))) {
-            TN_PUSH(ir->arena, *found, (form){COLUMNS, .rows = rows});
-            return;
-        }
-        if (are_few) rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
-    } else if (rank && rows.outer.rank == rank && tn_step_trips(step, NULL) >= 0x1p22) {
-        tn_rows columns = tn_rows_at(step, rank - 1);
-        if (sweeps_alike(tn_column_reduces(&columns), step))
-            TN_PUSH(ir->arena, *found, (form){COLUMNS, .rows = columns});
+    if (rows.reduces.count) {
+        TN_PUSH(ir->arena, *found, (form){ROWS, .rows = rows});
+        if (rank && rows.outer.rank == rank) add_search_form(gpu, step, found);
+        return;
     }
+    tn_exprs reduces = tn_column_reduces(&rows);
+    if (reduces.count && (are_few || is_long(reduces.items[0]))) {
+        TN_PUSH(ir->arena, *found, (form){COLUMNS, .rows = rows});
+        return;
+    }
+    if (are_few) rows = tn_find_rows(step, (int64_t)gpu->multiprocessors * 32);
     if (rows.reduces.count) TN_PUSH(ir->arena, *found, (form){ROWS, .rows = rows});
 }
 

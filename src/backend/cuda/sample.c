@@ -118,6 +118,7 @@ void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
     if (spans) period = (int)queries;
     int64_t entries =
         is_table(step, value) ? (int64_t)(bytes / tn_type_bytes(value->storage, 1)) : 0;
+    if (entries > period && entries < INT32_MAX) period = (int)entries;
     size_t filled = tn_type_bytes(value->storage, period);
     char *pattern = TN_NEW(arena, char, filled);
     uint64_t state = tn_hash_integer((tn_hash){0}, value->id).low;

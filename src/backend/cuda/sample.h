@@ -9,7 +9,8 @@
 void tn_invent_contents(tn_arena *arena, tn_queue *queue, const tn_step *step,
                         const tn_value *value, const int64_t *symbols, char *memory, size_t bytes);
 
-// Whether a map with no members would load from such contents safely, and as it does in a real run.
+// Whether a map with no members would load from such contents safely, and as it does in a real run
+// if its tables are in order.
 bool tn_can_invent_operands(const tn_step *map);
 
 // Runs of elements from all over a value, its first and last among them.

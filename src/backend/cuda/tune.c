@@ -197,6 +197,11 @@ static const trial *find_consensus(const bench *b) {
     return best;
 }
 
+// A map's forms add in different orders, and what follows may magnify that without bound.
+static bool should_agree(const tn_step *step) {
+    return step->primitive != TN_MAP_NODE || !(step->body->holds & TN_HAS_REDUCE);
+}
+
 static void drop_dissenters(const bench *b) {
     const trial *consensus = find_consensus(b);
     for (int i = 0; consensus && i < b->routines.count; i++) {
@@ -297,7 +302,7 @@ static void run_bench(tn_arena *arena, void *argument) {
     }
 
     for (int i = 0; i < count + (b->definition != NULL); i++) attempt(&b->trials[i], run_once);
-    drop_dissenters(b);
+    if (should_agree(b->step)) drop_dissenters(b);
     fill(b, b->queue->counters, 0, TN_CUDA_COUNTERS * sizeof(unsigned));
     for (int i = 0; i < count; i++) attempt(&b->trials[i], time_plainly);
     if (best_trial(b) && best_trial(b)->milliseconds < LONG_RUN) time_chains(b);
