@@ -120,6 +120,7 @@ static forms forms_of(const tn_gpu *gpu, const tn_step *step) {
     else
         add_forms_with_teams(gpu, step, &found);
     if (!found.count) add_forms_without_teams(gpu, step, &found);
+    TN_ASSERT(found.count);
     return found;
 }
 
