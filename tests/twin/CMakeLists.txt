@@ -8,7 +8,7 @@
 file(GLOB twin_sources CONFIGURE_DEPENDS *.c)
 add_library(tenon_twin SHARED ${twin_sources} ../../src/base/floats.c ../../src/base/types.c)
 target_include_directories(tenon_twin PRIVATE ../../include ../../src)
-target_compile_options(tenon_twin PRIVATE -O2)
+target_compile_options(tenon_twin PRIVATE -O3)
 # ThreadSanitizer cannot follow the fibers, and a real driver is closed to it too.
 target_compile_options(tenon_twin PRIVATE -fno-sanitize=thread)
 target_compile_definitions(tenon_twin PRIVATE

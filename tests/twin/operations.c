@@ -7,26 +7,10 @@
 
 enum { LANES = 32 };
 
-static float float_of_bits(uint32_t bits) {
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
-
 static uint32_t bits_of_float(float x) {
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);
     return bits;
-}
-
-static float from_float16(unsigned bits) {
-    uint32_t sign = (bits & 0x8000) << 16, rest = (bits & 0x7fff) << 13;
-    if ((bits & 0x7c00) == 0x7c00) return float_of_bits(sign | 0x7f800000 | rest);
-    return float_of_bits(sign | rest) * 0x1p112f;
-}
-
-static float from_bfloat16(unsigned bits) {
-    return float_of_bits(bits << 16);
 }
 
 static uint32_t shift_to_even(uint32_t bits, int by) {
@@ -95,34 +79,47 @@ static void load_matrices_transposed(void *const *records) {
     load(records, true);
 }
 
-static inline void mma(void *const *records, float (*widen)(unsigned bits)) {
+static void mma(void *const *records, bool bfloat) {
     require_whole_warp(records);
-    float a[16][16], b[16][8], sums[16][8] = {0};
+    // By lane, and then by the half of each word.
+    twin_floats a[LANES][2], b[LANES];
     for (int lane = 0; lane < LANES; lane++) {
         const twin_mma *own = records[lane];
-        for (int half = 0; half < 2; half++) {
-            int k = lane % 4 * 2 + half;
-            for (int i = 0; i < 4; i++)
-                a[lane / 4 + i % 2 * 8][k + i / 2 * 8] = widen(own->a[i] >> 16 * half & 0xffff);
-            for (int i = 0; i < 2; i++)
-                b[k + i * 8][lane / 4] = widen(own->b[i] >> 16 * half & 0xffff);
+        twin_words words;
+        memcpy(&words, own->a, sizeof words);
+        a[lane][0] = twin_widen(words, bfloat);
+        a[lane][1] = twin_widen(words >> 16, bfloat);
+        b[lane] = twin_widen((twin_words){own->b[0], own->b[0] >> 16, own->b[1], own->b[1] >> 16},
+                             bfloat);
+    }
+    twin_floats left[8][16], right[4][16];
+    for (int k = 0; k < 16; k++) {
+        int holder = k % 8 / 2, word = k / 8 * 2, half = k % 2;
+        for (int row = 0; row < 8; row++) {
+            const twin_floats *x = &a[4 * row + holder][half];
+            left[row][k] = (twin_floats){(*x)[word], (*x)[word], (*x)[word + 1], (*x)[word + 1]};
+        }
+        for (int pair = 0; pair < 4; pair++) {
+            float even = b[8 * pair + holder][word + half];
+            float odd = b[8 * pair + 4 + holder][word + half];
+            right[pair][k] = (twin_floats){even, odd, even, odd};
         }
     }
-    for (int row = 0; row < 16; row++)
-        for (int k = 0; k < 16; k++)
-            for (int column = 0; column < 8; column++)
-                sums[row][column] += a[row][k] * b[k][column];
+    twin_floats sums[LANES] = {0};
+    for (int k = 0; k < 16; k++)
+        for (int row = 0; row < 8; row++)
+            for (int pair = 0; pair < 4; pair++)
+                sums[4 * row + pair] += left[row][k] * right[pair][k];
     for (int lane = 0; lane < LANES; lane++)
-        for (int i = 0; i < 4; i++)
-            ((twin_mma *)records[lane])->d[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        for (int i = 0; i < 4; i++) ((twin_mma *)records[lane])->d[i] += sums[lane][i];
 }
 
 static void mma_float16(void *const *records) {
-    mma(records, from_float16);
+    mma(records, false);
 }
 
 static void mma_bfloat16(void *const *records) {
-    mma(records, from_bfloat16);
+    mma(records, true);
 }
 
 static double head_of(unsigned bits) {

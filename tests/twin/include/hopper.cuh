@@ -306,64 +306,82 @@ TN_DEVICE unsigned twin_operand(unsigned long long descriptor, unsigned row, uns
     return at;
 }
 
-template <bool bfloat> TN_DEVICE float twin_element(const unsigned char *shared, unsigned address) {
-    unsigned bits = *(const unsigned short *)(shared + address);
-    if (bfloat) return __uint_as_float(bits << 16);
-    unsigned moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
-    return (bits & 0x7c00) == 0x7c00 ? __uint_as_float(moved | 0x7f800000)
-                                     : __uint_as_float(moved) * 0x1p112f;
+// The 32 bytes of an operand's row that one product takes.
+TN_DEVICE void twin_read_row(void *to, unsigned long long descriptor, unsigned row) {
+    for (unsigned byte = 0; byte < 32; byte += 16)
+        __builtin_memcpy((char *)to + byte, tn_shared() + twin_operand(descriptor, row, byte), 16);
 }
 
 // This thread's share of a product.
 #ifdef TN_CODE_TYPES
 template <int count, bool bfloat, bool n_major, typename T>
 static void twin_multiply(const twin_product &product) {
-    const unsigned char *shared = tn_shared();
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
-    for (unsigned i = 0; i < count; i++) {
-        for (unsigned k = 0; k < 32; k += 16) {
-            unsigned a = twin_operand(product.a, row + i % 4 / 2 * 8, k);
-            unsigned b = twin_operand(product.b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
-            for (unsigned j = 0; j < 16; j++)
-                ((T *)product.sums)[i] +=
-                    (T)(twin_code<0>(shared[a + j]) * twin_code<1>(shared[b + j]));
+    unsigned char bytes[32];
+    float left[2][32];
+    for (unsigned lower = 0; lower < 2; lower++) {
+        twin_read_row(bytes, product.a, row + 8 * lower);
+        for (unsigned k = 0; k < 32; k++) left[lower][k] = twin_code<0>(bytes[k]);
+    }
+    for (unsigned i = 0; i < count / 2; i++) {
+        T *sums = (T *)product.sums + i / 2 * 4 + i % 2, upper = sums[0], lower = sums[2];
+        twin_read_row(bytes, product.b, i / 2 * 8 + lane % 4 * 2 + i % 2);
+        for (unsigned k = 0; k < 32; k++) {
+            float b = twin_code<1>(bytes[k]);
+            upper += (T)(left[0][k] * b);
+            lower += (T)(left[1][k] * b);
         }
+        sums[0] = upper;
+        sums[2] = lower;
     }
 }
 #elif TN_FLOATS
 template <int count, bool bfloat, bool n_major, typename T>
 static void twin_multiply(const twin_product &product) {
-    auto head = [](unsigned long long operand, unsigned row, unsigned k) {
-        return __uint_as_float(*(unsigned *)(tn_shared() + twin_operand(operand, row, 4 * k)) &
-                               0xffffe000u);
-    };
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
-    for (unsigned i = 0; i < count; i++)
+    unsigned upper[8], lower[8], even[8], odd[8];
+    twin_read_row(upper, product.a, row);
+    twin_read_row(lower, product.a, row + 8);
+    for (unsigned tile = 0; tile < count / 4; tile++) {
+        twin_read_row(even, product.b, tile * 8 + lane % 4 * 2);
+        twin_read_row(odd, product.b, tile * 8 + lane % 4 * 2 + 1);
+        twin_floats sums;
+        __builtin_memcpy(&sums, product.sums + 4 * tile, sizeof sums);
         for (unsigned k = 0; k < 8; k++)
-            product.sums[i] += head(product.a, row + i % 4 / 2 * 8, k) *
-                               head(product.b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+            sums += (twin_floats)(twin_words{upper[k], upper[k], lower[k], lower[k]} & 0xffffe000) *
+                    (twin_floats)(twin_words{even[k], odd[k], even[k], odd[k]} & 0xffffe000);
+        __builtin_memcpy(product.sums + 4 * tile, &sums, sizeof sums);
+    }
 }
 #else
 #ifndef TN_A_M_MAJOR
 #define TN_A_M_MAJOR 0
 #endif
+// The 16 elements along the depth, for one row of a product or one column.
+template <bool is_across>
+TN_DEVICE void twin_read_depth(unsigned short (&to)[16], unsigned long long operand, unsigned at) {
+    if (!is_across) twin_read_row(to, operand, at);
+    for (unsigned k = 0; is_across && k < 16; k++)
+        __builtin_memcpy(&to[k], tn_shared() + twin_operand(operand, k, 2 * at), 2);
+}
+
 template <int count, bool bfloat, bool n_major, typename T>
 static void twin_multiply(const twin_product &product) {
-    const unsigned char *shared = tn_shared();
     unsigned lane = twin->thread->number % 32, row = twin->thread->number / 32 % 4 * 16 + lane / 4;
-    for (unsigned k = 0; k < 16; k++) {
-        auto left = [&](unsigned m) {
-            return twin_element<bfloat>(
-                shared, twin_operand(product.a, TN_A_M_MAJOR ? k : m, 2 * (TN_A_M_MAJOR ? m : k)));
-        };
-        float upper = left(row), lower = left(row + 8);
-        for (unsigned i = 0; i < count / 2; i++) {
-            unsigned n = i / 2 * 8 + lane % 4 * 2 + i % 2;
-            float b = twin_element<bfloat>(
-                shared, twin_operand(product.b, n_major ? k : n, 2 * (n_major ? n : k)));
-            product.sums[i / 2 * 4 + i % 2] += upper * b;
-            product.sums[i / 2 * 4 + i % 2 + 2] += lower * b;
-        }
+    unsigned short upper[16], lower[16], even[16], odd[16];
+    twin_read_depth<TN_A_M_MAJOR>(upper, product.a, row);
+    twin_read_depth<TN_A_M_MAJOR>(lower, product.a, row + 8);
+    twin_floats left[16];
+    for (unsigned k = 0; k < 16; k++)
+        left[k] = twin_widen(twin_words{upper[k], upper[k], lower[k], lower[k]}, bfloat);
+    for (unsigned tile = 0; tile < count / 4; tile++) {
+        twin_read_depth<n_major>(even, product.b, tile * 8 + lane % 4 * 2);
+        twin_read_depth<n_major>(odd, product.b, tile * 8 + lane % 4 * 2 + 1);
+        twin_floats sums;
+        __builtin_memcpy(&sums, product.sums + 4 * tile, sizeof sums);
+        for (unsigned k = 0; k < 16; k++)
+            sums += left[k] * twin_widen(twin_words{even[k], odd[k], even[k], odd[k]}, bfloat);
+        __builtin_memcpy(product.sums + 4 * tile, &sums, sizeof sums);
     }
 }
 #endif

@@ -41,6 +41,18 @@ typedef struct twin_mma {
     unsigned b[2];
 } twin_mma;
 
+// For the four sums that a thread has in a tile of a product: two columns of two rows.
+typedef float twin_floats __attribute__((vector_size(16)));
+typedef unsigned twin_words __attribute__((vector_size(16)));
+
+// Each word's low half, as a float16 or a bfloat16.
+static inline twin_floats twin_widen(twin_words bits, int bfloat) {
+    if (bfloat) return (twin_floats)(bits << 16);
+    twin_floats moved = (twin_floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13);
+    twin_words is_special = (twin_words)((bits & 0x7c00) == 0x7c00);
+    return (twin_floats)((twin_words)(moved * 0x1p112f) | (is_special & 0x7f800000));
+}
+
 // What the twin's cuTensorMapEncode functions write. Innermost dimension first; strides in bytes.
 typedef struct twin_tensor_map {
     unsigned char *address;
