@@ -114,7 +114,7 @@ int nvrtcCompileProgram(void *program, int option_count, const char *const *opti
 #ifdef TWIN_SANITIZE
         "-DTWIN_SANITIZE", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all",
 #else
-        "-fsanitize=alignment", "-nostdlib",
+        "-fsanitize=alignment", "-fno-sanitize-recover=all", "-nostdlib",
 #endif
         "-I", TWIN_INCLUDE_FOLDER, source.text, "-o", object.text, "-lm", "-lc", "-lgcc"};
     // clang-format on

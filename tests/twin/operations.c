@@ -145,8 +145,8 @@ static void mma_tf32(void *const *records) {
             for (int k = 0; k < 8; k++)
                 sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
             float near = (float)sum;
-            lanes[lane]->d[i] =
-                isfinite(near) && fabsf(near) > fabs(sum) ? nextafterf(near, 0) : near;
+            uint32_t bits = bits_of_float(near) - (!isinf(near) & (fabsf(near) > fabs(sum)));
+            memcpy(&lanes[lane]->d[i], &bits, sizeof bits);
         }
     }
 }

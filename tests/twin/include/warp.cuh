@@ -33,8 +33,8 @@ static twin_machine *twin;
 
 #ifndef TWIN_SANITIZE
 // Without the sanitizers' own runtime, the compiler's alignment checks end here.
-extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void *check,
-                                                                                      void *at) {
+extern "C" __attribute__((visibility("hidden"))) void
+__ubsan_handle_type_mismatch_v1_abort(void *check, void *at) {
     struct source_location {
         const char *file;
         unsigned line;
