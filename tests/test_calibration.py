@@ -134,6 +134,28 @@ def test_angles_and_counts_stay_float32(device):
     device.check(model, positions, constants=constants, flags=FP16, atol=2e-3)
 
 
+@pytest.mark.parametrize(("stream", "storage"), [("b", "float16"), ("far", "float32")])
+def test_an_angle_that_only_sums_narrow_products_is_narrow_too(cuda, stream, storage):
+    model = f"""g (float[64, 32] x, float[64, 32] far) => (float[64, 32] y) {{
+        a = MatMul(x, u)   b = MatMul(a, u)   [join] sum = Add(a, {stream})
+        angle = Mul(sum, rates)   wave = Sin(angle)   c = MatMul(wave, u)   y = Add(sum, c) }}"""
+    constants = {"u": floats(32, 32) / 6, "rates": 1 + floats(32) / 8}
+    inputs = {"x": floats(64, 32), "far": floats(64, 32) * 3000}
+    cuda.check(model, inputs, constants=constants, flags=FP16, atol=2e-2, rtol=0)
+    assert re.search(
+        rf" {storage}\[64, 32\].* join", cuda.inspect(model, constants=constants, flags=FP16)
+    )
+
+
+@pytest.mark.parametrize("name", ["Sin", "Cos"])
+def test_a_sine_of_every_float16(device, name):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(invalid="ignore"):
+        y = getattr(np, name.lower())(x.astype(np.float64)).astype(np.float16)
+    model = f"g (float16[N] x) => (float16[N] y) {{ y = {name}(x) }}"
+    device.check(model, {"x": x}, expected=[[y]], rtol=2**-10, atol=1e-6)
+
+
 # ---- tenon quantize ----
 
 

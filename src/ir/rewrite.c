@@ -213,6 +213,7 @@ static int reduce_cost(tn_expr *x, tn_memo *reduces) {
 }
 
 int tn_own_cost(tn_expr *x) {
+    if ((x->op == TN_SIN || x->op == TN_COS) && x->care == TN_ROUGH) return 7;
     bool transcendental = (x->op >= TN_SQRT && x->op <= TN_ERF) || x->op == TN_POWER;
     bool divides = x->op == TN_DIVIDE || x->op == TN_MODULO;
     return transcendental ? 12 : divides ? 6 : x->type == TN_INDEX && x->op == TN_SUM ? 0 : 1;

@@ -3,6 +3,7 @@
 //
 // A tensor that is kept is stored as float32, and any product that reads it works in float32. A
 // node that is kept works in float32, with its inputs and results stored so.
+#include <math.h>
 #include <string.h>
 
 #include "base/pattern.h"
@@ -16,7 +17,7 @@ typedef struct keeping {
     tn_table names;                   // the patterns with no wildcard, which may be thousands
     TN_VECTOR(const char *) patterns; // the rest
     tn_text path;                     // reused for each name that is matched
-    bool *kept, *angles;              // by value id
+    bool *kept, *angles, *rounded;    // by value id
     bool *reads_kept, *multiplies;    // by origin id
 } keeping;
 
@@ -59,6 +60,41 @@ static bool is_kept_operand(const keeping *k, const tn_node *node, const tn_valu
     return k->kept[value->id] && (!value->producer || value->origin != node->origin);
 }
 
+static bool is_outer_product(const tn_node *node) {
+    return node->primitive == TN_MATMUL_NODE && node->inputs.items[0]->shape.at[2]->high <= SHALLOW;
+}
+
+static bool loads_rounded(const keeping *k, tn_expr *x) {
+    return x->op == TN_LOAD && k->rounded[x->value->id];
+}
+
+static bool gives_rounded(const keeping *k, const tn_node *node) {
+    enum { MODERATE = 4 }; // a gain, such as an upsampling filter's
+    tn_value *const *in = node->inputs.items;
+    if (tn_is_product_node(node))
+        return !is_outer_product(node) && !is_kept_operand(k, node, in[0]) &&
+               !is_kept_operand(k, node, in[1]);
+    tn_expr *x = node->body;
+    if (x->op == TN_MULTIPLY && x->args[1]->op == TN_CONSTANT &&
+        fabs(x->args[1]->constant.real) <= MODERATE)
+        x = x->args[0];
+    return x->op == TN_ADD || x->op == TN_SUBTRACT
+               ? loads_rounded(k, x->args[0]) && loads_rounded(k, x->args[1])
+               : loads_rounded(k, x);
+}
+
+// Finds what is no more accurate than the narrow type, however it is stored: products of narrow
+// operands, and sums of nothing else, such as the stream that a vocoder takes sines of.
+static void find_rounded(keeping *k, const tn_block *block, const bool *named) {
+    for (int n = 0; n < block->nodes.count; n++) {
+        const tn_node *node = block->nodes.items[n];
+        for (int b = 0; b < TN_COUNT(node->blocks) && node->blocks[b]; b++)
+            find_rounded(k, node->blocks[b], named);
+        if (node->origin && !named[node->origin->id] && node->primitive < TN_ATTENTION_NODE)
+            k->rounded[node->outputs.items[0]->id] = gives_rounded(k, node);
+    }
+}
+
 static void mark_angles(keeping *k, tn_expr *x) {
     tn_exprs loads = tn_loads(x);
     for (int i = 0; i < loads.count; i++) k->angles[loads.items[i]->value->id] = true;
@@ -75,12 +111,12 @@ static bool find_angles(void *k, tn_expr *x) {
 static void follow_angles(keeping *k, const tn_node *node) {
     if (node->body) tn_visit(node->body, find_angles, k);
     const tn_value *value = node->outputs.count ? node->outputs.items[0] : NULL;
-    if (!value || !k->angles[value->id] || value->type != TN_FLOAT32) return;
+    if (!value || !k->angles[value->id] || k->rounded[value->id] || value->type != TN_FLOAT32)
+        return;
     if (node->primitive == TN_MAP_NODE) {
         k->pass->float32_results[node->origin->id] = true;
         mark_angles(k, node->body);
-    } else if (node->primitive == TN_MATMUL_NODE &&
-               node->inputs.items[0]->shape.at[2]->high <= SHALLOW) {
+    } else if (is_outer_product(node)) {
         k->pass->ir->float32_origins[node->origin->id] = true;
         for (int i = 0; i < 2; i++) k->angles[node->inputs.items[i]->id] = true;
     }
@@ -118,6 +154,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
                  .path.arena = arena,
                  .kept = TN_NEW(arena, bool, ir->values.count),
                  .angles = TN_NEW(arena, bool, ir->values.count),
+                 .rounded = TN_NEW(arena, bool, ir->values.count),
                  .reads_kept = TN_NEW(arena, bool, origins),
                  .multiplies = TN_NEW(arena, bool, origins)};
     for (int i = 0; i < count; i++) {
@@ -139,6 +176,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
         const tn_value *value = ir->values.items[i];
         if (!value->producer && is_named(&k, value->name, NULL)) store_wide(&k, value, true);
     }
+    find_rounded(&k, ir->main, named);
     survey_block(&k, ir->main, named);
     for (int i = 0; i < origins; i++)
         ir->float32_origins[i] |= named[i] || (k.reads_kept[i] && k.multiplies[i]);

@@ -201,10 +201,25 @@ static tn_expr *narrow_constant(void *state, tn_expr *x) {
     return tn_load(copy, tn_load_index(x));
 }
 
+static bool loads_narrowed(tn_expr *x) {
+    return x->op == TN_LOAD && x->value->type == TN_FLOAT32 && x->value->storage != TN_FLOAT32;
+}
+
+// A rough sine fails past some million turns. Such an angle is out of this one's reach, or else
+// noise.
+static bool is_coarse_angle(tn_expr *x) {
+    if (x->op != TN_LOAD) return false;
+    tn_expr *body = tn_is_map(x->value) ? x->value->producer->body : x;
+    return x->value->type == TN_FLOAT16 || loads_narrowed(x) ||
+           (body->op == TN_MULTIPLY &&
+            (loads_narrowed(body->args[0]) || loads_narrowed(body->args[1])));
+}
+
 static tn_expr *make_rough(void *state, tn_expr *x) {
     (void)state;
     bool costly = x->op == TN_DIVIDE || x->op == TN_EXP || x->op == TN_ERF || x->op == TN_TANH ||
-                  x->op == TN_SQRT;
+                  x->op == TN_SQRT ||
+                  ((x->op == TN_SIN || x->op == TN_COS) && is_coarse_angle(x->args[0]));
     if (x->type != TN_FLOAT32 || !costly || x->care) return x;
     if (x->op == TN_DIVIDE && x->args[1]->op == TN_CONSTANT &&
         isnormal((float)(1 / x->args[1]->constant.real)))

@@ -331,6 +331,21 @@ TN_INLINE float tn_rough_exp(float x) {
     return tn_rough_exp2(x * 1.44269504f);
 }
 
+// x less its whole turns. The hardware's sine is good only within one.
+TN_INLINE float tn_within_turn(float x) {
+    float turns = __fadd_rn(fmaf(x, 0.159154937f, 0x1.8p23f), -0x1.8p23f);
+    return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+}
+
+// The hardware's error is absolute, which a small sine could not bear.
+TN_INLINE float tn_rough_sin(float x) {
+    return fabsf(x) < 0x1p-7f ? x : __sinf(tn_within_turn(x));
+}
+
+TN_INLINE float tn_rough_cos(float x) {
+    return __cosf(tn_within_turn(x));
+}
+
 TN_INLINE float tn_rough_tanh(float x) {
     return fmaf(tn_rough_reciprocal(tn_rough_exp2(x * 2.88539008f) + 1), -2, 1);
 }
@@ -514,5 +529,7 @@ TN_INLINE int tn_nearest_int8(float x) {
 #define tn_rough_exp tn_exp
 #define tn_rough_erf tn_erf
 #define tn_rough_gelu(x, gain) ((x) * (1 + tn_erf((x) * (gain))) / 2)
+#define tn_rough_sin tn_sin
+#define tn_rough_cos tn_cos
 #define tn_rough_tanh tn_tanh
 #endif
