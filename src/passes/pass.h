@@ -13,6 +13,7 @@ typedef struct tn_pass {
     bool *float32_results;  // by id: the origins whose results stay float32 all the same
     tn_table kept_weights;  // the constants that do
     tn_table wide_for_sums; // the origins whose work is float32 only since it is whole numbers
+    tn_table long_sums;     // the origins whose results may be far beyond the narrow type
     void *state;            // the pass's own
 
     tn_table replacements;
@@ -91,6 +92,7 @@ tn_node_visitor tn_convolve_before_repeating;
 tn_node_visitor tn_unfold_taps;
 tn_node_visitor tn_widen_thin_windows;
 tn_node_visitor tn_simplify_convolution;
+tn_node_visitor tn_scale_long_sums;
 tn_node_visitor tn_absorb_affine;
 tn_node_visitor tn_pad_heads;
 tn_node_visitor tn_expand_thin_matmuls;

@@ -3,7 +3,7 @@
 #include "passes/pass.h"
 
 // With fewer rows or columns, a copy of the other operand takes as long as the product.
-enum { LEAST_SIDE = 32 };
+enum { LEAST_SIDE = 32, LEAST_SIDE_WITH_NO_COPY = 8 };
 
 // One in another storage is copied, and then does not.
 static bool runs_along_rows(tn_value *x, tn_type storage) {
@@ -15,6 +15,14 @@ static bool runs_along_rows(tn_value *x, tn_type storage) {
 static bool is_computed(tn_value *x) {
     const tn_value *source = tn_is_transparent(x) ? tn_dense_source(x) : x;
     return source && tn_is_map(source) && !source->pinned && !tn_is_transparent(source);
+}
+
+// Whether the step that would pad it runs only once, or is there in any case.
+static bool pads_for_nothing(const tn_pass *pass, tn_value *x, tn_type storage) {
+    tn_expr *load = tn_load(x, tn_axes(x->shape));
+    if (x->fixed || load->op != TN_LOAD || load->value->storage != storage) return true;
+    return tn_is_map(load->value) && !load->value->pinned &&
+           tn_readers(pass, load->value).count == 1;
 }
 
 // Behind a condition, a softmax would not be one step with its padding.
@@ -48,10 +56,10 @@ void tn_pad_ragged_products(tn_pass *pass, tn_node *node) {
         tn_multiplies_codes(node) || alignment == 1)
         return;
     tn_value *a = node->inputs.items[0], *b = node->inputs.items[1], *old = node->outputs.items[0];
+    int64_t side = tn_hint(tn_min(old->shape.at[1], old->shape.at[2]));
     tn_type storage = tn_working_type(pass, pass->target->matmul_types, a->type);
     if (!storage || tn_type_bits(storage) != 16 || (b->fixed && tn_is(b->shape.at[0], 1)) ||
-        a->shape.at[2]->low < 1 || tn_hint(old->shape.at[1]) < LEAST_SIDE ||
-        tn_hint(old->shape.at[2]) < LEAST_SIDE)
+        a->shape.at[2]->low < 1 || side < LEAST_SIDE_WITH_NO_COPY)
         return;
     // An open depth may well be whole, so it is padded only where that costs the left side nothing.
     tn_dim depth = a->shape.at[2], columns = b->shape.at[2];
@@ -60,6 +68,9 @@ void tn_pad_ragged_products(tn_pass *pass, tn_node *node) {
                    (tn_known(depth, NULL) || is_computed(a));
     bool widens = !by_depth[1] && tn_known(columns, NULL) && !tn_is_multiple(columns, alignment);
     if (!deepens && !widens) return;
+    if (side < LEAST_SIDE &&
+        (!pads_for_nothing(pass, b, storage) || (deepens && !pads_for_nothing(pass, a, storage))))
+        return;
     if (widens) b = with_more_columns(b, alignment);
     if (deepens) a = deepened(a, alignment);
     if (deepens && by_depth[1]) {

@@ -1,0 +1,64 @@
+"""Products with sums over all tokens, which outgrow float16."""
+
+import numpy as np
+import pytest
+
+from support import as_model, expected_outputs
+from support.plans import FP16, checked_steps
+
+rng = np.random.default_rng(0)
+
+# The divisor is a further column of the sums, a further row, or a product of its own.
+FORMS = {
+    "column": """ones = Pad(v, one_more, one, last) kt = Transpose<perm = [0, 2, 1]>(keys)
+        sums = MatMul(kt, ones) all = MatMul(queries, sums)
+        mixed, total = Split<axis = 2>(all, widths) y = Div(mixed, total)""",
+    "row": """ones = Pad(v, one_more, one, last) vt = Transpose<perm = [0, 2, 1]>(ones)
+        qt = Transpose<perm = [0, 2, 1]>(queries) sums = MatMul(vt, keys) all = MatMul(sums, qt)
+        mixed, total = Split<axis = 1>(all, widths) safe = Add(total, one) yt = Div(mixed, safe)
+        y = Transpose<perm = [0, 2, 1]>(yt)""",
+    "apart": """sums = Einsum<equation = "bnd,bne->bde">(keys, v)
+        heap = ReduceSum<keepdims = 0>(keys, tokens)
+        total = Einsum<equation = "bnd,bd->bn">(queries, heap) safe = Add(total, one)
+        share = Reciprocal(safe) y = Einsum<equation = "bnd,bde,bn->bne">(queries, sums, share)""",
+}
+CONSTANTS = {"one_more": [0, 1], "one": np.float32(1), "last": [2], "widths": [16, 1]}
+CONSTANTS["tokens"] = [1]
+
+
+def layer(form, size):
+    operands = ", ".join(f"float[{size}, 16] {name}" for name in "qkv")
+    text = f"g ({operands}) => (y) {{ queries = Abs(q) keys = Abs(k) {FORMS[form]} }}"
+    return as_model(text, constants=CONSTANTS)
+
+
+def operands(tokens, gain):
+    q, k, v = rng.normal(1, 1, (3, 2, tokens, 16)).astype(np.float32)
+    return {"q": q * gain, "k": k * gain, "v": v}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_sums_beyond_float16(device, form):
+    data_sets = [operands(200, gain) for gain in (1000, 30, 1)]
+    checked_steps(device, layer(form, "2, 200"), None, *data_sets, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_at_any_length(cpu, form):
+    data_sets = [operands(tokens, 300) for tokens in (500, 1, 0)]
+    checked_steps(cpu, layer(form, "B, N"), None, *data_sets, tolerance=2e-3)
+
+
+def test_a_column_of_zeros_or_infinities_keeps_to_itself(device):
+    model, inputs = layer("column", "2, 200"), operands(200, 30)
+    inputs["v"][0, :, 3] = 0
+    inputs["v"][1, 7, 5] = np.inf
+    found = device.run(model, inputs, flags=FP16, env={"TENON_CUDA_TUNE": "0"})["y"]
+    np.testing.assert_allclose(found, *expected_outputs(model, inputs), rtol=2e-3)
+
+
+def test_the_ragged_column_keeps_both_products_on_tensor_cores(cuda):
+    steps = checked_steps(cuda, layer("column", "2, 200"), None, operands(200, 1), tolerance=2e-3)
+    products = [step.text for step in steps if step.primitive == "matmul"]
+    assert len(products) == 2
+    assert all("24] from float16" in text and "plain loops" not in text for text in products)
