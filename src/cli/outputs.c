@@ -44,6 +44,7 @@ static bool run_model(sink *to, tn_context *context, text_list taps) {
 static bool run_into(sink *to, const model *opened, text_list taps) {
     to->ports = output_ports(to->memory, opened->engine);
     if (!run_model(to, opened->context, taps)) return false;
+    const char *spoiled = NULL;
     for (int i = 0; i < to->ports.count; i++) {
         const tn_port *port = to->ports.items[i];
         tn_tap output = {.name = port->name, .is_sequence = holds_sequence(port)};
@@ -52,7 +53,11 @@ static bool run_into(sink *to, const model *opened, text_list taps) {
                                               &output.count)) ||
             !to->take(to, &output))
             return false;
+        for (int k = 0; k < output.count && !spoiled; k++)
+            if (has_nan(&output.tensors[k])) spoiled = port->name;
     }
+    if (spoiled)
+        note("output '%s' has NaNs; `tenon compare --finite` finds where they start", spoiled);
     return true;
 }
 

@@ -4,6 +4,7 @@
 #include "unicode.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 family family_of(tn_type type) {
     switch (type) {
@@ -52,6 +53,20 @@ bool widen_tensor(pool *memory, const tn_tensor *tensor, tn_tensor *wide) {
                                      [STRINGS] = TN_STRING};
     tn_type type = tensor->type == TN_UINT64 ? TN_UINT64 : widest[family_of(tensor->type)];
     return convert_tensor(memory, tensor, type, wide);
+}
+
+bool has_nan(const tn_tensor *tensor) {
+    enum { PIECE = 1024 };
+    int64_t count = family_of(tensor->type) == FLOATS ? element_count(tensor) : 0;
+    for (int64_t first = 0; first < count; first += PIECE) {
+        float piece[PIECE];
+        int64_t length = count - first < PIECE ? count - first : PIECE;
+        const char *start = (const char *)tensor->data + tn_type_bytes(tensor->type, first);
+        if (tn_convert(tensor->type, start, TN_FLOAT32, piece, length) != TN_OK) return false;
+        for (int64_t i = 0; i < length; i++)
+            if (isnan(piece[i])) return true;
+    }
+    return false;
 }
 
 double real_element(const tn_tensor *wide, int64_t index) {

@@ -16,6 +16,8 @@ bool convert_tensor(pool *memory, const tn_tensor *tensor, tn_type type, tn_tens
 // The same values, exactly, as float64, complex128, int64, uint64 or strings.
 bool widen_tensor(pool *memory, const tn_tensor *tensor, tn_tensor *wide);
 
+bool has_nan(const tn_tensor *tensor);
+
 // An element of a widened tensor of real numbers.
 double real_element(const tn_tensor *wide, int64_t index);
 

@@ -260,3 +260,11 @@ def test_summary(reference):
         "  0, 1, 2, 3, 4, 5, 6, nan, ...",
         "  min 0, max 6, mean 3; 1 NaN; 1 infinite",
     ]
+
+
+@pytest.mark.parametrize("last", [np.nan, -np.inf])
+def test_a_saved_output_with_a_nan_gets_a_note(reference, last):
+    x = np.append(np.zeros(5000), last).astype("f2")
+    arguments = ["-i", npy(reference, x), "-o", reference.new_path("y.npz")]
+    notes = reference.tenon("run", reference.save(identity("f2", 1)), *arguments).stderr
+    assert ("output 'y' has NaNs; `tenon compare --finite`" in notes) == np.isnan(last)
