@@ -1,7 +1,7 @@
 // A sum of products, as of a residual block's two projections or a layer and its adapter, is one
 // product whose left operand is in parts. That spares a step, and the storing of one addend.
 #include "base/hash.h"
-#include "passes/pass.h"
+#include "passes/parts.h"
 
 enum { MOST_TERMS = 8 };
 

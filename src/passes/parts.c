@@ -1,24 +1,16 @@
 // A product of a concatenation, as in a detector's necks or a dense block, reads the parts where
 // they lie. That spares the step that would copy them together.
-#include "passes/pass.h"
+#include "passes/parts.h"
 
 enum { FEWEST_ROWS = 64, LONGEST_EPILOGUE = 8 };
 
-// A stretch of the depth or of the channels, and the operand's element there.
-typedef struct part {
-    int64_t start, end;
-    tn_expr *element;
-} part;
-
-typedef TN_VECTOR(part) parts;
-
-static void find_parts(parts *found, tn_dim depth, part whole) {
+static void add_parts(tn_parts *found, tn_dim depth, tn_part whole) {
     tn_expr *x = whole.element, *condition = x->op == TN_CHOOSE ? x->args[0] : NULL;
     int64_t middle;
     if (condition && condition->op == TN_LESS && condition->args[0] == depth &&
         tn_known(condition->args[1], &middle) && whole.start < middle && middle < whole.end) {
-        find_parts(found, depth, (part){whole.start, middle, x->args[1]});
-        find_parts(found, depth, (part){middle, whole.end, x->args[2]});
+        add_parts(found, depth, (tn_part){whole.start, middle, x->args[1]});
+        add_parts(found, depth, (tn_part){middle, whole.end, x->args[2]});
     } else if (found->count && found->items[found->count - 1].element == x) {
         found->items[found->count - 1].end = whole.end;
     } else {
@@ -26,12 +18,23 @@ static void find_parts(parts *found, tn_dim depth, part whole) {
     }
 }
 
-static tn_value *value_of(const tn_value *a, const part *p) {
-    int last = a->shape.rank - 1;
-    tn_dims shape = tn_dims_set(a->shape, last, tn_size(a->ir, p->end - p->start));
+tn_parts tn_find_parts(tn_expr *element, tn_dim axis) {
+    tn_parts found = {0};
+    add_parts(&found, axis, (tn_part){0, axis->high + 1, element});
+    return found;
+}
+
+tn_value *tn_value_of_part(const tn_value *x, const tn_part *part) {
+    int last = x->shape.rank - 1;
+    tn_dims shape = tn_dims_set(x->shape, last, tn_size(x->ir, part->end - part->start));
     tn_dims at = tn_axes(shape);
-    at.at[last] = tn_plus(at.at[last], p->start);
-    return tn_map(a->type, shape, tn_substitute(p->element, at));
+    at.at[last] = tn_plus(at.at[last], part->start);
+    return tn_map(x->type, shape, tn_substitute(part->element, at));
+}
+
+tn_value *tn_weights_of_part(tn_value *weights, const tn_part *part) {
+    tn_ir *ir = weights->ir;
+    return tn_slice(weights, 1, tn_size(ir, part->start), tn_size(ir, part->end - part->start));
 }
 
 // Whether it is a product, or can be one's epilogue.
@@ -86,7 +89,7 @@ int tn_part_alignment(const tn_pass *pass, tn_type storage) {
 }
 
 // Each tap takes whole steps of each part. With few filters, the time is not in those products.
-static bool wastes_steps(const tn_node *conv, parts found, int64_t step) {
+static bool wastes_steps(const tn_node *conv, tn_parts found, int64_t step) {
     int64_t steps = 0;
     for (int i = 0; i < found.count; i++)
         steps += (found.items[i].end - found.items[i].start + step - 1) / step;
@@ -95,14 +98,14 @@ static bool wastes_steps(const tn_node *conv, parts found, int64_t step) {
 }
 
 // False unless the parts are aligned, and at most one takes the concatenation's step for itself.
-static bool find_operands(const tn_pass *pass, const tn_node *node, tn_type storage, parts found,
+static bool find_operands(const tn_pass *pass, const tn_node *node, tn_type storage, tn_parts found,
                           tn_value **operands) {
     bool is_conv = node->primitive == TN_CONV_NODE;
     int steps = 0, alignment = is_conv ? pass->target->part_channels : pass->target->alignment;
     for (int i = 0; i < found.count; i++) {
-        const part *p = &found.items[i];
+        const tn_part *p = &found.items[i];
         if ((p->end - p->start) % alignment) return false;
-        operands[i] = value_of(node->inputs.items[0], p);
+        operands[i] = tn_value_of_part(node->inputs.items[0], p);
         tn_view view;
         steps += !(is_conv ? tn_find_channel_slice : tn_find_aligned_view)(pass, operands[i],
                                                                            storage, &view) ||
@@ -119,11 +122,10 @@ tn_value *tn_spaced_weights(tn_values weights, int alignment) {
     return tn_concat(padded, weights.count, 1);
 }
 
-static tn_value *spaced_weights(tn_value *b, parts found, int alignment) {
+static tn_value *spaced_weights(tn_value *b, tn_parts found, int alignment) {
     tn_values weights = {0};
-    for (const part *p = found.items; p < found.items + found.count; p++)
-        TN_PUSH(b->ir->arena, weights,
-                tn_slice(b, 1, tn_size(b->ir, p->start), tn_size(b->ir, p->end - p->start)));
+    for (const tn_part *p = found.items; p < found.items + found.count; p++)
+        TN_PUSH(b->ir->arena, weights, tn_weights_of_part(b, p));
     return tn_spaced_weights(weights, alignment);
 }
 
@@ -141,8 +143,7 @@ void tn_multiply_parts(tn_pass *pass, tn_node *node) {
     tn_dims at = tn_axes(a->shape);
     int last = at.rank - 1;
     tn_expr *element = tn_inline(joined, tn_load_index(tn_load(a, at)));
-    parts found = {0};
-    find_parts(&found, at.at[last], (part){0, tn_hint(a->shape.at[last]), element});
+    tn_parts found = tn_find_parts(element, at.at[last]);
     if (found.count < 2 || found.count > TN_MOST_PARTS ||
         !find_operands(pass, node, storage, found, operands))
         return;

@@ -100,6 +100,7 @@ tn_node_visitor tn_multiply_integers;
 tn_node_visitor tn_expand_unsupported;
 tn_node_visitor tn_split_deep_product;
 tn_node_visitor tn_merge_sibling_matmuls;
+tn_node_visitor tn_multiply_before_enlarging;
 tn_node_visitor tn_multiply_codes;
 tn_node_visitor tn_score_codes;
 tn_node_visitor tn_join_groups;
@@ -130,12 +131,6 @@ bool tn_find_aligned_view(const tn_pass *pass, tn_value *x, tn_type storage, tn_
 
 // Whether an image is so, with a whole number of chunks of another's channels, or all of them.
 bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view);
-
-// Whether the target takes this product, in this storage, with its left operand in parts.
-bool tn_can_take_parts(const tn_pass *pass, const tn_node *node, tn_type storage);
-// The `part_alignment` of such a matmul; and its weights, from those of each part.
-int tn_part_alignment(const tn_pass *pass, tn_type storage);
-tn_value *tn_spaced_weights(tn_values weights, int alignment);
 
 // A convolution as a matmul over its patches.
 tn_value *tn_conv_by_matmul(const tn_node *conv);

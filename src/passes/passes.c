@@ -46,6 +46,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_expand_unsupported, false},
         {tn_split_deep_product, true},
         {tn_merge_sibling_matmuls, true},
+        {tn_multiply_before_enlarging, true},
         {tn_multiply_codes, true},
         {tn_score_codes, true},
         {tn_join_groups, true},
