@@ -105,3 +105,23 @@ def test_pads_that_are_an_input_leave_the_count_of_channels_open(device, operato
     inputs = {"x": small(np.float16, 2, 13, 4, 5), "pads": np.int64([0, 1, 1, 1, 0, 2, 1, 0])}
     constants = {"w": small(np.float16, *weights)}
     device.check(model, inputs, constants=constants, env=UNTUNED | {"TENON_TWIN_ARCH": "90"})
+
+
+@pytest.mark.parametrize(
+    ("attributes", "groups", "image", "window"),
+    [
+        ("dilations = [6, 6], pads = [12, 12, 12, 12]", 1, (5, 6), None),
+        ("dilations = [6, 3], pads = [12, 6, 12, 6]", 1, (7, 4), "3, 3"),
+        ("pads = [2, 2, 2, 2], group = 16", 16, (1, 2), "1, 3"),
+        ("strides = [2, 2], pads = [2, 2, 2, 2]", 1, (2, 3), "2, 5"),
+        ("dilations = [2, 2], pads = [5, 1, 2, 7]", 1, (2, 3), "2, 2"),
+    ],
+)
+def test_taps_that_meet_only_padding_are_dropped(device, attributes, groups, image, window):
+    model = f"g (float16{[2, 16, *image]} x) => (y) {{ y = Conv <{attributes}> (x, w) }}"
+    constants = {"w": small(np.float16, 16, 16 // groups, 5, 5)}
+    inputs, env = {"x": small(np.float16, 2, 16, *image)}, UNTUNED | {"TENON_PRINT_IR": "1"}
+    options = {"constants": constants, "oracle": "reference", "rtol": 0, "atol": 0}
+    log = device.check(model, inputs, flags=["-v"], env=env, **options).stderr
+    if device.flag == "cuda" and groups == 1:
+        assert f"[16, {window}, 16]" in log if window else "= conv" not in log

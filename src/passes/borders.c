@@ -1,5 +1,6 @@
 // Zeros that a model puts around an image, as TensorFlow's exports and causal convolutions do,
-// become the convolution's own padding. That spares a copy of the image.
+// become the convolution's own padding. That spares a copy of the image. Taps that meet nothing but
+// padding, as under a dilation that is wider than the image, are dropped.
 #include "passes/pass.h"
 
 // A GPU's copy engine takes only so much padding, and kernels are chosen by what is expected.
@@ -68,4 +69,35 @@ void tn_absorb_border(tn_pass *pass, tn_node *node) {
     node->inputs.items[0] = tn_map(x->type, shape, tn_substitute(pixel->args[1], index));
     node->sizes = padding;
     node->border = load->value->producer->origin;
+}
+
+// The window's taps from the first that meets a pixel to the last, or up to the padding's end.
+static bool find_live_taps(const tn_node *conv, int k, int64_t *first, int64_t *count) {
+    int64_t before, pixels, places, dilation = conv->window.dilation[k];
+    if (!tn_known(conv->sizes.items[k], &before) || before < 0 ||
+        !tn_known(conv->inputs.items[0]->shape.at[k + 1], &pixels) || pixels < 1 ||
+        !tn_known(conv->outputs.items[0]->shape.at[k + 1], &places) || places < 1)
+        return false;
+    int64_t never_passed = before - (places - 1) * conv->window.stride[k];
+    int64_t last = (before + pixels - 1) / dilation;
+    *first = never_passed > 0 ? (never_passed + dilation - 1) / dilation : 0;
+    if (*first > before / dilation) *first = before / dilation;
+    if (last >= conv->window.size[k]) last = conv->window.size[k] - 1;
+    *count = last - *first + 1;
+    return *count > 0 && *count < conv->window.size[k];
+}
+
+void tn_trim_window(tn_pass *pass, tn_node *node) {
+    if (node->primitive != TN_CONV_NODE || tn_has_slices(node) || !node->inputs.items[1]->fixed)
+        return;
+    tn_ir *ir = pass->ir;
+    for (int k = 0; k < 2; k++) {
+        int64_t first, count;
+        if (!find_live_taps(node, k, &first, &count)) continue;
+        node->inputs.items[1] =
+            tn_slice(node->inputs.items[1], k + 1, tn_size(ir, first), tn_size(ir, count));
+        node->sizes.items[k] = tn_plus(node->sizes.items[k], -first * node->window.dilation[k]);
+        node->window.size[k] = count;
+        if (count == 1) node->window.dilation[k] = 1;
+    }
 }

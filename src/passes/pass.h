@@ -88,6 +88,7 @@ tn_node_visitor tn_find_spans;
 tn_node_visitor tn_pack_masks;
 tn_node_visitor tn_absorb_border;
 tn_node_visitor tn_merge_windows;
+tn_node_visitor tn_trim_window;
 tn_node_visitor tn_convolve_before_repeating;
 tn_node_visitor tn_unfold_taps;
 tn_node_visitor tn_widen_thin_windows;

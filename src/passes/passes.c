@@ -34,6 +34,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_pack_masks, true},
         {tn_absorb_border, true},
         {tn_merge_windows, true},
+        {tn_trim_window, true},
         {tn_convolve_before_repeating, true},
         {tn_unfold_taps, true},
         {tn_widen_thin_windows, true},
