@@ -108,6 +108,7 @@ tn_node_visitor tn_join_groups;
 tn_node_visitor tn_separate_grids;
 tn_node_visitor tn_follow_layout;
 tn_node_visitor tn_merge_activated_siblings;
+tn_node_visitor tn_excite_weights;
 tn_node_visitor tn_merge_rolls;
 tn_node_visitor tn_take_moments;
 tn_node_visitor tn_sweep_in_memory_order;

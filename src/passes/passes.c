@@ -54,6 +54,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_separate_grids, true},
         {tn_follow_layout, true},
         {tn_merge_activated_siblings, true},
+        {tn_excite_weights, true},
         {tn_merge_rolls, true},
         {tn_take_moments, true},
         {tn_sweep_in_memory_order, true},
