@@ -63,3 +63,16 @@ def test_float32_keeps_a_nan_to_its_windows(cuda):
     x[0, 0, 0, 100] = np.nan
     y = cuda.run(model, {"x": x}, constants=constants, env=HOPPER)["y"]
     assert np.flatnonzero(np.isnan(y)).tolist() == list(range(68, 101))
+
+
+def test_after_a_reflected_border(cuda):
+    images = 1 if cuda.name == "twin" else 32
+    model = f"""g (float16[{images}, 3, 24, 128] x) => (y) {{
+        padded = Pad<mode = "reflect">(x, pads) y = Conv(padded, w, bias) }}"""
+    x, w, bias = integers(images, 3, 24, 128), integers(3, 3, 9, 9), integers(3)
+    constants = {"w": w, "bias": bias, "pads": np.int64([0, 0, 4, 4] * 2)}
+    assert joins(cuda, model, constants)
+    y = cuda.run(model, {"x": x}, constants=constants, env=HOPPER)["y"]
+    padded = np.pad(x, [(0, 0), (0, 0), (4, 4), (4, 4)], "reflect")
+    sums = convolve(padded, w, [1, 1], [1, 1], [0] * 4)
+    np.testing.assert_array_equal(y, sums + wide(bias)[:, None, None])

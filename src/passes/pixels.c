@@ -12,8 +12,10 @@ enum { WIDEST = 256 }; // output channels, beyond which the zeros cost more than
 // Such a value is read where it lies, unless it is joined.
 static bool is_slice(tn_value *x) {
     tn_expr *load = tn_load(x, tn_axes(x->shape));
+    tn_view view;
     return load->op == TN_LOAD &&
-           tn_volume(x->ir, load->value->shape) != tn_volume(x->ir, x->shape);
+           tn_volume(x->ir, load->value->shape) != tn_volume(x->ir, x->shape) &&
+           (x->shape.rank == 4 ? tn_find_pixels : tn_find_view)(x, &view);
 }
 
 static tn_value *repeated_bias(tn_value *bias, tn_dim count) {

@@ -12,6 +12,7 @@
 enum {
     CHUNK = 8, // elements in the 16 bytes that every copy moves
     USUAL_CANDIDATES = 6,
+    FEW_FILTERS = 16, // with so few, fetching a pixel for each tap takes longer than its products
     MOST_STEPS = 1 << 20,
     FEW_PACKED_ROWS = 16, // up to which wgmma gains nothing on packed weights
 };
@@ -319,7 +320,8 @@ static void tiled_candidates(const tn_gpu *gpu, const tn_step *step, tn_candidat
     choose(gpu, &product, tn_hint(product.m), fixed_rows ? most : (most + 2) / 3, &chosen);
     choose_pairing(gpu, &product, tn_hint(product.m), most / 2, &chosen);
     if (!fixed_rows) choose_for_other_rows(gpu, &product, most, &chosen);
-    bool halo_first = (product.conv.channels <= TN_PRODUCT_STEP || step->parts.count) &&
+    bool halo_first = (product.conv.channels <= TN_PRODUCT_STEP || step->parts.count ||
+                       product.n->high <= FEW_FILTERS) &&
                       product.conv.window.stride[1] == 1 &&
                       tn_hint(product.m) >= (int64_t)256 * gpu->multiprocessors;
     if (halo_first) tn_offer_halos(gpu, &product, (most + 2) / 3, candidates);
