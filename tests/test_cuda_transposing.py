@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.exact import integers
+from support.plans import checked_steps, whole_numbers
 
 
 @pytest.mark.parametrize(
@@ -81,3 +82,15 @@ def test_short_odd_rows_are_stored_several_at_once(cuda, tmp_path, kind, spare):
     y = cuda.run(model, {"x": x, "other": other}, constants={"w": w}, env=env)["y"]
     np.testing.assert_array_equal(y, x.transpose(0, 2, 1) * w + other)
     assert any(f", {16 // x.itemsize}> result" in f.read_text() for f in tmp_path.glob("dump/*"))
+
+
+@pytest.mark.parametrize(
+    ("work", "steps"),
+    [("ReduceMax<keepdims = 0>(x, second)", 2), ("Gather<axis = 1>(x, one)", 1)],
+)
+def test_a_map_of_many_loads_is_stored_before_it_is_transposed(cuda, work, steps):
+    shape = [200 if cuda.name == "twin" else 4000, 5, 48]
+    model = f"g (float{shape} x) => (y) {{ rows = {work} y = Transpose(rows) }}"
+    constants, inputs = {"second": [1], "one": np.int64(1)}, whole_numbers(x=shape)
+    found = checked_steps(cuda, model, constants, inputs, flags=[])
+    assert len(found) == steps and "by transposing" in found[-1].text

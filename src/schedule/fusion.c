@@ -328,6 +328,35 @@ static bool is_worth_recomputing(const planner *p, const tn_value *value) {
            follows_terms(p, value, sweep->extent, p->target->recomputed_cost);
 }
 
+// Whether the use transposes a large map that reads many elements for each of its own, all along
+// its own rows. Those loads would lie far apart, where a stored result's are only one.
+static bool crosses_its_loads(const planner *p, const use *u) {
+    enum { MANY_LOADS = 4, LONG_SIDE = 32 };
+    const tn_value *value = u->load->value;
+    const tn_dims *domain = &u->kernel->domain;
+    int last = value->shape.rank - 1, across = 0;
+    while (last > 0 && tn_is(value->shape.at[last], 1)) last--;
+    if (!p->target->upright_length || last < 1 || !domain->rank || u->kernel->upright ||
+        u->kernel->root->primitive != TN_MAP_NODE || in_reduce(u->loops))
+        return false;
+    tn_dim column = tn_axes(*domain).at[domain->rank - 1];
+    while (across < last && !(u->load->args[across]->axes & column->axes)) across++;
+    if (across == last || u->load->args[last]->axes & column->axes ||
+        tn_hint(domain->at[domain->rank - 1]) < LONG_SIDE ||
+        tn_hint(value->shape.at[last]) < LONG_SIDE ||
+        tn_expected_elements(value) < p->target->parallelism)
+        return false;
+    tn_exprs loads = tn_loads(value->producer->body);
+    int64_t count = 0;
+    for (int i = 0; i < loads.count; i++) {
+        tn_expr *load = loads.items[i];
+        if (!load->value->fixed && load->axes & TN_AXIS_BIT(across) && load->count &&
+            load->args[load->count - 1]->axes & TN_AXIS_BIT(last))
+            count++;
+    }
+    return count >= MANY_LOADS || (count && longest_reduce(value->producer->body) >= MANY_LOADS);
+}
+
 static bool should_inline(const planner *p, const tn_value *value) {
     const usage *u = &p->usages[value->id];
     if (u->stored || value->pinned || !u->uses.count) return false;
@@ -349,6 +378,7 @@ static bool should_inline(const planner *p, const tn_value *value) {
     }
     if (is_trivial(value) && u->uses.count <= 32) return true;
     if (!one_kernel) return repeats < 2.1 && is_worth_recomputing(p, value);
+    if (crosses_its_loads(p, &u->uses.items[0])) return false;
     if (body->holds & TN_HAS_REDUCE)
         return u->uses.count == 1 && repeats < 1.01 && take_reduce(p, &u->uses.items[0], body);
     if (first->reduces && behind_condition && is_costly(body)) return repeats < 1.01;
