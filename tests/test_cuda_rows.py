@@ -76,3 +76,17 @@ def test_the_range_of_a_row_reads_it_once(cuda, tmp_path):
     np.testing.assert_array_equal(y[:, 0], np.ptp(x, 1))
     (source,) = tmp_path.glob("dump/rows*")
     assert source.read_text().count("= *(const tn_vector") == 1
+
+
+@pytest.mark.parametrize("width", [9, 21])
+def test_many_short_rows_make_large_blocks(cuda, tmp_path, width):
+    shape = [many(cuda, 9001), width]
+    model = f"g (float{shape} x) => (y) {{ y = Softmax(x) }}"
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    (tmp_path / "dump").mkdir()
+    env = {"TENON_DUMP": str(tmp_path / "dump"), "TENON_CACHE": ""}
+    powers = np.exp(x.astype(np.float64))
+    y = cuda.run(model, {"x": x}, env=env)["y"]
+    np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), rtol=2e-6)
+    (source,) = tmp_path.glob("dump/rows*")
+    assert "TN_KERNEL(512," in source.read_text()

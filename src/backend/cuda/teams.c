@@ -81,7 +81,8 @@ static void add_reduce(team *t, const tn_step *step, tn_expr *x) {
     TN_PUSH(arena, last_sweep(t)->reduces, x);
 }
 
-static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
+static void choose_team_size(team *t, const tn_gpu *gpu, const tn_step *step, int64_t rows) {
+    enum { SHORT_ROW = 64 }; // in bytes
     int64_t vectors = 1, elements = 1;
     bool may_grow = false;
     for (int i = 0; i < t->sweeps.count; i++) {
@@ -92,9 +93,13 @@ static void choose_team_size(team *t, const tn_gpu *gpu, int64_t rows) {
         vectors = elements / s->width;
     }
     for (t->size = 1; t->size < WARP && t->size < vectors;) t->size *= 2;
-    // With many short rows, starting the blocks would take longer than their work.
-    while (!may_grow && t->size > (vectors * 8 > elements ? 8 : 4) &&
-           2 * elements <= 24 * t->size && rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
+    // With many short rows, starting the blocks would take longer than their work. But a small team
+    // stores a longer row of narrow vectors in many scraps.
+    int64_t stored = tn_hint(last_sweep(t)->extent);
+    bool scatters = vectors * 8 > elements &&
+                    stored > SHORT_ROW * 8 / tn_type_bits(step->outputs.items[0]->storage);
+    while (!may_grow && t->size > (scatters ? 8 : 4) && 2 * elements <= 24 * t->size &&
+           rows >= (int64_t)gpu->multiprocessors * BLOCK / t->size)
         t->size /= 2;
     // A larger team costs a barrier for each reduce, and is worth it once a thread has much to do.
     int64_t share = rows < 4 * (int64_t)gpu->multiprocessors ? 24 : 32;
@@ -383,16 +388,30 @@ static void print_teams(const tn_map_site *site, tn_kernel *kernel, team *t, con
     tn_end_function(p);
 }
 
+// A GPU starts only so many blocks in a microsecond, so where they are many, each must have a few
+// kilobytes to read.
+static int threads_for_short_rows(const team *t, const tn_gpu *gpu, int64_t rows, int threads) {
+    enum { LEAST_ELEMENTS = 2048, MOST_THREADS = 512, MANY_BLOCKS = 32 };
+    tn_dim extent = t->sweeps.items[0].extent;
+    while (threads < MOST_THREADS &&
+           extent->high < LEAST_ELEMENTS / (threads / t->size * t->turns) &&
+           rows / (threads / t->size * t->turns) >= (int64_t)MANY_BLOCKS * gpu->multiprocessors)
+        threads *= 2;
+    return threads;
+}
+
 tn_kernel tn_row_kernel(const tn_map_site *site, const tn_step *step, const tn_rows *rows) {
     tn_kernel kernel = tn_new_map_kernel(site, step, "rows", 128);
     int64_t count = tn_hint(tn_volume(rows->body->ir, rows->outer));
     team t = {.p = kernel.printer};
     add_sweeps(&t, step, rows);
-    choose_team_size(&t, site->gpu, count);
+    choose_team_size(&t, site->gpu, step, count);
     plan_fetches(&t, site->gpu, count);
     kernel.can_share = t.size <= WARP;
     if (t.size > WARP || (t.size == WARP && t.has_few_rows && !site->bundle))
         kernel.threads = t.size;
+    else if (!site->bundle)
+        kernel.threads = threads_for_short_rows(&t, site->gpu, count, kernel.threads);
     kernel.shared_bytes = t.size > WARP ? rows->reduces.count * t.turns * WARP * 8 : 0;
     print_teams(site, &kernel, &t, step, rows);
     return kernel;
