@@ -12,6 +12,7 @@ from . import (  # noqa: F401 (they add moves)
     assemblies,
     blocks,
     control,
+    exchanges,
     layers,
     quantized,
     shared_values,
