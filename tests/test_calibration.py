@@ -147,6 +147,28 @@ def test_an_angle_that_only_sums_narrow_products_is_narrow_too(cuda, stream, sto
     )
 
 
+def test_the_sides_of_a_phase_stay_float32_after_a_product(cuda):
+    model = """g (float[64, 32] x) => (float[64, 32] phase, float[64, 32] both) {
+        a = MatMul(x, u)   b = MatMul(x, v)   [halve] real = Mul(a, half)   other = Sub(a, b)
+        [join] imaginary = Add(real, other)   quotient = Div(imaginary, real)   phase = Atan(quotient)
+        both = Softmax(imaginary) }"""
+    constants = {"u": floats(32, 32), "v": floats(32, 32), "half": np.float32(0.5)}
+    env = {"TENON_PRINT_IR": "1"}
+    log = cuda.tenon("inspect", cuda.save(model, constants=constants), "-v", *FP16, env=env).stderr
+    assert re.search(r"float32\[64, 32\] = map .*# join", log)
+
+
+@pytest.mark.parametrize(("source", "is_rough"), [("MatMul(x, u)", True), ("Abs(x)", False)])
+def test_only_a_narrow_angle_has_a_rough_sine(cpu, tmp_path, source, is_rough):
+    model = f"g (float[64, 32] x) => (y) {{ a = {source} angle = Mul(a, rates) y = Sin(angle) }}"
+    constants = {"u": floats(32, 32), "rates": floats(32)}
+    (tmp_path / "dump").mkdir()
+    env = {"TENON_DUMP": str(tmp_path / "dump"), "TENON_CACHE": ""}
+    cpu.inspect(model, constants=constants, flags=FP16, env=env)
+    sources = "".join(path.read_text() for path in tmp_path.glob("dump/*"))
+    assert ("= tn_rough_sin(" in sources, "= tn_sin(" in sources) == (is_rough, not is_rough)
+
+
 @pytest.mark.parametrize("name", ["Sin", "Cos"])
 def test_a_sine_of_every_float16(device, name):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)

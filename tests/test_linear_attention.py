@@ -62,3 +62,36 @@ def test_the_ragged_column_keeps_both_products_on_tensor_cores(cuda):
     products = [step.text for step in steps if step.primitive == "matmul"]
     assert len(products) == 2
     assert all("24] from float16" in text and "plain loops" not in text for text in products)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-optimize"]])
+def test_a_wide_head_of_open_length(device, flags):
+    model = f"""g (float[1, N, 72] queries, float[1, N, 72] keys, float[1, N, 72] v) => (y) {{
+        {FORMS["apart"]} }}"""
+    q, k, v = rng.uniform(5, 20, (3, 1, 600, 72)).astype(np.float32)
+    inputs = {"queries": q, "keys": k, "v": v}
+    checked_steps(device, model, CONSTANTS, inputs, tolerance=2e-3, flags=FP16 + flags)
+
+
+@pytest.mark.parametrize("case", ["large queries", "faint keys"])
+def test_sums_that_fit_are_not_scaled(device, case):
+    model, inputs = layer("apart", "2, 200"), operands(200, 1)
+    if case == "large queries":
+        inputs["q"] *= 4000
+        inputs["k"] /= 1000
+    else:
+        inputs["k"] *= np.float32([100] + [1e-3] * 15)
+        inputs["q"] *= np.float32([0] + [100] * 15)
+    checked_steps(device, model, None, inputs, tolerance=2e-3)
+
+
+def test_compare_knows_that_they_fit(cpu):
+    arguments = [cpu.save(layer("column", "2, 200")), "-i", cpu.save_inputs(operands(200, 1000))]
+    assert "PASS" in cpu.tenon("compare", *arguments, *FP16).stdout
+
+
+def test_a_mean_under_a_softmax_needs_no_scale(cpu):
+    model = """g (float[2, 16, 200] k, float[2, 200, 16] v, float[2, 200, 16] q) => (y) {
+        shares = Softmax(k) means = MatMul(shares, v) y = MatMul(q, means) }"""
+    path, env = cpu.save(model), {"TENON_PRINT_IR": "1"}
+    assert "abs(" not in cpu.tenon("inspect", path, "-v", *FP16, env=env).stderr

@@ -35,7 +35,7 @@ struct tn_row {
     bool fixed, decisive; // a decisive tensor must match: an output, or one with its own tolerance
     bool is_output;
     bool random;    // its step draws random numbers
-    bool kept_work; // its node works in float32, whatever the precision
+    bool kept_work; // its node works with float32's range, whatever the precision
     tn_rows inputs;
     const char *expected_shape;
     const char *changed_weight; // that the node reads, and that is not as expected; or NULL

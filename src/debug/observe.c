@@ -100,7 +100,7 @@ static void prepare(tn_observations *seen, const tn_variant *variant) {
         tn_text place = {.arena = seen->arena};
         int depth = print_place(&place, named->origin->parent);
         tn_hash key = name_key(tn_text_string(&place), named->name);
-        if (ir->float32_origins[named->origin->id])
+        if (ir->float32_origins[named->origin->id] || ir->scaling_origins[named->origin->id])
             tn_table_set(&seen->float32_work, &key, sizeof key, named);
         // A loop that became an axis has no iterations to go by.
         if (!from || from->depth != depth) continue;

@@ -19,7 +19,8 @@ tn_held *tn_observed_value(const tn_observations *seen, tn_holder *holder,
 tn_type tn_observed_storage(const tn_observations *seen, const tn_walk_scope *scope,
                             const char *name);
 
-// Whether a lower precision was told, or chose, to leave the work of a tensor's node in float32.
+// Whether a lower precision was told, or chose, to leave the work of a tensor's node in float32, or
+// with float32's range.
 bool tn_observed_float32_work(const tn_observations *seen, const tn_walk_scope *scope,
                               const char *name);
 

@@ -310,6 +310,7 @@ struct tn_ir {
     TN_VECTOR(tn_symbol *) symbols;
     TN_VECTOR(const tn_origin *) origins;
     bool *float32_origins; // by id: those whose work a lower precision leaves; the passes set it
+    bool *scaling_origins; // and those whose products scale an operand into its range
     TN_VECTOR(tn_named) names;
     tn_exprs guards; // conditions on input symbols, under which this IR is the network
     struct tn_assumptions *assumptions; // see guards.h

@@ -12,12 +12,16 @@
 
 enum { SHALLOW = 16 }; // a matmul no deeper than this is how exporters spell an outer product
 
+// What a value feeds.
+enum { ANGLE = 1, PHASE = 2 };
+
 typedef struct keeping {
     tn_pass *pass;
     tn_table names;                   // the patterns with no wildcard, which may be thousands
     TN_VECTOR(const char *) patterns; // the rest
     tn_text path;                     // reused for each name that is matched
-    bool *kept, *angles, *rounded;    // by value id
+    bool *kept, *rounded;             // by value id
+    unsigned char *feeds;             // likewise
     bool *reads_kept, *multiplies;    // by origin id
 } keeping;
 
@@ -69,14 +73,14 @@ static bool loads_rounded(const keeping *k, tn_expr *x) {
 }
 
 static bool gives_rounded(const keeping *k, const tn_node *node) {
-    enum { MODERATE = 4 }; // a gain, such as an upsampling filter's
+    enum { MOST_OCTAVES = 2 }; // of a gain, such as an upsampling filter's
     tn_value *const *in = node->inputs.items;
     if (tn_is_product_node(node))
         return !is_outer_product(node) && !is_kept_operand(k, node, in[0]) &&
                !is_kept_operand(k, node, in[1]);
     tn_expr *x = node->body;
     if (x->op == TN_MULTIPLY && x->args[1]->op == TN_CONSTANT &&
-        fabs(x->args[1]->constant.real) <= MODERATE)
+        fabs(log2(fabs(x->args[1]->constant.real))) <= MOST_OCTAVES)
         x = x->args[0];
     return x->op == TN_ADD || x->op == TN_SUBTRACT
                ? loads_rounded(k, x->args[0]) && loads_rounded(k, x->args[1])
@@ -95,14 +99,14 @@ static void find_rounded(keeping *k, const tn_block *block, const bool *named) {
     }
 }
 
-static void mark_angles(keeping *k, tn_expr *x) {
+static void mark_loads(keeping *k, tn_expr *x, unsigned char feeds) {
     tn_exprs loads = tn_loads(x);
-    for (int i = 0; i < loads.count; i++) k->angles[loads.items[i]->value->id] = true;
+    for (int i = 0; i < loads.count; i++) k->feeds[loads.items[i]->value->id] |= feeds;
 }
 
 static bool find_angles(void *k, tn_expr *x) {
-    if (x->op == TN_SIN || x->op == TN_COS || x->op == TN_TAN || x->op == TN_ATAN)
-        mark_angles(k, x);
+    if (x->op == TN_SIN || x->op == TN_COS || x->op == TN_TAN) mark_loads(k, x, ANGLE);
+    if (x->op == TN_ATAN) mark_loads(k, x, PHASE);
     return x->holds & TN_HAS_LOAD;
 }
 
@@ -111,14 +115,15 @@ static bool find_angles(void *k, tn_expr *x) {
 static void follow_angles(keeping *k, const tn_node *node) {
     if (node->body) tn_visit(node->body, find_angles, k);
     const tn_value *value = node->outputs.count ? node->outputs.items[0] : NULL;
-    if (!value || !k->angles[value->id] || k->rounded[value->id] || value->type != TN_FLOAT32)
-        return;
+    if (!value || value->type != TN_FLOAT32) return;
+    unsigned char feeds = k->feeds[value->id] & (k->rounded[value->id] ? PHASE : PHASE | ANGLE);
+    if (!feeds) return;
     if (node->primitive == TN_MAP_NODE) {
         k->pass->float32_results[node->origin->id] = true;
-        mark_angles(k, node->body);
+        mark_loads(k, node->body, feeds);
     } else if (is_outer_product(node)) {
         k->pass->ir->float32_origins[node->origin->id] = true;
-        for (int i = 0; i < 2; i++) k->angles[node->inputs.items[i]->id] = true;
+        for (int i = 0; i < 2; i++) k->feeds[node->inputs.items[i]->id] |= feeds;
     }
 }
 
@@ -146,6 +151,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
     tn_arena *arena = ir->arena;
     int origins = ir->origins.count;
     ir->float32_origins = TN_NEW(arena, bool, origins);
+    ir->scaling_origins = TN_NEW(arena, bool, origins);
     pass->float32_results = TN_NEW(arena, bool, origins);
     pass->kept_weights = (tn_table){.arena = arena};
     if (pass->narrow == TN_FLOAT32) return;
@@ -153,7 +159,7 @@ void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count) {
                  .names.arena = arena,
                  .path.arena = arena,
                  .kept = TN_NEW(arena, bool, ir->values.count),
-                 .angles = TN_NEW(arena, bool, ir->values.count),
+                 .feeds = TN_NEW(arena, unsigned char, ir->values.count),
                  .rounded = TN_NEW(arena, bool, ir->values.count),
                  .reads_kept = TN_NEW(arena, bool, origins),
                  .multiplies = TN_NEW(arena, bool, origins)};

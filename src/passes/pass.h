@@ -13,7 +13,6 @@ typedef struct tn_pass {
     bool *float32_results;  // by id: the origins whose results stay float32 all the same
     tn_table kept_weights;  // the constants that do
     tn_table wide_for_sums; // the origins whose work is float32 only since it is whole numbers
-    tn_table long_sums;     // the origins whose results may be far beyond the narrow type
     void *state;            // the pass's own
 
     tn_table replacements;

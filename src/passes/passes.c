@@ -39,7 +39,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_unfold_taps, true},
         {tn_widen_thin_windows, true},
         {tn_simplify_convolution, true},
-        {tn_scale_long_sums, true},
+        {tn_scale_long_sums, false},
         {tn_absorb_affine, true},
         {tn_pad_heads, true},
         {tn_expand_thin_matmuls, true},
@@ -65,7 +65,6 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
     tn_pass pass = {.ir = ir,
                     .target = target,
                     .wide_for_sums = {.arena = ir->arena},
-                    .long_sums = {.arena = ir->arena},
                     .narrow = precision == TN_PRECISION_FP16   ? TN_FLOAT16
                               : precision == TN_PRECISION_BF16 ? TN_BFLOAT16
                                                                : TN_FLOAT32};

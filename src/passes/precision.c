@@ -280,9 +280,8 @@ static void choose_storage(tn_pass *pass, tn_node *node) {
     } else if (tn_is_integer(value->type) && !value->pinned) {
         value->storage = smallest_integer(value);
     } else if (lowers && value->type == TN_FLOAT32) {
-        a->marks[value->id] |= tn_pointer_get(&pass->long_sums, node->origin)
-                                   ? STATISTIC | SUMS
-                                   : forward_marks(a, node->body);
+        bool is_long_sum = node->origin && pass->ir->scaling_origins[node->origin->id];
+        a->marks[value->id] |= is_long_sum ? STATISTIC | SUMS : forward_marks(a, node->body);
         // A target that fuses nothing stores what others keep in registers, and so must not round
         // it.
         bool follows = value->arrangement && node->body->op == TN_LOAD &&
