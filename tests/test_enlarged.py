@@ -95,3 +95,40 @@ def test_what_cannot_trade_places(cpu, between, outputs, scales):
     inputs = whole_numbers(x=(1, 32 // scales[1], 6, 6))
     constants["one"] = np.float32(1)
     assert multiplied_rows(cpu, model, constants, inputs, oracle="reference") == [144]
+
+
+@pytest.mark.parametrize(
+    ("work", "rows"), [("Gather(x, i)", "E"), ('Resize<mode = "linear">(x, , scales)', "N")]
+)
+def test_open_sizes_must_prove_that_rows_multiply(cpu, work, rows):
+    model = f"g (float[N, 256] x, int64[E] i) => (y) {{ many = {work} y = MatMul(many, w) }}"
+    constants = whole_numbers(w=(256, 512)) | {"scales": np.float32([4, 1])}
+    assert re.search(
+        rf"matmul +float32\[(1, )?{rows}, 512\]", cpu.inspect(model, constants=constants)
+    )
+
+
+def test_a_part_that_repeats_one_vector(cpu):
+    model = """g (float[64] x, float[3000, 8] z) => (y) {
+        rows = Expand(x, shape) all = Concat<axis = 1>(rows, z) y = MatMul(all, w) }"""
+    constants = whole_numbers(w=(72, 24)) | {"shape": [3000, 64]}
+    inputs = whole_numbers(x=(64,), z=(3000, 8))
+    assert multiplied_rows(cpu, model, constants, inputs) == [1, 3000]
+
+
+def test_a_gain_that_brings_its_source_into_range_comes_first(cpu):
+    model = """g (float[50, 1, 64] x, float[50, 40, 1] gain) => (y) {
+        rows = Mul(x, gain) y = MatMul(rows, w) }"""
+    inputs = whole_numbers(x=(50, 1, 64), gain=(50, 40, 1))
+    inputs = {"x": inputs["x"] * 2**17, "gain": inputs["gain"] / 2**17}
+    constants = whole_numbers(w=(64, 24))
+    assert multiplied_rows(cpu, model, constants, inputs, flags=["--precision=fp16"]) == [2000]
+
+
+def test_a_bias_cancels_before_the_sums_are_rounded(cpu):
+    model = """g (float[1, 64, 8, 8] x) => (y) {
+        large = Resize<mode = "linear">(x, , scales) y = Conv(large, w, bias) }"""
+    constants = {"w": np.ones((8, 64, 1, 1), "f4"), "bias": np.full(8, -6400, "f4")}
+    constants["scales"] = np.float32([1, 1, 2, 2])
+    inputs = {"x": whole_numbers(x=(1, 64, 8, 8))["x"] + 100}
+    assert multiplied_rows(cpu, model, constants, inputs, flags=["--precision=fp16"]) == [64]

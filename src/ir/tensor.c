@@ -249,6 +249,7 @@ static bool is_one_matrix(tn_value *b) {
 tn_value *tn_matmul(tn_value *a, tn_value *b) {
     tn_ir *ir = a->ir;
     int batch_rank = a->shape.rank - 2;
+    TN_ASSERT(batch_rank >= 0);
     tn_dim batch = tn_span(ir, a->shape, 0, batch_rank), rows = a->shape.at[batch_rank];
     tn_dim depth = a->shape.at[batch_rank + 1], columns = b->shape.at[b->shape.rank - 1];
     tn_dims shape = tn_dims_set(a->shape, batch_rank + 1, columns);

@@ -33,16 +33,28 @@ static bool loads_channel(blend *b, tn_expr *load) {
     return true;
 }
 
+// Whether x follows from sizes alone, as a resize's weights do.
+static bool is_tabulated(tn_expr *x) {
+    tn_exprs loads = tn_loads(x);
+    for (int i = 0; i < loads.count; i++) {
+        const tn_value *table = loads.items[i]->value;
+        if (!table->fixed && !(tn_is_map(table) && !(table->producer->body->holds & TN_HAS_LOAD)))
+            return false;
+    }
+    return true;
+}
+
 static bool is_linear(blend *b, tn_expr *x) {
     uint64_t channel = b->channel->axes;
     if (!(x->axes & channel)) return tn_is(x, 0);
     if (--b->budget < 0) return false;
     if (x->op == TN_LOAD) return loads_channel(b, x);
     if (x->op == TN_ADD) return is_linear(b, x->args[0]) && is_linear(b, x->args[1]);
-    if (x->op == TN_MULTIPLY && !(x->args[1]->axes & channel)) return is_linear(b, x->args[0]);
-    if (x->op != TN_MULTIPLY && x->op != TN_SELECT) return false;
-    return !(x->args[0]->axes & channel) && is_linear(b, x->args[1]) &&
-           (x->op == TN_MULTIPLY || is_linear(b, x->args[2]));
+    if (x->op == TN_SELECT)
+        return !(x->args[0]->axes & channel) && is_linear(b, x->args[1]) &&
+               is_linear(b, x->args[2]);
+    return x->op == TN_MULTIPLY && !(x->args[1]->axes & channel) && is_tabulated(x->args[1]) &&
+           is_linear(b, x->args[0]);
 }
 
 typedef struct product {
@@ -52,14 +64,18 @@ typedef struct product {
     tn_parts enlarged, others;
 } product;
 
+static bool is_kept(const tn_pass *pass, const tn_value *value) {
+    return pass->narrow != TN_FLOAT32 && tn_stays_float32(pass, value);
+}
+
 static bool is_private_map(const product *p, const tn_value *value) {
     return tn_is_map(value) && !value->pinned && !value->fixed &&
            value->producer->block == p->node->block && tn_readers(p->pass, value).count == 1 &&
-           !(p->pass->narrow != TN_FLOAT32 && tn_stays_float32(p->pass, value));
+           !is_kept(p->pass, value);
 }
 
-static double rows_of(const tn_value *x, int channel_axis) {
-    return (double)tn_hint(tn_volume(x->ir, tn_dims_remove(x->shape, channel_axis)));
+static tn_dim rows_of(const tn_value *x, int channel_axis) {
+    return tn_volume(x->ir, tn_dims_remove(x->shape, channel_axis));
 }
 
 // The part's element over its own channels, if that is a blend of few rows. Else NULL.
@@ -70,13 +86,17 @@ static tn_expr *read_blend(const product *p, const tn_part *part, blend *b) {
     *b = (blend){tn_axis(last, width), .budget = MOST_OPERATIONS};
     tn_expr *x =
         tn_substitute(part->element, tn_dims_set(at, last, tn_plus(b->channel, part->start)));
+    tn_dim rows = rows_of(p->joined, last);
     if (x->op == TN_LOAD && is_private_map(p, x->value) &&
-        rows_of(p->joined, last) * (double)width->low == (double)tn_expected_elements(x->value))
+        tn_multiply(rows, width) == tn_volume(width->ir, x->value->shape))
         x = tn_inline(x->value, tn_load_index(x));
-    bool blends = is_linear(b, x) && b->source && !b->source->fixed &&
-                  b->source->type == p->joined->type && b->source->shape.at[b->axis] == width &&
-                  2 * rows_of(b->source, b->axis) <= rows_of(p->joined, last);
-    return blends ? x : NULL;
+    // A lone gain may be what brings its source into range.
+    if (!is_linear(b, x) || !b->source || !tn_is_symbolic(rows) ||
+        (b->loads == 1 && x->op != TN_LOAD) || b->source->fixed || is_kept(p->pass, b->source) ||
+        b->source->type != p->joined->type || b->source->shape.at[b->axis] != width)
+        return NULL;
+    // A gather of open sizes may as well pick few rows of many.
+    return tn_is(tn_less_equal(tn_times(rows_of(b->source, b->axis), 2), rows), 1) ? x : NULL;
 }
 
 // Sorts the parts into those whose product goes first and the others, and says whether that pays.
@@ -84,7 +104,7 @@ static bool choose_parts(product *p) {
     tn_ir *ir = p->pass->ir;
     tn_dims at = tn_axes(p->joined->shape);
     int last = at.rank - 1, loads = 0;
-    double rows = rows_of(p->joined, last), saved = 0;
+    double rows = (double)tn_hint(rows_of(p->joined, last)), saved = 0;
     double columns = (double)tn_hint(p->node->outputs.items[0]->shape.at[2]);
     tn_parts parts = tn_find_parts(tn_inline(p->joined, at), at.at[last]);
     for (const tn_part *part = parts.items; part < parts.items + parts.count; part++) {
@@ -94,8 +114,8 @@ static bool choose_parts(product *p) {
             continue;
         }
         double width = (double)(part->end - part->start);
-        saved +=
-            rows * width * (columns + COPY) - rows_of(b.source, b.axis) * columns * (width + COPY);
+        saved += rows * width * (columns + COPY) -
+                 (double)tn_hint(rows_of(b.source, b.axis)) * columns * (width + COPY);
         loads += b.loads;
         TN_PUSH(ir->arena, p->enlarged, *part);
     }
@@ -107,36 +127,53 @@ static bool choose_parts(product *p) {
            saved > steps * (double)p->pass->target->parallelism * LAUNCH;
 }
 
+// The source's rows times their weights, with the columns last. `bias` may be NULL.
+static tn_value *multiply_source(const blend *b, tn_value *weights, tn_value *bias) {
+    tn_ir *ir = weights->ir;
+    tn_value *rows = tn_move_axis(b->source, b->axis, b->source->shape.rank - 1);
+    tn_dims shape = TN_DIMS(tn_size(ir, 1), rows_of(b->source, b->axis), weights->shape.at[1]);
+    tn_value *inputs[] = {tn_reshape(rows, shape), weights, bias};
+    tn_node *node = tn_new_node(ir, TN_MATMUL_NODE, TN_COUNT(inputs), inputs);
+    tn_dim columns = weights->shape.at[2];
+    return tn_reshape(tn_new_output(ir, node, rows->type, tn_dims_set(shape, 2, columns)),
+                      tn_dims_set(rows->shape, rows->shape.rank - 1, columns));
+}
+
 typedef struct exchange {
     const blend *blend;
-    tn_value *sums; // of its source's rows
+    tn_value *sums; // of its source's rows; NULL for ones
     tn_dim column;
 } exchange;
 
 static tn_expr *load_sum(void *state, tn_expr *x) {
     const exchange *e = state;
     if (x->op != TN_LOAD || !(x->axes & e->blend->channel->axes)) return x;
+    if (!e->sums) return tn_like(x, 1);
     return tn_load(e->sums,
                    tn_dims_append(tn_dims_remove(tn_load_index(x), e->blend->axis), e->column));
 }
 
-// The enlarged parts' share of the product, in the shape of the operand's rows.
+// The enlarged parts' share of the product, in the shape of the operand's rows. A bias may cancel
+// most of a sum, so it is added before that is rounded, and again as far as a blend loses it.
 static tn_value *blend_products(const product *p, tn_value *bias, bool *is_one_load) {
     tn_value *weights = p->node->inputs.items[1];
     tn_dims shape = tn_dims_set(p->joined->shape, p->joined->shape.rank - 1, weights->shape.at[2]);
     tn_dim column = tn_axes(shape).at[shape.rank - 1];
     tn_expr *total = NULL;
-    for (int i = 0; i < p->enlarged.count; i++) {
+    for (int i = 0; i < p->enlarged.count; i++, bias = NULL) {
+        const tn_part *part = &p->enlarged.items[i];
         blend b;
-        tn_expr *element = read_blend(p, &p->enlarged.items[i], &b);
-        tn_value *rows = tn_move_axis(b.source, b.axis, b.source->shape.rank - 1);
-        exchange e = {&b, tn_matmul(rows, tn_weights_of_part(weights, &p->enlarged.items[i])),
-                      column};
-        element = tn_rewrite(element, TN_HAS_LOAD, load_sum, &e);
-        total = total ? tn_add(total, element) : element;
+        tn_expr *element = read_blend(p, part, &b);
+        exchange e = {&b, multiply_source(&b, tn_weights_of_part(weights, part), bias), column};
+        tn_expr *term = tn_rewrite(element, TN_HAS_LOAD, load_sum, &e);
+        if (bias && b.loads > 1) {
+            tn_expr *kept = tn_rewrite(element, TN_HAS_LOAD, load_sum, &(exchange){.blend = &b});
+            tn_expr *lost = tn_subtract(tn_like(kept, 1), kept);
+            term = tn_add(term, tn_multiply(lost, tn_load(bias, TN_DIMS(column))));
+        }
+        total = total ? tn_add(total, term) : term;
     }
     *is_one_load = total->op == TN_LOAD;
-    if (bias) total = tn_add(total, tn_load(bias, TN_DIMS(column)));
     return tn_map(p->joined->type, shape, total);
 }
 
@@ -181,8 +218,7 @@ void tn_multiply_before_enlarging(tn_pass *pass, tn_node *node) {
     tn_codes codes;
     if (!in[1]->fixed || !tn_is(old->shape.at[0], 1) || !tn_is_float(old->type) ||
         tn_type_bits(old->type) < 16 || in[0]->type != old->type ||
-        !tn_known(in[0]->shape.at[2], NULL) || in[0]->shape.at[2]->low < 2 ||
-        (pass->narrow != TN_FLOAT32 && tn_stays_float32(pass, old)))
+        !tn_known(in[0]->shape.at[2], NULL) || in[0]->shape.at[2]->low < 2 || is_kept(pass, old))
         return;
     product p = {.pass = pass, .node = node};
     p.joined = unflattened(&p, in[0]);
