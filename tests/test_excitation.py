@@ -6,9 +6,10 @@ import pytest
 from support.plans import checked_steps, whole_numbers
 
 
-def block(size, gains="ReduceMax(image, sides)", outputs="y"):
+def block(size, axes="sides", gate="HardSigmoid<alpha = 0.125, beta = 0.0>", outputs="y"):
     model = f"""g (float[{size}] x) => ({outputs}) {{
-        sums = Conv(x, first) image = Relu(sums) gains = {gains} scaled = Mul(gains, image)
+        sums = Conv(x, first) image = Relu(sums) peaks = ReduceMax(image, {axes})
+        gains = {gate}(peaks) scaled = Mul(gains, image)
         mixed = Conv(scaled, w, bias) y = Add(mixed, x) }}"""
     constants = whole_numbers(first=(24, 8, 1, 1), w=(8, 24, 1, 1), bias=(8,))
     return model, constants | {"sides": np.int64([2, 3]), "channels": np.int64([1])}
@@ -30,14 +31,20 @@ def test_each_image_has_weights_of_its_own(cuda, size):
     assert scales_weights(checked_steps(cuda, *block(size), *images((3, 23, 25), *others)))
 
 
+def test_a_sigmoid_is_a_gate_too(cuda):
+    model = block("2, 8, 23, 25", gate="Sigmoid")
+    assert scales_weights(checked_steps(cuda, *model, *images((2, 23, 25)), tolerance=2e-2))
+
+
 @pytest.mark.parametrize(
     "model",
     [
-        block("3, 8, 23, 25", gains="ReduceMax(image, channels)"),
+        block("3, 8, 23, 25", axes="channels"),
         block("3, 8, 23, 25", outputs="y, scaled"),
         block("3, 8, 7, 7"),
+        block("3, 8, 23, 25", gate="Reciprocal"),
     ],
-    ids=["a gain for each pixel", "read twice", "few pixels"],
+    ids=["a gain for each pixel", "read twice", "few pixels", "a gain of any size"],
 )
 def test_others_scale_the_image(nvrtc, reference, model):
     path = reference.save(model[0], constants=model[1])

@@ -1,5 +1,7 @@
 // A squeeze-and-excitation block scales each image's channels, and then mixes them. Where an image
 // has many more pixels than there are filters, its own copy of the weights is scaled instead.
+#include <math.h>
+
 #include "passes/codes.h"
 
 enum { PIXELS_FOR_A_FILTER = 4, FEWEST_PIXELS = 512 };
@@ -9,6 +11,39 @@ typedef struct excitation {
     tn_dims shape;         // images, pixels, channels
     tn_expr *pixel, *gain; // loads, over that shape's axes
 } excitation;
+
+typedef struct interval {
+    double low, high;
+} interval;
+
+// As far as the usual spellings of a sigmoid and of a hard one show it.
+static interval range_of(tn_expr *x, int depth) {
+    interval any = {-INFINITY, INFINITY};
+    if (!tn_is_float(x->type) || !depth--) return any;
+    if (x->op == TN_CONSTANT) return (interval){x->constant.real, x->constant.real};
+    if (x->op == TN_EXP) return (interval){0, INFINITY};
+    if (x->op == TN_NARROW) return range_of(x->args[0], depth);
+    if (x->op == TN_LOAD)
+        return tn_is_map(x->value) ? range_of(x->value->producer->body, depth) : any;
+    if (x->op < TN_ADD || x->op > TN_MAX) return any;
+    interval a = range_of(x->args[0], depth), b = range_of(x->args[1], depth);
+    switch (x->op) {
+    case TN_ADD: return (interval){a.low + b.low, a.high + b.high};
+    case TN_MIN: return (interval){fmin(a.low, b.low), fmin(a.high, b.high)};
+    case TN_MAX: return (interval){fmax(a.low, b.low), fmax(a.high, b.high)};
+    case TN_MULTIPLY: return a.low >= 0 && b.low >= 0 ? (interval){0, a.high * b.high} : any;
+    case TN_DIVIDE: return a.low >= 0 && b.low > 0 ? (interval){0, a.high / b.low} : any;
+    default: return any;
+    }
+}
+
+// Any other gain may be far from the weights' size, where the image times it is not.
+static bool is_gate(const tn_pass *pass, tn_expr *gain) {
+    enum { DEEPEST = 8 };
+    interval range = range_of(gain, DEEPEST);
+    return range.low >= 0 && range.high > 0.5 && range.high < 1.01 &&
+           !tn_stays_float32(pass, gain->value);
+}
 
 // Whether the rows that share a gain are runs of equal length.
 static bool find_images(excitation *e, tn_expr *element, tn_dims operand, int side) {
@@ -37,7 +72,8 @@ static bool recognize(const tn_pass *pass, tn_value *a, excitation *e) {
         return false;
     tn_expr *element = tn_inline(load->value, tn_load_index(load));
     return element->op == TN_MULTIPLY &&
-           (find_images(e, element, a->shape, 1) || find_images(e, element, a->shape, 0));
+           (find_images(e, element, a->shape, 1) || find_images(e, element, a->shape, 0)) &&
+           is_gate(pass, e->gain);
 }
 
 // Whether the pixels are stored in any case, as the matmul reads them.
