@@ -378,7 +378,7 @@ static bool should_inline(const planner *p, const tn_value *value) {
     }
     if (is_trivial(value) && u->uses.count <= 32) return true;
     if (!one_kernel) return repeats < 2.1 && is_worth_recomputing(p, value);
-    if (crosses_its_loads(p, &u->uses.items[0])) return false;
+    if (repeats > 0.5 && crosses_its_loads(p, &u->uses.items[0])) return false;
     if (body->holds & TN_HAS_REDUCE)
         return u->uses.count == 1 && repeats < 1.01 && take_reduce(p, &u->uses.items[0], body);
     if (first->reduces && behind_condition && is_costly(body)) return repeats < 1.01;
