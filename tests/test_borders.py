@@ -125,3 +125,20 @@ def test_taps_that_meet_only_padding_are_dropped(device, attributes, groups, ima
     log = device.check(model, inputs, flags=["-v"], env=env, **options).stderr
     if device.flag == "cuda" and groups == 1:
         assert f"[16, {window}, 16]" in log if window else "= conv" not in log
+
+
+@pytest.mark.parametrize(("side", "pads"), [(2, [3, 3, 3, 3]), (1, [4, 4, 1, 1])])
+def test_taps_of_codes_that_meet_only_padding(device, side, pads):
+    model = f"""g (uint8[2, 16, {side}, {side}] x) => (y) {{
+        y = ConvInteger <pads = {pads}, dilations = [3, 3]> (x, w, zero) }}"""
+    constants = {"zero": np.uint8(100), "w": small(np.uint8, 16, 16, 2 + side // 2, 2, around=9)}
+    inputs = {"x": small(np.uint8, 2, 16, side, side, around=100)}
+    device.check(model, inputs, constants=constants, env=UNTUNED)
+
+
+def test_an_operand_that_is_all_border(device):
+    model = """g (int32[6, 4] x, int32[4, 16] w) => (y) {
+        zeros = Pad(x, pads)   y = MatMul(zeros, w) }"""
+    inputs = {"x": small(np.int32, 6, 4), "w": small(np.int32, 4, 16)}
+    expected = [[np.zeros((6, 16), np.int32)]]
+    device.check(model, inputs, constants={"pads": [0, -4, 0, 4]}, expected=expected, env=UNTUNED)

@@ -134,8 +134,8 @@ tn_value *tn_dense_source(const tn_value *x) {
 // Of x as [B, rows, columns], which is `shape`. `index` is x's own for each place in that.
 static bool find_view(tn_value *x, tn_dims shape, tn_dims index, tn_view *view) {
     tn_dims at = tn_axes(shape);
-    // A load would fold away from a constant whose elements are all the same.
-    tn_expr *load = x->constant ? NULL : tn_load(x, index);
+    // A load would fold away from a stored value whose elements are all the same.
+    tn_expr *load = x->constant || x->pinned ? NULL : tn_load(x, index);
     if (load && load->op != TN_LOAD) return false;
     view->value = load ? load->value : x;
     view->offset = tn_flatten(x->ir, load ? tn_load_index(load) : index, view->value->shape);
