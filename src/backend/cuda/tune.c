@@ -197,9 +197,17 @@ static const trial *find_consensus(const bench *b) {
     return best;
 }
 
+static bool find_rounding_reduce(void *found, tn_expr *x) {
+    *(bool *)found |= x->op == TN_REDUCE && tn_is_float(x->type) &&
+                      (x->detail == TN_ADD || x->detail == TN_MULTIPLY);
+    return x->holds & TN_HAS_REDUCE;
+}
+
 // A map's forms add in different orders, and what follows may magnify that without bound.
 static bool should_agree(const tn_step *step) {
-    return step->primitive != TN_MAP_NODE || !(step->body->holds & TN_HAS_REDUCE);
+    bool rounds = false;
+    if (step->primitive == TN_MAP_NODE) tn_visit(step->body, find_rounding_reduce, &rounds);
+    return !rounds;
 }
 
 static void drop_dissenters(const bench *b) {
