@@ -150,8 +150,8 @@ def test_an_angle_that_only_sums_narrow_products_is_narrow_too(cuda, stream, sto
 def test_the_sides_of_a_phase_stay_float32_after_a_product(cuda):
     model = """g (float[64, 32] x) => (float[64, 32] phase, float[64, 32] both) {
         a = MatMul(x, u)   b = MatMul(x, v)   [halve] real = Mul(a, half)   other = Sub(a, b)
-        [join] imaginary = Add(real, other)   quotient = Div(imaginary, real)   phase = Atan(quotient)
-        both = Softmax(imaginary) }"""
+        [join] imaginary = Add(real, other)   quotient = Div(imaginary, real)
+        phase = Atan(quotient)   both = Softmax(imaginary) }"""
     constants = {"u": floats(32, 32), "v": floats(32, 32), "half": np.float32(0.5)}
     env = {"TENON_PRINT_IR": "1"}
     log = cuda.tenon("inspect", cuda.save(model, constants=constants), "-v", *FP16, env=env).stderr

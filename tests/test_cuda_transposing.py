@@ -98,7 +98,8 @@ def test_a_map_of_many_loads_is_stored_before_it_is_transposed(cuda, work, steps
 
 def test_a_slice_of_such_a_map_computes_only_its_own_part(cuda):
     model = """g (float[4096, 5, 2048] x) => (y) {
-        rows = ReduceMax<keepdims = 0>(x, second) few = Slice(rows, start, end) y = Transpose(few) }"""
+        rows = ReduceMax<keepdims = 0>(x, second)
+        few = Slice(rows, start, end) y = Transpose(few) }"""
     constants = {"second": [1], "start": [0], "end": [32]}
     plan = cuda.inspect(model, constants=constants, env={"TENON_CUDA_TUNE": "0"})
     assert "[2048, 32] by" in plan and "[4096, 2048]" not in plan
