@@ -6,8 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from support.contrib import check_defined, check_fault, ms, outputs_of
+from support.contrib import check_defined, check_fault, ms, needs_recent_oracle, outputs_of
 from support.nodes import check_nodes, on_a_gpu_and
+
+pytestmark = needs_recent_oracle
 
 B, S, H, K, V, C = 2, 5, 4, 6, 3, 6
 OFFSETS, N = np.int32([0, 1, 6, 8]), 8

@@ -6,9 +6,11 @@ from ml_dtypes import float8_e4m3fn
 
 import tenon
 from support import as_model, expected_outputs
-from support.contrib import check_fault
+from support.contrib import check_fault, needs_recent_oracle
 from support.nodes import given, node_model
 from test_overwriting import resident
+
+pytestmark = needs_recent_oracle
 
 OPERATOR = "com.microsoft/GroupQueryAttention"
 PORTS = "q k v keys values last total cos sin positions bias sinks k_scale v_scale q_gain k_gain"

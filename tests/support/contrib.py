@@ -1,6 +1,8 @@
 """Single nodes as cases: (operator, inputs, outputs, attributes), with inputs named by position."""
 
 import numpy as np
+import onnxruntime
+import pytest
 
 from .cases import expected_outputs, write_case
 from .nodes import given, node_model, refusal
@@ -53,3 +55,10 @@ def prepacked(rows, bits, architecture=80):
     if architecture == 80:
         codes = codes.reshape(-1, 16 // bits, rows.shape[-1] * len(shifts) // 64, 64).swapaxes(1, 2)
     return (codes.reshape(*rows.shape, -1) << shifts).sum(-1, dtype=np.uint8)
+
+
+# `make test-gpu` takes the machine's own packages, which may be older than requirements.txt asks.
+needs_recent_oracle = pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32),
+    reason="ONNX Runtime has these operators from 1.32 on",
+)
