@@ -164,6 +164,7 @@ static tn_value *blend_products(const product *p, tn_value *bias, bool *is_one_l
         const tn_part *part = &p->enlarged.items[i];
         blend b;
         tn_expr *element = read_blend(p, part, &b);
+        TN_ASSERT(element);
         exchange e = {&b, multiply_source(&b, tn_weights_of_part(weights, part), bias), column};
         tn_expr *term = tn_rewrite(element, TN_HAS_LOAD, load_sum, &e);
         if (bias && b.loads > 1) {
@@ -173,6 +174,7 @@ static tn_value *blend_products(const product *p, tn_value *bias, bool *is_one_l
         }
         total = total ? tn_add(total, term) : term;
     }
+    TN_ASSERT(total);
     *is_one_load = total->op == TN_LOAD;
     return tn_map(p->joined->type, shape, total);
 }
