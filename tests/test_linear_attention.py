@@ -90,8 +90,18 @@ def test_compare_knows_that_they_fit(cpu):
     assert "PASS" in cpu.tenon("compare", *arguments, *FP16).stdout
 
 
-def test_a_mean_under_a_softmax_needs_no_scale(cpu):
-    model = """g (float[2, 16, 200] k, float[2, 200, 16] v, float[2, 200, 16] q) => (y) {
-        shares = Softmax(k) means = MatMul(shares, v) y = MatMul(q, means) }"""
+@pytest.mark.parametrize(("axis", "is_scaled"), [(2, False), (1, True)])
+def test_a_mean_under_a_softmax_over_the_tokens_needs_no_scale(cpu, axis, is_scaled):
+    model = f"""g (float[2, 16, 200] k, float[2, 200, 16] v, float[2, 200, 16] q) => (y) {{
+        shares = Softmax<axis = {axis}>(k) sums = MatMul(shares, v) y = MatMul(q, sums) }}"""
     path, env = cpu.save(model), {"TENON_PRINT_IR": "1"}
-    assert "abs(" not in cpu.tenon("inspect", path, "-v", *FP16, env=env).stderr
+    assert ("abs(" in cpu.tenon("inspect", path, "-v", *FP16, env=env).stderr) == is_scaled
+
+
+def test_fewer_tokens_than_twice_the_width(cpu):
+    model = """g (float[1, 120, 64] q, float[1, 64, 120] k, float[1, 120, 64] v) => (y) {
+        sums = MatMul(k, v) mixed = MatMul(q, sums) heap = ReduceSum(k, last)
+        total = MatMul(q, heap) y = Div(mixed, total) }"""
+    q, k, v = rng.uniform(0, 5, (3, 1, 120, 64)).astype(np.float32)
+    inputs = {"q": q, "k": k.reshape(1, 64, 120), "v": v}
+    checked_steps(cpu, model, CONSTANTS, inputs, tolerance=2e-3)

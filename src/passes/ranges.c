@@ -5,7 +5,7 @@
 
 #include "passes/pass.h"
 
-enum { LEAST_TERMS = 32, GREATEST_OPERAND = 1 << 15 };
+enum { LEAST_TERMS = 32, WIDEST_SUMS = 512, GREATEST_OPERAND = 1 << 15 };
 
 static bool has_weights(const tn_node *matmul) {
     return matmul->inputs.items[0]->fixed || matmul->inputs.items[1]->fixed;
@@ -25,11 +25,13 @@ static bool is_sum(const tn_node *node) {
            node->body->detail == TN_ADD;
 }
 
-// Under such weights, as a softmax's, a sum is a mean.
-static bool is_shares(tn_value *x) {
-    const tn_node *node = source_of(x);
-    return node && node->primitive == TN_MAP_NODE && node->body->op == TN_DIVIDE &&
-           is_sum(maker_of(node->body->args[1]));
+// Whether it is shares of a total along the axis, as a softmax gives. Under those, a sum is a mean.
+static bool is_shares(tn_value *x, int axis) {
+    tn_expr *load = tn_load(x, tn_axes(x->shape));
+    if (load->op != TN_LOAD || !tn_is_map(load->value)) return false;
+    tn_expr *share = tn_inline(load->value, tn_load_index(load));
+    return share->op == TN_DIVIDE && is_sum(maker_of(share->args[1])) &&
+           !(share->args[1]->axes & TN_AXIS_BIT(axis));
 }
 
 static bool makes_long_sums(const tn_node *node) {
@@ -37,15 +39,14 @@ static bool makes_long_sums(const tn_node *node) {
     if (is_sum(node)) return node->body->args[0]->args[0]->high >= LEAST_TERMS;
     tn_value *const *in = node->inputs.items;
     return node->primitive == TN_MATMUL_NODE && !has_weights(node) &&
-           in[0]->shape.at[2]->high >= LEAST_TERMS && !is_shares(in[0]) && !is_shares(in[1]);
+           in[0]->shape.at[2]->high >= LEAST_TERMS && !is_shares(in[0], 2) && !is_shares(in[1], 1);
 }
 
-// Whether an operand is long sums, and much the smaller one. An open side counts as long.
-static bool needs_scaling(const tn_node *matmul, int side) {
-    const tn_node *maker = source_of(matmul->inputs.items[side]);
-    const tn_dim *sizes = matmul->outputs.items[0]->shape.at;
+// Whether an operand is long sums, and few enough to be scaled in a small step.
+static bool needs_scaling(tn_value *operand) {
+    const tn_node *maker = source_of(operand);
     return makes_long_sums(maker) && maker->outputs.items[0]->type == TN_FLOAT32 &&
-           sizes[1 + side]->high <= sizes[2 - side]->high / 2;
+           operand->shape.at[1]->high <= WIDEST_SUMS && operand->shape.at[2]->high <= WIDEST_SUMS;
 }
 
 // Of a row of x [B, rows, depth], at the place of a map whose first axes are those. It is 1 unless
@@ -64,8 +65,9 @@ void tn_scale_long_sums(tn_pass *pass, tn_node *node) {
         return;
     tn_value *old = node->outputs.items[0];
     tn_value *operands[] = {node->inputs.items[0], node->inputs.items[1]};
-    int side = needs_scaling(node, 1);
-    if (old->type != TN_FLOAT32 || operands[0]->shape.at[2]->high < 1 || !needs_scaling(node, side))
+    int side = needs_scaling(operands[1]);
+    if (old->type != TN_FLOAT32 || operands[0]->shape.at[2]->high < 1 ||
+        !needs_scaling(operands[side]))
         return;
     pass->float32_results[source_of(operands[side])->origin->id] = true;
     pass->float32_results[node->origin->id] = true;
