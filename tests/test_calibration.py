@@ -147,7 +147,7 @@ def test_an_angle_that_only_sums_narrow_products_is_narrow_too(cuda, stream, sto
     )
 
 
-def test_the_sides_of_a_phase_stay_float32_after_a_product(cuda):
+def test_a_sum_of_products_stays_float32_if_it_feeds_a_phase(cuda):
     model = """g (float[64, 32] x) => (float[64, 32] phase, float[64, 32] both) {
         a = MatMul(x, u)   b = MatMul(x, v)   [halve] real = Mul(a, half)   other = Sub(a, b)
         [join] imaginary = Add(real, other)   quotient = Div(imaginary, real)

@@ -132,3 +132,11 @@ def test_a_bias_cancels_before_the_sums_are_rounded(cpu):
     constants["scales"] = np.float32([1, 1, 2, 2])
     inputs = {"x": whole_numbers(x=(1, 64, 8, 8))["x"] + 100}
     assert multiplied_rows(cpu, model, constants, inputs, flags=["--precision=fp16"]) == [64]
+
+
+def test_an_infinite_bias_masks_a_class(cpu):
+    model = """g (float[1, 32, 4, 4] x) => (y) {
+        large = Resize<mode = "linear">(x, , scales) y = Conv(large, w, bias) }"""
+    constants = whole_numbers(w=(3, 32, 1, 1)) | {"bias": np.float32([1, -np.inf, 0])}
+    constants["scales"] = np.float32([1, 1, 2, 2])
+    assert multiplied_rows(cpu, model, constants, whole_numbers(x=(1, 32, 4, 4))) == [16]

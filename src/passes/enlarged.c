@@ -62,6 +62,7 @@ typedef struct product {
     const tn_node *node;
     tn_value *joined; // the left operand in a shape of its own, with the channels last
     tn_parts enlarged, others;
+    bool stores_blend; // the other product's epilogue has too few warps to wait for several loads
 } product;
 
 static bool is_kept(const tn_pass *pass, const tn_value *value) {
@@ -119,64 +120,56 @@ static bool choose_parts(product *p) {
         loads += b.loads;
         TN_PUSH(ir->arena, p->enlarged, *part);
     }
-    // A blend's work goes by its results. Beside another product, it is stored and read again.
-    if (loads > 1) saved -= rows * columns * (WRITE + (p->others.count ? COPY : 0));
+    p->stores_blend = p->others.count && loads > 1;
+    // A blend's work goes by its results.
+    if (loads > 1) saved -= rows * columns * (WRITE + (p->stores_blend ? COPY : 0));
     if (p->others.count) saved -= rows * columns * WRITE / 2;
     int steps = p->enlarged.count - 1 + (p->others.count > 0);
     return p->enlarged.count && p->others.count <= TN_MOST_PARTS &&
            saved > steps * (double)p->pass->target->parallelism * LAUNCH;
 }
 
-// The source's rows times their weights, with the columns last. `bias` may be NULL.
-static tn_value *multiply_source(const blend *b, tn_value *weights, tn_value *bias) {
-    tn_ir *ir = weights->ir;
+// The source's rows times their weights, with the columns last.
+static tn_value *multiply_source(const blend *b, tn_value *weights) {
     tn_value *rows = tn_move_axis(b->source, b->axis, b->source->shape.rank - 1);
-    tn_dims shape = TN_DIMS(tn_size(ir, 1), rows_of(b->source, b->axis), weights->shape.at[1]);
-    tn_value *inputs[] = {tn_reshape(rows, shape), weights, bias};
-    tn_node *node = tn_new_node(ir, TN_MATMUL_NODE, TN_COUNT(inputs), inputs);
-    tn_dim columns = weights->shape.at[2];
-    return tn_reshape(tn_new_output(ir, node, rows->type, tn_dims_set(shape, 2, columns)),
-                      tn_dims_set(rows->shape, rows->shape.rank - 1, columns));
+    tn_dims matrix = TN_DIMS(rows_of(b->source, b->axis), weights->shape.at[1]);
+    return tn_reshape(tn_matmul(tn_reshape(rows, matrix), weights),
+                      tn_dims_set(rows->shape, rows->shape.rank - 1, weights->shape.at[2]));
 }
 
 typedef struct exchange {
     const blend *blend;
-    tn_value *sums; // of its source's rows; NULL for ones
+    tn_value *sums; // of its source's rows
     tn_dim column;
 } exchange;
 
 static tn_expr *load_sum(void *state, tn_expr *x) {
     const exchange *e = state;
     if (x->op != TN_LOAD || !(x->axes & e->blend->channel->axes)) return x;
-    if (!e->sums) return tn_like(x, 1);
     return tn_load(e->sums,
                    tn_dims_append(tn_dims_remove(tn_load_index(x), e->blend->axis), e->column));
 }
 
 // The enlarged parts' share of the product, in the shape of the operand's rows. A bias may cancel
-// most of a sum, so it is added before that is rounded, and again as far as a blend loses it.
-static tn_value *blend_products(const product *p, tn_value *bias, bool *is_one_load) {
-    tn_value *weights = p->node->inputs.items[1];
-    tn_dims shape = tn_dims_set(p->joined->shape, p->joined->shape.rank - 1, weights->shape.at[2]);
+// most of their sums, so those are not rounded, unless the blend is.
+static tn_value *blend_products(const product *p) {
+    tn_value *const *in = p->node->inputs.items;
+    tn_type wide = tn_wide_type(p->joined->type);
+    tn_dims shape = tn_dims_set(p->joined->shape, p->joined->shape.rank - 1, in[1]->shape.at[2]);
     tn_dim column = tn_axes(shape).at[shape.rank - 1];
     tn_expr *total = NULL;
-    for (int i = 0; i < p->enlarged.count; i++, bias = NULL) {
-        const tn_part *part = &p->enlarged.items[i];
+    for (int i = 0; i < p->enlarged.count; i++) {
         blend b;
-        tn_expr *element = read_blend(p, part, &b);
+        tn_expr *element = read_blend(p, &p->enlarged.items[i], &b);
         TN_ASSERT(element);
-        exchange e = {&b, multiply_source(&b, tn_weights_of_part(weights, part), bias), column};
-        tn_expr *term = tn_rewrite(element, TN_HAS_LOAD, load_sum, &e);
-        if (bias && b.loads > 1) {
-            tn_expr *kept = tn_rewrite(element, TN_HAS_LOAD, load_sum, &(exchange){.blend = &b});
-            tn_expr *lost = tn_subtract(tn_like(kept, 1), kept);
-            term = tn_add(term, tn_multiply(lost, tn_load(bias, TN_DIMS(column))));
-        }
-        total = total ? tn_add(total, term) : term;
+        tn_value *sums = multiply_source(&b, tn_weights_of_part(in[1], &p->enlarged.items[i]));
+        if (!p->stores_blend) sums = tn_pinned_copy(tn_convert_value(sums, wide), wide);
+        element = tn_rewrite(element, TN_HAS_LOAD, load_sum, &(exchange){&b, sums, column});
+        total = total ? tn_add(total, element) : element;
     }
-    TN_ASSERT(total);
-    *is_one_load = total->op == TN_LOAD;
-    return tn_map(p->joined->type, shape, total);
+    if (p->node->inputs.count > 2 && !p->others.count)
+        total = tn_add(total, tn_load(in[2], TN_DIMS(column)));
+    return tn_map(p->stores_blend || !p->others.count ? p->joined->type : wide, shape, total);
 }
 
 static tn_value *multiply_others(const product *p) {
@@ -226,15 +219,12 @@ void tn_multiply_before_enlarging(tn_pass *pass, tn_node *node) {
     p.joined = unflattened(&p, in[0]);
     if (!p.joined || !choose_parts(&p) || tn_read_weights(in[1], &codes)) return;
 
-    bool is_one_load;
-    tn_value *bias = node->inputs.count > 2 && !p.others.count ? in[2] : NULL;
-    tn_value *result = blend_products(&p, bias, &is_one_load);
+    tn_value *result = blend_products(&p);
+    if (p.stores_blend) {
+        result = tn_pinned_copy(result, result->type);
+        result->arrangement = TN_ARRANGED_RESULT;
+    }
     if (p.others.count) {
-        // An epilogue has too few warps to wait for so many loads.
-        if (!is_one_load) {
-            result = tn_pinned_copy(result, result->type);
-            result->arrangement = TN_ARRANGED_RESULT;
-        }
         tn_value *others = tn_reshape(multiply_others(&p), result->shape);
         tn_dims at = tn_axes(result->shape);
         result = tn_map(old->type, result->shape, tn_add(tn_load(others, at), tn_load(result, at)));
