@@ -121,9 +121,10 @@ test-templates:
 			$(MAKE) test-gpu TESTS='$(TEMPLATE_TESTS)' || exit; \
 	done
 
-# NVRTC is slow under the sanitizers, so two of the four GPU architectures are left to `make test`.
+# NVRTC is slow under the sanitizers, so `make test` alone compiles for sm_80 and sm_86, and all of
+# sm_89's candidates.
 SANITIZED_TESTS = tests/test_unit.py tests/test_cases.py tests/cli tests/test_fuzz_targets.py \
-	-k "not sm_80 and not sm_86"
+	-k "not sm_80 and not sm_86 and not (absent and sm_89)"
 SANITIZED_FLAGS = -DTENON_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O1
 
 test-sanitized:

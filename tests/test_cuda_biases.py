@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from support.devices import untuned_on_twin
 from support.plans import checked_steps, count
 
 rng = np.random.default_rng(0)
@@ -44,8 +45,8 @@ def batch_for(cuda):
     return 3 if cuda.name == "twin" else 12
 
 
-def check(cuda, form, model, constants, inputs):
-    env = {"TENON_CUDA_ONLY": form, "TENON_PRINT_IR": "1", "TENON_TWIN_ARCH": "90"}
+def check(cuda, form, model, constants, inputs, env=None):
+    env = {"TENON_CUDA_ONLY": form, "TENON_PRINT_IR": "1", "TENON_TWIN_ARCH": "90"} | (env or {})
     options = {"flags": ["--precision=fp16", "--verbose"], "env": env, "rtol": 4e-3, "atol": 4e-3}
     log = cuda.check(model, inputs, constants=constants, **options).stderr
     assert re.search(f"(?=attention).*{form}", log)
@@ -81,7 +82,8 @@ def positions():
 def test_a_table_of_positions_under_padding(cuda, form, shared, score):
     model = layers(score, f"bool[B, 1, 1, {LENGTH}] keep").replace("SHARED", POSITIONS + shared)
     batch = batch_for(cuda)
-    log = check(cuda, form, model, positions(), operands(batch) | {"keep": padding(batch)})
+    inputs = operands(batch) | {"keep": padding(batch)}
+    log = check(cuda, form, model, positions(), inputs, untuned_on_twin(cuda) if shared else {})
     assert has_spans(log)
     assert f"float32[{HEADS}, {LENGTH}, 264]" in log
 

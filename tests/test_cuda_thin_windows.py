@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.devices import untuned_on_twin
 from support.exact import convolve, integers, wide
 
 HOPPER = {"TENON_TWIN_ARCH": "90"}
@@ -36,9 +37,10 @@ def joins(cuda, model, constants, flags=()):
 def test_at_any_size(cuda, channels, filters, window, pads):
     model, constants = convolution(channels, filters, window, pads)
     assert joins(cuda, model, constants)
+    env = HOPPER | (untuned_on_twin(cuda) if filters > 2 else {})
     for size in (2, 7, 127), (1, 9, 128), (3, 7, 301):
         x = integers(size[0], channels, *size[1:])
-        y = cuda.run(model, {"x": x}, constants=constants, env=HOPPER)["y"]
+        y = cuda.run(model, {"x": x}, constants=constants, env=env)["y"]
         sums = convolve(x, constants["w"], [1, 1], [1, 1], pads)
         np.testing.assert_array_equal(
             y, np.maximum(sums + wide(constants["bias"])[:, None, None], 0)
