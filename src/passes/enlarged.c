@@ -6,10 +6,7 @@
 
 enum {
     MOST_OPERATIONS = 256, // that a search of one part looks at
-    // In multiplications, that take as long: to write an element, and to read one as well.
-    WRITE = 200,
-    COPY = 350,
-    LAUNCH = 1000, // for each element that the target works on at once
+    LAUNCH = 1000,         // in multiplications, for each element that the target works on at once
 };
 
 // A part whose element is a weighted sum of rows of `source`.
@@ -115,15 +112,15 @@ static bool choose_parts(product *p) {
             continue;
         }
         double width = (double)(part->end - part->start);
-        saved += rows * width * (columns + COPY) -
-                 (double)tn_hint(rows_of(b.source, b.axis)) * columns * (width + COPY);
+        saved += rows * width * (columns + TN_COPY_COST) -
+                 (double)tn_hint(rows_of(b.source, b.axis)) * columns * (width + TN_COPY_COST);
         loads += b.loads;
         TN_PUSH(ir->arena, p->enlarged, *part);
     }
     p->stores_blend = p->others.count && loads > 1;
     // A blend's work goes by its results.
-    if (loads > 1) saved -= rows * columns * (WRITE + (p->stores_blend ? COPY : 0));
-    if (p->others.count) saved -= rows * columns * WRITE / 2;
+    if (loads > 1) saved -= rows * columns * (TN_WRITE_COST + (p->stores_blend ? TN_COPY_COST : 0));
+    if (p->others.count) saved -= rows * columns * TN_WRITE_COST / 2;
     int steps = p->enlarged.count - 1 + (p->others.count > 0);
     return p->enlarged.count && p->others.count <= TN_MOST_PARTS &&
            saved > steps * (double)p->pass->target->parallelism * LAUNCH;

@@ -19,6 +19,9 @@ typedef struct tn_pass {
     TN_VECTOR(tn_nodes) readers; // by value id, as the pass began
 } tn_pass;
 
+// In multiplications, that take as long: to write an element, and to read one as well.
+enum { TN_WRITE_COST = 200, TN_COPY_COST = 350 };
+
 typedef void tn_node_visitor(tn_pass *pass, tn_node *node);
 
 void tn_apply_pass(tn_pass *pass, tn_node_visitor *visit);

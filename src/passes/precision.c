@@ -5,7 +5,7 @@
 // These stay float32: whatever feeds an index, which also rounds as the reference does; attention's
 // masks; anything made from a constant that the narrow type cannot hold; sums, and other statistics
 // over long axes; maxima and minima that something is tested for being; whole numbers that it would
-// round; and what keep.c found.
+// round; and what keep.c and ranges.c found.
 #include <math.h>
 
 #include "passes/pass.h"

@@ -6,9 +6,6 @@
 enum {
     LARGEST_FACTOR = 4,
     FEWEST_PIXELS = 512, // with fewer, the time is in the weights, which grow
-    // In multiplications, that take as long: to write an element, and to read one as well.
-    WRITE = 200,
-    COPY = 350,
 };
 
 // For the height or the width. Output o is phase (o + shift) % factor of place (o + shift) /
@@ -58,8 +55,9 @@ static bool pays(const tn_target *target, const tn_node *conv, const side sides[
         after *= (double)tn_hint(sides[k].places) * (double)(sides[k].phases * sides[k].taps);
     }
     bool has_phases = sides[0].phases * sides[1].phases > 1;
-    before = before * channels * filters + area * channels * WRITE;
-    after = after * channels * filters + area * filters * (has_phases ? COPY : WRITE);
+    before = before * channels * filters + area * channels * TN_WRITE_COST;
+    after =
+        after * channels * filters + area * filters * (has_phases ? TN_COPY_COST : TN_WRITE_COST);
     return sides[0].factor * sides[1].factor > 1 && pixels >= FEWEST_PIXELS &&
            after < 0.85 * before;
 }
