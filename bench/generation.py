@@ -1,6 +1,7 @@
 """Time a 4-bit decoder's tokens from Python, each waited for, beside the GPU's own time for a step.
 
-It needs a GPU and PyTorch. The model and its engine stay in --work.
+With --caches, time the GPU's steps over each form of quantised cache instead, beside a float16 one.
+It needs a GPU and PyTorch. The models and their engines stay in --work.
 """
 
 import argparse
@@ -22,15 +23,30 @@ def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.float16, device="cuda")
 
 
-def inputs_at(past: int, capacity: int) -> Tensors:
-    caches = {f"x{i + 2}": normal(1, 8, capacity, 64) for i in range(2 * LAYERS)}
-    return {"x0": normal(1, 1, 2048), "x1": normal(1, past + 1)} | caches
+def cache(form: str, batch: int, capacity: int) -> torch.Tensor:
+    floats = normal(batch, 8, capacity, 32 if form == "INT4" else 64)
+    if form == "INT4":
+        return torch.randint_like(floats, 256, dtype=torch.uint8)
+    if form == "fp16":
+        return floats
+    return (32 * floats).to(torch.int8 if form == "INT8" else torch.float8_e4m3fn)
+
+
+def inputs_at(
+    past: int, capacity: int, form: str = "fp16", batch: int = 1, tokens: int = 1
+) -> Tensors:
+    caches = {f"x{i + 2}": cache(form, batch, capacity) for i in range(2 * LAYERS)}
+    return {"x0": normal(batch, tokens, 2048), "x1": normal(batch, past + tokens)} | caches
+
+
+def presents_of(engine: tenon.Engine) -> dict[str, str]:
+    return {f"x{i + 2}": port.name for i, port in enumerate(engine.outputs[1:])}
 
 
 def generate(engine: tenon.Engine, past: int, capacity: int | None) -> Callable[[int], None]:
     """A function that takes one more step. With no capacity, the caches grow."""
     inputs, mask = inputs_at(past, capacity or past), normal(1, past + TOKENS + 1)
-    names = dict(zip(list(inputs)[2:], (port.name for port in engine.outputs[1:]), strict=True))
+    names = presents_of(engine)
     out = {new: inputs[old] for old, new in names.items()} if capacity else None
 
     def step(token: int) -> None:
@@ -49,15 +65,52 @@ def mean_milliseconds(step: Callable[[int], None]) -> float:
     return (time.perf_counter() - start) / TOKENS * 1e3
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, required=True)
-    path = parser.parse_args().work / "generation.tenon"
+def engine_for(work: Path, form: str) -> tenon.Engine:
+    path = work / f"generation_{form}.tenon"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        models.write_decoder(path.with_suffix(".onnx"), 4, LAYERS)
+        work.mkdir(parents=True, exist_ok=True)
+        models.write_decoder(path.with_suffix(".onnx"), 4, LAYERS, form)
         tenon.compile(path.with_suffix(".onnx"), device="cuda").save(path)
-    engine = tenon.load(path, device="cuda")
+    return tenon.load(path, device="cuda")
+
+
+def milliseconds_in_place(engine: tenon.Engine, inputs: Tensors, runs: int = 20) -> float:
+    """The runs are queued while the GPU is kept busy, so the host's time is not in the figure."""
+    out = {new: inputs[old] for old, new in presents_of(engine).items()}
+    out[engine.outputs[0].name] = torch.empty_like(inputs["x0"])
+    context, rounds = engine.context(), []
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(4):
+        torch.cuda._sleep(30_000_000)
+        start.record()
+        for _ in range(runs):
+            context.run(inputs, out=out)
+        end.record()
+        end.synchronize()
+        rounds.append(start.elapsed_time(end) / runs)
+    return float(min(rounds))
+
+
+def compare_caches(work: Path) -> None:
+    engines = {form: engine_for(work, form) for form in models.CACHE_FORMS}
+    for batch, tokens, past in [
+        (1, 1, 100),
+        (1, 1, 8000),
+        (1, 1, 32000),
+        (16, 1, 8000),
+        (1, 2048, 0),
+    ]:
+        wide, *others = (
+            milliseconds_in_place(engine, inputs_at(past, 32768, form, batch, tokens))
+            for form, engine in engines.items()
+        )
+        gains = (
+            f"{form} {wide / x:.2f}" for form, x in zip(list(engines)[1:], others, strict=True)
+        )
+        print(f"{batch} x {tokens} after {past}: fp16 takes {wide:.3f} ms; {', '.join(gains)}")
+
+
+def compare_ways(engine: tenon.Engine) -> None:
     ways = {"growing": None, "in place, of 32,768": 32768}
     for past in (100, 8000):
         middle = past + TOKENS // 2
@@ -66,6 +119,17 @@ def main() -> None:
         for way, capacity in ways.items():
             taken = min(mean_milliseconds(generate(engine, past, capacity)) for _ in range(3))
             print(f"  {way}: {taken:.3f} ms a token, {taken / floor:.2f} times that")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--caches", action="store_true")
+    options = parser.parse_args()
+    if options.caches:
+        compare_caches(options.work)
+    else:
+        compare_ways(engine_for(options.work, "fp16"))
 
 
 if __name__ == "__main__":

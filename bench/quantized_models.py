@@ -17,6 +17,9 @@ ATTENTION_LIMIT = 5.0
 # Bits of a code, and codes in a block.
 PACKED_FORMS = {"INT8": (8, 128), "INT8_32": (8, 32), "FP8": (8, 128), "INT4": (4, 128)}
 PACKED_FORMS |= {"INT4_16": (4, 16), "NF4": (4, 64), "NVFP4": (4, 16)}
+# The type of a cache's elements, and the bits of a code.
+CACHE_FORMS = {"fp16": (TensorProto.FLOAT16, 16), "INT8": (TensorProto.INT8, 8)}
+CACHE_FORMS |= {"FP8": (TensorProto.FLOAT8E4M3FN, 8), "INT4": (TensorProto.UINT8, 4)}
 PLANNER = Path(__file__).resolve().parent.parent / "tests/cases/core/fp8_planner/model.onnx"
 
 
@@ -25,9 +28,9 @@ class Graph:
         self.element = element
         self.graph = helper.make_graph([], "model", [], [])
 
-    def input(self, *shape: int | str) -> str:
+    def input(self, *shape: int | str, element: int = 0) -> str:
         name = f"x{len(self.graph.input)}"
-        self.graph.input.append(helper.make_tensor_value_info(name, self.element, shape))
+        self.graph.input.append(helper.make_tensor_value_info(name, element or self.element, shape))
         return name
 
     def node(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
@@ -46,9 +49,7 @@ class Graph:
         return self.node("TRT_FP8DequantizeLinear", codes, scale, domain="trt")
 
     def save(self, outputs: Sequence[str], path: Path) -> None:
-        self.graph.output.extend(
-            helper.make_tensor_value_info(name, self.element, None) for name in outputs
-        )
+        self.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
         opsets = [
             helper.make_opsetid(*pair) for pair in [("", 20), ("trt", 1), ("com.microsoft", 1)]
         ]
@@ -144,7 +145,7 @@ def write_packed(path: Path, form: str, count: int = 6) -> None:
     g.save([linear(g.input("rows", depth)) for _ in range(count)], path)
 
 
-def write_decoder(path: Path, bits: int, layers: int = 4) -> None:
+def write_decoder(path: Path, bits: int, layers: int = 4, cache: str = "fp16") -> None:
     """Layers of Llama 3.2 1B's sizes, in the operators of ONNX Runtime's model builder."""
     g, width = Graph(TensorProto.FLOAT16), 2048
     linear, fused = linear_maker(g, bits, 32), partial(g.node, domain="com.microsoft")
@@ -157,10 +158,19 @@ def write_decoder(path: Path, bits: int, layers: int = 4) -> None:
         "Expand", g.node("Sub", total, np.array(1, np.int32)), g.node("Shape", mask, end=1)
     )
     gain, caches = np.ones(width, np.float16), []
+    element, code_bits = CACHE_FORMS[cache]
+    attend = partial(fused, "GroupQueryAttention", num_heads=32, kv_num_heads=8, do_rotary=1)
+    scales: list[str | Array] = []
+    if code_bits < 16:
+        kinds = {"k_quant_type": "PER_CHANNEL", "v_quant_type": "PER_CHANNEL"}
+        attend = partial(attend, kv_cache_bit_width=code_bits, **kinds)
+        steps = np.random.default_rng(0).uniform(6, 8, (2, 1, 8, 1, 64)) / 2**code_bits
+        scales = ["", "", "", *steps.astype(np.float32)]
     for _ in range(layers):
-        pasts = [g.input("batch", 8, "past", 64) for _ in "kv"]
+        stored = 32 if code_bits == 4 else 64
+        pasts = [g.input("batch", 8, "past", stored, element=element) for _ in "kv"]
         heads = [linear(norm(x, gain), width, 3072), "", "", *pasts, last, total, *tables]
-        mixed = fused("GroupQueryAttention", *heads, num_heads=32, kv_num_heads=8, do_rotary=1)
+        mixed = attend(*heads, *scales)
         caches += [f"{mixed}_keys", f"{mixed}_values"]
         g.graph.node[-1].output.extend(caches[-2:])
         x = g.node("Add", x, linear(mixed, width, width))

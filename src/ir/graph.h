@@ -117,6 +117,9 @@ struct tn_value {
 //            the softmax. The values' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
 //            once that is rounded to the values' storage.
+//            Where `caches` say so, k or v is codes, which count as q's storage.
+//            With `has_gains`, the last input is float32 [B / heads or 1, heads, E]. It multiplies
+//            the results, as `gain` does.
 // RECURRENCE in: a state [L, D, B, H] and weights [D, G * H, H]. `body` is the state after each
 //            step, over the `domain` (T, L, D, B, H). Its first G numbered givens are the last
 //            state's first layer times the unit's rows of weights, and the next L are the unit's
@@ -187,6 +190,12 @@ typedef struct tn_window {
     int64_t groups;
 } tn_window;
 
+// Attention's keys or values as a cache holds them. Each stands for its code less `zero`.
+typedef struct tn_cache_codes {
+    int bits; // 0 if they are no codes. With 4, a row is half as many uint8s, the first nibble low
+    int zero;
+} tn_cache_codes;
+
 // Tensors in one kind of memory, the outputs with their shapes and their room.
 typedef struct tn_filling {
     tn_arena *arena; // lasts for the run
@@ -221,6 +230,7 @@ struct tn_node {
     bool zero_empty_rows;   // ATTENTION: a row of -infinity gives zeros, not NaN
     bool triangular;        // ATTENTION: its spans are likely to be a causal mask's
     bool has_sinks;         // ATTENTION
+    bool has_gains;         // ATTENTION
     bool relative[2];       // ATTENTION
     tn_expr *weighting;     // ATTENTION
     float gain;             // ATTENTION
@@ -237,7 +247,8 @@ struct tn_node {
     const char *message;    // CHECK
     tn_call call;           // CALL
     tn_list_operation list_operation;
-    const tn_origin *border; // CONV: the node whose zeros have become its padding; or NULL
+    tn_cache_codes caches[2]; // ATTENTION
+    const tn_origin *border;  // CONV: the node whose zeros have become its padding; or NULL
 };
 
 enum { TN_MOST_PARTS = 8 };
@@ -269,6 +280,10 @@ static inline bool tn_multiplies_codes(const tn_node *node) {
 // Whether attention's queries and keys are codes.
 static inline bool tn_scores_codes(const tn_node *node) {
     return node->primitive == TN_ATTENTION_NODE && tn_type_bits(node->inputs.items[0]->type) == 8;
+}
+
+static inline bool tn_reads_cache_codes(const tn_node *node) {
+    return node->caches[0].bits || node->caches[1].bits;
 }
 
 static inline tn_dim tn_sink_count(const tn_node *attention) {

@@ -182,6 +182,11 @@ tn_value *tn_convert_value(tn_value *x, tn_type type) {
     return tn_map(type, x->shape, tn_narrow(tn_load(x, tn_axes(x->shape)), type, false));
 }
 
+tn_expr *tn_nibble_of(tn_expr *byte, tn_dim place) {
+    tn_expr *shift = tn_cast(tn_times(tn_remainder(place, tn_size(place->ir, 2)), 4), TN_UINT8);
+    return tn_and(tn_binary(TN_SHIFT_RIGHT, byte, shift), tn_like(byte, 15));
+}
+
 tn_type tn_wide_type(tn_type type) {
     return tn_is_float(type) ? tn_compute_type(type) : type;
 }

@@ -48,6 +48,9 @@ tn_value *tn_reduce_axes(tn_value *x, tn_op combine, uint64_t mask);
 // x's element, or `outside` where the index is out of range.
 tn_expr *tn_load_padded(tn_value *x, tn_dims index, tn_expr *outside);
 
+// The low nibble of a uint8 for an even `place`, and the high one for an odd.
+tn_expr *tn_nibble_of(tn_expr *byte, tn_dim place);
+
 // A float type of at least 32 bits for x's intermediate results; an integer type is left as it is.
 tn_type tn_wide_type(tn_type type);
 

@@ -15,6 +15,9 @@ typedef struct tn_codes {
     bool rounded;          // to 16 bits, on the way; the rest leaves that out
 } tn_codes;
 
+// Attention with this many queries is bound by its products, and not by reading its keys.
+enum { TN_MANY_QUERIES = 64 };
+
 bool tn_read_codes(tn_value *x, tn_codes *codes);
 // The same for a matmul's weights, which alone may have a table or an offset.
 bool tn_read_weights(tn_value *x, tn_codes *codes);

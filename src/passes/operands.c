@@ -64,14 +64,14 @@ static tn_value *in_own_order(tn_pass *pass, tn_value *x, tn_type storage) {
     return tn_move_axis(stored_copy(pass, tn_move_axis(x, 1, 2), storage), 1, 2);
 }
 
-static bool has_aligned_rows(const tn_view *view, tn_type storage, int alignment) {
+bool tn_has_aligned_rows(const tn_view *view, tn_type storage, int alignment) {
     return view->value->storage == storage && view->strides[0]->low > 0 &&
            tn_is(view->strides[1], 1) && tn_is_multiple(view->strides[0], alignment) &&
            tn_is_multiple(view->offset, alignment);
 }
 
 bool tn_find_aligned_view(const tn_pass *pass, tn_value *x, tn_type storage, tn_view *view) {
-    return tn_find_view(x, view) && has_aligned_rows(view, storage, pass->target->alignment);
+    return tn_find_view(x, view) && tn_has_aligned_rows(view, storage, pass->target->alignment);
 }
 
 static tn_value *aligned_rows(tn_pass *pass, tn_value *x, tn_type storage) {
@@ -86,7 +86,7 @@ bool tn_find_channel_slice(const tn_pass *pass, tn_value *x, tn_type storage, tn
         !tn_find_pixels(x, view))
         return false;
     if (tn_is_transparent(view->value)) view->value = tn_dense_source(x);
-    return has_aligned_rows(view, storage, alignment) && tn_known(view->offset, NULL) &&
+    return tn_has_aligned_rows(view, storage, alignment) && tn_known(view->offset, NULL) &&
            tn_known(view->strides[0], NULL) && view->strides[0]->low >= x->shape.at[3]->high &&
            tn_is_multiple(x->shape.at[3], alignment);
 }
@@ -118,7 +118,7 @@ static tn_value *packed(tn_pass *pass, const tn_node *node, tn_value *b, tn_type
 static tn_value *rows_of_codes(tn_pass *pass, tn_value *x) {
     tn_view view;
     bool usable =
-        tn_find_view(x, &view) && has_aligned_rows(&view, x->type, pass->target->code_alignment);
+        tn_find_view(x, &view) && tn_has_aligned_rows(&view, x->type, pass->target->code_alignment);
     return usable ? x : stored_copy(pass, x, x->type);
 }
 
@@ -227,9 +227,12 @@ static tn_value *converted(tn_pass *pass, tn_values operands, tn_value *x, tn_ty
 static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_values given = node->inputs;
     given.items = TN_COPY(pass->ir->arena, tn_value *, given.items, given.count);
-    if (node->has_sinks)
-        node->inputs.items[3] = dense(pass, given.items[--given.count], TN_FLOAT32);
-    tn_type storage = tn_working_type(pass, pass->target->attention_types, given.items[2]->type);
+    for (int floats = node->has_sinks + node->has_gains; floats > 0; floats--) {
+        int last = --given.count;
+        node->inputs.items[last] = dense(pass, given.items[last], TN_FLOAT32);
+    }
+    tn_type type = given.items[node->caches[1].bits ? 0 : 2]->type;
+    tn_type storage = tn_working_type(pass, pass->target->attention_types, type);
     for (int i = 0; i < given.count; i++) {
         tn_value *x = given.items[i];
         node->inputs.items[i] =

@@ -72,6 +72,9 @@ bool tn_adds_huge_constant(const tn_pass *pass, tn_expr *x);
 // TN_UNDEFINED if it cannot.
 tn_type tn_working_type(const tn_pass *pass, uint32_t types, tn_type type);
 
+// Whether it is of that storage, and its rows are dense and start at multiples of `alignment`.
+bool tn_has_aligned_rows(const tn_view *view, tn_type storage, int alignment);
+
 // The passes, in the order they run.
 void tn_keep_float32(tn_pass *pass, const char *const *patterns, int count);
 tn_node_visitor tn_stack_slices;
@@ -85,6 +88,7 @@ tn_node_visitor tn_tabulate_codes;
 tn_node_visitor tn_look_up_codes;
 tn_node_visitor tn_gather_hot_rows;
 tn_node_visitor tn_absorb_relative_positions;
+tn_node_visitor tn_read_caches_as_stored;
 tn_node_visitor tn_open_biases;
 tn_node_visitor tn_find_spans;
 tn_node_visitor tn_pack_masks;

@@ -29,6 +29,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_tabulate_codes, true},
         {tn_look_up_codes, true},
         {tn_absorb_relative_positions, true},
+        {tn_read_caches_as_stored, true},
         {tn_open_biases, true},
         {tn_find_spans, true},
         {tn_pack_masks, true},

@@ -5,7 +5,7 @@
 
 // The kernel for codes is one for throughput. It has to have a query for every so many elements
 // that the device works on at once.
-enum { LEAST_QUERIES = 64, LEAST_KEYS = 256, ELEMENTS_PER_QUERY = 32 };
+enum { LEAST_KEYS = 256, ELEMENTS_PER_QUERY = 32 };
 
 // With fewer, a copy of an operand takes longer than the codes save.
 enum { QUERIES_FOR_A_COPY = 2048 };
@@ -39,7 +39,7 @@ static const tn_value *source_of(tn_value *operand) {
 
 static const char *reason_in_sizes(const tn_pass *pass, tn_value *const in[3]) {
     tn_dims queries = in[0]->shape;
-    if (queries.at[1]->low < LEAST_QUERIES || in[1]->shape.at[1]->low < LEAST_KEYS)
+    if (queries.at[1]->low < TN_MANY_QUERIES || in[1]->shape.at[1]->low < LEAST_KEYS)
         return "its queries or keys may be few";
     if (tn_hint(tn_span(pass->ir, queries, 0, 2)) < pass->target->parallelism / ELEMENTS_PER_QUERY)
         return "it has too few queries to fill the device";

@@ -132,13 +132,48 @@ static tn_expr *load_patch(const tn_step *step, tn_dim row, tn_dim k, tn_dim col
     return tn_choose(inside, element, tn_like(element, 0));
 }
 
+tn_expr *tn_gain_of(const tn_step *step, tn_dim batch, tn_dim column) {
+    tn_dim rows =
+        tn_span(batch->ir, step->node->inputs.items[step->node->inputs.count - 1]->shape, 0, 2);
+    return tn_load_at(step->gains,
+                      tn_add(tn_multiply(tn_remainder(batch, rows), step->width), column));
+}
+
+tn_expr *tn_attended_element(const tn_step *step, int side, tn_dims index) {
+    tn_cache_codes codes = step->node->caches[side];
+    tn_view view = step->views[1 + side];
+    view.offset = tn_substitute(view.offset, TN_DIMS(index.at[0]));
+    tn_dim column = index.at[2];
+    tn_expr *x = load_view(&view, index.at[1],
+                           tn_quotient(column, tn_like(column, codes.bits == 4 ? 2 : 1)));
+    if (!codes.bits) return x;
+    x = tn_cast(codes.bits == 4 ? tn_nibble_of(x, column) : x, TN_FLOAT32);
+    return tn_subtract(x, tn_like(x, codes.zero));
+}
+
+int tn_heads_that_share(const tn_step *step) {
+    enum { MOST_HEADS = 64 };
+    tn_ir *ir = step->depth->ir;
+    tn_dim batches = step->domain.at[0];
+    for (int heads = MOST_HEADS; heads > 1; heads--) {
+        if (!tn_is_multiple(batches, heads)) continue;
+        tn_dim size = tn_size(ir, heads);
+        tn_dim first = tn_times(tn_axis(0, tn_quotient(batches, size)), heads);
+        tn_dims batch = TN_DIMS(tn_add(first, tn_axis(1, size)));
+        uint64_t axes = tn_substitute(step->views[1].offset, batch)->axes |
+                        tn_substitute(step->views[2].offset, batch)->axes;
+        if (!(axes & TN_AXIS_BIT(1))) return heads;
+    }
+    return 1;
+}
+
 // Attention's score over the step's own domain.
 static tn_expr *score_of(const tn_step *step) {
     tn_dims at = tn_axes(step->domain);
     tn_dim d = tn_fresh_axis(step->depth);
     tn_dim distance = tn_add(tn_subtract(at.at[2], at.at[1]), tn_plus(step->domain.at[1], -1));
     tn_expr *sides[2] = {load_view(&step->views[0], at.at[1], d),
-                         load_view(&step->views[1], at.at[2], d)};
+                         tn_attended_element(step, 0, TN_DIMS(at.at[0], at.at[2], d))};
     tn_expr *term = tn_multiply(sides[0], sides[1]);
     for (int side = 0; side < 2; side++) {
         const tn_view *table = &step->views[TN_FIRST_TABLE_VIEW + side];
@@ -156,8 +191,7 @@ static tn_step *attention_as_map(const tn_step *step) {
     tn_expr *score = tn_substitute(score_of(step), TN_DIMS(batch, at.at[1], key));
     tn_expr *most = tn_reduce(TN_MAX, key, score);
     tn_expr *weight = tn_unary(TN_EXP, tn_subtract(score, most));
-    tn_view values = step->views[2];
-    values.offset = tn_substitute(values.offset, TN_DIMS(batch));
+    tn_expr *value = tn_attended_element(step, 1, TN_DIMS(batch, key, at.at[3]));
     tn_expr *total = tn_reduce(TN_ADD, key, weight), *weighting = step->node->weighting;
     if (step->bias) {
         tn_expr *sink = tn_load_at(step->bias, tn_remainder(batch, tn_sink_count(step->node)));
@@ -165,14 +199,15 @@ static tn_step *attention_as_map(const tn_step *step) {
     }
     if (weighting)
         weight = tn_replace(weighting, tn_given(total->ir, TN_FLOAT32), tn_divide(weight, total));
-    tn_expr *mixed = tn_reduce(TN_ADD, key, tn_multiply(weight, load_view(&values, key, at.at[3])));
+    tn_expr *mixed = tn_reduce(TN_ADD, key, tn_multiply(weight, value));
     mixed =
         tn_multiply(weighting ? mixed : tn_divide(mixed, total), tn_like(mixed, step->node->gain));
+    if (step->gains) mixed = tn_multiply(mixed, tn_gain_of(step, batch, at.at[3]));
     if (step->node->zero_empty_rows)
         mixed = tn_select(tn_equal(most, tn_like(most, -INFINITY)), tn_like(most, 0), mixed);
     if (step->node->quantizer)
         mixed = tn_replace(step->node->quantizer, tn_given(mixed->ir, TN_FLOAT32),
-                           tn_narrow(mixed, values.value->storage, false));
+                           tn_narrow(mixed, tn_attention_storage(step), false));
     return as_map(step, shape, mixed);
 }
 

@@ -44,8 +44,8 @@ typedef struct tn_clock {
 //            for `byproduct_width` columns from `byproduct_start` on. Its axis 2 counts from there.
 // ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
 //            two tables, if there. Each has strides[1] = 1, and the rest multiples of the target's
-//            alignment. They have one storage type. `depth` is D, and `width` is E.
-//            `bias` is NULL, or the sinks.
+//            alignment. All but codes have one storage type. `depth` is D, and `width` is E.
+//            `bias` is NULL, or the sinks; and `gains` is NULL, or dense.
 // RECURRENCE Its node's `domain` and `body`, on dense `inputs`.
 // the rest   As their nodes, on dense `inputs` and `outputs`.
 typedef struct tn_step {
@@ -63,7 +63,7 @@ typedef struct tn_step {
     tn_view views[TN_FIRST_TABLE_VIEW + 2];
     TN_VECTOR(tn_left_part) parts;
     TN_VECTOR(const struct tn_step *) members;
-    tn_value *bias;
+    tn_value *bias, *gains;
     tn_plan *plans[2]; // for the node's blocks
 
     tn_expr *indexed_body; // a plain map's, over its output's axes, with loads by index
@@ -181,6 +181,20 @@ tn_program *tn_schedule(tn_ir *ir, const tn_target *target);
 // A MAP step that computes what a MATMUL, CONV or ATTENTION step does, epilogue included: slow, and
 // always right.
 tn_step *tn_step_as_map(const tn_step *step);
+
+// What attention takes as a key (side 0) or a value, in float32, at a batch, a key and a column.
+tn_expr *tn_attended_element(const tn_step *step, int side, tn_dims index);
+
+// An element of attention's `gains`.
+tn_expr *tn_gain_of(const tn_step *step, tn_dim batch, tn_dim column);
+
+// How many consecutive batches of attention have the same keys and values, as in grouped queries.
+int tn_heads_that_share(const tn_step *step);
+
+// That in which attention mixes its values, and gives results that it does not quantise.
+static inline tn_type tn_attention_storage(const tn_step *step) {
+    return step->views[step->node->caches[1].bits ? 0 : 2].value->storage;
+}
 
 // A MAP step that makes the step's output from `epilogue`, which is over the step's domain. Its
 // given is what the output already holds. The step's gates, if any, come after it.

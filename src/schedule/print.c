@@ -30,6 +30,11 @@ static const char *reason_to_wait(const tn_step *step) {
     }
 }
 
+static const char *attended_type(const tn_step *step, int side) {
+    return tn_type_name(step->node->caches[side].bits == 4 ? TN_UINT4
+                                                           : step->views[1 + side].value->storage);
+}
+
 static void print_operand_types(tn_text *text, const tn_step *step) {
 #define X(kind, bits, zero_bits, name) name,
     static const char *const kinds[] = {TN_PACKED_KINDS(X)};
@@ -38,9 +43,8 @@ static void print_operand_types(tn_text *text, const tn_step *step) {
     tn_print(text, "from %s ", tn_type_name(step->views[0].value->storage));
     if (node->packing.group)
         tn_print(text, "x %s in groups of %d ", kinds[node->packing.kind], node->packing.group);
-    else if (tn_scores_codes(node))
-        tn_print(text, "x %s, values in %s ", tn_type_name(step->views[1].value->storage),
-                 tn_type_name(step->views[2].value->storage));
+    else if (tn_scores_codes(node) || tn_reads_cache_codes(node))
+        tn_print(text, "x %s, values in %s ", attended_type(step, 0), attended_type(step, 1));
     else if (tn_multiplies_codes(node))
         tn_print(text, "x %s ", tn_type_name(step->views[1].value->storage));
     if (node->fallback) tn_print(text, "(widened: %s) ", node->fallback);

@@ -186,9 +186,10 @@ static void set_attention(builder *b, tn_step *step) {
         if (node->relative[side])
             step->views[TN_FIRST_TABLE_VIEW + side] = view_of(b, step, in[next++], true);
     if (node->has_sinks) step->bias = view_of(b, step, in[3], true).value;
+    if (node->has_gains) step->gains = view_of(b, step, in[node->inputs.count - 1], true).value;
     step->domain = TN_DIMS(in[0]->shape.at[0], in[0]->shape.at[1], in[1]->shape.at[1]);
     step->depth = in[0]->shape.at[2];
-    step->width = in[2]->shape.at[2];
+    step->width = node->outputs.items[0]->shape.at[3];
     step->body = tn_flatten_loads(expanded(b, node->body));
 
     tn_value *output = node->outputs.items[0];

@@ -52,6 +52,13 @@ static void note_values(survey *s, const tn_values *values) {
         note_at_most(s, tn_volume(values->items[i]->ir, values->items[i]->shape));
 }
 
+// Of a copy that attention may make of its cache.
+static tn_dim widened_volume(const tn_step *step) {
+    tn_dim heads = tn_size(step->depth->ir, tn_heads_that_share(step));
+    return tn_multiply(tn_multiply(tn_quotient(step->domain.at[0], heads), step->domain.at[2]),
+                       tn_max(step->depth, step->width));
+}
+
 void tn_choose_index_widths(tn_program *program, const tn_target *target) {
     tn_ir *ir = program->ir;
     tn_table guarded = {.arena = ir->arena};
@@ -62,6 +69,7 @@ void tn_choose_index_widths(tn_program *program, const tn_target *target) {
             note_values(&s, &step->reads);
             note_values(&s, &step->outputs);
             if (step->primitive != TN_ATTENTION_NODE) note_at_most(&s, tn_volume(ir, step->domain));
+            if (tn_reads_cache_codes(step->node)) note_at_most(&s, widened_volume(step));
             if (step->body) tn_visit(step->body, note_indices, &s);
             if (step->byproduct) tn_visit(step->byproduct, note_indices, &s);
             if (step->offset) tn_visit(step->offset, note_indices, &s);

@@ -6,8 +6,9 @@
 #include "backend/cuda/attention.h"
 #include "backend/cuda/draft.h"
 
-enum { MOST_STACKED_HEADS = 64, MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
+enum { MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
 enum { SHORT_ROW = 128, SPLIT_ROW = 256, LONG_ROW = 2048 }; // in keys
+enum { FEW_ROWS = 64 }; // that do not repay a wide copy of a cache
 
 // As named in the templates.
 typedef struct tiling {
@@ -32,6 +33,7 @@ typedef struct problem {
     int heads;   // in a stack
     int tables;  // of relative positions
     tn_dim stacks, rows, keys;
+    tn_widened wide;
     tn_candidates *candidates;
 } problem;
 
@@ -41,22 +43,6 @@ static int clamp(int64_t x, int low, int high) {
 
 static int64_t expected(tn_dim size) {
     return clamp(tn_hint(size), 1, 1 << 24);
-}
-
-// How many consecutive batches read the same keys and values, as in grouped-query attention.
-static int heads_that_share(const tn_step *step) {
-    tn_ir *ir = step->depth->ir;
-    tn_dim batches = step->domain.at[0];
-    for (int heads = MOST_STACKED_HEADS; heads > 1; heads--) {
-        if (!tn_is_multiple(batches, heads)) continue;
-        tn_dim size = tn_size(ir, heads);
-        tn_dim first = tn_times(tn_axis(0, tn_quotient(batches, size)), heads);
-        tn_dims batch = TN_DIMS(tn_add(first, tn_axis(1, size)));
-        uint64_t axes = tn_substitute(step->views[1].offset, batch)->axes |
-                        tn_substitute(step->views[2].offset, batch)->axes;
-        if (!(axes & TN_AXIS_BIT(1))) return heads;
-    }
-    return 1;
 }
 
 // ---- What a tiling takes ----
@@ -82,6 +68,12 @@ static int row_bytes(const problem *a, int columns) {
     return 16 * (int)tn_divide_up(columns, 16) * a->bytes + 16;
 }
 
+// Of a key (side 0) or a value, as the step has it.
+static int stored_bytes(const problem *a, int side) {
+    int bits = a->step->node->caches[side].bits;
+    return row_bytes(a, (side ? a->width : a->depth) / (bits ? 16 / bits : 1));
+}
+
 static int part_bytes(const problem *a, tiling t) {
     return block_rows(t) * pitch(a->width) * 4;
 }
@@ -95,7 +87,7 @@ static int shared_bytes(const problem *a, tiling t) {
     int queries = block_rows(t) * row_bytes(a, a->depth > a->width ? a->depth : a->width);
     int key_bytes = t.warpgroups && !recasts(a, t)
                         ? 128 * (int)(tn_divide_up(a->depth, 64) + tn_divide_up(a->width, 64))
-                        : row_bytes(a, a->depth) + row_bytes(a, a->width);
+                        : stored_bytes(a, 0) + stored_bytes(a, 1);
     int ring = t.stages * tile_keys(t) * key_bytes;
     if (recasts(a, t))
         ring += (1 + a->strict) * 128 * tile_keys(t) *
@@ -260,7 +252,22 @@ static tiling fit(const problem *a, tiling t) {
     return t;
 }
 
-static void offer(const problem *a, tiling wanted) {
+static void add(const problem *a, tn_candidate candidate, bool widens) {
+    if (widens) tn_lead_with_copies(&a->wide, &candidate);
+    if (!tn_is_offered(a->candidates, candidate.label))
+        TN_PUSH(a->ir->arena, *a->candidates, candidate);
+}
+
+static bool must_read_codes(const problem *a) {
+    return a->wide.count && a->rows->high <= FEW_ROWS;
+}
+
+static void offer(const problem *given, tiling wanted) {
+    if (must_read_codes(given)) wanted.warpgroups = false;
+    bool widens =
+        wanted.warpgroups || (expected(given->rows) > FEW_ROWS && block_rows(wanted) > 32);
+    problem own = *given, *a = &own;
+    if (widens) own.step = own.wide.step;
     tiling t = fit(a, wanted);
     if (!blocks_that_fit(a, t)) return;
     const char *label =
@@ -271,8 +278,13 @@ static void offer(const problem *a, tiling wanted) {
                   a->strict       ? ", 3xtf32"
                   : a->bytes == 4 ? ", tf32"
                                   : "");
-    if (!tn_is_offered(a->candidates, label))
-        TN_PUSH(a->ir->arena, *a->candidates, make_candidate(a, t, label));
+    if (!tn_is_offered(a->candidates, label)) add(a, make_candidate(a, t, label), widens);
+}
+
+static void offer_pipelines(const problem *a) {
+    tn_candidates pipelines = {0};
+    if (!must_read_codes(a)) tn_offer_attention_pipelines(a->gpu, a->wide.step, &pipelines);
+    for (int i = 0; i < pipelines.count; i++) add(a, pipelines.items[i], true);
 }
 
 // How many takers of `each`, at most `most`, cover `size` in equal rounds with least left over.
@@ -342,7 +354,10 @@ static void add_decoding(const problem *a) {
     if (tn_hint(a->step->domain.at[1]) > 1)
         decodes =
             tn_or(decodes, tn_and(tn_and(is_step, is_idle), tn_equal(a->step->domain.at[1], one)));
-    if (tn_is(decodes, 0) || tn_hint(decodes) || a->step->node->weighting) return;
+    // Even where it is expected, the volume must not decide on a copy of the whole cache.
+    if (a->wide.count) decodes = tn_or(decodes, tn_less_equal(a->rows, tn_like(one, FEW_ROWS)));
+    bool is_expected = tn_hint(decodes);
+    if (tn_is(decodes, 0) || (is_expected && !a->wide.count) || a->step->node->weighting) return;
     for (t.stages = 3; t.stages > 1 && !blocks_that_fit(a, t);) t.stages--;
     if (!blocks_that_fit(a, t)) return;
     tn_candidate decoding = make_candidate(a, t, NULL);
@@ -350,11 +365,13 @@ static void add_decoding(const problem *a) {
     kernel.grid[0] = tn_only_if(decodes, kernel.grid[0]);
     for (int i = 0; i < a->candidates->count; i++) {
         tn_candidate *own = &a->candidates->items[i];
+        if (is_expected && (!own->temporaries.count || tn_is(decodes, 1))) continue;
         for (int k = 0; k < own->kernels.count; k++)
             own->kernels.items[k].grid[0] =
                 tn_only_if(tn_not(decodes), own->kernels.items[k].grid[0]);
         own->picks_one = own->kernels.count == 1;
         TN_PUSH(a->ir->arena, own->kernels, kernel);
+        if (own->temporaries.count) own->workspace = tn_only_if(tn_not(decodes), own->workspace);
         own->workspace =
             own->workspace ? tn_max(own->workspace, decoding.workspace) : decoding.workspace;
     }
@@ -376,8 +393,9 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
                  .strict = tn_attends_in_floats(step) && !gpu->tf32,
                  .tables = step->node->relative[0] + step->node->relative[1],
                  .keys = step->domain.at[2],
+                 .wide = tn_widen_caches(gpu, step),
                  .candidates = candidates};
-    a.heads = a.tables ? 1 : heads_that_share(step);
+    a.heads = a.tables ? 1 : tn_heads_that_share(step);
     a.stacks = tn_quotient(step->domain.at[0], tn_size(a.ir, a.heads));
     a.rows = tn_times(step->domain.at[1], a.heads);
 
@@ -387,8 +405,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     bool many_rows = expected(a.rows) > 16;
     bool pipelines = load > 2 && expected(step->domain.at[1]) > 32;
     bool reads_little = a.scores[0].span || !a.scores[0].tile_terms;
-    if (pipelines && reads_little && expected(a.keys) > 128)
-        tn_offer_attention_pipelines(gpu, step, candidates);
+    if (pipelines && reads_little && expected(a.keys) > 128) offer_pipelines(&a);
     for (int reorders = 1; reorders >= 0; reorders--) {
         if (load <= 1 && expected(a.keys) > SPLIT_ROW && !step->node->weighting) {
             offer(&a, (tiling){1, 1, 4, 1, 1, 3, .splits_keys = true, .reorders = reorders});
@@ -406,7 +423,7 @@ void tn_cuda_attention_candidates(const tn_gpu *gpu, const tn_step *step,
     }
     // An engine for every size may meet far more queries than it expects.
     bool may_grow = step->domain.at[1]->high > 32 && !tn_known(tn_multiply(a.stacks, a.rows), NULL);
-    if (pipelines || may_grow) tn_offer_attention_pipelines(gpu, step, candidates);
+    if (pipelines || may_grow) offer_pipelines(&a);
     if (may_grow) offer_for_throughput(&a, true);
     add_decoding(&a);
 }

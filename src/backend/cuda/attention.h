@@ -63,8 +63,21 @@ void tn_print_span(tn_printer *p, tn_dims domain, tn_expr *span);
 void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int heads);
 
 static inline bool tn_attends_in_floats(const tn_step *step) {
-    return step->views[2].value->storage == TN_FLOAT32;
+    return tn_attention_storage(step) == TN_FLOAT32;
 }
+
+// A step that reads wide copies in place of a cache's codes, and the kernels that make those.
+typedef struct tn_widened {
+    tn_step *step;
+    int count;
+    const tn_value *copies[2];
+    tn_kernel kernels[2];
+} tn_widened;
+
+tn_widened tn_widen_caches(const tn_gpu *gpu, const tn_step *step);
+
+// Makes a candidate for the widened step, of one kernel, into one for the step itself.
+void tn_lead_with_copies(const tn_widened *wide, tn_candidate *candidate);
 
 // It offers none where the step or the GPU does not suit.
 tn_generator tn_offer_attention_pipelines;

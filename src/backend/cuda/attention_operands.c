@@ -62,8 +62,7 @@ static void print_quantizer(tn_printer *p, const tn_step *step) {
     if (!quantizer) return;
     tn_begin_function(p, "TN_DEVICE unsigned char quantize(const tn_arguments *args, "
                          "unsigned short bits)");
-    tn_bind(p, tn_given(p->ir, TN_FLOAT32),
-            tn_from_storage(p, step->views[2].value->storage, "bits"));
+    tn_bind(p, tn_given(p->ir, TN_FLOAT32), tn_from_storage(p, tn_attention_storage(step), "bits"));
     tn_line(p, "return %s;", tn_emit_stored(p, step->outputs.items[0], quantizer));
     tn_end_function(p);
 }
@@ -79,6 +78,30 @@ static void print_sinks(tn_printer *p, const tn_step *step) {
     tn_end_function(p);
 }
 
+static void print_caches(tn_printer *p, const tn_step *step) {
+    for (int side = 0; side < 2; side++) {
+        tn_cache_codes codes = step->node->caches[side];
+        tn_type type = step->views[1 + side].value->storage;
+        tn_print(&p->text,
+                 "struct %s_format { static constexpr int CODES = %d, ZERO = %d; "
+                 "static constexpr bool SIGNED = %d, FLOAT8 = %d; };\n",
+                 side ? "value" : "key", codes.bits ? 16 / codes.bits : 1, codes.zero,
+                 type == TN_INT8, type == TN_FLOAT8_E4M3FN);
+    }
+}
+
+static void print_gains(tn_printer *p, const tn_step *step) {
+    tn_print(&p->text, "#define GAINS %d\n", step->gains != NULL);
+    if (!step->gains) return;
+    tn_dims at = tn_axes(TN_DIMS(step->domain.at[0], step->width));
+    tn_begin_function(
+        p, "TN_DEVICE float gain_of(const tn_arguments *args, tn_index batch, tn_index column)");
+    tn_bind(p, at.at[0], "batch");
+    tn_bind(p, at.at[1], "column");
+    tn_line(p, "return %s;", tn_emit(p, tn_gain_of(step, at.at[0], at.at[1])));
+    tn_end_function(p);
+}
+
 void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step *step, int heads) {
     static const char *const names[][3] = {{"QUERIES", "QUERY", "query_offset"},
                                            {"KEYS", "KEY", "key_offset"},
@@ -90,15 +113,19 @@ void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step
     print_weighting(p, step->node);
     print_quantizer(p, step);
     print_sinks(p, step);
+    print_caches(p, step);
+    print_gains(p, step);
     for (int i = 0; i < 4; i++) {
         const tn_view *view = &step->views[i];
+        bool is_cache = (i == 1 || i == 2) && step->node->caches[i - 1].bits;
+        tn_dim each = tn_size(p->ir, is_cache ? 2 : 1); // of the value's elements, in the kernel's
         int slot = tn_value_slot(p, view->value);
-        const char *stride = tn_symbolic_text(p, view->strides[0]);
+        const char *stride = tn_symbolic_text(p, tn_quotient(view->strides[0], each));
         tn_print(&p->text,
                  "#define %s ((%s *)args->slot[%d].pointer)\n"
                  "#define %s_STRIDE ((tn_index)(%s))\n",
                  names[i][0], i < 3 ? "element" : "result_element", slot, names[i][1], stride);
-        tn_print_index_function(p, names[i][2], view->offset);
+        tn_print_index_function(p, names[i][2], tn_quotient(view->offset, each));
     }
     const char *stack_count =
         tn_symbolic_text(p, tn_quotient(step->domain.at[0], tn_size(p->ir, heads)));
@@ -111,6 +138,6 @@ void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step
              "constexpr int DEPTH = %d, WIDTH = %d, HEADS = %d;\n"
              "constexpr bool BFLOAT16 = %d, ZERO_EMPTY_ROWS = %d;\n",
              stack_count, query_count, key_count, (int)tn_hint(step->depth),
-             (int)tn_hint(step->width), heads, step->views[2].value->storage == TN_BFLOAT16,
+             (int)tn_hint(step->width), heads, tn_attention_storage(step) == TN_BFLOAT16,
              step->node->zero_empty_rows);
 }

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "backend/backend.h"
+#include "backend/cuda/temporaries.h"
 #include "backend/source/printer.h"
 
 // What generators may assume of the GPU, whether or not one is present.
@@ -77,6 +77,7 @@ typedef struct tn_candidate {
     TN_VECTOR(tn_kernel) kernels;
     bool picks_one;                // at any size, only one of them has a grid
     tn_dim workspace;              // bytes, or NULL
+    tn_temporaries temporaries;    // within that
     int64_t least_rows, most_rows; // of a matmul, that it is worth timing at; 0 for any
 } tn_candidate;
 

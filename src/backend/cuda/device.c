@@ -205,6 +205,7 @@ static tn_target target_of(const tn_gpu *gpu) {
         .code_types = codes,
         .conv_code_types = codes,
         .code_alignment = 16,
+        .cache_types = TN_TYPE_BIT(TN_INT8) | TN_TYPE_BIT(TN_UINT8) | TN_TYPE_BIT(TN_FLOAT8_E4M3FN),
         .score_code_types = gpu->has_wgmma ? floats : 0,
         .code_run = gpu->has_wgmma ? 128 : 0,
         .depthwise_code_taps = 9, // beyond it, tensor cores gain more on floats

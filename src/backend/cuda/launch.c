@@ -27,10 +27,9 @@ static int64_t evaluate_or(tn_dim x, const tn_frame *frame, int64_t otherwise) {
     return x ? tn_size_in(frame, x) : otherwise;
 }
 
-static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map,
+static void encode_map(const tn_cuda_device *device, const tn_tensor_map *map, char *address,
                        const tn_frame *frame, void *encoded) {
     size_t element = tn_type_bytes(map->value->storage, map->pairs ? 2 : 1);
-    char *address = frame->buffers[map->value->buffer];
     address += evaluate_or(map->offset, frame, 0) * (int64_t)element;
     uint64_t sizes[5], strides[5];
     uint32_t box[5], steps[5];
@@ -77,7 +76,9 @@ static void fill_arguments(const tn_cuda_queue *queue, const tn_linked_kernel *l
     const tn_kernel *kernel = linked->kernel;
     tn_slot *slots = arguments;
     for (int i = 0; i < kernel->map_count; i++, slots += TN_TENSOR_MAP_BYTES / sizeof(tn_slot))
-        encode_map(queue->device, &kernel->maps[i], frame, slots);
+        encode_map(queue->device, &kernel->maps[i],
+                   tn_address_among(linked->temporaries, kernel->maps[i].value, frame), frame,
+                   slots);
     tn_fill_slots(&linked->signature, frame, queue->base.fault, slots);
     if (kernel->workspace_slot) slots[kernel->workspace_slot].pointer = frame->workspace;
     if (kernel->counters_slot)

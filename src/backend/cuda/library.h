@@ -67,12 +67,6 @@ void tn_run_plan(tn_cuda_queue *queue, tn_library_plan *plan, const tn_operands 
 
 // ---- Calls, as candidates hold them ----
 
-// A value that lies in the workspace, between a call and its candidate's kernels.
-typedef struct tn_temporary {
-    const tn_value *value;
-    tn_dim offset; // in bytes
-} tn_temporary;
-
 typedef struct tn_library_call {
     tn_library *library;
     const tn_step *step;
@@ -81,10 +75,8 @@ typedef struct tn_library_call {
     const tn_value *bias, *residual, *output;
     bool relu;
     int rank;
-    int leading; // how many of the candidate's kernels run before the call
-    int temporary_count;
-    tn_temporary temporaries[4];
-    tn_dim temporary_bytes; // the library's own workspace comes after these
+    int leading;                // how many of the candidate's kernels run before the call
+    tn_temporaries temporaries; // the library's own workspace comes after these
 } tn_library_call;
 
 // What a call keeps for the sizes that it was compiled for.
@@ -95,9 +87,6 @@ typedef struct tn_call_plan {
 } tn_call_plan;
 
 void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candidates *candidates);
-
-// Where a value lies in the workspace; NULL if it is none of the call's temporaries.
-tn_dim tn_temporary_offset(const tn_library_call *call, const tn_value *value);
 
 tn_problem tn_call_problem(const tn_library_call *call, const int64_t *symbols);
 tn_operands tn_call_operands(const tn_library_call *call, const tn_frame *frame);

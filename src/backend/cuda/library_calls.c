@@ -4,7 +4,7 @@
 #include "backend/cuda/library.h"
 #include "schedule/steps.h"
 
-enum { WORKSPACE_ALIGNMENT = 256, CALLER_ALIGNMENT = 16 };
+enum { CALLER_ALIGNMENT = 16 };
 
 // With so many rows, it can pay to unpack packed weights into the workspace at every run.
 enum { ROWS_WORTH_UNPACKING = 256 };
@@ -21,11 +21,8 @@ typedef struct draft {
 } draft;
 
 static tn_value *new_temporary(draft *d, tn_type type, tn_dims shape) {
-    tn_library_call *call = &d->call;
     tn_value *value = tn_new_value(d->ir, type, shape);
-    call->temporaries[call->temporary_count++] = (tn_temporary){value, call->temporary_bytes};
-    tn_dim blocks = tn_ceil_quotient(tn_stored_bytes(value), tn_size(d->ir, WORKSPACE_ALIGNMENT));
-    call->temporary_bytes = tn_add(call->temporary_bytes, tn_times(blocks, WORKSPACE_ALIGNMENT));
+    tn_add_temporary(&d->call.temporaries, value);
     return value;
 }
 
@@ -150,7 +147,8 @@ static void offer(const draft *d, const char *form, int ranks, tn_candidates *ca
         tn_candidate candidate = {
             .label = tn_format(arena, "%s #%d%s", tn_kind_of(call->library)->name, rank + 1, form),
             .library = call,
-            .workspace = call->temporary_bytes,
+            .workspace = call->temporaries.bytes,
+            .temporaries = call->temporaries,
             .least_rows = call->step->node->packing.group ? ROWS_WORTH_UNPACKING / 2 : 0,
         };
         for (int i = 0; i < d->kernel_count; i++) TN_PUSH(arena, candidate.kernels, d->kernels[i]);
@@ -191,7 +189,7 @@ void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candi
                    .call = {.library = library,
                             .step = step,
                             .output = step->outputs.items[0],
-                            .temporary_bytes = tn_size(ir, 0)}};
+                            .temporaries.bytes = tn_size(ir, 0)}};
     for (int i = 0; i < 2; i++) {
         if (unpacks && i == 1)
             add_unpacked_weights(&plain);
@@ -211,12 +209,6 @@ void tn_library_candidates(tn_cuda_device *device, const tn_step *step, tn_candi
     }
     add_epilogue_kernel(&plain);
     offer(&plain, " and an epilogue", ranks, candidates);
-}
-
-tn_dim tn_temporary_offset(const tn_library_call *call, const tn_value *value) {
-    for (int i = 0; i < call->temporary_count; i++)
-        if (call->temporaries[i].value == value) return call->temporaries[i].offset;
-    return NULL;
 }
 
 static int64_t measure(tn_problem *problem, tn_dim x, const int64_t *symbols) {
@@ -275,10 +267,7 @@ tn_problem tn_call_problem(const tn_library_call *call, const int64_t *symbols) 
 }
 
 static char *address(const tn_library_call *call, const tn_value *value, const tn_frame *frame) {
-    if (!value) return NULL;
-    tn_dim offset = tn_temporary_offset(call, value);
-    if (offset) return (char *)frame->workspace + tn_evaluate_size(offset, frame->symbols);
-    return frame->buffers[value->buffer];
+    return value ? tn_address_among(&call->temporaries, value, frame) : NULL;
 }
 
 tn_operands tn_call_operands(const tn_library_call *call, const tn_frame *frame) {
@@ -293,6 +282,6 @@ tn_operands tn_call_operands(const tn_library_call *call, const tn_frame *frame)
     }
     if (frame->workspace)
         operands.workspace =
-            (char *)frame->workspace + tn_evaluate_size(call->temporary_bytes, frame->symbols);
+            (char *)frame->workspace + tn_evaluate_size(call->temporaries.bytes, frame->symbols);
     return operands;
 }

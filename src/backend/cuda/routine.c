@@ -24,12 +24,12 @@ const char *tn_step_title(const tn_step *step, const int64_t *symbols) {
     return tn_text_string(&text);
 }
 
-// Takes the call's temporaries out of a kernel's signature, so that launching fills their slots.
-static tn_dim *claim_temporaries(tn_arena *arena, const tn_library_call *call,
+// Takes the temporaries out of a kernel's signature, so that launching fills their slots.
+static tn_dim *claim_temporaries(tn_arena *arena, const tn_temporaries *temporaries,
                                  tn_signature *signature) {
     tn_dim *offsets = TN_NEW(arena, tn_dim, signature->count);
     for (int i = 0; i < signature->count; i++) {
-        offsets[i] = tn_temporary_offset(call, signature->items[i].value);
+        offsets[i] = tn_temporary_offset(temporaries, signature->items[i].value);
         if (offsets[i]) signature->items[i].value = NULL;
     }
     return offsets;
@@ -46,11 +46,12 @@ tn_routine *tn_new_routine(tn_cuda_device *device, const tn_step *step, tn_candi
         const tn_kernel *kernel = &candidate.kernels.items[i];
         tn_linked_kernel *linked = &routine->kernels[i];
         *linked = (tn_linked_kernel){kernel, tn_module_of(device, kernel),
-                                     .signature = kernel->printer->signature};
-        if (!candidate.library || !candidate.library->temporary_count) continue;
+                                     .signature = kernel->printer->signature,
+                                     .temporaries = &routine->candidate.temporaries};
+        if (!candidate.temporaries.count) continue;
         tn_signature *signature = &linked->signature;
         signature->items = TN_COPY(arena, tn_parameter, signature->items, signature->count);
-        linked->offsets = claim_temporaries(arena, candidate.library, signature);
+        linked->offsets = claim_temporaries(arena, linked->temporaries, signature);
     }
     if (candidate.library) routine->call.problem = tn_call_problem(candidate.library, hints);
     return routine;

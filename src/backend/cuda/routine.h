@@ -11,7 +11,8 @@ typedef enum tn_readiness { TN_UNTRIED, TN_READY, TN_DROPPED } tn_readiness;
 typedef struct tn_linked_kernel {
     const tn_kernel *kernel;
     tn_module *module;
-    tn_signature signature; // less a library call's temporaries
+    tn_signature signature; // less the temporaries
+    const tn_temporaries *temporaries;
     tn_dim *offsets; // NULL, or for each slot that holds one of those, its place in the workspace
 } tn_linked_kernel;
 

@@ -46,14 +46,19 @@ tn_value *tn_to_cache(tn_lowering *op, tn_cache_format format, tn_value *x, int 
     return tn_map(TN_UINT8, shape, tn_cast(byte, TN_UINT8));
 }
 
-tn_expr *tn_load_cached(tn_cache_format format, tn_value *cache, tn_dims index) {
+static tn_value *nibbles_of(tn_value *bytes) {
+    int last = bytes->shape.rank - 1;
+    tn_dims shape = tn_dims_set(bytes->shape, last, tn_times(bytes->shape.at[last], 2));
+    tn_dims at = tn_axes(shape);
+    tn_dim pair = tn_quotient(at.at[last], tn_size(bytes->ir, 2));
+    return tn_map(TN_UINT4, shape,
+                  tn_nibble_of(tn_load(bytes, tn_dims_set(at, last, pair)), at.at[last]));
+}
+
+tn_expr *tn_load_cached(tn_cache_format format, tn_value *cache, tn_dims index, tn_dim head) {
     if (!format.scales) return tn_load(cache, index);
-    if (!format.has_nibbles) return tn_cast(tn_load(cache, index), TN_FLOAT32);
-    int last = index.rank - 1;
-    tn_dim channel = index.at[last], two = tn_size(cache->ir, 2);
-    tn_expr *byte = tn_load(cache, tn_dims_set(index, last, tn_quotient(channel, two)));
-    tn_expr *shift = tn_cast(tn_times(tn_remainder(channel, two), 4), TN_UINT8);
-    tn_expr *nibble =
-        tn_cast(tn_and(tn_binary(TN_SHIFT_RIGHT, byte, shift), tn_like(byte, 15)), TN_FLOAT32);
-    return tn_subtract(nibble, tn_like(nibble, 8));
+    tn_expr *code =
+        tn_cast(tn_load(format.has_nibbles ? nibbles_of(cache) : cache, index), TN_FLOAT32);
+    if (format.has_nibbles) code = tn_subtract(code, tn_like(code, 8));
+    return tn_multiply(code, tn_load(format.scales, TN_DIMS(head, index.at[index.rank - 1])));
 }

@@ -22,5 +22,5 @@ tn_dim tn_cached_width(tn_cache_format format, tn_dim width);
 // x as the cache holds it. Its heads run along `head_axis`, and their channels along the last.
 tn_value *tn_to_cache(tn_lowering *op, tn_cache_format format, tn_value *x, int head_axis);
 
-// A code as float32, or else the element itself. The index ends with a channel.
-tn_expr *tn_load_cached(tn_cache_format format, tn_value *cache, tn_dims index);
+// What a code stands for, as float32, or else the element itself. The index ends with a channel.
+tn_expr *tn_load_cached(tn_cache_format format, tn_value *cache, tn_dims index, tn_dim head);

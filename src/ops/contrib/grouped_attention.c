@@ -94,15 +94,6 @@ static void split_grouped(tn_lowering *op, tn_value *x[3]) {
     require_equal(op, x[1], 2, x[2], 2);
 }
 
-// x has a head for each of the queries'. Scales are the same for every key, so the keys' may go
-// onto the queries and the values' onto the result.
-static tn_value *scaled_heads(tn_lowering *op, tn_value *x, tn_value *scales) {
-    if (!scales) return x;
-    tn_dims shape = TN_DIMS(size(op, 1), scales->shape.at[0], size(op, 1), scales->shape.at[1]);
-    scales = tn_repeat_heads(op, tn_reshape(scales, shape), x->shape.at[1]);
-    return tn_map(x->type, x->shape, tn_multiply(element(x), load_stretched(op, scales, x->shape)));
-}
-
 // Its columns are positions.
 static void add_bias(tn_lowering *op, tn_scores *s, tn_cache_span span) {
     if (!optional_input(op, 10)) return;
@@ -134,18 +125,17 @@ static void lower_group_query_attention(tn_lowering *op) {
                     op->node->type);
     tn_value *q = rotated_heads(op, tn_normalized_heads(op, x[0], 14, "q_norm_epsilon"), span);
     tn_value *k = rotated_heads(op, tn_normalized_heads(op, x[1], 15, "k_norm_epsilon"), span);
-    tn_cached_heads keys = tn_update_cache(op, span, 0, k);
-    tn_cached_heads values = tn_update_cache(op, span, 1, x[2]);
+    tn_value *keys = tn_update_cache(op, span, 0, k);
+    tn_value *values = tn_update_cache(op, span, 1, x[2]);
 
-    tn_scores s = tn_score_heads(op, scaled_heads(op, q, keys.scales), keys.heads);
+    tn_scores s = tn_score_heads(op, q, keys);
     tn_cap_scores(op, &s);
     add_bias(op, &s, span);
     if (shown == 1) output(op, 3, tn_scores_as(&s, q->type));
     mask_scores(op, &s, span);
     tn_value *weights = tn_weights_with_sink(op, &s);
     if (shown == 2) output(op, 3, tn_convert_value(weights, q->type));
-    tn_value *y = tn_attend(op, weights, values.heads, q->type);
-    output(op, 0, tn_join_heads(scaled_heads(op, y, values.scales)));
+    output(op, 0, tn_join_heads(tn_attend(op, weights, values, q->type)));
 }
 
 const tn_operator tn_grouped_attention_operators[] = {

@@ -135,21 +135,19 @@ static tn_value *retained(tn_lowering *op, tn_cache_span span, tn_value *rows) {
     return tn_map(rows->type, shape, tn_load_padded(rows, at, tn_number(op->ir, rows->type, 0)));
 }
 
-// Codes as numbers like x's, which hold them exactly. Rows past the end may hold anything.
+// What the codes stand for, in x's type.
 static tn_value *widened(tn_cache_span span, tn_cache_format format, tn_value *rows,
                          const tn_value *x) {
     tn_dims shape = tn_dims_set(x->shape, 2, span.rows), at = tn_axes(shape);
-    tn_expr *code = tn_load_cached(format, rows, at);
-    tn_expr *is_held = tn_less(tn_add(at.at[2], span.first), span.end);
-    return tn_map(x->type, shape, tn_choose(is_held, code, tn_like(code, 0)));
+    return tn_map(x->type, shape, tn_load_cached(format, rows, at, at.at[1]));
 }
 
-tn_cached_heads tn_update_cache(tn_lowering *op, tn_cache_span span, int which, tn_value *x) {
+tn_value *tn_update_cache(tn_lowering *op, tn_cache_span span, int which, tn_value *x) {
     tn_value *past = optional_input(op, PASTS + which);
     tn_cache_format format = read_format(op, which, past, x);
     tn_value *added = tn_to_cache(op, format, x, 1);
     tn_after_past(op, past, added); // for its checks
     tn_value *rows = (span.is_windowed ? staged : appended)(op, span, past, added);
     output(op, 1 + which, span.is_windowed ? retained(op, span, rows) : rows);
-    return (tn_cached_heads){format.scales ? widened(span, format, rows, x) : rows, format.scales};
+    return format.scales ? widened(span, format, rows, x) : rows;
 }

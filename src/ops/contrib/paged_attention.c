@@ -137,9 +137,8 @@ static tn_value *gathered(paging p, pool from, tn_type type, tn_dim width) {
     tn_dims shape = TN_DIMS(p.fresh.batch, from.rows->shape.at[2], p.longest, width);
     tn_dims at = tn_axes(shape);
     slot row = row_of_key(p, at.at[0], at.at[2]);
-    tn_expr *x = tn_load_cached(from.format, from.rows, pool_index(p, row, at.at[1], at.at[3]));
-    if (from.format.scales)
-        x = tn_multiply(x, tn_load(from.format.scales, TN_DIMS(at.at[1], at.at[3])));
+    tn_expr *x =
+        tn_load_cached(from.format, from.rows, pool_index(p, row, at.at[1], at.at[3]), at.at[1]);
     return tn_map(type, shape, tn_cast(tn_choose(row.exists, x, tn_like(x, 0)), type));
 }
 

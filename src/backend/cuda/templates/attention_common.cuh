@@ -106,6 +106,20 @@ TN_DEVICE float result_scale(const tn_arguments *args, float total) {
     return WEIGHTS ? GAIN : GAIN * normaliser(total);
 }
 
+// Turns some of a row's sums, from `column` on, into its results.
+template <int count>
+TN_DEVICE void finish(const tn_arguments *args, tn_index batch, int column, float scale,
+                      float (&sums)[count]) {
+    UNROLLED for (int c = 0; c < count; c++) {
+        sums[c] *= scale;
+#if GAINS
+        sums[c] *= gain_of(args, batch, column + c);
+#else
+        (void)args, (void)batch, (void)column;
+#endif
+    }
+}
+
 struct key_range {
     tn_index first, end;
 };

@@ -1,6 +1,7 @@
 // One warp's pass over `groups` groups of keys, on mma.sync.
 #pragma once
 
+#include "attention_caches.cuh"
 #include "attention_relative.cuh"
 
 constexpr int TEAM_WARPS = 1;                       // that must take a pass together
@@ -54,7 +55,9 @@ template <int groups, bool surveys>
 TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory,
                       query_fragments &queries, score_terms &terms, warp_state &state) {
     float products[ROW_TILES][4 * groups][4] = {};
-    UNROLLED for (int start = 0; !KEY_TABLE && start < DEPTH_STEPS; start += RUN_STEPS) {
+    if constexpr (key_format::CODES > 1) multiply_key_codes(memory, queries, products);
+    UNROLLED for (int start = 0; !KEY_TABLE && key_format::CODES == 1 && start < DEPTH_STEPS;
+                  start += RUN_STEPS) {
         float run[ROW_TILES][4 * groups][4] = {};
         UNROLLED for (int step = start; step < start + RUN_STEPS && step < DEPTH_STEPS; step++) {
             int kept = refresh_queries(queries, memory, step);
@@ -77,7 +80,9 @@ TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory
     apply_score<groups>(args, first, terms, memory.scratch, products);
     weigh<groups, surveys>(args, products, state, weights);
     if (surveys) return;
-    if (FLOATS)
+    if constexpr (value_format::CODES > 1)
+        mix_codes(memory.values, weights, state);
+    else if (FLOATS)
         mix_floats(memory.values, weights, state);
     else
         mix_halves(memory.values, weights, state);

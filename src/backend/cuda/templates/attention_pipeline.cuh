@@ -144,8 +144,9 @@ TN_DEVICE void write_results(const tn_arguments *args, const query_pair &own, tn
         float scale =
             result_scale(args, with_sink(args, own.batch, total, own.most[r], exponent_scale(own)));
         UNROLLED for (int n = 0; n < CHUNKS; n++) {
-            ((unsigned *)chunk_at(rows, 8 * r + lane / 4, n))[lane % 4] =
-                pack(sums[4 * n + 2 * r] * scale, sums[4 * n + 2 * r + 1] * scale);
+            float pair[] = {sums[4 * n + 2 * r], sums[4 * n + 2 * r + 1]};
+            finish(args, own.batch, 8 * n + lane % 4 * 2, scale, pair);
+            ((unsigned *)chunk_at(rows, 8 * r + lane / 4, n))[lane % 4] = pack(pair[0], pair[1]);
         }
     }
     tn_warp_barrier();

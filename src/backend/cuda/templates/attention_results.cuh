@@ -4,7 +4,7 @@
 #include "attention_tiles.cuh"
 
 // A row's partial result: its weighted sums, then its maximum and its total weight.
-constexpr int PART_MOST = value_layout::PADDED;
+constexpr int PART_MOST = tile_layout<WIDTH>::PADDED;
 constexpr int PART_PITCH = PART_MOST + 8;
 
 TN_DEVICE result_element *result_row(const tn_arguments *args, tn_index stack, tn_index row) {
@@ -32,6 +32,23 @@ TN_DEVICE void write_floats(const warp_state &state, int r, float scale, float *
     }
 }
 
+// Two neighbouring columns of a row's sums.
+struct sum_pair {
+    int place; // among the row's pairs
+    float at[2];
+};
+
+// A thread's pair n of its row r, without FLOATS. Values that are codes deal out their columns.
+TN_DEVICE sum_pair pair_of_sums(const warp_state &state, int r, int n) {
+    constexpr int CODES = value_format::CODES;
+    sum_pair pair = {(n / CODES * 4 + (int)threadIdx.x % 4) * CODES + n % CODES};
+    UNROLLED for (int i = 0; i < 2; i++) {
+        int own = n % CODES * 2 + i;
+        pair.at[i] = state.sums[r / 2][n / CODES * CODES + own % CODES][r % 2 * 2 + own / CODES];
+    }
+    return pair;
+}
+
 // For a warp that has seen all of its rows' keys. `staging` is where its queries were.
 TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const warp_state &state,
                                 element *staging) {
@@ -45,12 +62,13 @@ TN_DEVICE void write_whole_rows(const tn_arguments *args, corner first, const wa
     if (FLOATS) return;
     tn_warp_barrier();
     UNROLLED for (int r = 0; r < ROWS; r++) {
-        float scale = row_scale(args, first.stack, first.row + 8 * r + lane / 4, state.total[r],
-                                state.most[r]);
-        unsigned *pairs = (unsigned *)(staging + (8 * r + lane / 4) * QUERY_PITCH) + lane % 4;
+        tn_index row = first.row + 8 * r + lane / 4;
+        float scale = row_scale(args, first.stack, row, state.total[r], state.most[r]);
+        unsigned *pairs = (unsigned *)(staging + (8 * r + lane / 4) * QUERY_PITCH);
         UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
-            const float *sums = state.sums[r / 2][n] + r % 2 * 2;
-            pairs[4 * n] = pack(sums[0] * scale, sums[1] * scale);
+            sum_pair sums = pair_of_sums(state, r, n);
+            finish(args, locate(args, first.stack, row).batch, 2 * sums.place, scale, sums.at);
+            pairs[sums.place] = pack(sums.at[0], sums.at[1]);
         }
     }
     tn_warp_barrier();
@@ -71,8 +89,8 @@ TN_DEVICE void write_part(const warp_state &state, float *part) {
         two *pairs = (two *)(part + (8 * r + lane / 4) * PART_PITCH);
         if (FLOATS) write_floats(state, r, 1.0f, (float *)pairs);
         UNROLLED for (int n = 0; !FLOATS && n < WIDTH / 8; n++) {
-            const float *sums = state.sums[r / 2][n] + r % 2 * 2;
-            pairs[4 * n + lane % 4] = two{{sums[0], sums[1]}};
+            sum_pair sums = pair_of_sums(state, r, n);
+            pairs[sums.place] = two{{sums.at[0], sums.at[1]}};
         }
         if (lane % 4 == 0) pairs[PART_MOST / 2] = two{{state.most[r], state.total[r]}};
     }
@@ -129,7 +147,7 @@ TN_DEVICE void merge_parts(const tn_arguments *args, tn_index stack, tn_index fi
             result_element *to = result_row(args, stack, first_row + row) + column;
             float(&sums)[4] = all.sums.at;
             float scale = row_scale(args, stack, first_row + row, all.total, all.most);
-            UNROLLED for (int c = 0; c < 4; c++) sums[c] *= scale;
+            finish(args, locate(args, stack, first_row + row).batch, column, scale, sums);
             if (FLOATS)
                 *(four_sums *)to = all.sums;
             else

@@ -30,12 +30,14 @@ template <int COLUMNS> struct tile_layout {
     }
 };
 
-typedef tile_layout<DEPTH> key_layout;
-typedef tile_layout<WIDTH> value_layout;
+// An element of keys or values may hold several of a cache's codes.
+constexpr int KEY_COLUMNS = DEPTH / key_format::CODES, VALUE_COLUMNS = WIDTH / value_format::CODES;
+typedef tile_layout<KEY_COLUMNS> key_layout;
+typedef tile_layout<VALUE_COLUMNS> value_layout;
 constexpr int TILE_ELEMENTS = key_layout::ELEMENTS + value_layout::ELEMENTS;
 
 // The queries' rows are wide enough to carry the results out.
-constexpr int QUERY_PITCH = (DEPTH > WIDTH ? key_layout::PADDED : value_layout::PADDED) + CHUNK;
+constexpr int QUERY_PITCH = tile_layout<(DEPTH > WIDTH ? DEPTH : WIDTH)>::PADDED + CHUNK;
 constexpr bool KEEPS_QUERIES = !WARPGROUPS && DEPTH_STEPS * ROW_TILES <= 8; // in registers
 
 typedef softmax_state<2 * WIDTH_STEPS> warp_state;
@@ -89,13 +91,33 @@ TN_DEVICE void copy_rows(element *tile, const element *source, tn_index stride, 
 TN_DEVICE void copy_tile(const tn_arguments *args, tn_index stack, tn_index key, element *tile,
                          bool with_values) {
     tn_index batch = stack * HEADS, left = KEY_COUNT - key;
-    copy_rows<DEPTH>(tile, KEYS + (key_offset(args, batch) + key * KEY_STRIDE), KEY_STRIDE, left);
+    copy_rows<KEY_COLUMNS>(tile, KEYS + (key_offset(args, batch) + key * KEY_STRIDE), KEY_STRIDE,
+                           left);
     if (!with_values) return;
-    copy_rows<WIDTH>(tile + key_layout::ELEMENTS,
-                     VALUES + (value_offset(args, batch) + key * VALUE_STRIDE), VALUE_STRIDE, left);
+    copy_rows<VALUE_COLUMNS>(tile + key_layout::ELEMENTS,
+                             VALUES + (value_offset(args, batch) + key * VALUE_STRIDE),
+                             VALUE_STRIDE, left);
+}
+
+// How many steps of the depth a register of keys serves.
+constexpr int SHARED_STEPS = key_format::CODES > 1 ? key_format::CODES / 2 : 1;
+
+// In the order in which attention_caches.cuh takes the depth.
+TN_DEVICE void load_query_for_codes(unsigned (&fragment)[4], const element *queries, int row_tile,
+                                    int step) {
+    constexpr int CODES = key_format::CODES;
+    int lane = threadIdx.x % 32;
+    queries += (16 * row_tile + lane / 4) * QUERY_PITCH + step / SHARED_STEPS * 8 * CODES +
+               lane % 4 * 2 * CODES + step % SHARED_STEPS * 2;
+    UNROLLED for (int r = 0; r < 2; r++) {
+        const unsigned *pairs = (const unsigned *)(queries + 8 * r * QUERY_PITCH);
+        fragment[r] = tn_pick_bytes(pairs[0], pairs[CODES / 2], 0x5410);
+        fragment[2 + r] = tn_pick_bytes(pairs[0], pairs[CODES / 2], 0x7632);
+    }
 }
 
 TN_DEVICE void load_query(unsigned (&fragment)[4], const element *queries, int row_tile, int step) {
+    if (key_format::CODES > 1) return load_query_for_codes(fragment, queries, row_tile, step);
     int lane = threadIdx.x % 32;
     tn_load_matrices(fragment, queries + (16 * row_tile + lane % 16) * QUERY_PITCH + STEP * step +
                                    lane / 16 * CHUNK);

@@ -173,6 +173,13 @@ TN_INLINE unsigned tn_nearest_float8_pair(float low, float high) {
     return pair;
 }
 
+// The two codes in the low half, as a pair of float16s.
+TN_INLINE unsigned tn_widen_float8_pair(unsigned codes) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)codes));
+    return pair;
+}
+
 // 464 is halfway from the greatest value to the next step.
 TN_INLINE unsigned char tn_float_to_float8_e4m3fn(float x) {
     return tn_nearest_float8_e4m3fn(x) | (fabsf(x) > 464 ? 0x7f : 0);
