@@ -1,4 +1,4 @@
-"""Attention reads a quantised cache as it lies."""
+"""Attention reads a quantised or a float32 cache as it lies."""
 
 import ml_dtypes
 import numpy as np
@@ -143,7 +143,7 @@ def test_scales_may_vary_with_anything_but_the_key(cuda, axis):
 def test_prompts_take_a_wide_copy_and_steps_do_not(cuda, form):
     cached = Cached([np.uint8, np.uint8], 32, 48, zero=128)
     line = cached.check(cuda, (2, 70, 90), (1, 1, 1), (2, 21, 200), form=form)
-    assert line.count("on a wide copy") == 1
+    assert line.count("on a 16-bit copy") == 1
 
 
 @pytest.mark.parametrize(
@@ -155,6 +155,23 @@ def test_prompts_take_a_wide_copy_and_steps_do_not(cuda, form):
 )
 def test_a_cache_that_is_widened_says_why(cuda, options, reason):
     assert f"(widened: {reason})" in Cached([np.int8] * 2, **options).check(cuda, (1, 1, 40))
+
+
+@pytest.mark.parametrize(
+    ("types", "depth", "width", "sizes", "precision"),
+    [
+        ((None, None), 64, 64, [(2, 1, 75), (1, 70, 90), (1, 2, 600)], "fp16"),
+        ((None, np.int8), 256, 16, [(1, 7, 70)], "bf16"),
+        ((E4M3, None), 16, 208, [(1, 1, 300)], "fp16"),
+    ],
+)
+def test_floats_are_rounded_as_they_are_read(cuda, types, depth, width, sizes, precision):
+    assert "float32" in Cached(types, depth, width).check(cuda, *sizes, precision=precision)
+
+
+def test_the_widest_floats_fit_the_least_shared_memory(cuda):
+    line = Cached([None] * 2, 256, 256).check(cuda, (1, 1, 70), flags=["--arch=sm_86"])
+    assert "values in float32 by attention mma" in line
 
 
 def unpacked(cache):

@@ -117,7 +117,7 @@ struct tn_value {
 //            the softmax. The values' storage holds what it gives exactly.
 //            With a `quantizer`, a function of tn_given alone, out has its code for each result,
 //            once that is rounded to the values' storage.
-//            Where `caches` say so, k or v is codes, which count as q's storage.
+//            Where `caches` say so, k or v is codes or float32, and is converted to q's storage.
 //            With `has_gains`, the last input is float32 [B / heads or 1, heads, E]. It multiplies
 //            the results, as `gain` does.
 // RECURRENCE in: a state [L, D, B, H] and weights [D, G * H, H]. `body` is the state after each
@@ -190,11 +190,13 @@ typedef struct tn_window {
     int64_t groups;
 } tn_window;
 
-// Attention's keys or values as a cache holds them. Each stands for its code less `zero`.
-typedef struct tn_cache_codes {
-    int bits; // 0 if they are no codes. With 4, a row is half as many uint8s, the first nibble low
+// Attention's keys or values as a cache holds them. A code stands for itself less `zero`.
+typedef struct tn_stored_cache {
+    // 0 if they need no converting, and 32 for floats. With 4, a row is half as many uint8s, and
+    // the first nibble is the low one.
+    int bits;
     int zero;
-} tn_cache_codes;
+} tn_stored_cache;
 
 // Tensors in one kind of memory, the outputs with their shapes and their room.
 typedef struct tn_filling {
@@ -247,8 +249,8 @@ struct tn_node {
     const char *message;    // CHECK
     tn_call call;           // CALL
     tn_list_operation list_operation;
-    tn_cache_codes caches[2]; // ATTENTION
-    const tn_origin *border;  // CONV: the node whose zeros have become its padding; or NULL
+    tn_stored_cache caches[2]; // ATTENTION
+    const tn_origin *border;   // CONV: the node whose zeros have become its padding; or NULL
 };
 
 enum { TN_MOST_PARTS = 8 };
@@ -282,7 +284,7 @@ static inline bool tn_scores_codes(const tn_node *node) {
     return node->primitive == TN_ATTENTION_NODE && tn_type_bits(node->inputs.items[0]->type) == 8;
 }
 
-static inline bool tn_reads_cache_codes(const tn_node *node) {
+static inline bool tn_reads_stored_caches(const tn_node *node) {
     return node->caches[0].bits || node->caches[1].bits;
 }
 

@@ -20,7 +20,7 @@ typedef struct tn_target {
     uint32_t code_types, conv_code_types;
     int code_alignment;
     uint32_t score_code_types; // those that attention's queries and keys may have
-    uint32_t cache_types;      // and those of the caches that 16-bit attention reads as they lie
+    uint32_t cache_types; // and with float32, the caches that 16-bit attention reads as they lie
     int code_run; // how many channels of codes it reads as fast as one; 0 if that makes no odds
     // A convolution of integer codes may have a filter for each channel, with up to this many taps
     // for each pixel of its input.

@@ -1,6 +1,6 @@
-// A decoder's step does little but read its cache. So attention takes a quantised cache as it lies,
-// and no wider copy is made. A scale is the same for all keys, so the keys' goes onto the queries,
-// and the values' onto the results.
+// A decoder's step does little but read its cache. So attention takes one that is quantised or
+// float32 as it lies, and no 16-bit copy is made. A scale is the same for all keys, so the keys'
+// goes onto the queries, and the values' onto the results.
 #include "passes/codes.h"
 
 enum { MOST_COPIES = 8 }; // between a model's input and the cache that attention reads
@@ -47,6 +47,11 @@ static tn_value *stored_bytes(const tn_value *operand, const tn_codes *codes) {
     return tn_map(load->value->type, shape, load);
 }
 
+static bool works_in_16_bits(const tn_pass *pass, const tn_node *node) {
+    tn_type type = node->inputs.items[0]->type;
+    return tn_type_bits(tn_working_type(pass, pass->target->attention_types, type)) == 16;
+}
+
 static bool has_one_zero_point(const tn_codes *codes) {
     return !tn_is_integer(codes->type) ||
            (codes->zero->op == TN_CONSTANT && codes->zero->low >= tn_integer_min(codes->type) &&
@@ -56,9 +61,8 @@ static bool has_one_zero_point(const tn_codes *codes) {
 static const char *reason_to_widen(const tn_pass *pass, const tn_node *node, const tn_codes *codes,
                                    tn_value *bytes) {
     const tn_target *target = pass->target;
-    tn_type storage = tn_working_type(pass, target->attention_types, node->outputs.items[0]->type);
     tn_view view;
-    if (tn_type_bits(storage) != 16) return "it reads a quantised cache only in 16-bit work";
+    if (!works_in_16_bits(pass, node)) return "it reads a quantised cache only in 16-bit work";
     if (!(target->cache_types & TN_TYPE_BIT(bytes->type)))
         return tn_format(pass->ir->arena, "this device reads no cache of %s",
                          tn_type_name(codes->type));
@@ -94,10 +98,13 @@ static void scale_results(tn_node *node, tn_expr *scale) {
     node->has_gains = true;
 }
 
-void tn_read_caches_as_stored(tn_pass *pass, tn_node *node) {
-    if (node->primitive != TN_ATTENTION_NODE || !pass->target->cache_types ||
-        node->inputs.items[0]->shape.at[1]->low >= TN_MANY_QUERIES)
-        return;
+static bool may_decode(const tn_pass *pass, const tn_node *node) {
+    return node->primitive == TN_ATTENTION_NODE && pass->target->cache_types &&
+           node->inputs.items[0]->shape.at[1]->low < TN_MANY_QUERIES;
+}
+
+void tn_read_quantized_caches(tn_pass *pass, tn_node *node) {
+    if (!may_decode(pass, node)) return;
     for (int side = 0; side < 2; side++) {
         tn_value **operand = &node->inputs.items[1 + side];
         tn_codes codes;
@@ -109,8 +116,41 @@ void tn_read_caches_as_stored(tn_pass *pass, tn_node *node) {
             continue;
         }
         *operand = bytes;
-        node->caches[side] = (tn_cache_codes){codes.type == TN_UINT4 ? 4 : 8,
-                                              tn_is(codes.zero, 0) ? 0 : (int)codes.zero->low};
+        node->caches[side] = (tn_stored_cache){codes.type == TN_UINT4 ? 4 : 8,
+                                               tn_is(codes.zero, 0) ? 0 : (int)codes.zero->low};
         (side ? scale_results : scale_queries)(node, codes.scale);
+    }
+}
+
+// ---- Float32 ----
+
+// Where a cache grows, the step that copies it can write it in 16 bits too.
+static bool is_kept_in_float32(const tn_value *x) {
+    int budget = MOST_COPIES;
+    if (x->type != TN_FLOAT32) return false;
+    if (!tn_is_map(x)) {
+        while (x->producer && x->producer->primitive == TN_SCATTER_NODE && budget-- > 0)
+            x = x->producer->inputs.items[0];
+        return !x->producer && !x->fixed;
+    }
+    tn_exprs loads = tn_loads(x->producer->body);
+    for (int i = 0; i < loads.count; i++)
+        if (loads.items[i]->value->is_cache) return true;
+    return false;
+}
+
+void tn_read_float_caches(tn_pass *pass, tn_node *node) {
+    tn_value *const *in = node->inputs.items;
+    if (!may_decode(pass, node) || !works_in_16_bits(pass, node) || node->relative[0] ||
+        node->relative[1] || in[0]->shape.at[1] == in[1]->shape.at[1])
+        return;
+    for (int side = 0; side < 2; side++) {
+        tn_view view;
+        if (!tn_is_multiple(in[1 + side]->shape.at[2], pass->target->code_alignment) ||
+            !tn_find_view(in[1 + side], &view) || !is_kept_in_float32(view.value) ||
+            !tn_has_aligned_rows(&view, view.value->storage, pass->target->alignment))
+            continue;
+        view.value->storage = TN_FLOAT32;
+        node->caches[side].bits = 32;
     }
 }

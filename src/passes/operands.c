@@ -235,6 +235,7 @@ static void prepare_attention(tn_pass *pass, tn_node *node) {
     tn_type storage = tn_working_type(pass, pass->target->attention_types, type);
     for (int i = 0; i < given.count; i++) {
         tn_value *x = given.items[i];
+        if ((i == 1 || i == 2) && node->caches[i - 1].bits) continue;
         node->inputs.items[i] =
             tn_type_bits(x->type) == 8
                 ? rows_of_codes(pass, x)

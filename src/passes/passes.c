@@ -29,7 +29,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
         {tn_tabulate_codes, true},
         {tn_look_up_codes, true},
         {tn_absorb_relative_positions, true},
-        {tn_read_caches_as_stored, true},
+        {tn_read_quantized_caches, true},
         {tn_open_biases, true},
         {tn_find_spans, true},
         {tn_pack_masks, true},
@@ -77,6 +77,7 @@ void tn_run_passes(tn_ir *ir, const tn_target *target, const tn_build_options *b
     tn_assign_precision(&pass);
     if (optimize) {
         tn_apply_pass(&pass, tn_find_gates);
+        tn_apply_pass(&pass, tn_read_float_caches);
         tn_apply_pass(&pass, tn_quantize_attention);
         tn_apply_pass(&pass, tn_widen_channels);
         tn_apply_pass(&pass, tn_pad_ragged_products);

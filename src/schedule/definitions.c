@@ -140,13 +140,14 @@ tn_expr *tn_gain_of(const tn_step *step, tn_dim batch, tn_dim column) {
 }
 
 tn_expr *tn_attended_element(const tn_step *step, int side, tn_dims index) {
-    tn_cache_codes codes = step->node->caches[side];
+    tn_stored_cache codes = step->node->caches[side];
     tn_view view = step->views[1 + side];
     view.offset = tn_substitute(view.offset, TN_DIMS(index.at[0]));
     tn_dim column = index.at[2];
     tn_expr *x = load_view(&view, index.at[1],
                            tn_quotient(column, tn_like(column, codes.bits == 4 ? 2 : 1)));
     if (!codes.bits) return x;
+    if (codes.bits == 32) return tn_narrow(x, tn_attention_storage(step), false);
     x = tn_cast(codes.bits == 4 ? tn_nibble_of(x, column) : x, TN_FLOAT32);
     return tn_subtract(x, tn_like(x, codes.zero));
 }

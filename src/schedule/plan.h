@@ -44,7 +44,7 @@ typedef struct tn_clock {
 //            for `byproduct_width` columns from `byproduct_start` on. Its axis 2 counts from there.
 // ATTENTION  `domain` is (B, M, N), which `body` is over. The views are q, k, v, the output and the
 //            two tables, if there. Each has strides[1] = 1, and the rest multiples of the target's
-//            alignment. All but codes have one storage type. `depth` is D, and `width` is E.
+//            alignment. All but `caches` have one storage type. `depth` is D, and `width` is E.
 //            `bias` is NULL, or the sinks; and `gains` is NULL, or dense.
 // RECURRENCE Its node's `domain` and `body`, on dense `inputs`.
 // the rest   As their nodes, on dense `inputs` and `outputs`.

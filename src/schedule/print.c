@@ -43,7 +43,7 @@ static void print_operand_types(tn_text *text, const tn_step *step) {
     tn_print(text, "from %s ", tn_type_name(step->views[0].value->storage));
     if (node->packing.group)
         tn_print(text, "x %s in groups of %d ", kinds[node->packing.kind], node->packing.group);
-    else if (tn_scores_codes(node) || tn_reads_cache_codes(node))
+    else if (tn_scores_codes(node) || tn_reads_stored_caches(node))
         tn_print(text, "x %s, values in %s ", attended_type(step, 0), attended_type(step, 1));
     else if (tn_multiplies_codes(node))
         tn_print(text, "x %s ", tn_type_name(step->views[1].value->storage));

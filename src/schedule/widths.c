@@ -69,7 +69,7 @@ void tn_choose_index_widths(tn_program *program, const tn_target *target) {
             note_values(&s, &step->reads);
             note_values(&s, &step->outputs);
             if (step->primitive != TN_ATTENTION_NODE) note_at_most(&s, tn_volume(ir, step->domain));
-            if (tn_reads_cache_codes(step->node)) note_at_most(&s, widened_volume(step));
+            if (tn_reads_stored_caches(step->node)) note_at_most(&s, widened_volume(step));
             if (step->body) tn_visit(step->body, note_indices, &s);
             if (step->byproduct) tn_visit(step->byproduct, note_indices, &s);
             if (step->offset) tn_visit(step->offset, note_indices, &s);

@@ -8,7 +8,7 @@
 
 enum { MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
 enum { SHORT_ROW = 128, SPLIT_ROW = 256, LONG_ROW = 2048 }; // in keys
-enum { FEW_ROWS = 64 }; // that do not repay a wide copy of a cache
+enum { FEW_ROWS = 64 }; // that do not repay a 16-bit copy of a cache
 
 // As named in the templates.
 typedef struct tiling {
@@ -71,7 +71,7 @@ static int row_bytes(const problem *a, int columns) {
 // Of a key (side 0) or a value, as the step has it.
 static int stored_bytes(const problem *a, int side) {
     int bits = a->step->node->caches[side].bits;
-    return row_bytes(a, (side ? a->width : a->depth) / (bits ? 16 / bits : 1));
+    return row_bytes(a, (side ? a->width : a->depth) * (bits ? bits : 16) / 16);
 }
 
 static int part_bytes(const problem *a, tiling t) {
@@ -244,7 +244,7 @@ static tiling fit(const problem *a, tiling t) {
             t.key_warps = (t.key_warps + 1) / 2;
         else if (t.row_warps > (t.warpgroups ? 4 : 1))
             t.row_warps = t.warpgroups ? t.row_warps - 4 : (t.row_warps + 1) / 2;
-        else if (a->bytes == 4 && t.stages > 1)
+        else if ((a->bytes == 4 || a->wide.count) && t.stages > 1)
             t.stages--;
         else
             break;
@@ -258,12 +258,12 @@ static void add(const problem *a, tn_candidate candidate, bool widens) {
         TN_PUSH(a->ir->arena, *a->candidates, candidate);
 }
 
-static bool must_read_codes(const problem *a) {
+static bool must_read_stored(const problem *a) {
     return a->wide.count && a->rows->high <= FEW_ROWS;
 }
 
 static void offer(const problem *given, tiling wanted) {
-    if (must_read_codes(given)) wanted.warpgroups = false;
+    if (must_read_stored(given)) wanted.warpgroups = false;
     bool widens =
         wanted.warpgroups || (expected(given->rows) > FEW_ROWS && block_rows(wanted) > 32);
     problem own = *given, *a = &own;
@@ -283,7 +283,7 @@ static void offer(const problem *given, tiling wanted) {
 
 static void offer_pipelines(const problem *a) {
     tn_candidates pipelines = {0};
-    if (!must_read_codes(a)) tn_offer_attention_pipelines(a->gpu, a->wide.step, &pipelines);
+    if (!must_read_stored(a)) tn_offer_attention_pipelines(a->gpu, a->wide.step, &pipelines);
     for (int i = 0; i < pipelines.count; i++) add(a, pipelines.items[i], true);
 }
 

@@ -66,7 +66,7 @@ static inline bool tn_attends_in_floats(const tn_step *step) {
     return tn_attention_storage(step) == TN_FLOAT32;
 }
 
-// A step that reads wide copies in place of a cache's codes, and the kernels that make those.
+// A step that reads 16-bit copies in place of the caches, and the kernels that make those.
 typedef struct tn_widened {
     tn_step *step;
     int count;

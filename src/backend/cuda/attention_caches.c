@@ -1,4 +1,4 @@
-// Many queries repay a wide copy of a quantised cache, which the fastest kernels need. It lies in
+// Many queries repay a 16-bit copy of a cache, which the fastest kernels need. It lies in
 // the workspace of the candidates that make it.
 #include "backend/cuda/attention.h"
 #include "ir/tensor.h"
@@ -30,7 +30,7 @@ tn_widened tn_widen_caches(const tn_gpu *gpu, const tn_step *step) {
     wide.step->node = node;
     for (int side = 0; side < 2; side++) {
         if (node->caches[side].bits) widen(gpu, step, side, &wide);
-        node->caches[side] = (tn_cache_codes){0};
+        node->caches[side] = (tn_stored_cache){0};
     }
     return wide;
 }
@@ -38,7 +38,7 @@ tn_widened tn_widen_caches(const tn_gpu *gpu, const tn_step *step) {
 void tn_lead_with_copies(const tn_widened *wide, tn_candidate *candidate) {
     if (!wide->count) return;
     tn_ir *ir = wide->step->depth->ir;
-    tn_candidate led = {.label = tn_format(ir->arena, "%s, on a wide copy", candidate->label)};
+    tn_candidate led = {.label = tn_format(ir->arena, "%s, on a 16-bit copy", candidate->label)};
     led.temporaries.bytes = candidate->workspace ? candidate->workspace : tn_size(ir, 0);
     for (int i = 0; i < wide->count; i++) {
         tn_add_temporary(&led.temporaries, wide->copies[i]);

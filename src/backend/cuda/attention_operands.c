@@ -78,15 +78,21 @@ static void print_sinks(tn_printer *p, const tn_step *step) {
     tn_end_function(p);
 }
 
+// The kernel addresses a cache in elements of 16 bits, whatever it holds.
+static tn_dim in_elements(const tn_step *step, int operand, tn_dim count) {
+    int bits = operand == 1 || operand == 2 ? step->node->caches[operand - 1].bits : 0;
+    return !bits ? count : bits == 32 ? tn_times(count, 2) : tn_quotient(count, tn_like(count, 2));
+}
+
 static void print_caches(tn_printer *p, const tn_step *step) {
     for (int side = 0; side < 2; side++) {
-        tn_cache_codes codes = step->node->caches[side];
+        tn_stored_cache codes = step->node->caches[side];
         tn_type type = step->views[1 + side].value->storage;
         tn_print(&p->text,
-                 "struct %s_format { static constexpr int CODES = %d, ZERO = %d; "
+                 "struct %s_format { static constexpr int BITS = %d, ZERO = %d; "
                  "static constexpr bool SIGNED = %d, FLOAT8 = %d; };\n",
-                 side ? "value" : "key", codes.bits ? 16 / codes.bits : 1, codes.zero,
-                 type == TN_INT8, type == TN_FLOAT8_E4M3FN);
+                 side ? "value" : "key", codes.bits ? codes.bits : 16, codes.zero, type == TN_INT8,
+                 type == TN_FLOAT8_E4M3FN);
     }
 }
 
@@ -117,15 +123,13 @@ void tn_print_attention_operands(const tn_gpu *gpu, tn_printer *p, const tn_step
     print_gains(p, step);
     for (int i = 0; i < 4; i++) {
         const tn_view *view = &step->views[i];
-        bool is_cache = (i == 1 || i == 2) && step->node->caches[i - 1].bits;
-        tn_dim each = tn_size(p->ir, is_cache ? 2 : 1); // of the value's elements, in the kernel's
         int slot = tn_value_slot(p, view->value);
-        const char *stride = tn_symbolic_text(p, tn_quotient(view->strides[0], each));
+        const char *stride = tn_symbolic_text(p, in_elements(step, i, view->strides[0]));
         tn_print(&p->text,
                  "#define %s ((%s *)args->slot[%d].pointer)\n"
                  "#define %s_STRIDE ((tn_index)(%s))\n",
                  names[i][0], i < 3 ? "element" : "result_element", slot, names[i][1], stride);
-        tn_print_index_function(p, names[i][2], tn_quotient(view->offset, each));
+        tn_print_index_function(p, names[i][2], in_elements(step, i, view->offset));
     }
     const char *stack_count =
         tn_symbolic_text(p, tn_quotient(step->domain.at[0], tn_size(p->ir, heads)));

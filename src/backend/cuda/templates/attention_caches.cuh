@@ -1,4 +1,4 @@
-// Keys and values that are a cache's codes. They lie in shared memory as they are stored, 2 or 4 to
+// Keys and values that lie in shared memory as a cache stores them. Its codes are 2 or 4 to
 // an element, and ldmatrix moves them as it would floats. Of a register's two elements, the codes
 // at one place in each then make a pair of 16-bit floats, exactly.
 //
@@ -39,8 +39,8 @@ template <typename format> TN_DEVICE unsigned pair_at(unsigned codes, int place)
     constexpr unsigned RAISED = both_halves(BFLOAT16 ? 0x4300 : 0x6400);
     constexpr unsigned FLIPS = both_halves(format::SIGNED ? 0x80 : 0);
     constexpr int ZERO = format::ZERO + (format::SIGNED ? 128 : 0);
-    codes >>= 16 / format::CODES * place;
-    if (format::CODES == 4)
+    codes >>= format::BITS * place;
+    if (format::BITS == 4)
         return plus(tn_mask_and_flip<0x000f000f, RAISED>(codes), -(BFLOAT16 ? 128 : 1024) - ZERO);
     if (!BFLOAT16) return plus(tn_mask_and_flip<0x00ff00ff, RAISED | FLIPS>(codes), -1024 - ZERO);
     unsigned centered = tn_fma_pairs<true>(tn_mask_and_flip<0x007f007f, RAISED>(codes), ONES,
@@ -74,7 +74,7 @@ TN_DEVICE void multiply_key_codes(warp_memory memory, query_fragments &queries,
 template <int steps>
 TN_DEVICE void mix_codes(const element *values, const unsigned (&weights)[ROW_TILES][steps][4],
                          warp_state &state) {
-    constexpr int CODES = value_format::CODES;
+    constexpr int CODES = VALUE_CODES;
     int lane = threadIdx.x % 32;
     values += lane % 16 * value_layout::PITCH + lane / 16 * 8;
     UNROLLED for (int step = 0; step < steps; step++) {
@@ -86,6 +86,44 @@ TN_DEVICE void mix_codes(const element *values, const unsigned (&weights)[ROW_TI
             const unsigned *own = codes + n / CODES % 2 * 2;
             unsigned b0 = pair_at<value_format>(own[0], n % CODES);
             unsigned b1 = pair_at<value_format>(own[1], n % CODES);
+            UNROLLED for (int m = 0; m < ROW_TILES; m++) {
+                mma(state.sums[m][n], weights[m][step], b0, b1);
+            }
+        }
+    }
+}
+
+// ---- Floats, which a thread reads and rounds by itself ----
+
+template <int tiles>
+TN_DEVICE void multiply_key_floats(warp_memory memory, query_fragments &queries,
+                                   float (&products)[ROW_TILES][tiles][4]) {
+    typedef tn_vector<float, 2> two;
+    int lane = threadIdx.x % 32;
+    const element *keys = memory.keys + lane / 4 * key_layout::PITCH + lane % 4 * 4;
+    UNROLLED for (int step = 0; step < DEPTH_STEPS; step++) {
+        int kept = refresh_queries(queries, memory, step);
+        UNROLLED for (int n = 0; n < tiles; n++) {
+            const two *own = (const two *)(keys + 8 * n * key_layout::PITCH + 32 * step);
+            two low = own[0], high = own[4];
+            unsigned b0 = pack(low.at[0], low.at[1]), b1 = pack(high.at[0], high.at[1]);
+            UNROLLED for (int m = 0; m < ROW_TILES; m++) {
+                mma(products[m][n], queries[m][kept], b0, b1);
+            }
+        }
+    }
+}
+
+template <int steps>
+TN_DEVICE void mix_rounded(const element *values, const unsigned (&weights)[ROW_TILES][steps][4],
+                           warp_state &state) {
+    constexpr int PITCH = value_layout::PITCH / 2;
+    int lane = threadIdx.x % 32;
+    UNROLLED for (int step = 0; step < steps; step++) {
+        UNROLLED for (int n = 0; n < WIDTH / 8; n++) {
+            const float *own =
+                (const float *)values + (16 * step + lane % 4 * 2) * PITCH + 8 * n + lane / 4;
+            unsigned b0 = pack(own[0], own[PITCH]), b1 = pack(own[8 * PITCH], own[9 * PITCH]);
             UNROLLED for (int m = 0; m < ROW_TILES; m++) {
                 mma(state.sums[m][n], weights[m][step], b0, b1);
             }

@@ -55,8 +55,9 @@ template <int groups, bool surveys>
 TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory,
                       query_fragments &queries, score_terms &terms, warp_state &state) {
     float products[ROW_TILES][4 * groups][4] = {};
-    if constexpr (key_format::CODES > 1) multiply_key_codes(memory, queries, products);
-    UNROLLED for (int start = 0; !KEY_TABLE && key_format::CODES == 1 && start < DEPTH_STEPS;
+    if constexpr (KEY_CODES > 1) multiply_key_codes(memory, queries, products);
+    if constexpr (key_format::BITS == 32) multiply_key_floats(memory, queries, products);
+    UNROLLED for (int start = 0; !KEY_TABLE && key_format::BITS == 16 && start < DEPTH_STEPS;
                   start += RUN_STEPS) {
         float run[ROW_TILES][4 * groups][4] = {};
         UNROLLED for (int step = start; step < start + RUN_STEPS && step < DEPTH_STEPS; step++) {
@@ -80,8 +81,10 @@ TN_DEVICE void attend(const tn_arguments *args, corner first, warp_memory memory
     apply_score<groups>(args, first, terms, memory.scratch, products);
     weigh<groups, surveys>(args, products, state, weights);
     if (surveys) return;
-    if constexpr (value_format::CODES > 1)
+    if constexpr (VALUE_CODES > 1)
         mix_codes(memory.values, weights, state);
+    else if constexpr (value_format::BITS == 32)
+        mix_rounded(memory.values, weights, state);
     else if (FLOATS)
         mix_floats(memory.values, weights, state);
     else

@@ -40,7 +40,7 @@ struct sum_pair {
 
 // A thread's pair n of its row r, without FLOATS. Values that are codes deal out their columns.
 TN_DEVICE sum_pair pair_of_sums(const warp_state &state, int r, int n) {
-    constexpr int CODES = value_format::CODES;
+    constexpr int CODES = VALUE_CODES;
     sum_pair pair = {(n / CODES * 4 + (int)threadIdx.x % 4) * CODES + n % CODES};
     UNROLLED for (int i = 0; i < 2; i++) {
         int own = n % CODES * 2 + i;

@@ -30,8 +30,11 @@ template <int COLUMNS> struct tile_layout {
     }
 };
 
-// An element of keys or values may hold several of a cache's codes.
-constexpr int KEY_COLUMNS = DEPTH / key_format::CODES, VALUE_COLUMNS = WIDTH / value_format::CODES;
+// An element of keys or values may be several of a cache's codes, or half of one of its floats.
+constexpr int KEY_CODES = key_format::BITS < 16 ? 16 / key_format::BITS : 1;
+constexpr int VALUE_CODES = value_format::BITS < 16 ? 16 / value_format::BITS : 1;
+constexpr int KEY_COLUMNS = DEPTH * key_format::BITS / 16,
+              VALUE_COLUMNS = WIDTH * value_format::BITS / 16;
 typedef tile_layout<KEY_COLUMNS> key_layout;
 typedef tile_layout<VALUE_COLUMNS> value_layout;
 constexpr int TILE_ELEMENTS = key_layout::ELEMENTS + value_layout::ELEMENTS;
@@ -68,10 +71,10 @@ TN_DEVICE void copy_queries(const tn_arguments *args, tn_index stack, tn_index f
 // Copies a tile of keys or values, of which `left` exist, with zeros in the padding. A thread's
 // rows are whole groups apart where they can be, so that its addresses differ by constants. Of
 // floats it takes a chunk in each half of the row.
-template <int COLUMNS>
+template <int COLUMNS, typename format>
 TN_DEVICE void copy_rows(element *tile, const element *source, tn_index stride, tn_index left) {
     typedef tile_layout<COLUMNS> layout;
-    constexpr int CHUNKS = layout::PADDED / 8, MOST = THREADS / CHUNKS;
+    constexpr int CHUNKS = layout::PADDED / (format::BITS == 32 ? 16 : 8), MOST = THREADS / CHUNKS;
     constexpr int SWEEP = MOST >= 32 ? MOST / 32 * 32 : MOST >= 8 ? 8 << MOST / 16 : MOST;
     int row = threadIdx.x / CHUNKS, column = threadIdx.x % CHUNKS * CHUNK;
     if (THREADS != SWEEP * CHUNKS && row >= SWEEP) return;
@@ -91,21 +94,21 @@ TN_DEVICE void copy_rows(element *tile, const element *source, tn_index stride, 
 TN_DEVICE void copy_tile(const tn_arguments *args, tn_index stack, tn_index key, element *tile,
                          bool with_values) {
     tn_index batch = stack * HEADS, left = KEY_COUNT - key;
-    copy_rows<KEY_COLUMNS>(tile, KEYS + (key_offset(args, batch) + key * KEY_STRIDE), KEY_STRIDE,
-                           left);
+    copy_rows<KEY_COLUMNS, key_format>(tile, KEYS + (key_offset(args, batch) + key * KEY_STRIDE),
+                                       KEY_STRIDE, left);
     if (!with_values) return;
-    copy_rows<VALUE_COLUMNS>(tile + key_layout::ELEMENTS,
-                             VALUES + (value_offset(args, batch) + key * VALUE_STRIDE),
-                             VALUE_STRIDE, left);
+    copy_rows<VALUE_COLUMNS, value_format>(
+        tile + key_layout::ELEMENTS, VALUES + (value_offset(args, batch) + key * VALUE_STRIDE),
+        VALUE_STRIDE, left);
 }
 
 // How many steps of the depth a register of keys serves.
-constexpr int SHARED_STEPS = key_format::CODES > 1 ? key_format::CODES / 2 : 1;
+constexpr int SHARED_STEPS = KEY_CODES > 1 ? KEY_CODES / 2 : 1;
 
 // In the order in which attention_caches.cuh takes the depth.
 TN_DEVICE void load_query_for_codes(unsigned (&fragment)[4], const element *queries, int row_tile,
                                     int step) {
-    constexpr int CODES = key_format::CODES;
+    constexpr int CODES = KEY_CODES;
     int lane = threadIdx.x % 32;
     queries += (16 * row_tile + lane / 4) * QUERY_PITCH + step / SHARED_STEPS * 8 * CODES +
                lane % 4 * 2 * CODES + step % SHARED_STEPS * 2;
@@ -117,7 +120,7 @@ TN_DEVICE void load_query_for_codes(unsigned (&fragment)[4], const element *quer
 }
 
 TN_DEVICE void load_query(unsigned (&fragment)[4], const element *queries, int row_tile, int step) {
-    if (key_format::CODES > 1) return load_query_for_codes(fragment, queries, row_tile, step);
+    if (KEY_CODES > 1) return load_query_for_codes(fragment, queries, row_tile, step);
     int lane = threadIdx.x % 32;
     tn_load_matrices(fragment, queries + (16 * row_tile + lane % 16) * QUERY_PITCH + STEP * step +
                                    lane / 16 * CHUNK);
