@@ -105,3 +105,28 @@ def test_fewer_tokens_than_twice_the_width(cpu):
     q, k, v = rng.uniform(0, 5, (3, 1, 120, 64)).astype(np.float32)
     inputs = {"q": q, "k": k.reshape(1, 64, 120), "v": v}
     checked_steps(cpu, model, CONSTANTS, inputs, tolerance=2e-3)
+
+
+def streaming(tokens, read, update="state = Add(before, sums)"):
+    """The last column of the values is the divisor's."""
+    operands = ", ".join(f"float[2, {tokens}, 16] {name}" for name in "qkv")
+    return f"""g ({operands}, float[2, 16, 17] before) => (y, state) {{
+        queries = Abs(q) keys = Abs(k) ones = Pad(v, one_more, one, last)
+        kt = Transpose<perm = [0, 2, 1]>(keys) sums = MatMul(kt, ones) {update}
+        all = MatMul(queries, {read}) mixed, total = Split<axis = 2>(all, widths)
+        y = Div(mixed, total) }}"""
+
+
+@pytest.mark.parametrize(
+    ("tokens", "read"), [(1, "state"), (8, "before"), (64, "state"), ("N", "before")]
+)
+def test_a_carried_state_beyond_float16(device, tokens, read):
+    inputs = operands(64 if tokens == "N" else tokens, 60)
+    inputs["before"] = rng.uniform(1e5, 1e6, (2, 16, 17)).astype(np.float32)
+    checked_steps(device, streaming(tokens, read), CONSTANTS, inputs, tolerance=2e-3)
+
+
+def test_a_state_that_decays_needs_no_scale(cpu):
+    model = streaming(64, "state", "kept = Mul(before, decay) state = Add(kept, sums)")
+    path = cpu.save(model, constants=CONSTANTS | {"decay": np.float32(0.5)})
+    assert "max(" not in cpu.tenon("inspect", path, "-v", *FP16, env={"TENON_PRINT_IR": "1"}).stderr

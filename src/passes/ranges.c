@@ -16,10 +16,6 @@ static const tn_node *maker_of(tn_expr *x) {
     return x->op == TN_LOAD ? x->value->producer : NULL;
 }
 
-static const tn_node *source_of(tn_value *view) {
-    return maker_of(tn_load(view, tn_axes(view->shape)));
-}
-
 static bool is_sum(const tn_node *node) {
     return node && node->primitive == TN_MAP_NODE && node->body->op == TN_REDUCE &&
            node->body->detail == TN_ADD;
@@ -42,11 +38,87 @@ static bool makes_long_sums(const tn_node *node) {
            in[0]->shape.at[2]->high >= LEAST_TERMS && !is_shares(in[0], 2) && !is_shares(in[1], 1);
 }
 
-// Whether an operand is long sums, and few enough to be scaled in a small step.
-static bool needs_scaling(tn_value *operand) {
-    const tn_node *maker = source_of(operand);
-    return makes_long_sums(maker) && maker->outputs.items[0]->type == TN_FLOAT32 &&
-           operand->shape.at[1]->high <= WIDEST_SUMS && operand->shape.at[2]->high <= WIDEST_SUMS;
+// ---- States, to which each chunk of tokens adds its sums ----
+
+// The two values that a node adds, if that is all it does.
+static bool read_addition(const tn_node *node, tn_value *terms[2]) {
+    if (!node || !node->origin || node->primitive != TN_MAP_NODE || node->body->op != TN_ADD)
+        return false;
+    for (int i = 0; i < 2; i++) {
+        if (node->body->args[i]->op != TN_LOAD) return false;
+        terms[i] = node->body->args[i]->value;
+    }
+    return true;
+}
+
+static bool is_handed_on(const tn_pass *pass, const tn_value *x) {
+    tn_nodes readers = tn_readers(pass, x);
+    for (int i = 0; i < readers.count; i++) {
+        const tn_node *reader = readers.items[i];
+        if (!reader || (reader->primitive == TN_MAP_NODE && reader->outputs.items[0]->pinned))
+            return true;
+    }
+    return false;
+}
+
+// Of keys and values, over a few tokens or one.
+static bool is_outer_product(const tn_node *node) {
+    if (!node) return false;
+    if (node->primitive == TN_MATMUL_NODE) return !has_weights(node);
+    if (node->primitive != TN_MAP_NODE || node->body->op != TN_MULTIPLY) return false;
+    uint64_t left = node->body->args[0]->axes, right = node->body->args[1]->axes;
+    return left & ~right && right & ~left;
+}
+
+static bool is_given(const tn_value *x) {
+    return !x->producer && !x->fixed;
+}
+
+// A state that decays is multiplied first, and stays in range by itself.
+static bool adds_to_state(const tn_pass *pass, const tn_node *node) {
+    tn_value *terms[2], *earlier[2];
+    if (!read_addition(node, terms)) return false;
+    const tn_value *sum = node->outputs.items[0];
+    for (int i = 0; i < 2; i++) {
+        const tn_value *state = terms[i];
+        if (makes_long_sums(terms[1 - i]->producer)
+                ? is_given(state) || makes_long_sums(state->producer) ||
+                      read_addition(state->producer, earlier)
+                : is_given(state) && tn_same_dims(state->shape, sum->shape) &&
+                      is_outer_product(terms[1 - i]->producer) && is_handed_on(pass, sum))
+            return true;
+    }
+    return false;
+}
+
+// The node that makes x, or that adds to it, if it holds long sums. Else NULL.
+static const tn_node *summer_of(const tn_pass *pass, const tn_value *x) {
+    if (makes_long_sums(x->producer) || adds_to_state(pass, x->producer)) return x->producer;
+    tn_nodes readers = is_given(x) ? tn_readers(pass, x) : (tn_nodes){0};
+    for (int i = 0; i < readers.count; i++)
+        if (adds_to_state(pass, readers.items[i])) return readers.items[i];
+    return NULL;
+}
+
+static void keep_wide(tn_pass *pass, const tn_node *summer) {
+    tn_value *terms[2];
+    pass->float32_results[summer->origin->id] = true;
+    if (!read_addition(summer, terms)) return;
+    for (int i = 0; i < 2; i++) {
+        const tn_node *maker = terms[i]->producer;
+        if (maker && maker->origin) pass->float32_results[maker->origin->id] = true;
+    }
+}
+
+// ---- Scaling ----
+
+// What sums an operand, if it is long sums, and few enough to be scaled in a small step. Else NULL.
+static const tn_node *needs_scaling(const tn_pass *pass, tn_value *operand) {
+    tn_expr *load = tn_load(operand, tn_axes(operand->shape));
+    bool suits = load->op == TN_LOAD && load->value->type == TN_FLOAT32 &&
+                 operand->shape.at[1]->high <= WIDEST_SUMS &&
+                 operand->shape.at[2]->high <= WIDEST_SUMS;
+    return suits ? summer_of(pass, load->value) : NULL;
 }
 
 // Of a row of x [B, rows, depth], at the place of a map whose first axes are those. It is 1 unless
@@ -65,11 +137,10 @@ void tn_scale_long_sums(tn_pass *pass, tn_node *node) {
         return;
     tn_value *old = node->outputs.items[0];
     tn_value *operands[] = {node->inputs.items[0], node->inputs.items[1]};
-    int side = needs_scaling(operands[1]);
-    if (old->type != TN_FLOAT32 || operands[0]->shape.at[2]->high < 1 ||
-        !needs_scaling(operands[side]))
-        return;
-    pass->float32_results[source_of(operands[side])->origin->id] = true;
+    int side = needs_scaling(pass, operands[1]) != NULL;
+    const tn_node *summer = needs_scaling(pass, operands[side]);
+    if (old->type != TN_FLOAT32 || operands[0]->shape.at[2]->high < 1 || !summer) return;
+    keep_wide(pass, summer);
     pass->float32_results[node->origin->id] = true;
     pass->ir->scaling_origins[node->origin->id] = true;
 
