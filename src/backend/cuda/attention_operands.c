@@ -99,6 +99,9 @@ static void print_caches(tn_printer *p, const tn_step *step) {
 static void print_gains(tn_printer *p, const tn_step *step) {
     tn_print(&p->text, "#define GAINS %d\n", step->gains != NULL);
     if (!step->gains) return;
+    tn_dim bytes = tn_min(tn_stored_bytes(step->gains), tn_size(p->ir, 32 << 10));
+    tn_print(&p->text, "#define PREFETCH_GAINS() tn_prefetch_small(args->slot[%d].pointer, %s)\n",
+             tn_value_slot(p, step->gains), tn_symbolic_text(p, bytes));
     tn_dims at = tn_axes(TN_DIMS(step->domain.at[0], step->width));
     tn_begin_function(
         p, "TN_DEVICE float gain_of(const tn_arguments *args, tn_index batch, tn_index column)");

@@ -227,6 +227,9 @@ TN_DEVICE void run_share(const tn_arguments *args, const share &own, cursor &nex
 }
 
 TN_KERNEL(THREADS, RESIDENT_BLOCKS) {
+#if GAINS
+    PREFETCH_GAINS(); // which the results would otherwise wait for
+#endif
     share own = find_share(args);
     if (SPLITS_KEYS && RELATIVE) split_share(own);
     if (!FIXED_TABLES) tn_wait_for_previous();
