@@ -1,5 +1,7 @@
 """Attention reads a quantised or a float32 cache as it lies."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from support.nodes import given, node_model
 
 GROUPS, HEADS = 2, 3
 UNTUNED = {"TENON_CUDA_TUNE": "0", "TENON_TWIN_ARCH": "90"}
+
 TOLERANCES = {"fp16": 2e-3, "bf16": 1.6e-2}
 NARROW = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -172,6 +175,49 @@ def test_floats_are_rounded_as_they_are_read(cuda, types, depth, width, sizes, p
 def test_the_widest_floats_fit_the_least_shared_memory(cuda):
     line = Cached([None] * 2, 256, 256).check(cuda, (1, 1, 70), flags=["--arch=sm_86"])
     assert "values in float32 by attention mma" in line
+
+
+def shared_cache(queries, cache):
+    return as_model(
+        f"""g (float[{queries}, 32] q, int8[{cache}, 32] k, int8[{cache}, 32] v) => (y) {{
+        kd = DequantizeLinear(k, s)   vd = DequantizeLinear(v, s)
+        keys = Transpose <perm = [0, 1, 3, 2]> (kd)
+        scores = MatMul(q, keys)   p = Softmax(scores)   y = MatMul(p, vd) }}""",
+        constants={"s": np.float32(2**-7)},
+    )
+
+
+def check_shared(cuda, model, queries, cache):
+    inputs = {"q": (rng.integers(-8, 9, (*queries, 32)) / 16).astype("f")}
+    inputs |= {side: any_codes(np.int8, *cache, 32) for side in "kv"}
+    found = cuda.run(model, inputs, env=UNTUNED, flags=["--precision=fp16"])["y"]
+    assert_close(found, attend(inputs["q"], inputs["k"] / 128, inputs["v"] / 128))
+    return cuda.inspect(model, env=UNTUNED, flags=["--precision=fp16"])
+
+
+def test_many_heads_of_one_token_share_a_cache(cuda):
+    plan = check_shared(cuda, shared_cache("1, 71, 1", "1, 1, N"), (1, 71, 1), (1, 1, 90))
+    assert "x int8, values in int8" in plan
+
+
+def test_a_cache_that_all_samples_share_is_copied_once(cuda):
+    model, report = shared_cache("B, 2, M", "1, 2, N"), cuda.new_path("report.json")
+    assert "16-bit copy" in check_shared(cuda, model, (3, 2, 66), (1, 2, 90))
+    held = []
+    for batch in (1, 3):
+        inputs = {"q": np.zeros((batch, 2, 66, 32), "f")}
+        inputs |= {side: any_codes(np.int8, 1, 2, 500, 32) for side in "kv"}
+        arguments = [
+            "-i",
+            cuda.save_inputs(inputs),
+            "--json",
+            report,
+            "--precision=fp16",
+            "--runs=1",
+        ]
+        cuda.tenon("bench", cuda.save(model), *arguments, env=UNTUNED)
+        held.append(json.loads(report.read_text())["device_bytes"])
+    assert held[1] - held[0] < 2 * (2 * inputs["k"].size * 2)
 
 
 def unpacked(cache):

@@ -126,6 +126,31 @@ def test_a_carried_state_beyond_float16(device, tokens, read):
     checked_steps(device, streaming(tokens, read), CONSTANTS, inputs, tolerance=2e-3)
 
 
+def test_a_divisor_with_a_state_of_its_own(device):
+    model = """g (float[2, 16] q, float[2, 16] k, float[2, 16] v, float[2, 16, 16] sums,
+        float[2, 16] heap) => (y, more_sums, more_heap) {
+        outer = Einsum<equation = "bd,be->bde">(k, v) more_sums = Add(sums, outer)
+        more_heap = Add(heap, k) total = Einsum<equation = "bd,bd->b">(q, more_heap)
+        share = Reciprocal(total) y = Einsum<equation = "bd,bde,b->be">(q, more_sums, share) }"""
+    inputs = dict(zip("qkv", rng.uniform(0, 3, (3, 2, 16)), strict=True))
+    inputs |= {"sums": rng.uniform(1e5, 1e6, (2, 16, 16)), "heap": rng.uniform(1e5, 1e6, (2, 16))}
+    checked_steps(
+        device, model, None, {k: x.astype("f") for k, x in inputs.items()}, tolerance=2e-3
+    )
+
+
+@pytest.mark.parametrize("chunks", [3, "N"])
+def test_a_state_that_a_scan_carries(cpu, chunks):
+    ports = ", ".join(f"float[{chunks}, 8, 16] {name}" for name in "qkv")
+    model = f"""g ({ports}, float[16, 16] before) => (after, y) {{
+        after, y = Scan<num_scan_inputs = 3, body = b (old, a, b, c) => (new, mixed) {{
+            bt = Transpose(b) sums = MatMul(bt, c) new = Add(old, sums) all = MatMul(a, new)
+            peak = ReduceMax(all) mixed = Div(all, peak) }}>(before, q, k, v) }}"""
+    inputs = dict(zip("qkv", rng.uniform(0, 3, (3, 3, 8, 16)).astype("f"), strict=True))
+    inputs["before"] = rng.uniform(1e5, 1e6, (16, 16)).astype("f")
+    checked_steps(cpu, model, None, inputs, tolerance=2e-3)
+
+
 def test_a_state_that_decays_needs_no_scale(cpu):
     model = streaming(64, "state", "kept = Mul(before, decay) state = Add(kept, sums)")
     path = cpu.save(model, constants=CONSTANTS | {"decay": np.float32(0.5)})

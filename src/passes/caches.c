@@ -98,9 +98,17 @@ static void scale_results(tn_node *node, tn_expr *scale) {
     node->has_gains = true;
 }
 
+// Heads that share their keys may have become rows of queries. Many queries that are codes are left
+// for tn_score_codes.
 static bool may_decode(const tn_pass *pass, const tn_node *node) {
-    return node->primitive == TN_ATTENTION_NODE && pass->target->cache_types &&
-           node->inputs.items[0]->shape.at[1]->low < TN_MANY_QUERIES;
+    enum { MOST_ROWS = 256, KEYS_FOR_A_ROW = 8 };
+    if (node->primitive != TN_ATTENTION_NODE || !pass->target->cache_types) return false;
+    tn_value *const *in = node->inputs.items;
+    int64_t rows = in[0]->shape.at[1]->low;
+    tn_codes codes;
+    return rows < TN_MANY_QUERIES ||
+           (rows <= MOST_ROWS && in[1]->shape.at[1]->high >= KEYS_FOR_A_ROW * rows &&
+            !tn_read_codes(in[0], &codes));
 }
 
 void tn_read_quantized_caches(tn_pass *pass, tn_node *node) {

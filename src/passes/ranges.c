@@ -30,12 +30,17 @@ static bool is_shares(tn_value *x, int axis) {
            !(share->args[1]->axes & TN_AXIS_BIT(axis));
 }
 
-static bool makes_long_sums(const tn_node *node) {
-    if (!node || !node->origin) return false;
-    if (is_sum(node)) return node->body->args[0]->args[0]->high >= LEAST_TERMS;
-    tn_value *const *in = node->inputs.items;
+// However few they are. A residual stream adds products with weights instead.
+static bool sums_tokens(const tn_node *node) {
+    if (!node || is_sum(node)) return node;
     return node->primitive == TN_MATMUL_NODE && !has_weights(node) &&
-           in[0]->shape.at[2]->high >= LEAST_TERMS && !is_shares(in[0], 2) && !is_shares(in[1], 1);
+           !is_shares(node->inputs.items[0], 2) && !is_shares(node->inputs.items[1], 1);
+}
+
+static bool makes_long_sums(const tn_node *node) {
+    if (!sums_tokens(node) || !node->origin) return false;
+    tn_dim terms = is_sum(node) ? node->body->args[0]->args[0] : node->inputs.items[0]->shape.at[2];
+    return terms->high >= LEAST_TERMS;
 }
 
 // ---- States, to which each chunk of tokens adds its sums ----
@@ -61,15 +66,6 @@ static bool is_handed_on(const tn_pass *pass, const tn_value *x) {
     return false;
 }
 
-// Of keys and values, over a few tokens or one.
-static bool is_outer_product(const tn_node *node) {
-    if (!node) return false;
-    if (node->primitive == TN_MATMUL_NODE) return !has_weights(node);
-    if (node->primitive != TN_MAP_NODE || node->body->op != TN_MULTIPLY) return false;
-    uint64_t left = node->body->args[0]->axes, right = node->body->args[1]->axes;
-    return left & ~right && right & ~left;
-}
-
 static bool is_given(const tn_value *x) {
     return !x->producer && !x->fixed;
 }
@@ -81,11 +77,11 @@ static bool adds_to_state(const tn_pass *pass, const tn_node *node) {
     const tn_value *sum = node->outputs.items[0];
     for (int i = 0; i < 2; i++) {
         const tn_value *state = terms[i];
-        if (makes_long_sums(terms[1 - i]->producer)
+        if (sums_tokens(terms[1 - i]->producer)
                 ? is_given(state) || makes_long_sums(state->producer) ||
                       read_addition(state->producer, earlier)
                 : is_given(state) && tn_same_dims(state->shape, sum->shape) &&
-                      is_outer_product(terms[1 - i]->producer) && is_handed_on(pass, sum))
+                      !terms[1 - i]->fixed && is_handed_on(pass, sum))
             return true;
     }
     return false;
@@ -132,6 +128,10 @@ static tn_expr *scale_of_row(tn_value *x) {
 }
 
 void tn_scale_long_sums(tn_pass *pass, tn_node *node) {
+    // A divisor's state may be read by a short sum, and by no product.
+    if (adds_to_state(pass, node) && is_handed_on(pass, node->outputs.items[0]) &&
+        tn_narrow_type(pass, node->origin) == TN_FLOAT16)
+        pass->float32_results[node->origin->id] = true;
     if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2 || has_weights(node) ||
         !node->origin || tn_narrow_type(pass, node->origin) != TN_FLOAT16)
         return;

@@ -168,6 +168,17 @@ int tn_heads_that_share(const tn_step *step) {
     return 1;
 }
 
+tn_dim tn_distinct_heads(const tn_step *step, int side) {
+    tn_dim sharing = tn_size(step->depth->ir, tn_heads_that_share(step));
+    tn_dim batches = step->domain.at[0], heads = step->node->sizes.items[0];
+    tn_dim sample = tn_axis(0, tn_quotient(batches, heads));
+    tn_dim batch = tn_add(tn_multiply(sample, heads), tn_axis(1, heads));
+    bool repeats =
+        tn_is_multiple(heads, sharing->low) &&
+        !(tn_substitute(step->views[1 + side].offset, TN_DIMS(batch))->axes & TN_AXIS_BIT(0));
+    return tn_quotient(repeats ? heads : batches, sharing);
+}
+
 // Attention's score over the step's own domain.
 static tn_expr *score_of(const tn_step *step) {
     tn_dims at = tn_axes(step->domain);

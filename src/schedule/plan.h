@@ -191,6 +191,10 @@ tn_expr *tn_gain_of(const tn_step *step, tn_dim batch, tn_dim column);
 // How many consecutive batches of attention have the same keys and values, as in grouped queries.
 int tn_heads_that_share(const tn_step *step);
 
+// After how many such groups the keys (side 0) or the values repeat, as when all samples share
+// them.
+tn_dim tn_distinct_heads(const tn_step *step, int side);
+
 // That in which attention mixes its values, and gives results that it does not quantise.
 static inline tn_type tn_attention_storage(const tn_step *step) {
     return step->views[step->node->caches[1].bits ? 0 : 2].value->storage;

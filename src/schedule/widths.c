@@ -52,11 +52,13 @@ static void note_values(survey *s, const tn_values *values) {
         note_at_most(s, tn_volume(values->items[i]->ir, values->items[i]->shape));
 }
 
-// Of a copy that attention may make of its cache.
-static tn_dim widened_volume(const tn_step *step) {
-    tn_dim heads = tn_size(step->depth->ir, tn_heads_that_share(step));
-    return tn_multiply(tn_multiply(tn_quotient(step->domain.at[0], heads), step->domain.at[2]),
-                       tn_max(step->depth, step->width));
+// Attention may copy these.
+static void note_caches(survey *s, const tn_step *step) {
+    for (int side = 0; side < 2; side++) {
+        if (!step->node->caches[side].bits) continue;
+        tn_dim rows = tn_multiply(tn_distinct_heads(step, side), step->domain.at[2]);
+        note_at_most(s, tn_multiply(rows, side ? step->width : step->depth));
+    }
 }
 
 void tn_choose_index_widths(tn_program *program, const tn_target *target) {
@@ -69,7 +71,7 @@ void tn_choose_index_widths(tn_program *program, const tn_target *target) {
             note_values(&s, &step->reads);
             note_values(&s, &step->outputs);
             if (step->primitive != TN_ATTENTION_NODE) note_at_most(&s, tn_volume(ir, step->domain));
-            if (tn_reads_stored_caches(step->node)) note_at_most(&s, widened_volume(step));
+            note_caches(&s, step);
             if (step->body) tn_visit(step->body, note_indices, &s);
             if (step->byproduct) tn_visit(step->byproduct, note_indices, &s);
             if (step->offset) tn_visit(step->offset, note_indices, &s);

@@ -188,6 +188,25 @@ def test_float8_codes_stand_for_their_values(target):
         decoder.check(list(engine.run(inputs).values()), [y, *codes])
 
 
+@pytest.mark.parametrize("codes", [None, float8_e4m3fn])
+def test_padding_may_hold_nan(target, codes):
+    decoder = Decoder(12, codes=codes)
+    inputs = decoder.step(8, [8, 5])
+    engine = tenon.compile(decoder.model(), device=target)
+    due = engine.run(inputs)["y0"]
+    inputs["k"][1, 5:] = inputs["v"][1, 5:] = np.nan
+    assert np.isfinite(due).all()
+    np.testing.assert_array_equal(engine.run(inputs)["y0"][1, :5], due[1, :5])
+
+
+def test_scores_past_the_end_are_zero():
+    decoder = Decoder(8, codes=np.uint8, qk_output=1)
+    inputs = decoder.step(2)
+    model = node_model(OPERATOR, decoder.inputs, 4, **decoder.attributes)
+    scores = tenon.compile(model, device="reference").run(inputs)["y3"]
+    assert scores[..., :2].all() and not scores[..., 2:].any()
+
+
 @pytest.mark.parametrize("codes", [None, np.int8])
 def test_a_layer_reads_another_s_cache(codes):
     decoder = Decoder(8, "rotary", codes=codes)

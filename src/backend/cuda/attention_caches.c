@@ -7,7 +7,7 @@
 static void widen(const tn_gpu *gpu, const tn_step *step, int side, tn_widened *wide) {
     tn_ir *ir = step->depth->ir;
     tn_dim heads = tn_size(ir, tn_heads_that_share(step)), width = side ? step->width : step->depth;
-    tn_dims shape = TN_DIMS(tn_quotient(step->domain.at[0], heads), step->domain.at[2], width),
+    tn_dims shape = TN_DIMS(tn_distinct_heads(step, side), step->domain.at[2], width),
             at = tn_axes(shape);
     tn_value *copy = tn_new_value(ir, tn_attention_storage(step), shape);
     tn_step *map = TN_NEW(ir->arena, tn_step, 1);
@@ -18,7 +18,7 @@ static void widen(const tn_gpu *gpu, const tn_step *step, int side, tn_widened *
     wide->copies[wide->count] = copy;
     wide->kernels[wide->count++] = tn_cuda_map_kernel(gpu, map);
 
-    tn_dim stack = tn_quotient(tn_axis(0, step->domain.at[0]), heads);
+    tn_dim stack = tn_remainder(tn_quotient(tn_axis(0, step->domain.at[0]), heads), shape.at[0]);
     wide->step->views[1 + side] =
         (tn_view){copy, tn_multiply(stack, tn_span(ir, shape, 1, 3)), {width, tn_size(ir, 1)}};
 }

@@ -3,6 +3,7 @@
 #include "ops/heads.h"
 
 enum { PASTS = 3, LAST_POSITIONS = 5, TOTAL, SCALES = 12, QUERY_COUNTS = 16 };
+enum { SCORES = 3 }; // among the outputs
 
 // Sums of a few positions still fit an index.
 enum { MOST_POSITIONS = 1 << 29 };
@@ -111,6 +112,11 @@ static tn_value *appended(tn_lowering *op, tn_cache_span span, tn_value *past, t
         old = tn_choose(tn_less(at.at[2], start), tn_load_padded(past, at, zero), zero);
         past->is_cache = true;
     }
+    // A padding token may hold NaN, which even a weight of 0 would pass on.
+    if (tn_is_float(x->type) && x->shape.at[2]->high > 1) {
+        tn_dim position = tn_add(start, tn_axes(x->shape).at[2]);
+        x = tn_map(x->type, x->shape, tn_select(tn_less(position, span.end), element(x), zero));
+    }
     return tn_map(x->type, shape,
                   tn_load_padded(x, tn_dims_set(at, 2, tn_subtract(at.at[2], start)), old));
 }
@@ -135,11 +141,15 @@ static tn_value *retained(tn_lowering *op, tn_cache_span span, tn_value *rows) {
     return tn_map(rows->type, shape, tn_load_padded(rows, at, tn_number(op->ir, rows->type, 0)));
 }
 
-// What the codes stand for, in x's type.
-static tn_value *widened(tn_cache_span span, tn_cache_format format, tn_value *rows,
-                         const tn_value *x) {
+// What the codes stand for, in x's type. Rows past the end show only where scores are an output.
+static tn_value *widened(tn_lowering *op, tn_cache_span span, tn_cache_format format,
+                         tn_value *rows, const tn_value *x) {
     tn_dims shape = tn_dims_set(x->shape, 2, span.rows), at = tn_axes(shape);
-    return tn_map(x->type, shape, tn_load_cached(format, rows, at, at.at[1]));
+    tn_expr *meaning = tn_load_cached(format, rows, at, at.at[1]);
+    if (wants_output(op, SCORES))
+        meaning = tn_choose(tn_less(tn_add(at.at[2], span.first), span.end), meaning,
+                            tn_like(meaning, 0));
+    return tn_map(x->type, shape, meaning);
 }
 
 tn_value *tn_update_cache(tn_lowering *op, tn_cache_span span, int which, tn_value *x) {
@@ -149,5 +159,5 @@ tn_value *tn_update_cache(tn_lowering *op, tn_cache_span span, int which, tn_val
     tn_after_past(op, past, added); // for its checks
     tn_value *rows = (span.is_windowed ? staged : appended)(op, span, past, added);
     output(op, 1 + which, span.is_windowed ? retained(op, span, rows) : rows);
-    return format.scales ? widened(span, format, rows, x) : rows;
+    return format.scales ? widened(op, span, format, rows, x) : rows;
 }

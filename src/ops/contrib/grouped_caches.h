@@ -15,7 +15,6 @@ typedef struct tn_cache_span {
 
 tn_cache_span tn_find_cache_span(tn_lowering *op, const tn_value *q);
 
-// What attention reads. If there are scales, the heads hold codes, in the type of the new tokens.
 // Adds the heads x to the cache of keys (0) or of values (1), and outputs that. Returns the heads
 // that attention reads, in x's type.
 tn_value *tn_update_cache(tn_lowering *op, tn_cache_span span, int which, tn_value *x);
