@@ -187,12 +187,12 @@ def shared_cache(queries, cache):
     )
 
 
-def check_shared(cuda, model, queries, cache):
+def check_shared(cuda, model, queries, cache, env=UNTUNED):
     inputs = {"q": (rng.integers(-8, 9, (*queries, 32)) / 16).astype("f")}
     inputs |= {side: any_codes(np.int8, *cache, 32) for side in "kv"}
-    found = cuda.run(model, inputs, env=UNTUNED, flags=["--precision=fp16"])["y"]
+    found = cuda.run(model, inputs, env=env, flags=["--precision=fp16"])["y"]
     assert_close(found, attend(inputs["q"], inputs["k"] / 128, inputs["v"] / 128))
-    return cuda.inspect(model, env=UNTUNED, flags=["--precision=fp16"])
+    return cuda.inspect(model, env=env, flags=["--precision=fp16"])
 
 
 def test_many_heads_of_one_token_share_a_cache(cuda):
@@ -202,7 +202,8 @@ def test_many_heads_of_one_token_share_a_cache(cuda):
 
 def test_a_cache_that_all_samples_share_is_copied_once(cuda):
     model, report = shared_cache("B, 2, M", "1, 2, N"), cuda.new_path("report.json")
-    assert "16-bit copy" in check_shared(cuda, model, (3, 2, 66), (1, 2, 90))
+    env = UNTUNED | {"TENON_CUDA_ONLY": "copy"}
+    assert "16-bit copy" in check_shared(cuda, model, (3, 2, 66), (1, 2, 90), env)
     held = []
     for batch in (1, 3):
         inputs = {"q": np.zeros((batch, 2, 66, 32), "f")}
@@ -215,7 +216,7 @@ def test_a_cache_that_all_samples_share_is_copied_once(cuda):
             "--precision=fp16",
             "--runs=1",
         ]
-        cuda.tenon("bench", cuda.save(model), *arguments, env=UNTUNED)
+        cuda.tenon("bench", cuda.save(model), *arguments, env=env)
         held.append(json.loads(report.read_text())["device_bytes"])
     assert held[1] - held[0] < 2 * (2 * inputs["k"].size * 2)
 
