@@ -178,6 +178,7 @@ static void split_keys(const problem *a, tiling t, tn_candidate *candidate, tn_k
     tn_dim splits = tn_select(tn_less(tn_like(one, most_unsplit_tiles(a, t)), tiles),
                               tn_quotient(blocks, tn_max(kernel->grid[0], one)), one);
     kernel->grid[1] = tn_clamp(tn_min(splits, tiles), one, tn_size(a->ir, MOST_SPLITS));
+    kernel->spreads = true;
     kernel->workspace_slot = tn_spare_slot(kernel->printer);
     kernel->counters_slot = tn_spare_slot(kernel->printer);
     candidate->workspace = tn_size(a->ir, (int64_t)wanted * part_bytes(a, t));

@@ -52,6 +52,7 @@ typedef struct tn_kernel {
     bool can_share;        // a map's work suits any block of whole warps, so it can go in a bundle
     // About how many of a multiprocessor's cycles one block uses up, if several fit on it; or NULL.
     tn_dim block_cycles;
+    bool spreads;   // its blocks may be long, and are to be dealt out evenly
     int cluster[3]; // all 0 for none
     int map_count;
     tn_tensor_map maps[3 + TN_MOST_PARTS];

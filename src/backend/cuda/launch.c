@@ -101,6 +101,16 @@ static bool would_crowd(const tn_gpu *gpu, const tn_kernel *kernel, const tn_fra
            evaluate_or(kernel->grid[0], frame, 1) <= (int64_t)FEW_EACH * gpu->multiprocessors;
 }
 
+// Where the host does not know how heavy they are, they keep the early start, and ask for so much
+// shared memory that no multiprocessor has room for more than its share.
+static unsigned shared_bytes_for(const tn_gpu *gpu, const tn_kernel *kernel,
+                                 const unsigned grid[3]) {
+    int64_t share = tn_divide_up((int64_t)grid[0] * grid[1] * grid[2], gpu->multiprocessors);
+    int64_t least = (gpu->shared_bytes + TN_RESERVED_SHARED_BYTES) / (share + 1) / 1024 * 1024;
+    return (unsigned)(kernel->spreads && least > kernel->shared_bytes ? least
+                                                                      : kernel->shared_bytes);
+}
+
 // A kernel that fills the GPU leaves no room anyway, and may want its L1.
 static bool should_keep_room(const tn_cuda_device *device, const tn_launch_config *config,
                              tn_pace pace) {
@@ -115,7 +125,6 @@ static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
     const tn_kernel *kernel = linked->kernel;
     tn_launch_attribute attributes[TN_MOST_LAUNCH_ATTRIBUTES] = {0};
     tn_launch_config config = {.block = {(unsigned)kernel->threads, 1, 1},
-                               .shared_bytes = (unsigned)kernel->shared_bytes,
                                .stream = queue->base.stream,
                                .attributes = attributes};
     for (int i = 0; i < 3; i++) {
@@ -124,6 +133,7 @@ static void launch_kernel(tn_cuda_queue *queue, const tn_linked_kernel *linked,
         if (blocks > INT32_MAX) tn_raise(TN_UNSUPPORTED, "%s needs too many blocks", kernel->name);
         config.grid[i] = (unsigned)blocks;
     }
+    config.shared_bytes = shared_bytes_for(&queue->device->gpu, kernel, config.grid);
     if (kernel->cluster[0]) {
         tn_launch_attribute *cluster = &attributes[config.attribute_count++];
         cluster->id = TN_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;

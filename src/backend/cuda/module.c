@@ -206,10 +206,11 @@ void tn_build_module(tn_cuda_device *device, tn_module *module, const tn_kernel 
 
 void tn_allow_launch(const tn_cuda_device *device, tn_module *module, const tn_kernel *kernel) {
     if (device->base.absent) return;
-    if (kernel->shared_bytes > PLAIN_SHARED_BYTES && kernel->shared_bytes > module->shared_bytes) {
+    int bytes = kernel->spreads ? device->gpu.shared_bytes : kernel->shared_bytes;
+    if (bytes > PLAIN_SHARED_BYTES && bytes > module->shared_bytes) {
         TN_DRIVER(device, cuFuncSetAttribute, module->function,
-                  TN_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->shared_bytes);
-        module->shared_bytes = kernel->shared_bytes;
+                  TN_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes);
+        module->shared_bytes = bytes;
     }
     int blocks = 1;
     for (int i = 0; i < 3; i++) blocks *= kernel->cluster[i] ? kernel->cluster[i] : 1;
