@@ -98,7 +98,9 @@ def test_codes_are_read_where_they_lie(hopper, rows):
 def test_wider_attention_says_why(hopper, changes, reason):
     model = attention(**{"heads": 8 * enough_heads(hopper), "depth": 32, "batch": 1} | changes)
     plan = hopper.inspect(model, env=ENV, flags=["--precision=fp16"])
-    assert re.search(rf"from float16 (x \w+, values in \w+ )?\(widened: {reason}\) by att", plan)
+    assert re.search(
+        rf"from float16 (x \w+, values in \w+ \(queries |\()widened: {reason}\) by att", plan
+    )
 
 
 @pytest.mark.parametrize("length", [40, 256])

@@ -1,5 +1,7 @@
 """Products with sums over all tokens, which outgrow float16."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -139,6 +141,17 @@ def test_a_divisor_with_a_state_of_its_own(device):
     )
 
 
+def test_a_key_is_not_taken_for_the_state_that_it_is_added_to(cpu):
+    model = """g (float[2, 16, 1] k, float[2, 1, 16] q, float[2, 1, 16] v, float[2, 16, 16] sums,
+        float[2, 16, 1] heap) => (y, more_sums, more_heap) {
+        outer = MatMul(k, v) more_sums = Add(sums, outer) more_heap = Add(k, heap)
+        mixed = MatMul(q, more_sums) total = MatMul(q, more_heap) y = Div(mixed, total) }"""
+    inputs = {name: rng.uniform(0, 3, (2, 1, 16)) for name in "qv"}
+    inputs["k"] = rng.uniform(0, 3, (2, 16, 1))
+    inputs |= {"sums": rng.uniform(1e5, 1e6, (2, 16, 16)), "heap": 1e5 + inputs["k"]}
+    checked_steps(cpu, model, None, {k: x.astype("f") for k, x in inputs.items()}, tolerance=2e-3)
+
+
 @pytest.mark.parametrize("chunks", [3, "N"])
 def test_a_state_that_a_scan_carries(cpu, chunks):
     ports = ", ".join(f"float[{chunks}, 8, 16] {name}" for name in "qkv")
@@ -149,6 +162,24 @@ def test_a_state_that_a_scan_carries(cpu, chunks):
     inputs = dict(zip("qkv", rng.uniform(0, 3, (3, 3, 8, 16)).astype("f"), strict=True))
     inputs["before"] = rng.uniform(1e5, 1e6, (16, 16)).astype("f")
     checked_steps(cpu, model, None, inputs, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("ports", "nodes"),
+    [
+        ("float[2, 64, 64] x", "h = MatMul(x, w) sum = Add(x, h) y = MatMul(sum, w)"),
+        (
+            "float[2, 64, 64] x, float[2, 64, 64] a",
+            "h = MatMul(a, x) sum = Add(x, h) y = MatMul(a, sum)",
+        ),
+        ("float[2, 64, 64] x, float[64] b", "h = MatMul(x, x) sum = Add(h, b) y = MatMul(sum, x)"),
+    ],
+)
+def test_a_stream_or_a_bias_is_no_state(cpu, ports, nodes):
+    constants = {"w": rng.normal(size=(64, 64)).astype("f")} if " w)" in nodes else None
+    path = cpu.save(f"g ({ports}) => (y, sum) {{ {nodes} }}", constants=constants)
+    printed = cpu.tenon("inspect", path, "-v", *FP16, env={"TENON_PRINT_IR": "1"}).stderr
+    assert re.search(r"float16\[2, 64, 64\] = map .* \+ .*# sum", printed)
 
 
 def test_a_state_that_decays_needs_no_scale(cpu):

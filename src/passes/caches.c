@@ -101,7 +101,7 @@ static void scale_results(tn_node *node, tn_expr *scale) {
 // Heads that share their keys may have become rows of queries. Many queries that are codes are left
 // for tn_score_codes.
 static bool may_decode(const tn_pass *pass, const tn_node *node) {
-    enum { MOST_ROWS = 256, KEYS_FOR_A_ROW = 8 };
+    enum { MOST_ROWS = 128, KEYS_FOR_A_ROW = 8 };
     if (node->primitive != TN_ATTENTION_NODE || !pass->target->cache_types) return false;
     tn_value *const *in = node->inputs.items;
     int64_t rows = in[0]->shape.at[1]->low;

@@ -70,29 +70,74 @@ static bool is_given(const tn_value *x) {
     return !x->producer && !x->fixed;
 }
 
-// A state that decays is multiplied first, and stays in range by itself.
-static bool adds_to_state(const tn_pass *pass, const tn_node *node) {
-    tn_value *terms[2], *earlier[2];
-    if (!read_addition(node, terms)) return false;
-    const tn_value *sum = node->outputs.items[0];
-    for (int i = 0; i < 2; i++) {
-        const tn_value *state = terms[i];
-        if (sums_tokens(terms[1 - i]->producer)
-                ? is_given(state) || makes_long_sums(state->producer) ||
-                      read_addition(state->producer, earlier)
-                : is_given(state) && tn_same_dims(state->shape, sum->shape) &&
-                      !terms[1 - i]->fixed && is_handed_on(pass, sum))
+// Of one token's key and value.
+static bool is_outer_product(const tn_node *node) {
+    if (!node || node->primitive != TN_MAP_NODE || node->body->op != TN_MULTIPLY) return false;
+    tn_expr *const *sides = node->body->args;
+    return sides[0]->op == TN_LOAD && sides[1]->op == TN_LOAD && !sides[0]->value->fixed &&
+           !sides[1]->value->fixed && sides[0]->axes & ~sides[1]->axes &&
+           sides[1]->axes & ~sides[0]->axes;
+}
+
+// Whether x is such a key, which a divisor's state takes as it is.
+static bool is_key(const tn_pass *pass, const tn_value *x) {
+    tn_nodes readers = tn_readers(pass, x);
+    for (int i = 0; i < readers.count; i++) {
+        const tn_node *reader = readers.items[i];
+        if (!reader) continue;
+        if (is_outer_product(reader) ||
+            (reader->primitive == TN_MATMUL_NODE && sums_tokens(reader) &&
+             tn_is(reader->inputs.items[0]->shape.at[2], 1)))
+            return true;
+        if (reader->primitive == TN_MAP_NODE && tn_is_transparent(reader->outputs.items[0]) &&
+            is_key(pass, reader->outputs.items[0]))
             return true;
     }
     return false;
 }
 
+// Whether `maker` may depend on x, as a residual block does on its stream.
+static bool may_feed(const tn_pass *pass, const tn_value *x, const tn_node *maker, int *budget) {
+    tn_nodes readers = tn_readers(pass, x);
+    for (int i = 0; i < readers.count; i++) {
+        const tn_node *reader = readers.items[i];
+        if (!reader || (reader->origin && maker->origin && reader->origin->id > maker->origin->id))
+            continue;
+        if (reader == maker || (*budget)-- <= 0) return true;
+        for (int k = 0; k < reader->outputs.count; k++)
+            if (may_feed(pass, reader->outputs.items[k], maker, budget)) return true;
+    }
+    return false;
+}
+
+// The state that a node adds to; or NULL. One that decays is multiplied first, and stays in range
+// by itself.
+static const tn_value *state_under(const tn_pass *pass, const tn_node *node) {
+    enum { MOST_READERS = 64 };
+    tn_value *terms[2], *earlier[2];
+    if (!read_addition(node, terms)) return NULL;
+    const tn_value *sum = node->outputs.items[0];
+    for (int i = 0; i < 2; i++) {
+        const tn_value *state = terms[i], *added = terms[1 - i];
+        bool is_carried = is_given(state) && is_handed_on(pass, sum);
+        bool grows = sums_tokens(added->producer) || is_outer_product(added->producer)
+                         ? is_given(state) || makes_long_sums(state->producer) ||
+                               read_addition(state->producer, earlier)
+                         : is_carried && is_key(pass, added);
+        int budget = MOST_READERS;
+        if (grows && tn_same_dims(state->shape, sum->shape) &&
+            !(added->producer && may_feed(pass, state, added->producer, &budget)))
+            return state;
+    }
+    return NULL;
+}
+
 // The node that makes x, or that adds to it, if it holds long sums. Else NULL.
 static const tn_node *summer_of(const tn_pass *pass, const tn_value *x) {
-    if (makes_long_sums(x->producer) || adds_to_state(pass, x->producer)) return x->producer;
+    if (makes_long_sums(x->producer) || state_under(pass, x->producer)) return x->producer;
     tn_nodes readers = is_given(x) ? tn_readers(pass, x) : (tn_nodes){0};
     for (int i = 0; i < readers.count; i++)
-        if (adds_to_state(pass, readers.items[i])) return readers.items[i];
+        if (state_under(pass, readers.items[i]) == x) return readers.items[i];
     return NULL;
 }
 
@@ -129,7 +174,7 @@ static tn_expr *scale_of_row(tn_value *x) {
 
 void tn_scale_long_sums(tn_pass *pass, tn_node *node) {
     // A divisor's state may be read by a short sum, and by no product.
-    if (adds_to_state(pass, node) && is_handed_on(pass, node->outputs.items[0]) &&
+    if (state_under(pass, node) && is_handed_on(pass, node->outputs.items[0]) &&
         tn_narrow_type(pass, node->origin) == TN_FLOAT16)
         pass->float32_results[node->origin->id] = true;
     if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2 || has_weights(node) ||

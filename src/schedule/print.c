@@ -47,7 +47,8 @@ static void print_operand_types(tn_text *text, const tn_step *step) {
         tn_print(text, "x %s, values in %s ", attended_type(step, 0), attended_type(step, 1));
     else if (tn_multiplies_codes(node))
         tn_print(text, "x %s ", tn_type_name(step->views[1].value->storage));
-    if (node->fallback) tn_print(text, "(widened: %s) ", node->fallback);
+    const char *which = node->caches[0].bits && node->caches[1].bits ? "queries " : "";
+    if (node->fallback) tn_print(text, "(%swidened: %s) ", which, node->fallback);
 }
 
 static void print_plan(tn_text *text, const tn_plan *plan, int indent) {

@@ -188,9 +188,15 @@ def test_float8_codes_stand_for_their_values(target):
         decoder.check(list(engine.run(inputs).values()), [y, *codes])
 
 
-@pytest.mark.parametrize("codes", [None, float8_e4m3fn])
-def test_padding_may_hold_nan(target, codes):
-    decoder = Decoder(12, codes=codes)
+def test_a_padding_token_s_rows_are_kept():
+    decoder = Decoder(12)
+    inputs = decoder.step(6, [6, 3])
+    found = tenon.compile(decoder.model(), device="reference").run(inputs)
+    np.testing.assert_array_equal(found["y1"], expected_outputs(decoder.model(), inputs)[1])
+
+
+def test_padding_may_be_nan_in_float8(target):
+    decoder = Decoder(12, codes=float8_e4m3fn)
     inputs = decoder.step(8, [8, 5])
     engine = tenon.compile(decoder.model(), device=target)
     due = engine.run(inputs)["y0"]

@@ -8,7 +8,8 @@
 
 enum { MOST_SPLITS = 32, REGISTERS = 65536, SCORES_PER_CYCLE = 10 };
 enum { SHORT_ROW = 128, SPLIT_ROW = 256, LONG_ROW = 2048 }; // in keys
-enum { FEW_ROWS = 64 }; // that do not repay a 16-bit copy of a cache
+// So many rows do not repay a 16-bit copy of a cache; half as many, not even in blocks of 16.
+enum { FEW_ROWS = 128 };
 
 // As named in the templates.
 typedef struct tiling {
@@ -356,7 +357,8 @@ static void add_decoding(const problem *a) {
         decodes =
             tn_or(decodes, tn_and(tn_and(is_step, is_idle), tn_equal(a->step->domain.at[1], one)));
     // Even where it is expected, the volume must not decide on a copy of the whole cache.
-    if (a->wide.count) decodes = tn_or(decodes, tn_less_equal(a->rows, tn_like(one, FEW_ROWS)));
+    if (a->wide.count)
+        decodes = tn_or(decodes, tn_less_equal(a->rows, tn_like(one, FEW_ROWS >> 1)));
     bool is_expected = tn_hint(decodes);
     if (tn_is(decodes, 0) || (is_expected && !a->wide.count) || a->step->node->weighting) return;
     for (t.stages = 3; t.stages > 1 && !blocks_that_fit(a, t);) t.stages--;

@@ -6,25 +6,25 @@
 typedef struct identity {
     const void *kind; // a kernel's function
     size_t bytes;
-    unsigned threads, shared_bytes, attribute_count;
+    unsigned threads, attribute_count;
     unsigned attributes[TN_MOST_LAUNCH_ATTRIBUTES][4]; // each one's id and values
 } identity;
 
 struct tn_script_line {
     identity identity;
     void *node; // NULL unless it is a kernel
-    unsigned grid[3];
+    unsigned grid[3], shared_bytes;
     void *data; // its arguments, or its facts
 };
 
 static bool are_identical(const identity *a, const identity *b) {
     return a->kind == b->kind && a->bytes == b->bytes && a->threads == b->threads &&
-           a->shared_bytes == b->shared_bytes && a->attribute_count == b->attribute_count &&
+           a->attribute_count == b->attribute_count &&
            !memcmp(a->attributes, b->attributes, sizeof a->attributes);
 }
 
 static identity identify(const tn_launch_config *config, void *function, size_t bytes) {
-    identity found = {function, bytes, config->block[0], config->shared_bytes,
+    identity found = {function, bytes, config->block[0],
                       .attribute_count = config->attribute_count};
     for (unsigned i = 0; i < config->attribute_count; i++) {
         found.attributes[i][0] = (unsigned)config->attributes[i].id;
@@ -51,8 +51,9 @@ static void patch_kernel(tn_cuda_queue *queue, const tn_launch_config *config, v
                          void *arguments, size_t bytes) {
     tn_script *script = queue->script;
     tn_script_line *line = next_line(script, identify(config, function, bytes));
-    if (!line || (!memcmp(line->grid, config->grid, sizeof line->grid) &&
-                  !memcmp(line->data, arguments, bytes)))
+    if (!line ||
+        (!memcmp(line->grid, config->grid, sizeof line->grid) &&
+         line->shared_bytes == config->shared_bytes && !memcmp(line->data, arguments, bytes)))
         return;
     tn_kernel_node node = {function, .shared_bytes = config->shared_bytes,
                            .parameters = (void *[]){arguments}};
@@ -62,6 +63,7 @@ static void patch_kernel(tn_cuda_queue *queue, const tn_launch_config *config, v
                          script->executable, line->node, &node) != 0;
     if (script->failed) return;
     memcpy(line->grid, config->grid, sizeof line->grid);
+    line->shared_bytes = config->shared_bytes;
     memcpy(line->data, arguments, bytes);
 }
 
@@ -83,6 +85,7 @@ void tn_queue_kernel(tn_cuda_queue *queue, const tn_launch_config *config, void 
     tn_script_line *line = add_line(queue->script, identify(config, function, bytes), arguments);
     line->node = latest[0];
     memcpy(line->grid, config->grid, sizeof line->grid);
+    line->shared_bytes = config->shared_bytes;
 }
 
 bool tn_admit_work(tn_cuda_queue *queue, const void *kind, const void *facts, size_t bytes) {

@@ -112,8 +112,8 @@ static tn_value *appended(tn_lowering *op, tn_cache_span span, tn_value *past, t
         old = tn_choose(tn_less(at.at[2], start), tn_load_padded(past, at, zero), zero);
         past->is_cache = true;
     }
-    // A padding token may hold NaN, which even a weight of 0 would pass on.
-    if (tn_is_float(x->type) && x->shape.at[2]->high > 1) {
+    // A padding token's code may be NaN, which even a weight of 0 would pass on.
+    if (x->type == TN_FLOAT8_E4M3FN && x->shape.at[2]->high > 1) {
         tn_dim position = tn_add(start, tn_axes(x->shape).at[2]);
         x = tn_map(x->type, x->shape, tn_select(tn_less(position, span.end), element(x), zero));
     }
