@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto
 
-from support import CASES, as_model, expected_outputs
+from support import CASES, as_model, expected_outputs, tenon
 
 FP16 = ["--precision=fp16"]
 rng = np.random.default_rng(0)
@@ -58,6 +58,7 @@ def test_calibration_keeps_just_what_overflows(device):
     engine, kept, notes = kept_by(device, model, inputs)
     assert set(kept) - {"w"} == {"big", "active"}
     assert "from node grow, in float32: it reaches" in notes
+    assert f"on the {device.flag} device" in notes
     assert relative_error(device.run(engine, inputs)["y"], expected) < 3e-3
     plan = device.inspect(engine)
     assert (plan.count("from float16"), plan.count("from float32")) == (3, 1)
@@ -85,6 +86,21 @@ def test_calibration_searches_for_what_the_outputs_are_sensitive_to(reference):
     assert kept == ["lifted"]
     assert "sensitive" in notes
     assert relative_error(reference.run(engine, inputs)["y"], expected) < 5e-3
+
+
+@pytest.mark.parametrize("device", ["twin"], indirect=True)
+@pytest.mark.parametrize("architectures", ["sm_80", "sm_80,sm_86"])
+def test_calibration_for_an_absent_gpu_rounds_as_it_would(device, architectures):
+    w = floats(16, 16)
+    model = "g (float[8, 16] x) => (float[8, 16] y) { h = MatMul(x, w)   y = Relu(h) }"
+    model, inputs = as_model(model, constants={"w": w - w.mean(0)}), {"x": 300 + floats(8, 16)}
+    engine = device.new_path("model.tenon")
+    flags = [*FP16, "--arch", architectures, "--calibrate", device.save_inputs(inputs)]
+    env = device.env | {"TENON_CUDA_DRIVER": "none"}
+    notes = tenon("build", device.save(model), "-o", engine, *flags, env=env).stderr
+    assert "keeping 'h'" in notes
+    assert "on the reference device" in notes
+    assert relative_error(device.run(engine, inputs)["y"], *expected_outputs(model, inputs)) < 1e-3
 
 
 def test_calibration_sees_inside_loops(reference):

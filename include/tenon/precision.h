@@ -34,6 +34,7 @@ typedef struct tn_finding {
     // In the L2 norm and relative: of rounding the tensor; or of an output, against the model's
     // own.
     double error;
+    tn_device_kind device; // on which an output's error was measured
 } tn_finding;
 
 typedef struct tn_calibration {
@@ -48,7 +49,8 @@ typedef struct tn_calibration {
 } tn_calibration;
 
 // Reports the tensors that an engine built with these options, in fp16 or bf16, should also keep in
-// float32; and then its outputs' errors if it does.
+// float32; and then its outputs' errors if it does. For an architecture with no GPU here, errors
+// are measured on the reference device, which rounds the operands of products as a GPU does.
 TN_API tn_status tn_network_calibrate(tn_network *network, const tn_build_options *build,
                                       const tn_calibration *calibration);
 

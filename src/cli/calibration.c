@@ -42,9 +42,10 @@ typedef struct keeping {
 static void take_finding(void *user, const tn_finding *finding) {
     keeping *k = user;
     if (finding->kind == TN_FINDING_OUTPUT) {
-        (finding->error <= POOR ? note : warn)(
-            "with %d tensor%s kept in float32, output '%s' has a relative error of %.1e", k->found,
-            k->found == 1 ? "" : "s", finding->name, finding->error);
+        (finding->error <= POOR ? note : warn)("with %d tensor%s kept in float32, output '%s' has "
+                                               "a relative error of %.1e on the %s device",
+                                               k->found, k->found == 1 ? "" : "s", finding->name,
+                                               finding->error, device_name(finding->device));
         return;
     }
     const char *reason = finding->kind == TN_FINDING_OVERFLOW
@@ -72,10 +73,7 @@ bool choose_what_to_keep(const arguments *given, tn_network *network,
     keeping k = {.memory = given->memory};
     for (int i = 0; i < build->keep_float32_count; i++)
         APPEND(k.memory, k.kept.items, k.kept.count, build->keep_float32[i]);
-    // --arch may name a GPU that is not here.
-    tn_runtime_options present = *runtime;
-    if (build->architecture) present.device = TN_DEVICE_BEST;
-    calibration.runtime = &present;
+    calibration.runtime = runtime;
     calibration.report = take_finding;
     calibration.user = &k;
     if (!succeeded(tn_network_calibrate(network, build, &calibration))) return false;

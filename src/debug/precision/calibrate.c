@@ -177,6 +177,17 @@ static void search(const calibration *c, double allowed) {
     }
 }
 
+// A GPU that is named by its architecture may not be here. Any device finds the same ranges, but
+// the cpu multiplies in float32 at every precision, and would hide what a GPU's products lose.
+static void measure_ranges(calibration *c) {
+    tn_device_kind *device = &c->sampler.runtime.device;
+    bool is_for_gpu = (c->build.architecture || c->build.architecture_count) &&
+                      (*device == TN_DEVICE_BEST || *device == TN_DEVICE_CUDA);
+    if (is_for_gpu) *device = TN_DEVICE_BEST;
+    tn_survey(&c->sampler, c->network, worth_measuring(c), measure_tensor, c);
+    if (is_for_gpu && c->sampler.surveyed_on != TN_DEVICE_CUDA) *device = TN_DEVICE_REFERENCE;
+}
+
 static void calibrate(tn_arena *arena, void *argument) {
     calibration *c = argument;
     c->arena = c->by_name.arena = arena;
@@ -189,7 +200,7 @@ static void calibrate(tn_arena *arena, void *argument) {
     c->build.keep_float32 =
         tn_checked_patterns(arena, c->network, c->build.keep_float32, c->build.keep_float32_count);
 
-    tn_survey(&c->sampler, c->network, worth_measuring(c), measure_tensor, c);
+    measure_ranges(c);
     judge_ranges(c);
     double allowed = OUTPUT_ALLOWANCE * c->rounding;
     if (try_kept(c, false) > allowed) search(c, allowed);

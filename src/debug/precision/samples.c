@@ -102,6 +102,7 @@ typedef struct run {
     tn_tensor_receiver *receive;
     void *user;
     bool reports;
+    tn_device_kind device;
     double error;
 } run;
 
@@ -115,6 +116,7 @@ static void open_run(tn_arena *arena, run *r) {
     tn_defer(arena, close_run, r);
     tn_check(tn_engine_build(r->network, r->build, &r->sampler->runtime, &r->engine));
     tn_check(tn_context_create(r->engine, NULL, &r->context));
+    r->device = tn_engine_device(r->engine);
 }
 
 static void bind_sample(const run *r) {
@@ -163,6 +165,7 @@ void tn_survey(tn_sampler *sampler, tn_network *network, tn_names patterns,
     tn_build_options build = {.size = sizeof build, .unoptimized = true};
     run r = {sampler, network, &build, .patterns = patterns, .receive = receive, .user = user};
     tn_check(tn_with_arena(survey, &r));
+    sampler->surveyed_on = r.device;
 }
 
 typedef struct distance {
@@ -201,7 +204,8 @@ static void measure(tn_arena *arena, void *argument) {
         if (r->reports && d->measured)
             tn_report_finding(s, (tn_finding){.kind = TN_FINDING_OUTPUT,
                                               .name = r->network->graph.outputs.items[i].name,
-                                              .error = error});
+                                              .error = error,
+                                              .device = r->device});
     }
 }
 

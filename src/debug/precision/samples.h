@@ -9,6 +9,7 @@ typedef struct tn_sampler {
     tn_arena *arena;
     tn_calibration given;
     tn_runtime_options runtime;
+    tn_device_kind surveyed_on;
     TN_VECTOR(const tn_named_tensor *) samples; // each ends with a NULL name
     const tn_network *network;
     tn_tensor *expected; // by sample and output, as float32; of no type unless it is a float tensor
