@@ -243,11 +243,61 @@ def test_quantized_models_run_elsewhere_with_the_error_reported(reference, to, e
     assert relative_error(*optimized, expected) < bound
 
 
+def test_a_kept_sum_reads_no_codes(reference):
+    result, _ = quantized(reference, *residual_network(), "int8", "--keep-fp32=sum")
+    assert next(node for node in result.graph.node if node.op_type == "Add").input == ["b", "r"]
+
+
 def test_quantize_leaves_what_is_kept(reference):
     model, samples = residual_network()
     result, report = quantized(reference, model, samples, "int8", "--keep-fp32=one,hea*")
     assert "2 weights and 2 activations" in report.stdout
     assert next(node for node in result.graph.node if node.name == "one").input[:2] == ["x", "u"]
+
+
+def nested_products():
+    """Each product has weights of its own, by which the tests tell it."""
+    model = """g (float[2, 8] x) => (float[2, 8] y) {
+        turned = Transpose(a)   [first] r = MatMul(x, turned)
+        [again] l = Loop(one, , r) <body = body (int64 i, bool go, float[2, 8] s)
+            => (bool on, float[2, 8] t) {
+            on = Identity(go)   [step] m = MatMul(s, b)   [call] t = my.Outer(m, c) }>
+        [known] k = If(yes) <
+            then_branch = taken () => (float[2, 8] p) { m = Relu(l)   p = MatMul(m, d) },
+            else_branch = other () => (float[2, 8] p) { p = Relu(l) }>
+        [head] h = my.Outer(k, e)
+        y = MatMul(h, f) }
+    <domain: "my", opset_import: ["": 21, "my": 1]>
+    Outer (u, v) => (o) { [deep] o = my.Inner(u, v) }
+    <domain: "my", opset_import: ["": 21]>
+    Inner (left, right) => (out) { [inner] out = MatMul(left, right) }"""
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21, "my": 1]>' + model)
+    constants = {name: floats(8, 8) for name in "abcdef"} | {"one": np.int64(1), "yes": np.True_}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()
+    )
+    return model, {"x": floats(2, 8)}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"),
+    [
+        ("again", "b c"),
+        ("kn?wn", "d"),
+        ("head", "e"),
+        ("inner", "c e"),
+        ("again/step", "b"),
+        ("again*/call/deep/inner", "c"),
+        ("known/m", "d"),
+        ("head/v", "e"),
+        ("h", "e f"),
+        ("a", "turned"),
+    ],
+)
+def test_quantize_keeps_by_the_names_in_the_given_model(reference, pattern, left):
+    _, report = quantized(reference, *nested_products(), "int8", "--keep-fp32", pattern)
+    rounded = set(re.findall(r"^weights .* (\w+), at node", report.stdout, re.MULTILINE))
+    assert rounded == {"turned", *"bcdef"} - set(left.split())
 
 
 def test_quantize_raises_old_opsets(reference):

@@ -4,8 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/pattern.h"
 #include "base/text.h"
+#include "debug/precision/kept.h"
 #include "debug/precision/samples.h"
 #include "debug/rewrite/upgrade.h"
 #include "runtime/keep.h"
@@ -27,6 +27,7 @@ typedef struct quantizing {
     tn_arena *arena;
     tn_build_options build;
     tn_sampler sampler;
+    const tn_kept_nodes *kept;
     tn_table activations; // by name
     tn_names names;       // of those
     tn_table rounded;     // from a graph, a name and an axis to the dequantised tensor's name
@@ -39,20 +40,10 @@ static bool is_product(const tn_onnx_node *node) {
     return tn_node_is(node, "Conv Gemm MatMul") && node->inputs.count >= 2;
 }
 
-static bool is_kept(const quantizing *q, const tn_onnx_node *node) {
-    for (int i = 0; i < q->build.keep_float32_count; i++) {
-        const char *names[] = {node->name, node->inputs.items[0], node->inputs.items[1],
-                               tn_name_at(&node->outputs, 0)};
-        for (int n = 0; n < TN_COUNT(names); n++)
-            if (*names[n] && tn_matches_pattern(q->build.keep_float32[i], names[n])) return true;
-    }
-    return false;
-}
-
 // Why a product with these weights stays as it is; or NULL.
 static const char *reason_to_skip(const quantizing *q, const tn_onnx_node *node,
                                   const tn_onnx_tensor *weights) {
-    if (is_kept(q, node)) return "it is to be kept";
+    if (tn_is_kept(q->kept, node)) return "it is to be kept";
     if (!tn_can_widen(weights->type) || weights->type == TN_FLOAT64)
         return "its weights are not float32, float16 or bfloat16";
     if (weights->rank < 2 || !tn_element_count(weights->rank, weights->shape))
@@ -236,7 +227,7 @@ static void share_residual(tn_editor *e, tn_onnx_node *add) {
 
 static bool quantize_node(tn_editor *e, tn_onnx_node *node) {
     quantizing *q = e->state;
-    if (tn_node_is(node, "Add")) share_residual(e, node);
+    if (tn_node_is(node, "Add") && !tn_is_kept(q->kept, node)) share_residual(e, node);
     const tn_onnx_tensor *weights =
         is_product(node) ? tn_name_get(&e->constants, node->inputs.items[1]) : NULL;
     if (!weights) return false;
@@ -258,9 +249,9 @@ static bool quantize_node(tn_editor *e, tn_onnx_node *node) {
 }
 
 // The network with its weights as plain constants, in an opset that has what is to be written.
-static tn_network *prepared(const quantizing *q) {
+static tn_network *prepared(quantizing *q) {
     tn_editor *e = tn_start_editing(q->arena, q->original);
-    tn_inline_functions(e);
+    q->kept = tn_inline_and_find_kept(q->arena, e, q->original, &q->build);
     tn_simplify(e);
     int opset = q->type == TN_INT8 ? 13 : 21;
     const tn_onnx_graph *graph = &e->network->graph;
