@@ -243,6 +243,23 @@ def test_quantized_models_run_elsewhere_with_the_error_reported(reference, to, e
     assert relative_error(*optimized, expected) < bound
 
 
+@pytest.mark.parametrize(("to", "bound"), [("int8", 0.04), ("fp8", 0.1)])
+def test_weights_of_every_rank_run_elsewhere(reference, to, bound):
+    model = """g (float[3, 8, 16] x)
+        => (float[3, 8] a, float[3, 8, 4] b, float[3, 8, 4] c, float[2, 3, 8, 4] d) {
+        a = MatMul(x, t)   b = MatMul(x, u)   c = MatMul(x, v)   d = MatMul(x, w) }"""
+    shapes = {"t": [16], "u": [1, 16, 4], "v": [3, 16, 4], "w": [2, 1, 16, 4]}
+    model = as_model(model, constants={name: floats(*shape) for name, shape in shapes.items()})
+    samples = {"x": floats(3, 8, 16)}
+    result, report = quantized(reference, model, samples, to)
+    assert "3 weights" in report.stdout
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    outputs = onnxruntime.InferenceSession(result.SerializeToString(), options).run(None, samples)
+    for found, expected in zip(outputs, expected_outputs(model, samples), strict=True):
+        assert relative_error(found, expected) < bound
+
+
 def test_a_kept_sum_reads_no_codes(reference):
     result, _ = quantized(reference, *residual_network(), "int8", "--keep-fp32=sum")
     assert next(node for node in result.graph.node if node.op_type == "Add").input == ["b", "r"]

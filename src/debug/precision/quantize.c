@@ -163,14 +163,17 @@ static const char *rounded_activation(tn_editor *e, const char *name, const acti
     return made;
 }
 
+// With an axis past the last, one scale serves for all.
 static const char *rounded_weights(tn_editor *e, const char *name, const tn_onnx_tensor *weights,
                                    int axis) {
     quantizing *q = e->state;
     const char *key = key_of(e, name, axis), *made = tn_name_get(&q->rounded, key);
     if (made) return made;
-    int64_t channels = weights->shape[axis],
+    bool has_axis = axis < weights->rank;
+    int64_t channels = has_axis ? weights->shape[axis] : 1,
             count = tn_element_count(weights->rank, weights->shape);
-    int64_t run = tn_element_count(weights->rank - axis - 1, weights->shape + axis + 1);
+    int64_t run =
+        has_axis ? tn_element_count(weights->rank - axis - 1, weights->shape + axis + 1) : 1;
     double *steps = TN_NEW(q->arena, double, channels), peak = 0, loss = 0, total = 0;
     for (int64_t i = 0; i < count; i++) {
         double size = fabs(tn_read_element(weights->type, weights->data, i).real);
@@ -180,7 +183,7 @@ static const char *rounded_weights(tn_editor *e, const char *name, const tn_onnx
                      tn_node_label(e->node), size);
         if (size > steps[i / run % channels]) steps[i / run % channels] = size;
     }
-    tn_tensor scales = tn_new_tensor(e->arena, weights->type, 1, &channels);
+    tn_tensor scales = tn_new_tensor(e->arena, weights->type, has_axis, &channels);
     for (int64_t c = 0; c < channels; c++) {
         peak = fmax(peak, steps[c]);
         steps[c] = scale_for(steps[c], q->type, weights->type);
@@ -202,8 +205,10 @@ static const char *rounded_weights(tn_editor *e, const char *name, const tn_onnx
     }
     const char *inputs[] = {emit_constant(e, name, "codes", codes), NULL, NULL};
     inputs[1] = emit_constant(e, name, "scales", scales);
-    inputs[2] = emit_constant(e, name, "zeros", tn_new_tensor(e->arena, q->type, 1, &channels));
-    made = tn_with_integer(e, tn_emit_node(e, "DequantizeLinear", 3, inputs), "axis", axis);
+    inputs[2] =
+        emit_constant(e, name, "zeros", tn_new_tensor(e->arena, q->type, has_axis, &channels));
+    made = tn_emit_node(e, "DequantizeLinear", 3, inputs);
+    if (has_axis) tn_with_integer(e, made, "axis", axis);
     tn_name_set(&q->rounded, key, made);
     tn_report_finding(&q->sampler, (tn_finding){.kind = TN_FINDING_WEIGHTS,
                                                 .name = name,
@@ -225,6 +230,13 @@ static void share_residual(tn_editor *e, tn_onnx_node *add) {
     }
 }
 
+// That of the output's channels. ONNX Runtime fuses a stack of matrices with such scales into a
+// node that it cannot run, so a stack has none.
+static int scaled_axis(const tn_onnx_node *node, const tn_onnx_tensor *weights) {
+    if (tn_node_is(node, "Conv") || tn_node_integer(node, "transB", 0)) return 0;
+    return weights->rank == 2 ? 1 : weights->rank;
+}
+
 static bool quantize_node(tn_editor *e, tn_onnx_node *node) {
     quantizing *q = e->state;
     if (tn_node_is(node, "Add") && !tn_is_kept(q->kept, node)) share_residual(e, node);
@@ -241,9 +253,8 @@ static bool quantize_node(tn_editor *e, tn_onnx_node *node) {
                                                     .reason = reason});
         return false;
     }
-    bool rows_are_outputs = tn_node_is(node, "Conv") || tn_node_integer(node, "transB", 0);
     inputs[0] = rounded_activation(e, inputs[0], a, weights->type);
-    inputs[1] = rounded_weights(e, inputs[1], weights, rows_are_outputs ? 0 : weights->rank - 1);
+    inputs[1] = rounded_weights(e, inputs[1], weights, scaled_axis(node, weights));
     q->products++;
     return false;
 }
