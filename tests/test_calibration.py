@@ -260,6 +260,18 @@ def test_weights_of_every_rank_run_elsewhere(reference, to, bound):
         assert relative_error(found, expected) < bound
 
 
+@pytest.mark.parametrize("device", ["cpu", "twin"], indirect=True)
+def test_small_float16_tensors_use_all_their_codes(device, reference):
+    model = """g (float16[16, 64] x, float16[16, 64] faint)
+        => (float16[16, 64] y, float16[16, 64] z) { y = MatMul(x, tiny)   z = MatMul(faint, w) }"""
+    x, w = floats(16, 64), floats(64, 64)
+    model = as_model(model, constants={"w": w.astype("e"), "tiny": (w * 5e-5).astype("e")})
+    samples = {"x": x.astype("e"), "faint": (x * 5e-5).astype("e")}
+    result, _ = quantized(reference, model, samples, "int8")
+    for found in device.run(result, samples).values():
+        assert relative_error(found.astype("f"), x @ w * 5e-5) < 0.015
+
+
 def test_a_kept_sum_reads_no_codes(reference):
     result, _ = quantized(reference, *residual_network(), "int8", "--keep-fp32=sum")
     assert next(node for node in result.graph.node if node.op_type == "Add").input == ["b", "r"]

@@ -120,10 +120,13 @@ static double choose_limit(const activation *a, tn_type type) {
     return best;
 }
 
-// A normal number in the scale's own type.
+// A number of the scale's own type. Float16's subnormal ones lie far apart, and are rounded up so
+// that nothing within the limit is clipped. A wider one stays well within the normal range.
 static double scale_for(double limit, tn_type codes, tn_type type) {
-    double scale = fmax(limit / greatest_code(codes), type == TN_FLOAT16 ? 0x1p-14 : 0x1p-100);
-    return limit > 0 ? tn_decode_float(type, tn_encode_float(type, scale, true)) : 1;
+    if (limit == 0) return 1;
+    double scale = fmax(limit / greatest_code(codes), 0x1p-100);
+    if (type == TN_FLOAT16 && scale < 0x1p-14) scale = ceil(scale / 0x1p-24) * 0x1p-24;
+    return tn_decode_float(type, tn_encode_float(type, scale, true));
 }
 
 // ---- Rewriting ----
@@ -147,8 +150,9 @@ static const char *rounded_activation(tn_editor *e, const char *name, const acti
     quantizing *q = e->state;
     const char *key = key_of(e, name, -1), *made = tn_name_get(&q->rounded, key);
     if (made) return made;
-    double limit = choose_limit(a, q->type);
-    const char *scale = tn_emit_scalar(e, type, scale_for(limit, q->type, type));
+    double step = scale_for(choose_limit(a, q->type), q->type, type);
+    double limit = step * greatest_code(q->type);
+    const char *scale = tn_emit_scalar(e, type, step);
     // ONNX Runtime drops a Relu before any QuantizeLinear that has a zero point of 8-bit floats.
     const char *zero = q->type == TN_INT8 ? tn_emit_scalar(e, q->type, 0) : NULL;
     const char *codes = EMIT(e, "QuantizeLinear", name, scale, zero);
