@@ -329,6 +329,26 @@ def test_quantize_keeps_by_the_names_in_the_given_model(reference, pattern, left
     assert rounded == {"turned", *"bcdef"} - set(left.split())
 
 
+def test_quantize_says_why_an_input_has_no_range(reference):
+    model = """g (float[2, 8] x, bool c, float[N, 8] none)
+        => (float[2, 8] y, float[N, 8] e, float[2, 8] z, float[2, 8] n) {
+        y = If(c) <
+            then_branch = a () => (float[2, 8] p) { r = Relu(x)   [untaken] p = MatMul(r, w) },
+            else_branch = b () => (float[2, 8] q) { q = MatMul(x, w) }>
+        [empty] e = MatMul(none, w)
+        zeros = Sub(x, x)   [zero] z = MatMul(zeros, w)
+        infinite = Div(x, zeros)   [nan] n = MatMul(infinite, w) }"""
+    samples = {"x": floats(2, 8), "c": np.False_, "none": floats(0, 8)}
+    model = as_model(model, constants={"w": floats(8, 8)})
+    _, report = quantized(reference, model, samples, "int8")
+    assert dict(re.findall(r"node (\w+) is not quantised: (.*)", report.stderr)) == {
+        "untaken": "no sample reaches it",
+        "empty": "the samples give it an input with no elements",
+        "zero": "the samples give it no input but zeros",
+        "nan": "the samples give it no input that is finite",
+    }
+
+
 def test_quantize_raises_old_opsets(reference):
     model = """g (float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] y, float[1, 2, 8, 8] up,
             float[1, 2, 2, 6] padded, float[1, 2, 4, 2] top,

@@ -16,6 +16,7 @@ enum { BIN_SHIFT = 18, BINS = 1 << (31 - BIN_SHIFT) };
 typedef struct activation {
     double peak;
     double *counts;
+    bool computed, has_elements, has_finite;
 } activation;
 
 typedef struct quantizing {
@@ -73,14 +74,27 @@ static void count_magnitudes(void *user, const tn_tap *tap, const tn_tensor *ten
     activation *a = tn_name_get(&q->activations, tap->name);
     for (const char *rest = tap->name; !a && (rest = strchr(rest, '/'));)
         a = tn_name_get(&q->activations, ++rest);
-    for (int64_t i = 0, count = a ? tn_count_of(tensor) : 0; i < count; i++) {
+    if (!a) return;
+    int64_t count = tn_count_of(tensor);
+    a->computed = true;
+    a->has_elements |= count > 0;
+    for (int64_t i = 0; i < count; i++) {
         float size = fabsf(tn_float_at(tensor, i));
         uint32_t bits;
         memcpy(&bits, &size, sizeof bits);
         if (!isfinite(size)) continue;
+        a->has_finite = true;
         a->counts[bits >> BIN_SHIFT]++;
         if (size > a->peak) a->peak = size;
     }
+}
+
+// Why no scale can be chosen for it; or NULL.
+static const char *reason_for_no_range(const activation *a) {
+    if (!a->computed) return "no sample reaches it";
+    if (!a->has_elements) return "the samples give it an input with no elements";
+    if (!a->has_finite) return "the samples give it no input that is finite";
+    return a->peak == 0 ? "the samples give it no input but zeros" : NULL;
 }
 
 static double middle_of(int bin) {
@@ -249,7 +263,7 @@ static bool quantize_node(tn_editor *e, tn_onnx_node *node) {
     if (!weights) return false;
     const char **inputs = node->inputs.items, *reason = reason_to_skip(q, node, weights);
     const activation *a = tn_name_get(&q->activations, inputs[0]);
-    if (!reason && a->peak == 0) reason = "the samples give it no input but zeros";
+    if (!reason) reason = reason_for_no_range(a);
     if (reason) {
         tn_report_finding(&q->sampler, (tn_finding){.kind = TN_FINDING_SKIPPED,
                                                     .name = tn_name_at(&node->outputs, 0),
@@ -298,7 +312,7 @@ static void quantize(tn_arena *arena, void *argument) {
     tn_apply_rule(e, quantize_node);
     if (!q->products)
         tn_raise(TN_INVALID_ARGUMENT,
-                 "the model has no matmul or convolution with float weights to quantise");
+                 "the model has no matmul or convolution with float weights left to quantise");
     tn_visit_graphs(e, &e->network->graph, tn_drop_dead_nodes);
     tn_network_freeze(e->network);
     tn_output_error(&q->sampler, e->network, NULL, true);
