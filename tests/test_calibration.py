@@ -128,6 +128,16 @@ def test_every_sample_in_a_file_counts(reference, shape):
     assert kept_by(reference, model, {"x": x}, {"x": late})[1] == ["h"]
 
 
+def test_an_empty_input_is_refused_only_if_it_leaves_nothing_to_measure(reference):
+    inputs = {"x": floats(2, 8), "past": floats(0, 8)}
+    model = "g (float[2, 8] x, float[N, 8] past) => ({}) {{ y = Exp(x)   e = Exp(past) }}"
+    notes = kept_by(reference, model.format("y, e"), inputs)[2]
+    assert re.findall(r"output '(\w+)'", notes) == ["y"]
+    flags = [*FP16, "--calibrate", reference.save_inputs(inputs)]
+    refusal = reference.tenon("inspect", reference.save(model.format("e")), *flags, status=2)
+    assert "'past' has no elements" in refusal.stderr
+
+
 @pytest.mark.parametrize(("pattern", "wide"), [("big,active", 1), ("gr?w,m*x", 2)])
 def test_keeping_by_hand(reference, pattern, wide):
     model, inputs = three_layers(3e4)
@@ -404,6 +414,10 @@ def test_quantize_an_exported_transformer(reference):
         ("run --calibrate={good}", "--calibrate goes with --precision"),
         ("run --precision=fp16 --calibrate={other}", "no samples for the input 'x'"),
         ("run --precision=fp16 --calibrate={narrow}", "'x'"),
+        ("run --precision=fp16 --calibrate={empty}", "'x' has no elements"),
+        ("run --precision=fp16 --calibrate={good} --calibrate={none}", "'x' holds no samples"),
+        ("run --precision=fp16 --calibrate={nan}", "no finite output"),
+        ("quantize --to=int8 --calibrate={empty} -o {out}", "'x' has no elements"),
         ("quantize --to=int4 --calibrate={good} -o {out}", "--to takes fp8 or int8"),
         ("quantize --to=int8 -o {out}", "needs --calibrate"),
         ("quantize --to=int8 --calibrate={good} -o {good}", "would overwrite the samples"),
@@ -416,6 +430,8 @@ def test_quantize_an_exported_transformer(reference):
 def test_refusals(reference, command, message):
     model, inputs = three_layers(1)
     files = {"good": inputs, "other": {"z": floats(2)}, "narrow": {"x": floats(2, 3)}}
+    files |= {"empty": {"x": floats(0, 32)}, "none": {"x": floats(0, 2, 32)}}
+    files |= {"nan": {"x": floats(2, 32) * np.nan}}
     paths = {name: reference.save_inputs(arrays) for name, arrays in files.items()}
     out = reference.new_path("out.onnx")
     name, *words = (word.format(out=out, **paths) for word in command.split())

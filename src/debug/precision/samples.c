@@ -43,12 +43,28 @@ static int64_t fit_to_input(tn_arena *arena, const tn_port *port, tn_tensor *ten
     return count;
 }
 
+static const char *first_empty_input(const tn_named_tensor *sample) {
+    for (; sample->name; sample++)
+        if (!tn_count_of(&sample->tensor)) return sample->name;
+    return NULL;
+}
+
+// Some inputs may be empty, as a decoder's past is at first.
+static void require_elements(const tn_named_tensor *sample) {
+    for (const tn_named_tensor *input = sample; input->name; input++)
+        if (tn_count_of(&input->tensor)) return;
+    tn_raise(TN_INVALID_ARGUMENT, "the sample for '%s' has no elements to calibrate with",
+             sample->name);
+}
+
 // An input that has one sample among others that have many is the same in each.
 static void add_samples(tn_sampler *s, const tn_named_tensor *given, int count) {
     tn_named_tensor *fitted = TN_COPY(s->arena, tn_named_tensor, given, count);
     int64_t *holds = TN_NEW(s->arena, int64_t, count), samples = 1;
     for (int i = 0; i < count; i++) {
         holds[i] = fit_to_input(s->arena, find_input(s->network, given[i].name), &fitted[i].tensor);
+        if (!holds[i])
+            tn_raise(TN_INVALID_ARGUMENT, "the array for '%s' holds no samples", given[i].name);
         if (holds[i] != 1 && samples != 1 && holds[i] != samples)
             tn_raise(TN_INVALID_ARGUMENT,
                      "there are %lld samples for '%s', and %lld for another input",
@@ -65,6 +81,7 @@ static void add_samples(tn_sampler *s, const tn_named_tensor *given, int count) 
             tn_copy_elements(s->arena, &sample[i].tensor, 0, all, n * tn_count_of(all),
                              tn_count_of(all));
         }
+        require_elements(sample);
         TN_PUSH(s->arena, s->samples, sample);
     }
 }
@@ -141,6 +158,32 @@ static bool pass_on(void *user, const tn_tap *tap) {
     return true;
 }
 
+static bool has_finite(const tn_tensor *tensor) {
+    for (int64_t i = 0, count = tn_count_of(tensor); i < count; i++)
+        if (isfinite(tn_float_at(tensor, i))) return true;
+    return false;
+}
+
+// Outputs may well be empty though no input is, as where a detector finds nothing.
+static void require_results(const tn_sampler *s, int outputs) {
+    const char *empty = NULL;
+    bool has_floats = false, has_elements = false;
+    for (int i = 0; i < s->samples.count * outputs; i++) {
+        if (!s->expected[i].type) continue;
+        if (has_finite(&s->expected[i])) return;
+        has_floats = true;
+        has_elements |= tn_count_of(&s->expected[i]) > 0;
+    }
+    if (has_elements)
+        tn_raise(TN_INVALID_ARGUMENT,
+                 "the samples give no finite output, even in the model's own types");
+    for (int n = 0; has_floats && !empty && n < s->samples.count; n++)
+        empty = first_empty_input(s->samples.items[n]);
+    if (empty)
+        tn_raise(TN_INVALID_ARGUMENT,
+                 "the sample for '%s' has no elements, and nor has any float output", empty);
+}
+
 static void survey(tn_arena *arena, void *argument) {
     run *r = argument;
     const tn_sampler *s = r->sampler;
@@ -166,6 +209,7 @@ void tn_survey(tn_sampler *sampler, tn_network *network, tn_names patterns,
     run r = {sampler, network, &build, .patterns = patterns, .receive = receive, .user = user};
     tn_check(tn_with_arena(survey, &r));
     sampler->surveyed_on = r.device;
+    require_results(sampler, network->graph.outputs.count);
 }
 
 typedef struct distance {
@@ -173,13 +217,14 @@ typedef struct distance {
     bool measured;
 } distance;
 
-// An output whose size depends on data is left out where that has changed.
+// An output whose size depends on data is left out where that has changed, and so is what
+// is not finite in the model's own types.
 static void add_distance(distance *d, const tn_tensor *found, const tn_tensor *expected) {
     if (!found || !expected->type || !tn_same_shape(found, expected)) return;
-    d->measured = true;
     for (int64_t i = 0, count = tn_count_of(found); i < count; i++) {
         double x = tn_float_at(found, i), y = tn_float_at(expected, i);
         if (!isfinite(y)) continue;
+        d->measured = true;
         d->difference += isfinite(x) ? (x - y) * (x - y) : INFINITY;
         d->size += y * y;
     }

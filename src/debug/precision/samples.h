@@ -18,7 +18,8 @@ typedef struct tn_sampler {
 tn_sampler tn_read_samples(tn_arena *arena, tn_network *network, const tn_calibration *given);
 
 // Runs every sample in the model's own types, keeping the outputs as the expected ones, and hands
-// `receive` the float tensors that the patterns match.
+// `receive` the float tensors that the patterns match. Samples that leave no error to measure are
+// refused.
 typedef void tn_tensor_receiver(void *user, const tn_tap *tap, const tn_tensor *tensor, int sample);
 void tn_survey(tn_sampler *sampler, tn_network *network, tn_names patterns,
                tn_tensor_receiver *receive, void *user);
