@@ -128,6 +128,31 @@ def test_a_carried_state_beyond_float16(device, tokens, read):
     checked_steps(device, streaming(tokens, read), CONSTANTS, inputs, tolerance=2e-3)
 
 
+BLOCKS = " ".join(
+    f"n{i} = Tanh(x{i}) g{i} = Mul(n{i}, x{i}) x{i + 1} = Sub(n{i}, g{i})" for i in range(8)
+)
+SUMS = "kt = Transpose<perm = [0, 2, 1]>(k) heap = ReduceSum(kt, last) z2 = Add(z, heap)"
+UPDATES = {
+    "plain": (2, f"{SUMS} o = MatMul(kt, v)"),
+    "one for the batch": (1, f"{SUMS} o = MatMul(kt, v)"),
+    "scaled": (2, f"{SUMS} sums = MatMul(kt, v) o = Div(sums, four)"),
+    "delta": (2, f"{SUMS} a = MatMul(k, s) b = MatMul(k, z) c = Div(a, b) e = Sub(v, c) "
+              "o = MatMul(kt, e)"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_a_state_that_is_read_long_before_its_update(device, update):
+    batch, nodes = UPDATES[update]
+    ports = ", ".join(f"float[2, 32, 16] {name}" for name in "qkv")
+    model = f"""g ({ports}, float[{batch}, 16, 16] s, float[{batch}, 16, 1] z) => (x8, s2, z2) {{
+        n = MatMul(q, s) d = MatMul(q, z) x0 = Div(n, d) {BLOCKS} {nodes} s2 = Add(s, o) }}"""
+    inputs = dict(zip("qkv", rng.uniform(0, 1, (3, 2, 32, 16)).astype("f"), strict=True))
+    for name, width in [("s", 16), ("z", 1)]:
+        inputs[name] = rng.uniform(1e5, 1e6, (batch, 16, width)).astype("f")
+    checked_steps(device, model, {"last": [2], "four": np.float32(4)}, inputs, tolerance=2e-3)
+
+
 def test_a_divisor_with_a_state_of_its_own(device):
     model = """g (float[2, 16] q, float[2, 16] k, float[2, 16] v, float[2, 16, 16] sums,
         float[2, 16] heap) => (y, more_sums, more_heap) {

@@ -79,65 +79,71 @@ static bool is_outer_product(const tn_node *node) {
            sides[1]->axes & ~sides[0]->axes;
 }
 
-// Whether x is such a key, which a divisor's state takes as it is.
-static bool is_key(const tn_pass *pass, const tn_value *x) {
-    tn_nodes readers = tn_readers(pass, x);
-    for (int i = 0; i < readers.count; i++) {
-        const tn_node *reader = readers.items[i];
-        if (!reader) continue;
-        if (is_outer_product(reader) ||
-            (reader->primitive == TN_MATMUL_NODE && sums_tokens(reader) &&
-             tn_is(reader->inputs.items[0]->shape.at[2], 1)))
-            return true;
-        if (reader->primitive == TN_MAP_NODE && tn_is_transparent(reader->outputs.items[0]) &&
-            is_key(pass, reader->outputs.items[0]))
-            return true;
-    }
-    return false;
-}
+typedef struct search {
+    const tn_pass *pass;
+    const tn_node *goal;
+    bool stops_at_sums;
+    tn_table seen;
+    int budget;
+} search;
 
-// Whether `maker` may depend on x, as a residual block does on its stream.
-static bool may_feed(const tn_pass *pass, const tn_value *x, const tn_node *maker, int *budget) {
-    tn_nodes readers = tn_readers(pass, x);
-    for (int i = 0; i < readers.count; i++) {
+// Whether the goal is found to depend on x. A search that gives up costs only a wider type.
+static bool feeds(search *s, const tn_value *x) {
+    tn_nodes readers = tn_readers(s->pass, x);
+    for (int i = 0; i < readers.count && s->budget > 0; i++) {
         const tn_node *reader = readers.items[i];
-        if (!reader || (reader->origin && maker->origin && reader->origin->id > maker->origin->id))
+        if (reader == s->goal) return true;
+        if (!reader || tn_pointer_get(&s->seen, reader) ||
+            (s->stops_at_sums && sums_tokens(reader)) ||
+            (reader->origin && s->goal->origin && reader->origin->id > s->goal->origin->id))
             continue;
-        if (reader == maker || (*budget)-- <= 0) return true;
+        tn_pointer_set(&s->seen, reader, reader);
+        s->budget--;
         for (int k = 0; k < reader->outputs.count; k++)
-            if (may_feed(pass, reader->outputs.items[k], maker, budget)) return true;
+            if (feeds(s, reader->outputs.items[k])) return true;
     }
     return false;
 }
 
-// The state that a node adds to; or NULL. One that decays is multiplied first, and stays in range
-// by itself.
-static const tn_value *state_under(const tn_pass *pass, const tn_node *node) {
-    enum { MOST_READERS = 64 };
+// A residual block is made from its stream. Sums may take a state too, as in the delta rule, but
+// only by looking it up, which is another sum.
+static bool is_stream(const tn_pass *pass, const tn_value *x, const tn_node *block, bool sums) {
+    enum { MOST_NODES = 256 };
+    return block && feeds(&(search){pass, block, sums, {.arena = pass->ir->arena}, MOST_NODES}, x);
+}
+
+// A bias is stretched over the sum. A first state may be so only over the batch.
+static bool fills(const tn_value *x, const tn_value *sum) {
+    if (x->shape.rank != sum->shape.rank) return false;
+    for (int k = sum->shape.rank > 1; k < sum->shape.rank; k++)
+        if (tn_is(x->shape.at[k], 1) && !tn_is(sum->shape.at[k], 1)) return false;
+    return true;
+}
+
+// Whether the node adds to a state, which is `only` unless that is NULL. One that decays is
+// multiplied first, and stays in range by itself.
+static bool adds_to_state(const tn_pass *pass, const tn_node *node, const tn_value *only) {
     tn_value *terms[2], *earlier[2];
-    if (!read_addition(node, terms)) return NULL;
+    if (!read_addition(node, terms)) return false;
     const tn_value *sum = node->outputs.items[0];
     for (int i = 0; i < 2; i++) {
         const tn_value *state = terms[i], *added = terms[1 - i];
-        bool is_carried = is_given(state) && is_handed_on(pass, sum);
-        bool grows = sums_tokens(added->producer) || is_outer_product(added->producer)
-                         ? is_given(state) || makes_long_sums(state->producer) ||
-                               read_addition(state->producer, earlier)
-                         : is_carried && is_key(pass, added);
-        int budget = MOST_READERS;
-        if (grows && tn_same_dims(state->shape, sum->shape) &&
-            !(added->producer && may_feed(pass, state, added->producer, &budget)))
-            return state;
+        if ((only && state != only) || added->fixed || !fills(state, sum)) continue;
+        bool sums = sums_tokens(added->producer) || is_outer_product(added->producer);
+        bool grows = sums ? is_given(state) || makes_long_sums(state->producer) ||
+                                read_addition(state->producer, earlier)
+                          : is_given(state) && is_handed_on(pass, sum);
+        if (grows && !is_stream(pass, state, added->producer, sums)) return true;
     }
-    return NULL;
+    return false;
 }
 
 // The node that makes x, or that adds to it, if it holds long sums. Else NULL.
 static const tn_node *summer_of(const tn_pass *pass, const tn_value *x) {
-    if (makes_long_sums(x->producer) || state_under(pass, x->producer)) return x->producer;
+    if (makes_long_sums(x->producer) || adds_to_state(pass, x->producer, NULL)) return x->producer;
     tn_nodes readers = is_given(x) ? tn_readers(pass, x) : (tn_nodes){0};
     for (int i = 0; i < readers.count; i++)
-        if (state_under(pass, readers.items[i]) == x) return readers.items[i];
+        if (adds_to_state(pass, readers.items[i], x)) return readers.items[i];
     return NULL;
 }
 
@@ -174,7 +180,7 @@ static tn_expr *scale_of_row(tn_value *x) {
 
 void tn_scale_long_sums(tn_pass *pass, tn_node *node) {
     // A divisor's state may be read by a short sum, and by no product.
-    if (state_under(pass, node) && is_handed_on(pass, node->outputs.items[0]) &&
+    if (adds_to_state(pass, node, NULL) && is_handed_on(pass, node->outputs.items[0]) &&
         tn_narrow_type(pass, node->origin) == TN_FLOAT16)
         pass->float32_results[node->origin->id] = true;
     if (node->primitive != TN_MATMUL_NODE || node->inputs.count != 2 || has_weights(node) ||
