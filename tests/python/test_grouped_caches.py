@@ -195,8 +195,9 @@ def test_a_padding_token_s_rows_are_kept():
     np.testing.assert_array_equal(found["y1"], expected_outputs(decoder.model(), inputs)[1])
 
 
-def test_padding_may_be_nan_in_float8(target):
-    decoder = Decoder(12, codes=float8_e4m3fn)
+@pytest.mark.parametrize("codes", [None, float8_e4m3fn])
+def test_padding_may_hold_nan(target, codes):
+    decoder = Decoder(12, codes=codes)
     inputs = decoder.step(8, [8, 5])
     engine = tenon.compile(decoder.model(), device=target)
     due = engine.run(inputs)["y0"]

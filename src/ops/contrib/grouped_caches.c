@@ -1,5 +1,7 @@
 #include "ops/contrib/grouped_caches.h"
 
+#include <math.h>
+
 #include "ops/heads.h"
 
 enum { PASTS = 3, LAST_POSITIONS = 5, TOTAL, SCALES = 12, QUERY_COUNTS = 16 };
@@ -112,10 +114,12 @@ static tn_value *appended(tn_lowering *op, tn_cache_span span, tn_value *past, t
         old = tn_choose(tn_less(at.at[2], start), tn_load_padded(past, at, zero), zero);
         past->is_cache = true;
     }
-    // A padding token's code may be NaN, which even a weight of 0 would pass on.
-    if (x->type == TN_FLOAT8_E4M3FN && x->shape.at[2]->high > 1) {
+    // A padding token's rows are kept, but for what even a weight of 0 would pass on.
+    if (tn_is_float(x->type) && x->shape.at[2]->high > 1) {
         tn_dim position = tn_add(start, tn_axes(x->shape).at[2]);
-        x = tn_map(x->type, x->shape, tn_select(tn_less(position, span.end), element(x), zero));
+        tn_expr *is_finite = tn_less(tn_unary(TN_ABS, element(x)), tn_like(element(x), INFINITY));
+        x = tn_map(x->type, x->shape,
+                   tn_select(tn_or(tn_less(position, span.end), is_finite), element(x), zero));
     }
     return tn_map(x->type, shape,
                   tn_load_padded(x, tn_dims_set(at, 2, tn_subtract(at.at[2], start)), old));
