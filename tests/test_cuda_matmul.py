@@ -1,11 +1,13 @@
 """The cuda back end's matmul and convolution templates at awkward sizes."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 
 from support.exact import TYPES, convolve, integers, wide
+from support.plans import checked_steps
 from support.tilings import rows_for, run_tiling, runs_on_hopper
 
 # Each has an epilogue, as ONNX nodes from `sum` and `other` and in NumPy.
@@ -110,6 +112,15 @@ def test_a_transposed_left_side_is_read_in_place(cuda, label, depth):
     (y,) = run_tiling(cuda, label, model, [{"a": a, "b": b}], {})
     np.testing.assert_array_equal(y, wide(a).transpose(0, 2, 3, 1) @ wide(b).transpose(order))
     assert " map " not in cuda.inspect(model, env={"TENON_CUDA_TUNE": "0"})
+
+
+def test_a_right_side_that_is_copied_anyway_gets_aligned_rows(cuda):
+    model = """g (float[2, S, 64] a, float[2, S, 64] b) => (y) {
+        turned = Transpose<perm = [0, 2, 1]>(b) codes = QuantizeLinear(turned, step, zero)
+        right = DequantizeLinear(codes, step, zero) y = MatMul(a, right) }"""
+    inputs = {name: integers(2, 45, 64, kind="float") for name in "ab"}
+    constants = {"step": np.float32(0.5), "zero": np.uint16(1000)}
+    assert re.search(r" by (wg)?mma ", checked_steps(cuda, model, constants, inputs)[-1].text)
 
 
 WHOLE_GPU = {"TENON_TWIN_MULTIPROCESSORS": "132", "TENON_CUDA_TUNE": "0"}

@@ -36,12 +36,23 @@ static tn_value *as_declared(tn_pass *pass, tn_value *x) {
                                         : tn_compute_type(x->type));
 }
 
-static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage) {
+static bool is_strided(tn_value *x, tn_type storage) {
     tn_view view;
-    bool usable = tn_find_view(x, &view) && view.value->storage == storage &&
-                  view.strides[0]->low > 0 && view.strides[1]->low > 0 &&
-                  (tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1));
-    return usable ? x : stored_copy(pass, x, storage);
+    return tn_find_view(x, &view) && view.value->storage == storage && view.strides[0]->low > 0 &&
+           view.strides[1]->low > 0 && (tn_is(view.strides[0], 1) || tn_is(view.strides[1], 1));
+}
+
+static tn_value *strided(tn_pass *pass, tn_value *x, tn_type storage) {
+    return is_strided(x, storage) ? x : stored_copy(pass, x, storage);
+}
+
+// A right operand that is copied anyway is turned, if only that gives tiles aligned rows.
+static tn_value *strided_for_tiles(tn_pass *pass, tn_value *x, tn_type storage) {
+    int alignment = pass->target->alignment;
+    if (is_strided(x, storage) || !tn_is_tiled(pass->target, storage) ||
+        tn_is_multiple(x->shape.at[2], alignment) || !tn_is_multiple(x->shape.at[1], alignment))
+        return strided(pass, x, storage);
+    return tn_move_axis(stored_copy(pass, tn_move_axis(x, 1, 2), storage), 1, 2);
 }
 
 // A right operand that views a stack of weights, or an input such as a decoder's keys, keeps their
@@ -150,7 +161,7 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         if (tn_is_left_input(i))
             in[i] = (node->part_alignment ? aligned_rows : strided)(pass, in[i], storage);
     if (!has_weights) {
-        in[1] = strided(pass, in_own_order(pass, in[1], storage), storage);
+        in[1] = strided_for_tiles(pass, in_own_order(pass, in[1], storage), storage);
     } else if (pass->target->panel) {
         node->panel = pass->target->panel;
         in[1] = packed(pass, node, in[1], storage);

@@ -300,13 +300,13 @@ static tn_value *rewrite(product *p, const char **reason) {
     bool coded[] = {tn_read_codes(p->in[0], &p->codes[0]), tn_read_weights(p->in[1], &p->codes[1])};
     if (!coded[1]) {
         if (coded[0] && !tn_is(p->codes[0].scale, 1))
-            *reason = "its second operand is not quantised";
+            *reason = "its second operand is not quantised to 8 bits or fewer";
         return NULL;
     }
     bool separable = coded[0] && !p->codes[1].table && !p->codes[1].offset && is_separable(p, 0) &&
                      is_separable(p, 1);
     if (!separable && (p->is_conv || !p->in[1]->fixed)) {
-        *reason = !coded[0] ? "its first operand is not quantised"
+        *reason = !coded[0] ? "its first operand is not quantised to 8 bits or fewer"
                             : "a scale or zero point varies along the depth";
         return NULL;
     }
