@@ -23,6 +23,8 @@ FEW = [
 def check(device, names):
     command = [sys.executable, ROOT / "bench" / "architectures.py", "check", *names]
     command += ["--device", device.flag, "--tenon", BUILD / "tenon", "--work", device.folder]
+    # Tuning them one after another would take minutes.
+    command += [f"--jobs={os.cpu_count()}"] if device.flag == "cuda" else []
     result = subprocess.run(command, env=os.environ | device.env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.count("ok at")
