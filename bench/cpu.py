@@ -179,8 +179,12 @@ def speed(options: argparse.Namespace) -> bool:
         for threads in options.threads:
             calls = [side(model, threads, options.dynamic) for side in (tenon_call, peer_call)]
             expected = np.asarray(calls[1]()[0])
+            bound, exact = error_bound(model, expected), model.with_suffix(".exact.npy")
+            if exact.exists():  # only the peer rounds its activations to 8 bits
+                peer_error = common.relative_error(expected, np.load(exact))
+                expected, bound = np.load(exact), peer_error
             error = common.relative_error(next(iter(calls[0]().values())), expected)
-            right &= error <= error_bound(model, expected)
+            right &= error <= bound
             peak = core_peak() if work else 0
             ours, theirs = time_in_turn(calls, options, threads)
             share = "-"
@@ -190,6 +194,8 @@ def speed(options: argparse.Namespace) -> bool:
                 share = f"{work / ours / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
             figures = [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}"]
             row = [name, str(threads), *figures, share, f"{error:.1e}"]
+            if exact.exists():
+                row[-1] += f"; the peer's is {peer_error:.1e}"
             print(common.markdown_row(row), flush=True)
     for threads, own in ratios.items():
         if len(own) == len(DENSE):

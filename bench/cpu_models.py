@@ -115,6 +115,20 @@ def quantised_resnet(path: Path) -> None:
     np.save(path.with_suffix(".float32.npy"), output)
 
 
+def int4_decoder(block: int, tokens: int, past: int, path: Path) -> None:
+    """At accuracy level 4, for which the peer rounds activations to 8 bits."""
+    import onnxruntime
+
+    random = np.random.default_rng(0)
+    shapes = [(1, tokens, 2048), (1, past + tokens), *[(1, 8, past, 64)] * 8]
+    inputs = {f"x{i}": random.standard_normal(shape, np.float32) for i, shape in enumerate(shapes)}
+    np.savez(path.with_suffix(".npz"), allow_pickle=False, **inputs)
+    write = partial(quantized_models.write_decoder, path, 4, cache="fp32", block=block)
+    write(accuracy_level=1)
+    np.save(path.with_suffix(".exact.npy"), onnxruntime.InferenceSession(path).run(None, inputs)[0])
+    write(accuracy_level=4)
+
+
 def ten_nodes(path: Path) -> None:
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 18]>
@@ -139,6 +153,10 @@ WRITERS: dict[str, Callable[[Path], None]] = dict.fromkeys(workloads.WORKLOADS, 
     "lstm_16x128": partial(lstm, 16),
     "minilm_int8": quantised_minilm,
     "resnet50_int8": quantised_resnet,
+    "int4_step": partial(int4_decoder, 32, 1, 256),
+    "int4_prompt": partial(int4_decoder, 32, 256, 0),
+    "int4_128_step": partial(int4_decoder, 128, 1, 256),
+    "int4_128_prompt": partial(int4_decoder, 128, 256, 0),
     "ten_nodes": ten_nodes,
 }
 

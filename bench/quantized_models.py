@@ -93,16 +93,19 @@ def write_fp8_matmul(path: Path, rows: int, weights: Array, limit: float) -> Non
     g.save([g.node("MatMul", x, g.through_fp8(weights, limit))], path)
 
 
-def linear_maker(g: Graph, bits: int, block: int) -> Callable[[str, int, int], str]:
+def linear_maker(
+    g: Graph, bits: int, block: int, **attributes: int
+) -> Callable[[str, int, int], str]:
     """Its layers have the same weights, in 4 bits or in 16."""
-    random = np.random.default_rng(0)
+    random, real = np.random.default_rng(0), helper.tensor_dtype_to_np_dtype(g.element)
 
     def linear(x: str, depth: int, width: int) -> str:
         packed = random.integers(0, 256, (width, depth // block, block // 2), np.uint8)
         scales = random.uniform(0.002, 0.004, (width, depth // block, 1)).astype(np.float16)
         if bits == 4:
-            sizes = {"K": depth, "N": width, "block_size": block, "domain": "com.microsoft"}
-            return g.node("MatMulNBits", x, packed, scales[..., 0], bits=4, **sizes)
+            sizes = {"K": depth, "N": width, "block_size": block, "bits": 4} | attributes
+            steps = scales[..., 0].astype(real)
+            return g.node("MatMulNBits", x, packed, steps, domain="com.microsoft", **sizes)
         codes = np.stack([packed & 15, packed >> 4], -1).reshape(width, -1, block)
         weights = (codes - np.float32(8)) * scales.astype(np.float32)
         return g.node("Gemm", x, weights.astype(np.float16).reshape(width, -1), transB=1)
@@ -145,20 +148,27 @@ def write_packed(path: Path, form: str, count: int = 6) -> None:
     g.save([linear(g.input("rows", depth)) for _ in range(count)], path)
 
 
-def write_decoder(path: Path, bits: int, layers: int = 4, cache: str = "fp16") -> None:
-    """Layers of Llama 3.2 1B's sizes, in the operators of ONNX Runtime's model builder."""
-    g, width = Graph(TensorProto.FLOAT16), 2048
-    linear, fused = linear_maker(g, bits, 32), partial(g.node, domain="com.microsoft")
+def write_decoder(
+    path: Path, bits: int, layers: int = 4, cache: str = "fp16", block: int = 32, **attributes: int
+) -> None:
+    """Layers of Llama 3.2 1B's sizes, in the operators of ONNX Runtime's model builder.
+
+    They are in float16, unless the cache is "fp32".
+    """
+    g, width = Graph(TensorProto.FLOAT if cache == "fp32" else TensorProto.FLOAT16), 2048
+    real = helper.tensor_dtype_to_np_dtype(g.element)
+    linear = linear_maker(g, bits, block, **attributes)
+    fused = partial(g.node, domain="com.microsoft")
     norm = partial(g.node, "SimplifiedLayerNormalization")
     angles = np.arange(32768)[:, None] * 5e5 ** -np.linspace(0, 1, 32)
-    tables = [g.node("Identity", turn(angles).astype(np.float16)) for turn in (np.cos, np.sin)]
+    tables = [g.node("Identity", turn(angles).astype(real)) for turn in (np.cos, np.sin)]
     x, mask = g.input("batch", "tokens", width), g.input("batch", "total")
     total = g.node("Cast", g.node("Shape", mask, start=1), to=TensorProto.INT32)
     last = g.node(
         "Expand", g.node("Sub", total, np.array(1, np.int32)), g.node("Shape", mask, end=1)
     )
-    gain, caches = np.ones(width, np.float16), []
-    element, code_bits = CACHE_FORMS[cache]
+    gain, caches = np.ones(width, real), []
+    element, code_bits = (g.element, 32) if cache == "fp32" else CACHE_FORMS[cache]
     attend = partial(fused, "GroupQueryAttention", num_heads=32, kv_num_heads=8, do_rotary=1)
     scales: list[str | Array] = []
     if code_bits < 16:

@@ -68,7 +68,7 @@ void tn_spend(tn_ir *ir, int64_t work) {
 }
 
 tn_origin *tn_new_origin(tn_ir *ir, const char *name, const char *type, const char *source) {
-    tn_origin origin = {ir->origins.count, name, type, source, ir->origin, 0, false};
+    tn_origin origin = {ir->origins.count, name, type, source, .parent = ir->origin};
     tn_origin *kept = TN_COPY(ir->arena, tn_origin, &origin, 1);
     TN_PUSH(ir->arena, ir->origins, kept);
     return kept;

@@ -26,6 +26,7 @@ struct tn_origin {
     // first of those that a LOOP node runs.
     int64_t iteration;
     bool is_inlined;
+    bool allows_16_bits; // the node says that its product may round its activations so
 };
 
 // An integer that the host knows at run time. An input symbol is an input's dimension. A late
@@ -325,7 +326,7 @@ struct tn_ir {
     const tn_origin *origin; // what they are said to come from; may be NULL
     tn_values values;
     TN_VECTOR(tn_symbol *) symbols;
-    TN_VECTOR(const tn_origin *) origins;
+    TN_VECTOR(tn_origin *) origins;
     bool *float32_origins; // by id: those whose work a lower precision leaves; the passes set it
     bool *scaling_origins; // and those whose products scale an operand into its range
     TN_VECTOR(tn_named) names;

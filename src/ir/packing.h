@@ -6,6 +6,8 @@
 // instead.
 #pragma once
 
+#include <stdbool.h>
+
 // X(kind, bits of a code, bits of a zero point, what `tenon inspect` says)
 #define TN_PACKED_KINDS(X)                                                                         \
     X(NIBBLES, 4, 4, "4 bits")               /* less their zero point */                           \
@@ -28,6 +30,7 @@ typedef struct tn_packing {
     int group; // a power of two; 0 if the weights are not packed
     int stagger;
     const float *levels; // the largest is from 1 below 2 in size
+    bool fixed_point;    // each group of activations is rounded to 16-bit integers
 } tn_packing;
 
 static inline int tn_code_bits(tn_packed_kind kind) {

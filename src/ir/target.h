@@ -31,6 +31,7 @@ typedef struct tn_target {
     int packed_panel;
     bool staggers; // their words
     bool unpacks_fp8;
+    bool fixed_point; // it multiplies integer ones faster by activations in that
     // Attention's D and E are constants, multiples of `alignment` and at most this.
     int attention_width;
     bool packs_masks;          // attention reads a mask faster as bits

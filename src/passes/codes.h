@@ -27,6 +27,9 @@ bool tn_read_weights(tn_value *x, tn_codes *codes);
 tn_value *tn_packed_product(const tn_pass *pass, const tn_node *node, const tn_codes *weights,
                             const char **reason);
 
+// Whether a matmul would round its activations to that, if its weights were packed integers.
+bool tn_may_take_fixed_point(const tn_pass *pass, const tn_node *node);
+
 // What a constant zero point adds to each sum of a convolution that is padded with code 0, over the
 // output's axes and in `zero`'s type. `weight` is the weights' code. NULL if the places are all
 // alike or too various.

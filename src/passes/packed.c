@@ -207,6 +207,13 @@ static tn_value *share_of_rest(const packer *p, tn_value *a) {
     return tn_matmul(means, tn_map(a->type, shape, tn_multiply(each, tn_like(each, group))));
 }
 
+bool tn_may_take_fixed_point(const tn_pass *pass, const tn_node *node) {
+    if (!pass->target->fixed_point) return false;
+    if (tn_type_bits(node->inputs.items[0]->type) == 16) return true;
+    if (pass->narrow != TN_FLOAT32) return tn_narrow_type(pass, node->origin) != TN_FLOAT32;
+    return node->origin && node->origin->allows_16_bits;
+}
+
 static const char *choose_packing(packer *p, const tn_pass *pass, const tn_node *node,
                                   const tn_codes *weights) {
     const tn_value *b = node->inputs.items[1];
@@ -217,8 +224,10 @@ static const char *choose_packing(packer *p, const tn_pass *pass, const tn_node 
     p->packing.group = choose_group(weights, b->shape);
     if (!p->packing.group)
         return "a scale or zero point varies along the depth, and not in blocks of 16";
-    bool is_narrow = pass->ir->narrows || tn_type_bits(b->type) == 16;
+    bool rounds = tn_may_take_fixed_point(pass, node);
+    bool is_narrow = pass->ir->narrows || tn_type_bits(b->type) == 16 || rounds;
     const char *reason = take_codes(p, weights, is_narrow);
+    p->packing.fixed_point = rounds && p->packing.kind != TN_PACKED_LEVELS;
     if (reason || (p->packing.kind == TN_PACKED_NIBBLES && !p->rest)) return reason;
     if (weights->rounded && !is_narrow) return "the weights are rounded to 16 bits";
     return tn_hint(tn_volume(p->ir, b->shape)) < (p->rest ? FEWEST_WITH_A_REST : FEWEST_WEIGHTS)

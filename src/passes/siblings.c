@@ -109,7 +109,8 @@ void tn_merge_sibling_matmuls(tn_pass *pass, tn_node *node) {
         if (!can_merge(pass, sibling) || sibling->block != node->block ||
             sibling->inputs.items[0] != node->inputs.items[0] ||
             type_of_codes(sibling) != type_of_codes(node) ||
-            has_fractional_zeros(sibling) != has_fractional_zeros(node))
+            has_fractional_zeros(sibling) != has_fractional_zeros(node) ||
+            tn_may_take_fixed_point(pass, sibling) != tn_may_take_fixed_point(pass, node))
             continue;
         TN_PUSH(pass->ir->arena, siblings, sibling);
         TN_PUSH(pass->ir->arena, products, sibling->outputs.items[0]);

@@ -225,7 +225,8 @@ static void check_code_matmuls(void) {
                     check_code_matmul(*set, sizes[i], form % 2, limits[form / 2]);
 }
 
-static void check_nibble_matmul(int64_t rows, int64_t columns, int64_t depth, int64_t group) {
+static void check_nibble_matmul(const tn_fixed_point *fixed_point, int64_t rows, int64_t columns,
+                                int64_t depth, int64_t group) {
     arguments a = {.batches = 1, .rows = rows, .columns = columns};
     int64_t panel = workers.isa->panel, words = group / 8 + 1, each = depth / group * words;
     int64_t count = tn_whole_pieces(columns, panel) * each;
@@ -243,6 +244,8 @@ static void check_nibble_matmul(int64_t rows, int64_t columns, int64_t depth, in
                        .arguments = &a};
     m.a = random_matrices(&a, 0, rows, depth, ROW_MAJOR);
     m.output = next_output(&a);
+    m.fixed_point = fixed_point;
+    m.records = TN_NEW(&arena, uint32_t, rows * depth / group * tn_fixed_record(&m.packing));
     tn_run_matmul(&workers, &m);
     for (int64_t i = 0; i < rows * columns; i++) {
         double sum = 0;
@@ -257,12 +260,20 @@ static void check_nibble_matmul(int64_t rows, int64_t columns, int64_t depth, in
     }
 }
 
+static void check_nibble_sizes(const tn_fixed_point *fixed_point) {
+    check_nibble_matmul(fixed_point, 1, 300, 256, 128);
+    check_nibble_matmul(fixed_point, 2, 17, 48, 16);
+    for (int rows = 3; rows <= 23; rows++) check_nibble_matmul(fixed_point, rows, 70, 128, 64);
+    check_nibble_matmul(fixed_point, 13, 70, 384, 128);
+    check_nibble_matmul(fixed_point, 50, 9, 416, 32);
+    check_nibble_matmul(fixed_point, 230, 5, 32, 16);
+}
+
 static void check_nibble_matmuls(void) {
-    check_nibble_matmul(1, 300, 256, 128);
-    check_nibble_matmul(2, 17, 48, 16);
-    for (int rows = 3; rows <= 13; rows++) check_nibble_matmul(rows, 70, 128, 64);
-    check_nibble_matmul(13, 70, 384, 128);
-    check_nibble_matmul(50, 9, 416, 32);
+    check_nibble_sizes(NULL);
+    for (const tn_code_set *const *set = tn_code_sets; *set; set++)
+        if (strcmp((*set)->isa, workers.isa->name) == 0 && (*set)->present() && (*set)->fixed_point)
+            check_nibble_sizes((*set)->fixed_point);
 }
 
 static tn_conv_axis axis(int64_t input, int64_t window, int64_t stride, int64_t dilation,

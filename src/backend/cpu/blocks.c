@@ -6,16 +6,6 @@
 
 #include "backend/cpu/product.h"
 
-// The words that hold a column's first `depth` weights.
-static int64_t packed_words(const tn_cpu_matmul *m, int64_t depth) {
-    return depth / tn_codes_in_word(m->packing.kind) + depth / m->packing.group;
-}
-
-static tn_packed_panel panel_at(const tn_cpu_matmul *m, int64_t column) {
-    return (tn_packed_panel){(const tn_loose_float *)m->b.base + column * packed_words(m, m->depth),
-                             &m->packing};
-}
-
 static void find_panel(const tn_product *p, const tn_part *at, int64_t column, int64_t first,
                        tn_product_scratch *memory, tn_tile *tile) {
     const tn_cpu_matmul *m = &p->matmul;
@@ -24,10 +14,10 @@ static void find_panel(const tn_product *p, const tn_part *at, int64_t column, i
     int64_t depth = tile->segments * tile->depth, end = at->first_column + at->columns;
     tile->b_stride = isa->panel;
     if (m->packing.group) {
-        tn_packed_panel weights = panel_at(m, column);
+        tn_packed_panel weights = tn_packed_panel_at(m, column);
         isa->unpack(memory->b, &weights, first, depth);
         tile->b = memory->b;
-        tile->ahead = (uintptr_t)(weights.words + packed_words(m, first + depth) * isa->panel);
+        tile->ahead = (uintptr_t)(weights.words + tn_packed_words(m, first + depth) * isa->panel);
         tile->ahead_step = tn_ahead_step(isa, 6 * at->rows) + 1;
         return;
     }
@@ -128,7 +118,7 @@ static void sum_packed_rows(const tn_product *p, const tn_part *at, tn_product_s
     for (int64_t row = 0; row < at->rows; row++)
         memcpy(memory->sums + row * SUMS_STRIDE, memory->bias, BLOCK_COLUMNS * sizeof(float));
     for (int64_t column = 0; column < at->columns; column += isa->panel) {
-        tn_packed_panel weights = panel_at(m, at->first_column + column);
+        tn_packed_panel weights = tn_packed_panel_at(m, at->first_column + column);
         for (int64_t row = 0, rows; row < at->rows; row += rows) {
             tn_packed_rows some = r;
             rows = tn_even_piece(at->rows - row, TN_PACKED_ROWS, 1);
@@ -167,6 +157,8 @@ static void run_block(const tn_product *p, const tn_part *at, tn_product_scratch
     tn_loose_float *output = tn_own_output(p, at);
     if (tn_suits_dots(p)) {
         sum_dots(p, at, memory);
+    } else if (p->matmul.fixed_point) {
+        tn_sum_in_fixed_point(p, at, memory);
     } else if (suits_packed_rows(p, memory)) {
         sum_packed_rows(p, at, memory);
     } else if (output) {

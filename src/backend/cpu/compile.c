@@ -96,7 +96,16 @@ static const char *print_product(const tn_isa *isa, printed_step *s, const tn_st
     s->code->scratch_size = tn_product_scratch_size();
     if (step->primitive == TN_CONV_NODE) return convolution_label(s, step);
     print_offsets(s, step, 2);
+    if (step->node->packing.fixed_point) return "fixed-point matmul";
     return step->node->panel ? "packed matmul" : "matmul";
+}
+
+// They follow the workers' scratch.
+static tn_dim bytes_of_records(const tn_step *step) {
+    const tn_packing *packing = &step->node->packing;
+    tn_dim groups = tn_quotient(step->depth, tn_like(step->depth, packing->group));
+    return tn_times(tn_multiply(tn_span(groups->ir, step->domain, 0, 2), groups),
+                    tn_fixed_record(packing) * (int64_t)sizeof(uint32_t));
 }
 
 // Returns the step's label.
@@ -197,6 +206,8 @@ void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
         if (s->code->scratch_size)
             step->workspace =
                 tn_size(ir, (int64_t)s->code->scratch_size * tn_pool_size(device->pool));
+        if (step->node->packing.fixed_point)
+            step->workspace = tn_add(step->workspace, bytes_of_records(step));
         if (s->printer->text.length) s->section = add_section(&by_text, &all, s, step);
     }
     load_sections(device, ir->arena, all);

@@ -18,6 +18,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .conv_code_types = code_types,
         .code_alignment = 4,
         .packed_panel = device->isa->panel,
+        .fixed_point = device->codes && device->codes->fixed_point,
         .attention_width = 512,
         .relative_row_bytes = INT16_MAX,
         .alignment = 1,

@@ -127,6 +127,33 @@ extern const tn_isa *const tn_isas[];
 // The best set present, or the one that TENON_CPU_ISA names. Raises if that one is not present.
 const tn_isa *tn_choose_isa(void);
 
+// A group of a row's activations in fixed point is a record of words: its 16-bit integers, their
+// sum, and the bits of their float32 step. That is NaN if one of them was not finite.
+static inline int64_t tn_fixed_record(const tn_packing *packing) {
+    return packing->group / 2 + 2;
+}
+
+// Not a power of two, which would crowd a few cache sets.
+enum { TN_SUMS_STRIDE = 256 + 16 };
+
+// A panel of sums[rows][TN_SUMS_STRIDE] += some groups of activations x their weights.
+typedef struct tn_fixed_tile {
+    const uint32_t *records; // [groups][rows]
+    int64_t groups, group_stride;
+    tn_packed_panel b;
+    float *sums;
+    uintptr_t ahead, ahead_step; // as a tn_tile's, if b is unpacked
+} tn_fixed_tile;
+
+// The loops for packed integer weights and activations in fixed point.
+typedef struct tn_fixed_point {
+    void (*round_row)(uint32_t *records, int64_t group_stride, const tn_loose_float *x,
+                      int64_t groups, int group);
+    // Gives a panel's first groups codes of 16 bits, less their zero points.
+    void (*unpack)(float *words, const tn_packed_panel *b, int64_t groups);
+    void (*multiply[3][TN_TILE_ROWS])(tn_fixed_tile *tile); // by a code's bits / 8, and rows - 1
+} tn_fixed_point;
+
 // Products of 8-bit integers with exact 32-bit sums. Four codes along the depth stand for one float
 // of a tile, so all that moves floats about serves these too.
 typedef struct tn_code_set {
@@ -137,6 +164,7 @@ typedef struct tn_code_set {
     // NULL, or faster tiles that are exact for the weights which `suits_quick` accepts.
     const tn_tiles *quick;
     bool (*suits_quick)(const tn_loose_float *b, int64_t depth, int64_t stride, int64_t vectors);
+    const tn_fixed_point *fixed_point; // NULL if that is no faster than floats
 } tn_code_set;
 
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)

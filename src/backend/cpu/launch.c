@@ -85,6 +85,10 @@ static void launch_matmul(const launch *l, tn_cpu_queue *queue) {
         matmul.a.row_stride /= 4;
         matmul.b.column_stride /= 4;
     }
+    if (matmul.packing.fixed_point) {
+        matmul.fixed_point = ((const tn_cpu_device *)queue->common.device)->codes->fixed_point;
+        matmul.records = tn_scratch_of(&l->workers, tn_pool_size(l->workers.pool));
+    }
     tn_run_matmul(&l->workers, &matmul);
 }
 

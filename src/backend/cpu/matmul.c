@@ -133,6 +133,7 @@ static void run_product(tn_product *p) {
     int64_t threads = tn_least(wanted, tn_pool_size(p->workers->pool));
     // Weights that are unpacked for few rows should stay in the first-level cache.
     p->slice = tn_even_piece(m->depth, m->packing.group && m->rows <= 48 ? 64 : BLOCK_DEPTH, 16);
+    if (m->fixed_point) tn_round_to_fixed_point(p);
     if (tn_suits_bands(p))
         tn_run_bands(p, work);
     else if (tn_suits_strips(p, threads))

@@ -45,6 +45,9 @@ typedef struct tn_cpu_matmul {
     const tn_code_set *codes;
     bool backwards;     // the columns may as well be taken last first
     tn_packing packing; // of a packed b, if that is quantised
+    // If not NULL, `a` is rounded to fixed point, into a record for each group of each row.
+    const tn_fixed_point *fixed_point;
+    uint32_t *records;
     tn_product_output output;
     const void *arguments; // for the callbacks
 } tn_cpu_matmul;

@@ -10,11 +10,13 @@ enum {
     BLOCK_COLUMNS = 256,
     BLOCK_DEPTH = TN_SLICE_DEPTH,
     BLOCK_TAPS = TN_SLICE_SEGMENTS,
-    SUMS_STRIDE = BLOCK_COLUMNS + 16, // not a power of two, which would crowd a few cache sets
-    SMALL_B = 64 << 10,               // floats
+    SUMS_STRIDE = TN_SUMS_STRIDE,
+    SMALL_B = 64 << 10, // floats
     STRIP_COLUMNS = 1024,
     CACHE_LINE = 64,
 };
+
+_Static_assert(BLOCK_COLUMNS <= SUMS_STRIDE, "a block's sums fit");
 
 typedef struct tn_product_scratch {
     float sums[BLOCK_ROWS * SUMS_STRIDE];
@@ -45,6 +47,16 @@ static inline const tn_loose_float *tn_right_operand(const tn_product *p, int64_
     return tn_matrix_at(&m->b, m->arguments, batch) + (p->conv ? batch * m->columns * m->depth : 0);
 }
 
+// The words that hold a column's first `depth` weights.
+static inline int64_t tn_packed_words(const tn_cpu_matmul *m, int64_t depth) {
+    return depth / tn_codes_in_word(m->packing.kind) + depth / m->packing.group;
+}
+
+static inline tn_packed_panel tn_packed_panel_at(const tn_cpu_matmul *m, int64_t column) {
+    return (tn_packed_panel){
+        (const tn_loose_float *)m->b.base + column * tn_packed_words(m, m->depth), &m->packing};
+}
+
 // Says where a tile's sums come from, given its `c` and its slice.
 static inline void tn_start_tile(tn_tile *tile, int64_t first, const float *bias) {
     tile->start = first ? tile->c : bias;
@@ -72,6 +84,10 @@ static inline int64_t tn_output_corner(const tn_product *p, const tn_part *at) {
 // Where a part's sums can be made in place; NULL if they cannot.
 tn_loose_float *tn_own_output(const tn_product *p, const tn_part *at);
 void tn_finish_sums(const tn_product *p, const tn_part *at, const float *sums, int64_t stride);
+
+// Fills the matmul's records; and from those, the scratch's sums.
+void tn_round_to_fixed_point(tn_product *p);
+void tn_sum_in_fixed_point(const tn_product *p, const tn_part *at, tn_product_scratch *memory);
 
 bool tn_suits_dots(const tn_product *p);
 bool tn_suits_bands(const tn_product *p);

@@ -92,6 +92,9 @@ static tn_value *activations(tn_lowering *op) {
 static void lower_matmul_nbits(tn_lowering *op) {
     tn_value *a = activations(op);
     tn_dims shape = TN_DIMS(positive_size(op, "K", 0), positive_size(op, "N", 0));
+    // Its levels from 2 on allow float16, bfloat16 and int8.
+    op->ir->origins.items[op->ir->origin->id]->allows_16_bits =
+        integer_attribute(op, "accuracy_level", 0) >= 2;
     tn_value *product;
     if (tn_ask(tn_equal(tn_volume(op->ir, input(op, 1)->shape), size(op, 0)), false))
         product = tn_map(a->type, tn_dims_set(a->shape, a->shape.rank - 1, shape.at[1]),

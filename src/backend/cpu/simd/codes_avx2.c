@@ -7,7 +7,7 @@ static bool present(void) {
     return true;
 }
 
-#define TARGET __attribute__((target("avx2")))
+#define TARGET __attribute__((target("avx2,fma")))
 #define LANES 8
 #define VECTORS 2
 #define SPLAT _mm256_set1_ps
@@ -17,6 +17,6 @@ static bool present(void) {
 #define X86(name) _mm256_##name
 #include "backend/cpu/simd/pairs.inc"
 
-const tn_code_set tn_codes_avx2 = {"avx2",         "avx2",      present,    TN_UINT8,
-                                   &widened_tiles, &pair_tiles, suits_pairs};
+const tn_code_set tn_codes_avx2 = {"avx2",         "avx2",      present,     TN_UINT8,
+                                   &widened_tiles, &pair_tiles, suits_pairs, &fixed_point};
 #endif

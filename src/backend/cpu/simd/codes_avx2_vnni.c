@@ -9,7 +9,7 @@ static bool present(void) {
     return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1U << 4;
 }
 
-#define TARGET __attribute__((target("avx2")))
+#define TARGET __attribute__((target("avx2,fma")))
 #define LANES 8
 #define VECTORS 2
 #define SPLAT _mm256_set1_ps
@@ -26,5 +26,16 @@ INLINE vector add_dots(vector sum, vector a, vector b) {
 #define INTEGER_SUMS 1
 #include "backend/cpu/simd/tiles.inc"
 
-const tn_code_set tn_codes_avx2_vnni = {"avx2_vnni", "avx2", present, TN_UINT8, &tiles, NULL, NULL};
+INLINE __m256i add_pairs(__m256i sum, __m256i a, __m256i b) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+#define INTEGERS __m256i
+#define X86(name) _mm256_##name
+#define ADD_PAIRS add_pairs
+#include "backend/cpu/simd/fixed_point.inc"
+
+const tn_code_set tn_codes_avx2_vnni = {"avx2_vnni", "avx2", present, TN_UINT8,
+                                        &tiles,      NULL,   NULL,    &fixed_point};
 #endif

@@ -17,6 +17,6 @@ static bool present(void) {
 #define X86(name) _mm512_##name
 #include "backend/cpu/simd/pairs.inc"
 
-const tn_code_set tn_codes_avx512 = {"avx512",       "avx512",    present,    TN_UINT8,
-                                     &widened_tiles, &pair_tiles, suits_pairs};
+const tn_code_set tn_codes_avx512 = {"avx512",       "avx512",    present,     TN_UINT8,
+                                     &widened_tiles, &pair_tiles, suits_pairs, &fixed_point};
 #endif

@@ -24,6 +24,16 @@ INLINE vector add_dots(vector sum, vector a, vector b) {
 #define INTEGER_SUMS 1
 #include "backend/cpu/simd/tiles.inc"
 
+INLINE __m512i add_pairs(__m512i sum, __m512i a, __m512i b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+#define INTEGERS __m512i
+#define X86(name) _mm512_##name
+#define ADD_PAIRS add_pairs
+#include "backend/cpu/simd/fixed_point.inc"
+
 const tn_code_set tn_codes_avx512_vnni = {"avx512_vnni", "avx512", present, TN_UINT8,
-                                          &tiles,        NULL,     NULL};
+                                          &tiles,        NULL,     NULL,    &fixed_point};
 #endif

@@ -28,5 +28,5 @@ INLINE vector add_dots(vector sum, vector a, vector b) {
 #define INTEGER_SUMS 1
 #include "backend/cpu/simd/tiles.inc"
 
-const tn_code_set tn_codes_neon = {"neon_dot", "neon", present, TN_INT8, &tiles, NULL, NULL};
+const tn_code_set tn_codes_neon = {"neon_dot", "neon", present, TN_INT8, &tiles, NULL, NULL, NULL};
 #endif

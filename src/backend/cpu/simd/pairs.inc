@@ -24,6 +24,15 @@ INLINE vector add_widened(vector sum, vector a, vector b) {
 #define INTEGER_SUMS 1
 #include "backend/cpu/simd/tiles.inc"
 
+INLINE INTEGERS add_short_pairs(INTEGERS sum, INTEGERS a, INTEGERS b) {
+    sum = X86(add_epi32)(sum, X86(madd_epi16)(a, b));
+    KEEP_IN_REGISTER(sum); // or terms would be reassociated, and run out of registers
+    return sum;
+}
+
+#define ADD_PAIRS add_short_pairs
+#include "backend/cpu/simd/fixed_point.inc"
+
 // 255 * 128 fits in 16 bits. Two weights of unlike sign are always safe, and sum to less than that.
 static TARGET bool suits_pairs(const tn_loose_float *b, int64_t depth, int64_t stride,
                                int64_t vectors) {
