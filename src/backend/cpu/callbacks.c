@@ -86,7 +86,7 @@ void tn_print_cpu_epilogue(tn_printer *p, const char *name, const tn_step *step,
             tn_symbolic_text(p, step->domain.at[1]), tn_symbolic_text(p, step->domain.at[2]));
     tn_stages stages = {.lanes = {.axis = tn_axis(2, step->domain.at[2]), .width = STAGED_COLUMNS},
                         .whole = column_alignment(step) >= 2 * lanes};
-    if (tn_needs_stages(&stages, body, output) || tn_stages_halves(p, &stages, body, output))
+    if (tn_needs_stages(p, &stages, body, output) || tn_stages_halves(p, &stages, body, output))
         print_staged_row(p, step, &stages, body);
     else
         tn_line(p, "target[i] = %s;", tn_to_storage(p, output, open_columns(p, step, body)));

@@ -200,6 +200,7 @@ void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
         step->code = s->code = TN_NEW(ir->arena, tn_cpu_code, 1);
         s->printer = tn_printer_create(ir, TN_DIALECT_C, step->wide);
         s->printer->converts_halves = isa->converts_halves;
+        s->printer->permutes_bytes = isa->lanes == 16;
         step->label = print_step(isa, s, step);
         s->code->signature = s->printer->signature;
         step->workspace = tn_host_workspace(step);

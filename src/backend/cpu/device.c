@@ -17,6 +17,7 @@ static tn_device *open_device(tn_arena *arena, const tn_device *common) {
         .code_types = code_types,
         .conv_code_types = code_types,
         .code_alignment = 4,
+        .mends_edges = true,
         .packed_panel = device->isa->panel,
         .fixed_point = device->codes && device->codes->fixed_point,
         .attention_width = 512,

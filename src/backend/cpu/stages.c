@@ -73,7 +73,16 @@ static int arithmetic_of(tn_expr *x) {
     return tn_cost(tn_rewrite(x, TN_HAS_LOAD, without_loads, NULL));
 }
 
+// Whether the load is from a table with a byte for each code, which vectors can look up.
+static bool permutes(const tn_printer *p, tn_expr *load) {
+    tn_expr *code = p->permutes_bytes ? code_looked_up(load) : NULL;
+    return code && is_byte(load->value->storage) &&
+           tn_is(tn_volume(p->ir, load->value->shape), 256) &&
+           load->args[0] == tn_plus(tn_cast(code, TN_INDEX), -tn_integer_min(code->type));
+}
+
 typedef struct search {
+    const tn_printer *p;
     const tn_stages *stages;
     bool found;
 } search;
@@ -82,35 +91,41 @@ static bool find_lookup(void *state, tn_expr *x) {
     search *s = state;
     if (!can_enter(s->stages, x)) return false;
     tn_expr *code = x->op == TN_LOAD_AT ? code_looked_up(x) : NULL;
-    s->found |= code && code->op != TN_LOAD_AT;
+    s->found |= code && (code->op != TN_LOAD_AT || permutes(s->p, x));
     return x->op != TN_LOAD_AT;
 }
 
-static bool looks_up_codes(const tn_stages *stages, tn_expr *x) {
-    search s = {.stages = stages};
+static bool looks_up_codes(const tn_printer *p, const tn_stages *stages, tn_expr *x) {
+    search s = {p, stages, false};
     tn_visit(x, find_lookup, &s);
     return s.found;
 }
 
-bool tn_needs_stages(const tn_stages *stages, tn_expr *x, const tn_value *output) {
+bool tn_needs_stages(const tn_printer *p, const tn_stages *stages, tn_expr *x, const tn_value *output) {
     if (stages->lanes.axis->op != TN_AXIS) return false;
     bool converts = is_narrowed(stages, output) || is_widened(stages, x);
-    return looks_up_codes(stages, x) || (converts && arithmetic_of(x) >= WORTH_WIDENING);
+    return looks_up_codes(p, stages, x) || (converts && arithmetic_of(x) >= WORTH_WIDENING);
 }
 
 // ---- Printing ----
 
 static const char *new_array(tn_printer *p, const tn_lanes *lanes, tn_type type) {
     const char *name = tn_new_name(p, "staged");
-    tn_line(p, "%s %s[%d];", is_byte(type) ? "int" : tn_c_type(type), name, lanes->width);
+    tn_line(p, "%s %s[%d];", is_byte(type) ? "int" : tn_c_type(type), name,
+            lanes->width < 16 && p->permutes_bytes && is_byte(type) ? 16 : lanes->width);
     return name;
 }
 
-static void compute_apart(tn_printer *p, tn_lanes *lanes, tn_expr *x) {
+static const char *fill_array(tn_printer *p, const tn_lanes *lanes, tn_expr *x) {
     const char *array = new_array(p, lanes, x->type);
     tn_open_lanes(p, *lanes, &x, 1);
     tn_line(p, "%s[lane] = %s;", array, tn_emit(p, x));
     tn_close(p);
+    return array;
+}
+
+static void compute_apart(tn_printer *p, tn_lanes *lanes, tn_expr *x) {
+    const char *array = fill_array(p, lanes, x);
     TN_PUSH(p->ir->arena, lanes->held, (tn_held){x, tn_format(p->ir->arena, "%s[lane]", array)});
 }
 
@@ -123,12 +138,26 @@ static void stage_code(staging *s, tn_expr *load) {
     compute_apart(s->p, &s->stages->lanes, code);
 }
 
+static void stage_permutation(staging *s, tn_expr *load) {
+    tn_printer *p = s->p;
+    tn_lanes *lanes = &s->stages->lanes;
+    tn_expr *code = code_looked_up(load);
+    tn_visit(code, stage_load, s);
+    const char *array = fill_array(p, lanes, code);
+    tn_line(p, "tn_look_up_bytes(%s, %s, %d, %d, %s);", array, tn_buffer_name(p, load->value),
+            (int)tn_integer_min(code->type), load->value->storage == TN_INT8,
+            tn_count_of_lanes(p, lanes));
+    TN_PUSH(p->ir->arena, lanes->held, (tn_held){load, tn_format(p->ir->arena, "%s[lane]", array)});
+}
+
 static bool stage_load(void *state, tn_expr *x) {
     staging *s = state;
     tn_lanes *lanes = &s->stages->lanes;
     if (!can_enter(s->stages, x) || tn_is_held(lanes, x)) return false;
     if (x->op != TN_LOAD_AT) return true;
-    if (jumps_about(s->stages, x)) {
+    if (permutes(s->p, x)) {
+        stage_permutation(s, x);
+    } else if (jumps_about(s->stages, x)) {
         stage_code(s, x);
         compute_apart(s->p, lanes, x);
     }
@@ -140,15 +169,15 @@ void tn_open_stages(tn_printer *p, tn_stages *stages, tn_expr *const *exprs, int
     for (int i = 0; i < count && stages->lanes.axis->op == TN_AXIS; i++) {
         tn_expr *x = exprs[i];
         staging s = {p, stages};
-        bool needed = tn_needs_stages(stages, x, output);
+        bool needed = tn_needs_stages(p, stages, x, output);
         stages->lanes.widens |= needed && !stages->whole;
         if (stores_halves(p, stages, output))
             stages->reals = new_array(p, &stages->lanes, TN_FLOAT32);
-        if (x->op == TN_LOAD_AT) {
+        if (x->op == TN_LOAD_AT && !permutes(p, x)) {
             stage_code(&s, x);
             continue;
         }
-        if (arithmetic_of(x) >= WORTH_FETCHING || looks_up_codes(stages, x))
+        if (arithmetic_of(x) >= WORTH_FETCHING || looks_up_codes(p, stages, x))
             tn_visit(x, stage_load, &s);
         if (needed && is_narrowed(stages, output))
             stages->words = new_array(p, &stages->lanes, TN_INT32);

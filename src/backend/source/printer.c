@@ -291,6 +291,23 @@ static const char *emit_reduce(tn_printer *p, tn_expr *x) {
     return total;
 }
 
+// In C, a quantiser, or its code as a float less a zero point. NULL if x is neither.
+static const char *code_text(tn_printer *p, tn_expr *x) {
+    bool shifts = x->op == TN_SUBTRACT && x->type == TN_FLOAT32 && x->args[1]->op == TN_CONSTANT;
+    double shift = shifts ? x->args[1]->constant.real : 0;
+    tn_expr *real = shifts ? x->args[0] : x, *steps, *zero;
+    tn_expr *code = real->op == TN_CAST && real->type == TN_FLOAT32 ? real->args[0] : x;
+    if (shift != rint(shift) || fabs(shift) > UINT8_MAX ||
+        !tn_is_byte_quantizer(code, &steps, &zero) || bound_text(p->function, code))
+        return NULL;
+    const char *operand = tn_emit(p, steps), *own = argument_name(p, zero, code);
+    const char *raised =
+        tn_format(p->ir->arena, "tn_raised_%s(%s, %s)", tn_type_name(code->type), operand, own);
+    if (code == x) return tn_format(p->ir->arena, "tn_lower_to_int(%s, %s)", raised, own);
+    if (shifts) own = tn_format(p->ir->arena, "%s - %s", own, argument_name(p, x->args[1], x));
+    return tn_format(p->ir->arena, "tn_lower_to_float(%s, %s)", raised, own);
+}
+
 static const char *operation_text(tn_printer *p, tn_expr *x) {
     if (x->op == TN_LOAD_AT) return load_text(p, x);
     if (x->op == TN_CHECKED) return checked_text(p, x);
@@ -308,6 +325,8 @@ static const char *operation_text(tn_printer *p, tn_expr *x) {
                               argument_name(p, zero, x));
         return tn_format(p->ir->arena, "tn_nearest_%s(%s)", tn_type_name(x->type), steps);
     }
+    const char *code = p->dialect == TN_DIALECT_C ? code_text(p, x) : NULL;
+    if (code) return code;
     const char **args = TN_NEW(p->ir->arena, const char *, x->count);
     for (int i = 0; i < x->count; i++)
         args[i] =

@@ -36,6 +36,7 @@ typedef struct tn_printer {
     tn_dialect dialect;
     bool wide;            // tn_index has 64 bits
     bool converts_halves; // in C: the prelude has tn_widen_float16 and tn_narrow_float16
+    bool permutes_bytes;  // in C: the prelude has tn_look_up_bytes
     tn_text text;         // the finished functions, and whatever the caller prints between them
     tn_signature signature;
     struct tn_function *function; // the one being printed

@@ -48,6 +48,48 @@ TN_FOLD(add, a + b, a + b)
 TN_FOLD(max, tn_max(a, b), TN_PICK((a > b) | (a != a), a, b))
 TN_FOLD(min, tn_min(a, b), TN_PICK((a < b) | (a != a), a, b))
 
+// A quantiser's code less its zero point, plus 1.5 * 2^23, which rounds it into the low bits. NaN
+// gives code 0. The comparisons have the forms of x86's own maximum and minimum.
+TN_INLINE float tn_raised_within(float steps, float low, float high) {
+    steps = steps > low ? steps : low;
+    return (steps < high ? steps : high) + 0x1.8p23f;
+}
+
+TN_INLINE float tn_raised_uint8(float steps, float zero) {
+    return tn_raised_within(steps, -zero, 255 - zero);
+}
+
+TN_INLINE float tn_raised_int8(float steps, float zero) {
+    return tn_raised_within(steps == steps ? steps : -zero, -128 - zero, 127 - zero);
+}
+
+TN_INLINE int tn_lower_to_int(float raised, float zero) {
+    return (int)tn_float_to_float32(raised) + ((int)zero - 0x4b400000);
+}
+
+TN_INLINE float tn_lower_to_float(float raised, float zero) {
+    return raised + (zero - 0x1.8p23f);
+}
+
+#ifdef __AVX512F__
+// Replaces each code by its entry in a table of 256 bytes, which four vectors of words hold. It
+// takes whole vectors of codes, whatever they hold past the count.
+TN_INLINE void tn_look_up_bytes(int *codes, const void *table, int least_code, int is_signed,
+                                int count) {
+    typedef int words __attribute__((vector_size(64), aligned(1)));
+    typedef unsigned bits __attribute__((vector_size(64)));
+    const words *quarters = table;
+    for (int i = 0; i < count; i += 16) {
+        bits place = (bits)*(words *)(codes + i) - least_code, low = place >> 2, high = low;
+        __asm__("vpermi2d %2, %1, %0" : "+v"(low) : "v"(quarters[0]), "v"(quarters[1]));
+        __asm__("vpermi2d %2, %1, %0" : "+v"(high) : "v"(quarters[2]), "v"(quarters[3]));
+        bits is_high = (bits)((words)(place << 24) >> 31);
+        bits top = ((low & ~is_high) | (high & is_high)) << (~place << 3 & 24);
+        *(words *)(codes + i) = is_signed ? (words)top >> 24 : (words)(top >> 24);
+    }
+}
+#endif
+
 // tn_widen_int8, tn_widen_uint8 and tn_narrow_words convert between bytes and words, a vector of
 // words at a time. Before version 14, GCC keeps a conversion in vectors only by way of 16 bits.
 #if __GNUC__ >= 12 || defined(__clang__)
