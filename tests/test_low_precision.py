@@ -425,7 +425,7 @@ def test_a_quantiser_needs_no_conversion_that_keeps_its_loop_scalar(cpu, tmp_pat
     expected = np.clip(np.rint(x / constants["s"]) + zero, limits.min, limits.max)
     np.testing.assert_array_equal(y, expected)
     source = "".join(path.read_text() for path in tmp_path.glob("cpu-*.c"))
-    assert "= rintf(" in source
+    assert f"= tn_lower_to_int(tn_raised_{zero.dtype.name}(" in source
     assert "char)tn_truncate(" not in source
 
 

@@ -25,6 +25,7 @@ typedef struct tn_target {
     // A convolution of integer codes may have a filter for each channel, with up to this many taps
     // for each pixel of its input.
     int depthwise_code_taps;
+    bool groups_codes; // or any groups whose channels are a multiple of `code_alignment`
     // A convolution of codes makes up for its padding in its epilogue, sooner than copy its input.
     bool mends_edges;
     // For a matmul with packed weights: their panel width, or 0 if it has none.

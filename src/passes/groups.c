@@ -7,7 +7,9 @@ static int64_t groups_to_join(const tn_pass *pass, const tn_node *conv) {
     const tn_target *target = pass->target;
     const tn_value *weights = conv->inputs.items[1];
     int64_t filters, groups = conv->window.groups;
-    tn_type storage = tn_working_type(pass, target->conv_types, weights->type);
+    tn_type storage = tn_multiplies_codes(conv)
+                          ? weights->type
+                          : tn_working_type(pass, target->conv_types, weights->type);
     if (!weights->fixed || !(target->group_types & TN_TYPE_BIT(storage)) ||
         weights->shape.at[3]->low < 2 || !tn_known(weights->shape.at[0], &filters) ||
         filters < groups)

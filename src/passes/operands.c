@@ -119,6 +119,7 @@ static tn_value *packed(tn_pass *pass, const tn_node *node, tn_value *b, tn_type
     tn_dims index =
         TN_DIMS(tn_size(ir, 0), at.at[1], tn_add(tn_multiply(at.at[0], width), at.at[2]));
     tn_value *panels = tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0)));
+    if (tn_is_float(storage) && !tn_is_float(b->type)) panels = tn_convert_value(panels, storage);
     if (tn_panel_run(node) == 1) return stored_copy(pass, panels, storage);
     tn_dim run = tn_size(ir, tn_panel_run(node));
     panels = tn_reshape(panels, TN_DIMS(shape.at[0], tn_quotient(shape.at[1], run), run, width));
@@ -187,8 +188,11 @@ static void prepare_conv(tn_pass *pass, tn_node *node) {
         in[i] = tn_padded_to_multiple(in[i], 3, pass->target->alignment);
     for (int i = 0; i < node->inputs.count; i++)
         if (tn_is_left_input(i)) in[i] = pixels(pass, in[i], codes ? in[i]->type : storage);
-    if (codes) storage = in[1]->type;
     node->panel = conv_panel(pass->target, node);
+    // A processor sums a depthwise convolution's codes as floats.
+    if (codes)
+        storage = pass->target->panel && node->panel && node->window.groups > 1 ? TN_FLOAT32
+                                                                                : in[1]->type;
     if (node->panel) {
         tn_dims rows = TN_DIMS(tn_size(pass->ir, 1), in[1]->shape.at[0],
                                tn_span(pass->ir, in[1]->shape, 1, 4));

@@ -97,12 +97,20 @@ static bool has_groups(const product *p) {
     return p->is_conv && p->node->window.groups > 1;
 }
 
+static bool is_depthwise(const product *p) {
+    return has_groups(p) && tn_is_depthwise(p->node);
+}
+
 static bool takes_groups(const product *p) {
+    const tn_target *target = p->pass->target;
+    if (!tn_is_integer(p->codes[0].type)) return false;
+    if (!is_depthwise(p))
+        return target->groups_codes && p->in[1]->shape.at[3]->low > 0 &&
+               tn_is_multiple(p->in[1]->shape.at[3], target->code_alignment);
     const tn_window *window = &p->node->window;
     double taps = (double)window->size[0] * (double)window->size[1] / (double)window->stride[0] /
                   (double)window->stride[1];
-    return tn_is_depthwise(p->node) && tn_is_integer(p->codes[0].type) &&
-           taps <= p->pass->target->depthwise_code_taps;
+    return taps <= target->depthwise_code_taps;
 }
 
 static double farthest_from_zero(const tn_codes *codes) {
@@ -240,10 +248,10 @@ static tn_expr *share_at_edges(const product *p) {
 }
 
 // The sums of the codes less their zero points, over the output's axes. A depthwise convolution's
-// are short enough for float32 to hold.
+// are in float32, which holds those of up to 514 taps exactly.
 static tn_expr *centered_sums(product *p, const char *reason) {
     const tn_codes *a = &p->codes[0], *b = &p->codes[1];
-    tn_type type = p->sum_type = tn_is_integer(a->type) && !has_groups(p) ? TN_INT32 : TN_FLOAT32;
+    tn_type type = p->sum_type = tn_is_integer(a->type) && !is_depthwise(p) ? TN_INT32 : TN_FLOAT32;
     tn_dims shape = p->out->shape, at = tn_axes(shape);
     int last = shape.rank - 1;
     tn_expr *none = tn_number(p->ir, type, 0), *excess = none;

@@ -1,5 +1,7 @@
 """Moves that quantise. A scale is a power of two, so that a code is never in doubt."""
 
+import math
+
 import numpy as np
 
 from .layers import affine, image
@@ -76,11 +78,12 @@ def requantize(g, x, like=None):
 
 
 def quantized_convolution(g, x, filters):
-    groups = g.choose(1, 1, x.fixed(1))
+    groups = g.choose(1, 1, x.fixed(1), math.gcd(x.fixed(1), filters, g.choose(2, 4)))
     point = {"kernel_shape": [1, 1]}
     same = {"kernel_shape": [3, 3], "pads": [1] * 4}
     options = g.choose(same, window(g, x), window(g, x) if groups > 1 else point)
-    shape = (groups if groups > 1 else filters, x.fixed(1) // groups, *options["kernel_shape"])
+    filters = groups if groups == x.fixed(1) > 1 else filters
+    shape = (filters, x.fixed(1) // groups, *options["kernel_shape"])
     scale = g.number(2.0 ** g.numbers.integers(0, 2, g.choose((), shape[0])))
     # Few weights are not zero, so that values stay small from layer to layer.
     kept = g.numbers.random(shape) < 4 / np.prod(shape[1:])

@@ -102,7 +102,7 @@ static void run_strip(const tn_product *p, const tn_part *at, tn_product_scratch
         for (int64_t column = 0; column < columns; column += isa->panel) {
             tile.start = memory->bias + first + column;
             tile.c = (output ? output : memory->sums) + first + column;
-            tn_multiply_panel(isa, isa->tiles, &tile, at->rows,
+            tn_multiply_panel(isa, tn_tiles_for(p, NULL, at->rows, 0), &tile, at->rows,
                               tn_least(isa->panel, columns - column));
             tile.b += isa->panel * p->matmul.depth;
         }
@@ -134,7 +134,7 @@ static void run_bands(void *argument, int64_t task, int worker) {
 
 bool tn_suits_bands(const tn_product *p) {
     const tn_cpu_conv *conv = p->conv;
-    return conv && conv->groups > 1 && !conv->packed && !conv->codes && p->matmul.depth &&
+    return conv && conv->groups > 1 && !conv->packed && p->matmul.depth &&
            conv->height.window * conv->width.window <= BLOCK_TAPS * BLOCK_ROWS / STRIP_ROWS &&
            widest_band(p) > 1;
 }

@@ -10,9 +10,8 @@ enum { BLOCK_CHANNELS = 256, BLOCK_SUMS = 4096, TABLE = 8192 };
 typedef struct scratch {
     float sums[BLOCK_SUMS];
     float bias[BLOCK_CHANNELS];
-    float
-        end[BLOCK_CHANNELS + TN_MAX_PANEL]; // the input's last floats, with room to read past them
-    const tn_loose_float *table[TABLE];
+    char end[(BLOCK_CHANNELS + TN_MAX_PANEL) * 4]; // of the input, with room to read past it
+    const char *table[TABLE];
 } scratch;
 
 typedef struct job {
@@ -32,7 +31,11 @@ bool tn_suits_depthwise(const tn_cpu_conv *conv) {
            conv->height.window <= TABLE / span(width, TN_SLIDE_PIXELS);
 }
 
-// `safe` is the last place in the input from which the block's whole vectors can be read.
+static int64_t element_size(const tn_cpu_conv *conv) {
+    return conv->codes ? 1 : sizeof(float);
+}
+
+// `safe` is the last byte of the input from which the block's whole vectors can be read.
 static void find_columns(const tn_cpu_conv *conv, int64_t line, int64_t pixel, int64_t channel,
                          int64_t safe, int64_t columns, scratch *memory) {
     const tn_conv_axis *height = &conv->height, *width = &conv->width;
@@ -40,17 +43,18 @@ static void find_columns(const tn_cpu_conv *conv, int64_t line, int64_t pixel, i
     int64_t image = line / height->output, left = pixel * width->stride - width->padding;
     int64_t first = tn_least(left < 0 ? -left : 0, columns),
             end = tn_least(width->input - left, columns);
-    const tn_loose_float **table = memory->table, *x = conv->x;
+    const char **table = memory->table, *x = conv->x, *zeros = (const char *)tn_zeros;
+    int64_t step = conv->channels * element_size(conv);
     for (int64_t row = 0; row < height->window; row++, y += height->dilation, table += columns) {
-        int64_t i = 0, step = conv->channels;
+        int64_t i = 0;
         if (y >= 0 && y < height->input) {
-            int64_t at =
-                ((image * height->input + y) * width->input + left + first) * step + channel;
-            for (; i < first; i++) table[i] = tn_zeros;
+            int64_t at = ((image * height->input + y) * width->input + left + first) * step +
+                         channel * element_size(conv);
+            for (; i < first; i++) table[i] = zeros;
             for (; i < end && at <= safe; i++, at += step) table[i] = x + at;
             for (; i < end; i++, at += step) table[i] = memory->end + (at - safe);
         }
-        for (; i < columns; i++) table[i] = tn_zeros;
+        for (; i < columns; i++) table[i] = zeros;
     }
 }
 
@@ -59,12 +63,13 @@ static void run_channels(const job *j, tn_range units, int64_t channel, scratch 
     const tn_conv_axis *height = &conv->height, *width = &conv->width;
     const tn_isa *isa = j->workers->isa;
     int64_t channels = tn_least(j->block_channels, conv->channels - channel);
-    int64_t size = conv->images * height->input * width->input * conv->channels;
-    int64_t safe = size - tn_vectors(isa, channels) * isa->lanes, from = safe < 0 ? 0 : safe;
+    int64_t size =
+        conv->images * height->input * width->input * conv->channels * element_size(conv);
+    int64_t safe = size - tn_vectors(isa, channels) * isa->lanes * element_size(conv),
+            from = safe < 0 ? 0 : safe;
     memset(memory->end, 0, sizeof memory->end);
     if (size)
-        memcpy(memory->end + (from - safe), (const char *)conv->x + from * 4,
-               (size_t)(size - from) * 4);
+        memcpy(memory->end + (from - safe), (const char *)conv->x + from, (size_t)(size - from));
     tn_copy_bias(memory->bias, &conv->output, channel, channels);
     tn_window_run run = {.columns = memory->table,
                          .weights = (const tn_loose_float *)conv->weights +
@@ -74,6 +79,7 @@ static void run_channels(const job *j, tn_range units, int64_t channel, scratch 
                          .stride = width->stride,
                          .dilation = width->dilation,
                          .channels = channels,
+                         .has_codes = conv->codes,
                          .bias = memory->bias,
                          .sums = memory->sums,
                          .sums_stride = j->block_channels};

@@ -65,10 +65,11 @@ enum { TN_SLIDE_PIXELS = 7 };
 // A depthwise convolution's sums for a run of pixels along a line. It works on whole vectors of
 // channels and whole groups of TN_SLIDE_PIXELS.
 typedef struct tn_window_run {
-    const tn_loose_float *const *columns; // [rows][span]: the input's pixels under the run
+    const char *const *columns;           // [rows][span]: the input's pixels under the run
     const tn_loose_float *weights;        // packed
     int64_t rows, taps, stride, dilation; // of the window; all but the first along the line
     int64_t span, pixels, channels;
+    bool has_codes; // the input is uint8, which only x86 takes
     const float *bias;
     float *sums;
     int64_t sums_stride;

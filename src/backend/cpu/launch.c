@@ -107,9 +107,10 @@ static tn_conv_axis conv_axis(const launch *l, int axis) {
 static void launch_conv(const launch *l) {
     const tn_step *step = l->step;
     const tn_dims *shape = &step->node->inputs.items[0]->shape;
+    bool is_depthwise = step->node->panel && step->node->window.groups > 1;
     tn_cpu_conv conv = {
         .images = size_of(l, shape->at[0]),
-        .channels = size_of(l, shape->at[3]) / (l->codes ? 4 : 1),
+        .channels = size_of(l, shape->at[3]) / (l->codes && !is_depthwise ? 4 : 1),
         .filters = size_of(l, step->domain.at[2]),
         .height = conv_axis(l, 0),
         .width = conv_axis(l, 1),
@@ -121,7 +122,7 @@ static void launch_conv(const launch *l) {
         .output = output_of(l),
         .arguments = l->slots,
     };
-    if (conv.packed && conv.groups > 1) {
+    if (is_depthwise) {
         tn_run_depthwise(&l->workers, &conv);
     } else if (step->node->spread && tn_suits_winograd(&conv)) {
         conv.weights = (const tn_loose_float *)conv.weights +

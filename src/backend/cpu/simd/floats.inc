@@ -5,6 +5,7 @@
 //   MULTIPLY_ADD             a * b + c
 //   GREATER                  the greater of each pair of lanes; either one, if one is NaN
 //   LOW_HALVES, HIGH_HALVES  the lanes that interleave two vectors' first and second halves
+//   LOAD_CODES               optional: a vector of int32s from as many of its code sets' bytes
 //   LOOK_UP                  optional: for each lane, one of 16 floats that lie in vectors
 
 #include <math.h>
@@ -18,6 +19,7 @@
 #include "backend/cpu/simd/tiles.inc"
 
 #include "backend/cpu/simd/packed.inc"
+#include "backend/cpu/simd/slide.inc"
 
 // These two leave their answer in every lane.
 INLINE vector sum_lanes(vector x) {
@@ -32,60 +34,6 @@ INLINE vector greatest_lane(vector x) {
         x = GREATER(SHUFFLE(x, x, LOW_HALVES), SHUFFLE(x, x, HIGH_HALVES));
     }
     return x;
-}
-
-// With `taps` and `stride` known, each input is loaded once for all the pixels that it is under.
-INLINE void add_window_row(vector *sums, const tn_loose_float *const *columns, int64_t channel,
-                           const tn_loose_float *weights, int taps, int stride) {
-    UNROLLED for (int phase = 0; phase < stride; phase++) {
-        vector held[7];
-        UNROLLED for (int64_t tap = phase; tap < taps; tap += stride) held[tap] = load(weights + tap * PANEL);
-        UNROLLED for (int i = phase; i < (TN_SLIDE_PIXELS - 1) * stride + taps; i += stride) {
-            vector x = load(columns[i] + channel);
-            KEEP_IN_REGISTER(x);
-            UNROLLED for (int tap = phase; tap < taps; tap += stride) {
-                int pixel = (i - tap) / stride;
-                if (i >= tap && pixel < TN_SLIDE_PIXELS) sums[pixel] = MULTIPLY_ADD(x, held[tap], sums[pixel]);
-            }
-        }
-    }
-}
-
-// `taps` is 0 for any window.
-INLINE void slide_window(const tn_window_run *given, int taps, int stride) {
-    const tn_window_run run = *given;
-    for (int64_t pixel = 0; pixel < run.pixels; pixel += TN_SLIDE_PIXELS) {
-        for (int64_t channel = 0; channel < run.channels; channel += LANES) {
-            const tn_loose_float *const *columns = run.columns + pixel * run.stride;
-            const tn_loose_float *weights =
-                run.weights + (channel & -PANEL) * run.rows * run.taps + (channel & (PANEL - 1));
-            vector sums[TN_SLIDE_PIXELS];
-            UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) sums[i] = load(run.bias + channel);
-            for (int64_t row = 0; row < run.rows; row++, columns += run.span, weights += run.taps * PANEL) {
-                if (taps) add_window_row(sums, columns, channel, weights, taps, stride);
-                for (int64_t tap = 0; !taps && tap < run.taps; tap++) {
-                    UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) {
-                        vector x = load(columns[i * run.stride + tap * run.dilation] + channel);
-                        sums[i] = MULTIPLY_ADD(x, load(weights + tap * PANEL), sums[i]);
-                    }
-                }
-            }
-            UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) {
-                store(run.sums + (pixel + i) * run.sums_stride + channel, sums[i]);
-            }
-        }
-    }
-}
-
-static TARGET void slide(const tn_window_run *run) {
-    switch (run->dilation == 1 && run->stride <= 2 ? 10 * run->taps + run->stride : 0) {
-    case 31: slide_window(run, 3, 1); break;
-    case 32: slide_window(run, 3, 2); break;
-    case 51: slide_window(run, 5, 1); break;
-    case 52: slide_window(run, 5, 2); break;
-    case 71: slide_window(run, 7, 1); break;
-    default: slide_window(run, 0, 0);
-    }
 }
 
 // Interleaving the two halves of a square, log2(LANES) times, transposes it.

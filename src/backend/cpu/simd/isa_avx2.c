@@ -16,6 +16,7 @@ static bool present(void) {
 #define SPLAT _mm256_set1_ps
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #define GREATER _mm256_max_ps
+#define LOAD_CODES(bytes) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i_u *)(bytes)))
 #define LOOK_UP(table, codes)                                                                      \
     _mm256_blendv_ps(_mm256_permutevar8x32_ps((table)[0], (__m256i)(codes)),                       \
                      _mm256_permutevar8x32_ps((table)[1], (__m256i)(codes)),                       \

@@ -19,6 +19,7 @@ static bool present(void) {
 #define SPLAT _mm512_set1_ps
 #define MULTIPLY_ADD _mm512_fmadd_ps
 #define GREATER _mm512_max_ps
+#define LOAD_CODES(bytes) _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i_u *)(bytes)))
 #define LOOK_UP(table, codes) _mm512_permutexvar_ps((__m512i)(codes), (table)[0])
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
