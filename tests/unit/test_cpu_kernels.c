@@ -48,7 +48,7 @@ static void on_every_isa(void (*check)(void)) {
         for (int threads = 1; threads <= 3 && (*isa)->present(); threads += 2) {
             size_t size = tn_winograd_scratch_size(272) + tn_attention_scratch_size(80, 80, true);
             workers = (tn_workers){*isa, tn_pool_create(&arena, threads),
-                                   aligned_alloc(64, size * (size_t)threads), size};
+                                   aligned_alloc(64, size * (size_t)threads), size, NULL};
             tn_defer(&arena, free, workers.scratch);
             memset(workers.scratch, 0xff, size * (size_t)threads);
             check();

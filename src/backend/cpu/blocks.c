@@ -157,6 +157,8 @@ static void run_block(const tn_product *p, const tn_part *at, tn_product_scratch
     tn_loose_float *output = tn_own_output(p, at);
     if (tn_suits_dots(p)) {
         sum_dots(p, at, memory);
+    } else if (tn_suits_matrices(p)) {
+        tn_sum_on_matrices(p, at, memory);
     } else if (p->matmul.fixed_point) {
         tn_sum_in_fixed_point(p, at, memory);
     } else if (suits_packed_rows(p, memory)) {
@@ -195,13 +197,15 @@ static void run_blocks(void *argument, int64_t task, int worker) {
 
 void tn_run_blocks(tn_product *p, int64_t threads, double work) {
     const tn_cpu_matmul *m = &p->matmul;
+    bool on_matrices = tn_suits_matrices(p);
+    int64_t grain = on_matrices ? 2 * TN_MATRIX_SIDE : TN_TILE_ROWS;
     // Blocks get shorter until the threads can have nearly equal shares.
-    for (int64_t limit = BLOCK_ROWS;; limit = p->block_rows - TN_TILE_ROWS) {
-        p->block_rows = tn_even_piece(m->rows, limit, TN_TILE_ROWS);
+    for (int64_t limit = on_matrices ? MATRIX_ROWS : BLOCK_ROWS;; limit = p->block_rows - grain) {
+        p->block_rows = tn_even_piece(m->rows, limit, grain);
         p->row_blocks = tn_pieces(m->rows, p->block_rows);
         p->units = m->batches * p->row_blocks * p->panels;
         bool even = p->units % threads == 0 || p->units >= 12 * threads;
-        if (even || p->block_rows <= 4L * TN_TILE_ROWS) break;
+        if (even || p->block_rows <= grain || p->block_rows <= 4L * TN_TILE_ROWS) break;
     }
     p->tasks = tn_task_count(p->workers, p->units, work);
     tn_parallel(p->workers->pool, p->tasks, run_blocks, p);

@@ -202,6 +202,7 @@ void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps) {
         s->printer->converts_halves = isa->converts_halves;
         s->printer->permutes_bytes = isa->lanes == 16;
         step->label = print_step(isa, s, step);
+        if (s->code->takes_codes) s->code->matrices = tn_choose_matrix_unit(isa);
         s->code->signature = s->printer->signature;
         step->workspace = tn_host_workspace(step);
         if (s->code->scratch_size)

@@ -39,6 +39,11 @@ const tn_code_set *tn_choose_code_set(const tn_isa *isa) {
     return NULL;
 }
 
+const tn_matrix_unit *tn_choose_matrix_unit(const tn_isa *isa) {
+    const char *wanted = getenv("TENON_CPU_AMX");
+    return strcmp(isa->name, "avx512") || (wanted && !strcmp(wanted, "0")) ? NULL : tn_open_amx();
+}
+
 const tn_isa *tn_choose_isa(void) {
     const char *wanted = getenv("TENON_CPU_ISA");
     for (const tn_isa *const *isa = tn_isas; *isa; isa++) {

@@ -180,6 +180,31 @@ extern const tn_code_set *const tn_code_sets[];
 // NULL if the processor has nothing better than floats for such products.
 const tn_code_set *tn_choose_code_set(const tn_isa *isa);
 
+enum { TN_MATRIX_SIDE = 16 };
+
+// c = start + a x b, for codes as a tn_code_set has them, in whole squares of TN_MATRIX_SIDE.
+typedef struct tn_matrix_patch {
+    const int32_t *a, *start;
+    const tn_loose_float *b; // what precedes it is read too, if the depth is less than a side
+    int32_t *c;
+    int64_t depth, a_stride, b_stride, start_stride, c_stride;
+    uintptr_t ahead;     // memory wanted soon
+    int64_t ahead_lines; // of which each step along the depth prefetches this much
+} tn_matrix_patch;
+
+// Hardware that multiplies such squares of uint8 by int8.
+typedef struct tn_matrix_unit {
+    void (*begin)(void), (*end)(void); // around a thread's calls of `multiply`
+    // Copies a tile's rows of a, for a patch. It may read a side's words before `to`.
+    void (*gather)(int32_t *to, int64_t stride, const tn_tile *tile, int64_t rows);
+    void (*multiply)(tn_matrix_patch *patch, int64_t rows, int64_t columns); // up to two sides each
+} tn_matrix_unit;
+
+// NULL if the processor has none, or the system does not allow it.
+const tn_matrix_unit *tn_open_amx(void);
+// That, if it goes with `isa` and TENON_CPU_AMX is not 0.
+const tn_matrix_unit *tn_choose_matrix_unit(const tn_isa *isa);
+
 static inline int64_t tn_least(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

@@ -161,12 +161,13 @@ void tn_cpu_launch(tn_queue *queue, const tn_step *step, const tn_frame *frame) 
     const tn_cpu_device *device = (const tn_cpu_device *)queue->device;
     tn_slot slots[code->signature.count];
     tn_fill_slots(&code->signature, frame, queue->fault, slots);
-    launch l = {step,
-                code,
-                frame,
-                slots,
-                {device->isa, device->common.pool, frame->workspace, code->scratch_size},
-                code->takes_codes ? device->codes : NULL};
+    launch l = {
+        step,
+        code,
+        frame,
+        slots,
+        {device->isa, device->common.pool, frame->workspace, code->scratch_size, code->matrices},
+        code->takes_codes ? device->codes : NULL};
     queue->launches++;
     if (code->units) {
         launch_kernel(&l);

@@ -136,7 +136,7 @@ static void run_product(tn_product *p) {
     if (m->fixed_point) tn_round_to_fixed_point(p);
     if (tn_suits_bands(p))
         tn_run_bands(p, work);
-    else if (tn_suits_strips(p, threads))
+    else if (!tn_suits_matrices(p) && tn_suits_strips(p, threads))
         tn_run_strips(p, work);
     else
         tn_run_blocks(p, threads, work);

@@ -14,6 +14,7 @@ enum {
     SMALL_B = 64 << 10, // floats
     STRIP_COLUMNS = 1024,
     CACHE_LINE = 64,
+    MATRIX_ROWS = 160, // of a block on a matrix unit
 };
 
 _Static_assert(BLOCK_COLUMNS <= SUMS_STRIDE, "a block's sums fit");
@@ -88,6 +89,10 @@ void tn_finish_sums(const tn_product *p, const tn_part *at, const float *sums, i
 // Fills the matmul's records; and from those, the scratch's sums.
 void tn_round_to_fixed_point(tn_product *p);
 void tn_sum_in_fixed_point(const tn_product *p, const tn_part *at, tn_product_scratch *memory);
+
+// The same sums, on the workers' matrix unit.
+bool tn_suits_matrices(const tn_product *p);
+void tn_sum_on_matrices(const tn_product *p, const tn_part *at, tn_product_scratch *memory);
 
 bool tn_suits_dots(const tn_product *p);
 bool tn_suits_bands(const tn_product *p);

@@ -101,7 +101,8 @@ static bool looks_up_codes(const tn_printer *p, const tn_stages *stages, tn_expr
     return s.found;
 }
 
-bool tn_needs_stages(const tn_printer *p, const tn_stages *stages, tn_expr *x, const tn_value *output) {
+bool tn_needs_stages(const tn_printer *p, const tn_stages *stages, tn_expr *x,
+                     const tn_value *output) {
     if (stages->lanes.axis->op != TN_AXIS) return false;
     bool converts = is_narrowed(stages, output) || is_widened(stages, x);
     return looks_up_codes(p, stages, x) || (converts && arithmetic_of(x) >= WORTH_WIDENING);

@@ -11,7 +11,8 @@ typedef struct tn_stages {
 } tn_stages;
 
 // Whether x looks codes up in a table, or converts bytes in a loop that is not `whole`.
-bool tn_needs_stages(const tn_printer *p, const tn_stages *stages, tn_expr *x, const tn_value *output);
+bool tn_needs_stages(const tn_printer *p, const tn_stages *stages, tn_expr *x,
+                     const tn_value *output);
 
 // Whether it converts float16s, which the processor does apart from the loop.
 bool tn_stages_halves(const tn_printer *p, const tn_stages *stages, tn_expr *x,

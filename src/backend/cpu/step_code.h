@@ -38,8 +38,9 @@ typedef struct tn_cpu_code {
     tn_dim elements; // that a kernel computes, at about `cost` instructions each
     int cost;
     bool takes_codes;
-    const tn_value *residual; // floats that an epilogue loads just as it stores, or NULL
-    size_t scratch_size;      // for each worker
+    const tn_matrix_unit *matrices; // for those; or NULL
+    const tn_value *residual;       // floats that an epilogue loads just as it stores, or NULL
+    size_t scratch_size;            // for each worker
 } tn_cpu_code;
 
 void tn_cpu_compile(tn_device *device, tn_ir *ir, tn_steps steps);

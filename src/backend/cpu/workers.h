@@ -7,8 +7,9 @@
 typedef struct tn_workers {
     const tn_isa *isa;
     tn_pool *pool;
-    char *scratch;       // `scratch_size` bytes for each of the pool's workers
-    size_t scratch_size; // this and the address are multiples of 64
+    char *scratch;                  // `scratch_size` bytes for each of the pool's workers
+    size_t scratch_size;            // this and the address are multiples of 64
+    const tn_matrix_unit *matrices; // or NULL
 } tn_workers;
 
 typedef struct tn_range {
