@@ -104,8 +104,8 @@ test-python: test-programs $(PYTHON_READY)
 	TENON_BUILD=$(BUILD) TENON_SLOW_TESTS=1 $(PYTHON) -m pytest -q $(or $(TESTS),tests/python)
 
 TEMPLATE_TESTS = $(addprefix tests/test_,$(addsuffix .py,\
-	cuda_addends cuda_attention cuda_bundles cuda_byproducts cuda_channels cuda_columns cuda_course \
-	cuda_crosswise cuda_depthwise cuda_floats cuda_fp8_scores cuda_gates cuda_in_place cuda_lanes \
+	cuda_addends cuda_attention cuda_bundles cuda_byproducts cuda_caches cuda_channels cuda_columns \
+	cuda_course cuda_crosswise cuda_depthwise cuda_floats cuda_fp8_scores cuda_gates cuda_in_place cuda_lanes \
 	cuda_matmul cuda_radix cuda_regimes cuda_rehearsal cuda_replay cuda_rows cuda_streaming \
 	cuda_thin_windows cuda_transposing cuda_upright cuda_volumes integer_products late_sizes \
 	low_precision ordering packed_weights quantized_attention quantized_fusion recurrent scatter \

@@ -277,7 +277,8 @@ def main() -> int:
         "models",
         nargs="*",
         default=[],
-        help=f"any of workloads.py; default: {' '.join(DENSE + OTHERS)}",
+        help="any of workloads.py or cpu_models.py, with _int8 added to quantise it; "
+        f"default: {' '.join(DENSE + OTHERS)}",
     )
     common.add_tenon_option(parser)
     parser.add_argument(

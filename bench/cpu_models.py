@@ -103,15 +103,19 @@ def quantised_minilm(path: Path) -> None:
     np.save(path.with_suffix(".float32.npy"), output)
 
 
-def quantised_resnet(path: Path) -> None:
+def quantised(path: Path) -> None:
+    """Another model, with every operator in the types that ONNX Runtime is fastest with."""
     import onnxruntime
+    from onnxruntime.quantization import QuantType
 
-    source = path.with_suffix(".float32.onnx")
-    quantized_models.write_resnet(source)
-    samples = np.random.default_rng(0).standard_normal((5, 3, 224, 224), np.float32)
-    quantized_models.quantize_by_onnxruntime(source, path, [{"x0": samples[1:]}], per_channel=True)
-    np.savez(path.with_suffix(".npz"), x0=samples[:1])
-    [output] = onnxruntime.InferenceSession(source).run(None, {"x0": samples[:1]})
+    source = path.with_stem(path.stem.removesuffix("_int8"))
+    if not source.exists():
+        write(source)
+    inputs = dict(np.load(shutil.copyfile(source.with_suffix(".npz"), path.with_suffix(".npz"))))
+    quantized_models.quantize_by_onnxruntime(
+        source, path, [inputs], per_channel=True, activation_type=QuantType.QUInt8
+    )
+    output = onnxruntime.InferenceSession(source).run(None, inputs)[0]
     np.save(path.with_suffix(".float32.npy"), output)
 
 
@@ -152,7 +156,6 @@ WRITERS: dict[str, Callable[[Path], None]] = dict.fromkeys(workloads.WORKLOADS, 
     "lstm_1x128": partial(lstm, 1),
     "lstm_16x128": partial(lstm, 16),
     "minilm_int8": quantised_minilm,
-    "resnet50_int8": quantised_resnet,
     "int4_step": partial(int4_decoder, 32, 1, 256),
     "int4_prompt": partial(int4_decoder, 32, 256, 0),
     "int4_128_step": partial(int4_decoder, 128, 1, 256),
@@ -162,4 +165,5 @@ WRITERS: dict[str, Callable[[Path], None]] = dict.fromkeys(workloads.WORKLOADS, 
 
 
 def write(path: Path) -> None:
-    WRITERS[path.stem](path)
+    is_quantised = path.stem.endswith("_int8") and path.stem not in WRITERS
+    (quantised if is_quantised else WRITERS[path.stem])(path)

@@ -307,3 +307,21 @@ def test_a_padded_window_over_rows_that_are_widened(cpu, kind, axes):
         y = Cast<to = 1>(most) }}"""
     x = rng.integers(-100, 100, (1, 2, *[9] * axes)).astype(kind)
     cpu.check(model, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stack", "is_packed"),
+    [(np.float32, (2, 3), True), (np.float32, (1, 3), False), (np.int8, (2, 3), True)],
+)
+def test_a_stack_of_weights_is_packed_unless_it_repeats(cpu, isa, dtype, stack, is_packed):
+    product = "y = MatMul(x, w)" if dtype == np.float32 else "y = MatMulInteger(x, w)"
+    kind = "float" if dtype == np.float32 else "int8"
+    model = f"g ({kind}[2, 3, N, 70] x) => (y) {{ {product} }}"
+    options = {"constants": {"w": small(dtype, *stack, 70, 83)}, "env": isa}
+    for rows in (1, 9, 60):
+        x = small(dtype, 2, 3, rows, 70)
+        expected = x.astype("d") @ options["constants"]["w"]
+        np.testing.assert_array_equal(cpu.run(model, {"x": x}, **options)["y"], expected)
+    plan = cpu.inspect(model, **options)
+    if dtype == np.float32 or " x int8 " in plan:
+        assert ("by packed matmul" in plan) == is_packed

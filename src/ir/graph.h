@@ -87,7 +87,8 @@ struct tn_value {
 //
 // MAP        out[0] is `body` at each index.
 // MATMUL     in: a [B, M, K], b [B, K, N], and optionally a bias [N]. out: [B, M, N].
-//            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros.
+//            If `panel` is not 0, b is [ceil(N / panel), K, panel] instead, padded with zeros;
+//            or each batch has that many panels of its own.
 //            With a `part_alignment`, B is 1 and a is only the first part of the left operand. The
 //            others follow the bias, and each starts at the next multiple of that along K.
 //            With `gates`, b and the bias have 2 * N columns. Result j is gates[0] of sum 2 * j

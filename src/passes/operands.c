@@ -110,20 +110,34 @@ static tn_value *pixels(tn_pass *pass, tn_value *x, tn_type storage) {
     return is_slice ? x : dense(pass, x, storage);
 }
 
-// A [1, K, N] operand in the node's panels of columns, each of which lies as [K / run, panel, run].
+// A [B, K, N] operand in the node's panels of columns, each of which lies as [K / run, panel, run].
 static tn_value *packed(tn_pass *pass, const tn_node *node, tn_value *b, tn_type storage) {
     tn_ir *ir = pass->ir;
     tn_dim width = tn_size(ir, node->panel);
-    tn_dims shape = TN_DIMS(tn_ceil_quotient(b->shape.at[2], width), b->shape.at[1], width),
+    tn_dim each = tn_ceil_quotient(b->shape.at[2], width);
+    tn_dims shape = TN_DIMS(tn_multiply(b->shape.at[0], each), b->shape.at[1], width),
             at = tn_axes(shape);
+    tn_dims place = tn_is(b->shape.at[0], 1)
+                        ? TN_DIMS(tn_size(ir, 0), at.at[0])
+                        : tn_unflatten(at.at[0], TN_DIMS(b->shape.at[0], each));
     tn_dims index =
-        TN_DIMS(tn_size(ir, 0), at.at[1], tn_add(tn_multiply(at.at[0], width), at.at[2]));
+        TN_DIMS(place.at[0], at.at[1], tn_add(tn_multiply(place.at[1], width), at.at[2]));
     tn_value *panels = tn_map(b->type, shape, tn_load_padded(b, index, tn_number(ir, b->type, 0)));
     if (tn_is_float(storage) && !tn_is_float(b->type)) panels = tn_convert_value(panels, storage);
     if (tn_panel_run(node) == 1) return stored_copy(pass, panels, storage);
     tn_dim run = tn_size(ir, tn_panel_run(node));
     panels = tn_reshape(panels, TN_DIMS(shape.at[0], tn_quotient(shape.at[1], run), run, width));
     return tn_reshape(stored_copy(pass, tn_move_axis(panels, 2, 3), storage), shape);
+}
+
+// Such as the weights of a recurrent layer's two directions. Panels would swell narrow matrices,
+// and ones that repeat.
+static bool is_stack_for_panels(const tn_pass *pass, tn_value *b) {
+    tn_view view;
+    tn_dim volume = tn_volume(pass->ir, b->shape);
+    return pass->target->panel && b->fixed && tn_known(volume, NULL) && volume->low > 0 &&
+           b->shape.at[2]->low >= pass->target->panel && tn_find_view(b, &view) &&
+           tn_volume(pass->ir, view.value->shape)->low >= volume->low;
 }
 
 // Codes run along the depth, in aligned rows.
@@ -137,7 +151,8 @@ static tn_value *rows_of_codes(tn_pass *pass, tn_value *x) {
 static void prepare_code_matmul(tn_pass *pass, tn_node *node) {
     tn_value **in = node->inputs.items;
     in[0] = rows_of_codes(pass, in[0]);
-    node->panel = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) ? pass->target->panel : 0;
+    bool has_weights = in[1]->fixed && tn_is(in[1]->shape.at[0], 1);
+    node->panel = has_weights || is_stack_for_panels(pass, in[1]) ? pass->target->panel : 0;
     in[1] = node->panel ? packed(pass, node, in[1], in[1]->type)
                         : tn_move_axis(rows_of_codes(pass, tn_move_axis(in[1], 1, 2)), 1, 2);
 }
@@ -153,7 +168,8 @@ static void prepare_matmul(tn_pass *pass, tn_node *node) {
         in[0] = dense(pass, in[0], storage);
         return;
     }
-    bool has_weights = in[1]->fixed && tn_is(in[1]->shape.at[0], 1) && pass->target->fuses;
+    bool has_weights = in[1]->fixed && pass->target->fuses &&
+                       (tn_is(in[1]->shape.at[0], 1) || is_stack_for_panels(pass, in[1]));
     // Tensor cores are fed whole chunks of the depth.
     if (has_weights && tn_is_tiled(pass->target, storage) && tn_known(in[0]->shape.at[2], NULL))
         for (int i = 0; i < 2; i++)

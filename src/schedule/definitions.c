@@ -82,7 +82,8 @@ static tn_expr *load_right(const tn_step *step, tn_dim k, tn_dim column) {
         tn_dims index = TN_DIMS(tn_quotient(column, width), tn_quotient(k, run),
                                 tn_remainder(column, width), tn_remainder(k, run));
         tn_dims shape = TN_DIMS(b->shape.at[0], tn_quotient(b->shape.at[1], run), width, run);
-        return tn_load_at(b, tn_flatten(b->ir, index, shape));
+        tn_dim place = tn_flatten(b->ir, index, shape), offset = step->views[1].offset;
+        return tn_load_at(b, offset ? tn_add(place, offset) : place);
     }
     if (step->primitive == TN_MATMUL_NODE) return load_view(&step->views[1], k, column);
     return tn_load_at(b, tn_add(tn_multiply(column, step->depth), k));

@@ -152,6 +152,12 @@ static void set_product(builder *b, tn_step *step) {
     bool is_conv = node->primitive == TN_CONV_NODE;
     step->views[0] = left_view(b, step, in[0]);
     step->views[1] = view_of(b, step, in[1], !is_conv && !node->panel);
+    if (!is_conv && node->panel && !node->packing.group) {
+        tn_dim each = tn_ceil_quotient(shape.at[2], tn_size(b->ir, node->panel));
+        if (in[1]->shape.at[0] != each)
+            step->views[1].offset = tn_multiply(tn_multiply(tn_axis(0, shape.at[0]), each),
+                                                tn_span(b->ir, in[1]->shape, 1, 3));
+    }
     if (node->inputs.count > 2) step->bias = view_of(b, step, in[2], false).value;
     step->domain =
         is_conv ? TN_DIMS(tn_size(b->ir, 1), tn_span(b->ir, shape, 0, 3), shape.at[3]) : shape;

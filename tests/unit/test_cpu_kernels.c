@@ -353,6 +353,7 @@ static void check_depthwise_convs(void) {
     check_conv(DEPTHWISE, 1, 2, 2, axis(4, 2, 1, 1, 0, 0), axis(21, 2, 1, 1, 0, 0));
     check_conv(DEPTHWISE, 1, 300, 300, axis(5, 3, 1, 2, 7, 1), axis(37, 3, 1, 3, 1, 9));
     check_conv(DEPTHWISE, 3, 16, 16, axis(1, 1, 1, 1, 0, 0), axis(300, 9, 1, 1, 8, 0));
+    check_conv(DEPTHWISE, 1, 5, 5, axis(4, 2, 1, 1, 1, 0), axis(20, 17, 1, 1, 8, 8));
     check_conv(DEPTHWISE, 1, 29, 29, axis(3, 7, 1, 1, 3, 3), axis(3, 7, 1, 1, 3, 3));
     check_conv(DEPTHWISE, 1, 40, 40, axis(30, 3, 1, 1, 1, 1), axis(30, 3, 1, 1, 1, 1));
 }

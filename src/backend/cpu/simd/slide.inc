@@ -28,6 +28,7 @@ INLINE void add_window_row(vector *sums, const char *const *columns, int64_t cha
 // `taps` is 0 for any window.
 INLINE void slide_window(const tn_window_run *given, int taps, int stride, bool codes) {
     const tn_window_run run = *given;
+    const bool is_dense = run.stride == 1 && run.dilation == 1;
     for (int64_t pixel = 0; pixel < run.pixels; pixel += TN_SLIDE_PIXELS) {
         for (int64_t channel = 0; channel < run.channels; channel += LANES) {
             const char *const *columns = run.columns + pixel * run.stride;
@@ -37,7 +38,10 @@ INLINE void slide_window(const tn_window_run *given, int taps, int stride, bool 
             UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) sums[i] = load(run.bias + channel);
             for (int64_t row = 0; row < run.rows; row++, columns += run.span, weights += run.taps * PANEL) {
                 if (taps) add_window_row(sums, columns, channel, weights, taps, stride, codes);
-                for (int64_t tap = 0; !taps && tap < run.taps; tap++) {
+                int64_t tap = 0;
+                for (; !taps && is_dense && tap + 7 <= run.taps; tap += 7)
+                    add_window_row(sums, columns + tap, channel, weights + tap * PANEL, 7, 1, codes);
+                for (; !taps && tap < run.taps; tap++) {
                     UNROLLED for (int i = 0; i < TN_SLIDE_PIXELS; i++) {
                         vector x = load_channels(columns[i * run.stride + tap * run.dilation], channel, codes);
                         sums[i] = MULTIPLY_ADD(x, load(weights + tap * PANEL), sums[i]);
