@@ -19,6 +19,7 @@ typedef struct tn_tile {
     // A row of `a` comes in `segments` runs of `depth` floats, at a[segment * a_stride + row].
     const tn_loose_float *const *a;
     int64_t a_stride, segments, depth;
+    const tn_loose_float *zeros; // a segment whose rows all lie here is passed over; or NULL
     const tn_loose_float *b;
     int64_t b_stride, panel_stride; // the second for a wide tile
     const tn_loose_float *start;

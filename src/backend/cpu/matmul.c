@@ -85,6 +85,9 @@ static void find_matrix_rows(const tn_product *p, const tn_part *at, int64_t fir
 
 void tn_find_rows_of_a(const tn_product *p, const tn_part *at, int64_t first,
                        tn_product_scratch *memory, tn_tile *tile) {
+    // Zero times an infinite weight is NaN, which is given up only where much may be padding.
+    if (p->conv && (p->conv->codes || p->conv->height.dilation > 1 || p->conv->width.dilation > 1))
+        tile->zeros = tn_zeros;
     if (p->conv)
         tn_find_patches(
             &(tn_patches){p->conv, at->batch, at->first_row, at->rows, memory->rows, memory->a},

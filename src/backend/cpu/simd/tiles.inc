@@ -47,6 +47,14 @@ INLINE void OWN(multiply)(tn_tile *tile, int rows, int vectors) {
         UNROLLED for (int row = 0; row < rows; row++) {
             a[row] = tile->a[segment * tile->a_stride + row];
         }
+        if (a[0] == tile->zeros) {
+            bool is_padding = true;
+            UNROLLED for (int row = 1; row < rows; row++) is_padding &= a[row] == a[0];
+            if (is_padding) {
+                b += depth * b_stride;
+                continue;
+            }
+        }
         int64_t term = 0;
         // Integer sums would be reassociated across terms, and then run out of registers.
         for (; !INTEGER_SUMS && vectors <= VECTORS && term + 1 < depth; term += 2) {
