@@ -41,7 +41,8 @@ const tn_code_set *tn_choose_code_set(const tn_isa *isa) {
 
 const tn_matrix_unit *tn_choose_matrix_unit(const tn_isa *isa) {
     const char *wanted = getenv("TENON_CPU_AMX");
-    return strcmp(isa->name, "avx512") || (wanted && !strcmp(wanted, "0")) ? NULL : tn_open_amx();
+    bool is_refused = wanted && strcmp(wanted, "0") == 0;
+    return strcmp(isa->name, "avx512") == 0 && !is_refused ? tn_open_amx() : NULL;
 }
 
 const tn_isa *tn_choose_isa(void) {

@@ -80,12 +80,13 @@ TN_INLINE void tn_look_up_bytes(int *codes, const void *table, int least_code, i
     typedef unsigned bits __attribute__((vector_size(64)));
     const words *quarters = table;
     for (int i = 0; i < count; i += 16) {
-        bits place = (bits)*(words *)(codes + i) - least_code, low = place >> 2, high = low;
+        words *own = (words *)(codes + i);
+        bits place = (bits)(*own - least_code), low = place >> 2, high = low;
         __asm__("vpermi2d %2, %1, %0" : "+v"(low) : "v"(quarters[0]), "v"(quarters[1]));
         __asm__("vpermi2d %2, %1, %0" : "+v"(high) : "v"(quarters[2]), "v"(quarters[3]));
         bits is_high = (bits)((words)(place << 24) >> 31);
         bits top = ((low & ~is_high) | (high & is_high)) << (~place << 3 & 24);
-        *(words *)(codes + i) = is_signed ? (words)top >> 24 : (words)(top >> 24);
+        *own = is_signed ? (words)top >> 24 : (words)(top >> 24);
     }
 }
 #endif
