@@ -139,3 +139,12 @@ def test_groups_of_codes(
     inputs = {"x": codes(zero.dtype, 2, channels, 9, 11)}
     plan = check_exactly(cpu, model, inputs, constants, env=isa)
     assert "(avx" not in plan or re.search(rf"from uint8 x \w+ by {kernel}", plan)
+
+
+@pytest.mark.parametrize("taps", [512, 2048])
+def test_a_long_window_near_its_zero_point_is_exact(cpu, taps):
+    model = """g (uint8[1, 8, 2060] x) => (y) { xd = DequantizeLinear(x, one, z)
+        wd = DequantizeLinear(w, one) y = Conv<group = 8>(xd, wd) }"""
+    constants = {"one": np.float32(1), "z": np.uint8(250)}
+    constants["w"] = small(np.int8, 8, 1, taps, around=124)
+    check_exactly(cpu, model, {"x": small(np.uint8, 1, 8, 2060, around=250)}, constants)

@@ -101,6 +101,6 @@ def test_a_sibling_does_not_lend_its_leave(cpu):
 
 
 def test_compare_finds_nothing_wrong(cpu):
-    model, constants, _ = layer()
-    inputs = cpu.save_inputs({"x": rng.standard_normal((1, 8, DEPTH)).astype("f")})
+    model, constants, _ = layer(block=128)
+    inputs = cpu.save_inputs({"x": rng.standard_normal((1, 500, DEPTH)).astype("f")})
     assert "PASS" in cpu.tenon("compare", cpu.save(model, constants=constants), "-i", inputs).stdout

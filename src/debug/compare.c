@@ -105,10 +105,9 @@ static tn_held *expected_tensor(comparing *c, const char *key) {
 static void follow_grain(comparing *c, const tn_stop *stop) {
     tn_type type = stop->value->declared;
     bool quantizes = stop->node && strstr(stop->node->type, "Quantize");
-    grain met = type == TN_BFLOAT16  ? BRAIN
-                : quantizes          ? QUANTIZED
-                : type == TN_FLOAT16 ? HALF
-                                     : FINE;
+    bool rounds =
+        type == TN_FLOAT16 || (stop->node && tn_node_integer(stop->node, "accuracy_level", 0) >= 2);
+    grain met = type == TN_BFLOAT16 ? BRAIN : quantizes ? QUANTIZED : rounds ? HALF : FINE;
     c->earlier_grain = c->grain;
     if (met > c->grain && !stop->value->fixed) c->grain = met;
 }

@@ -9,6 +9,9 @@ enum { PANEL, GROUP, WORD, COLUMN, WITHIN };
 // Fewer weights than this save little, and their product would lose what fuses with it.
 enum { FEWEST_WEIGHTS = 1 << 16, FEWEST_WITH_A_REST = 1 << 20 };
 
+// Fewer columns do not repay rounding the activations.
+enum { FEWEST_FOR_FIXED_POINT = 64 };
+
 #define LEAST_LEVEL 0x1p-14F
 
 // The weights as they are to be stored. The expressions are over their axes.
@@ -224,7 +227,8 @@ static const char *choose_packing(packer *p, const tn_pass *pass, const tn_node 
     p->packing.group = choose_group(weights, b->shape);
     if (!p->packing.group)
         return "a scale or zero point varies along the depth, and not in blocks of 16";
-    bool rounds = tn_may_take_fixed_point(pass, node);
+    bool rounds =
+        tn_may_take_fixed_point(pass, node) && b->shape.at[2]->low >= FEWEST_FOR_FIXED_POINT;
     bool is_narrow = pass->ir->narrows || tn_type_bits(b->type) == 16 || rounds;
     const char *reason = take_codes(p, weights, is_narrow);
     p->packing.fixed_point = rounds && p->packing.kind != TN_PACKED_LEVELS;

@@ -101,16 +101,20 @@ static bool is_depthwise(const product *p) {
     return has_groups(p) && tn_is_depthwise(p->node);
 }
 
+// A depthwise convolution sums in float32, which is exact for so many products of bytes. Fewer
+// filters to a group would leave most of a vector idle.
 static bool takes_groups(const product *p) {
+    enum { MOST_TAPS = 512, FEWEST_FILTERS = 4 };
     const tn_target *target = p->pass->target;
     if (!tn_is_integer(p->codes[0].type)) return false;
     if (!is_depthwise(p))
         return target->groups_codes && p->in[1]->shape.at[3]->low > 0 &&
+               p->in[1]->shape.at[0]->low / p->node->window.groups >= FEWEST_FILTERS &&
                tn_is_multiple(p->in[1]->shape.at[3], target->code_alignment);
     const tn_window *window = &p->node->window;
-    double taps = (double)window->size[0] * (double)window->size[1] / (double)window->stride[0] /
-                  (double)window->stride[1];
-    return taps <= target->depthwise_code_taps;
+    double taps = (double)window->size[0] * (double)window->size[1];
+    return taps <= MOST_TAPS && taps / (double)window->stride[0] / (double)window->stride[1] <=
+                                    target->depthwise_code_taps;
 }
 
 static double farthest_from_zero(const tn_codes *codes) {
@@ -248,7 +252,7 @@ static tn_expr *share_at_edges(const product *p) {
 }
 
 // The sums of the codes less their zero points, over the output's axes. A depthwise convolution's
-// are in float32, which holds those of up to 514 taps exactly.
+// are short enough for float32 to hold.
 static tn_expr *centered_sums(product *p, const char *reason) {
     const tn_codes *a = &p->codes[0], *b = &p->codes[1];
     tn_type type = p->sum_type = tn_is_integer(a->type) && !is_depthwise(p) ? TN_INT32 : TN_FLOAT32;

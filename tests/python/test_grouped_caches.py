@@ -195,13 +195,16 @@ def test_a_padding_token_s_rows_are_kept():
     np.testing.assert_array_equal(found["y1"], expected_outputs(decoder.model(), inputs)[1])
 
 
-@pytest.mark.parametrize("codes", [None, float8_e4m3fn])
-def test_padding_may_hold_nan(target, codes):
+@pytest.mark.parametrize(
+    ("codes", "padding", "precision"),
+    [(None, np.nan, None), (float8_e4m3fn, np.nan, None), (None, 1e5, "fp16")],
+)
+def test_padding_may_hold_anything(target, codes, padding, precision):
     decoder = Decoder(12, codes=codes)
     inputs = decoder.step(8, [8, 5])
-    engine = tenon.compile(decoder.model(), device=target)
+    engine = tenon.compile(decoder.model(), device=target, precision=precision)
     due = engine.run(inputs)["y0"]
-    inputs["k"][1, 5:] = inputs["v"][1, 5:] = np.nan
+    inputs["k"][1, 5:] = inputs["v"][1, 5:] = padding
     assert np.isfinite(due).all()
     np.testing.assert_array_equal(engine.run(inputs)["y0"][1, :5], due[1, :5])
 

@@ -178,7 +178,7 @@ static void search(const calibration *c, double allowed) {
 }
 
 // A GPU that is named by its architecture may not be here. Any device finds the same ranges, but
-// the cpu multiplies in float32 at every precision, and would hide what a GPU's products lose.
+// the cpu does not round operands to 16-bit floats, and would hide what a GPU's products lose.
 static void measure_ranges(calibration *c) {
     tn_device_kind *device = &c->sampler.runtime.device;
     bool is_for_gpu = (c->build.architecture || c->build.architecture_count) &&

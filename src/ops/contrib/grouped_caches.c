@@ -1,7 +1,5 @@
 #include "ops/contrib/grouped_caches.h"
 
-#include <math.h>
-
 #include "ops/heads.h"
 
 enum { PASTS = 3, LAST_POSITIONS = 5, TOTAL, SCALES = 12, QUERY_COUNTS = 16 };
@@ -114,10 +112,12 @@ static tn_value *appended(tn_lowering *op, tn_cache_span span, tn_value *past, t
         old = tn_choose(tn_less(at.at[2], start), tn_load_padded(past, at, zero), zero);
         past->is_cache = true;
     }
-    // A padding token's rows are kept, but for what even a weight of 0 would pass on.
+    // A padding token's rows are kept, but for what even a weight of 0 could pass on: NaN, and
+    // what is infinite in float16.
     if (tn_is_float(x->type) && x->shape.at[2]->high > 1) {
         tn_dim position = tn_add(start, tn_axes(x->shape).at[2]);
-        tn_expr *is_finite = tn_less(tn_unary(TN_ABS, element(x)), tn_like(element(x), INFINITY));
+        tn_expr *is_finite = tn_less_equal(tn_unary(TN_ABS, element(x)),
+                                           tn_like(element(x), tn_float_max(TN_FLOAT16)));
         x = tn_map(x->type, x->shape,
                    tn_select(tn_or(tn_less(position, span.end), is_finite), element(x), zero));
     }

@@ -62,6 +62,7 @@ INLINE lane_bits zero_points(lane_bits last, unsigned mask) {
 
 INLINE void unpack_pairs(float *pairs, const tn_packed_panel *b, int64_t groups, int bits) {
     const tn_loose_float *words = b->words;
+    const int places = 16 / bits;
     const int64_t count = tn_code_words(b->packing);
     const unsigned mask = tn_zero_mask(b->packing->kind);
     for (int64_t group = 0; group < groups; group++, words += PANEL, pairs += PANEL) {
@@ -71,7 +72,7 @@ INLINE void unpack_pairs(float *pairs, const tn_packed_panel *b, int64_t groups,
             zeros[v] = zero_points(last[v], mask) | zero_points(last[v], mask) << 16;
         }
         for (int64_t word = 0; word < count; word++, words += PANEL) {
-            UNROLLED for (int place = 0; place < 16 / bits; place++, pairs += PANEL) {
+            UNROLLED for (int place = 0; place < places; place++, pairs += PANEL) {
                 UNROLLED for (int64_t v = 0; v < VECTORS; v++) {
                     INTEGERS codes = code_pairs(words + v * LANES, bits, place);
                     store(pairs + v * LANES, (vector)X86(sub_epi16)(codes, (INTEGERS)zeros[v]));
@@ -111,7 +112,8 @@ INLINE void multiply_fixed(tn_fixed_tile *tile, int rows, int bits) {
     const tn_fixed_tile t = *tile; // which no store can change
     const int64_t pairs = t.b.packing->group / 2, x_stride = tn_fixed_record(t.b.packing);
     const unsigned mask = bits < 16 ? tn_zero_mask(t.b.packing->kind) : 0;
-    const int64_t count = pairs * bits / 16;
+    const int places = 16 / bits;
+    const int64_t count = pairs / places;
     uintptr_t ahead = t.ahead;
     for (int64_t group = 0; group < t.groups; group++) {
         const uint32_t *record = t.records + group * t.group_stride, *x = record;
@@ -126,7 +128,7 @@ INLINE void multiply_fixed(tn_fixed_tile *tile, int rows, int bits) {
                 fetch_ahead_of(words);
             else
                 prefetch(ahead), ahead += t.ahead_step;
-            UNROLLED for (int place = 0; place < 16 / bits; place++, x++) {
+            UNROLLED for (int place = 0; place < places; place++, x++) {
                 UNROLLED for (int64_t v = 0; v < VECTORS; v++)
                     codes[v] = code_pairs(words + v * LANES, bits, place);
                 add_code_pairs(parts, codes, x, x_stride, rows);
