@@ -10,7 +10,7 @@ enum { PANEL, GROUP, WORD, COLUMN, WITHIN };
 enum { FEWEST_WEIGHTS = 1 << 16, FEWEST_WITH_A_REST = 1 << 20 };
 
 // Fewer columns do not repay rounding the activations.
-enum { FEWEST_FOR_FIXED_POINT = 64 };
+enum { FEWEST_FOR_FIXED_POINT = 128 };
 
 #define LEAST_LEVEL 0x1p-14F
 
