@@ -219,7 +219,7 @@ def test_a_quantiser_is_not_blamed_for_the_rounding_before_it(cpu, quantiser):
 def test_a_quantiser_that_rounds_float32_wrongly_is_blamed(cpu):
     model = "g (float[32, 256] x) => (codes) { [quantize] codes = QuantizeLinear(x, step, zero) }"
     model = as_model(model, constants={"step": np.float32(0.03), "zero": np.int8(0)})
-    biased = with_edited_kernels(cpu, "s/= rintf(v/= rintf(0.15f + v/")
+    biased = with_edited_kernels(cpu, "s/tn_raised_int8(v/tn_raised_int8(0.15f + v/")
     findings = compare(cpu, model, status=1, env=biased)
     assert (findings["node"], findings["verdict"]) == ("quantize", "wrong")
 
