@@ -6,6 +6,19 @@
 
 #include "backend/cpu/product.h"
 
+const tn_loose_float *tn_next_weights(const tn_product *p, const tn_part *at, int64_t column,
+                                      int64_t first, int64_t depth) {
+    const tn_cpu_matmul *m = &p->matmul;
+    int64_t panel = p->workers->isa->panel;
+    column += panel;
+    if (column >= at->first_column + at->columns) {
+        first = first + depth < m->depth ? first + depth : 0;
+        if (first) column = at->first_column;
+    }
+    return tn_right_operand(p, at->batch) + (column < m->columns ? column : 0) * m->depth +
+           first * panel;
+}
+
 static void find_panel(const tn_product *p, const tn_part *at, int64_t column, int64_t first,
                        tn_product_scratch *memory, tn_tile *tile) {
     const tn_cpu_matmul *m = &p->matmul;
@@ -23,13 +36,7 @@ static void find_panel(const tn_product *p, const tn_part *at, int64_t column, i
     }
     if (m->packed) {
         tile->b = b + column * m->depth + first * isa->panel;
-        int64_t next_column = column + isa->panel, next_first = first;
-        if (next_column >= end) {
-            next_first = first + depth < m->depth ? first + depth : 0;
-            if (next_first) next_column = at->first_column;
-        }
-        if (next_column >= m->columns) next_column = 0;
-        tile->ahead = (uintptr_t)(b + next_column * m->depth + next_first * isa->panel);
+        tile->ahead = (uintptr_t)tn_next_weights(p, at, column, first, depth);
         tile->ahead_step = tn_ahead_step(isa, at->rows);
         return;
     }

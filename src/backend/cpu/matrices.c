@@ -13,20 +13,6 @@ bool tn_suits_matrices(const tn_product *p) {
            m->depth >= SIDE;
 }
 
-// The weights that come after a panel's slice.
-static const tn_loose_float *next_weights(const tn_product *p, const tn_part *at, int64_t column,
-                                          int64_t first, int64_t depth) {
-    const tn_cpu_matmul *m = &p->matmul;
-    int64_t panel = p->workers->isa->panel;
-    column += panel;
-    if (column >= at->first_column + at->columns) {
-        first = first + depth < m->depth ? first + depth : 0;
-        if (first) column = at->first_column;
-    }
-    return tn_right_operand(p, at->batch) + (column < m->columns ? column : 0) * m->depth +
-           first * panel;
-}
-
 void tn_sum_on_matrices(const tn_product *p, const tn_part *at, tn_product_scratch *memory) {
     const tn_cpu_matmul *m = &p->matmul;
     const tn_matrix_unit *unit = p->workers->matrices;
@@ -46,7 +32,7 @@ void tn_sum_on_matrices(const tn_product *p, const tn_part *at, tn_product_scrat
         for (int64_t left = 0; left < at->columns; left += panel) {
             int64_t own = at->first_column + left, end = tn_least(left + panel, at->columns);
             const tn_loose_float *b = tn_right_operand(p, at->batch) + own * m->depth;
-            patch.ahead = (uintptr_t)next_weights(p, at, own, first, patch.depth);
+            patch.ahead = (uintptr_t)tn_next_weights(p, at, own, first, patch.depth);
             for (int64_t row = 0; row < at->rows; row += PATCH) {
                 for (int64_t column = left; column < end; column += PATCH) {
                     patch.a = a + row * patch.a_stride;

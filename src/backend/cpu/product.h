@@ -1,6 +1,7 @@
-// What the ways of doing a product share: blocks.c, strips.c and bands.c. The rows of a are read
-// where they lie, through a table of pointers; for a convolution that table has an entry for each
-// tap of the window, which is all that tells it from a matmul.
+// What the ways of doing a product share: blocks.c, strips.c and bands.c, and the sums of
+// fixed_point.c and matrices.c. The rows of a are read where they lie, through a table of pointers;
+// for a convolution that table has an entry for each tap of the window, which is all that tells it
+// from a matmul.
 #pragma once
 
 #include "backend/cpu/patches.h"
@@ -57,6 +58,10 @@ static inline tn_packed_panel tn_packed_panel_at(const tn_cpu_matmul *m, int64_t
     return (tn_packed_panel){
         (const tn_loose_float *)m->b.base + column * tn_packed_words(m, m->depth), &m->packing};
 }
+
+// The packed weights that a block takes after a panel's slice.
+const tn_loose_float *tn_next_weights(const tn_product *p, const tn_part *at, int64_t column,
+                                      int64_t first, int64_t depth);
 
 // Says where a tile's sums come from, given its `c` and its slice.
 static inline void tn_start_tile(tn_tile *tile, int64_t first, const float *bias) {
